@@ -1,0 +1,143 @@
+"""Trains a cinch configuration in PyTorch, in one process, and writes OUTPUT/metrics.jsonl."""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch_config import Config, ConfigError, Optimizer, load_config
+from torch_model import Transformer
+
+
+def learning_rate(config: Optimizer, finished: int, steps: int) -> float:
+    """The base rate of the step that follows `finished` steps."""
+    schedule = config.schedule
+    t = max(finished, schedule.warmup)
+    rate = config.lr
+    if schedule.kind == "power" and t > 0:
+        rate = min(rate, schedule.a * (t * schedule.c) ** schedule.b)
+    elif schedule.kind == "cosine":
+        progress = (t - schedule.warmup) / max(steps - schedule.warmup, 1)
+        rate *= schedule.final_ratio + (1 - schedule.final_ratio) * (1 + math.cos(math.pi * progress)) / 2
+    elif schedule.kind == "wsd" and t > steps - schedule.decay:
+        rate *= schedule.final_ratio + (1 - schedule.final_ratio) * (steps - t) / max(schedule.decay, 1)
+    return rate * finished / schedule.warmup if finished < schedule.warmup else rate
+
+
+def make_optimizer(model: Transformer, config: Optimizer) -> torch.optim.Optimizer:
+    """Each group's `lr_mult` is its share of the base rate."""
+    hidden = {matrix for layer in model.layers for matrix in layer.matrices()}
+    members = defaultdict(list)
+    for parameter in model.parameters():
+        lr_mult = 1 / model.config.scaling.width_mult if parameter in hidden else 1.0
+        decay = config.weight_decay if parameter.ndim > 1 or config.decay_norms else 0.0
+        members[lr_mult, decay].append(parameter)
+    groups = [{"params": group, "lr_mult": mult, "weight_decay": decay} for (mult, decay), group in members.items()]
+    if config.kind == "sgd":
+        return torch.optim.SGD(groups, config.lr, momentum=config.momentum, nesterov=config.nesterov, fused=True)
+    return torch.optim.AdamW(groups, config.lr, betas=tuple(config.betas), eps=config.eps, fused=True)
+
+
+def load_weights(model: Transformer, path: str) -> None:
+    stored, wanted = load_file(path), model.named_weights()
+    if stored.keys() != wanted.keys():
+        raise ConfigError(f"{path} has missing or extra tensors: {', '.join(sorted(stored.keys() ^ wanted.keys()))}")
+    for name, weight in wanted.items():
+        if stored[name].shape != weight.shape:
+            raise ConfigError(f"{path}: {name} is {list(stored[name].shape)}, expected {list(weight.shape)}")
+        weight.copy_(stored[name])
+
+
+def save_weights(model: Transformer, path: Path) -> None:
+    # safetensors refuses views that share a fused matrix.
+    save_file({name: weight.to("cpu", copy=True) for name, weight in model.named_weights().items()}, path)
+
+
+class Batches:
+    """Unshuffled sequences from a token file; each shares its last token with the next."""
+
+    def __init__(self, config: Config) -> None:
+        self.tokens = np.load(config.data.train, mmap_mode="r")
+        self.length = config.data.sequence
+        self.batch = config.train.batch
+        self.sequences = (len(self.tokens) - 1) // self.length
+        if self.sequences < 1:
+            raise ConfigError(f"{config.data.train} is shorter than one sequence")
+
+    def after(self, finished: int) -> Tensor:
+        """[batch, length + 1] tokens for the step that follows `finished` steps."""
+        starts = (finished * self.batch + np.arange(self.batch)) % self.sequences * self.length
+        return torch.from_numpy(self.tokens[starts[:, None] + np.arange(self.length + 1)].astype(np.int64))
+
+
+def train(config: Config, device: torch.device, compiled: bool, output: Path) -> Transformer:
+    torch.manual_seed(config.train.seed)
+    batches = Batches(config)
+    model = Transformer(config.model, config.data.sequence)
+    if config.model.init_from:
+        load_weights(model, config.model.init_from)
+    model.to(device)
+    if compiled:
+        model.compile(fullgraph=True, dynamic=False)
+    parameters = list(model.parameters())
+    optimizer = make_optimizer(model, config.optimizer)
+    bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and device.type == "cuda")
+    share = config.train.micro_batch / config.train.batch
+
+    output.mkdir(parents=True, exist_ok=True)
+    with (output / "metrics.jsonl").open("w") as metrics:
+        for finished in range(config.train.steps):
+            start = time.perf_counter()
+            rate = learning_rate(config.optimizer, finished, config.train.steps)
+            for group in optimizer.param_groups:
+                group["lr"] = rate * group["lr_mult"]
+            loss = torch.zeros((), dtype=torch.float64, device=device)
+            for tokens in batches.after(finished).to(device).split(config.train.micro_batch):
+                with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                    part = model(tokens) * share
+                part.backward()
+                loss += part.detach()
+            norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
+            if config.optimizer.clip:
+                torch.nn.utils.clip_grads_with_norm_(parameters, config.optimizer.clip, norm, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            # item() waits for the device, so the clock is read after it.
+            row = {"step": finished + 1, "loss": loss.item(), "grad_norm": norm.item(), "lr": rate}
+            row["step_seconds"] = time.perf_counter() - start
+            print(json.dumps(row), file=metrics, flush=True)
+    return model
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="a cinch configuration; model.widths must be a list or absent")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--output", type=Path, required=True, help="directory for metrics.jsonl")
+    parser.add_argument("--save", type=Path, metavar="FILE.safetensors", help="write the final weights")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's choice)")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_intermixed_args()
+
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    try:
+        model = train(load_config(args.config, args.overrides), torch.device(args.device), args.compile, args.output)
+    except (ConfigError, FileNotFoundError) as error:
+        print(f"torch_trainer: {error}", file=sys.stderr)
+        return 2
+    if args.save:
+        save_weights(model, args.save)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
