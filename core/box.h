@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <compare>
+#include <cstdint>
+
+namespace cinch::inline core {
+
+// The integers from `begin` up to, but not including, `end`.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  bool contains(int64_t index) const { return begin <= index && index < end; }
+  bool contains(Range other) const { return begin <= other.begin && other.end <= end; }
+  Range shifted(int64_t offset) const { return {begin + offset, end + offset}; }
+  Range scaled(int64_t factor) const { return {begin * factor, end * factor}; }
+  auto operator<=>(const Range&) const = default;
+};
+
+inline Range intersect(Range a, Range b) {
+  const int64_t begin = std::max(a.begin, b.begin);
+  return {begin, std::max(begin, std::min(a.end, b.end))};
+}
+
+// Share `index` of `count` items dealt into `shares` runs whose sizes differ by one at most.
+inline Range share(int64_t count, int64_t shares, int64_t index) {
+  const auto start = [&](int64_t i) { return count / shares * i + std::min(i, count % shares); };
+  return {start(index), start(index + 1)};
+}
+
+inline int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+// A rectangle of a matrix. A vector is a matrix of one row.
+struct Box {
+  Range rows;
+  Range cols;
+
+  int64_t size() const { return rows.size() * cols.size(); }
+  bool empty() const { return rows.empty() || cols.empty(); }
+  bool contains(const Box& other) const { return rows.contains(other.rows) && cols.contains(other.cols); }
+  // The same box, counted from the corner of `outer`.
+  Box within(const Box& outer) const { return {rows.shifted(-outer.rows.begin), cols.shifted(-outer.cols.begin)}; }
+  auto operator<=>(const Box&) const = default;
+};
+
+inline Box intersect(const Box& a, const Box& b) { return {intersect(a.rows, b.rows), intersect(a.cols, b.cols)}; }
+
+}  // namespace cinch::inline core

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/box.h"
+
+namespace cinch::inline core {
+
+// The name and shape of a logical tensor: a vector, or an [out, in] matrix.
+struct TensorShape {
+  std::string name;
+  std::vector<int64_t> dims;
+
+  Box whole() const { return {{0, dims.size() == 2 ? dims.front() : 1}, {0, dims.back()}}; }
+  bool operator==(const TensorShape&) const = default;
+};
+
+enum class Init { Ones, Normal, Uniform };
+
+// A trained tensor as the model defines it, whatever part of it a rank holds.
+struct Parameter {
+  TensorShape shape;
+  Init init = Init::Ones;
+  double init_scale = 1;   // The deviation of Normal, the bound of Uniform.
+  double rate_factor = 1;  // Multiplies the schedule's learning rate.
+  bool is_gain = false;    // Norm gains decay only on request.
+};
+
+// Writes the initial values of `box`, row by row. Each depends on the seed, the name and its index alone.
+void initial_values(const Parameter& parameter, uint64_t seed, const Box& box, std::span<float> values);
+
+}  // namespace cinch::inline core

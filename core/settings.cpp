@@ -1,0 +1,293 @@
+#include "core/settings.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "core/yaml.h"
+
+namespace cinch::inline core {
+namespace {
+
+namespace fs = std::filesystem;
+using Kind = SettingsNode::Kind;
+
+bool contains(const Keys& keys, const std::string& key) {
+  return std::find(keys.begin(), keys.end(), key) != keys.end();
+}
+
+std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
+
+// The names directly under `prefix`, which is empty or ends in a dot, in their first order of appearance.
+Keys names_under(const Keys& keys, const std::string& prefix) {
+  Keys names;
+  for (const std::string& key : keys) {
+    if (!key.starts_with(prefix)) continue;
+    std::string name = key.substr(prefix.size(), key.find('.', prefix.size()) - prefix.size());
+    if (!contains(names, name)) names.push_back(std::move(name));
+  }
+  return names;
+}
+
+// A valid name in the wrong section points to its own section; anything else, to the nearest name in this one.
+std::string suggestion(const Keys& known, const std::string& prefix, const std::string& name) {
+  Keys elsewhere;
+  for (const std::string& key : known) {
+    const size_t at = ("." + key + ".").find("." + name + ".");
+    if (at != std::string::npos) elsewhere.push_back(key.substr(0, at + name.size()));
+  }
+  if (!elsewhere.empty()) return nearest(prefix + name, elsewhere);
+  return prefix + nearest(name, names_under(known, prefix));
+}
+
+std::string show(const SettingsNode& node) {
+  if (node.kind == Kind::Null) return "null";
+  if (node.kind == Kind::Scalar) return node.text;
+  Keys parts;
+  for (const SettingsNode& child : node.children) {
+    parts.push_back(node.kind == Kind::Map ? child.key + ": " + show(child) : show(child));
+  }
+  return node.kind == Kind::Map ? "{" + join(parts, ", ") + "}" : "[" + join(parts, ", ") + "]";
+}
+
+// Takes the whole text or nothing. Underscores may group digits.
+template <typename Number>
+std::optional<Number> parse_number(const SettingsNode& node) {
+  if (node.kind != Kind::Scalar) return std::nullopt;
+  std::string digits = node.text.substr(node.text.starts_with('+') ? 1 : 0);
+  std::erase(digits, '_');
+  Number value{};
+  const char* end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+}
+
+std::string describe(RealLimits limits) {
+  std::string text = fmt::format("a number {} {}", limits.exclude_min ? "above" : "of at least", limits.min);
+  if (limits.min == -RealLimits().max) text = "a number";
+  if (limits.max == RealLimits().max) return text;
+  return fmt::format("{} and {} {}", text, limits.exclude_max ? "below" : "at most", limits.max);
+}
+
+void emit(const ResolvedSettings& settings, const Keys& keys, const std::string& prefix, std::string& yaml) {
+  const std::string indent(2 * std::count(prefix.begin(), prefix.end(), '.'), ' ');
+  for (const std::string& name : names_under(keys, prefix)) {
+    const std::optional<std::string> value = settings.find(prefix + name);
+    yaml += fmt::format("{}{}:{}\n", indent, name, value ? " " + *value : "");
+    if (!value) emit(settings, keys, prefix + name + ".", yaml);
+  }
+}
+
+}  // namespace
+
+void ResolvedSettings::set(const std::string& key, const std::string& value) {
+  const auto known =
+      std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) { return entry.first == key; });
+  (known == entries_.end() ? entries_.emplace_back() : *known) = {key, value};
+}
+
+std::optional<std::string> ResolvedSettings::find(const std::string& key) const {
+  for (const auto& [name, value] : entries_) {
+    if (name == key) return value;
+  }
+  return std::nullopt;
+}
+
+std::string ResolvedSettings::yaml() const {
+  Keys keys;
+  for (const Entry& entry : entries_) keys.push_back(entry.first);
+  std::string yaml;
+  emit(*this, keys, "", yaml);
+  return yaml;
+}
+
+Settings::Settings(SettingsNode tree, Keys known) : tree_(std::move(tree)), known_(std::move(known)) {
+  check_known(tree_, "");
+}
+
+void Settings::check_known(const SettingsNode& map, const std::string& prefix) const {
+  const Keys names = names_under(known_, prefix);
+  for (const SettingsNode& child : map.children) {
+    const std::string key = prefix + child.key;
+    if (child.key.find('.') != std::string::npos && contains(known_, key)) {
+      throw InputError("{}: dotted keys such as {} are for the command line; in YAML, nest them", child.origin, key);
+    }
+    if (!contains(names, child.key)) {
+      // An override such as trian.steps=5 is named whole.
+      const bool one_override = child.origin == "command line" && child.kind == Kind::Map && child.children.size() == 1;
+      const std::string rest = one_override ? "." + child.children[0].key : "";
+      const std::string better = suggestion(known_, prefix, child.key);
+      throw InputError("{}: unknown setting {}; did you mean {}?", child.origin, printable(key + rest),
+                       contains(known_, better + rest) ? better + rest : better);
+    }
+    const Keys inner = names_under(known_, key + ".");
+    if (child.kind == Kind::Map && !inner.empty()) check_known(child, key + ".");
+    if (child.kind == Kind::Map || child.kind == Kind::Null || inner.empty()) continue;
+    if (child.kind == Kind::List && contains(known_, key)) continue;
+    refuse(key, fmt::format("expected a map such as {{{}: ...}}, with the keys {}", inner[0], join(inner, ", ")));
+  }
+}
+
+void Settings::check_all_read() const { check_read(tree_, ""); }
+
+void Settings::check_read(const SettingsNode& map, const std::string& prefix) const {
+  const std::string selector = contains(known_, prefix + "shape") ? "shape" : "kind";
+  const SettingsNode* selected = map.find(selector);
+  for (const SettingsNode& child : map.children) {
+    const std::string key = prefix + child.key;
+    if (child.kind == Kind::Null || read_.contains(key)) continue;
+    if (child.kind == Kind::Map) {
+      check_read(child, key + ".");
+    } else if (selected == nullptr || selected->layer <= child.layer) {
+      const std::optional<std::string> kind = resolved_.find(prefix + selector);
+      ensure(kind.has_value(), "only a section's kind leaves a setting unread");
+      refuse(key, fmt::format("has no effect when {}{} is {}; remove it, or change the {}", prefix, selector, *kind,
+                              selector));
+    }
+  }
+}
+
+void Settings::refuse(const std::string& key, const std::string& problem) const {
+  const SettingsNode* node = tree_.find(key);
+  if (node != nullptr) throw InputError("{}: {} = {}: {}", node->origin, key, printable(show(*node)), problem);
+  const std::optional<std::string> fallback = resolved_.find(key);
+  if (fallback) throw InputError("{}: {} = {} (the default): {}", tree_.origin, key, *fallback, problem);
+  throw InputError("{}: {} is missing; {}", tree_.origin, key, problem);
+}
+
+const SettingsNode* Settings::take(const std::string& key, bool required) {
+  ensure(contains(known_, key), "a component declares every key that it reads");
+  read_.insert(key);
+  const SettingsNode* node = tree_.find(key);
+  if (node == nullptr && required) {
+    refuse(key,
+           fmt::format("add `{}` under `{}`, or pass {}=VALUE", last_part(key), key.substr(0, key.rfind('.')), key));
+  }
+  return node;
+}
+
+bool Settings::is_list(const std::string& key) const { return has(key) && tree_.find(key)->kind == Kind::List; }
+
+const SettingsNode& Settings::as_list_node(const std::string& key, const SettingsNode& node) const {
+  if (node.kind != Kind::List) refuse(key, "expected a list of numbers in square brackets");
+  return node;
+}
+
+int64_t Settings::to_integer(const std::string& key, const SettingsNode& node, IntegerLimits limits) const {
+  std::optional<int64_t> value = parse_number<int64_t>(node);
+  const std::optional<double> real = parse_number<double>(node);
+  if (!value && real && std::abs(*real) < 0x1p53 && *real == std::trunc(*real)) value = static_cast<int64_t>(*real);
+  if (!value || *value < limits.min || *value > limits.max) {
+    refuse(key, fmt::format("expected a whole number from {} to {}, not '{}'", limits.min, limits.max,
+                            printable(show(node))));
+  }
+  return *value;
+}
+
+double Settings::to_real(const std::string& key, const SettingsNode& node, RealLimits limits) const {
+  const double value = parse_number<double>(node).value_or(NAN);
+  const bool above = limits.exclude_min ? value > limits.min : value >= limits.min;
+  const bool below = limits.exclude_max ? value < limits.max : value <= limits.max;
+  if (!above || !below) refuse(key, fmt::format("expected {}, not '{}'", describe(limits), printable(show(node))));
+  return value;
+}
+
+int64_t Settings::integer(const std::string& key, IntegerLimits limits, std::optional<int64_t> fallback) {
+  const SettingsNode* node = take(key, !fallback);
+  const int64_t value = node != nullptr ? to_integer(key, *node, limits) : *fallback;
+  resolved_.set(key, std::to_string(value));
+  return value;
+}
+
+std::optional<int64_t> Settings::integer_or_auto(const std::string& key, IntegerLimits limits) {
+  if (has(key) && tree_.find(key)->text != "auto") return integer(key, limits);
+  choice(key, {"auto"});
+  return std::nullopt;
+}
+
+double Settings::real(const std::string& key, RealLimits limits, std::optional<double> fallback) {
+  const SettingsNode* node = take(key, !fallback);
+  const double value = node != nullptr ? to_real(key, *node, limits) : *fallback;
+  resolved_.set(key, number_yaml(value));
+  return value;
+}
+
+bool Settings::flag(const std::string& key, bool fallback) {
+  const SettingsNode* node = take(key, false);
+  bool value = fallback;
+  if (node != nullptr) {
+    value = contains({"true", "True", "TRUE", "yes", "on"}, node->text);
+    if (!value && !contains({"false", "False", "FALSE", "no", "off"}, node->text))
+      refuse(key, "expected true or false");
+  }
+  resolved_.set(key, value ? "true" : "false");
+  return value;
+}
+
+std::string Settings::choice(const std::string& key, const std::vector<std::string>& options) {
+  const SettingsNode* node = take(key, false);
+  std::string value = node != nullptr ? node->text : options.front();
+  if (!contains(options, value)) {
+    refuse(key, "this release supports " + std::string(options.size() == 1 ? "only " : "") + join(options, ", "));
+  }
+  resolved_.set(key, value);
+  return value;
+}
+
+std::vector<int64_t> Settings::integers(const std::string& key, IntegerLimits limits) {
+  std::vector<int64_t> values;
+  for (const SettingsNode& item : as_list_node(key, *take(key, true)).children) {
+    values.push_back(to_integer(key, item, limits));
+  }
+  resolved_.set(key, as_list(values));
+  return values;
+}
+
+std::vector<double> Settings::reals(const std::string& key, RealLimits limits,
+                                    std::optional<std::vector<double>> fallback) {
+  const SettingsNode* node = take(key, !fallback);
+  std::vector<double> values;
+  if (node == nullptr) {
+    values = std::move(*fallback);
+  } else {
+    for (const SettingsNode& item : as_list_node(key, *node).children) values.push_back(to_real(key, item, limits));
+  }
+  Keys written;
+  for (const double value : values) written.push_back(number_yaml(value));
+  resolved_.set(key, "[" + join(written, ", ") + "]");
+  return values;
+}
+
+const std::string& Settings::path_text(const std::string& key, const SettingsNode& node) const {
+  if (node.kind != Kind::Scalar || node.text.empty() || node.text.find('\0') != std::string::npos) {
+    refuse(key, "expected one path");
+  }
+  return node.text;
+}
+
+fs::path Settings::record_path(const std::string& key, const fs::path& path) {
+  // ".." stays, since removing it would change the meaning of a path through a symbolic link.
+  fs::path absolute;
+  for (const fs::path& part : fs::absolute(path)) {
+    if (!part.empty() && part != ".") absolute /= part;
+  }
+  resolved_.set(key, quote_yaml(absolute.string()));
+  return absolute;
+}
+
+fs::path Settings::input_path(const std::string& key) {
+  const SettingsNode* node = take(key, false);
+  return node != nullptr ? record_path(key, node->folder / expand_home(path_text(key, *node))) : fs::path();
+}
+
+fs::path Settings::output_path(const std::string& key, const fs::path& fallback) {
+  const SettingsNode* node = take(key, false);
+  return record_path(key, node != nullptr ? expand_home(path_text(key, *node)) : fallback);
+}
+
+}  // namespace cinch::inline core
