@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/stream.h"
+
+namespace cinch::device::cpu {
+
+inline constexpr int64_t kQueryTile = 32;
+inline constexpr int64_t kKeyTile = 96;
+// The widest vector of any instruction set, in floats. Scratch is sized for it.
+inline constexpr int64_t kWidestVector = 16;
+
+// One thread's piece of attention: every `parts`th query tile of one head in one sequence.
+struct AttentionJob {
+  Tensor q, k, v, out;  // [S, C]
+  Tensor log_sums;      // [S, 1]
+  Tensor dq, dout;      // [S, C], in backward
+  float scale = 1;
+  int64_t part = 0;
+  int64_t parts = 1;
+  float* scratch = nullptr;        // The thread's own.
+  float* key_gradients = nullptr;  // In backward: the job's part of dk, then of dv, each [S, C padded to the vector].
+};
+
+}  // namespace cinch::device::cpu

@@ -1,0 +1,111 @@
+#include "device/cpu/backend.h"
+
+#include <malloc.h>
+#include <omp.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "core/text.h"
+#include "device/cpu/kernels.h"
+#include "device/cpu/threads.h"
+
+namespace cinch::device::cpu {
+namespace {
+
+class CpuStream final : public Stream {
+ public:
+  void upload(Tensor to, const void* from) override {
+    const int64_t bytes = to.cols * size_of(to.dtype);
+    for (int64_t r = 0; r < to.rows; ++r) {
+      std::memcpy(to.row_range({r, r + 1}).data, static_cast<const std::byte*>(from) + r * bytes, bytes);
+    }
+  }
+  void download(void* to, Tensor from) override {
+    const int64_t bytes = from.cols * size_of(from.dtype);
+    for (int64_t r = 0; r < from.rows; ++r) {
+      std::memcpy(static_cast<std::byte*>(to) + r * bytes, from.row_range({r, r + 1}).data, bytes);
+    }
+  }
+  void zero(Tensor x) override {
+    parallel_shares(x.rows, x.cols, [&](Range rows) {
+      for (int64_t r = rows.begin; r < rows.end; ++r) std::fill_n(row(x, r), x.cols, 0.0F);
+    });
+  }
+  void copy(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, false); }
+  void add(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, true); }
+  void matmul(const Matmul& op) override { cpu::matmul(op); }
+  void embed(const Embedding& op) override { cpu::embed(op); }
+  void embed_backward(const Embedding& op) override { cpu::embed_backward(op); }
+  void rms_norm(const NormForward& op) override { cpu::rms_norm(op); }
+  void rms_norm_backward(const NormBackward& op) override { cpu::rms_norm_backward(op, workspace_); }
+  void rotate(Tensor x, Tensor angles, bool inverse) override { cpu::rotate(x, angles, inverse); }
+  void attend(const Attention& op) override { cpu::attend(op, workspace_); }
+  void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override {
+    cpu::attend_backward(op, dqkv, dout, workspace_);
+  }
+  void swiglu(Tensor hidden, Tensor gate_up) override { cpu::swiglu(hidden, gate_up); }
+  void swiglu_backward(Tensor gate_up, Tensor dhidden) override { cpu::swiglu_backward(gate_up, dhidden); }
+  void cross_entropy_statistics(const CrossEntropy& op) override { cpu::cross_entropy_statistics(op); }
+  void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override {
+    cpu::cross_entropy(op, losses, scale);
+  }
+  void sum_squares(Tensor sum, Tensor x) override { cpu::sum_squares(sum, x, workspace_); }
+  void adamw(const AdamW& op) override { cpu::adamw(op); }
+  void sgd(const Sgd& op) override { cpu::sgd(op); }
+
+ private:
+  Workspace workspace_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  Memory allocate(int64_t bytes, const char* purpose) override {
+    if (bytes == 0) return nullptr;
+    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) {
+      throw RunError("cannot allocate {} for {}: {}", as_bytes(bytes), purpose, std::strerror(errno));
+    }
+    // Strided matrix panels miss the TLB on small pages. This is only advice, so a refusal does no harm.
+    madvise(pages, bytes, MADV_HUGEPAGE);
+    return {static_cast<std::byte*>(pages), [bytes](std::byte* data) { munmap(data, bytes); }};
+  }
+
+  Stream& stream() override { return stream_; }
+
+  int64_t peak_bytes() const override {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return int64_t{usage.ru_maxrss} * 1024;
+  }
+
+ private:
+  CpuStream stream_;
+};
+
+}  // namespace
+
+float* Workspace::floats(int64_t count) {
+  constexpr int64_t kLine = 64;
+  const auto needed = static_cast<size_t>(count + kLine);
+  if (storage_.size() < needed) {
+    storage_ = {};
+    storage_.resize(needed);
+  }
+  void* start = storage_.data();
+  size_t room = needed * sizeof(float);
+  return static_cast<float*>(std::align(kLine, count * sizeof(float), start, room));
+}
+
+std::unique_ptr<Backend> make_backend(int threads) {
+  omp_set_num_threads(threads);
+  // oneDNN and MPI take their packing buffers from malloc on every call. Keeping those in the heap saves the page
+  // faults of a fresh mapping each time.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  return std::make_unique<CpuBackend>();
+}
+
+}  // namespace cinch::device::cpu

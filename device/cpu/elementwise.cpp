@@ -1,0 +1,146 @@
+// Ops that read and write each element once, so memory bounds them: copies, embedding, RoPE and SwiGLU.
+#include <algorithm>
+
+#include "device/cpu/kernels.h"
+#include "device/cpu/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/elementwise.cpp"
+#include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
+
+#include "device/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cinch::device::cpu::HWY_NAMESPACE {
+
+void scale_row(float* to, const float* from, int64_t count, float scale, bool accumulate) {
+  if (accumulate) {
+    for_lanes(count, [=](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(hn::MulAdd(hn::LoadU(d, from + i), hn::Set(d, scale), hn::LoadU(d, to + i)), d, to + i);
+    });
+  } else {
+    for_lanes(count,
+              [=](auto d, int64_t i) HWY_ATTR { hn::StoreU(hn::LoadU(d, from + i) * hn::Set(d, scale), d, to + i); });
+  }
+}
+
+void rotate_rows(const Tensor& x, const Tensor& angles, float sign, Range rows) {
+  const int64_t half = angles.cols / 2;
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const float* angle = row(angles, r % angles.rows);
+    float* const first = row(x, r);
+    float* const end = first + x.cols;
+    for_lanes(half, [=](auto d, int64_t i) HWY_ATTR {
+      const auto cos = hn::LoadU(d, angle + i);
+      const auto sin = hn::LoadU(d, angle + half + i) * hn::Set(d, sign);
+      for (float* head = first; head < end; head += 2 * half) {
+        const auto low = hn::LoadU(d, head + i);
+        const auto high = hn::LoadU(d, head + half + i);
+        hn::StoreU(hn::NegMulAdd(high, sin, low * cos), d, head + i);
+        hn::StoreU(hn::MulAdd(low, sin, high * cos), d, head + half + i);
+      }
+    });
+  }
+}
+
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> sigmoid(Tag d, hn::Vec<Tag> x) {
+  const auto one = hn::Set(d, 1.0F);
+  const auto small = fast_exp(d, hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(x < hn::Zero(d), small, one) / (one + small);
+}
+
+void swiglu_rows(const Tensor& hidden, const Tensor& gate_up, Range rows) {
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const float* gate = row(gate_up, r);
+    const float* up = gate + hidden.cols;
+    float* out = row(hidden, r);
+    for_lanes(hidden.cols, [=](auto d, int64_t i) HWY_ATTR {
+      const auto g = hn::LoadU(d, gate + i);
+      hn::StoreU(g * sigmoid(d, g) * hn::LoadU(d, up + i), d, out + i);
+    });
+  }
+}
+
+void swiglu_backward_rows(const Tensor& gate_up, const Tensor& dhidden, Range rows) {
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    float* gate = row(gate_up, r);
+    float* up = gate + dhidden.cols;
+    float* hidden = row(dhidden, r);
+    for_lanes(dhidden.cols, [=](auto d, int64_t i) HWY_ATTR {
+      const auto g = hn::LoadU(d, gate + i);
+      const auto u = hn::LoadU(d, up + i);
+      const auto dh = hn::LoadU(d, hidden + i);
+      const auto s = sigmoid(d, g);
+      const auto silu = g * s;
+      const auto slope = hn::MulAdd(silu, hn::Set(d, 1.0F) - s, s);
+      hn::StoreU(dh * u * slope, d, gate + i);
+      hn::StoreU(dh * silu, d, up + i);
+      hn::StoreU(silu * u, d, hidden + i);
+    });
+  }
+}
+
+}  // namespace cinch::device::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cinch::device::cpu {
+
+HWY_EXPORT(scale_row);
+HWY_EXPORT(rotate_rows);
+HWY_EXPORT(swiglu_rows);
+HWY_EXPORT(swiglu_backward_rows);
+
+void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate) {
+  ensure(to.same_shape(from), "the shapes of a copy agree");
+  parallel_shares(to.rows, to.cols, [&](Range rows) {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      HWY_DYNAMIC_DISPATCH(scale_row)(row(to, r), row(from, r), to.cols, scale, accumulate);
+    }
+  });
+}
+
+void embed(const Embedding& op) {
+  parallel_shares(op.stream.rows, op.stream.cols, [&](Range tokens) {
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) {
+      const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
+      if (Range{0, op.table.rows}.contains(entry)) {
+        HWY_DYNAMIC_DISPATCH(scale_row)(row(op.stream, t), row(op.table, entry), op.stream.cols, op.scale, false);
+      } else {
+        std::fill_n(row(op.stream, t), op.stream.cols, 0.0F);
+      }
+    }
+  });
+}
+
+// Threads share out the table, not the tokens, so that each row is summed in token order.
+void embed_backward(const Embedding& op) {
+  parallel_shares(op.table.rows, ceil_div(op.stream.size(), op.table.rows), [&](Range entries) {
+    for (int64_t t = 0; t < op.stream.rows; ++t) {
+      const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
+      if (!entries.contains(entry)) continue;
+      HWY_DYNAMIC_DISPATCH(scale_row)(row(op.table, entry), row(op.stream, t), op.stream.cols, op.scale, true);
+    }
+  });
+}
+
+void rotate(Tensor x, Tensor angles, bool inverse) {
+  const float sign = inverse ? -1.0F : 1.0F;
+  parallel_shares(x.rows, x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rotate_rows)(x, angles, sign, rows); });
+}
+
+void swiglu(Tensor hidden, Tensor gate_up) {
+  parallel_shares(hidden.rows, gate_up.cols, [&](Range rows) {
+    HWY_DYNAMIC_DISPATCH(swiglu_rows)(hidden, gate_up, rows);
+  });
+}
+
+void swiglu_backward(Tensor gate_up, Tensor dhidden) {
+  parallel_shares(dhidden.rows, gate_up.cols, [&](Range rows) {
+    HWY_DYNAMIC_DISPATCH(swiglu_backward_rows)(gate_up, dhidden, rows);
+  });
+}
+
+}  // namespace cinch::device::cpu
+#endif

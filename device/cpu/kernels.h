@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "device/stream.h"
+
+// The CPU's implementation of each op in stream.h, where the contracts are. Each runs on all threads, and picks its
+// instruction set when first called.
+namespace cinch::device::cpu {
+
+template <typename Element = float>
+Element* row(const Tensor& tensor, int64_t index) {
+  return reinterpret_cast<Element*>(tensor.data) + index * tensor.stride;
+}
+
+// Scratch that one op at a time uses. It only grows, so it has its final size after the first step.
+class Workspace {
+ public:
+  // At least `count` floats of no particular value, on a cache line boundary.
+  float* floats(int64_t count);
+
+ private:
+  std::vector<float> storage_;
+};
+
+void matmul(const Matmul& op);
+
+void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
+void embed(const Embedding& op);
+void embed_backward(const Embedding& op);
+void rotate(Tensor x, Tensor angles, bool inverse);
+void swiglu(Tensor hidden, Tensor gate_up);
+void swiglu_backward(Tensor gate_up, Tensor dhidden);
+
+void rms_norm(const NormForward& op);
+void rms_norm_backward(const NormBackward& op, Workspace& workspace);
+
+void attend(const Attention& op, Workspace& workspace);
+void attend_backward(const Attention& op, Tensor dqkv, Tensor dout, Workspace& workspace);
+
+void cross_entropy_statistics(const CrossEntropy& op);
+void cross_entropy(const CrossEntropy& op, Tensor losses, float scale);
+
+void sum_squares(Tensor sum, Tensor x, Workspace& workspace);
+void adamw(const AdamW& op);
+void sgd(const Sgd& op);
+
+}  // namespace cinch::device::cpu

@@ -1,0 +1,84 @@
+// Cross-entropy. The first step leaves exp(logit - largest) in place, so each logit costs one exponential.
+#include <algorithm>
+#include <cmath>
+
+#include "device/cpu/kernels.h"
+#include "device/cpu/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/loss.cpp"
+#include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
+
+#include "device/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cinch::device::cpu::HWY_NAMESPACE {
+
+void statistics_rows(const CrossEntropy& op, Range rows) {
+  const int64_t count = op.logits.cols;
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    float* logits = row(op.logits, r);
+    Vector lanes = hn::Set(kWide, logits[0]);
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) lanes = hn::Max(lanes, hn::LoadU(kWide, logits + i));
+    float largest = hn::GetLane(hn::MaxOfLanes(kWide, lanes));
+    for (; i < count; ++i) largest = std::max(largest, logits[i]);
+
+    std::fill_n(row(op.statistics, r), op.statistics.cols, 0.0F);
+    float* statistics = row(op.statistics, r) + kLossStatistics * op.share;
+    const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
+    statistics[0] = largest;
+    statistics[2] = Range{0, count}.contains(target) ? logits[target] : 0.0F;
+    statistics[1] = sum_lanes(count, [=](auto d, int64_t at) HWY_ATTR {
+      const auto weight = fast_exp(d, hn::LoadU(d, logits + at) - hn::Set(d, largest));
+      hn::StoreU(weight, d, logits + at);
+      return weight;
+    });
+  }
+}
+
+void loss_rows(const CrossEntropy& op, const Tensor& losses, float scale, Range rows) {
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const float* statistics = row(op.statistics, r);
+    double largest = statistics[0];
+    for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics)
+      largest = std::max<double>(largest, statistics[at]);
+    double sum = 0;
+    double target_logit = 0;
+    for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {
+      sum += statistics[at + 1] * std::exp(statistics[at] - largest);
+      target_logit += statistics[at + 2];
+    }
+    *row(losses, r) = static_cast<float>(largest + std::log(sum) - target_logit);
+
+    const auto factor = static_cast<float>(scale * std::exp(statistics[kLossStatistics * op.share] - largest) / sum);
+    float* logits = row(op.logits, r);
+    for_lanes(op.logits.cols, [=](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(hn::LoadU(d, logits + i) * hn::Set(d, factor), d, logits + i);
+    });
+    const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
+    if (Range{0, op.logits.cols}.contains(target)) logits[target] -= scale;
+  }
+}
+
+}  // namespace cinch::device::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cinch::device::cpu {
+
+HWY_EXPORT(statistics_rows);
+HWY_EXPORT(loss_rows);
+
+void cross_entropy_statistics(const CrossEntropy& op) {
+  parallel_shares(op.logits.rows, op.logits.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(statistics_rows)(op, rows); });
+}
+
+void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) {
+  parallel_shares(op.logits.rows, op.logits.cols, [&](Range rows) {
+    HWY_DYNAMIC_DISPATCH(loss_rows)(op, losses, scale, rows);
+  });
+}
+
+}  // namespace cinch::device::cpu
+#endif

@@ -1,0 +1,64 @@
+#include "device/cpu/machine.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <numeric>
+#include <set>
+
+namespace cinch::device::cpu {
+
+std::string host_name() {
+  utsname names{};
+  uname(&names);
+  return names.nodename;
+}
+
+std::vector<int> allowed_cpus() {
+  std::vector<int> cpus;
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof mask, &mask) != 0) {
+    cpus.resize(std::max(1L, sysconf(_SC_NPROCESSORS_ONLN)));
+    std::iota(cpus.begin(), cpus.end(), 0);
+    return cpus;
+  }
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+int count_cores(const std::vector<int>& cpus) {
+  std::set<int> first_siblings;
+  for (const int cpu : cpus) {
+    std::ifstream siblings(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
+    int first = 0;
+    first_siblings.insert(siblings >> first ? first : cpu);
+  }
+  return static_cast<int>(first_siblings.size());
+}
+
+std::optional<int> cpu_quota() {
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(limit >> quota >> period) || period <= 0) return std::nullopt;
+  return static_cast<int>(std::max<int64_t>(1, quota / period));
+}
+
+std::optional<int64_t> available_memory() {
+  std::ifstream info("/proc/meminfo");
+  std::optional<int64_t> bytes;
+  std::string name;
+  int64_t kibibytes = 0;
+  for (std::string unit; info >> name >> kibibytes && std::getline(info, unit);) {
+    if (name == "MemAvailable:" || name == "SwapFree:") bytes = bytes.value_or(0) + kibibytes * 1024;
+  }
+  return bytes;
+}
+
+}  // namespace cinch::device::cpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// What the operating system grants this process.
+namespace cinch::device::cpu {
+
+std::string host_name();
+
+// The logical CPUs that it may run on.
+std::vector<int> allowed_cpus();
+
+// How many physical cores those are. Two threads on one core share its multipliers, and gain nothing.
+int count_cores(const std::vector<int>& cpus);
+
+// The limit on CPU time of its container, in whole cores.
+std::optional<int> cpu_quota();
+
+// Memory that can still be had, swap included.
+std::optional<int64_t> available_memory();
+
+}  // namespace cinch::device::cpu

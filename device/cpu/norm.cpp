@@ -1,0 +1,99 @@
+// RMSNorm. A row stays in the first-level cache between its sum and its rewrite, so memory sees it once.
+#include <algorithm>
+#include <cmath>
+
+#include "device/cpu/kernels.h"
+#include "device/cpu/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/norm.cpp"
+#include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
+
+#include "device/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cinch::device::cpu::HWY_NAMESPACE {
+
+void norm_rows(const NormForward& op, Range rows) {
+  const int64_t width = op.x.cols;
+  const float* gain = row(op.gain, 0);
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const float* x = row(op.x, r);
+    float* normed = row(op.normed, r);
+    float* y = row(op.y, r);
+    const float squares = sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
+      const auto value = hn::LoadU(d, x + i);
+      return value * value;
+    });
+    // Squares that overflow would norm the row to zero, and hide a diverged run behind a finite loss.
+    const float rstd = std::isinf(squares) ? NAN : 1 / std::sqrt(squares / static_cast<float>(width) + op.eps);
+    *row(op.rstd, r) = rstd;
+    for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
+      const auto value = hn::LoadU(d, x + i) * hn::Set(d, rstd);
+      hn::StoreU(value, d, normed + i);
+      hn::StoreU(value * hn::LoadU(d, gain + i), d, y + i);
+    });
+  }
+}
+
+// dx = rstd * (g - normed * mean(g * normed)), where g = dy * gain. Overwrites dgain [W] with the rows' part of it.
+void norm_backward_rows(const NormBackward& op, Range rows, float* dgain) {
+  const int64_t width = op.dy.cols;
+  const bool in_place = op.dx.data == op.dy.data;
+  const float* gain = row(op.gain, 0);
+  std::fill_n(dgain, width, 0.0F);
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const float* normed = row(op.normed, r);
+    float* dy = row(op.dy, r);
+    float* dx = row(op.dx, r);
+    const float rstd = *row(op.rstd, r);
+    const float along = sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
+      const auto product = hn::LoadU(d, dy + i) * hn::LoadU(d, normed + i);
+      hn::StoreU(hn::LoadU(d, dgain + i) + product, d, dgain + i);
+      return product * hn::LoadU(d, gain + i);
+    });
+    const float mean = along / static_cast<float>(width);
+    for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
+      const auto n = hn::LoadU(d, normed + i);
+      const auto g = hn::LoadU(d, gain + i);
+      auto result = hn::NegMulAdd(n, hn::Set(d, mean), hn::LoadU(d, dy + i) * g) * hn::Set(d, rstd);
+      if (!in_place) {
+        result += hn::LoadU(d, dx + i);
+        hn::StoreU(n * g, d, dy + i);
+      }
+      hn::StoreU(result, d, dx + i);
+    });
+  }
+}
+
+}  // namespace cinch::device::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cinch::device::cpu {
+
+HWY_EXPORT(norm_rows);
+HWY_EXPORT(norm_backward_rows);
+
+void rms_norm(const NormForward& op) {
+  parallel_shares(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
+}
+
+// The gain's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of threads.
+void rms_norm_backward(const NormBackward& op, Workspace& workspace) {
+  constexpr int64_t kBlockRows = 32;
+  const int64_t width = op.dy.cols;
+  const int64_t blocks = ceil_div(op.dy.rows, kBlockRows);
+  float* parts = workspace.floats(blocks * width);
+  parallel_shares(blocks, kBlockRows * width, [&](Range mine) {
+    for (int64_t block = mine.begin; block < mine.end; ++block) {
+      HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, share(op.dy.rows, blocks, block), parts + block * width);
+    }
+  });
+  for (int64_t block = 0; block < blocks; ++block) {
+    scaled_copy(op.dgain, Tensor::packed(reinterpret_cast<std::byte*>(parts + block * width), 1, width), 1, true);
+  }
+}
+
+}  // namespace cinch::device::cpu
+#endif

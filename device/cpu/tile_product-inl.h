@@ -1,0 +1,75 @@
+// Products of tiles that fit the first-level cache, where a library call would spend its time packing them.
+#if defined(CINCH_TILE_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef CINCH_TILE_PRODUCT_INL_H
+#undef CINCH_TILE_PRODUCT_INL_H
+#else
+#define CINCH_TILE_PRODUCT_INL_H
+#endif
+
+#include <array>
+
+#include "device/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cinch::device::cpu::HWY_NAMESPACE {
+
+// out [rows, cols] = (or +=) a [rows, depth] * b [depth, cols]. `out` and `b` are packed and vector-aligned, with
+// `cols` a multiple of kLanes. `a` is read one value at a time, so it may have any size and either orientation.
+struct TileProduct {
+  float* out;
+  const float* a;
+  const float* b;
+  int64_t rows, cols, depth;
+  int64_t a_row_step, a_depth_step;
+  bool accumulate;
+};
+
+// One block of the result, held in registers for the whole sum.
+template <int kRows, int kVectors>
+HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t first_col) {
+  const int64_t cols = op.cols;
+  const int64_t row_step = op.a_row_step;
+  const int64_t depth_step = op.a_depth_step;
+  float* out = op.out + first_row * cols + first_col;
+  Vector sums[kRows][kVectors];  // NOLINT(modernize-avoid-c-arrays): std::array would lose the target attributes
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const float* place = out + i / kVectors * cols + i % kVectors * kLanes;
+    sums[i / kVectors][i % kVectors] = op.accumulate ? hn::Load(kWide, place) : hn::Zero(kWide);
+  }
+  const float* a = op.a + first_row * row_step;
+  const float* b = op.b + first_col;
+  for (int64_t k = op.depth; k > 0; --k, a += depth_step, b += cols) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      Vector& sum = sums[i / kVectors][i % kVectors];
+      sum = hn::MulAdd(hn::Set(kWide, a[i / kVectors * row_step]), hn::Load(kWide, b + i % kVectors * kLanes), sum);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    hn::Store(sums[i / kVectors][i % kVectors], kWide, out + i / kVectors * cols + i % kVectors * kLanes);
+  }
+}
+
+template <int kRows>
+HWY_INLINE void product_rows(const TileProduct& op, int64_t first_row) {
+  int64_t col = 0;
+  for (; col + 2 * kLanes <= op.cols; col += 2 * kLanes) product_block<kRows, 2>(op, first_row, col);
+  if (col < op.cols) product_block<kRows, 1>(op, first_row, col);
+}
+
+// Six rows of two vectors fill AVX2's sixteen registers. Four still keep both multipliers busy, so eight rows go as
+// two fours.
+HWY_NOINLINE inline void tile_product(const TileProduct op) {
+  int64_t row = 0;
+  for (; op.rows - row >= 6 && op.rows - row != 8; row += 6) product_rows<6>(op, row);
+  for (; op.rows - row >= 4; row += 4) product_rows<4>(op, row);
+  for (; op.rows - row >= 2; row += 2) product_rows<2>(op, row);
+  if (row < op.rows) product_rows<1>(op, row);
+}
+
+}  // namespace cinch::device::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

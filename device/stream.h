@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/tensor.h"
+
+// The ops that a back end provides. Shapes use these letters:
+//   T tokens (whole sequences, one after another)   S sequence length   W a layer's width   F MLP inner size
+//   H query heads   G key/value heads   C head size   V vocabulary rows on this rank
+// Tensors are f32 unless marked, and may be strided unless marked packed. "+=" accumulates; other outputs are
+// overwritten. No two arguments overlap unless the op says so.
+namespace cinch::device {
+
+// out [M, N] = (or +=) scale * a [M, K] * b [K, N], each operand optionally stored transposed.
+struct Matmul {
+  Tensor out, a, b;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  float scale = 1;
+  bool accumulate = false;
+};
+
+// A table that holds the vocabulary's rows from `first_row` on. Tokens outside it stand for zero.
+struct Embedding {
+  Tensor stream;  // [T, W]
+  Tensor table;   // [V, W]
+  Tensor tokens;  // [T, 1] i32, packed
+  int64_t first_row = 0;
+  float scale = 1;
+};
+
+// normed = x * rstd and y = normed * gain, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
+struct NormForward {
+  Tensor y;       // [T, W]; may be x
+  Tensor normed;  // [T, W]
+  Tensor rstd;    // [T, 1], packed
+  Tensor x;       // [T, W]
+  Tensor gain;    // [1, W]
+  float eps = 0;
+};
+
+// If dx is dy, it is rewritten in place. Otherwise dx +=, and dy is replaced by y, which the weight gradient of the
+// product after the norm needs and the forward pass therefore does not keep.
+struct NormBackward {
+  Tensor dx, dy;  // [T, W]
+  Tensor dgain;   // [1, W] +=
+  Tensor normed, rstd, gain;
+};
+
+// The heads of one rank: a run of query heads, and the key/value heads that they use.
+struct Heads {
+  int64_t sequence = 0;  // S
+  int64_t size = 0;      // C, even
+  Range queries;         // Among all of the layer's query heads.
+  int64_t group = 1;     // Query heads per key/value head.
+  float scale = 1;       // Multiplies the scores.
+
+  Range keys() const { return {queries.begin / group, ceil_div(queries.end, group)}; }
+  // Columns of a fused [T, (H + 2G) C] projection.
+  Range q_cols() const { return {0, queries.size() * size}; }
+  Range k_cols() const { return Range{0, keys().size() * size}.shifted(q_cols().end); }
+  Range v_cols() const { return k_cols().shifted(k_cols().size()); }
+};
+
+// Causal attention within each sequence. Forward writes `out` and `log_sums`; backward reads them.
+struct Attention {
+  Heads heads;
+  Tensor qkv;       // [T, (H + 2G) C]
+  Tensor out;       // [T, H C]
+  Tensor log_sums;  // [T, H], the log-sum-exp of each query's scores
+};
+
+// Cross-entropy over a vocabulary that is split into R shares, in two steps with a sum over the shares between.
+inline constexpr int64_t kLossStatistics = 3;
+struct CrossEntropy {
+  Tensor logits;      // [T, V], this share's. The first step leaves them in a form that only the second reads.
+  Tensor statistics;  // [T, kLossStatistics R]: per share its largest logit, sum of exponentials and target logit
+  Tensor targets;     // [T, 1] i32, packed
+  int64_t first_row = 0;
+  int64_t share = 0;
+};
+
+// One step of PyTorch's AdamW on packed tensors of one shape. The gradient is multiplied by `gradient_scale` first.
+struct AdamW {
+  Tensor weight, gradient, mean, variance;
+  double gradient_scale = 1, rate = 0, decay = 0, beta1 = 0, beta2 = 0, eps = 0;
+  int64_t step = 1;
+};
+
+// One step of PyTorch's SGD, likewise. `velocity` is empty without momentum.
+struct Sgd {
+  Tensor weight, gradient, velocity;
+  double gradient_scale = 1, rate = 0, decay = 0, momentum = 0, dampening = 0;
+  bool nesterov = false;
+};
+
+// A queue of ops on a device. They run in order, at some time after the call; only download() waits for them.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Host memory is packed, and may be reused on return.
+  virtual void upload(Tensor to, const void* from) = 0;
+  virtual void download(void* to, Tensor from) = 0;
+
+  virtual void zero(Tensor x) = 0;
+  // to = (or +=) scale * from
+  virtual void copy(Tensor to, Tensor from, float scale) = 0;
+  virtual void add(Tensor to, Tensor from, float scale) = 0;
+  virtual void matmul(const Matmul& op) = 0;
+
+  // stream = scale * table[tokens]; backward takes the two gradients, and table[tokens] += scale * stream.
+  virtual void embed(const Embedding& op) = 0;
+  virtual void embed_backward(const Embedding& op) = 0;
+
+  virtual void rms_norm(const NormForward& op) = 0;
+  virtual void rms_norm_backward(const NormBackward& op) = 0;
+
+  // Turns the coordinates i and i + C/2 of each head of x [T, n C], in place, by the angle whose cosine and sine are
+  // columns i and i + C/2 of angles [S, C]. The backward pass is the inverse turn.
+  virtual void rotate(Tensor x, Tensor angles, bool inverse) = 0;
+
+  virtual void attend(const Attention& op) = 0;
+  virtual void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) = 0;
+
+  // hidden [T, F] = silu(gate) * up, where gate_up is [T, 2F].
+  virtual void swiglu(Tensor hidden, Tensor gate_up) = 0;
+  // In place: gate_up becomes its gradient, and dhidden becomes `hidden`, which the forward pass need not keep.
+  virtual void swiglu_backward(Tensor gate_up, Tensor dhidden) = 0;
+
+  // Writes this share's statistics, and zeros for the other shares.
+  virtual void cross_entropy_statistics(const CrossEntropy& op) = 0;
+  // From the summed statistics: losses [T, 1], packed; the logits become `scale` times their gradient.
+  virtual void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) = 0;
+
+  // sum [1, 1] = the sum of the squares of packed x.
+  virtual void sum_squares(Tensor sum, Tensor x) = 0;
+  virtual void adamw(const AdamW& op) = 0;
+  virtual void sgd(const Sgd& op) = 0;
+};
+
+}  // namespace cinch::device
