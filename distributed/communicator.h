@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "device/tensor.h"
+
+namespace cinch::distributed {
+
+// Ranks in ascending order.
+using Group = std::vector<int>;
+
+// What to do with a packed f32 tensor. Collectives work in place.
+struct Exchange {
+  enum class Kind {
+    Send,       // To `peer`.
+    Receive,    // From `peer`.
+    AllReduce,  // Every member gets the sum.
+    AllGather,  // Member i of n brings the rows share(rows, n, i), and gets all.
+    Reduce,     // `peer` gets the sum.
+    Broadcast,  // Every member gets the values of `peer`.
+  };
+
+  Kind kind = Kind::Send;
+  int peer = -1;   // A rank of the world.
+  int group = -1;  // An index into the groups that the communicator was made with.
+};
+
+// Moves device tensors between ranks, under NCCL's rules. Messages have no tags: between two ranks, and within a group,
+// they pair up in the order of posting and must agree in size. A send may not finish until its receive is posted.
+class Communicator {
+ public:
+  using Ticket = int64_t;
+
+  virtual ~Communicator() = default;
+
+  // Starts an exchange after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
+  virtual Ticket post(const Exchange& exchange, device::Tensor tensor) = 0;
+  virtual void wait(Ticket ticket) = 0;
+  // Lets posted exchanges advance. Call it between ops.
+  virtual void poll() = 0;
+};
+
+}  // namespace cinch::distributed

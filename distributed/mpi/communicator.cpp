@@ -1,0 +1,143 @@
+#include "distributed/mpi/communicator.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <climits>
+#include <map>
+
+namespace cinch::distributed::mpi {
+namespace {
+
+using Kind = Exchange::Kind;
+
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator(MPI_Comm world, std::vector<Group> groups, bool strict)
+      : groups_(std::move(groups)), strict_(strict) {
+    MPI_Comm_dup(world, &pairs_);
+    MPI_Comm_rank(world, &rank_);
+    MPI_Group everyone = MPI_GROUP_NULL;
+    MPI_Comm_group(world, &everyone);
+    for (const Group& group : groups_) {
+      MPI_Comm& communicator = communicators_.emplace_back(MPI_COMM_NULL);
+      if (!std::binary_search(group.begin(), group.end(), rank_)) continue;
+      MPI_Group members = MPI_GROUP_NULL;
+      MPI_Group_incl(everyone, static_cast<int>(group.size()), group.data(), &members);
+      MPI_Comm_create_group(world, members, static_cast<int>(communicators_.size() % 32767), &communicator);
+      MPI_Group_free(&members);
+    }
+    MPI_Group_free(&everyone);
+  }
+
+  ~MpiCommunicator() override {
+    for (MPI_Comm& communicator : communicators_) {
+      if (communicator != MPI_COMM_NULL) MPI_Comm_free(&communicator);
+    }
+    MPI_Comm_free(&pairs_);
+  }
+
+  Ticket post(const Exchange& exchange, device::Tensor tensor) override {
+    ensure(tensor.is_packed() && tensor.size() <= INT_MAX, "a message is packed and holds under 2^31 values");
+    Pending& pending = pending_[++last_ticket_];
+    if (exchange.group < 0) {
+      post_transfer(exchange, tensor, pending);
+    } else {
+      post_collective(exchange, tensor, pending);
+    }
+    if (strict_) complete(pending);
+    return last_ticket_;
+  }
+
+  void wait(Ticket ticket) override {
+    complete(pending_.at(ticket));
+    pending_.erase(ticket);
+  }
+
+  // One test drives the library's progress on all requests, so the first that is unfinished is enough.
+  void poll() override {
+    for (auto& [ticket, pending] : pending_) {
+      int done = 0;
+      MPI_Request_get_status(pending.request, &done, MPI_STATUS_IGNORE);
+      if (done == 0) return;
+    }
+  }
+
+ private:
+  struct Pending {
+    MPI_Request request = MPI_REQUEST_NULL;
+    int expected = -1;                // The size of a receive.
+    std::vector<int> counts, starts;  // MPI reads these until a gather ends.
+  };
+
+  static void complete(Pending& pending) {
+    if (pending.request == MPI_REQUEST_NULL) return;
+    const MPI_Status status = finish(pending.request);
+    if (pending.expected < 0) return;
+    int received = 0;
+    MPI_Get_count(&status, MPI_FLOAT, &received);
+    ensure(received == pending.expected, "a send and its receive agree in size");
+  }
+
+  void post_transfer(const Exchange& exchange, const device::Tensor& tensor, Pending& pending) const {
+    const int count = static_cast<int>(tensor.size());
+    if (exchange.kind == Kind::Send) {
+      (strict_ ? MPI_Issend : MPI_Isend)(tensor.data, count, MPI_FLOAT, exchange.peer, 0, pairs_, &pending.request);
+    } else {
+      pending.expected = count;
+      MPI_Irecv(tensor.data, count, MPI_FLOAT, exchange.peer, 0, pairs_, &pending.request);
+    }
+  }
+
+  void post_collective(const Exchange& exchange, const device::Tensor& tensor, Pending& pending) const {
+    const Group& group = groups_.at(exchange.group);
+    MPI_Comm members = communicators_.at(exchange.group);
+    const int count = static_cast<int>(tensor.size());
+    const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), exchange.peer) - group.begin());
+    if (strict_) {
+      MPI_Ibarrier(members, &pending.request);
+      finish(pending.request);
+    }
+    if (exchange.kind == Kind::AllReduce) {
+      MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, MPI_FLOAT, MPI_SUM, members, &pending.request);
+    } else if (exchange.kind == Kind::Reduce) {
+      const bool at_root = exchange.peer == rank_;
+      MPI_Ireduce(at_root ? MPI_IN_PLACE : tensor.data, at_root ? tensor.data : nullptr, count, MPI_FLOAT, MPI_SUM,
+                  root, members, &pending.request);
+    } else if (exchange.kind == Kind::Broadcast) {
+      MPI_Ibcast(tensor.data, count, MPI_FLOAT, root, members, &pending.request);
+    } else {
+      for (int64_t member = 0; member < std::ssize(group); ++member) {
+        const Range values = share(tensor.rows, std::ssize(group), member).scaled(tensor.cols);
+        pending.counts.push_back(static_cast<int>(values.size()));
+        pending.starts.push_back(static_cast<int>(values.begin));
+      }
+      MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, tensor.data, pending.counts.data(), pending.starts.data(), MPI_FLOAT,
+                      members, &pending.request);
+    }
+  }
+
+  std::vector<Group> groups_;
+  bool strict_;
+  int rank_ = 0;
+  MPI_Comm pairs_ = MPI_COMM_NULL;
+  std::vector<MPI_Comm> communicators_;
+  std::map<Ticket, Pending> pending_;
+  Ticket last_ticket_ = 0;
+};
+
+}  // namespace
+
+MPI_Status finish(MPI_Request& request) {
+  MPI_Status status{};
+  for (int done = 0;; sched_yield()) {
+    MPI_Test(&request, &done, &status);
+    if (done != 0) return status;
+  }
+}
+
+std::unique_ptr<Communicator> make_communicator(MPI_Comm world, const std::vector<Group>& groups, bool strict) {
+  return std::make_unique<MpiCommunicator>(world, groups, strict);
+}
+
+}  // namespace cinch::distributed::mpi

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "distributed/world.h"
+
+namespace cinch::distributed::mpi {
+
+// Initialises MPI, and finalises it when dropped.
+std::unique_ptr<World> start_world();
+
+// For tests, while the world above lives: its first `size` ranks as a world of their own, or null on the other ranks.
+// A strict world finishes each exchange, unbuffered, before it returns from posting it.
+std::unique_ptr<World> first_ranks(int size, bool strict);
+
+}  // namespace cinch::distributed::mpi
