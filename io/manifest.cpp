@@ -1,0 +1,105 @@
+#include "io/manifest.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/checksum.h"
+#include "io/json.h"
+
+namespace cinch::io {
+namespace {
+
+// A path in the settings need not be UTF-8, which JSON demands. No path is read back from a manifest.
+std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// The checksum is the last member. It covers the bytes before it, so no JSON library's spelling of a number matters.
+constexpr std::string_view kChecksumKey = R"(,"manifest_checksum":")";
+
+std::string sealed(std::string_view members) {
+  return fmt::format("{}{}{}\"}}\n", members, kChecksumKey, hexadecimal(checksum(std::as_bytes(std::span(members)))));
+}
+
+Json encode(const std::vector<Piece>& pieces) {
+  Json list = Json::array();
+  for (const Piece& piece : pieces) {
+    list.push_back({{"state", piece.state},
+                    {"tensor", piece.tensor},
+                    {"rows", {piece.box.rows.begin, piece.box.rows.end}},
+                    {"cols", {piece.box.cols.begin, piece.box.cols.end}},
+                    {"file", piece.file},
+                    {"dataset", piece.dataset()},
+                    {"checksum", piece.checksum}});
+  }
+  return list;
+}
+
+std::vector<Piece> decode_pieces(const Json& list) {
+  const auto range = [](const Json& pair) { return Range{pair.at(0), pair.at(1)}; };
+  std::vector<Piece> pieces;
+  for (const Json& piece : list) {
+    pieces.push_back({piece.at("state"), piece.at("tensor"), Box{range(piece.at("rows")), range(piece.at("cols"))},
+                      piece.at("file"), piece.at("checksum")});
+  }
+  return pieces;
+}
+
+Manifest decode(const Json& json) {
+  Manifest manifest{.position = {json.at("step"), json.at("updates"), json.at("skipped_in_a_row"), json.at("sequences"),
+                                 json.at("tokens")},
+                    .ranks = json.at("ranks"),
+                    .settings = json.at("settings"),
+                    .plan = json.at("plan").dump(),
+                    .data_checksum = json.at("data_checksum"),
+                    .pieces = decode_pieces(json.at("pieces"))};
+  for (const Json& tensor : json.at("tensors")) manifest.tensors.push_back({tensor.at("name"), tensor.at("shape")});
+  return manifest;
+}
+
+}  // namespace
+
+std::string Piece::dataset() const {
+  return fmt::format("/{}/{}/{}_{}", state, tensor, box.rows.begin, box.cols.begin);
+}
+
+std::string to_json(const Manifest& manifest) {
+  Json tensors = Json::array();
+  for (const TensorShape& tensor : manifest.tensors) tensors.push_back({{"name", tensor.name}, {"shape", tensor.dims}});
+  const Position& position = manifest.position;
+  const Json json = {{"format", kCheckpointFormat},
+                     {"step", position.step},
+                     {"updates", position.updates},
+                     {"skipped_in_a_row", position.skipped_in_a_row},
+                     {"sequences", position.sequences},
+                     {"tokens", position.tokens},
+                     {"data_checksum", manifest.data_checksum},
+                     {"ranks", manifest.ranks},
+                     {"settings", manifest.settings},
+                     {"plan", parse_json(manifest.plan)},
+                     {"tensors", std::move(tensors)},
+                     {"pieces", encode(manifest.pieces)}};
+  std::string members = compact(json);
+  members.pop_back();
+  return sealed(members);
+}
+
+Manifest manifest_from_json(std::string_view text, const std::string& source) {
+  try {
+    const Json json = parse_json(text);
+    const int64_t format = json.at("format");
+    if (format != kCheckpointFormat) {
+      throw InputError("{} is in checkpoint format {}, and this cinch reads format {}; use a newer cinch", source,
+                       format, kCheckpointFormat);
+    }
+    if (text != sealed(text.substr(0, text.rfind(kChecksumKey)))) {
+      throw InputError("{} is damaged or was edited: it fails its checksum", source);
+    }
+    return decode(json);
+  } catch (const Json::exception& error) {
+    throw InputError("{} is damaged: {}", source, printable(error.what()));
+  }
+}
+
+std::string to_json(const std::vector<Piece>& pieces) { return compact(encode(pieces)); }
+
+std::vector<Piece> pieces_from_json(std::string_view text) { return decode_pieces(parse_json(text)); }
+
+}  // namespace cinch::io

@@ -1,0 +1,158 @@
+#include "io/run_directory.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <fstream>
+#include <map>
+#include <utility>
+
+#include "core/error.h"
+#include "io/checkpoint.h"
+
+namespace cinch::io {
+namespace {
+
+// The first line of config.yaml marks the folder as a run, and gives the version of its files.
+constexpr std::string_view kRunMark = "# cinch run, format ";
+constexpr int kRunFormat = 1;
+constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kPartialPrefix = "partial-";
+
+std::string checkpoint_name(int64_t step) { return fmt::format("{}{:08}", kStepPrefix, step); }
+
+// -1 for any name but a checkpoint's own.
+int64_t step_of(const std::string& name) {
+  int64_t step = -1;
+  if (name.starts_with(kStepPrefix)) std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
+  return name == checkpoint_name(step) ? step : -1;
+}
+
+fs::path partial_path(const fs::path& checkpoint) {
+  return checkpoint.parent_path() / (std::string(kPartialPrefix) + checkpoint.filename().string());
+}
+
+// A folder that cannot be listed must not pass for an empty one, or a run would start afresh over its checkpoints.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code error;
+  const fs::directory_iterator listing(folder, error);
+  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
+    throw InputError("cannot list {}: {}", folder.string(), error.message());
+  }
+  return {begin(listing), end(listing)};
+}
+
+void remove_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::remove_all(folder, error);
+  if (error) throw RunError("cannot remove {}: {}", folder.string(), error.message());
+}
+
+void check_is_run(const fs::path& path) {
+  std::string first_line;
+  std::getline(std::ifstream(path / "config.yaml"), first_line);
+  if (first_line.starts_with(kRunMark)) {
+    if (std::strtol(first_line.c_str() + kRunMark.size(), nullptr, 10) <= kRunFormat) return;
+    throw InputError("output: {} was written by a newer cinch; use that one", path.string());
+  }
+  if (is_present(path / kManifestName) && step_of(path.filename()) >= 0) {
+    throw InputError("output: {} is a checkpoint; name its run, two folders up", path.string());
+  }
+  if (!list_checkpoints(path).empty()) return;
+  for (const char* name : {"config.yaml", "plan.json", "metrics.jsonl"}) {
+    if (!is_present(path / name)) continue;
+    throw InputError(
+        "output: {} holds a {} that is not from a cinch run, and training would overwrite it; choose "
+        "another output",
+        path.string(), name);
+  }
+}
+
+}  // namespace
+
+std::vector<fs::path> list_checkpoints(const fs::path& run) {
+  std::map<int64_t, fs::path> by_step;
+  for (const fs::path& entry : entries_of(run / "checkpoints")) {
+    if (const int64_t step = step_of(entry.filename()); step >= 0) by_step[step] = entry;
+  }
+  std::vector<fs::path> checkpoints;
+  checkpoints.reserve(by_step.size());
+  for (const auto& [step, path] : by_step) checkpoints.push_back(path);
+  return checkpoints;
+}
+
+fs::path find_checkpoint(const fs::path& run_or_checkpoint) {
+  const std::vector<fs::path> checkpoints = list_checkpoints(run_or_checkpoint);
+  if (!checkpoints.empty()) return checkpoints.back();
+  if (is_present(run_or_checkpoint / kManifestName)) return run_or_checkpoint;
+  throw InputError("{} {}; name a run (the `output` of cinch train) or one of its checkpoints/step-* folders",
+                   run_or_checkpoint.string(),
+                   is_present(run_or_checkpoint) ? "holds no checkpoint" : "does not exist");
+}
+
+RunDirectory::RunDirectory(fs::path path) : path_(std::move(path)) {
+  if (!is_present(path_)) return;
+  if (!is_folder(path_)) throw InputError("output: {} is a file; name a folder", path_.string());
+  check_is_run(path_);
+  lock();
+}
+
+RunDirectory::~RunDirectory() {
+  if (lock_ >= 0) close(lock_);
+}
+
+// The lock dies with its process. Where the file system has no locks, the run goes on without one.
+void RunDirectory::lock() {
+  lock_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (lock_ >= 0 && flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    close(std::exchange(lock_, -1));
+    throw InputError("output: another job is training in {}; wait for it, or choose another output", path_.string());
+  }
+}
+
+std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, const std::string& plan_json) {
+  const fs::path checkpoints = path_ / "checkpoints";
+  std::error_code error;
+  fs::create_directories(checkpoints, error);
+  if (!error && access(checkpoints.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
+  if (error) throw InputError("output: cannot write to {}: {}; choose another output", path_.string(), error.message());
+  if (lock_ < 0) lock();
+  write_atomically(path_ / "config.yaml", fmt::format("{}{}\n{}", kRunMark, kRunFormat, settings_yaml));
+  write_atomically(path_ / "plan.json", plan_json);
+
+  std::vector<std::string> removed;
+  for (const fs::path& entry : entries_of(checkpoints)) {
+    const std::string name = entry.filename();
+    if (!name.starts_with(kPartialPrefix) || step_of(name.substr(kPartialPrefix.size())) < 0) continue;
+    remove_folder(entry);
+    removed.push_back(name);
+  }
+  return removed;
+}
+
+fs::path RunDirectory::begin_checkpoint(int64_t step) {
+  fs::path draft = partial_path(path_ / "checkpoints" / checkpoint_name(step));
+  std::error_code error;
+  fs::create_directory(draft, error);
+  if (error) throw RunError("cannot create {}: {}", draft.string(), error.message());
+  return draft;
+}
+
+fs::path RunDirectory::commit_checkpoint(const Manifest& manifest, int64_t keep) {
+  fs::path checkpoint = path_ / "checkpoints" / checkpoint_name(manifest.position.step);
+  write_atomically(partial_path(checkpoint) / kManifestName, to_json(manifest));
+  rename_durably(partial_path(checkpoint), checkpoint);
+
+  const std::vector<fs::path> all = list_checkpoints(path_);
+  for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
+    // Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+    rename_durably(all[i], partial_path(all[i]));
+    remove_folder(partial_path(all[i]));
+  }
+  return checkpoint;
+}
+
+}  // namespace cinch::io

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+#include "io/manifest.h"
+
+namespace cinch::io {
+
+// A run's committed checkpoints, oldest first.
+std::vector<fs::path> list_checkpoints(const fs::path& run);
+
+// The checkpoint that a user means by a run (its newest) or by a checkpoint's own folder.
+fs::path find_checkpoint(const fs::path& run_or_checkpoint);
+
+// The right to write to a run's folder, which one process of one job holds.
+class RunDirectory {
+ public:
+  // Changes nothing. Refuses a folder that another job is using, or that holds files of the same names as a run's.
+  explicit RunDirectory(fs::path path);
+  RunDirectory(const RunDirectory&) = delete;
+  RunDirectory& operator=(const RunDirectory&) = delete;
+  ~RunDirectory();
+
+  // Creates the folder and records the settings and plan in force. Removes any checkpoint that was left half written
+  // or half deleted, and returns their names.
+  std::vector<std::string> start(const std::string& settings_yaml, const std::string& plan_json);
+
+  fs::path metrics_path() const { return path_ / "metrics.jsonl"; }
+
+  // Makes the folder that the ranks write their shards to, under a name that no reader takes for a checkpoint.
+  fs::path begin_checkpoint(int64_t step);
+  // Once all shards are on the disk: adds the manifest, gives the folder its name, then keeps only the newest `keep`.
+  fs::path commit_checkpoint(const Manifest& manifest, int64_t keep);
+
+ private:
+  void lock();
+
+  fs::path path_;
+  int lock_ = -1;
+};
+
+}  // namespace cinch::io

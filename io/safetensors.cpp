@@ -1,0 +1,122 @@
+#include "io/safetensors.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/json.h"
+
+namespace cinch::io {
+namespace {
+
+constexpr int64_t kMaxHeaderBytes = 16 << 20;
+constexpr int64_t kValuesPerWrite = 1 << 23;
+
+float from_f16(uint16_t bits) {
+  const int exponent = bits >> 10 & 31;
+  const auto fraction = static_cast<float>(bits & 1023);
+  if (exponent == 31) return NAN;
+  const float size = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(fraction + 1024, exponent - 25);
+  return bits >> 15 != 0 ? -size : size;
+}
+
+}  // namespace
+
+SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path), file_(path) {
+  const int64_t header_bytes = file_.size() < 8 ? -1 : file_.load<int64_t>(0);
+  if (header_bytes < 2 || header_bytes > std::min(kMaxHeaderBytes, file_.size() - 8)) {
+    throw InputError("{} is not a safetensors file with a header of at most 16 MiB; `cinch export` writes one",
+                     path.string());
+  }
+  const int64_t data_start = 8 + header_bytes;
+  try {
+    const Json header = parse_json(file_.bytes().substr(8, header_bytes));
+    for (const auto& [name, fields] : header.items()) {
+      if (name == "__metadata__") continue;
+      const Range bytes{fields.at("data_offsets").at(0), fields.at("data_offsets").at(1)};
+      if (bytes.begin > bytes.end || !Range{0, file_.size() - data_start}.contains(bytes)) {
+        throw InputError("{} ends before its tensor {} does; copy it again", path.string(), printable(name));
+      }
+      entries_[name] = {fields.at("dtype"), fields.at("shape"), bytes.shifted(data_start)};
+    }
+  } catch (const Json::exception& error) {
+    throw InputError("{} has a damaged safetensors header: {}", path.string(), printable(error.what()));
+  }
+}
+
+void SafetensorsReader::expect(const std::vector<TensorShape>& wanted) const {
+  const std::string advice = "make the `model` settings match the file";
+  std::map<std::string, Entry> unused = entries_;
+  for (const TensorShape& tensor : wanted) {
+    const auto found = entries_.find(tensor.name);
+    if (found == entries_.end()) throw InputError("{} has no tensor {}; {}", path_.string(), tensor.name, advice);
+    const Entry& entry = found->second;
+    if (entry.dims != tensor.dims) {
+      throw InputError("{}: {} has shape {}, but the model's is {}; {}", path_.string(), tensor.name,
+                       printable(as_list(entry.dims)), as_list(tensor.dims), advice);
+    }
+    if (entry.dtype != "F32" && entry.dtype != "BF16" && entry.dtype != "F16") {
+      throw InputError("{}: {} is {}; save it as F32, BF16 or F16", path_.string(), tensor.name,
+                       printable(entry.dtype));
+    }
+    if (entry.bytes.size() != tensor.whole().size() * (entry.dtype == "F32" ? 4 : 2)) {
+      throw InputError("{}: the bytes of {} do not fit its shape; the file is damaged", path_.string(), tensor.name);
+    }
+    unused.erase(tensor.name);
+  }
+  if (!unused.empty()) {
+    throw InputError("{} holds {}, which this model does not have; {}", path_.string(),
+                     printable(unused.begin()->first), advice);
+  }
+}
+
+void SafetensorsReader::read(const TensorShape& tensor, const Box& box, std::span<float> values) const {
+  const Entry& entry = entries_.at(tensor.name);
+  const bool wide = entry.dtype == "F32";
+  const bool brain = entry.dtype == "BF16";
+  const auto value_at = [&](int64_t index) {
+    if (wide) return file_.load<float>(entry.bytes.begin + 4 * index);
+    const auto bits = file_.load<uint16_t>(entry.bytes.begin + 2 * index);
+    return brain ? std::bit_cast<float>(uint32_t{bits} << 16) : from_f16(bits);
+  };
+  auto out = values.begin();
+  for (int64_t row = box.rows.begin; row < box.rows.end; ++row) {
+    for (int64_t col = box.cols.begin; col < box.cols.end; ++col) *out++ = value_at(row * tensor.dims.back() + col);
+  }
+  file_.release_pages();
+  if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
+    throw InputError("{}: {} holds NaN or infinity; start from other weights", path_.string(), tensor.name);
+  }
+}
+
+void write_safetensors(const fs::path& path, const std::vector<TensorShape>& tensors, const FillBox& fill) {
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const TensorShape& tensor : tensors) {
+    const int64_t end = offset + 4 * tensor.whole().size();
+    header[tensor.name] = {{"dtype", "F32"}, {"shape", tensor.dims}, {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string text = header.dump();
+  const int64_t header_bytes = round_up(std::ssize(text), 8);
+  text.resize(header_bytes, ' ');
+
+  AtomicFile file(path);
+  file.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
+  file.write(text);
+  std::vector<float> values;
+  for (const TensorShape& tensor : tensors) {
+    const Box whole = tensor.whole();
+    const int64_t rows = ceil_div(kValuesPerWrite, whole.cols.size());
+    for (int64_t row = 0; row < whole.rows.end; row += rows) {
+      const Box box{intersect({row, row + rows}, whole.rows), whole.cols};
+      values.resize(box.size());
+      fill(tensor, box, values);
+      file.write({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+    }
+  }
+  file.commit();
+}
+
+}  // namespace cinch::io

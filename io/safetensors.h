@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/parameter.h"
+#include "io/files.h"
+
+namespace cinch::io {
+
+// A safetensors file of f32, bf16 or f16 tensors. Every fault in it is an InputError.
+class SafetensorsReader {
+ public:
+  explicit SafetensorsReader(const fs::path& path);
+
+  // Refuses a file that does not hold exactly these tensors.
+  void expect(const std::vector<TensorShape>& wanted) const;
+  // Converts a box of an expected tensor to packed f32. Refuses values that are not finite.
+  void read(const TensorShape& tensor, const Box& box, std::span<float> values) const;
+
+ private:
+  struct Entry {
+    std::string dtype;
+    std::vector<int64_t> dims;
+    Range bytes;  // Within the file.
+  };
+
+  fs::path path_;
+  MappedFile file_;
+  std::map<std::string, Entry> entries_;
+};
+
+// Writes f32 tensors atomically, a few rows at a time: fill(tensor, box, values) supplies each box.
+using FillBox = std::function<void(const TensorShape&, const Box&, std::span<float>)>;
+void write_safetensors(const fs::path& path, const std::vector<TensorShape>& tensors, const FillBox& fill);
+
+}  // namespace cinch::io

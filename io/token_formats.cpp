@@ -1,0 +1,141 @@
+#include "io/token_formats.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <vector>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace cinch::io {
+namespace {
+
+using std::operator""sv;
+
+// The text of the value of `key` in a .npy header, which is a Python dictionary: from `open` up to `close`.
+std::string_view npy_field(std::string_view header, std::string_view key, char open, char close, const fs::path& path) {
+  const size_t at = header.find(fmt::format("'{}'", key));
+  const size_t begin = at == std::string_view::npos ? at : header.find(open, at + key.size() + 2);
+  const size_t end = begin == std::string_view::npos ? begin : header.find(close, begin + 1);
+  if (end == std::string_view::npos) {
+    throw InputError("{}: the .npy header has no readable '{}'; save it again with numpy.save", path.string(), key);
+  }
+  return header.substr(begin + 1, end - begin - 1);
+}
+
+std::vector<int64_t> npy_shape(std::string_view text, const fs::path& path) {
+  std::vector<int64_t> dims;
+  for (size_t at = 0; (at = text.find_first_not_of(", L", at)) != std::string_view::npos;) {
+    const auto [end, error] = std::from_chars(text.data() + at, text.data() + text.size(), dims.emplace_back());
+    if (error != std::errc() || dims.back() < 0) {
+      throw InputError("{}: ({}) is not a shape; save it again with numpy.save", path.string(), printable(text));
+    }
+    at = end - text.data();
+  }
+  return dims;
+}
+
+}  // namespace
+
+bool is_npy(const MappedFile& file) { return file.bytes().starts_with("\x93NUMPY"); }
+
+TokenLayout npy_layout(const MappedFile& file, const fs::path& path) {
+  if (!is_npy(file)) {
+    throw InputError("{} has no .npy header; if it holds raw ids, save them with numpy.save(FILE, numpy.fromfile(...))",
+                     path.string());
+  }
+  if (file.size() < 12) throw InputError("{} ends within its .npy header; copy it again", path.string());
+  const int version = file.load<uint8_t>(6);
+  if (version < 1 || version > 3) throw InputError("{}: .npy version {} is not 1, 2 or 3", path.string(), version);
+  const int64_t start = version == 1 ? 10 : 12;
+  const int64_t length = version == 1 ? file.load<uint16_t>(8) : file.load<uint32_t>(8);
+  if (start + length > file.size()) throw InputError("{} ends within its .npy header; copy it again", path.string());
+  const std::string_view header = file.bytes().substr(start, length);
+
+  const std::string_view type = npy_field(header, "descr", '\'', '\'', path);
+  const auto among = [&](size_t at, std::string_view letters) { return letters.find(type[at]) != std::string::npos; };
+  if (type.size() != 3 || !among(0, "<>|=") || !among(1, "iu") || !among(2, "1248")) {
+    throw InputError("{} holds values of type '{}', but token ids are integers; save it with .astype('uint32')",
+                     path.string(), printable(type));
+  }
+  TokenLayout layout{.offset = start + length,
+                     .count = 1,
+                     .width = type[2] - '0',
+                     .is_signed = type[1] == 'i',
+                     .big_endian = type[0] == '>'};
+
+  const std::vector<int64_t> dims = npy_shape(npy_field(header, "shape", '(', ')', path), path);
+  const bool by_columns = npy_field(header, "fortran_order", ':', ',', path).find("True") != std::string::npos;
+  if (by_columns && std::count_if(dims.begin(), dims.end(), [](int64_t dim) { return dim > 1; }) > 1) {
+    throw InputError("{} is stored column by column; save it with numpy.ascontiguousarray(...)", path.string());
+  }
+  const int64_t bytes = file.size() - layout.offset;
+  bool overflows = false;
+  for (const int64_t dim : dims) overflows |= __builtin_mul_overflow(layout.count, dim, &layout.count);
+  if (overflows || bytes % layout.width != 0 || layout.count != bytes / layout.width) {
+    throw InputError("{}: its header promises {} values of {}, but {} follow; the file is cut short or was appended to",
+                     path.string(), as_list(dims), counted(layout.width, "byte"), counted(bytes, "byte"));
+  }
+  return layout;
+}
+
+// The index: magic (9 bytes), version (u64), type code (u8), sequence and document counts (u64 each), then per sequence
+// its length (i32), then per sequence its byte offset (i64), then the documents. Sequences lie end to end.
+TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path, int64_t data_bytes) {
+  constexpr int64_t kHeaderBytes = 34;
+  const std::string name = index_path.string();
+  if (index.size() < kHeaderBytes || !index.bytes().starts_with("MMIDIDX\0\0"sv) || index.load<uint64_t>(9) != 1) {
+    throw InputError("{} is not a Megatron index (MMIDIDX, version 1); make it with preprocess_data.py", name);
+  }
+  TokenLayout layout;
+  const int code = index.load<uint8_t>(17);
+  constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};
+  if (code >= std::ssize(kWidths) || kWidths.at(code) == 0) {
+    throw InputError("{}: type code {} is not an integer type, which token ids need", name, code);
+  }
+  layout.width = kWidths.at(code);
+  layout.is_signed = code != 1 && code != 8;
+
+  const auto sequences = index.load<int64_t>(18);
+  if (sequences < 0 || sequences > (index.size() - kHeaderBytes) / 12) {
+    throw InputError("{} is too short for its {} sequences; copy it again", name, sequences);
+  }
+  const int64_t last_length = sequences == 0 ? 0 : index.load<int32_t>(kHeaderBytes + 4 * (sequences - 1));
+  const int64_t last_offset = sequences == 0 ? 0 : index.load<int64_t>(kHeaderBytes + 12 * sequences - 8);
+  if (last_length < 0 || last_offset != data_bytes - last_length * layout.width || data_bytes % layout.width != 0) {
+    throw InputError(
+        "{} puts its last {} at byte {}, but its .bin file has {}; one is cut short, or they are not a pair", name,
+        counted(last_length, "token"), with_commas(last_offset), counted(data_bytes, "byte"));
+  }
+  layout.count = data_bytes / layout.width;
+  return layout;
+}
+
+TokenLayout text_layout(const MappedFile& file, const fs::path& path) {
+  const std::string_view start = file.bytes().substr(0, 1 << 16);
+  constexpr std::array<std::array<std::string_view, 2>, 6> kArchives{{{"\x1f\x8b", "gzip"},
+                                                                      {"\x28\xb5\x2f\xfd", "zstd"},
+                                                                      {"\xfd\x37zXZ", "xz"},
+                                                                      {"BZh91AY", "bzip2"},
+                                                                      {"PK\x03\x04", "zip"},
+                                                                      {"%PDF-", "PDF"}}};
+  for (const auto& [magic, kind] : kArchives) {
+    if (!start.starts_with(magic)) continue;
+    throw InputError("{} is a {} file; extract its content and name that", path.string(), kind);
+  }
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
+    throw InputError("{} is UTF-16 text; convert it with `iconv -f UTF-16 -t UTF-8`", path.string());
+  }
+  if (start.starts_with("version https://git-lfs")) {
+    throw InputError("{} is a Git LFS pointer, not the data; run `git lfs pull`", path.string());
+  }
+  if (start.find('\0') != std::string_view::npos) {
+    throw InputError("{} holds zero bytes, so it is binary or UTF-16; give UTF-8 text, .npy or Megatron .bin/.idx",
+                     path.string());
+  }
+  const int64_t mark = start.starts_with("\xef\xbb\xbf") ? 3 : 0;
+  return {.offset = mark, .count = file.size() - mark, .is_text = true};
+}
+
+}  // namespace cinch::io
