@@ -1,0 +1,120 @@
+#include "model/branches.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "model/linear.h"
+
+namespace cinch::model {
+namespace {
+
+using device::Tensor;
+
+Table rotary_angles(int64_t sequence, int64_t head_size, double theta) {
+  const int64_t half = head_size / 2;
+  return {fmt::format("rotary angles of {}", head_size), sequence, head_size, [=](int64_t position, int64_t col) {
+            const double angle = static_cast<double>(position) *
+                                 std::pow(theta, -static_cast<double>(col % half) / static_cast<double>(half));
+            return static_cast<float>(col < half ? std::cos(angle) : std::sin(angle));
+          }};
+}
+
+Phase rotation(const Ref& x, const Ref& angles, bool inverse) {
+  return phase([inverse](const Pass& pass, Tensor heads, Tensor table) { pass.stream.rotate(heads, table, inverse); },
+               x, angles);
+}
+
+// Nothing has written beyond the embedding when the first layer reads the stream, unless a projection did.
+int64_t live_inputs(const ModelSettings& model, int64_t layer) {
+  const bool projected = model.expand == Expand::Project || model.expand == Expand::ProjectAll;
+  return layer == 0 && !projected ? std::min(model.width, model.widths[0]) : model.widths[layer];
+}
+
+struct MlpWeights {
+  Activation gate_up, down;
+};
+
+MlpWeights declare_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const std::string& prefix) {
+  const int64_t width = model.widths[layer];
+  const int64_t inner = model.inners[layer];
+  const Range mine = unit.placement.part_of(inner);
+  const Parameter gate = model.scaling.matrix(prefix + "gate_proj.weight", inner, width, Role::BranchInput);
+  const Parameter up = model.scaling.matrix(prefix + "up_proj.weight", inner, width, Role::BranchInput);
+  const Parameter down = model.scaling.matrix(prefix + "down_proj.weight", width, inner, Role::BranchOutput);
+  return {unit.weight({{rows_of(gate, mine), rows_of(up, mine)}}), unit.weight({{cols_of(down, mine)}})};
+}
+
+}  // namespace
+
+std::string layer_prefix(int64_t layer) { return fmt::format("model.layers.{}.", layer); }
+
+void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  const int64_t width = model.widths[layer];
+  const int64_t size = width / model.heads;
+  const device::Heads heads{.sequence = unit.placement.sequence,
+                            .size = size,
+                            .queries = unit.placement.part_of(model.heads),
+                            .group = model.heads / model.kv_heads,
+                            .scale = static_cast<float>(model.scaling.score_scale(size))};
+  const auto matrix = [&](const char* name, int64_t rows, Role role) {
+    return model.scaling.matrix(fmt::format("{}self_attn.{}_proj.weight", layer_prefix(layer), name), rows, width,
+                                role);
+  };
+  const Activation qkv_weight =
+      unit.weight({{rows_of(matrix("q", width, Role::BranchInput), heads.queries.scaled(size)),
+                    rows_of(matrix("k", model.kv_heads * size, Role::BranchInput), heads.keys().scaled(size)),
+                    rows_of(matrix("v", model.kv_heads * size, Role::BranchInput), heads.keys().scaled(size))}});
+  const Activation o_weight =
+      unit.weight({{cols_of(matrix("o", width, Role::BranchOutput), heads.queries.scaled(size))}});
+
+  const Activation qkv{.value = unit.buffer(heads.v_cols().end), .gradient = unit.buffer(heads.v_cols().end)};
+  const Ref mixed_values = unit.buffer(heads.q_cols().size());
+  const Activation mixed{mixed_values, unit.buffer(heads.q_cols().size()), mixed_values};
+  const Ref log_sums = unit.buffer(heads.queries.size());
+  const Ref angles = unit.table(rotary_angles(heads.sequence, size, model.rope_theta));
+  const Range rotated{0, heads.k_cols().end};
+
+  add_linear(unit, {qkv_weight, in, qkv}, live_inputs(model, layer));
+  unit.forward.push_back(rotation(qkv.value.cols(rotated), angles, false));
+  unit.prepend_backward(rotation(qkv.gradient.cols(rotated), angles, true));
+  unit.forward.push_back(phase(
+      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums) {
+        pass.stream.attend({heads, x, y, sums});
+      },
+      qkv.value, mixed.value, log_sums));
+  unit.prepend_backward(phase(
+      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor dx, Tensor dy) {
+        pass.stream.attend_backward({heads, x, y, sums}, dx, dy);
+      },
+      qkv.value, mixed.value, log_sums, qkv.gradient, mixed.gradient));
+  unit.flops += 2 * heads.sequence * heads.q_cols().size();
+  add_linear(unit, {o_weight, mixed, out});
+}
+
+void add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  const MlpWeights weights = declare_mlp(unit, model, layer, layer_prefix(layer) + "mlp.");
+  const int64_t inner = weights.down.value.width();
+  // swiglu_backward works in place: gate_up turns into its gradient, and the gradient of hidden into hidden.
+  const Ref gate_up = unit.buffer(2 * inner);
+  const Ref dhidden = unit.buffer(inner);
+  const Activation hidden{unit.buffer(inner), dhidden, dhidden};
+
+  add_linear(unit, {weights.gate_up, in, {.value = gate_up, .gradient = gate_up}});
+  unit.forward.push_back(
+      phase([](const Pass& pass, Tensor y, Tensor x) { pass.stream.swiglu(y, x); }, hidden.value, gate_up));
+  unit.prepend_backward(
+      phase([](const Pass& pass, Tensor x, Tensor dy) { pass.stream.swiglu_backward(x, dy); }, gate_up, dhidden));
+  add_linear(unit, {weights.down, hidden, out});
+}
+
+void declare_experts(Unit& unit, const ModelSettings& model, int64_t layer) {
+  const std::string prefix = layer_prefix(layer) + "mlp.";
+  const int64_t width = model.widths[layer];
+  unit.weight(replicated(model.scaling.matrix(prefix + "gate.weight", model.experts, width, Role::BranchInput)));
+  for (int64_t expert = 0; expert < model.experts; ++expert) {
+    declare_mlp(unit, model, layer, fmt::format("{}experts.{}.", prefix, expert));
+  }
+  unit.flops += 2 * width * (model.experts + 3 * model.top_k * unit.placement.part_of(model.inners[layer]).size());
+}
+
+}  // namespace cinch::model

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "model/settings.h"
+#include "model/unit.h"
+
+// The branches of a half layer. Each maps `in` [T, W] to its share's partial sum of `out` [T, W], and back, and knows
+// nothing of the residual design around it.
+namespace cinch::model {
+
+// The prefix of the names of a layer's tensors, ending in a dot.
+std::string layer_prefix(int64_t layer);
+
+// Split by query head. A key/value head is held by every share that uses it.
+void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out);
+
+// SwiGLU, split by inner column.
+void add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out);
+
+// The weights and FLOPs of a mixture of experts, for planning. It has no phases, so it cannot be trained.
+void declare_experts(Unit& unit, const ModelSettings& model, int64_t layer);
+
+}  // namespace cinch::model

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "model/unit.h"
+
+namespace cinch::model {
+
+// out = scale * in * weight^T. Every product with a weight is one of these three phases.
+struct Linear {
+  Activation weight;  // [O, I]
+  Activation in;      // [T, I]
+  Activation out;     // [T, O]
+  float scale = 1;
+
+  Phase forward() const;
+  Phase input_gradient() const;   // Overwrites.
+  Phase weight_gradient() const;  // Accumulates, from `in.saved`.
+};
+
+// Adds the three phases to the unit's three parts. Only the first `live_inputs` columns of the input can differ from
+// zero; the rest are left out of the products, and get a zero gradient.
+void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs);
+inline void add_linear(Unit& unit, const Linear& linear) { add_linear(unit, linear, linear.in.value.width()); }
+
+// A share's rows, or columns, of a parameter.
+inline WeightPart rows_of(const Parameter& parameter, Range rows) {
+  return {parameter, {rows, parameter.shape.whole().cols}};
+}
+inline WeightPart cols_of(const Parameter& parameter, Range cols) {
+  return {parameter, {parameter.shape.whole().rows, cols}};
+}
+inline Weight replicated(const Parameter& parameter) { return {{{parameter, parameter.shape.whole()}}, true}; }
+
+}  // namespace cinch::model

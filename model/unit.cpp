@@ -1,0 +1,59 @@
+#include "model/unit.h"
+
+namespace cinch::model {
+
+using device::Tensor;
+using Space = Ref::Space;
+
+Phase zero_phase(const Ref& x) {
+  return phase([](const Pass& pass, Tensor tensor) { pass.stream.zero(tensor); }, x);
+}
+
+Phase copy_phase(const Ref& to, const Ref& from, float scale) {
+  return phase([scale](const Pass& pass, Tensor out, Tensor in) { pass.stream.copy(out, in, scale); }, to, from);
+}
+
+Phase add_phase(const Ref& to, const Ref& from, float scale) {
+  return phase([scale](const Pass& pass, Tensor out, Tensor in) { pass.stream.add(out, in, scale); }, to, from);
+}
+
+int64_t Weight::rows() const {
+  int64_t total = 0;
+  for (const WeightPart& part : parts) total += part.box.rows.size();
+  return total;
+}
+
+Ref Unit::buffer(int64_t cols, int64_t rows) {
+  buffers.push_back({{0, rows > 0 ? rows : placement.tokens}, {0, cols}});
+  return {Space::Buffer, static_cast<int>(buffers.size()) - 1, buffers.back()};
+}
+
+Activation Unit::weight(Weight weight) {
+  const Ref value{Space::Weight, static_cast<int>(weights.size()), {{0, weight.rows()}, {0, weight.cols()}}};
+  weights.push_back(std::move(weight));
+  return {value, {Space::WeightGradient, value.index, value.box}, value};
+}
+
+Ref Unit::table(Table table) {
+  const Ref ref{Space::Table, static_cast<int>(tables.size()), {{0, table.rows}, {0, table.cols}}};
+  tables.push_back(std::move(table));
+  return ref;
+}
+
+Activation Unit::slice(int slice, Range cols, Access access) {
+  slices.push_back({slice, cols, access});
+  const Ref value{Space::Slice, slice, {{0, placement.tokens}, cols}};
+  return {value, {Space::SliceGradient, slice, value.box}, value};
+}
+
+Ref Unit::per_token(Space space) const { return {space, 0, {{0, placement.tokens}, {0, 1}}}; }
+
+void Unit::sum_forward(const Ref& partial) {
+  if (placement.shares > 1) forward.push_back({.operands = {partial}});
+}
+
+void Unit::sum_backward(const Ref& partial) {
+  if (placement.shares > 1) prepend_backward({.operands = {partial}});
+}
+
+}  // namespace cinch::model

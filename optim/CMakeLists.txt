@@ -1,0 +1,1 @@
+cinch_library(optim SOURCES optimizer.cpp schedule.cpp USES cinch_device)

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/settings.h"
+
+namespace cinch::optim {
+
+// The learning rate over a run: a linear rise from zero over `warmup` steps, then the kind's own curve.
+struct Schedule {
+  enum class Kind { Constant, Power, Cosine, WarmupStableDecay };
+
+  Kind kind = Kind::Constant;
+  double peak = 0;
+  int64_t steps = 0;
+  int64_t warmup = 0;
+  int64_t decay = 0;           // The last steps, over which WarmupStableDecay falls linearly.
+  double final_ratio = 0;      // The rate at `steps`, over the peak.
+  double a = 0, b = 0, c = 0;  // Power: min(peak, a * (t * c)^b).
+
+  static Keys keys();
+  static Schedule read(Settings& settings, int64_t steps);
+
+  // The rate of the step that follows `finished` others.
+  double rate(int64_t finished) const;
+};
+
+}  // namespace cinch::optim
