@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/parameter.h"
+#include "distributed/communicator.h"
+#include "parallel/plan/stage.h"
+
+namespace cinch::parallel {
+
+// The sets of ranks that take part in collectives, each listed once.
+class Groups {
+ public:
+  // Its index, or -1 for a single rank, which needs no collective.
+  int add(const distributed::Group& group);
+  bool contains(int index, int rank) const;
+  const std::vector<distributed::Group>& all() const { return groups_; }
+
+ private:
+  std::vector<distributed::Group> groups_;
+  std::map<distributed::Group, int> indices_;
+};
+
+// The boxes that one place of a replica computes with, laid out in its flat buffers of weights and of gradients.
+struct Holding {
+  struct Part {
+    Box box;
+    int64_t offset = 0;        // In values.
+    bool contributes = false;  // Whether this place's gradient is a term of the sum, rather than a copy of one.
+  };
+
+  std::map<std::string, Part> parts;  // By parameter name.
+  int64_t values = 0;
+  int64_t padded_values = 0;  // The size of a flat buffer.
+
+  // Of whole rows of a held box.
+  int64_t offset_of(const std::string& name, const Box& box) const;
+};
+
+// Rows of a parameter with one owner. The owner receives their summed gradient, counts it in the norm, updates and
+// saves them, and returns them to the other holders. Replicas, tied embeddings and shared key/value heads are all this
+// rule.
+struct Block {
+  int parameter = 0;
+  Box box;
+  int owner = 0;
+  int contributors = -1;  // A group, or -1 if the owner is the only one.
+  int holders = -1;       // Likewise.
+  int stage = 0;          // With `unit`: the parameter's first use, so the last that backward reaches.
+  int unit = 0;
+};
+
+// A block bounds the scratch of a reduction, and of saving or loading. It is never less than a row.
+inline constexpr int64_t kBlockValues = 1 << 20;
+
+// One holding per place.
+std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages);
+
+// Cuts every parameter into blocks, and spreads their ownership evenly over the ranks that contribute to them.
+std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Stage>& stages,
+                                 const std::vector<Holding>& holdings, int replicas, Groups& groups);
+
+}  // namespace cinch::parallel

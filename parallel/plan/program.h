@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "distributed/communicator.h"
+#include "model/unit.h"
+#include "parallel/plan/plan.h"
+
+namespace cinch::parallel {
+
+// The blocks of device memory that a rank allocates. Tokens, targets and losses hold all micro-batches of a step.
+enum Region { kArena, kWeights, kGradients, kTables, kTokens, kTargets, kLosses, kRegions };
+
+// A tensor as a place in a region. All figures count values.
+struct Operand {
+  Region region = kArena;
+  int buffer = -1;  // In the arena: `offset` counts from this buffer, which moves from micro-batch to micro-batch.
+  int64_t offset = 0;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t stride = 0;
+};
+
+// A phase with its operands placed. Without `run`, it is the exchange of its one operand.
+struct Op {
+  std::vector<Operand> operands;
+  decltype(model::Phase::run) run;
+  distributed::Exchange exchange;
+};
+
+struct Action {
+  enum class Kind { Run, Post, Wait };
+
+  Kind kind = Kind::Run;
+  int op = 0;
+  int micro = 0;
+};
+
+// All that one rank does in one go, in order.
+struct Program {
+  std::vector<Op> ops;
+  std::vector<Action> actions;
+  int micro_batches = 1;
+
+  std::vector<int64_t> buffer_sizes;
+  std::vector<int64_t> buffer_offsets;  // Per buffer and micro-batch.
+  int64_t arena_size = 0;
+
+  size_t slot(int buffer, int micro) const { return static_cast<size_t>(buffer) * micro_batches + micro; }
+};
+
+struct PlacedTable {
+  model::Table table;
+  int64_t offset = 0;
+
+  int64_t end() const { return device::aligned_values(offset + table.rows * table.cols); }
+};
+
+struct RankPlan {
+  Program train;     // From tokens to losses, and to summed gradients on their owners.
+  Program evaluate;  // From tokens to losses. Leaving out the last micro-batches keeps it valid.
+  Program publish;   // From the owners' weights to every holder's.
+
+  std::vector<PlacedTable> tables;
+  std::vector<int64_t> region_sizes;
+  bool reads_tokens = false;
+  bool reports_loss = false;  // True of one rank in each replica.
+
+  int64_t bytes() const;
+};
+
+RankPlan make_rank_plan(const Plan& plan, int rank);
+
+// A block within the flat weights or gradients of a rank that holds it.
+Operand block_operand(const Plan& plan, int rank, const Block& block, Region region);
+
+}  // namespace cinch::parallel

@@ -1,0 +1,211 @@
+#include "parallel/plan/stage_ops.h"
+
+#include <algorithm>
+
+namespace cinch::parallel {
+namespace {
+
+using distributed::Exchange;
+using model::Phase;
+using model::Ref;
+using model::Unit;
+using Space = Ref::Space;
+
+Operand view(Operand whole, const Box& box) {
+  whole.offset += box.rows.begin * whole.stride + box.cols.begin;
+  whole.rows = box.rows.size();
+  whole.cols = box.cols.size();
+  return whole;
+}
+
+class StageBuilder {
+ public:
+  StageBuilder(const Plan& plan, int rank, int stage, Program& program, std::vector<PlacedTable>& tables)
+      : plan_(plan),
+        rank_(rank),
+        index_(stage),
+        stage_(plan.stages[stage]),
+        share_(plan.place_of(rank) - stage_.places.begin),
+        tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage]),
+        tokens_{0, plan.micro_tokens()},
+        program_(program),
+        tables_(tables) {}
+
+  StageOps build(bool training) {
+    add_slice_buffers();
+    StageOps ops;
+    for (const SliceRange& range : plan_.routing.zeroed[index_]) {
+      ops.prepare[kForward].push_back(add(model::zero_phase(slice_ref(range, kForward))));
+    }
+    for (const auto& [slice, buffers] : slices_) {
+      ops.prepare[kBackward].push_back(
+          add(model::zero_phase(slice_ref({slice, {0, buffers[kBackward].cols}}, kBackward))));
+    }
+    for (const Unit& unit : stage_.shares[share_]) {
+      enter(unit);
+      for (const Phase& phase : unit.forward) {
+        if (training || !phase.training_only) ops.forward.push_back(add(phase));
+      }
+      OpList& backward = ops.backward.emplace_back();
+      for (const Phase& phase : unit.backward) backward.push_back(add(phase));
+      for (const Phase& phase : unit.weight_gradient) backward.push_back(add(phase));
+    }
+    for (int index = 0; index < std::ssize(plan_.routing.routes); ++index) {
+      const Route& route = plan_.routing.routes[index];
+      if (route.from == index_) {
+        ops.departures[kForward][index] = departure(route, kForward, route.to);
+        ops.arrivals[kBackward][index] = arrival(route, kBackward, route.to);
+      } else if (route.to == index_) {
+        ops.arrivals[kForward][index] = arrival(route, kForward, route.from);
+        ops.departures[kBackward][index] = departure(route, kBackward, route.from);
+      }
+    }
+    return ops;
+  }
+
+ private:
+  Operand new_buffer(int64_t rows, int64_t cols) {
+    program_.buffer_sizes.push_back(rows * cols);
+    return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, cols};
+  }
+
+  // A slice's two buffers reach as far as the stage touches it or passes it on.
+  void add_slice_buffers() {
+    std::map<int, int64_t> widths;
+    const auto cover = [&](int slice, Range cols) { widths[slice] = std::max(widths[slice], cols.end); };
+    for (const Unit& unit : stage_.shares[share_]) {
+      for (const model::SliceAccess& access : unit.slices) cover(access.slice, access.cols);
+    }
+    for (const Route& route : plan_.routing.routes) {
+      if (route.to != index_) continue;
+      for (const SliceRange& range : route.ranges) cover(range.slice, range.cols);
+    }
+    for (const auto& [slice, width] : widths)
+      slices_[slice] = {new_buffer(tokens_.size(), width), new_buffer(tokens_.size(), width)};
+  }
+
+  Ref slice_ref(const SliceRange& range, Direction direction) const {
+    return {direction == kForward ? Space::Slice : Space::SliceGradient, range.slice, {tokens_, range.cols}};
+  }
+
+  // From here on, refs are those of `unit`.
+  void enter(const Unit& unit) {
+    unit_ = &unit;
+    buffers_.clear();
+    for (const Box& box : unit.buffers) buffers_.push_back(new_buffer(box.rows.size(), box.cols.size()));
+  }
+
+  Operand weight(int index, Region region) const {
+    const model::Weight& weight = unit_->weights[index];
+    const model::WeightPart& first = weight.parts.front();
+    const int64_t offset = plan_.holdings[plan_.place_of(rank_)].offset_of(first.parameter.shape.name, first.box);
+    return {region, -1, offset, weight.rows(), weight.cols(), weight.cols()};
+  }
+
+  Operand table(const model::Table& table) {
+    auto placed =
+        std::find_if(tables_.begin(), tables_.end(), [&](const auto& other) { return other.table.name == table.name; });
+    if (placed == tables_.end()) placed = tables_.insert(placed, {table, tables_.empty() ? 0 : tables_.back().end()});
+    return {kTables, -1, placed->offset, table.rows, table.cols, table.cols};
+  }
+
+  Operand whole(const Ref& ref) {
+    switch (ref.space) {
+      case Space::Buffer:
+        return buffers_[ref.index];
+      case Space::Weight:
+        return weight(ref.index, kWeights);
+      case Space::WeightGradient:
+        return weight(ref.index, kGradients);
+      case Space::Slice:
+        return slices_.at(ref.index)[kForward];
+      case Space::SliceGradient:
+        return slices_.at(ref.index)[kBackward];
+      case Space::Table:
+        return table(unit_->tables[ref.index]);
+      default:
+        const Region region = ref.space == Space::Tokens ? kTokens : ref.space == Space::Targets ? kTargets : kLosses;
+        return {region, -1, 0, tokens_.size(), 1, 1};
+    }
+  }
+
+  int add(const Phase& phase, const Exchange& exchange) {
+    Op op{.run = phase.run, .exchange = exchange};
+    for (const Ref& ref : phase.operands) op.operands.push_back(view(whole(ref), ref.box));
+    program_.ops.push_back(std::move(op));
+    return static_cast<int>(program_.ops.size()) - 1;
+  }
+  int add(const Phase& phase) { return add(phase, {.kind = Exchange::Kind::AllReduce, .group = tensor_group_}); }
+
+  Ref new_message(const Route& route) {
+    buffers_ = {new_buffer(tokens_.size(), route.values_per_token())};
+    return {Space::Buffer, 0, {tokens_, {0, route.values_per_token()}}};
+  }
+
+  Range own_tokens() const { return share(tokens_.size(), stage_.places.size(), share_); }
+
+  OpList messages(const Ref& message, Exchange::Kind kind, int other_stage) {
+    const Range peers = plan_.stages[other_stage].places.shifted(rank_ - plan_.place_of(rank_));
+    OpList ops;
+    for (int64_t peer = peers.begin; peer < peers.end; ++peer) {
+      const Range rows = intersect(own_tokens(), share(tokens_.size(), peers.size(), peer - peers.begin));
+      if (!rows.empty()) ops.push_back(add({.operands = {message.rows(rows)}}, {kind, static_cast<int>(peer)}));
+    }
+    return ops;
+  }
+
+  // Calls visit(part of the slice, its columns in the message) for each range of the route.
+  template <typename Visit>
+  void for_each_range(const Route& route, Direction direction, const Ref& message, const Visit& visit) const {
+    Range cols;
+    for (const SliceRange& range : route.ranges) {
+      cols = {cols.end, cols.end + range.cols.size()};
+      visit(slice_ref(range, direction), message.cols(cols));
+    }
+  }
+
+  TransferOps departure(const Route& route, Direction direction, int to) {
+    const Ref message = new_message(route);
+    TransferOps ops{.messages = messages(message, Exchange::Kind::Send, to)};
+    if (ops.messages.empty()) return ops;
+    for_each_range(route, direction, message, [&](const Ref& slice, const Ref& packed) {
+      ops.pack.push_back(add(model::copy_phase(packed.rows(own_tokens()), slice.rows(own_tokens()))));
+    });
+    return ops;
+  }
+
+  TransferOps arrival(const Route& route, Direction direction, int from) {
+    const Ref message = new_message(route);
+    TransferOps ops{.messages = messages(message, Exchange::Kind::Receive, from)};
+    if (tensor_group_ >= 0) {
+      ops.unpack.push_back(add({.operands = {message}}, {.kind = Exchange::Kind::AllGather, .group = tensor_group_}));
+    }
+    for_each_range(route, direction, message, [&](const Ref& slice, const Ref& packed) {
+      ops.unpack.push_back(add(model::copy_phase(slice, packed)));
+    });
+    return ops;
+  }
+
+  const Plan& plan_;
+  int rank_;
+  int index_;
+  const Stage& stage_;
+  int64_t share_;
+  int tensor_group_;
+  Range tokens_;
+  Program& program_;
+  std::vector<PlacedTable>& tables_;
+
+  std::map<int, std::array<Operand, 2>> slices_;  // Value and gradient.
+  const Unit* unit_ = nullptr;
+  std::vector<Operand> buffers_;  // What Space::Buffer means for the phases being added.
+};
+
+}  // namespace
+
+StageOps add_stage_ops(const Plan& plan, int rank, int stage, bool training, Program& program,
+                       std::vector<PlacedTable>& tables) {
+  return StageBuilder(plan, rank, stage, program, tables).build(training);
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "parallel/plan/plan.h"
+#include "parallel/plan/program.h"
+
+namespace cinch::parallel {
+
+// Indices into a program's ops.
+using OpList = std::vector<int>;
+
+// One end of a route, in one direction. The message is [T, values]: every rank of the sending stage packs its share of
+// the tokens, each value crosses once, and the receiving stage gathers the shares.
+struct TransferOps {
+  OpList pack;      // After the sender's pass.
+  OpList messages;  // Sends or receives, one per peer.
+  OpList unpack;    // Before the receiver's pass.
+};
+
+// The ops of one stage on one rank, which serve every micro-batch.
+struct StageOps {
+  std::array<OpList, 2> prepare;  // Per direction: clearing what the pass must find zero.
+  OpList forward;
+  std::vector<OpList> backward;                          // Per unit: its backward phases, then its weight gradients.
+  std::array<std::map<int, TransferOps>, 2> arrivals;    // Per direction and route.
+  std::array<std::map<int, TransferOps>, 2> departures;  // Likewise.
+};
+
+// Places the phases of the rank's share of a stage in its memory, and appends them to the program's ops and buffers.
+// New tables are appended to `tables`.
+StageOps add_stage_ops(const Plan& plan, int rank, int stage, bool training, Program& program,
+                       std::vector<PlacedTable>& tables);
+
+}  // namespace cinch::parallel
