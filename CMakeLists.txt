@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.22)
+project(cinch VERSION 0.1.0 LANGUAGES C CXX)
+
+option(CINCH_TESTS "Build the tests" OFF)
+option(CINCH_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(CINCH_WERROR "Treat compiler warnings as errors" OFF)
+
+include(cmake/compiler.cmake)
+include(cmake/dependencies.cmake)
+
+# One library per folder. Each may use only those before it.
+foreach(folder core device distributed io optim model parallel train launch)
+  add_subdirectory(${folder})
+endforeach()
+
+if(CINCH_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

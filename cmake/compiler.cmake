@@ -1,0 +1,38 @@
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# -O3 makes only the build slower: the kernels are vectorised by hand.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "cinch needs g++ 12 or newer, and this is ${CMAKE_CXX_COMPILER_VERSION}. Set CXX to a newer one.")
+endif()
+
+# Designated initialisers leave fields at their defaults on purpose.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # g++ 12 reports an impossible overlap in `"text" + std::string`.
+  add_compile_options(-Wno-restrict)
+endif()
+if(CINCH_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(CINCH_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+                      -Wno-maybe-uninitialized)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# cinch_library(NAME SOURCES ... USES <what its headers need> PRIVATE <what only its sources need>)
+function(cinch_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES;PRIVATE" ${ARGN})
+  add_library(cinch_${name} STATIC ${ARG_SOURCES})
+  target_include_directories(cinch_${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(cinch_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
+endfunction()

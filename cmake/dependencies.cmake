@@ -1,0 +1,22 @@
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(CLI11 2 REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(HDF5 1.10.7 REQUIRED COMPONENTS C)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI 3 REQUIRED COMPONENTS CXX)
+
+# These are found by file: their CMake packages are missing, differently named or (oneDNN's) in need of OpenCL,
+# depending on the distribution.
+function(cinch_find_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${name}_LIBRARY ${name} REQUIRED)
+  add_library(found::${name} UNKNOWN IMPORTED)
+  set_target_properties(found::${name} PROPERTIES
+    IMPORTED_LOCATION ${${name}_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE_DIR})
+endfunction()
+
+cinch_find_library(dnnl dnnl.h)
+cinch_find_library(hwy hwy/highway.h)
+cinch_find_library(xxhash xxhash.h)
+cinch_find_library(yaml-cpp yaml-cpp/parser.h)

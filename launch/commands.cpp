@@ -1,0 +1,82 @@
+#include "launch/commands.h"
+
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+
+#include "distributed/launcher.h"
+#include "distributed/world.h"
+#include "parallel/plan/describe.h"
+#include "train/export.h"
+#include "train/loop.h"
+#include "train/settings.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+SettingsNode load(const ConfigArguments& arguments) {
+  std::error_code unknown;
+  SettingsNode tree =
+      load_settings(arguments.config, fs::read_symlink("/proc/self/exe", unknown).parent_path() / "configs");
+  apply_overrides(tree, arguments.overrides);
+  if (tree.find("output") == nullptr) {
+    const fs::path name = fs::path(arguments.config).filename();
+    const bool has_suffix = name.extension() == ".yaml" || name.extension() == ".yml" || name.extension() == ".json";
+    apply_overrides(tree, std::vector{"output=runs/" + (has_suffix ? name.stem() : name).string()});
+  }
+  return tree;
+}
+
+}  // namespace
+
+int report(const std::exception& error) {
+  std::fprintf(stderr, "cinch: error: %s\n", error.what());
+  const auto* known = dynamic_cast<const Error*>(&error);
+  return known != nullptr ? known->exit_status() : kExitFailure;
+}
+
+int train_command(const ConfigArguments& arguments) {
+  // A closed log, or a limit on file sizes, should fail a write rather than kill the run.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  const std::unique_ptr<distributed::World> world = distributed::join_world();
+  const distributed::LaunchInfo launch = distributed::launch_info();
+  if (launch.tasks > 0 && launch.tasks != world->size()) {
+    const InputError error(
+        "the launcher started {} tasks, but MPI sees {}; use the mpirun of the MPI that cinch was built "
+        "with, or srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH)",
+        launch.tasks, world->size());
+    return launch.rank == 0 ? report(error) : error.exit_status();
+  }
+  try {
+    SettingsNode tree;
+    distributed::together(*world, [&] { tree = load(arguments); });
+    train::train(tree, *world, stderr);
+    return 0;
+  } catch (const distributed::SharedError& error) {
+    return world->rank() == 0 ? report(error) : error.exit_status();
+  } catch (const std::exception& error) {
+    if (world->size() == 1) return report(error);
+    world->abort(report(RunError("on rank {}: {}", world->rank(), error.what())));
+  }
+  return kExitFailure;
+}
+
+void plan_command(const ConfigArguments& arguments, std::optional<int> ranks, bool json) {
+  const auto run = train::RunSettings::read(load(arguments), ranks, train::Purpose::Plan);
+  const parallel::Plan plan = parallel::make_plan(run.model, run.batch, run.layout);
+  const std::vector<int64_t> bytes = parallel::rank_bytes(plan, std::ssize(run.optimizer.state_names()));
+  const std::string text = json ? parallel::plan_json(plan, bytes, run.loop.device) : parallel::plan_text(plan, bytes);
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
+    throw RunError("cannot write the plan: {}", std::strerror(errno));
+}
+
+void export_command(const std::string& run, const std::string& file) {
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::fprintf(stderr, "%s\n", train::export_weights(run, file).c_str());
+}
+
+}  // namespace cinch::launch

@@ -1,0 +1,87 @@
+#include <CLI/CLI.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "distributed/launcher.h"
+#include "launch/commands.h"
+#include "parallel/plan/layout.h"
+
+namespace cinch::launch {
+namespace {
+
+struct Arguments {
+  ConfigArguments config;
+  int ranks = 0;
+  bool json = false;
+  std::string run;
+  std::string file;
+};
+
+CLI::App* add_config_command(CLI::App& app, const char* name, const char* summary, ConfigArguments& arguments) {
+  CLI::App* command = app.add_subcommand(name, summary);
+  command->add_option("CONFIG", arguments.config, "A YAML file, or a preset such as demo, 200m or 2b")
+      ->required()
+      ->type_name("");
+  command->add_option("key=value", arguments.overrides, "Overrides, such as train.steps=100; null removes a key")
+      ->type_name("");
+  return command;
+}
+
+void declare(CLI::App& app, Arguments& arguments) {
+  app.set_version_flag("--version", "cinch " CINCH_VERSION);
+  app.require_subcommand(1);
+  add_config_command(app, "train", "Train, or carry on from the run's newest checkpoint; under mpirun, on all ranks",
+                     arguments.config);
+  CLI::App* plan =
+      add_config_command(app, "plan", "Show widths, parameters, stages and memory, with no data", arguments.config);
+  plan->add_option("--ranks", arguments.ranks, "Plan for this many ranks (default: one replica)")
+      ->check(CLI::Range(1, parallel::kMaxRanks));
+  plan->add_flag("--json", arguments.json, "Print one JSON value");
+  CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
+  exporter->add_option("RUN", arguments.run, "A run's folder, or one of its checkpoints")->required()->type_name("");
+  exporter->add_option("FILE", arguments.file, "The .safetensors file to write")->required()->type_name("");
+}
+
+std::string usage_problem(CLI::App& app, const CLI::ParseError& error, int argc, char** argv) {
+  if (!app.get_subcommands().empty()) {
+    return fmt::format("{}; see `cinch {} --help`", error.what(), app.get_subcommands().front()->get_name());
+  }
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+  const std::string problem = argc < 2 ? "name a command" : fmt::format("there is no command '{}'", printable(argv[1]));
+  return fmt::format("{}; the commands are {}. See `cinch --help`", problem, join(names, ", "));
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Trains language models whose layers differ in width.", "cinch");
+  Arguments arguments;
+  declare(app, arguments);
+  const distributed::LaunchInfo launch = distributed::launch_info();
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    // The other ranks leave quietly: a failing one could make the launcher kill rank 0 before it has spoken.
+    if (launch.rank != 0) return 0;
+    return error.get_exit_code() == 0 ? app.exit(error)
+                                      : report(InputError("{}", usage_problem(app, error, argc, argv)));
+  }
+  if (app.got_subcommand("train")) return train_command(arguments.config);
+  if (launch.rank != 0) return 0;
+  if (app.got_subcommand("plan")) {
+    plan_command(arguments.config, arguments.ranks > 0 ? std::optional(arguments.ranks) : std::nullopt, arguments.json);
+  } else {
+    export_command(arguments.run, arguments.file);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace cinch::launch
+
+int main(int argc, char** argv) {
+  try {
+    return cinch::launch::run(argc, argv);
+  } catch (const std::exception& error) {
+    return cinch::launch::report(error);
+  }
+}

@@ -1,0 +1,205 @@
+#include "train/loop.h"
+
+#include <chrono>
+
+#include "core/text.h"
+#include "device/cpu/backend.h"
+#include "distributed/launcher.h"
+#include "parallel/plan/describe.h"
+#include "train/job.h"
+#include "train/progress.h"
+#include "train/trainer.h"
+
+namespace cinch::train {
+namespace {
+
+using distributed::on_first_rank;
+using distributed::SharedError;
+using distributed::together;
+using distributed::World;
+
+int64_t last_step_of(const LoopSettings& loop) {
+  return loop.stop_after > 0 ? std::min(loop.stop_after, loop.steps) : loop.steps;
+}
+
+bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+
+Progress::Options progress_options(const LoopSettings& loop, std::FILE* log) {
+  Progress::Options options{
+      .file = log, .line_every = loop.log_every, .steps = loop.steps, .last_step = last_step_of(loop)};
+  if (log == stderr && loop.progress != "lines") options.bar_columns = distributed::terminal_columns();
+  if (loop.progress == "bar" && !options.bar_columns) options.bar_columns = 80;
+  return options;
+}
+
+class Loop {
+ public:
+  Loop(Job& job, World& world, Progress& progress)
+      : job_(job),
+        settings_(job.run.loop),
+        world_(world),
+        progress_(progress),
+        backend_(device::cpu::make_backend(job.threads.count)),
+        trainer_(job.run, job.plan, *job.data, *backend_, world),
+        plan_json_(parallel::plan_json(job.plan, job.rank_bytes, settings_.device)) {}
+
+  void run() {
+    job_.checkpoint ? trainer_.restore(*job_.checkpoint) : trainer_.initialize();
+    job_.checkpoint.reset();
+    saved_step_ = step();
+    open_run();
+    try {
+      while (step() < last_step_of(settings_)) advance();
+    } catch (const SharedError& error) {
+      // A bad token deep in a large file: the steps before it are good, and are kept.
+      if (error.exit_status() == kExitBadInput && step() > saved_step_) save();
+      throw;
+    }
+  }
+
+ private:
+  int64_t step() const { return trainer_.position().step; }
+
+  // The first write to the run's folder: by now all input has been accepted.
+  void open_run() {
+    std::vector<std::string> removed;
+    together(world_, [&] {
+      if (!job_.directory) return;
+      removed = job_.directory->start(job_.run.resolved.yaml(), plan_json_);
+      metrics_.emplace(job_.directory->metrics_path(), step());
+    });
+    together(world_, [&] {
+      if (io::is_folder(settings_.output)) return;
+      throw InputError("output: {} is not visible on this machine; choose a folder that all ranks share",
+                       settings_.output.string());
+    });
+    introduce();
+    for (const std::string& name : removed)
+      progress_.say(fmt::format("removed {}, which an earlier job left unfinished", name));
+    if (step() > 0) progress_.say(fmt::format("resuming after step {}", step()));
+  }
+
+  void introduce() {
+    const io::Sequences& train = job_.data->train();
+    const double epochs =
+        static_cast<double>(settings_.steps * job_.run.batch.sequences) / static_cast<double>(train.count());
+    progress_.say(parallel::plan_text(job_.plan, job_.rank_bytes));
+    progress_.say(fmt::format("data     {}: {}, {} held out", train.file().path().string(),
+                              counted(train.tokens(), "token"), counted(trainer_.validation_sequences(), "sequence")));
+    progress_.say(fmt::format("run      {}, {}, {:.{}f} epochs; {}, {} per rank; in {}\n",
+                              counted(settings_.steps, "step"),
+                              counted(settings_.steps * job_.run.batch.tokens(), "token"), epochs, epochs < 0.1 ? 4 : 2,
+                              settings_.device, counted(job_.threads.count, "thread"), settings_.output.string()));
+    if (!job_.threads.advice.empty()) progress_.say("warning: " + job_.threads.advice);
+    const io::TokenLayout& layout = train.file().layout();
+    if (layout.width == 2 && job_.run.model.vocab > 1 << 16) {
+      progress_.say(
+          "warning: data.train holds 16-bit ids, but model.vocab is over 65,536; larger ids may have wrapped");
+    }
+  }
+
+  io::StepMetrics take_step() {
+    const auto start = std::chrono::steady_clock::now();
+    trainer_.compute_gradients();
+    const StepResult result = trainer_.update();
+    // Also waits for the slowest rank, so that the time is the job's.
+    const int64_t peak_bytes = distributed::max_over_ranks(world_, backend_->peak_bytes());
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    const double tokens_per_second = static_cast<double>(job_.run.batch.tokens()) / seconds;
+    return {.step = step(),
+            .loss = result.loss,
+            .grad_norm = result.grad_norm,
+            .lr = result.rate,
+            .tokens = trainer_.position().tokens,
+            .step_seconds = seconds,
+            .tokens_per_second = tokens_per_second,
+            .flops_per_second = tokens_per_second * static_cast<double>(job_.plan.flops_per_token),
+            .peak_memory_bytes = peak_bytes,
+            .skipped = result.skipped};
+  }
+
+  void record(const io::StepMetrics& metrics) {
+    together(world_, [&] {
+      if (metrics_) metrics_->append(metrics);
+    });
+    progress_.step(metrics);
+  }
+
+  void advance() {
+    io::StepMetrics metrics = take_step();
+    if (trainer_.validation_sequences() > 0 && (is_due(step(), settings_.valid_every) || step() == settings_.steps)) {
+      try {
+        metrics.valid_loss = trainer_.validate();
+      } catch (const SharedError&) {
+        record(metrics);
+        throw;
+      }
+    }
+    record(metrics);
+    if (metrics.skipped) report_skip(metrics);
+    // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
+    if (step() == last_step_of(settings_) || (is_due(step(), settings_.checkpoint_every) && !metrics.skipped)) save();
+  }
+
+  void report_skip(const io::StepMetrics& metrics) {
+    const int64_t in_a_row = trainer_.position().skipped_in_a_row;
+    const std::string cause =
+        fmt::format("a non-finite gradient (loss {:.4g}, norm {:.4g})", metrics.loss, metrics.grad_norm);
+    const bool ends_diverged = step() == settings_.steps && (in_a_row > 1 || step() == 1);
+    if (in_a_row <= settings_.max_skipped && !ends_diverged) {
+      return progress_.say(fmt::format("warning: step {} is skipped for {}; the weights are unchanged", step(), cause));
+    }
+    throw SharedError(
+        kExitFailure,
+        fmt::format("step {} had {}, as had every step since step {}: the run has diverged. No such gradient "
+                    "reached the weights{}. Start a new run with a lower optimizer.lr or a longer warm-up",
+                    step(), cause, step() - in_a_row + 1,
+                    saved_step_ > 0 ? fmt::format(", and the checkpoint of step {} is intact", saved_step_) : ""));
+  }
+
+  void save() {
+    const io::fs::path draft = on_first_rank(world_, [&] { return job_.directory->begin_checkpoint(step()).string(); });
+    std::string own_pieces;
+    together(world_, [&] { own_pieces = io::to_json(trainer_.write_shard(draft)); });
+    const std::vector<std::string> all_pieces = world_.all_gather(own_pieces);
+    const std::string folder = on_first_rank(world_, [&] {
+      io::Manifest manifest{trainer_.position(), world_.size(),      job_.run.resolved.yaml(),
+                            plan_json_,          job_.data_checksum, job_.plan.tensor_shapes()};
+      for (const std::string& text : all_pieces) {
+        for (io::Piece& piece : io::pieces_from_json(text)) manifest.pieces.push_back(std::move(piece));
+      }
+      // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
+      metrics_->sync();
+      return job_.directory->commit_checkpoint(manifest, settings_.checkpoint_keep).string();
+    });
+    saved_step_ = step();
+    progress_.say("saved " + folder);
+  }
+
+  Job& job_;
+  const LoopSettings& settings_;
+  World& world_;
+  Progress& progress_;
+  std::unique_ptr<device::Backend> backend_;
+  Trainer trainer_;
+  std::string plan_json_;
+  std::optional<io::MetricsLog> metrics_;  // On rank 0.
+  int64_t saved_step_ = 0;
+};
+
+}  // namespace
+
+void train(const SettingsNode& tree, World& world, std::FILE* log) {
+  Job job(tree, world);
+  const LoopSettings& settings = job.run.loop;
+  Progress progress(progress_options(settings, world.rank() == 0 ? log : nullptr));
+  const int64_t done = job.checkpoint ? job.checkpoint->manifest().position.step : 0;
+  if (done >= last_step_of(settings)) {
+    return progress.say(fmt::format("{} is already at step {} of {}; to train on, raise {}", settings.output.string(),
+                                    done, settings.steps,
+                                    done < settings.steps ? "or remove train.stop_after" : "train.steps"));
+  }
+  Loop(job, world, progress).run();
+}
+
+}  // namespace cinch::train

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdio>
+
+#include "core/settings_tree.h"
+#include "distributed/world.h"
+
+namespace cinch::train {
+
+// Trains the run that the settings describe, or carries on from its newest checkpoint. Collective; rank 0 writes to
+// `log`. A SharedError is known to all ranks. After any other error, the rest may be waiting and must be aborted.
+void train(const SettingsNode& tree, distributed::World& world, std::FILE* log);
+
+}  // namespace cinch::train

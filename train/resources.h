@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "distributed/world.h"
+
+// How the ranks that share a machine share its cores and memory.
+namespace cinch::train {
+
+struct Seat {
+  std::string host;
+  std::vector<int> cpus;  // Those that the rank may run on.
+};
+
+// Every rank's seat. Collective.
+std::vector<Seat> gather_seats(distributed::World& world);
+
+struct Threads {
+  int count = 1;
+  std::string advice;  // If cores are oversubscribed, or left idle by the launcher's binding.
+};
+
+// `requested` threads, or for zero the rank's share of the cores that it may use. OMP_NUM_THREADS counts as a request.
+Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested);
+
+// Refuses a plan whose ranks on this rank's machine need more memory than it has free.
+void check_memory(const std::vector<Seat>& seats, int rank, const std::vector<int64_t>& rank_bytes);
+
+}  // namespace cinch::train

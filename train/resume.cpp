@@ -1,0 +1,94 @@
+#include "train/resume.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace cinch::train {
+namespace {
+
+constexpr const char* kWayOut = "To start a new run, choose another `output`";
+
+// Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
+bool may_change(const std::string& key) {
+  constexpr std::array<std::string_view, 16> kFree{"parallel.",
+                                                   "checkpoint.",
+                                                   "log.",
+                                                   "device",
+                                                   "threads",
+                                                   "output",
+                                                   "model.init_from",
+                                                   "data.train",
+                                                   "data.valid",
+                                                   "train.steps",
+                                                   "train.micro_batch",
+                                                   "train.recompute",
+                                                   "train.valid_every",
+                                                   "train.valid_sequences",
+                                                   "train.stop_after",
+                                                   "train.max_skipped"};
+  return std::any_of(kFree.begin(), kFree.end(),
+                     [&](std::string_view free) { return free.ends_with('.') ? key.starts_with(free) : key == free; });
+}
+
+std::vector<std::string> differences(const RunSettings& saved, const RunSettings& now) {
+  std::vector<std::string> lines;
+  for (const std::string& key : RunSettings::keys()) {
+    const std::string before = saved.resolved.find(key).value_or("not set");
+    const std::string after = now.resolved.find(key).value_or("not set");
+    if (!may_change(key) && before != after) lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
+  }
+  if (now.loop.steps < saved.loop.steps) {
+    lines.push_back(fmt::format("train.steps: was {}, now {} (it may only grow; train.stop_after ends a run early)",
+                                saved.loop.steps, now.loop.steps));
+  }
+  return lines;
+}
+
+std::optional<RunSettings> in_saved_layout(SettingsNode tree, const RunSettings& saved) {
+  const Keys keys = parallel::Layout::keys();
+  std::vector<std::string> left_out;
+  for (const std::string& key : keys) {
+    const std::optional<std::string> value = saved.resolved.find(key);
+    if (value && tree.find(key) == nullptr) left_out.push_back(key + "=" + *value);
+  }
+  try {
+    apply_overrides(tree, left_out);
+    RunSettings run = RunSettings::read(tree, saved.layout.ranks());
+    const auto agrees = [&](const std::string& key) { return run.resolved.find(key) == saved.resolved.find(key); };
+    return std::all_of(keys.begin(), keys.end(), agrees) ? std::optional(std::move(run)) : std::nullopt;
+  } catch (const InputError&) {
+    // What is given does not fit the saved layout. If it is wrong in itself, reading it alone will say so.
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+RunSettings resumed_settings(const SettingsNode& tree, int ranks, const io::CheckpointReader& checkpoint) {
+  const io::Manifest& manifest = checkpoint.manifest();
+  // Read by this release's code, so that a setting added since then compares by its default.
+  const RunSettings saved = RunSettings::read(
+      parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName), static_cast<int>(manifest.ranks));
+  std::optional<RunSettings> kept = manifest.ranks == ranks ? in_saved_layout(tree, saved) : std::nullopt;
+  RunSettings run = kept ? std::move(*kept) : RunSettings::read(tree, ranks);
+  const std::vector<std::string> changed = differences(saved, run);
+  if (changed.empty()) return run;
+  throw InputError("cannot resume {} from step {}, because its settings differ:\n  {}\n{}; to resume, restore these.",
+                   run.loop.output.string(), manifest.position.step, join(changed, "\n  "), kWayOut);
+}
+
+void check_same_data(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint) {
+  const io::Manifest& manifest = checkpoint.manifest();
+  if (data_checksum == manifest.data_checksum) return;
+  const SettingsNode saved = parse_settings(manifest.settings, io::kManifestName);
+  throw InputError(
+      "cannot resume {} from step {}: data.train = {} does not hold the tokens that the run was trained on "
+      "(then at {}). {}; to resume, restore the data.",
+      run.loop.output.string(), manifest.position.step, run.data.train.string(), saved.find("data.train")->text,
+      kWayOut);
+}
+
+}  // namespace cinch::train

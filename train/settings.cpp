@@ -1,0 +1,100 @@
+#include "train/settings.h"
+
+#include <limits>
+
+#include "core/error.h"
+
+namespace cinch::train {
+namespace {
+
+constexpr int64_t kMaxBatch = 1 << 24;
+constexpr int64_t kMaxThreads = 1024;
+// Without a batch, a plan assumes this many micro-batches for each rank.
+constexpr int64_t kAssumedMicroBatches = 8;
+
+std::filesystem::path read_output(Settings& settings) { return settings.output_path("output", "runs/default"); }
+
+parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<int> ranks, Purpose purpose) {
+  parallel::Batch batch{.sequence = sequence,
+                        .micro_batch = settings.integer("train.micro_batch", {.max = kMaxBatch}, 1)};
+  const int64_t assumed = batch.micro_batch * kAssumedMicroBatches * ranks.value_or(1);
+  batch.sequences = settings.integer("train.batch", {.max = kMaxBatch},
+                                     purpose == Purpose::Plan ? std::optional(assumed) : std::nullopt);
+  if (batch.sequences % batch.micro_batch != 0) {
+    settings.refuse("train.micro_batch", fmt::format("must divide train.batch = {}", batch.sequences));
+  }
+  return batch;
+}
+
+void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpose, LoopSettings& loop) {
+  // The token count must fit 64 bits.
+  const int64_t most_steps = std::min<int64_t>(INT32_MAX, std::numeric_limits<int64_t>::max() / batch.tokens());
+  loop.steps =
+      settings.integer("train.steps", {.max = most_steps}, purpose == Purpose::Plan ? std::optional(1) : std::nullopt);
+  loop.seed = settings.integer("train.seed", {.min = 0, .max = std::numeric_limits<int64_t>::max()}, 0);
+  settings.choice("train.precision", {"auto", "fp32"});
+  settings.flag("train.deterministic", false);
+  settings.choice("train.recompute", {"none"});
+  loop.valid_every = settings.integer("train.valid_every", {.min = 0}, 500);
+  if (settings.has("train.valid_sequences")) loop.valid_sequences = settings.integer("train.valid_sequences", {});
+  if (settings.has("train.stop_after")) loop.stop_after = settings.integer("train.stop_after", {});
+  loop.max_skipped = settings.integer("train.max_skipped", {.min = 0}, 4);
+}
+
+void read_job(Settings& settings, LoopSettings& loop) {
+  loop.checkpoint_every = settings.integer("checkpoint.every", {.min = 0}, 1000);
+  loop.checkpoint_keep = settings.integer("checkpoint.keep", {}, 3);
+  loop.log_every = settings.integer("log.every", {.min = 0}, 0);
+  loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
+  settings.choice("device", {"auto", "cpu"});
+  loop.device = "cpu";
+  loop.threads = static_cast<int>(settings.integer_or_auto("threads", {.max = kMaxThreads}).value_or(0));
+  loop.output = read_output(settings);
+}
+
+}  // namespace
+
+Keys RunSettings::keys() {
+  Keys keys{"train.steps",      "train.batch",       "train.micro_batch",
+            "train.seed",       "train.precision",   "train.deterministic",
+            "train.recompute",  "train.valid_every", "train.valid_sequences",
+            "train.stop_after", "train.max_skipped", "checkpoint.every",
+            "checkpoint.keep",  "log.every",         "log.progress",
+            "device",           "threads",           "output"};
+  for (const Keys& more : {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
+                           optim::Schedule::keys(), parallel::Layout::keys()}) {
+    keys.insert(keys.end(), more.begin(), more.end());
+  }
+  return keys;
+}
+
+RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose) {
+  Settings settings(tree, keys());
+  RunSettings run{.model = model::ModelSettings::read(settings), .data = io::DataSettings::read(settings)};
+  if (purpose == Purpose::Train && run.model.experts > 0) {
+    settings.refuse("model.moe", "this release can plan a mixture of experts, but not train one; set model.moe=null");
+  }
+  if (purpose == Purpose::Train && run.data.train.empty()) {
+    settings.refuse("data.train", "pass data.train=FILE, with text, .npy tokens or a Megatron .bin/.idx pair");
+  }
+  run.batch = read_batch(settings, run.data.sequence, ranks, purpose);
+  read_train(settings, run.batch, purpose, run.loop);
+  run.optimizer = optim::OptimizerSettings::read(settings);
+  run.schedule = optim::Schedule::read(settings, run.loop.steps);
+  run.layout = parallel::Layout::read(settings, run.model, run.batch, ranks);
+  read_job(settings, run.loop);
+  settings.check_all_read();
+
+  run.resolved = settings.resolved();
+  run.resolved.set("train.precision", "fp32");
+  run.resolved.set("parallel.cost", "flops");
+  run.resolved.set("device", run.loop.device);
+  return run;
+}
+
+std::filesystem::path output_of(const SettingsNode& tree) {
+  Settings settings(tree, RunSettings::keys());
+  return read_output(settings);
+}
+
+}  // namespace cinch::train

@@ -1,0 +1,172 @@
+#include "train/trainer.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "io/safetensors.h"
+
+namespace cinch::train {
+namespace {
+
+using distributed::together;
+using optim::Trainable;
+
+constexpr int kWeights = -1;
+
+std::vector<Trainable> owned_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank) {
+  std::vector<Trainable> parts;
+  for (const parallel::Block& block : plan.blocks) {
+    if (block.owner != rank) continue;
+    parts.push_back({&plan.parameters[block.parameter], block.box, executor.block(block, parallel::kWeights),
+                     executor.block(block, parallel::kGradients)});
+  }
+  return parts;
+}
+
+std::string state_name(const RunSettings& run, int state) {
+  return state == kWeights ? io::kWeightsState : run.optimizer.state_names()[state];
+}
+
+}  // namespace
+
+Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, device::Backend& backend,
+                 distributed::World& world)
+    : run_(run),
+      plan_(plan),
+      data_(data),
+      stream_(backend.stream()),
+      world_(world),
+      executor_(plan, backend, world),
+      optimizer_(run.optimizer, owned_parts(plan, executor_, world.rank()), backend) {}
+
+device::Tensor Trainer::state_of(size_t part, int state) const {
+  return state == kWeights ? optimizer_.parts()[part].weight : optimizer_.state(part, state);
+}
+
+void Trainer::load(int state, const Source& source) {
+  std::vector<float> values;
+  for (size_t part = 0; part < optimizer_.parts().size(); ++part) {
+    values.resize(optimizer_.parts()[part].box.size());
+    source(optimizer_.parts()[part], values);
+    stream_.upload(state_of(part, state), values.data());
+  }
+}
+
+void Trainer::initialize() {
+  together(world_, [&] {
+    if (run_.model.init_from.empty()) {
+      return load(kWeights, [&](const Trainable& part, std::span<float> values) {
+        initial_values(*part.parameter, run_.loop.seed, part.box, values);
+      });
+    }
+    try {
+      const io::SafetensorsReader file(run_.model.init_from);
+      file.expect(plan_.tensor_shapes());
+      load(kWeights,
+           [&](const Trainable& part, std::span<float> values) { file.read(part.parameter->shape, part.box, values); });
+    } catch (const InputError& error) {
+      throw InputError("model.init_from: {}", error.what());
+    }
+  });
+  executor_.publish_weights();
+}
+
+void Trainer::restore(io::CheckpointReader& checkpoint) {
+  together(world_, [&] {
+    ensure(checkpoint.manifest().tensors == plan_.tensor_shapes(), "equal settings give equal tensors");
+    for (int state = kWeights; state < std::ssize(run_.optimizer.state_names()); ++state) {
+      load(state, [&, name = state_name(run_, state)](const Trainable& part, std::span<float> values) {
+        checkpoint.read(name, part.parameter->shape.name, part.box, values);
+      });
+    }
+  });
+  position_ = checkpoint.manifest().position;
+  executor_.publish_weights();
+}
+
+std::vector<io::Piece> Trainer::write_shard(const io::fs::path& folder) {
+  io::ShardWriter shard(folder, world_.rank());
+  std::vector<float> values;
+  for (int state = kWeights; state < std::ssize(run_.optimizer.state_names()); ++state) {
+    for (size_t index = 0; index < optimizer_.parts().size(); ++index) {
+      const Trainable& part = optimizer_.parts()[index];
+      values.resize(part.box.size());
+      stream_.download(values.data(), state_of(index, state));
+      // Such a checkpoint could never be trained on, and would push out the last good ones.
+      if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
+        throw RunError(
+            "step {} is not saved: {} of {} overflowed. Start a new run with a lower optimizer.lr, or with "
+            "optimizer.clip",
+            position_.step, state_name(run_, state), part.parameter->shape.name);
+      }
+      shard.write(state_name(run_, state), part.parameter->shape, part.box, values);
+    }
+  }
+  return shard.finish();
+}
+
+void Trainer::feed(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of) {
+  together(world_, [&] {
+    if (!executor_.rank_plan().reads_tokens || count == 0) return;
+    const int64_t length = plan_.batch.sequence;
+    tokens_.assign(round_up(count, plan_.batch.micro_batch) * length, 0);
+    targets_.assign(tokens_.size(), 0);
+    std::vector<int32_t> ids(length + 1);
+    for (int64_t i = 0; i < count; ++i) {
+      sequences.read(index_of(i), ids);
+      std::copy_n(ids.begin(), length, &tokens_[i * length]);
+      std::copy_n(ids.begin() + 1, length, &targets_[i * length]);
+    }
+    executor_.set_tokens(tokens_, targets_);
+  });
+}
+
+void Trainer::compute_gradients() {
+  const Range own = share(plan_.batch.sequences, plan_.layout.replicas, plan_.replica_of(world_.rank()));
+  feed(data_.train(), own.size(), [&](int64_t i) { return data_.sequence_at(position_.sequences + own.begin + i); });
+  executor_.train(static_cast<float>(1 / static_cast<double>(plan_.batch.tokens())));
+}
+
+StepResult Trainer::update() {
+  std::array sums{executor_.summed_loss(plan_.batch.tokens() / plan_.layout.replicas),
+                  optimizer_.squared_gradient_norm()};
+  distributed::sum_over_ranks(world_, sums);
+  StepResult result{.loss = sums[0] / static_cast<double>(plan_.batch.tokens()),
+                    .grad_norm = std::sqrt(sums[1]),
+                    .rate = run_.schedule.rate(position_.step)};
+  result.skipped = !std::isfinite(result.loss) || !std::isfinite(result.grad_norm);
+  if (!result.skipped) {
+    optimizer_.step(result.rate, result.grad_norm, ++position_.updates);
+    executor_.publish_weights();
+  }
+  position_.skipped_in_a_row = result.skipped ? position_.skipped_in_a_row + 1 : 0;
+  position_.step += 1;
+  position_.sequences += plan_.batch.sequences;
+  position_.tokens += plan_.batch.tokens();
+  return result;
+}
+
+int64_t Trainer::validation_sequences() const {
+  const int64_t cap = run_.loop.valid_sequences;
+  return cap > 0 ? std::min(cap, data_.valid().count()) : data_.valid().count();
+}
+
+double Trainer::validate() {
+  const int64_t total = validation_sequences();
+  const int64_t replicas = plan_.layout.replicas;
+  const int64_t per_round = plan_.batch.sequences / replicas;
+  const Range own = share(total, replicas, plan_.replica_of(world_.rank()));
+  std::array sum{0.0};
+  // Every replica takes as many rounds as the one with the most sequences, since feed() is collective.
+  for (int64_t first = 0; first < ceil_div(total, replicas); first += per_round) {
+    const Range round = intersect(Range{first, first + per_round}.shifted(own.begin), own);
+    feed(data_.valid(), round.size(), [&](int64_t i) { return round.begin + i; });
+    executor_.evaluate(static_cast<int>(ceil_div(round.size(), plan_.batch.micro_batch)));
+    sum[0] += executor_.summed_loss(round.size() * plan_.batch.sequence);
+  }
+  distributed::sum_over_ranks(world_, sum);
+  return sum[0] / static_cast<double>(total * plan_.batch.sequence);
+}
+
+}  // namespace cinch::train

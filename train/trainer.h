@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "io/checkpoint.h"
+#include "io/dataset.h"
+#include "optim/optimizer.h"
+#include "parallel/runtime/executor.h"
+#include "train/settings.h"
+
+namespace cinch::train {
+
+struct StepResult {
+  double loss = 0;
+  double grad_norm = 0;  // Before clipping.
+  double rate = 0;
+  bool skipped = false;
+};
+
+// One rank's part of a run's state, and the steps that advance it. Every method but write_shard() is collective, and
+// gives all ranks the same result.
+class Trainer {
+ public:
+  // All arguments must outlive it.
+  Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, device::Backend& backend,
+          distributed::World& world);
+
+  // Starts from model.init_from, or else from the seed.
+  void initialize();
+  void restore(io::CheckpointReader& checkpoint);
+  // Writes the blocks that this rank owns.
+  std::vector<io::Piece> write_shard(const io::fs::path& folder);
+
+  // The first half of a step: forward and backward over its batch.
+  void compute_gradients();
+  // The second. If the loss or any gradient is not finite, it leaves the weights and the optimizer's state untouched.
+  StepResult update();
+
+  // The mean loss over the held-out sequences, each counted once.
+  double validate();
+  int64_t validation_sequences() const;
+
+  const io::Position& position() const { return position_; }
+  const parallel::Executor& executor() const { return executor_; }
+  const optim::Optimizer& optimizer() const { return optimizer_; }
+
+ private:
+  using Source = std::function<void(const optim::Trainable&, std::span<float>)>;
+
+  // Fills the owned blocks' weights (state -1) or one of their states.
+  void load(int state, const Source& source);
+  device::Tensor state_of(size_t part, int state) const;
+  // Reads `count` sequences onto the device, padded to whole micro-batches.
+  void feed(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of);
+
+  const RunSettings& run_;
+  const parallel::Plan& plan_;
+  const io::Dataset& data_;
+  device::Stream& stream_;
+  distributed::World& world_;
+  parallel::Executor executor_;
+  optim::Optimizer optimizer_;
+  io::Position position_;
+  std::vector<int32_t> tokens_;
+  std::vector<int32_t> targets_;
+};
+
+}  // namespace cinch::train
