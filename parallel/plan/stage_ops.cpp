@@ -18,6 +18,21 @@ Operand view(Operand whole, const Box& box) {
   return whole;
 }
 
+// Rows that lie a power of two apart compete for the same cache sets, which halves the speed of a transposed product.
+// An odd number of cache lines spreads them over all sets.
+int64_t padded_stride(int64_t cols) {
+  constexpr int64_t kLine = 16;
+  return cols < 4 * kLine ? cols : (ceil_div(cols, kLine) | 1) * kLine;
+}
+
+bool is_exchanged(const Unit& unit, int buffer) {
+  const auto exchanges_it = [&](const Phase& phase) {
+    return !phase.run && phase.operands[0].space == Space::Buffer && phase.operands[0].index == buffer;
+  };
+  return std::any_of(unit.forward.begin(), unit.forward.end(), exchanges_it) ||
+         std::any_of(unit.backward.begin(), unit.backward.end(), exchanges_it);
+}
+
 class StageBuilder {
  public:
   StageBuilder(const Plan& plan, int rank, int stage, Program& program, std::vector<PlacedTable>& tables)
@@ -64,9 +79,11 @@ class StageBuilder {
   }
 
  private:
-  Operand new_buffer(int64_t rows, int64_t cols) {
-    program_.buffer_sizes.push_back(rows * cols);
-    return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, cols};
+  // What travels between ranks must be packed.
+  Operand new_buffer(int64_t rows, int64_t cols, bool packed = false) {
+    const int64_t stride = packed ? cols : padded_stride(cols);
+    program_.buffer_sizes.push_back(rows * stride);
+    return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride};
   }
 
   // A slice's two buffers reach as far as the stage touches it or passes it on.
@@ -92,7 +109,10 @@ class StageBuilder {
   void enter(const Unit& unit) {
     unit_ = &unit;
     buffers_.clear();
-    for (const Box& box : unit.buffers) buffers_.push_back(new_buffer(box.rows.size(), box.cols.size()));
+    for (const Box& box : unit.buffers) {
+      buffers_.push_back(
+          new_buffer(box.rows.size(), box.cols.size(), is_exchanged(unit, static_cast<int>(buffers_.size()))));
+    }
   }
 
   Operand weight(int index, Region region) const {
@@ -138,7 +158,7 @@ class StageBuilder {
   int add(const Phase& phase) { return add(phase, {.kind = Exchange::Kind::AllReduce, .group = tensor_group_}); }
 
   Ref new_message(const Route& route) {
-    buffers_ = {new_buffer(tokens_.size(), route.values_per_token())};
+    buffers_ = {new_buffer(tokens_.size(), route.values_per_token(), true)};
     return {Space::Buffer, 0, {tokens_, {0, route.values_per_token()}}};
   }
 
