@@ -47,7 +47,8 @@ std::string suggestion(const Keys& known, const std::string& prefix, const std::
 
 std::string show(const SettingsNode& node) {
   if (node.kind == Kind::Null) return "null";
-  if (node.kind == Kind::Scalar) return node.text;
+  const bool hard_to_see = node.text.empty() || node.text.front() == ' ' || node.text.back() == ' ';
+  if (node.kind == Kind::Scalar) return hard_to_see ? quote_yaml(node.text) : node.text;
   Keys parts;
   for (const SettingsNode& child : node.children) {
     parts.push_back(node.kind == Kind::Map ? child.key + ": " + show(child) : show(child));
@@ -67,11 +68,17 @@ std::optional<Number> parse_number(const SettingsNode& node) {
   return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
 }
 
-std::string describe(RealLimits limits) {
-  std::string text = fmt::format("a number {} {}", limits.exclude_min ? "above" : "of at least", limits.min);
-  if (limits.min == -RealLimits().max) text = "a number";
-  if (limits.max == RealLimits().max) return text;
-  return fmt::format("{} and {} {}", text, limits.exclude_max ? "below" : "at most", limits.max);
+// The limits that only keep a value finite are named when they are what it breaks.
+std::string describe(RealLimits limits, double value) {
+  const double huge = RealLimits().max;
+  Keys bounds;
+  if (limits.min > -huge || value < -huge) {
+    bounds.push_back(fmt::format("{} {}", limits.exclude_min ? "above" : "at least", limits.min));
+  }
+  if (limits.max < huge || value > huge) {
+    bounds.push_back(fmt::format("{} {}", limits.exclude_max ? "below" : "at most", limits.max));
+  }
+  return "a number that is " + join(bounds, " and ");
 }
 
 void emit(const ResolvedSettings& settings, const Keys& keys, const std::string& prefix, std::string& yaml) {
@@ -181,7 +188,11 @@ const SettingsNode& Settings::as_list_node(const std::string& key, const Setting
 int64_t Settings::to_integer(const std::string& key, const SettingsNode& node, IntegerLimits limits) const {
   std::optional<int64_t> value = parse_number<int64_t>(node);
   const std::optional<double> real = parse_number<double>(node);
-  if (!value && real && std::abs(*real) < 0x1p53 && *real == std::trunc(*real)) value = static_cast<int64_t>(*real);
+  // 2e4 and 25.0 are whole numbers, but 25.000 may well mean thousands.
+  const size_t dot = node.text.find('.');
+  const bool may_be_grouped = dot != std::string::npos && dot + 4 == node.text.size() && node.text.ends_with("000");
+  if (!value && real && !may_be_grouped && std::abs(*real) < 0x1p53 && *real == std::trunc(*real))
+    value = static_cast<int64_t>(*real);
   if (!value || *value < limits.min || *value > limits.max) {
     refuse(key, fmt::format("expected a whole number from {} to {}, not '{}'", limits.min, limits.max,
                             printable(show(node))));
@@ -193,7 +204,8 @@ double Settings::to_real(const std::string& key, const SettingsNode& node, RealL
   const double value = parse_number<double>(node).value_or(NAN);
   const bool above = limits.exclude_min ? value > limits.min : value >= limits.min;
   const bool below = limits.exclude_max ? value < limits.max : value <= limits.max;
-  if (!above || !below) refuse(key, fmt::format("expected {}, not '{}'", describe(limits), printable(show(node))));
+  if (!above || !below)
+    refuse(key, fmt::format("expected {}, not '{}'", describe(limits, value), printable(show(node))));
   return value;
 }
 
@@ -205,8 +217,10 @@ int64_t Settings::integer(const std::string& key, IntegerLimits limits, std::opt
 }
 
 std::optional<int64_t> Settings::integer_or_auto(const std::string& key, IntegerLimits limits) {
-  if (has(key) && tree_.find(key)->text != "auto") return integer(key, limits);
-  choice(key, {"auto"});
+  const SettingsNode* node = take(key, false);
+  if (node != nullptr && parse_number<double>(*node)) return integer(key, limits);
+  if (node != nullptr && node->text != "auto") refuse(key, "expected auto, or a whole number");
+  resolved_.set(key, "auto");
   return std::nullopt;
 }
 
@@ -229,11 +243,13 @@ bool Settings::flag(const std::string& key, bool fallback) {
   return value;
 }
 
-std::string Settings::choice(const std::string& key, const std::vector<std::string>& options) {
+std::string Settings::choice(const std::string& key, const std::vector<std::string>& options,
+                             const std::string& other_forms) {
   const SettingsNode* node = take(key, false);
   std::string value = node != nullptr ? node->text : options.front();
   if (!contains(options, value)) {
-    refuse(key, "this release supports " + std::string(options.size() == 1 ? "only " : "") + join(options, ", "));
+    refuse(key, "this release supports " + std::string(options.size() == 1 ? "only " : "") + join(options, ", ") +
+                    other_forms);
   }
   resolved_.set(key, value);
   return value;

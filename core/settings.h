@@ -59,8 +59,9 @@ class Settings {
   std::optional<int64_t> integer_or_auto(const std::string& key, IntegerLimits limits);
   double real(const std::string& key, RealLimits limits, std::optional<double> fallback = std::nullopt);
   bool flag(const std::string& key, bool fallback);
-  // One of `options`; the first is the default.
-  std::string choice(const std::string& key, const std::vector<std::string>& options);
+  // One of `options`; the first is the default. A refusal lists them, followed by `other_forms`.
+  std::string choice(const std::string& key, const std::vector<std::string>& options,
+                     const std::string& other_forms = "");
   std::vector<int64_t> integers(const std::string& key, IntegerLimits limits);
   std::vector<double> reals(const std::string& key, RealLimits limits,
                             std::optional<std::vector<double>> fallback = std::nullopt);

@@ -85,6 +85,8 @@ std::string read_settings_file(const fs::path& file) {
   if (text.size() > kMaxFileBytes) {
     throw InputError("{} is over 1 MiB, too large for settings; data belongs in data.train=FILE", file.string());
   }
+  // YAML allows lines that end in a bare carriage return, but yaml-cpp does not.
+  if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
   return text;
 }
 

@@ -126,9 +126,20 @@ class TreeBuilder : public YAML::EventHandler {
   size_t values_ = 0;
 };
 
-// The usual causes of a syntax error that cannot be seen in an editor.
-std::string invisible_cause(const std::string& yaml) {
+std::string quoted_line(const std::string& yaml, int number) {
+  std::istringstream lines(yaml);
+  std::string line;
+  for (int i = 0; i <= number; ++i) {
+    if (!std::getline(lines, line)) return "";
+  }
+  std::erase_if(line, [](char letter) { return letter == '\r' || letter == '\0'; });
+  return fmt::format(" in '{}'", printable(line));
+}
+
+// The usual causes of a syntax error that are hard to see in an editor.
+std::string likely_cause(const std::string& yaml) {
   if (yaml.find("\n\t") != std::string::npos) return "; indent with spaces, not tabs";
+  if (yaml.find("\u00a0") != std::string::npos) return "; the file holds no-break spaces, so retype them as plain ones";
   if (yaml.find(":\\") != std::string::npos) return "; put a path with backslashes in single quotes";
   return "";
 }
@@ -146,8 +157,8 @@ SettingsNode parse_yaml(const std::string& yaml, const std::string& name, bool n
       if (documents == kMaxDocuments) throw InputError("{}: not valid YAML; look for a stray comma", name);
     }
   } catch (const YAML::Exception& error) {
-    throw InputError("{}: not valid YAML: {}{}", builder.origin(error.mark), printable(error.msg),
-                     invisible_cause(yaml));
+    throw InputError("{}: not valid YAML: {}{}{}", builder.origin(error.mark), printable(error.msg),
+                     numbered_lines ? quoted_line(yaml, error.mark.line) : "", likely_cause(yaml));
   }
   return builder.take();
 }

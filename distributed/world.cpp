@@ -1,6 +1,7 @@
 #include "distributed/world.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
@@ -70,6 +71,9 @@ void sum_over_ranks(World& world, std::span<double> values) {
     std::memcpy(theirs.data(), bytes.data(), bytes.size());
     std::transform(values.begin(), values.end(), theirs.begin(), values.begin(), std::plus());
   }
+  // The sign of a NaN means nothing, but would be printed.
+  std::replace_if(
+      values.begin(), values.end(), [](double value) { return std::isnan(value); }, NAN);
 }
 
 int64_t max_over_ranks(World& world, int64_t value) {

@@ -25,11 +25,12 @@ float from_f16(uint16_t bits) {
 
 SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path), file_(path) {
   const int64_t header_bytes = file_.size() < 8 ? -1 : file_.load<int64_t>(0);
-  if (header_bytes < 2 || header_bytes > std::min(kMaxHeaderBytes, file_.size() - 8)) {
+  if (header_bytes < 2 || header_bytes > kMaxHeaderBytes) {
     throw InputError("{} is not a safetensors file with a header of at most 16 MiB; `cinch export` writes one",
                      path.string());
   }
   const int64_t data_start = 8 + header_bytes;
+  if (data_start > file_.size()) throw InputError("{} ends within its header; copy it again", path.string());
   try {
     const Json header = parse_json(file_.bytes().substr(8, header_bytes));
     for (const auto& [name, fields] : header.items()) {

@@ -13,6 +13,10 @@ namespace {
 // The file that holds the tokens.
 fs::path data_path(const fs::path& name) {
   if (name.extension() == ".idx") return fs::path(name).replace_extension(".bin");
+  if (!is_present(name) && name.string().find('*') != std::string::npos) {
+    throw InputError("{} is a pattern, but this release reads one file; join the files, and name the result",
+                     name.string());
+  }
   const bool is_file = is_present(name) && !is_folder(name);
   const bool is_prefix = is_present(name.string() + ".bin") || is_present(name.string() + ".idx");
   return !is_file && is_prefix ? fs::path(name.string() + ".bin") : name;

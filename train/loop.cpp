@@ -24,6 +24,10 @@ int64_t last_step_of(const LoopSettings& loop) {
 
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
+std::string skip_cause(const io::StepMetrics& metrics) {
+  return fmt::format("a non-finite gradient (loss {:.4g}, norm {:.4g})", metrics.loss, metrics.grad_norm);
+}
+
 Progress::Options progress_options(const LoopSettings& loop, std::FILE* log) {
   Progress::Options options{
       .file = log, .line_every = loop.log_every, .steps = loop.steps, .last_step = last_step_of(loop)};
@@ -136,25 +140,25 @@ class Loop {
       }
     }
     record(metrics);
-    if (metrics.skipped) report_skip(metrics);
-    // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
-    if (step() == last_step_of(settings_) || (is_due(step(), settings_.checkpoint_every) && !metrics.skipped)) save();
+    const bool gives_up = trainer_.position().skipped_in_a_row > settings_.max_skipped;
+    if (metrics.skipped && !gives_up) {
+      progress_.say(
+          fmt::format("warning: step {} is skipped for {}; the weights are unchanged", step(), skip_cause(metrics)));
+    }
+    const bool due =
+        step() == last_step_of(settings_) || (is_due(step(), settings_.checkpoint_every) && !metrics.skipped);
+    if (due && !gives_up) save();
+    if (gives_up || (metrics.skipped && step() == settings_.steps)) throw divergence(metrics);
   }
 
-  void report_skip(const io::StepMetrics& metrics) {
-    const int64_t in_a_row = trainer_.position().skipped_in_a_row;
-    const std::string cause =
-        fmt::format("a non-finite gradient (loss {:.4g}, norm {:.4g})", metrics.loss, metrics.grad_norm);
-    const bool ends_diverged = step() == settings_.steps && (in_a_row > 1 || step() == 1);
-    if (in_a_row <= settings_.max_skipped && !ends_diverged) {
-      return progress_.say(fmt::format("warning: step {} is skipped for {}; the weights are unchanged", step(), cause));
-    }
-    throw SharedError(
-        kExitFailure,
-        fmt::format("step {} had {}, as had every step since step {}: the run has diverged. No such gradient "
-                    "reached the weights{}. Start a new run with a lower optimizer.lr or a longer warm-up",
-                    step(), cause, step() - in_a_row + 1,
-                    saved_step_ > 0 ? fmt::format(", and the checkpoint of step {} is intact", saved_step_) : ""));
+  SharedError divergence(const io::StepMetrics& metrics) const {
+    const int64_t first = step() - trainer_.position().skipped_in_a_row + 1;
+    return {kExitFailure,
+            fmt::format("step {} had {}{}: the run has diverged. No such gradient reached the weights{}. Start a new "
+                        "run with a lower optimizer.lr or a longer warm-up",
+                        step(), skip_cause(metrics),
+                        first < step() ? fmt::format(", as had every step since step {}", first) : "",
+                        saved_step_ > 0 ? fmt::format(", and the checkpoint of step {} is intact", saved_step_) : "")};
   }
 
   void save() {
@@ -170,7 +174,9 @@ class Loop {
       }
       // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
       metrics_->sync();
-      return job_.directory->commit_checkpoint(manifest, settings_.checkpoint_keep).string();
+      // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
+      const int64_t keep = trainer_.position().skipped_in_a_row > 0 ? INT32_MAX : settings_.checkpoint_keep;
+      return job_.directory->commit_checkpoint(manifest, keep).string();
     });
     saved_step_ = step();
     progress_.say("saved " + folder);

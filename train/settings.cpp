@@ -12,6 +12,12 @@ constexpr int64_t kMaxThreads = 1024;
 // Without a batch, a plan assumes this many micro-batches for each rank.
 constexpr int64_t kAssumedMicroBatches = 8;
 
+// Names that are set aside, so that a file written for a later release is told so, and not offered a spelling.
+Keys reserved_keys() {
+  return {"checkpoint.minutes", "data.eos",         "optimizer.muon_scale",
+          "parallel.chunks",    "parallel.machine", "train.resume_from"};
+}
+
 std::filesystem::path read_output(Settings& settings) { return settings.output_path("output", "runs/default"); }
 
 parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<int> ranks, Purpose purpose) {
@@ -62,7 +68,7 @@ Keys RunSettings::keys() {
             "checkpoint.keep",  "log.every",         "log.progress",
             "device",           "threads",           "output"};
   for (const Keys& more : {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
-                           optim::Schedule::keys(), parallel::Layout::keys()}) {
+                           optim::Schedule::keys(), parallel::Layout::keys(), reserved_keys()}) {
     keys.insert(keys.end(), more.begin(), more.end());
   }
   return keys;
@@ -70,6 +76,9 @@ Keys RunSettings::keys() {
 
 RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose) {
   Settings settings(tree, keys());
+  for (const std::string& key : reserved_keys()) {
+    if (settings.has(key)) settings.refuse(key, "this release does not support it; remove it");
+  }
   RunSettings run{.model = model::ModelSettings::read(settings), .data = io::DataSettings::read(settings)};
   if (purpose == Purpose::Train && run.model.experts > 0) {
     settings.refuse("model.moe", "this release can plan a mixture of experts, but not train one; set model.moe=null");

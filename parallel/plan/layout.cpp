@@ -20,7 +20,8 @@ constexpr int64_t kMaxLayerPasses = 1 << 20;
 void read_partition(Settings& settings, const ModelSettings& model, Layout& layout) {
   const std::string key = "parallel.partition";
   if (!settings.is_list(key)) {
-    layout.partition = settings.choice(key, {"balanced", "even"}) == "even" ? Partition::Even : Partition::Balanced;
+    const std::string rule = settings.choice(key, {"balanced", "even"}, ", or a list of cuts such as [4, 11.5]");
+    layout.partition = rule == "even" ? Partition::Even : Partition::Balanced;
     return;
   }
   layout.partition = Partition::Given;
