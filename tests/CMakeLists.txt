@@ -1,0 +1,26 @@
+find_package(GTest REQUIRED)
+
+add_library(test_support STATIC support/files.cpp support/oracle.cpp support/reference_model.cpp support/runs.cpp)
+target_link_libraries(test_support PUBLIC cinch_train GTest::gtest)
+target_compile_definitions(test_support PUBLIC CINCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+add_executable(unit_tests
+  core/random_test.cpp core/settings_test.cpp device/cpu_test.cpp io/checkpoint_test.cpp io/tokens_test.cpp
+  model/model_test.cpp optim/schedule_test.cpp parallel/plan_test.cpp parallel/program_test.cpp train/loop_test.cpp)
+target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main found::hwy nlohmann_json::nlohmann_json)
+add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
+
+# On its own, because it replaces operator new.
+add_executable(allocation_tests train/allocation_test.cpp)
+target_link_libraries(allocation_tests PRIVATE test_support GTest::gtest_main)
+add_test(NAME allocation COMMAND allocation_tests --gtest_brief=1)
+
+# One job runs every layout on its first ranks: starting a job costs more than a test.
+add_executable(layout_tests parallel/layouts_test.cpp)
+target_link_libraries(layout_tests PRIVATE test_support)
+add_test(NAME layouts
+  COMMAND bash -c "source \"$0\" && exec \"$@\"" ${PROJECT_SOURCE_DIR}/scripts/mpi-environment
+          ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 8 $<TARGET_FILE:layout_tests> --gtest_brief=1)
+# MPI libraries keep memory until exit.
+set_tests_properties(layouts PROPERTIES ENVIRONMENT "ASAN_OPTIONS=detect_leaks=0;OMPI_MCA_mpi_yield_when_idle=1")
+set_tests_properties(unit allocation layouts PROPERTIES TIMEOUT 900)

@@ -1,0 +1,303 @@
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <list>
+
+#include "device/cpu/backend.h"
+#include "tests/support/oracle.h"
+
+namespace cinch::test {
+namespace {
+
+using device::Tensor;
+
+// A few dozen roundings of f32, whose unit is 6e-8: no sum here is longer than a few hundred terms.
+constexpr double kTolerance = 2e-6;
+
+struct Variant {
+  bool baseline;  // The instruction set that every CPU has, rather than the best of this one.
+  int threads;
+};
+
+class CpuOps : public testing::TestWithParam<Variant> {
+ protected:
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam().baseline ? HWY_SCALAR | HWY_EMU128 : 0); }
+
+  void TearDown() override {
+    hwy::SetSupportedTargetsForTest(0);
+    for (const auto& [tensor, values] : owned_) {
+      for (size_t i = 0; i < values.size(); ++i) {
+        const bool is_padding = static_cast<int64_t>(i) % tensor.stride >= tensor.cols;
+        ASSERT_TRUE(!is_padding || std::isnan(values[i])) << "an op wrote between the rows";
+      }
+    }
+  }
+
+  // In an allocation of its own, for the sanitizer, with NaN between the rows.
+  Tensor put(const Matrix& matrix, int64_t padding = 3) {
+    const int64_t stride = matrix.cols + padding;
+    auto& [tensor, values] = owned_.emplace_back(Tensor{}, std::vector<float>(matrix.rows * stride - padding, NAN));
+    tensor = {reinterpret_cast<std::byte*>(values.data()), matrix.rows, matrix.cols, stride};
+    ops().upload(tensor, std::vector<float>(matrix.values.begin(), matrix.values.end()).data());
+    return tensor;
+  }
+  Tensor output(int64_t rows, int64_t cols, int64_t padding = 3) { return put(NAN * Matrix(rows, cols), padding); }
+  static Tensor ids(std::vector<int32_t>& values) {
+    return Tensor::packed(reinterpret_cast<std::byte*>(values.data()), std::ssize(values), 1, device::DType::I32);
+  }
+
+  Matrix get(const Tensor& tensor) {
+    std::vector<float> values(tensor.size());
+    ops().download(values.data(), tensor);
+    Matrix matrix(tensor.rows, tensor.cols);
+    std::copy(values.begin(), values.end(), matrix.values.begin());
+    return matrix;
+  }
+  double error(const Tensor& got, const Matrix& wanted) { return relative_error(get(got), wanted); }
+  Matrix random(int64_t rows, int64_t cols, double scale = 1) { return Matrix::random(rows, cols, ++seed_, scale); }
+  device::Stream& ops() { return backend_->stream(); }
+
+ private:
+  std::unique_ptr<device::Backend> backend_ = device::cpu::make_backend(GetParam().threads);
+  std::list<std::pair<Tensor, std::vector<float>>> owned_;
+  uint64_t seed_ = 0;
+};
+
+INSTANTIATE_TEST_SUITE_P(Targets, CpuOps, testing::Values(Variant{false, 1}, Variant{false, 3}, Variant{true, 2}));
+
+// Below one vector, with every kind of tail, and large enough for threads.
+constexpr std::array<std::pair<int64_t, int64_t>, 4> kShapes{{{1, 2}, {5, 7}, {33, 45}, {130, 163}}};
+
+TEST_P(CpuOps, Products) {
+  const Matrix x = random(13, 21);
+  const Matrix w = random(30, 21);
+  const Matrix before = random(13, 30);
+  for (const int form : {0, 1, 2, 3}) {
+    const bool transpose_a = form / 2 == 1;
+    const bool transpose_b = form % 2 == 1;
+    device::Matmul op{output(13, 30),
+                      put(transpose_a ? x.transposed() : x),
+                      put(transpose_b ? w : w.transposed()),
+                      transpose_a,
+                      transpose_b,
+                      0.5};
+    ops().matmul(op);
+    EXPECT_LT(error(op.out, 0.5 * linear(x, w)), kTolerance);
+    op.out = put(before);
+    op.accumulate = true;
+    ops().matmul(op);
+    EXPECT_LT(error(op.out, before + 0.5 * linear(x, w)), kTolerance);
+  }
+}
+
+TEST_P(CpuOps, Copies) {
+  for (const auto& [rows, cols] : kShapes) {
+    const Matrix x = random(rows, cols);
+    const Tensor y = output(rows, cols);
+    ops().copy(y, put(x), 2);
+    ops().add(y, put(x), -0.5);
+    EXPECT_LT(error(y, 1.5 * x), kTolerance);
+    ops().zero(y);
+    EXPECT_EQ(get(y).norm(), 0);
+  }
+}
+
+TEST_P(CpuOps, EmbeddingKeepsToItsRows) {
+  for (const auto& [count, width] : kShapes) {
+    std::vector<int32_t> tokens(count);
+    Matrix one_hot(count, 4);
+    for (int64_t t = 0; t < count; ++t) {
+      tokens[t] = static_cast<int32_t>((3 + 5 * t) % 9);
+      if (Range{2, 6}.contains(tokens[t])) one_hot.at(t, tokens[t] - 2) = 3;
+    }
+    const Matrix table = random(4, width);
+    const Matrix dy = random(count, width);
+    const device::Embedding forward{output(count, width), put(table), ids(tokens), 2, 3};
+    ops().embed(forward);
+    EXPECT_LT(error(forward.stream, linear(one_hot, table.transposed())), kTolerance);
+    ops().embed_backward({put(dy), forward.table, ids(tokens), 2, 3});
+    EXPECT_LT(error(forward.table, table + linear(one_hot.transposed(), dy.transposed())), kTolerance);
+  }
+}
+
+TEST_P(CpuOps, RmsNorm) {
+  constexpr float kEps = 0.125;
+  for (const auto& shape : kShapes) {
+    const Matrix x = random(shape.first, shape.second);
+    const Matrix gain = random(1, x.cols);
+    const Matrix dy = random(x.rows, x.cols);
+    const device::NormForward forward{
+        output(x.rows, x.cols), output(x.rows, x.cols), output(x.rows, 1, 0), put(x), put(gain), kEps};
+    ops().rms_norm(forward);
+    EXPECT_LT(error(forward.y, rms_norm(x, gain, kEps)), kTolerance);
+
+    const device::NormBackward in_place{put(dy),        {},           put(Matrix(1, x.cols)),
+                                        forward.normed, forward.rstd, forward.gain};
+    ops().rms_norm_backward({in_place.dx, in_place.dx, in_place.dgain, forward.normed, forward.rstd, forward.gain});
+    const Matrix dx = get(in_place.dx);
+    const Matrix dgain = get(in_place.dgain);
+    EXPECT_LT(gradient_error(dx, x, [&](const Matrix& v) { return dot(rms_norm(v, gain, kEps), dy); }), kTolerance);
+    EXPECT_LT(gradient_error(dgain, gain, [&](const Matrix& v) { return dot(rms_norm(x, v, kEps), dy); }), kTolerance);
+
+    const device::NormBackward adding{put(x), put(dy), in_place.dgain, forward.normed, forward.rstd, forward.gain};
+    ops().rms_norm_backward(adding);
+    EXPECT_LT(error(adding.dx, x + dx), kTolerance);
+    EXPECT_LT(error(adding.dgain, 2 * dgain), kTolerance);
+    EXPECT_EQ(get(adding.dy).values, get(forward.y).values);
+  }
+}
+
+TEST_P(CpuOps, RotationAndItsInverse) {
+  for (const int64_t size : {2, 10, 30, 58}) {
+    constexpr int64_t kSequence = 50;
+    Matrix units(kSequence, size);
+    for (int64_t i = 0; i < kSequence * size; ++i) units.values[i] = i % size < size / 2 ? 1 : 0;
+    const Tensor angles = put(rope(units, kSequence, size, 100));
+    const Matrix x = random(2 * kSequence, 3 * size);
+    const Tensor turned = put(x);
+    ops().rotate(turned, angles, false);
+    EXPECT_LT(error(turned, rope(x, kSequence, size, 100)), kTolerance);
+    ops().rotate(turned, angles, true);
+    EXPECT_LT(error(turned, x), kTolerance);
+  }
+}
+
+TEST_P(CpuOps, SwiGlu) {
+  for (const auto& shape : kShapes) {
+    const int64_t inner = shape.second;
+    Matrix x = random(shape.first, 2 * inner, 3);
+    x.values[0] = -200;
+    const Matrix dy = random(x.rows, inner);
+    const auto forward = [&](const Matrix& v) { return swiglu(v.columns({0, inner}), v.columns({inner, 2 * inner})); };
+    const Tensor gate_up = put(x);
+    const Tensor hidden = output(x.rows, inner);
+    ops().swiglu(hidden, gate_up);
+    EXPECT_LT(error(hidden, forward(x)), kTolerance);
+    const Tensor dhidden = put(dy);
+    ops().swiglu_backward(gate_up, dhidden);
+    EXPECT_LT(gradient_error(get(gate_up), x, [&](const Matrix& v) { return dot(forward(v), dy); }), kTolerance);
+    EXPECT_EQ(get(dhidden).values, get(hidden).values);
+  }
+}
+
+TEST_P(CpuOps, Attention) {
+  // Sequences around both tile sizes, heads that share keys, and runs of heads that start inside a group.
+  const std::vector<device::Heads> cases{
+      {1, 2, {0, 1}, 1, 1},      {7, 6, {0, 4}, 2, 0.5F},     {32, 30, {0, 2}, 1, 0.2F}, {33, 16, {1, 3}, 2, 0.25F},
+      {97, 10, {2, 7}, 3, 0.3F}, {200, 38, {0, 1}, 1, 0.15F}, {41, 134, {3, 4}, 4, 0.1F}};
+  for (const device::Heads& heads : cases) {
+    SCOPED_TRACE(testing::Message() << "sequence " << heads.sequence << ", head size " << heads.size);
+    const Matrix qkv = random(2 * heads.sequence, heads.v_cols().end);
+    const Matrix dout = random(qkv.rows, heads.q_cols().size());
+    const auto forward = [&](const Matrix& v) {
+      return attention(v.columns(heads.q_cols()), v.columns(heads.k_cols()), v.columns(heads.v_cols()), heads.sequence,
+                       heads.size, heads.scale,
+                       [&](int64_t i) { return (heads.queries.begin + i) / heads.group - heads.keys().begin; });
+    };
+    const device::Attention op{heads, put(qkv), output(dout.rows, dout.cols), output(qkv.rows, heads.queries.size())};
+    ops().attend(op);
+    EXPECT_LT(error(op.out, forward(qkv)), kTolerance);
+    const Tensor dqkv = output(qkv.rows, qkv.cols);
+    ops().attend_backward(op, dqkv, put(dout));
+    EXPECT_LT(gradient_error(get(dqkv), qkv, [&](const Matrix& v) { return dot(forward(v), dout); }), kTolerance);
+  }
+}
+
+TEST_P(CpuOps, CrossEntropyOverUnevenShares) {
+  for (const int64_t shares : {1, 3}) {
+    // Logits this large overflow an exponential that is not shifted.
+    Matrix logits = random(70, 257, 3);
+    for (double& logit : logits.values) logit = static_cast<float>(logit + 100);
+    std::vector<int32_t> targets(logits.rows);
+    for (int32_t t = 0; t < logits.rows; ++t) targets[t] = 256 - t * 37 % 257;
+    const Tensor all_logits = put(logits);
+    const Tensor summed = put(Matrix(logits.rows, device::kLossStatistics * shares));
+    const auto op_of = [&](int64_t index, const Tensor& statistics) {
+      const Range rows = share(logits.cols, shares, index);
+      return device::CrossEntropy{all_logits.col_range(rows), statistics, ids(targets), rows.begin, index};
+    };
+    for (int64_t index = 0; index < shares; ++index) {
+      const Tensor own = output(summed.rows, summed.cols);
+      ops().cross_entropy_statistics(op_of(index, own));
+      ops().add(summed, own, 1);
+    }
+    for (int64_t index = 0; index < shares; ++index) {
+      const Tensor losses = output(logits.rows, 1, 0);
+      ops().cross_entropy(op_of(index, summed), losses, 0.25);
+      EXPECT_LT(error(losses, cross_entropy(logits, targets)), kTolerance);
+    }
+    Matrix weights(logits.rows, 1);
+    weights.values.assign(logits.rows, 0.25);
+    EXPECT_LT(gradient_error(get(all_logits), logits,
+                             [&](const Matrix& v) { return dot(cross_entropy(v, targets), weights); }),
+              kTolerance);
+  }
+}
+
+TEST_P(CpuOps, NonFiniteValuesSurviveToTheNorm) {
+  for (const double bad : {INFINITY, -INFINITY, NAN}) {
+    Matrix x = random(40, 24);
+    x.at(3, 9) = bad;
+    const device::Attention op{{40, 8, {0, 1}, 1, 1}, put(x), output(40, 8, 0), output(40, 1)};
+    ops().attend(op);
+    const Tensor hidden = output(40, 12, 0);
+    ops().swiglu(hidden, op.qkv);
+    for (const Tensor& result : {put(x, 0), op.out, hidden}) {
+      const Tensor sum = output(1, 1);
+      ops().sum_squares(sum, result);
+      EXPECT_FALSE(std::isfinite(get(sum).values[0])) << bad;
+    }
+  }
+}
+
+TEST_P(CpuOps, SumOfSquares) {
+  for (const auto& [rows, cols] : kShapes) {
+    const Matrix x = random(rows, cols);
+    const Tensor sum = output(1, 1);
+    ops().sum_squares(sum, put(x, 0));
+    EXPECT_NEAR(get(sum).values[0] / dot(x, x), 1, kTolerance);
+  }
+}
+
+TEST_P(CpuOps, AdamW) {
+  for (const auto& [rows, cols] : kShapes) {
+    Matrix w = random(rows, cols);
+    Matrix m(rows, cols);
+    Matrix v(rows, cols);
+    device::AdamW op{put(w, 0), {}, put(m, 0), put(v, 0), 0.5, 0.3, 0.1, 0.8, 0.95, 0.01};
+    for (; op.step <= 3; ++op.step) {
+      const Matrix g = random(rows, cols);
+      op.gradient = put(g, 0);
+      ops().adamw(op);
+      for (size_t i = 0; i < g.values.size(); ++i) {
+        m.values[i] = 0.8 * m.values[i] + 0.2 * (0.5 * g.values[i]);
+        v.values[i] = 0.95 * v.values[i] + 0.05 * std::pow(0.5 * g.values[i], 2);
+        const double spread = std::sqrt(v.values[i] / (1 - std::pow(0.95, op.step)));
+        w.values[i] =
+            (1 - 0.3 * 0.1) * w.values[i] - 0.3 * m.values[i] / (1 - std::pow(0.8, op.step)) / (spread + 0.01);
+      }
+    }
+    EXPECT_LT(error(op.weight, w), kTolerance);
+  }
+}
+
+TEST_P(CpuOps, Sgd) {
+  const Matrix w = random(130, 163);
+  const Matrix g = random(w.rows, w.cols);
+  const Matrix velocity = random(w.rows, w.cols);
+  const Matrix decayed = 0.5 * g + 0.1 * w;
+  const auto after = [&](Tensor state, double dampening, bool nesterov) {
+    const Tensor weight = put(w, 0);
+    ops().sgd({weight, put(g, 0), state, 0.5, 0.3, 0.1, 0.9, dampening, nesterov});
+    return weight;
+  };
+  EXPECT_LT(error(after({}, 0, false), w + -0.3 * decayed), kTolerance);
+  EXPECT_LT(error(after(put(velocity, 0), 0.25, false), w + -0.3 * (0.9 * velocity + 0.75 * decayed)), kTolerance);
+  const Tensor state = put(velocity, 0);
+  EXPECT_LT(error(after(state, 0, true), w + -0.3 * (decayed + 0.9 * (0.9 * velocity + decayed))), kTolerance);
+  EXPECT_LT(error(state, 0.9 * velocity + decayed), kTolerance);
+}
+
+}  // namespace
+}  // namespace cinch::test

@@ -1,0 +1,125 @@
+#include "parallel/plan/program.h"
+
+#include <deque>
+
+#include "tests/support/runs.h"
+
+namespace cinch::test {
+namespace {
+
+using parallel::Action;
+using parallel::Op;
+using parallel::Plan;
+using parallel::Program;
+using parallel::RankPlan;
+using Kind = distributed::Exchange::Kind;
+
+Plan drawn_plan(uint64_t seed) {
+  const DrawnRun drawn = draw_run(seed, 16);
+  return plan_of("", drawn.recipe + drawn.layout, drawn.ranks);
+}
+
+// The harshest transport: an exchange blocks its rank until all its other ends stand at it too, with the same size.
+bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_batches) {
+  std::vector<std::deque<Op>> queues(plan.layout.ranks());
+  for (int rank = 0; rank < std::ssize(queues); ++rank) {
+    const Program program = parallel::make_rank_plan(plan, rank).*which;
+    for (const Action& action : program.actions) {
+      if (action.kind == Action::Kind::Post && action.micro < micro_batches)
+        queues[rank].push_back(program.ops[action.op]);
+    }
+  }
+  const auto stands_at = [&](int rank, const distributed::Exchange& wanted, const Op& op) {
+    if (queues[rank].empty()) return false;
+    const auto& [operands, run, exchange] = queues[rank].front();
+    return exchange.kind == wanted.kind && exchange.peer == wanted.peer && exchange.group == wanted.group &&
+           operands[0].rows == op.operands[0].rows && operands[0].cols == op.operands[0].cols;
+  };
+  const auto advance = [&](int rank) {
+    if (queues[rank].empty() || queues[rank].front().exchange.kind == Kind::Receive) return false;
+    const Op op = queues[rank].front();
+    const bool sends = op.exchange.kind == Kind::Send;
+    const distributed::Group ends =
+        sends ? distributed::Group{rank, op.exchange.peer} : plan.groups.all().at(op.exchange.group);
+    const bool ready =
+        sends ? stands_at(op.exchange.peer, {Kind::Receive, rank}, op)
+              : std::all_of(ends.begin(), ends.end(), [&](int end) { return stands_at(end, op.exchange, op); });
+    if (!ready) return false;
+    for (const int end : ends) queues[end].pop_front();
+    return true;
+  };
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int rank = 0; rank < std::ssize(queues); ++rank) moved |= advance(rank);
+  }
+  return std::all_of(queues.begin(), queues.end(), [](const auto& queue) { return queue.empty(); });
+}
+
+// The first and last action that names each buffer of each micro-batch.
+std::map<std::pair<int, int>, Range> lives_of(const Program& program) {
+  std::map<std::pair<int, int>, Range> lives;
+  for (int64_t at = 0; at < std::ssize(program.actions); ++at) {
+    for (const parallel::Operand& operand : program.ops[program.actions[at].op].operands) {
+      if (operand.region != parallel::kArena) continue;
+      lives.try_emplace({operand.buffer, program.actions[at].micro}, Range{at, at}).first->second.end = at + 1;
+    }
+  }
+  return lives;
+}
+
+int64_t arena_of(const Overrides& overrides) {
+  return parallel::make_rank_plan(plan_of("200m", overrides), 0).train.arena_size;
+}
+
+TEST(Program, EveryDrawnPlanFinishesWithNoBuffering) {
+  for (uint64_t seed = 0; seed < 150; ++seed) {
+    const Plan plan = drawn_plan(seed);
+    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::train, plan.micro_batches())) << seed;
+    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::evaluate, 1 + static_cast<int>(seed) % plan.micro_batches()))
+        << seed;
+    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::publish, 1)) << seed;
+  }
+}
+
+TEST(Program, LiveBuffersNeverOverlap) {
+  for (uint64_t seed = 0; seed < 30; ++seed) {
+    const Plan plan = drawn_plan(seed);
+    const Program program = parallel::make_rank_plan(plan, static_cast<int>(seed) % plan.layout.ranks()).train;
+    std::vector<Box> taken;  // Time by address.
+    for (const auto& [key, life] : lives_of(program)) {
+      const Box box{life, Range{0, program.buffer_sizes[key.first]}.shifted(
+                              program.buffer_offsets[program.slot(key.first, key.second)])};
+      ASSERT_LE(box.cols.end, program.arena_size);
+      ASSERT_TRUE(std::all_of(taken.begin(), taken.end(), [&](const Box& other) {
+        return intersect(box, other).empty();
+      })) << seed;
+      taken.push_back(box);
+    }
+  }
+}
+
+TEST(Program, GradientReductionOverlapsBackward) {
+  const Plan plan = plan_of("", {}, 2);
+  const Program program = parallel::make_rank_plan(plan, 0).train;
+  size_t posted = 0;
+  size_t posted_before_last_op = 0;
+  for (const Action& action : program.actions) {
+    if (action.kind == Action::Kind::Post) ++posted;
+    if (action.kind == Action::Kind::Run) posted_before_last_op = posted;
+  }
+  // Each block once per step, and all but the embedding's while backward still runs.
+  EXPECT_EQ(posted, plan.blocks.size());
+  EXPECT_EQ(posted_before_last_op, plan.blocks.size() - 1);
+}
+
+TEST(Program, MemoryGrowsWithNeitherScoresNorLogitsNorMicroBatches) {
+  const int64_t arena = arena_of({"train.batch=1"});
+  EXPECT_EQ(arena_of({"train.batch=32"}), arena);
+  EXPECT_LE(arena_of({"train.batch=1", "data.sequence=16384"}), 4 * arena);
+  // All logits would add 4,096 values per entry of the vocabulary.
+  EXPECT_LE(arena_of({"train.batch=1", "model.vocab=200263"}) - arena, 257 * 100000);
+  EXPECT_LE(arena_of({"train.batch=128", "parallel.pipeline=4"}),
+            arena_of({"train.batch=16", "parallel.pipeline=4"}) * 21 / 20);
+}
+
+}  // namespace
+}  // namespace cinch::test

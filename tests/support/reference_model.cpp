@@ -1,0 +1,79 @@
+#include "tests/support/reference_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace cinch::test {
+namespace {
+
+using model::Expand;
+
+struct Reference {
+  const model::ModelSettings& model;
+  const Tensors& weights;
+  int64_t sequence;
+  Matrix stream;
+
+  const Matrix& weight(const std::string& name) const { return weights.at(name + ".weight"); }
+  Matrix normed(const std::string& gain, int64_t width) const {
+    return rms_norm(stream.columns({0, width}), weight(gain), model.norm_eps);
+  }
+  void add(const Matrix& branch) {
+    stream.set_columns(0, stream.columns({0, branch.cols}) + model.scaling.residual_mult * branch);
+  }
+
+  void project(const std::string& name, int64_t from, int64_t to) {
+    if (to <= from || (model.expand != Expand::Project && model.expand != Expand::ProjectAll)) return;
+    stream.set_columns(model.expand == Expand::Project ? from : 0, linear(stream.columns({0, from}), weight(name)));
+  }
+
+  void attend(const std::string& layer, int64_t width) {
+    const int64_t size = width / model.heads;
+    const Matrix x = normed(layer + "input_layernorm", width);
+    const Matrix q = rope(linear(x, weight(layer + "self_attn.q_proj")), sequence, size, model.rope_theta);
+    const Matrix k = rope(linear(x, weight(layer + "self_attn.k_proj")), sequence, size, model.rope_theta);
+    const Matrix v = linear(x, weight(layer + "self_attn.v_proj"));
+    const double scale = std::pow(size, model.scaling.mup ? -1 : -0.5);
+    const auto key_of = [&](int64_t head) { return head * model.kv_heads / model.heads; };
+    add(linear(attention(q, k, v, sequence, size, scale, key_of), weight(layer + "self_attn.o_proj")));
+  }
+
+  void mlp(const std::string& layer, int64_t width) {
+    const Matrix x = normed(layer + "post_attention_layernorm", width);
+    const Matrix hidden = swiglu(linear(x, weight(layer + "mlp.gate_proj")), linear(x, weight(layer + "mlp.up_proj")));
+    add(linear(hidden, weight(layer + "mlp.down_proj")));
+  }
+};
+
+}  // namespace
+
+double reference_loss(const model::ModelSettings& model, const Tensors& weights, const std::vector<int32_t>& tokens,
+                      const std::vector<int32_t>& targets, int64_t sequence) {
+  const int64_t count = std::ssize(tokens);
+  const int64_t widest = std::max(model.width, *std::max_element(model.widths.begin(), model.widths.end()));
+  Reference run{model, weights, sequence, Matrix(count, widest)};
+  const Matrix& embedding = run.weight("model.embed_tokens");
+  for (int64_t t = 0; t < count; ++t) {
+    for (int64_t c = 0; c < model.width; ++c)
+      run.stream.at(t, c) = model.scaling.embedding_mult * embedding.at(tokens[t], c);
+  }
+  int64_t before = model.width;
+  for (int64_t index = 0; index < model.layers(); ++index) {
+    const std::string layer = "model.layers." + std::to_string(index) + ".";
+    const int64_t width = model.widths[index];
+    if (model.expand == Expand::Zero && width > before) run.stream.set_columns(before, Matrix(count, width - before));
+    run.project(layer + "expand", before, width);
+    run.attend(layer, width);
+    run.mlp(layer, width);
+    before = width;
+  }
+  run.stream.set_columns(0, run.normed("model.norm", before));
+  run.project("model.expand", before, model.width);
+  const Matrix logits =
+      linear(run.stream.columns({0, model.width}), model.tie_embeddings ? embedding : run.weight("lm_head"));
+  const Matrix losses = cross_entropy(1 / model.scaling.width_mult * logits, targets);
+  return std::accumulate(losses.values.begin(), losses.values.end(), 0.0) / static_cast<double>(count);
+}
+
+}  // namespace cinch::test

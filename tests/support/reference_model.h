@@ -1,0 +1,18 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "model/settings.h"
+#include "tests/support/oracle.h"
+
+namespace cinch::test {
+
+using Tensors = std::map<std::string, Matrix>;
+
+// The mean loss of the whole model in plain f64 loops, sharing no code with the units.
+double reference_loss(const model::ModelSettings& model, const Tensors& weights, const std::vector<int32_t>& tokens,
+                      const std::vector<int32_t>& targets, int64_t sequence);
+
+}  // namespace cinch::test

@@ -1,0 +1,114 @@
+#include "tests/support/runs.h"
+
+#include "core/text.h"
+#include "device/cpu/backend.h"
+
+namespace cinch::test {
+namespace {
+
+// The large init_std makes every part of the model matter to the loss.
+constexpr const char* kTinyRun = R"(
+model: {vocab: 37, width: 16, layers: 4, heads: 4, widths: [24, 16, 8, 24], mlp_ratio: 1.5, scaling: {init_std: 0.3}}
+data: {sequence: 7}
+train: {steps: 20, batch: 8, seed: 1}
+optimizer: {lr: 0.01}
+threads: 1
+)";
+
+}  // namespace
+
+Overrides operator+(Overrides a, const Overrides& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+SettingsNode tiny_run(const Scratch& scratch, const Overrides& overrides) {
+  std::vector<uint16_t> ids(2000);
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = Random(0, "tokens").bits(i) % 37;
+  const fs::path tokens = scratch / "tokens.npy";
+  if (!fs::exists(tokens)) scratch.write("tokens.npy", npy_header("<u2", "2000,") + bytes_of(ids));
+  SettingsNode tree = parse_settings(kTinyRun, "tiny.yaml");
+  apply_overrides(tree, Overrides{"data.train=" + tokens.string(), "output=" + (scratch / "run").string()} + overrides);
+  return tree;
+}
+
+parallel::Plan plan_of(const std::string& preset, const Overrides& overrides, std::optional<int> ranks) {
+  SettingsNode tree =
+      preset.empty() ? parse_settings(kTinyRun, "tiny.yaml") : load_settings(preset, CINCH_SOURCE_DIR "/configs");
+  apply_overrides(tree, overrides);
+  const auto run = train::RunSettings::read(tree, ranks, train::Purpose::Plan);
+  return parallel::make_plan(run.model, run.batch, run.layout);
+}
+
+DrawnRun draw_run(uint64_t seed, int most_ranks) {
+  const Random random(seed, "drawn run");
+  uint64_t drawn = 0;
+  const auto between = [&](int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(random.bits(drawn++) % (high - low + 1));
+  };
+  const auto one_of = [&](const std::vector<std::string>& options) {
+    return options[between(0, std::ssize(options) - 1)];
+  };
+
+  std::vector<int64_t> widths(between(1, 5));
+  for (int64_t& width : widths) width = 8 * between(1, 4);
+  std::vector<int64_t> degrees;
+  int64_t group = 0;
+  for (int64_t stages = between(1, std::min<int64_t>(5, 2 * std::ssize(widths) + 2)); stages > 0 && group < most_ranks;
+       --stages) {
+    degrees.push_back(std::min(most_ranks - group, between(0, 1) == 0 ? 1 : between(1, 4)));
+    group += degrees.back();
+  }
+  const int64_t replicas = between(1, std::min<int64_t>(3, most_ranks / group));
+  const int64_t micro_batch = between(1, 2);
+  const bool even = degrees.size() <= widths.size() && between(0, 2) == 0;
+  return {
+      .recipe = {"model.widths=" + as_list(widths), fmt::format("model.layers={}", widths.size()),
+                 fmt::format("model.width={}", between(5, 30)), "model.kv_heads=" + one_of({"1", "2", "4"}),
+                 "model.expand=" + one_of({"carry", "carry", "zero", "project", "project_all"}),
+                 "model.tie_embeddings=" + one_of({"true", "false"}), fmt::format("data.sequence={}", between(2, 9)),
+                 fmt::format("train.batch={}", between(1, 9) * micro_batch * replicas)},
+      .layout = {"parallel.tensor=" + as_list(degrees), "parallel.bypass=" + one_of({"true", "false"}),
+                 even ? "parallel.partition=even" : "parallel.partition=balanced",
+                 fmt::format("train.micro_batch={}", micro_batch)},
+      .ranks = static_cast<int>(group * replicas)};
+}
+
+Rig::Rig(const SettingsNode& tree, distributed::World* shared_world, int threads)
+    : world(shared_world != nullptr ? *shared_world : *solo),
+      run(train::RunSettings::read(tree, world.size())),
+      plan(parallel::make_plan(run.model, run.batch, run.layout)),
+      data(run.data, run.model.vocab, run.loop.seed),
+      backend(device::cpu::make_backend(threads)),
+      trainer(run, plan, data, *backend, world) {
+  trainer.initialize();
+}
+
+train::StepResult Rig::step() {
+  trainer.compute_gradients();
+  return trainer.update();
+}
+
+Matrix Rig::download(const device::Tensor& tensor) const {
+  std::vector<float> values(tensor.size());
+  backend->stream().download(values.data(), tensor);
+  Matrix matrix(tensor.rows, tensor.cols);
+  std::copy(values.begin(), values.end(), matrix.values.begin());
+  return matrix;
+}
+
+void Rig::fill(const device::Tensor& tensor, float value) const {
+  backend->stream().upload(tensor, std::vector<float>(tensor.size(), value).data());
+}
+
+Tensors Rig::whole(parallel::Region region) const {
+  Tensors tensors;
+  for (const parallel::Block& block : plan.blocks) {
+    const TensorShape& shape = plan.parameters[block.parameter].shape;
+    ensure(block.box == shape.whole(), "one rank holds a small tensor as one block");
+    tensors[shape.name] = download(trainer.executor().block(block, region));
+  }
+  return tensors;
+}
+
+}  // namespace cinch::test

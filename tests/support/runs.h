@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tests/support/files.h"
+#include "tests/support/reference_model.h"
+#include "train/trainer.h"
+
+namespace cinch::test {
+
+using Overrides = std::vector<std::string>;
+Overrides operator+(Overrides a, const Overrides& b);
+
+// A tiny bowtie with awkward sizes, on seeded random tokens that it writes to `scratch`.
+SettingsNode tiny_run(const Scratch& scratch, const Overrides& overrides = {});
+
+// The plan of a preset, or with no preset of the tiny bowtie.
+parallel::Plan plan_of(const std::string& preset, const Overrides& overrides, std::optional<int> ranks = std::nullopt);
+
+// A seeded draw of a tiny model, batch and layout on at most `most_ranks` ranks.
+struct DrawnRun {
+  Overrides recipe;
+  Overrides layout;
+  int ranks = 1;
+};
+DrawnRun draw_run(uint64_t seed, int most_ranks);
+
+// An initialized trainer with all that it needs. Without a world, it is one rank.
+struct Rig {
+  explicit Rig(const SettingsNode& tree, distributed::World* shared_world = nullptr, int threads = 1);
+
+  train::StepResult step();
+  Matrix download(const device::Tensor& tensor) const;
+  void fill(const device::Tensor& tensor, float value) const;
+  // On one rank: every parameter's weights or gradient, whole.
+  Tensors whole(parallel::Region region) const;
+
+  std::unique_ptr<distributed::World> solo = distributed::solo_world();
+  distributed::World& world;
+  train::RunSettings run;
+  parallel::Plan plan;
+  io::Dataset data;
+  std::unique_ptr<device::Backend> backend;
+  train::Trainer trainer;
+};
+
+}  // namespace cinch::test

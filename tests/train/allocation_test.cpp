@@ -1,0 +1,67 @@
+#include <atomic>
+#include <cstdlib>
+
+#include "device/cpu/backend.h"
+#include "tests/support/runs.h"
+
+namespace {
+
+std::atomic<size_t> largest_allocation = 0;
+
+}  // namespace
+
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  if (bytes > largest_allocation) largest_allocation = bytes;
+  return std::malloc(bytes);
+}
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  return std::malloc(bytes);
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace cinch::test {
+namespace {
+
+class CountingBackend final : public device::Backend {
+ public:
+  device::Memory allocate(int64_t bytes, const char* purpose) override {
+    ++allocations_;
+    return cpu_->allocate(bytes, purpose);
+  }
+  device::Stream& stream() override { return cpu_->stream(); }
+  int64_t peak_bytes() const override { return cpu_->peak_bytes(); }
+  int allocations() const { return allocations_; }
+
+ private:
+  std::unique_ptr<device::Backend> cpu_ = device::cpu::make_backend(2);
+  int allocations_ = 0;
+};
+
+TEST(Allocation, NoTensorMemoryAfterTheFirstStep) {
+  constexpr size_t kSequence = 512;
+  const Scratch scratch;
+  const Rig rig(tiny_run(scratch, {fmt::format("data.sequence={}", kSequence), "data.split=0.3", "train.batch=2"}));
+  CountingBackend backend;
+  train::Trainer trainer(rig.run, rig.plan, rig.data, backend, rig.world);
+  trainer.initialize();
+  const int planned = backend.allocations();
+  const auto step = [&] {
+    trainer.compute_gradients();
+    trainer.update();
+  };
+
+  largest_allocation = 0;
+  step();
+  // The kernels' workspace is all that the first step adds, and it is far from one head's scores.
+  EXPECT_LT(largest_allocation, kSequence * kSequence * sizeof(float) / 2);
+  largest_allocation = 0;
+  step();
+  trainer.validate();
+  step();
+  EXPECT_EQ(backend.allocations(), planned);
+  EXPECT_LE(largest_allocation, (kSequence + 1) * sizeof(int32_t));  // The ids of one sequence.
+}
+
+}  // namespace
+}  // namespace cinch::test
