@@ -84,7 +84,7 @@ class Optimizer:
     weight_decay: float
     schedule: Schedule
     kind: str = "adamw"
-    betas: Sequence[float] = (0.9, 0.95)
+    betas: Sequence[float] = (0.9, 0.999)
     eps: float = 1e-8
     decay_norms: bool = False
     clip: float = 1.0
@@ -180,7 +180,7 @@ def _optimizer(values: Tree) -> Optimizer:
         schedule.setdefault("final_ratio", 0.1)
     if schedule.get("kind") == "power" and not schedule.keys() >= {"a", "b", "c"}:
         raise ConfigError("optimizer.schedule: power needs a, b and c")
-    defaults = {"weight_decay": 0.0 if values.get("kind") == "sgd" else 0.1}
+    defaults = {"weight_decay": 0.0 if values.get("kind") == "sgd" else 0.01}
     resolved = {"schedule": _build(Schedule, "optimizer.schedule", schedule)}
     return _build(Optimizer, "optimizer", defaults | values | resolved)
 
