@@ -7,7 +7,7 @@
 
 #include "core/parameter.h"
 
-// What a checkpoint holds and where. docs/checkpoints.md describes the stored form.
+// What a checkpoint holds and where. docs/runs.md describes the stored form.
 namespace cinch::io {
 
 inline constexpr int kCheckpointFormat = 1;

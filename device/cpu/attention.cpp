@@ -292,8 +292,10 @@ class Jobs {
 void attend(const Attention& op, Workspace& workspace) {
   const Jobs jobs(op);
   jobs.run_all(workspace.floats(omp_get_max_threads() * jobs.scratch_floats()), {}, {},
-               [](const AttentionJob& job, int64_t /*index*/) { HWY_DYNAMIC_DISPATCH(forward_job)
-                                                                (job); });
+               [](const AttentionJob& job, int64_t /*index*/) {
+                 HWY_DYNAMIC_DISPATCH(forward_job)
+                 (job);
+               });
 }
 
 void attend_backward(const Attention& op, Tensor dqkv, Tensor dout, Workspace& workspace) {
