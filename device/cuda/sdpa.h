@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+// cuDNN's causal bf16 attention, behind an interface narrow enough to keep its headers in one source file.
+namespace cinch::device::cuda {
+
+// Tensors are token-major: element (b, s, h, c) lies at (b * sequence + s) * stride + h * head_size + c.
+struct SdpaShape {
+  int64_t batch = 0;
+  int64_t sequence = 0;
+  int64_t query_heads = 0;
+  int64_t key_heads = 0;   // Divides query_heads.
+  int64_t head_size = 0;   // Padded to a multiple of 8.
+  int64_t qkv_stride = 0;  // Of q, k and v. Every stride is a multiple of 8.
+  int64_t out_stride = 0;
+  int64_t dqkv_stride = 0;  // Zero in forward, as is the next.
+  int64_t dout_stride = 0;
+  float scale = 1;
+  bool backward = false;
+  bool deterministic = false;
+
+  auto operator<=>(const SdpaShape&) const = default;
+};
+
+// Device addresses on 16-byte boundaries. Forward writes `out` and `log_sums`; backward overwrites dq, dk and dv.
+struct SdpaTensors {
+  void* q = nullptr;
+  void* k = nullptr;
+  void* v = nullptr;
+  void* out = nullptr;
+  void* log_sums = nullptr;  // f32 [batch, query_heads, sequence], packed: the natural log-sum-exp of the scaled scores.
+  void* dq = nullptr;
+  void* dk = nullptr;
+  void* dv = nullptr;
+  void* dout = nullptr;
+};
+
+class SdpaPlan {
+ public:
+  virtual ~SdpaPlan() = default;
+
+  virtual int64_t workspace_bytes() const = 0;
+  // Enqueues it on the library's stream.
+  virtual void run(const SdpaTensors& tensors, void* workspace) = 0;
+};
+
+class SdpaLibrary {
+ public:
+  virtual ~SdpaLibrary() = default;
+
+  virtual std::string version() const = 0;
+  // Compiles a kernel, which takes about a second. Null if cuDNN refuses the shape on this card; `refusal` says why.
+  // A plan must not outlive the library.
+  virtual std::unique_ptr<SdpaPlan> plan(const SdpaShape& shape, std::string& refusal) = 0;
+};
+
+// For the current device. Null in a build without cuDNN.
+std::unique_ptr<SdpaLibrary> open_sdpa(cudaStream_t stream);
+
+}  // namespace cinch::device::cuda
