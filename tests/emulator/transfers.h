@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "tests/emulator/elements.h"
+
+// What NCCL's operations do once their streams get to them.
+namespace cinch::emulator {
+
+struct Communicator {
+  int id = 0;  // Unique in the world.
+  int rank = 0;
+  std::vector<int> world_ranks;
+  int64_t queued = 0;  // Its share of `queued_transfers`.
+  bool aborted = false;
+};
+
+// Blocks until all have joined. `maker` is the world rank of the member that drew the id.
+Communicator join(int id, int maker, int size, int rank);
+
+enum class Kind : int64_t { kSend, kRecv, kAllReduce, kReduce, kBroadcast };
+
+// It travels ahead of the data, for the other end to compare with its own.
+struct Call {
+  Kind kind;
+  Element type;
+  int64_t count;
+  int64_t peer;  // Or the root. Zero for kAllReduce.
+
+  bool operator==(const Call&) const = default;
+  int64_t bytes() const { return count * size_of(type); }
+};
+
+struct Transfer {
+  Call call;
+  std::shared_ptr<Communicator> communicator;
+  const void* source;
+  void* destination;
+
+  // Whether the member with that rank gives data, and whether it is given data.
+  bool gives(int rank) const;
+  bool takes(int rank) const;
+};
+
+// Blocks until the other ends have met every transfer.
+void run_group(const std::vector<Transfer>& group);
+
+}  // namespace cinch::emulator
