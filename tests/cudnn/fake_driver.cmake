@@ -1,0 +1,20 @@
+# Writes a linker script, OUTPUT, that makes each function of STUB an alias of one in fake_driver.cpp. cuDNN rejects a
+# driver that exports only the calls that it makes.
+execute_process(COMMAND ${NM} --dynamic --defined-only ${STUB} OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL " T cu[A-Za-z0-9_]+" names "${symbols}")
+list(TRANSFORM names REPLACE " T " "")
+
+set(script "")
+foreach(name IN LISTS names)
+  if(name MATCHES "^cu((Library|Module)Load|(Library|Module|Kernel)Get(Kernel|Module|Function)$)")
+    set(answer fake_handle)
+  elseif(name MATCHES "^cu(Kernel|Func)GetAttribute$")
+    set(answer fake_attribute)
+  elseif(name MATCHES "^cu(Library|Kernel|Func|ModuleUnload)")
+    set(answer fake_success)
+  else()
+    set(answer fake_failure)
+  endif()
+  string(APPEND script "${name} = ${answer};\n")
+endforeach()
+file(WRITE ${OUTPUT} "${script}")

@@ -1,0 +1,245 @@
+// Builds real cuDNN plans with no card. That shows which shapes cuDNN takes, not that their kernels are right.
+// By default it builds a sample; with CINCH_ALL_PLANS=1, every head size of the presets.
+#include <cudnn.h>
+#include <dlfcn.h>
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <vector>
+
+#include "core/error.h"
+#include "device/cuda/cudnn_sdpa.h"
+
+namespace {
+
+// What the last launch was given.
+struct Launch {
+  std::vector<int64_t> uids;
+  std::vector<void*> addresses;
+  void* workspace = nullptr;
+} last_launch;
+
+template <typename T>
+void record(std::vector<T>& to, const void* values, int64_t count) {
+  to.assign(static_cast<const T*>(values), static_cast<const T*>(values) + count);
+}
+
+}  // namespace
+
+// The linker sends the adapter's calls here: the two that need a handle, and the one that describes a launch.
+extern "C" {
+
+cudnnStatus_t __wrap_cudnnGetStream(cudnnHandle_t /*handle*/, cudaStream_t* stream) {
+  *stream = nullptr;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t __wrap_cudnnBackendExecute(cudnnHandle_t /*handle*/, cudnnBackendDescriptor_t /*plan*/,
+                                         cudnnBackendDescriptor_t /*arguments*/) {
+  return CUDNN_STATUS_SUCCESS;
+}
+
+decltype(cudnnBackendSetAttribute) __real_cudnnBackendSetAttribute;
+
+cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
+                                              cudnnBackendAttributeType_t type, int64_t count, const void* values) {
+  if (name == CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS) record(last_launch.uids, values, count);
+  if (name == CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS) record(last_launch.addresses, values, count);
+  if (name == CUDNN_ATTR_VARIANT_PACK_WORKSPACE) last_launch.workspace = *static_cast<void* const*>(values);
+  return __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
+}
+}
+
+namespace cinch::device::cuda {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+struct Card {
+  int architecture;
+  int processors;
+  int shared_bytes;
+  int64_t largest_backward_head;
+};
+
+constexpr Card kA100{80, 108, 166912, 128};
+constexpr Card kH100{90, 132, 232448, 256};
+constexpr Card kB200{100, 148, 232448, 128};
+
+void PrintTo(const Card& card, std::ostream* out) { *out << "sm" << card.architecture; }
+
+bool wants_all_plans() {
+  const char* setting = std::getenv("CINCH_ALL_PLANS");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+void* load_fake_driver() {
+  void* driver = dlopen(CINCH_FAKE_DRIVER, RTLD_NOW);
+  if (driver == nullptr) throw RunError("{}", dlerror());
+  return driver;
+}
+
+std::unique_ptr<SdpaLibrary> open_for(const Card& card) {
+  load_fake_driver();
+  constexpr std::string_view kProperties = R"({{
+    "deviceVer": {}, "multiProcessorCount": {}, "maxSharedMemoryPerBlockOptin": {}, "driverVer": 13000,
+    "cudaDeviceId": 0, "pciDeviceId": 0, "deviceName": "described", "isTccDriver": 0, "supportCoopLaunch": 1,
+    "totalGlobalMem": 85000000000, "l2CacheSize": 52428800, "smClockRateKHz": 1980000, "memClockRateKHz": 2619000,
+    "warpSize": 32, "maxGridSize": [2147483647, 65535, 65535], "maxBlockSize": [1024, 1024, 64],
+    "regsPerBlock": 65536, "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152,
+    "reservedSharedMemoryPerBlock": 1024, "maxCtasPerSM": 32, "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048
+  }})";
+  return open_sdpa_for_description(
+      card.architecture, fmt::format(kProperties, 10 * card.architecture, card.processors, card.shared_bytes));
+}
+
+// Fills in the strides as a layer does: one fused row of q, k and v, and rows padded to 64 values.
+SdpaShape laid_out(SdpaShape shape) {
+  const auto row = [&](int64_t heads) { return (heads * shape.head_size + 63) / 64 * 64; };
+  shape.qkv_stride = row(shape.query_heads + 2 * shape.key_heads);
+  shape.out_stride = row(shape.query_heads);
+  shape.dqkv_stride = shape.backward ? shape.qkv_stride : 0;
+  shape.dout_stride = shape.backward ? shape.out_stride : 0;
+  shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_size));
+  return shape;
+}
+
+SdpaShape preset(int64_t head_size, bool backward) {
+  return laid_out(
+      {.batch = 1, .sequence = 4096, .query_heads = 16, .key_heads = 16, .head_size = head_size, .backward = backward});
+}
+
+void expect_plan(const Card& card, const SdpaShape& shape) {
+  SCOPED_TRACE(fmt::format("sm{} {}: batch {}, sequence {}, {}/{} heads of {}{}", card.architecture,
+                           shape.backward ? "backward" : "forward", shape.batch, shape.sequence, shape.query_heads,
+                           shape.key_heads, shape.head_size, shape.deterministic ? ", deterministic" : ""));
+  const auto library = open_for(card);
+  std::string refusal;
+  const auto plan = library->plan(shape, refusal);
+  if (shape.backward && shape.head_size > card.largest_backward_head) {
+    EXPECT_EQ(plan, nullptr);
+    EXPECT_NE(refusal.find("128"), std::string::npos) << refusal;
+    return;
+  }
+  ASSERT_NE(plan, nullptr) << refusal;
+
+  // Backward holds a sum per row, and f32 gradients or, if deterministic, bf16 scores. Kernels pad to their tiles.
+  const int64_t rows = shape.batch * shape.query_heads * shape.sequence;
+  const int64_t tiled_sequence = (shape.sequence + 127) / 128 * 128;
+  const int64_t tiled_rows = shape.batch * shape.query_heads * tiled_sequence;
+  const int64_t row_bytes = 12 * ((shape.head_size + 63) / 64 * 64) + (shape.deterministic ? 2 * tiled_sequence : 0);
+  EXPECT_GE(plan->workspace_bytes(), shape.backward ? 4 * rows : 0);
+  EXPECT_LE(plan->workspace_bytes(), kMiB + (shape.backward ? tiled_rows * row_bytes : 0));
+}
+
+class CudnnPlans : public testing::TestWithParam<Card> {};
+
+TEST_P(CudnnPlans, CoverThePresetsHeadSizes) {
+  const Card& card = GetParam();
+  for (int64_t head_size = 16; head_size <= 192; head_size += 8) {
+    const bool sampled = head_size == 104 || (card.architecture == 90 && (head_size == 16 || head_size == 192));
+    if (sampled || wants_all_plans()) expect_plan(card, preset(head_size, false));
+    // The first size over 128 is in every sample, and refusals cost nothing.
+    if (sampled || wants_all_plans() || head_size == 136 || head_size > card.largest_backward_head) {
+      expect_plan(card, preset(head_size, true));
+    }
+  }
+}
+
+TEST_P(CudnnPlans, CoverGroupsBatchesOddLengthsAndDeterminism) {
+  const SdpaShape plain = preset(40, false);
+  std::vector<SdpaShape> shapes(wants_all_plans() ? 5 : 1, plain);
+  // The first has them all.
+  shapes.front().key_heads = 4;
+  shapes.front().batch = 2;
+  shapes.front().sequence = 1001;
+  shapes.front().deterministic = true;
+  if (wants_all_plans()) {
+    shapes[1].key_heads = 4;
+    shapes[2].batch = 2;
+    shapes[3].sequence = 37;
+    shapes[4].deterministic = true;
+  }
+  for (SdpaShape shape : shapes) {
+    for (const bool backward : {false, true}) {
+      shape.backward = backward;
+      expect_plan(GetParam(), laid_out(shape));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cards, CudnnPlans, testing::Values(kA100, kH100, kB200), testing::PrintToStringParamName());
+
+TEST(CudnnSdpa, RefusesWhatNoEngineTakes) {
+  // The frontend's own rules let backward on sm75 through to cuDNN's heuristics.
+  const auto library = open_for({.architecture = 75, .processors = 40, .shared_bytes = 65536});
+  std::string refusal;
+  EXPECT_EQ(library->plan(preset(64, true), refusal), nullptr);
+  EXPECT_FALSE(refusal.empty());
+}
+
+TEST(CudnnSdpa, ADriverFaultIsAnErrorRatherThanARefusal) {
+  const auto library = open_for(kH100);
+  bool& loads_kernels = *static_cast<bool*>(dlsym(load_fake_driver(), "fake_loads_kernels"));
+  std::string refusal;
+  loads_kernels = false;
+  EXPECT_THROW(library->plan(preset(8, false), refusal), RunError);
+  loads_kernels = true;
+}
+
+TEST(CudnnSdpa, RejectsMisalignedOrOverlappingRows) {
+  const auto library = open_for(kH100);
+  std::string refusal;
+  for (const auto field : {&SdpaShape::head_size, &SdpaShape::qkv_stride, &SdpaShape::out_stride,
+                           &SdpaShape::dqkv_stride, &SdpaShape::dout_stride}) {
+    SdpaShape shape = preset(64, true);
+    shape.*field += field == &SdpaShape::head_size ? -2 : 2;
+    EXPECT_THROW(library->plan(shape, refusal), std::logic_error);
+    shape.*field = 0;
+    EXPECT_THROW(library->plan(shape, refusal), std::logic_error);
+  }
+}
+
+TEST(CudnnSdpa, LaunchesWithEachTensorAndTheScale) {
+  const auto library = open_for(kH100);
+  // In the order of the adapter's uids, which start at 1.
+  constexpr std::array kFields{&SdpaTensors::q,   &SdpaTensors::k,        &SdpaTensors::v,
+                               &SdpaTensors::out, &SdpaTensors::log_sums, &SdpaTensors::dq,
+                               &SdpaTensors::dk,  &SdpaTensors::dv,       &SdpaTensors::dout};
+  for (const bool backward : {false, true}) {
+    SdpaShape shape = preset(32, backward);
+    shape.scale = 0.3F;
+    std::string refusal;
+    const auto plan = library->plan(shape, refusal);
+    ASSERT_NE(plan, nullptr) << refusal;
+
+    const size_t count = backward ? 9 : 5;
+    std::vector<char> memory(16 * count + plan->workspace_bytes() + 1);
+    char* workspace = &memory[16 * count];
+    SdpaTensors tensors;
+    for (size_t index = 0; index < count; ++index) tensors.*kFields[index] = &memory[16 * index];
+    plan->run(tensors, workspace);
+
+    ASSERT_GT(last_launch.uids.size(), count);
+    for (size_t index = 0; index < count; ++index) {
+      EXPECT_EQ(last_launch.uids[index], static_cast<int64_t>(index) + 1);
+      EXPECT_EQ(last_launch.addresses[index], tensors.*kFields[index]);
+    }
+    EXPECT_GE(last_launch.workspace, static_cast<void*>(workspace));
+    EXPECT_LE(last_launch.workspace, static_cast<void*>(&memory.back()));
+    EXPECT_TRUE(std::ranges::any_of(last_launch.addresses, [&](const void* address) {
+      return *static_cast<const float*>(address) == shape.scale;
+    }));
+
+    EXPECT_THROW(plan->run(tensors, workspace + 8), std::logic_error);
+    tensors.*kFields[count - 1] = &memory[8];
+    EXPECT_THROW(plan->run(tensors, workspace), std::logic_error);
+  }
+}
+
+}  // namespace
+}  // namespace cinch::device::cuda
