@@ -62,7 +62,7 @@ Fiber* idle = nullptr;
 Fiber host;
 Fiber* running = &host;
 
-void arrive(context::transfer_t from, void* fake_stack) {
+[[gnu::always_inline]] inline void arrive(context::transfer_t from, void* fake_stack) {
   auto* previous = static_cast<Fiber*>(from.data);
   previous->context = from.fctx;
   if (__sanitizer_finish_switch_fiber != nullptr) {
@@ -70,7 +70,8 @@ void arrive(context::transfer_t from, void* fake_stack) {
   }
 }
 
-void switch_to(Fiber* next) {
+// Inlined, as is `park`: the processor mispredicts every return from a call that spans a switch.
+[[gnu::always_inline]] inline void switch_to(Fiber* next) {
   if (next == running) return;
   void* fake_stack = nullptr;
   if (__sanitizer_start_switch_fiber != nullptr) {
@@ -101,7 +102,7 @@ bool release_lanes() {
   return true;
 }
 
-bool choose_thread() {
+[[gnu::always_inline]] inline bool choose_thread() {
   if (block.runnable == 0 && !release_lanes()) return false;
   const int lane = block.lanes_descend ? 31 - std::countl_zero(block.runnable) : std::countr_zero(block.runnable);
   block.runnable &= ~(1U << lane);
@@ -135,7 +136,7 @@ Fiber* idle_fiber() {
 }
 
 // Returns when the running thread is chosen again.
-void park() {
+[[gnu::always_inline]] inline void park() {
   parked[block.thread] = running;
   choose_thread();
   Fiber* next = std::exchange(parked[block.thread], nullptr);

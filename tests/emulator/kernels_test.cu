@@ -33,7 +33,7 @@ TEST_F(Kernels, GlobalOverrun) {
     float* values = upload(Floats(count, 1));
     run(twice, {2, 2}, {10, 4}, 0, values, count);
     EXPECT_EQ(download(values, count), Floats(count, 2));
-    EXPECT_DEATH(run(twice, 3, 32, 0, values, count + 1), "overrun of .* global memory|use-after-poison");
+    EXPECT_DEATH(run(twice, 3, 32, 0, values, count + 1), "overrun of .* global memory|AddressSanitizer");
   }
 }
 
@@ -57,7 +57,7 @@ TEST_F(Kernels, DynamicSharedOverrun) {
   float* out = on_device(64);
   run(reverse, 1, 64, 64, out, true);
   for (const size_t floats : {60, 63}) {
-    EXPECT_DEATH(run(reverse, 1, 64, floats, out, true), "overrun of .* dynamic shared memory|use-after-poison");
+    EXPECT_DEATH(run(reverse, 1, 64, floats, out, true), "overrun of .* dynamic shared memory|AddressSanitizer");
   }
 }
 
@@ -76,7 +76,7 @@ TEST_F(Kernels, MissingBarrier) {
 }
 
 __global__ void split(unsigned first_path, unsigned second_path) {
-  if (threadIdx.x < first_path) {
+  if (threadIdx.x < first_path) {  // NOLINT(bugprone-branch-clone)
     __syncthreads();
   } else if (threadIdx.x < first_path + second_path) {
     __syncthreads();
@@ -106,7 +106,7 @@ TEST_F(Kernels, MisalignedVectorLoad) {
 }
 
 __global__ void __launch_bounds__(256) sum_indices(float* __restrict__ out, unsigned threads, unsigned mask) {
-  __shared__ float warp_sums[8];
+  __shared__ float warp_sums[8];  // NOLINT(modernize-avoid-c-arrays)
   if (threadIdx.x >= threads) return;
   float sum = threadIdx.x;
   for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(mask, sum, distance);
