@@ -12,6 +12,7 @@ include(cmake/dependencies.cmake)
 foreach(folder core device distributed io optim model parallel train launch)
   add_subdirectory(${folder})
 endforeach()
+include(cmake/cuda.cmake)
 
 if(CINCH_TESTS)
   enable_testing()

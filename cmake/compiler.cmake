@@ -5,6 +5,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # -O3 makes only the build slower: the kernels are vectorised by hand.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -13,18 +14,25 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   message(FATAL_ERROR "cinch needs g++ 12 or newer, and this is ${CMAKE_CXX_COMPILER_VERSION}. Set CXX to a newer one.")
 endif()
 
+# Not for nvcc.
+function(cinch_cxx_options)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${ARGN}>")
+endfunction()
+
 # Designated initialisers leave fields at their defaults on purpose.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+cinch_cxx_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # g++ 12 reports an impossible overlap in `"text" + std::string`.
-  add_compile_options(-Wno-restrict)
+  cinch_cxx_options(-Wno-restrict)
+  # Position-independent code may then still inline.
+  cinch_cxx_options(-fno-semantic-interposition)
 endif()
 if(CINCH_WERROR)
-  add_compile_options(-Werror)
+  cinch_cxx_options(-Werror)
 endif()
 if(CINCH_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+  cinch_cxx_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
                       -Wno-maybe-uninitialized)
   add_link_options(-fsanitize=address,undefined)
 endif()

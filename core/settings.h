@@ -52,6 +52,7 @@ class Settings {
   Settings(SettingsNode tree, Keys known);
 
   bool has(const std::string& key) const { return tree_.find(key) != nullptr; }
+  bool is(const std::string& key, const std::string& text) const { return has(key) && tree_.find(key)->text == text; }
   bool is_list(const std::string& key) const;
 
   int64_t integer(const std::string& key, IntegerLimits limits, std::optional<int64_t> fallback = std::nullopt);

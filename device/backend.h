@@ -4,13 +4,34 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "core/error.h"
 #include "device/stream.h"
 
 namespace cinch::device {
 
 // Device memory, released when dropped. It must not outlive its back end.
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// The time that one kind of op took, with the least work that it needs.
+struct OpProfile {
+  std::string name;
+  int64_t calls = 0;
+  double seconds = 0;
+  double flops = 0;
+  double bytes = 0;
+};
+
+struct DeviceInfo {
+  std::string name;
+  std::string address;  // Tells a machine's devices apart. Empty for its CPUs.
+  std::optional<int64_t> free_bytes;
+  std::string libraries;
+  std::vector<std::string> slow_paths;  // Those that ops have taken so far, and why.
+};
 
 class Backend {
  public:
@@ -21,6 +42,11 @@ class Backend {
   virtual Stream& stream() = 0;
   // The most memory that this rank has held on the device.
   virtual int64_t peak_bytes() const = 0;
+  virtual DeviceInfo info() const = 0;
+
+  // Times the ops between the two calls. The CPU back end, which a sampling profiler serves better, reports none.
+  virtual void start_profile() {}
+  virtual std::vector<OpProfile> finish_profile() { return {}; }
 };
 
 }  // namespace cinch::device

@@ -7,7 +7,8 @@
 // The ops that a back end provides. Shapes use these letters:
 //   T tokens (whole sequences, one after another)   S sequence length   W a layer's width   F MLP inner size
 //   H query heads   G key/value heads   C head size   V vocabulary rows on this rank
-// Tensors are f32 unless marked, and may be strided unless marked packed. "+=" accumulates; other outputs are
+// Activations and weights are all f32 or, on a GPU, all bf16; gradients of weights and tensors marked f32 are always
+// f32, as is all arithmetic. Tensors may be strided unless marked packed. "+=" accumulates; other outputs are
 // overwritten. No two arguments overlap unless the op says so.
 namespace cinch::device {
 
@@ -29,14 +30,18 @@ struct Embedding {
   float scale = 1;
 };
 
-// normed = x * rstd and y = normed * gain, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
+// First updated += scale * addend, if there is an addend: the residual add of the half layer before, fused in.
+// Then normed = x * rstd and y = normed * gain, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
 struct NormForward {
   Tensor y;       // [T, W]; may be x
   Tensor normed;  // [T, W]
-  Tensor rstd;    // [T, 1], packed
+  Tensor rstd;    // [T, 1] f32, packed
   Tensor x;       // [T, W]
   Tensor gain;    // [1, W]
   float eps = 0;
+  Tensor updated;  // Starts where x does, and is wider or narrower.
+  Tensor addend;
+  float scale = 1;
 };
 
 // If dx is dy, it is rewritten in place. Otherwise dx +=, and dy is replaced by y, which the weight gradient of the
@@ -47,15 +52,30 @@ struct NormBackward {
   Tensor normed, rstd, gain;
 };
 
+// Moves `heads` heads between rows where each takes C columns and rows where each is padded with zeros, and applies
+// RoPE to the first `turned` of them: coordinates i and i + C/2 turn by the angle whose cosine and sine are columns i
+// and i + C/2 of `angles`. The backward pass is the inverse turn, the other way.
+struct Rotation {
+  Tensor to, from;  // [T, heads C] or wider by the padding. They may be the same.
+  Tensor angles;    // [S, C] f32
+  int64_t heads = 0;
+  int64_t turned = 0;
+  bool inverse = false;
+};
+
 // The heads of one rank: a run of query heads, and the key/value heads that they use.
 struct Heads {
   int64_t sequence = 0;  // S
-  int64_t size = 0;      // C, even
+  int64_t size = 0;      // C, with any padding
   Range queries;         // Among all of the layer's query heads.
   int64_t group = 1;     // Query heads per key/value head.
   float scale = 1;       // Multiplies the scores.
 
   Range keys() const { return {queries.begin / group, ceil_div(queries.end, group)}; }
+  // Of these query heads, counted from the first: those that use the `key`th of keys().
+  Range users_of(int64_t key) const {
+    return intersect(Range{key, key + 1}.shifted(keys().begin).scaled(group), queries).shifted(-queries.begin);
+  }
   // Columns of a fused [T, (H + 2G) C] projection.
   Range q_cols() const { return {0, queries.size() * size}; }
   Range k_cols() const { return Range{0, keys().size() * size}.shifted(q_cols().end); }
@@ -67,34 +87,48 @@ struct Attention {
   Heads heads;
   Tensor qkv;       // [T, (H + 2G) C]
   Tensor out;       // [T, H C]
-  Tensor log_sums;  // [T, H], the log-sum-exp of each query's scores
+  Tensor log_sums;  // [T, H] f32, packed: the log-sum-exp of each query's scores, in an order of the back end's own
 };
 
 // Cross-entropy over a vocabulary that is split into R shares, in two steps with a sum over the shares between.
 inline constexpr int64_t kLossStatistics = 3;
 struct CrossEntropy {
   Tensor logits;      // [T, V], this share's. The first step leaves them in a form that only the second reads.
-  Tensor statistics;  // [T, kLossStatistics R]: per share its largest logit, sum of exponentials and target logit
+  Tensor statistics;  // [T, kLossStatistics R] f32: per share its largest logit, sum of exponentials and target logit
   Tensor targets;     // [T, 1] i32, packed
   int64_t first_row = 0;
   int64_t share = 0;
 };
 
-// One step of PyTorch's AdamW on packed tensors of one shape. The gradient is multiplied by `gradient_scale` first.
+// What every optimizer step takes: packed tensors of one shape, all f32 but `copy`. The step clips and decides on the
+// device, so the host need not wait for the norm: if that is not finite, nothing changes.
+struct Update {
+  Tensor weight, gradient;
+  Tensor copy;          // If not empty, it receives the new weights, rounded.
+  Tensor squared_norm;  // [1, 1], of the whole model's gradient
+  double clip = 0;      // Zero for none.
+  double rate = 0;
+  double decay = 0;
+};
+
+// As PyTorch defines it.
 struct AdamW {
-  Tensor weight, gradient, mean, variance;
-  double gradient_scale = 1, rate = 0, decay = 0, beta1 = 0, beta2 = 0, eps = 0;
+  Update update;
+  Tensor mean, variance;
+  double beta1 = 0, beta2 = 0, eps = 0;
   int64_t step = 1;
 };
 
-// One step of PyTorch's SGD, likewise. `velocity` is empty without momentum.
+// Likewise. `velocity` is empty without momentum.
 struct Sgd {
-  Tensor weight, gradient, velocity;
-  double gradient_scale = 1, rate = 0, decay = 0, momentum = 0, dampening = 0;
+  Update update;
+  Tensor velocity;
+  double momentum = 0, dampening = 0;
   bool nesterov = false;
 };
 
-// A queue of ops on a device. They run in order, at some time after the call; only download() waits for them.
+// A queue of ops on a device. They run in order, at some time after the call; only download() and finish() wait for
+// them.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -102,9 +136,10 @@ class Stream {
   // Host memory is packed, and may be reused on return.
   virtual void upload(Tensor to, const void* from) = 0;
   virtual void download(void* to, Tensor from) = 0;
+  virtual void finish() = 0;
 
   virtual void zero(Tensor x) = 0;
-  // to = (or +=) scale * from
+  // to = (or +=) scale * from, in any two floating types.
   virtual void copy(Tensor to, Tensor from, float scale) = 0;
   virtual void add(Tensor to, Tensor from, float scale) = 0;
   virtual void matmul(const Matmul& op) = 0;
@@ -115,11 +150,10 @@ class Stream {
 
   virtual void rms_norm(const NormForward& op) = 0;
   virtual void rms_norm_backward(const NormBackward& op) = 0;
+  // y = normed * gain, with the bits that rms_norm gave.
+  virtual void apply_gain(Tensor y, Tensor normed, Tensor gain) = 0;
 
-  // Turns the coordinates i and i + C/2 of each head of x [T, n C], in place, by the angle whose cosine and sine are
-  // columns i and i + C/2 of angles [S, C]. The backward pass is the inverse turn.
-  virtual void rotate(Tensor x, Tensor angles, bool inverse) = 0;
-
+  virtual void rotate(const Rotation& op) = 0;
   virtual void attend(const Attention& op) = 0;
   virtual void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) = 0;
 
@@ -130,10 +164,10 @@ class Stream {
 
   // Writes this share's statistics, and zeros for the other shares.
   virtual void cross_entropy_statistics(const CrossEntropy& op) = 0;
-  // From the summed statistics: losses [T, 1], packed; the logits become `scale` times their gradient.
+  // From the summed statistics: losses [T, 1] f32, packed; the logits become `scale` times their gradient.
   virtual void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) = 0;
 
-  // sum [1, 1] = the sum of the squares of packed x.
+  // sum [1, 1] += the sum of the squares of packed x, both f32.
   virtual void sum_squares(Tensor sum, Tensor x) = 0;
   virtual void adamw(const AdamW& op) = 0;
   virtual void sgd(const Sgd& op) = 0;

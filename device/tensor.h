@@ -4,20 +4,20 @@
 #include <cstdint>
 
 #include "core/box.h"
-#include "core/error.h"
+#include "core/ensure.h"
 
 namespace cinch::device {
 
-enum class DType { F32, I32 };
+enum class DType { F32, BF16, I32 };
 
-inline constexpr int64_t size_of(DType /*dtype*/) { return 4; }
+inline constexpr int64_t size_of(DType dtype) { return dtype == DType::BF16 ? 2 : 4; }
 
 // Buffers start on this boundary, which cuBLASLt's heuristics assume.
 inline constexpr int64_t kAlignment = 256;
 inline constexpr int64_t kF32Bytes = size_of(DType::F32);
 
-// A count of f32 values, rounded up so that what follows them is aligned.
-inline int64_t aligned_values(int64_t values) { return round_up(values, kAlignment / kF32Bytes); }
+// A count of values, rounded up so that what follows them is aligned in any type.
+inline int64_t aligned_values(int64_t values) { return round_up(values, kAlignment / size_of(DType::BF16)); }
 
 // A row-major view of device memory, which the host never dereferences. It owns nothing.
 struct Tensor {
@@ -32,6 +32,7 @@ struct Tensor {
   }
 
   int64_t size() const { return rows * cols; }
+  int64_t bytes() const { return size() * size_of(dtype); }
   bool is_packed() const { return stride == cols || rows <= 1; }
   bool same_shape(const Tensor& other) const { return rows == other.rows && cols == other.cols; }
 

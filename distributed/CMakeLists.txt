@@ -1,4 +1,4 @@
 cinch_library(distributed
-  SOURCES launcher.cpp world.cpp mpi/communicator.cpp mpi/world.cpp
+  SOURCES gpu_module.cpp launcher.cpp world.cpp mpi/communicator.cpp mpi/world.cpp
   USES cinch_device
-  PRIVATE MPI::MPI_CXX)
+  PRIVATE MPI::MPI_CXX ${CMAKE_DL_LIBS})

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "device/tensor.h"
@@ -10,7 +11,7 @@ namespace cinch::distributed {
 // Ranks in ascending order.
 using Group = std::vector<int>;
 
-// What to do with a packed f32 tensor. Collectives work in place.
+// What to do with a packed tensor. Collectives work in place.
 struct Exchange {
   enum class Kind {
     Send,       // To `peer`.
@@ -35,7 +36,10 @@ class Communicator {
   virtual ~Communicator() = default;
 
   // Starts an exchange after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
-  virtual Ticket post(const Exchange& exchange, device::Tensor tensor) = 0;
+  // With a `mark`, which it uses up, the exchange waits only for the ops before that, and may overlap the later ones.
+  virtual Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> mark) = 0;
+  virtual Ticket mark() { return 0; }
+  // Holds back the ops issued from now on. On a GPU the host itself does not wait.
   virtual void wait(Ticket ticket) = 0;
   // Lets posted exchanges advance. Call it between ops.
   virtual void poll() = 0;

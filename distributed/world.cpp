@@ -13,7 +13,7 @@ namespace {
 
 class SoloCommunicator final : public Communicator {
  public:
-  Ticket post(const Exchange& /*exchange*/, device::Tensor /*tensor*/) override {
+  Ticket post(const Exchange& /*exchange*/, device::Tensor /*tensor*/, std::optional<Ticket> /*mark*/) override {
     throw std::logic_error("internal error: one rank has nothing to exchange");
   }
   void wait(Ticket /*ticket*/) override {}

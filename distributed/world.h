@@ -20,7 +20,7 @@ class World {
   virtual int size() const = 0;
   // Every rank's bytes, in rank order.
   virtual std::vector<std::string> all_gather(const std::string& mine) = 0;
-  // All ranks pass the same groups. The communicator must not outlive the world.
+  // For tensors in host memory. All ranks pass the same groups. The communicator must not outlive the world.
   virtual std::unique_ptr<Communicator> connect(const std::vector<Group>& groups) = 0;
   // Ends every rank, for a failure that the others do not know of.
   [[noreturn]] virtual void abort(int exit_status) = 0;

@@ -45,6 +45,15 @@ std::string last_cause() {
 
 }  // namespace
 
+std::string hdf5_library() {
+  prepare_library();
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  H5get_libversion(&major, &minor, &release);
+  return fmt::format("HDF5 {}.{}.{}", major, minor, release);
+}
+
 int64_t Hdf5File::check(int64_t result) const {
   if (result < 0)
     throw RunError("cannot {} {}: {}", mode_ == Mode::Read ? "read" : "write", path_.string(), last_cause());

@@ -9,6 +9,8 @@
 
 namespace cinch::io {
 
+std::string hdf5_library();
+
 // One HDF5 file of f32 datasets, used by one process. Failures are RunErrors that name the file and the cause.
 class Hdf5File {
  public:

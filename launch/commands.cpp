@@ -8,6 +8,8 @@
 #include "distributed/launcher.h"
 #include "distributed/world.h"
 #include "parallel/plan/describe.h"
+#include "train/device.h"
+#include "train/doctor.h"
 #include "train/export.h"
 #include "train/loop.h"
 #include "train/settings.h"
@@ -38,7 +40,10 @@ int report(const std::exception& error) {
   return known != nullptr ? known->exit_status() : kExitFailure;
 }
 
-int train_command(const ConfigArguments& arguments) {
+namespace {
+
+// Runs `work` on every rank, reports its errors once per job, and returns the exit status.
+int on_all_ranks(const std::function<void(distributed::World&)>& work) {
   // A closed log, or a limit on file sizes, should fail a write rather than kill the run.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -52,9 +57,7 @@ int train_command(const ConfigArguments& arguments) {
     return launch.rank == 0 ? report(error) : error.exit_status();
   }
   try {
-    SettingsNode tree;
-    distributed::together(*world, [&] { tree = load(arguments); });
-    train::train(tree, *world, stderr);
+    work(*world);
     return 0;
   } catch (const distributed::SharedError& error) {
     return world->rank() == 0 ? report(error) : error.exit_status();
@@ -65,10 +68,26 @@ int train_command(const ConfigArguments& arguments) {
   return kExitFailure;
 }
 
+}  // namespace
+
+int train_command(const ConfigArguments& arguments) {
+  return on_all_ranks([&](distributed::World& world) {
+    SettingsNode tree;
+    distributed::together(world, [&] { tree = load(arguments); });
+    train::train(tree, world, stderr);
+  });
+}
+
+int doctor_command(const std::string& device) {
+  return on_all_ranks([&](distributed::World& world) { train::doctor(device, world, stdout); });
+}
+
 void plan_command(const ConfigArguments& arguments, std::optional<int> ranks, bool json) {
-  const auto run = train::RunSettings::read(load(arguments), ranks, train::Purpose::Plan);
-  const parallel::Plan plan = parallel::make_plan(run.model, run.batch, run.layout);
-  const std::vector<int64_t> bytes = parallel::rank_bytes(plan, std::ssize(run.optimizer.state_names()));
+  SettingsNode tree = load(arguments);
+  if (train::EarlySettings::read(tree).device == "auto") tree = train::with(tree, {"device=" + train::likely_device()});
+  const auto run = train::RunSettings::read(tree, ranks, train::Purpose::Plan);
+  const parallel::Plan plan = run.plan();
+  const std::vector<int64_t> bytes = run.rank_bytes(plan);
   const std::string text = json ? parallel::plan_json(plan, bytes, run.loop.device) : parallel::plan_text(plan, bytes);
   if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
     throw RunError("cannot write the plan: {}", std::strerror(errno));

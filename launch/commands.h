@@ -12,8 +12,9 @@ struct ConfigArguments {
   std::vector<std::string> overrides;
 };
 
-// Runs on every rank, reports its own errors once per job, and returns the exit status.
+// These run on every rank, report their own errors once per job, and return the exit status.
 int train_command(const ConfigArguments& arguments);
+int doctor_command(const std::string& device);
 
 void plan_command(const ConfigArguments& arguments, std::optional<int> ranks, bool json);
 void export_command(const std::string& run, const std::string& file);

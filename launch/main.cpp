@@ -15,6 +15,7 @@ struct Arguments {
   bool json = false;
   std::string run;
   std::string file;
+  std::string device = "auto";
 };
 
 CLI::App* add_config_command(CLI::App& app, const char* name, const char* summary, ConfigArguments& arguments) {
@@ -37,6 +38,8 @@ void declare(CLI::App& app, Arguments& arguments) {
   plan->add_option("--ranks", arguments.ranks, "Plan for this many ranks (default: one replica)")
       ->check(CLI::Range(1, parallel::kMaxRanks));
   plan->add_flag("--json", arguments.json, "Print one JSON value");
+  app.add_subcommand("doctor", "Check libraries, devices, links between ranks and numerics; under mpirun, on all ranks")
+      ->add_option("--device", arguments.device, "auto, cpu or cuda");
   CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
   exporter->add_option("RUN", arguments.run, "A run's folder, or one of its checkpoints")->required()->type_name("");
   exporter->add_option("FILE", arguments.file, "The .safetensors file to write")->required()->type_name("");
@@ -66,6 +69,7 @@ int run(int argc, char** argv) {
                                       : report(InputError("{}", usage_problem(app, error, argc, argv)));
   }
   if (app.got_subcommand("train")) return train_command(arguments.config);
+  if (app.got_subcommand("doctor")) return doctor_command(arguments.device);
   if (launch.rank != 0) return 0;
   if (app.got_subcommand("plan")) {
     plan_command(arguments.config, arguments.ranks > 0 ? std::optional(arguments.ranks) : std::nullopt, arguments.json);

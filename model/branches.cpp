@@ -19,9 +19,23 @@ Table rotary_angles(int64_t sequence, int64_t head_size, double theta) {
           }};
 }
 
-Phase rotation(const Ref& x, const Ref& angles, bool inverse) {
-  return phase([inverse](const Pass& pass, Tensor heads, Tensor table) { pass.stream.rotate(heads, table, inverse); },
-               x, angles);
+// Forward moves heads from `in` to `out`, turning the first `turned`; backward moves their gradients back.
+void add_rotation(Unit& unit, const Activation& in, const Activation& out, const Ref& angles, int64_t heads,
+                  int64_t turned) {
+  const auto rotation = [&](const Ref& to, const Ref& from, bool inverse) {
+    return phase(
+        [=](const Pass& pass, Tensor y, Tensor x, Tensor table) {
+          pass.stream.rotate({y, x, table, heads, turned, inverse});
+        },
+        to, from, angles);
+  };
+  unit.forward.push_back(rotation(out.value, in.value, false));
+  unit.prepend_backward(rotation(in.gradient, out.gradient, true));
+}
+
+Activation new_activation(Unit& unit, int64_t cols) {
+  const Ref value = unit.buffer(cols);
+  return {value, unit.buffer(cols), value};
 }
 
 // Nothing has written beyond the embedding when the first layer reads the stream, unless a projection did.
@@ -52,7 +66,7 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   const int64_t width = model.widths[layer];
   const int64_t size = width / model.heads;
   const device::Heads heads{.sequence = unit.placement.sequence,
-                            .size = size,
+                            .size = round_up(size, unit.placement.execution.head_multiple()),
                             .queries = unit.placement.part_of(model.heads),
                             .group = model.heads / model.kv_heads,
                             .scale = static_cast<float>(model.scaling.score_scale(size))};
@@ -67,16 +81,24 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   const Activation o_weight =
       unit.weight({{cols_of(matrix("o", width, Role::BranchOutput), heads.queries.scaled(size))}});
 
-  const Activation qkv{.value = unit.buffer(heads.v_cols().end), .gradient = unit.buffer(heads.v_cols().end)};
-  const Ref mixed_values = unit.buffer(heads.q_cols().size());
-  const Activation mixed{mixed_values, unit.buffer(heads.q_cols().size()), mixed_values};
-  const Ref log_sums = unit.buffer(heads.queries.size());
+  // Zeros in the padding change no score and no output.
+  const bool padded = heads.size != size;
+  const int64_t queries = heads.queries.size();
+  const int64_t turned = queries + heads.keys().size();
+  const int64_t all = turned + heads.keys().size();
+  const Activation projected = new_activation(unit, all * size);
+  const Activation qkv = padded ? new_activation(unit, all * heads.size) : projected;
+  const Activation mixed = new_activation(unit, queries * heads.size);
+  const Activation merged = padded ? new_activation(unit, queries * size) : mixed;
+  const Ref log_sums = unit.statistics(queries);
   const Ref angles = unit.table(rotary_angles(heads.sequence, size, model.rope_theta));
-  const Range rotated{0, heads.k_cols().end};
 
-  add_linear(unit, {qkv_weight, in, qkv}, live_inputs(model, layer));
-  unit.forward.push_back(rotation(qkv.value.cols(rotated), angles, false));
-  unit.prepend_backward(rotation(qkv.gradient.cols(rotated), angles, true));
+  add_linear(unit, {qkv_weight, in, projected}, live_inputs(model, layer));
+  if (padded) {
+    add_rotation(unit, projected, qkv, angles, all, turned);
+  } else {
+    add_rotation(unit, qkv.cols({0, turned * size}), qkv.cols({0, turned * size}), angles, turned, turned);
+  }
   unit.forward.push_back(phase(
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums) {
         pass.stream.attend({heads, x, y, sums});
@@ -87,8 +109,9 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
         pass.stream.attend_backward({heads, x, y, sums}, dx, dy);
       },
       qkv.value, mixed.value, log_sums, qkv.gradient, mixed.gradient));
-  unit.flops += 2 * heads.sequence * heads.q_cols().size();
-  add_linear(unit, {o_weight, mixed, out});
+  unit.flops += 2 * heads.sequence * queries * size;
+  if (padded) add_rotation(unit, mixed, merged, angles, queries, 0);
+  add_linear(unit, {o_weight, merged, out});
 }
 
 void add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {

@@ -17,6 +17,7 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
   };
 
   add_embedding(next_unit("embedding", -1), model);
+  const Recompute recompute = placement.execution.recompute;
   int64_t width = model.width;
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
     const std::string prefix = layer_prefix(layer);
@@ -27,10 +28,11 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
     }
     Unit& attention = next_unit(prefix + "self_attn", 2 * layer);
     add_residual(attention, model, Scaling::gain(prefix + "input_layernorm.weight", width),
+                 recompute == Recompute::Full,
                  [&](const Activation& in, const Activation& out) { add_attention(attention, model, layer, in, out); });
     Unit& mlp = next_unit(prefix + "mlp", 2 * layer + 1);
     add_residual(mlp, model, Scaling::gain(prefix + "post_attention_layernorm.weight", width),
-                 [&](const Activation& in, const Activation& out) {
+                 recompute != Recompute::None, [&](const Activation& in, const Activation& out) {
                    model.experts > 0 ? declare_experts(mlp, model, layer) : add_mlp(mlp, model, layer, in, out);
                  });
   }

@@ -1,5 +1,8 @@
 #include "model/unit.h"
 
+#include <map>
+#include <set>
+
 namespace cinch::model {
 
 using device::Tensor;
@@ -24,8 +27,14 @@ int64_t Weight::rows() const {
 }
 
 Ref Unit::buffer(int64_t cols, int64_t rows) {
-  buffers.push_back({{0, rows > 0 ? rows : placement.tokens}, {0, cols}});
-  return {Space::Buffer, static_cast<int>(buffers.size()) - 1, buffers.back()};
+  buffers.push_back({Box{{0, rows > 0 ? rows : placement.tokens}, {0, cols}}});
+  return {Space::Buffer, static_cast<int>(buffers.size()) - 1, buffers.back().box};
+}
+
+Ref Unit::statistics(int64_t cols, int64_t rows) {
+  const Ref ref = buffer(cols, rows);
+  buffers.back().statistics = true;
+  return ref;
 }
 
 Activation Unit::weight(Weight weight) {
@@ -54,6 +63,29 @@ void Unit::sum_forward(const Ref& partial) {
 
 void Unit::sum_backward(const Ref& partial) {
   if (placement.shares > 1) prepend_backward({.operands = {partial}});
+}
+
+void Unit::recompute(std::vector<Phase> phases, const Ref& kept) {
+  std::set<int> needed;
+  const auto for_each_buffer = [](std::vector<Phase>& list, const auto& visit) {
+    for (Phase& phase : list) {
+      for (Ref& ref : phase.operands) {
+        if (ref.space == Space::Buffer) visit(ref.index);
+      }
+    }
+  };
+  for (auto* list : {&backward, &weight_gradient}) for_each_buffer(*list, [&](int index) { needed.insert(index); });
+  while (!phases.empty() && !needed.contains(phases.back().operands[0].index)) phases.pop_back();
+
+  std::map<int, int> twins;
+  for_each_buffer(phases, [&](int index) {
+    if (index != kept.index && twins.try_emplace(index, buffers.size()).second)
+      buffers.push_back(Buffer(buffers[index]));
+  });
+  backward.insert(backward.begin(), phases.begin(), phases.end());
+  for (auto* list : {&backward, &weight_gradient}) {
+    for_each_buffer(*list, [&](int& index) { index = twins.contains(index) ? twins[index] : index; });
+  }
 }
 
 }  // namespace cinch::model

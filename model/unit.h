@@ -2,18 +2,37 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "core/parameter.h"
 #include "device/stream.h"
 
 namespace cinch::model {
 
+// What backward computes again, rather than keep: nothing, the MLP's hidden values, or all but the norms' results.
+enum class Recompute { None, Cheap, Full };
+
+// How the model is run. None of it changes a result beyond rounding.
+struct Execution {
+  bool on_gpu = false;
+  device::DType dtype = device::DType::F32;  // Of weights and activations.
+  Recompute recompute = Recompute::None;
+
+  // cuDNN's attention and the tensor cores take heads of a multiple of 16 bytes.
+  int64_t head_multiple() const { return dtype == device::DType::BF16 ? 8 : 1; }
+  // Logits exist for at most this many tokens at a time. Each chunk passes over the head's whole gradient, which a GPU
+  // needs more tokens to pay for.
+  int64_t loss_chunk() const { return on_gpu ? 2048 : 256; }
+};
+
 // What a unit is built for: the size of a micro-batch, and its share of a tensor-parallel group.
 struct Placement {
+  Execution execution;
   int64_t tokens = 1;
   int64_t sequence = 1;
   int share = 0;
@@ -64,6 +83,11 @@ struct Phase {
   std::vector<Ref> operands;
   std::function<void(const Pass&, std::span<const device::Tensor>)> run;
   bool training_only = false;  // In the forward part, but of no use to evaluation.
+
+  // Within a stage, a unit's last phase may fuse into the next unit's first. The former is then operands[0] +=
+  // *residual_scale * operands[1], and `with_residual` gives the latter's `run` for its own operands followed by those.
+  std::optional<float> residual_scale;
+  std::function<decltype(run)(float scale)> with_residual;
 };
 
 // A phase that calls op(pass, tensors...) with one tensor for each of `refs`.
@@ -93,7 +117,12 @@ struct Weight {
   int64_t cols() const { return parts.front().box.cols.size(); }
 };
 
-// Constant values that the host computes once. Tables of one name are one table.
+struct Buffer {
+  Box box;
+  bool statistics = false;  // Packed f32, rather than activations.
+};
+
+// Constant f32 values that the host computes once. Tables of one name are one table.
 struct Table {
   std::string name;
   int64_t rows = 0;
@@ -127,7 +156,7 @@ struct Unit {
 
   std::vector<Weight> weights;
   std::vector<Table> tables;
-  std::vector<Box> buffers;
+  std::vector<Buffer> buffers;
   std::vector<SliceAccess> slices;
 
   std::vector<Phase> forward;
@@ -136,6 +165,7 @@ struct Unit {
 
   // [T, cols] unless `rows` is given. Its content starts undefined.
   Ref buffer(int64_t cols, int64_t rows = 0);
+  Ref statistics(int64_t cols, int64_t rows = 0);
   Activation weight(Weight weight);
   Ref table(Table table);
   Activation slice(int slice, Range cols, Access access);
@@ -146,6 +176,10 @@ struct Unit {
   // Sums partial results over the tensor group, if there is one.
   void sum_forward(const Ref& partial);
   void sum_backward(const Ref& partial);
+
+  // Runs `phases` again at the start of backward, so that the buffers that they name, but for `kept`, need not live
+  // until then. Trailing phases whose first operand backward never uses are left out. Call it last.
+  void recompute(std::vector<Phase> phases, const Ref& kept);
 };
 
 }  // namespace cinch::model

@@ -56,10 +56,10 @@ void add_head(Unit& unit, const ModelSettings& model) {
   const Range rows = placement.part_of(model.vocab);
   const int64_t own_share = placement.share;
 
-  const int64_t chunks = ceil_div(placement.tokens, kLossChunkTokens);
+  const int64_t chunks = ceil_div(placement.tokens, placement.execution.loss_chunk());
   const int64_t longest = ceil_div(placement.tokens, chunks);
   const Ref all_logits = unit.buffer(rows.size(), longest);
-  const Ref all_statistics = unit.buffer(device::kLossStatistics * placement.shares, longest);
+  const Ref all_statistics = unit.statistics(device::kLossStatistics * placement.shares, longest);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const Range tokens = share(placement.tokens, chunks, chunk);
     const Ref logits = all_logits.rows({0, tokens.size()});

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <cstdint>
-
 #include "model/settings.h"
 #include "model/unit.h"
 
 // The two ends of the model. Each covers its share's rows of the vocabulary.
 namespace cinch::model {
-
-// Logits exist for at most this many tokens at a time.
-inline constexpr int64_t kLossChunkTokens = 256;
 
 void add_embedding(Unit& unit, const ModelSettings& model);
 

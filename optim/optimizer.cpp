@@ -1,7 +1,6 @@
 #include "optim/optimizer.h"
 
-#include <algorithm>
-#include <numeric>
+#include <utility>
 
 namespace cinch::optim {
 
@@ -44,13 +43,18 @@ std::vector<std::string> OptimizerSettings::state_names() const {
   return {};
 }
 
-Optimizer::Optimizer(const OptimizerSettings& settings, std::vector<Trainable> parts, device::Backend& backend)
-    : settings_(settings), parts_(std::move(parts)), stream_(backend.stream()), offsets_{0} {
+Optimizer::Optimizer(const OptimizerSettings& settings, std::vector<Trainable> parts, device::DType dtype,
+                     device::Backend& backend)
+    : settings_(settings),
+      parts_(std::move(parts)),
+      stream_(backend.stream()),
+      offsets_{0},
+      has_masters_(dtype != device::DType::F32) {
   for (const Trainable& part : parts_) {
     offsets_.push_back(offsets_.back() + device::aligned_values(part.box.size()) * device::kF32Bytes);
   }
-  states_ = backend.allocate(offsets_.back() * std::ssize(settings.state_names()), "the optimizer's state");
-  squares_ = backend.allocate(std::ssize(parts_) * device::kF32Bytes, "the gradient norm");
+  states_ = backend.allocate(offsets_.back() * settings.f32_copies(dtype), "the optimizer's state");
+  squared_norm_ = backend.allocate(device::kF32Bytes, "the gradient norm");
 }
 
 Tensor Optimizer::state(size_t part, size_t index) const {
@@ -58,43 +62,37 @@ Tensor Optimizer::state(size_t part, size_t index) const {
   return Tensor::packed(states_.get() + index * offsets_.back() + offsets_[part], box.rows.size(), box.cols.size());
 }
 
-double Optimizer::squared_gradient_norm() {
-  if (parts_.empty()) return 0;
-  const Tensor squares = Tensor::packed(squares_.get(), 1, std::ssize(parts_));
-  for (int64_t i = 0; i < squares.cols; ++i) stream_.sum_squares(squares.col_range({i, i + 1}), parts_[i].gradient);
-  std::vector<float> values(parts_.size());
-  stream_.download(values.data(), squares);
-  return std::accumulate(values.begin(), values.end(), 0.0);
+Tensor Optimizer::master(size_t part) const {
+  return has_masters_ ? state(part, settings_.state_names().size()) : parts_[part].weight;
 }
 
-void Optimizer::step(double rate, double gradient_norm, int64_t update) {
-  const double scale = settings_.clip > 0 ? std::min(1.0, settings_.clip / (gradient_norm + 1e-6)) : 1;
+void Optimizer::refresh_weights() {
+  for (size_t i = 0; i < parts_.size() && has_masters_; ++i) stream_.copy(parts_[i].weight, master(i), 1);
+}
+
+Tensor Optimizer::measure_gradient() {
+  const Tensor sum = Tensor::packed(squared_norm_.get(), 1, 1);
+  stream_.zero(sum);
+  for (const Trainable& part : parts_) stream_.sum_squares(sum, part.gradient);
+  return sum;
+}
+
+void Optimizer::step(double rate, int64_t update) {
   for (size_t i = 0; i < parts_.size(); ++i) {
     const Trainable& part = parts_[i];
-    const double own_rate = rate * part.parameter->rate_factor;
-    const double decay = part.parameter->is_gain && !settings_.decay_norms ? 0 : settings_.weight_decay;
+    const device::Update common{
+        .weight = master(i),
+        .gradient = part.gradient,
+        .copy = has_masters_ ? part.weight : Tensor{},
+        .squared_norm = Tensor::packed(squared_norm_.get(), 1, 1),
+        .clip = settings_.clip,
+        .rate = rate * part.parameter->rate_factor,
+        .decay = part.parameter->is_gain && !settings_.decay_norms ? 0 : settings_.weight_decay};
     if (settings_.kind == OptimizerSettings::Kind::AdamW) {
-      stream_.adamw({.weight = part.weight,
-                     .gradient = part.gradient,
-                     .mean = state(i, 0),
-                     .variance = state(i, 1),
-                     .gradient_scale = scale,
-                     .rate = own_rate,
-                     .decay = decay,
-                     .beta1 = settings_.beta1,
-                     .beta2 = settings_.beta2,
-                     .eps = settings_.eps,
-                     .step = update});
+      stream_.adamw({common, state(i, 0), state(i, 1), settings_.beta1, settings_.beta2, settings_.eps, update});
     } else {
-      stream_.sgd({.weight = part.weight,
-                   .gradient = part.gradient,
-                   .velocity = settings_.momentum > 0 ? state(i, 0) : Tensor{},
-                   .gradient_scale = scale,
-                   .rate = own_rate,
-                   .decay = decay,
-                   .momentum = settings_.momentum,
-                   .dampening = update == 1 ? 0 : settings_.dampening,
-                   .nesterov = settings_.nesterov});
+      const Tensor velocity = settings_.momentum > 0 ? state(i, 0) : Tensor{};
+      stream_.sgd({common, velocity, settings_.momentum, update == 1 ? 0 : settings_.dampening, settings_.nesterov});
     }
   }
 }

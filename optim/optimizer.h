@@ -26,29 +26,38 @@ struct OptimizerSettings {
 
   // The tensors kept beside each weight, by the names that checkpoints use.
   std::vector<std::string> state_names() const;
+  // Those, and the master weights if the model computes in another type.
+  int64_t f32_copies(device::DType dtype) const {
+    return std::ssize(state_names()) + (dtype == device::DType::F32 ? 0 : 1);
+  }
 };
 
 // A packed part of a parameter that this rank updates.
 struct Trainable {
   const Parameter* parameter = nullptr;
   Box box;
-  device::Tensor weight;
+  device::Tensor weight;  // As the model computes with it.
   device::Tensor gradient;
 };
 
 // Local arithmetic on the parts that it is given. The caller sums the norm over the ranks.
 class Optimizer {
  public:
-  Optimizer(const OptimizerSettings& settings, std::vector<Trainable> parts, device::Backend& backend);
+  Optimizer(const OptimizerSettings& settings, std::vector<Trainable> parts, device::DType dtype,
+            device::Backend& backend);
 
   const std::vector<Trainable>& parts() const { return parts_; }
   // State number `index` of state_names(), shaped like the part.
   device::Tensor state(size_t part, size_t index) const;
+  // The f32 weights: the part's own, or the master that they are rounded from.
+  device::Tensor master(size_t part) const;
+  // Rounds the masters into the parts' weights, after they were loaded.
+  void refresh_weights();
 
-  // The sum of the squares of the parts' gradients. Waits for the device.
-  double squared_gradient_norm();
-  // Clips by the whole model's gradient norm and updates. `update` counts from 1.
-  void step(double rate, double gradient_norm, int64_t update);
+  // Returns [1, 1], on the device: the sum of the squares of the parts' gradients.
+  device::Tensor measure_gradient();
+  // Once that tensor holds the whole model's sum: clips and updates, unless it is not finite. `update` counts from 1.
+  void step(double rate, int64_t update);
 
  private:
   OptimizerSettings settings_;
@@ -56,7 +65,8 @@ class Optimizer {
   device::Stream& stream_;
   std::vector<int64_t> offsets_;  // Of each part within a state, in bytes, and last the size of a state.
   device::Memory states_;
-  device::Memory squares_;
+  device::Memory squared_norm_;
+  bool has_masters_;
 };
 
 }  // namespace cinch::optim

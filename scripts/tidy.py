@@ -39,6 +39,8 @@ def passes(source: Path, build: Path, version: bytes) -> bool:
 def main() -> int:
     build = Path(sys.argv[1])
     sources = [Path(entry["file"]) for entry in json.loads((build / "compile_commands.json").read_text())]
+    # clang-tidy 14 cannot read CUDA.
+    sources = sorted({source for source in sources if source.suffix == ".cpp"})
     version = subprocess.check_output(["clang-tidy", "--version"])
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

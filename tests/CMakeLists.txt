@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
-add_library(test_support STATIC support/files.cpp support/oracle.cpp support/reference_model.cpp support/runs.cpp)
+add_library(test_support STATIC support/files.cpp support/oracle.cpp support/reference_model.cpp support/runs.cpp
+  support/transfer.cpp)
 target_link_libraries(test_support PUBLIC cinch_train GTest::gtest)
 target_compile_definitions(test_support PUBLIC CINCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -18,9 +19,22 @@ add_test(NAME allocation COMMAND allocation_tests --gtest_brief=1)
 # One job runs every layout on its first ranks: starting a job costs more than a test.
 add_executable(layout_tests parallel/layouts_test.cpp)
 target_link_libraries(layout_tests PRIVATE test_support)
-add_test(NAME layouts
-  COMMAND bash -c "source \"$0\" && exec \"$@\"" ${PROJECT_SOURCE_DIR}/scripts/mpi-environment
-          ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 8 $<TARGET_FILE:layout_tests> --gtest_brief=1)
-# MPI libraries keep memory until exit.
-set_tests_properties(layouts PROPERTIES ENVIRONMENT "ASAN_OPTIONS=detect_leaks=0;OMPI_MCA_mpi_yield_when_idle=1")
-set_tests_properties(unit allocation layouts PROPERTIES TIMEOUT 900)
+function(cinch_layout_test name)
+  add_test(NAME ${name}
+    COMMAND bash -c "source \"$0\" && exec \"$@\"" ${PROJECT_SOURCE_DIR}/scripts/mpi-environment
+            ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 8 $<TARGET_FILE:layout_tests> --gtest_brief=1 ${ARGN})
+  # MPI libraries keep memory until exit.
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 900 ENVIRONMENT "ASAN_OPTIONS=detect_leaks=0;OMPI_MCA_mpi_yield_when_idle=1")
+endfunction()
+cinch_layout_test(layouts)
+
+if(CINCH_HAS_CUDA)
+  add_subdirectory(emulator)
+  add_subdirectory(gpu)
+  if(CINCH_HAS_CUDNN AND NOT CINCH_SANITIZE)
+    add_subdirectory(cudnn)
+  endif()
+else()
+  message(NOTICE "Leaving out the tests of the GPU back end: its emulator needs the CUDA toolkit's headers.")
+endif()

@@ -1,3 +1,3 @@
 cinch_library(train
-  SOURCES export.cpp job.cpp loop.cpp progress.cpp resources.cpp resume.cpp settings.cpp trainer.cpp
+  SOURCES device.cpp doctor.cpp export.cpp job.cpp loop.cpp memory.cpp progress.cpp resources.cpp resume.cpp settings.cpp trainer.cpp
   USES cinch_io cinch_optim cinch_parallel)

@@ -1,9 +1,8 @@
 #include "train/job.h"
 
-#include <sstream>
-
+#include "device/cpu/backend.h"
 #include "io/checksum.h"
-#include "parallel/plan/describe.h"
+#include "train/memory.h"
 #include "train/resume.h"
 
 namespace cinch::train {
@@ -34,34 +33,24 @@ std::string scan(const char* key, const io::Sequences& sequences) {
   }
 }
 
-// Rank 0 alone lays out every rank's memory.
-std::vector<int64_t> share_rank_bytes(const Job& job, distributed::World& world) {
-  std::istringstream words(on_first_rank(world, [&] {
-    std::string text;
-    for (const int64_t bytes : parallel::rank_bytes(job.plan, std::ssize(job.run.optimizer.state_names()))) {
-      text += fmt::format("{} ", bytes);
-    }
-    return text;
-  }));
-  std::vector<int64_t> rank_bytes(world.size());
-  for (int64_t& bytes : rank_bytes) words >> bytes;
-  return rank_bytes;
-}
-
 }  // namespace
 
-Job::Job(const SettingsNode& tree, distributed::World& world) {
+Job::Job(const SettingsNode& given, distributed::World& world) {
+  EarlySettings early;
+  together(world, [&] { early = EarlySettings::read(given); });
   const std::string newest = on_first_rank(world, [&] {
-    const io::fs::path output = output_of(tree);
-    directory.emplace(output);
-    const std::vector<io::fs::path> checkpoints = io::list_checkpoints(output);
+    directory.emplace(early.output);
+    const std::vector<io::fs::path> checkpoints = io::list_checkpoints(early.output);
     return checkpoints.empty() ? std::string() : checkpoints.back().string();
   });
+  const std::vector<Seat> seats = gather_seats(world);
+  device = open_device(early.device, early.deterministic, seats, world);
+  const SettingsNode tree = with(given, {"device=" + device.kind});
   together(world, [&] {
     if (!newest.empty()) checkpoint.emplace(newest);
     run = checkpoint ? resumed_settings(tree, world.size(), *checkpoint) : RunSettings::read(tree, world.size());
     data.emplace(run.data, run.model.vocab, run.loop.seed);
-    plan = parallel::make_plan(run.model, run.batch, run.layout);
+    plan = run.plan();
   });
   check_ranks_agree(*this, world);
   data_checksum = on_first_rank(world, [&] {
@@ -71,10 +60,14 @@ Job::Job(const SettingsNode& tree, distributed::World& world) {
     return checksum;
   });
 
-  rank_bytes = share_rank_bytes(*this, world);
-  const std::vector<Seat> seats = gather_seats(world);
-  together(world, [&] { check_memory(seats, world.rank(), rank_bytes); });
+  const std::vector<MemoryPool> pools = gather_pools(*device.backend, world);
+  together(world, [&] {
+    if (world.rank() != 0) return;
+    rank_bytes = run.rank_bytes(plan);
+    check_memory(run, rank_bytes, pools);
+  });
   threads = choose_threads(seats, world.rank(), run.loop.threads);
+  device::cpu::use_threads(threads.count);
   run.resolved.set("threads", std::to_string(threads.count));
 }
 

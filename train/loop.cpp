@@ -1,9 +1,9 @@
 #include "train/loop.h"
 
 #include <chrono>
+#include <tuple>
 
 #include "core/text.h"
-#include "device/cpu/backend.h"
 #include "distributed/launcher.h"
 #include "parallel/plan/describe.h"
 #include "train/job.h"
@@ -43,8 +43,8 @@ class Loop {
         settings_(job.run.loop),
         world_(world),
         progress_(progress),
-        backend_(device::cpu::make_backend(job.threads.count)),
-        trainer_(job.run, job.plan, *job.data, *backend_, world),
+        backend_(*job.device.backend),
+        trainer_(job.run, job.plan, *job.data, job.device, world),
         plan_json_(parallel::plan_json(job.plan, job.rank_bytes, settings_.device)) {}
 
   void run() {
@@ -90,11 +90,16 @@ class Loop {
     progress_.say(parallel::plan_text(job_.plan, job_.rank_bytes));
     progress_.say(fmt::format("data     {}: {}, {} held out", train.file().path().string(),
                               counted(train.tokens(), "token"), counted(trainer_.validation_sequences(), "sequence")));
-    progress_.say(fmt::format("run      {}, {}, {:.{}f} epochs; {}, {} per rank; in {}\n",
-                              counted(settings_.steps, "step"),
+    progress_.say(fmt::format("run      {}, {}, {:.{}f} epochs; in {}", counted(settings_.steps, "step"),
                               counted(settings_.steps * job_.run.batch.tokens(), "token"), epochs, epochs < 0.1 ? 4 : 2,
-                              settings_.device, counted(job_.threads.count, "thread"), settings_.output.string()));
-    if (!job_.threads.advice.empty()) progress_.say("warning: " + job_.threads.advice);
+                              settings_.output.string()));
+    const device::DeviceInfo info = backend_.info();
+    const std::string threads =
+        job_.plan.execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job_.threads.count, "thread"));
+    progress_.say(fmt::format("device   {}{}: {}, {}{}\n", settings_.device, job_.device.reason, info.name,
+                              job_.run.resolved.find("train.precision").value_or(""), threads));
+    for (const std::string& slow : info.slow_paths) progress_.say("note: " + slow);
+    if (!job_.threads.advice.empty() && !job_.plan.execution.on_gpu) progress_.say("warning: " + job_.threads.advice);
     const io::TokenLayout& layout = train.file().layout();
     if (layout.width == 2 && job_.run.model.vocab > 1 << 16) {
       progress_.say(
@@ -107,7 +112,7 @@ class Loop {
     trainer_.compute_gradients();
     const StepResult result = trainer_.update();
     // Also waits for the slowest rank, so that the time is the job's.
-    const int64_t peak_bytes = distributed::max_over_ranks(world_, backend_->peak_bytes());
+    const int64_t peak_bytes = distributed::max_over_ranks(world_, backend_.peak_bytes());
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     const double tokens_per_second = static_cast<double>(job_.run.batch.tokens()) / seconds;
     return {.step = step(),
@@ -122,6 +127,19 @@ class Loop {
             .skipped = result.skipped};
   }
 
+  void write_profile() {
+    together(world_, [&] {
+      std::vector<std::string> lines;
+      for (const device::OpProfile& op : backend_.finish_profile()) {
+        lines.push_back(fmt::format(R"({{"op": "{}", "calls": {}, "seconds": {}, "flops": {}, "bytes": {}}})", op.name,
+                                    op.calls, op.seconds, op.flops, op.bytes));
+      }
+      if (world_.rank() != 0) return;
+      io::write_atomically(settings_.output / "profile.json",
+                           fmt::format("{{\"format\": 1, \"ops\": [\n{}\n]}}\n", join(lines, ",\n")));
+    });
+  }
+
   void record(const io::StepMetrics& metrics) {
     together(world_, [&] {
       if (metrics_) metrics_->append(metrics);
@@ -130,7 +148,10 @@ class Loop {
   }
 
   void advance() {
+    const bool profiles = settings_.profile && step() + 1 == last_step_of(settings_);
+    if (profiles) backend_.start_profile();
     io::StepMetrics metrics = take_step();
+    if (profiles) write_profile();
     if (trainer_.validation_sequences() > 0 && (is_due(step(), settings_.valid_every) || step() == settings_.steps)) {
       try {
         metrics.valid_loss = trainer_.validate();
@@ -186,7 +207,7 @@ class Loop {
   const LoopSettings& settings_;
   World& world_;
   Progress& progress_;
-  std::unique_ptr<device::Backend> backend_;
+  device::Backend& backend_;
   Trainer trainer_;
   std::string plan_json_;
   std::optional<io::MetricsLog> metrics_;  // On rank 0.
@@ -196,7 +217,8 @@ class Loop {
 }  // namespace
 
 void train(const SettingsNode& tree, World& world, std::FILE* log) {
-  Job job(tree, world);
+  auto owned_job = std::make_unique<Job>(tree, world);
+  Job& job = *owned_job;
   const LoopSettings& settings = job.run.loop;
   Progress progress(progress_options(settings, world.rank() == 0 ? log : nullptr));
   const int64_t done = job.checkpoint ? job.checkpoint->manifest().position.step : 0;
@@ -205,7 +227,17 @@ void train(const SettingsNode& tree, World& world, std::FILE* log) {
                                     done, settings.steps,
                                     done < settings.steps ? "or remove train.stop_after" : "train.steps"));
   }
-  Loop(job, world, progress).run();
+  std::unique_ptr<Loop> loop;
+  try {
+    loop = std::make_unique<Loop>(job, world, progress);
+    loop->run();
+  } catch (const SharedError&) {
+    throw;
+  } catch (...) {
+    // Freeing a GPU's memory waits for its transfers, which may never end now. The caller is about to abort the job.
+    if (world.size() > 1) std::ignore = std::pair(loop.release(), owned_job.release());
+    throw;
+  }
 }
 
 }  // namespace cinch::train

@@ -59,16 +59,4 @@ Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested) 
                                   : ""};
 }
 
-void check_memory(const std::vector<Seat>& seats, int rank, const std::vector<int64_t>& rank_bytes) {
-  int64_t needed = 0;
-  for (size_t other = 0; other < seats.size(); ++other)
-    needed += seats[other].host == seats[rank].host ? rank_bytes[other] : 0;
-  const std::optional<int64_t> available = device::cpu::available_memory();
-  if (!available || needed <= *available) return;
-  throw InputError(
-      "the plan needs {} on {}, which has {} free; lower train.micro_batch or data.sequence, take a smaller "
-      "model, or spread it over more machines (`cinch plan` shows the memory per rank)",
-      as_bytes(needed), seats[rank].host, as_bytes(*available));
-}
-
 }  // namespace cinch::train

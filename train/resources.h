@@ -6,7 +6,7 @@
 
 #include "distributed/world.h"
 
-// How the ranks that share a machine share its cores and memory.
+// How the ranks that share a machine share its cores.
 namespace cinch::train {
 
 struct Seat {
@@ -24,8 +24,5 @@ struct Threads {
 
 // `requested` threads, or for zero the rank's share of the cores that it may use. OMP_NUM_THREADS counts as a request.
 Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested);
-
-// Refuses a plan whose ranks on this rank's machine need more memory than it has free.
-void check_memory(const std::vector<Seat>& seats, int rank, const std::vector<int64_t>& rank_bytes);
 
 }  // namespace cinch::train

@@ -67,13 +67,19 @@ std::optional<RunSettings> in_saved_layout(SettingsNode tree, const RunSettings&
 
 }  // namespace
 
-RunSettings resumed_settings(const SettingsNode& tree, int ranks, const io::CheckpointReader& checkpoint) {
+RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
   // Read by this release's code, so that a setting added since then compares by its default.
-  const RunSettings saved = RunSettings::read(
-      parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName), static_cast<int>(manifest.ranks));
+  RunSettings saved = RunSettings::read(parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName),
+                                        static_cast<int>(manifest.ranks));
+  // `auto` keeps the run's precision where the device has it. A CPU carries on a bf16 run from its f32 master weights.
+  const SettingsNode* precision = given.find("train.precision");
+  const bool automatic = precision == nullptr || precision->text == "auto";
+  const SettingsNode tree =
+      automatic && saved.execution.dtype == device::DType::F32 ? with(given, {"train.precision=fp32"}) : given;
   std::optional<RunSettings> kept = manifest.ranks == ranks ? in_saved_layout(tree, saved) : std::nullopt;
   RunSettings run = kept ? std::move(*kept) : RunSettings::read(tree, ranks);
+  if (automatic) saved.resolved.set("train.precision", run.resolved.find("train.precision").value_or(""));
   const std::vector<std::string> changed = differences(saved, run);
   if (changed.empty()) return run;
   throw InputError("cannot resume {} from step {}, because its settings differ:\n  {}\n{}; to resume, restore these.",

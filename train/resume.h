@@ -9,7 +9,7 @@ namespace cinch::train {
 
 // The settings for carrying on from a checkpoint. Refuses, with the differences, any change that would make it another
 // run. Keeps the saved layout if the rank count and every `parallel` key that is given agree with it.
-RunSettings resumed_settings(const SettingsNode& tree, int ranks, const io::CheckpointReader& checkpoint);
+RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint);
 
 void check_same_data(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint);
 

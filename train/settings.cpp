@@ -1,8 +1,10 @@
 #include "train/settings.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/error.h"
+#include "parallel/plan/describe.h"
 
 namespace cinch::train {
 namespace {
@@ -18,7 +20,29 @@ Keys reserved_keys() {
           "parallel.chunks",    "parallel.machine", "train.resume_from"};
 }
 
-std::filesystem::path read_output(Settings& settings) { return settings.output_path("output", "runs/default"); }
+EarlySettings read_early(Settings& settings) {
+  // `emulated` is for cinch's own tests, so a refusal does not offer it.
+  const Keys devices = settings.is("device", "emulated") ? Keys{"emulated"} : Keys{"auto", "cpu", "cuda"};
+  return {.output = settings.output_path("output", "runs/default"),
+          .device = settings.choice("device", devices),
+          .deterministic = settings.flag("train.deterministic", false)};
+}
+
+model::Execution read_execution(Settings& settings, const model::ModelSettings& model, const std::string& device) {
+  constexpr int64_t kLargestGpuHead = 8192;
+  model::Execution execution{.on_gpu = device != "cpu"};
+  const std::string precision = settings.choice("train.precision", {"auto", "fp32", "bf16"});
+  if (precision == "bf16" && !execution.on_gpu)
+    settings.refuse("train.precision", "the device is the CPU, which has only fp32; use that, or device=cuda");
+  if (execution.on_gpu && precision != "fp32") execution.dtype = device::DType::BF16;
+  if (execution.on_gpu && *std::max_element(model.widths.begin(), model.widths.end()) > kLargestGpuHead * model.heads) {
+    settings.refuse("model.heads",
+                    fmt::format("gives heads of over {} values, the limit on a GPU; use more", kLargestGpuHead));
+  }
+  const std::string recompute = settings.choice("train.recompute", {"none", "cheap", "full"});
+  if (recompute != "none") execution.recompute = recompute == "full" ? model::Recompute::Full : model::Recompute::Cheap;
+  return execution;
+}
 
 parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<int> ranks, Purpose purpose) {
   parallel::Batch batch{.sequence = sequence,
@@ -38,9 +62,6 @@ void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpos
   loop.steps =
       settings.integer("train.steps", {.max = most_steps}, purpose == Purpose::Plan ? std::optional(1) : std::nullopt);
   loop.seed = settings.integer("train.seed", {.min = 0, .max = std::numeric_limits<int64_t>::max()}, 0);
-  settings.choice("train.precision", {"auto", "fp32"});
-  settings.flag("train.deterministic", false);
-  settings.choice("train.recompute", {"none"});
   loop.valid_every = settings.integer("train.valid_every", {.min = 0}, 500);
   if (settings.has("train.valid_sequences")) loop.valid_sequences = settings.integer("train.valid_sequences", {});
   if (settings.has("train.stop_after")) loop.stop_after = settings.integer("train.stop_after", {});
@@ -52,21 +73,37 @@ void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_keep = settings.integer("checkpoint.keep", {}, 3);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
   loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
-  settings.choice("device", {"auto", "cpu"});
-  loop.device = "cpu";
+  loop.profile = settings.flag("log.profile", false);
+  const EarlySettings early = read_early(settings);
+  loop.device = early.device == "auto" ? "cpu" : early.device;
+  loop.output = early.output;
+  if (loop.profile && loop.device == "cpu")
+    settings.refuse("log.profile", "times the ops of a GPU; on the CPU, use a profiler such as perf");
   loop.threads = static_cast<int>(settings.integer_or_auto("threads", {.max = kMaxThreads}).value_or(0));
-  loop.output = read_output(settings);
 }
 
 }  // namespace
 
 Keys RunSettings::keys() {
-  Keys keys{"train.steps",      "train.batch",       "train.micro_batch",
-            "train.seed",       "train.precision",   "train.deterministic",
-            "train.recompute",  "train.valid_every", "train.valid_sequences",
-            "train.stop_after", "train.max_skipped", "checkpoint.every",
-            "checkpoint.keep",  "log.every",         "log.progress",
-            "device",           "threads",           "output"};
+  Keys keys{"train.steps",
+            "train.batch",
+            "train.micro_batch",
+            "train.seed",
+            "train.precision",
+            "train.deterministic",
+            "train.recompute",
+            "train.valid_every",
+            "train.valid_sequences",
+            "train.stop_after",
+            "train.max_skipped",
+            "checkpoint.every",
+            "checkpoint.keep",
+            "log.every",
+            "log.progress",
+            "log.profile",
+            "device",
+            "threads",
+            "output"};
   for (const Keys& more : {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
                            optim::Schedule::keys(), parallel::Layout::keys(), reserved_keys()}) {
     keys.insert(keys.end(), more.begin(), more.end());
@@ -92,18 +129,28 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   run.schedule = optim::Schedule::read(settings, run.loop.steps);
   run.layout = parallel::Layout::read(settings, run.model, run.batch, ranks);
   read_job(settings, run.loop);
+  run.execution = read_execution(settings, run.model, run.loop.device);
   settings.check_all_read();
 
   run.resolved = settings.resolved();
-  run.resolved.set("train.precision", "fp32");
+  run.resolved.set("train.precision", run.execution.dtype == device::DType::BF16 ? "bf16" : "fp32");
   run.resolved.set("parallel.cost", "flops");
   run.resolved.set("device", run.loop.device);
   return run;
 }
 
-std::filesystem::path output_of(const SettingsNode& tree) {
+std::vector<int64_t> RunSettings::rank_bytes(const parallel::Plan& plan) const {
+  return parallel::rank_bytes(plan, optimizer.f32_copies(execution.dtype));
+}
+
+EarlySettings EarlySettings::read(const SettingsNode& tree) {
   Settings settings(tree, RunSettings::keys());
-  return read_output(settings);
+  return read_early(settings);
+}
+
+SettingsNode with(SettingsNode tree, const std::vector<std::string>& overrides) {
+  apply_overrides(tree, overrides);
+  return tree;
 }
 
 }  // namespace cinch::train

@@ -10,7 +10,7 @@
 #include "model/settings.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
-#include "parallel/plan/layout.h"
+#include "parallel/plan/plan.h"
 
 namespace cinch::train {
 
@@ -26,8 +26,9 @@ struct LoopSettings {
   int64_t checkpoint_keep = 0;
   int64_t log_every = 0;  // Zero paces the lines by time.
   std::string progress;   // auto, bar or lines
-  std::string device;
-  int threads = 0;  // Zero for auto.
+  bool profile = false;
+  std::string device;  // cpu, cuda or emulated
+  int threads = 0;     // Zero for auto.
   std::filesystem::path output;
 };
 
@@ -42,15 +43,29 @@ struct RunSettings {
   optim::Schedule schedule;
   parallel::Batch batch;
   parallel::Layout layout;
+  model::Execution execution;
   LoopSettings loop;
   ResolvedSettings resolved;
 
   static Keys keys();
-  // Without `ranks`, the layout is one replica.
+  // Without `ranks`, the layout is one replica. `device: auto` means the CPU here; a job settles it beforehand.
   static RunSettings read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose = Purpose::Train);
+
+  parallel::Plan plan() const { return parallel::make_plan(model, batch, layout, execution); }
+  // Per rank, of all that cinch itself allocates on the device.
+  std::vector<int64_t> rank_bytes(const parallel::Plan& plan) const;
 };
 
-// The run's folder alone, which must be known before a resumed run's layout can be.
-std::filesystem::path output_of(const SettingsNode& tree);
+// What a job must know before it can read the rest: the run's folder decides the layout, and the device the precision.
+struct EarlySettings {
+  std::filesystem::path output;
+  std::string device;  // Or auto.
+  bool deterministic = false;
+
+  static EarlySettings read(const SettingsNode& tree);
+};
+
+// The tree with the given overrides.
+SettingsNode with(SettingsNode tree, const std::vector<std::string>& overrides);
 
 }  // namespace cinch::train

@@ -30,18 +30,40 @@ std::string state_name(const RunSettings& run, int state) {
 
 }  // namespace
 
-Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, device::Backend& backend,
+Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, Device& device,
                  distributed::World& world)
     : run_(run),
       plan_(plan),
       data_(data),
-      stream_(backend.stream()),
+      stream_(device.backend->stream()),
       world_(world),
-      executor_(plan, backend, world),
-      optimizer_(run.optimizer, owned_parts(plan, executor_, world.rank()), backend) {}
+      executor_(plan, *device.backend, world, device.connect(world, plan.groups.all())),
+      optimizer_(run.optimizer, owned_parts(plan, executor_, world.rank()), plan.execution.dtype, *device.backend) {
+  if (plan.execution.on_gpu) warm_up();
+}
+
+// On zero weights and gradients, which leave the optimizer's state at zero.
+void Trainer::warm_up() {
+  together(world_, [&] {
+    executor_.warm_up_ops();
+    optimizer_.refresh_weights();
+    optimizer_.measure_gradient();
+    optimizer_.step(0, 1);
+    stream_.finish();
+  });
+  executor_.warm_up_exchanges();
+  executor_.sum_over_ranks(optimizer_.measure_gradient());
+  stream_.finish();
+}
+
+void Trainer::publish_loaded_weights() {
+  optimizer_.refresh_weights();
+  executor_.publish_weights();
+  stream_.finish();
+}
 
 device::Tensor Trainer::state_of(size_t part, int state) const {
-  return state == kWeights ? optimizer_.parts()[part].weight : optimizer_.state(part, state);
+  return state == kWeights ? optimizer_.master(part) : optimizer_.state(part, state);
 }
 
 void Trainer::load(int state, const Source& source) {
@@ -69,7 +91,7 @@ void Trainer::initialize() {
       throw InputError("model.init_from: {}", error.what());
     }
   });
-  executor_.publish_weights();
+  publish_loaded_weights();
 }
 
 void Trainer::restore(io::CheckpointReader& checkpoint) {
@@ -82,7 +104,7 @@ void Trainer::restore(io::CheckpointReader& checkpoint) {
     }
   });
   position_ = checkpoint.manifest().position;
-  executor_.publish_weights();
+  publish_loaded_weights();
 }
 
 std::vector<io::Piece> Trainer::write_shard(const io::fs::path& folder) {
@@ -106,40 +128,57 @@ std::vector<io::Piece> Trainer::write_shard(const io::fs::path& folder) {
   return shard.finish();
 }
 
-void Trainer::feed(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of) {
-  together(world_, [&] {
-    if (!executor_.rank_plan().reads_tokens || count == 0) return;
-    const int64_t length = plan_.batch.sequence;
-    tokens_.assign(round_up(count, plan_.batch.micro_batch) * length, 0);
-    targets_.assign(tokens_.size(), 0);
-    std::vector<int32_t> ids(length + 1);
-    for (int64_t i = 0; i < count; ++i) {
-      sequences.read(index_of(i), ids);
-      std::copy_n(ids.begin(), length, &tokens_[i * length]);
-      std::copy_n(ids.begin() + 1, length, &targets_[i * length]);
-    }
-    executor_.set_tokens(tokens_, targets_);
-  });
+void Trainer::read(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of) {
+  batch_read_.reset();
+  if (!executor_.rank_plan().reads_tokens) return;
+  const int64_t length = plan_.batch.sequence;
+  tokens_.assign(round_up(count, plan_.batch.micro_batch) * length, 0);
+  targets_.assign(tokens_.size(), 0);
+  std::vector<int32_t> ids(length + 1);
+  for (int64_t i = 0; i < count; ++i) {
+    sequences.read(index_of(i), ids);
+    std::copy_n(ids.begin(), length, &tokens_[i * length]);
+    std::copy_n(ids.begin() + 1, length, &targets_[i * length]);
+  }
+}
+
+void Trainer::read_batch(int64_t position) {
+  if (batch_read_ == position) return;
+  const Range own = share(plan_.batch.sequences, plan_.layout.replicas, plan_.replica_of(world_.rank()));
+  read(data_.train(), own.size(), [&](int64_t i) { return data_.sequence_at(position + own.begin + i); });
+  batch_read_ = position;
+}
+
+void Trainer::upload() {
+  if (!tokens_.empty()) executor_.set_tokens(tokens_, targets_);
 }
 
 void Trainer::compute_gradients() {
-  const Range own = share(plan_.batch.sequences, plan_.layout.replicas, plan_.replica_of(world_.rank()));
-  feed(data_.train(), own.size(), [&](int64_t i) { return data_.sequence_at(position_.sequences + own.begin + i); });
+  together(world_, [&] { read_batch(position_.sequences); });
+  upload();
   executor_.train(static_cast<float>(1 / static_cast<double>(plan_.batch.tokens())));
 }
 
 StepResult Trainer::update() {
-  std::array sums{executor_.summed_loss(plan_.batch.tokens() / plan_.layout.replicas),
-                  optimizer_.squared_gradient_norm()};
-  distributed::sum_over_ranks(world_, sums);
-  StepResult result{.loss = sums[0] / static_cast<double>(plan_.batch.tokens()),
-                    .grad_norm = std::sqrt(sums[1]),
-                    .rate = run_.schedule.rate(position_.step)};
-  result.skipped = !std::isfinite(result.loss) || !std::isfinite(result.grad_norm);
-  if (!result.skipped) {
-    optimizer_.step(result.rate, result.grad_norm, ++position_.updates);
-    executor_.publish_weights();
+  StepResult result{.rate = run_.schedule.rate(position_.step)};
+  const device::Tensor squared_norm = optimizer_.measure_gradient();
+  executor_.sum_over_ranks(squared_norm);
+  optimizer_.step(result.rate, position_.updates + 1);
+  executor_.publish_weights();
+  try {
+    read_batch(position_.sequences + plan_.batch.sequences);  // While the device works.
+  } catch (const InputError&) {
+    batch_read_.reset();  // The step that needs the batch will meet the error again, together with all ranks.
   }
+
+  std::array loss{executor_.summed_loss(plan_.batch.tokens() / plan_.layout.replicas)};
+  float squares = 0;
+  stream_.download(&squares, squared_norm);
+  distributed::sum_over_ranks(world_, loss);
+  result.loss = loss[0] / static_cast<double>(plan_.batch.tokens());
+  result.grad_norm = std::sqrt(std::abs(double{squares}));  // abs clears the sign of a NaN.
+  result.skipped = !std::isfinite(squares);
+  position_.updates += result.skipped ? 0 : 1;
   position_.skipped_in_a_row = result.skipped ? position_.skipped_in_a_row + 1 : 0;
   position_.step += 1;
   position_.sequences += plan_.batch.sequences;
@@ -158,10 +197,11 @@ double Trainer::validate() {
   const int64_t per_round = plan_.batch.sequences / replicas;
   const Range own = share(total, replicas, plan_.replica_of(world_.rank()));
   std::array sum{0.0};
-  // Every replica takes as many rounds as the one with the most sequences, since feed() is collective.
+  // Every replica takes as many rounds as the one with the most sequences, since together() is collective.
   for (int64_t first = 0; first < ceil_div(total, replicas); first += per_round) {
     const Range round = intersect(Range{first, first + per_round}.shifted(own.begin), own);
-    feed(data_.valid(), round.size(), [&](int64_t i) { return round.begin + i; });
+    together(world_, [&] { read(data_.valid(), round.size(), [&](int64_t i) { return round.begin + i; }); });
+    upload();
     executor_.evaluate(static_cast<int>(ceil_div(round.size(), plan_.batch.micro_batch)));
     sum[0] += executor_.summed_loss(round.size() * plan_.batch.sequence);
   }

@@ -8,6 +8,7 @@
 #include "io/dataset.h"
 #include "optim/optimizer.h"
 #include "parallel/runtime/executor.h"
+#include "train/device.h"
 #include "train/settings.h"
 
 namespace cinch::train {
@@ -24,7 +25,7 @@ struct StepResult {
 class Trainer {
  public:
   // All arguments must outlive it.
-  Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, device::Backend& backend,
+  Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, Device& device,
           distributed::World& world);
 
   // Starts from model.init_from, or else from the seed.
@@ -33,9 +34,10 @@ class Trainer {
   // Writes the blocks that this rank owns.
   std::vector<io::Piece> write_shard(const io::fs::path& folder);
 
-  // The first half of a step: forward and backward over its batch.
+  // The first half of a step: forward and backward over its batch. It does not wait for the device.
   void compute_gradients();
-  // The second. If the loss or any gradient is not finite, it leaves the weights and the optimizer's state untouched.
+  // The second, which waits once all is queued. If any gradient is not finite, it leaves the weights and the
+  // optimizer's state untouched.
   StepResult update();
 
   // The mean loss over the held-out sequences, each counted once.
@@ -52,8 +54,13 @@ class Trainer {
   // Fills the owned blocks' weights (state -1) or one of their states.
   void load(int state, const Source& source);
   device::Tensor state_of(size_t part, int state) const;
-  // Reads `count` sequences onto the device, padded to whole micro-batches.
-  void feed(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of);
+  void warm_up();
+  void publish_loaded_weights();
+  // Reads `count` sequences into the host's buffers, padded to whole micro-batches.
+  void read(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of);
+  // Likewise the replica's part of the batch that starts at a position in the data, unless they hold it already.
+  void read_batch(int64_t position);
+  void upload();
 
   const RunSettings& run_;
   const parallel::Plan& plan_;
@@ -65,6 +72,7 @@ class Trainer {
   io::Position position_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> targets_;
+  std::optional<int64_t> batch_read_;  // The position of the batch that they hold.
 };
 
 }  // namespace cinch::train

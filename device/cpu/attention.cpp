@@ -249,9 +249,7 @@ class Jobs {
 
   // The jobs of one sequence that use this rank's key/value head `key`.
   Range sharing(int64_t sequence, int64_t key) const {
-    const Heads& heads = op_.heads;
-    const Range users = intersect(Range{key, key + 1}.shifted(heads.keys().begin).scaled(heads.group), heads.queries);
-    return users.shifted(sequence * heads_ - heads.queries.begin).scaled(parts_);
+    return op_.heads.users_of(key).shifted(sequence * heads_).scaled(parts_);
   }
 
   // Calls run(job, index) for every job, in parallel. Backward passes its two gradients.

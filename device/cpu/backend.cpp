@@ -1,5 +1,7 @@
 #include "device/cpu/backend.h"
 
+#include <dnnl.h>
+#include <hwy/targets.h>
 #include <malloc.h>
 #include <omp.h>
 #include <sys/mman.h>
@@ -10,6 +12,7 @@
 
 #include "core/text.h"
 #include "device/cpu/kernels.h"
+#include "device/cpu/machine.h"
 #include "device/cpu/threads.h"
 
 namespace cinch::device::cpu {
@@ -29,6 +32,7 @@ class CpuStream final : public Stream {
       std::memcpy(static_cast<std::byte*>(to) + r * bytes, from.row_range({r, r + 1}).data, bytes);
     }
   }
+  void finish() override {}
   void zero(Tensor x) override {
     parallel_shares(x.rows, x.cols, [&](Range rows) {
       for (int64_t r = rows.begin; r < rows.end; ++r) std::fill_n(row(x, r), x.cols, 0.0F);
@@ -41,7 +45,8 @@ class CpuStream final : public Stream {
   void embed_backward(const Embedding& op) override { cpu::embed_backward(op); }
   void rms_norm(const NormForward& op) override { cpu::rms_norm(op); }
   void rms_norm_backward(const NormBackward& op) override { cpu::rms_norm_backward(op, workspace_); }
-  void rotate(Tensor x, Tensor angles, bool inverse) override { cpu::rotate(x, angles, inverse); }
+  void apply_gain(Tensor y, Tensor normed, Tensor gain) override { cpu::apply_gain(y, normed, gain); }
+  void rotate(const Rotation& op) override { cpu::rotate(op); }
   void attend(const Attention& op) override { cpu::attend(op, workspace_); }
   void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override {
     cpu::attend_backward(op, dqkv, dout, workspace_);
@@ -81,6 +86,13 @@ class CpuBackend final : public Backend {
     return int64_t{usage.ru_maxrss} * 1024;
   }
 
+  DeviceInfo info() const override {
+    // Highway gives its better targets the lower bits.
+    const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
+    return {fmt::format("CPU ({})", hwy::TargetName(targets & -targets)), "", available_memory(),
+            fmt::format("oneDNN {}.{}.{}", dnnl_version()->major, dnnl_version()->minor, dnnl_version()->patch)};
+  }
+
  private:
   CpuStream stream_;
 };
@@ -99,8 +111,9 @@ float* Workspace::floats(int64_t count) {
   return static_cast<float*>(std::align(kLine, count * sizeof(float), start, room));
 }
 
-std::unique_ptr<Backend> make_backend(int threads) {
-  omp_set_num_threads(threads);
+void use_threads(int threads) { omp_set_num_threads(threads); }
+
+std::unique_ptr<Backend> make_backend() {
   // oneDNN and MPI take their packing buffers from malloc on every call. Keeping those in the heap saves the page
   // faults of a fresh mapping each time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);

@@ -6,7 +6,10 @@
 
 namespace cinch::device::cpu {
 
-// Ops run at once, on `threads` OpenMP threads. The count applies to all OpenMP work of the calling thread.
-std::unique_ptr<Backend> make_backend(int threads);
+// Ops run at once, on OpenMP's threads.
+std::unique_ptr<Backend> make_backend();
+
+// For all OpenMP work that the calling thread starts.
+void use_threads(int threads);
 
 }  // namespace cinch::device::cpu

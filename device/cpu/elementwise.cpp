@@ -24,16 +24,23 @@ void scale_row(float* to, const float* from, int64_t count, float scale, bool ac
   }
 }
 
-void rotate_rows(const Tensor& x, const Tensor& angles, float sign, Range rows) {
-  const int64_t half = angles.cols / 2;
+void rotate_rows(const Rotation& op, Range rows) {
+  const int64_t size = op.angles.cols;
+  const int64_t half = size / 2;
+  const int64_t pitch = op.to.cols / op.heads;
+  const float sign = op.inverse ? -1.0F : 1.0F;
   for (int64_t r = rows.begin; r < rows.end; ++r) {
-    const float* angle = row(angles, r % angles.rows);
-    float* const first = row(x, r);
-    float* const end = first + x.cols;
+    const float* angle = row(op.angles, r % op.angles.rows);
+    float* const first = row(op.to, r);
+    float* const end = first + op.turned * pitch;
+    for (int64_t head = 0; head < op.heads && op.to.data != op.from.data; ++head) {
+      float* padding = std::copy_n(row(op.from, r) + head * (op.from.cols / op.heads), size, first + head * pitch);
+      std::fill_n(padding, pitch - size, 0.0F);
+    }
     for_lanes(half, [=](auto d, int64_t i) HWY_ATTR {
       const auto cos = hn::LoadU(d, angle + i);
       const auto sin = hn::LoadU(d, angle + half + i) * hn::Set(d, sign);
-      for (float* head = first; head < end; head += 2 * half) {
+      for (float* head = first; head < end; head += pitch) {
         const auto low = hn::LoadU(d, head + i);
         const auto high = hn::LoadU(d, head + half + i);
         hn::StoreU(hn::NegMulAdd(high, sin, low * cos), d, head + i);
@@ -125,9 +132,8 @@ void embed_backward(const Embedding& op) {
   });
 }
 
-void rotate(Tensor x, Tensor angles, bool inverse) {
-  const float sign = inverse ? -1.0F : 1.0F;
-  parallel_shares(x.rows, x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rotate_rows)(x, angles, sign, rows); });
+void rotate(const Rotation& op) {
+  parallel_shares(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rotate_rows)(op, rows); });
 }
 
 void swiglu(Tensor hidden, Tensor gate_up) {

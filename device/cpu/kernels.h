@@ -29,11 +29,12 @@ void matmul(const Matmul& op);
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
 void embed(const Embedding& op);
 void embed_backward(const Embedding& op);
-void rotate(Tensor x, Tensor angles, bool inverse);
+void rotate(const Rotation& op);
 void swiglu(Tensor hidden, Tensor gate_up);
 void swiglu_backward(Tensor gate_up, Tensor dhidden);
 
 void rms_norm(const NormForward& op);
+void apply_gain(Tensor y, Tensor normed, Tensor gain);
 void rms_norm_backward(const NormBackward& op, Workspace& workspace);
 
 void attend(const Attention& op, Workspace& workspace);

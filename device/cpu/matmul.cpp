@@ -1,5 +1,6 @@
 #include <dnnl.h>
 
+#include "core/error.h"
 #include "device/cpu/kernels.h"
 
 namespace cinch::device::cpu {

@@ -21,6 +21,13 @@ void norm_rows(const NormForward& op, Range rows) {
     const float* x = row(op.x, r);
     float* normed = row(op.normed, r);
     float* y = row(op.y, r);
+    if (op.addend.data != nullptr) {
+      float* sum = row(op.updated, r);
+      const float* addend = row(op.addend, r);
+      for_lanes(op.addend.cols, [=, scale = op.scale](auto d, int64_t i) HWY_ATTR {
+        hn::StoreU(hn::MulAdd(hn::LoadU(d, addend + i), hn::Set(d, scale), hn::LoadU(d, sum + i)), d, sum + i);
+      });
+    }
     const float squares = sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
       const auto value = hn::LoadU(d, x + i);
       return value * value;
@@ -33,6 +40,13 @@ void norm_rows(const NormForward& op, Range rows) {
       hn::StoreU(value, d, normed + i);
       hn::StoreU(value * hn::LoadU(d, gain + i), d, y + i);
     });
+  }
+}
+
+void gain_rows(const Tensor& y, const Tensor& normed, const float* gain, Range rows) {
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    for_lanes(y.cols, [gain, from = row(normed, r), to = row(y, r)](auto d, int64_t i)
+                          HWY_ATTR { hn::StoreU(hn::LoadU(d, from + i) * hn::LoadU(d, gain + i), d, to + i); });
   }
 }
 
@@ -73,10 +87,15 @@ HWY_AFTER_NAMESPACE();
 namespace cinch::device::cpu {
 
 HWY_EXPORT(norm_rows);
+HWY_EXPORT(gain_rows);
 HWY_EXPORT(norm_backward_rows);
 
 void rms_norm(const NormForward& op) {
   parallel_shares(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
+}
+
+void apply_gain(Tensor y, Tensor normed, Tensor gain) {
+  parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, row(gain, 0), rows); });
 }
 
 // The gain's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of threads.

@@ -1,9 +1,11 @@
 // The gradient norm and the optimizer steps, each one pass over its tensors.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "device/cpu/kernels.h"
 #include "device/cpu/threads.h"
+#include "device/update_factors.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/optimizer.cpp"
@@ -21,51 +23,40 @@ float sum_squares_of(const float* x, int64_t count) {
   });
 }
 
-void adamw_range(const AdamW& op, Range range) {
-  float* weight = row(op.weight, 0) + range.begin;
+void adamw_range(const AdamW& op, float scale, Range range) {
+  float* weight = row(op.update.weight, 0) + range.begin;
   float* mean = row(op.mean, 0) + range.begin;
   float* variance = row(op.variance, 0) + range.begin;
-  const float* gradient = row(op.gradient, 0) + range.begin;
-  const auto scale = static_cast<float>(op.gradient_scale);
-  const auto keep = static_cast<float>(1 - op.rate * op.decay);
-  const auto blend1 = static_cast<float>(1 - op.beta1);
-  const auto blend2 = static_cast<float>(1 - op.beta2);
-  const auto step_size = static_cast<float>(op.rate / (1 - std::pow(op.beta1, op.step)));
-  const auto unbias = static_cast<float>(1 / std::sqrt(1 - std::pow(op.beta2, op.step)));
-  const auto eps = static_cast<float>(op.eps);
+  const float* gradient = row(op.update.gradient, 0) + range.begin;
+  const AdamWFactors f(op);
   for_lanes(range.size(), [=](auto d, int64_t i) HWY_ATTR {
     const auto g = hn::LoadU(d, gradient + i) * hn::Set(d, scale);
     auto m = hn::LoadU(d, mean + i);
     auto v = hn::LoadU(d, variance + i);
-    m = hn::MulAdd(g - m, hn::Set(d, blend1), m);
-    v = hn::MulAdd(hn::MulSub(g, g, v), hn::Set(d, blend2), v);
-    const auto direction = m / hn::MulAdd(hn::Sqrt(v), hn::Set(d, unbias), hn::Set(d, eps));
+    m = hn::MulAdd(g - m, hn::Set(d, f.blend1), m);
+    v = hn::MulAdd(hn::MulSub(g, g, v), hn::Set(d, f.blend2), v);
+    const auto direction = m / hn::MulAdd(hn::Sqrt(v), hn::Set(d, f.unbias), hn::Set(d, f.eps));
     hn::StoreU(m, d, mean + i);
     hn::StoreU(v, d, variance + i);
-    hn::StoreU(hn::NegMulAdd(direction, hn::Set(d, step_size), hn::LoadU(d, weight + i) * hn::Set(d, keep)), d,
+    hn::StoreU(hn::NegMulAdd(direction, hn::Set(d, f.step_size), hn::LoadU(d, weight + i) * hn::Set(d, f.keep)), d,
                weight + i);
   });
 }
 
-void sgd_range(const Sgd& op, Range range) {
-  float* weight = row(op.weight, 0) + range.begin;
+void sgd_range(const Sgd& op, float scale, Range range) {
+  float* weight = row(op.update.weight, 0) + range.begin;
   float* velocity = op.velocity.data == nullptr ? nullptr : row(op.velocity, 0) + range.begin;
-  const float* gradient = row(op.gradient, 0) + range.begin;
-  const auto scale = static_cast<float>(op.gradient_scale);
-  const auto decay = static_cast<float>(op.decay);
-  const auto rate = static_cast<float>(op.rate);
-  const auto momentum = static_cast<float>(op.momentum);
-  const auto undamped = static_cast<float>(1 - op.dampening);
-  const bool nesterov = op.nesterov;
+  const float* gradient = row(op.update.gradient, 0) + range.begin;
+  const SgdFactors f(op);
   for_lanes(range.size(), [=](auto d, int64_t i) HWY_ATTR {
     const auto w = hn::LoadU(d, weight + i);
-    auto g = hn::MulAdd(w, hn::Set(d, decay), hn::LoadU(d, gradient + i) * hn::Set(d, scale));
+    auto g = hn::MulAdd(w, hn::Set(d, f.decay), hn::LoadU(d, gradient + i) * hn::Set(d, scale));
     if (velocity != nullptr) {
-      const auto v = hn::MulAdd(hn::LoadU(d, velocity + i), hn::Set(d, momentum), g * hn::Set(d, undamped));
+      const auto v = hn::MulAdd(hn::LoadU(d, velocity + i), hn::Set(d, f.momentum), g * hn::Set(d, f.undamped));
       hn::StoreU(v, d, velocity + i);
-      g = nesterov ? hn::MulAdd(v, hn::Set(d, momentum), g) : v;
+      g = f.nesterov ? hn::MulAdd(v, hn::Set(d, f.momentum), g) : v;
     }
-    hn::StoreU(hn::NegMulAdd(g, hn::Set(d, rate), w), d, weight + i);
+    hn::StoreU(hn::NegMulAdd(g, hn::Set(d, f.rate), w), d, weight + i);
   });
 }
 
@@ -90,17 +81,30 @@ void sum_squares(Tensor sum, Tensor x, Workspace& workspace) {
       sums[run] = HWY_DYNAMIC_DISPATCH(sum_squares_of)(row(x, 0) + run * kRun, std::min(kRun, x.size() - run * kRun));
     }
   });
-  *row(sum, 0) = static_cast<float>(std::accumulate(sums, sums + runs, 0.0));
+  *row(sum, 0) += static_cast<float>(std::accumulate(sums, sums + runs, 0.0));
 }
 
+namespace {
+
+// Calls step(clipping factor, range) on shares of the elements, unless the norm is not finite.
+template <typename Step>
+void update_clipped(const Update& update, const Step& step) {
+  ensure(update.weight.is_packed() && update.gradient.is_packed() && update.copy.data == nullptr,
+         "the CPU updates packed f32");
+  const float norm = std::sqrt(*row(update.squared_norm, 0));
+  if (!std::isfinite(norm)) return;
+  const float scale = update.clip > 0 ? std::min(1.0F, static_cast<float>(update.clip) / (norm + kClipEpsilon)) : 1;
+  parallel_shares(update.weight.size(), 1, [&](Range range) { step(scale, range); });
+}
+
+}  // namespace
+
 void adamw(const AdamW& op) {
-  ensure(op.weight.is_packed() && op.gradient.is_packed(), "the optimizer takes packed tensors");
-  parallel_shares(op.weight.size(), 1, [&](Range range) { HWY_DYNAMIC_DISPATCH(adamw_range)(op, range); });
+  update_clipped(op.update, [&](float scale, Range range) { HWY_DYNAMIC_DISPATCH(adamw_range)(op, scale, range); });
 }
 
 void sgd(const Sgd& op) {
-  ensure(op.weight.is_packed() && op.gradient.is_packed(), "the optimizer takes packed tensors");
-  parallel_shares(op.weight.size(), 1, [&](Range range) { HWY_DYNAMIC_DISPATCH(sgd_range)(op, range); });
+  update_clipped(op.update, [&](float scale, Range range) { HWY_DYNAMIC_DISPATCH(sgd_range)(op, scale, range); });
 }
 
 }  // namespace cinch::device::cpu

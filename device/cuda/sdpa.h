@@ -34,7 +34,8 @@ struct SdpaTensors {
   void* k = nullptr;
   void* v = nullptr;
   void* out = nullptr;
-  void* log_sums = nullptr;  // f32 [batch, query_heads, sequence], packed: the natural log-sum-exp of the scaled scores.
+  void* log_sums =
+      nullptr;  // f32 [batch, query_heads, sequence], packed: the natural log-sum-exp of the scaled scores.
   void* dq = nullptr;
   void* dk = nullptr;
   void* dv = nullptr;

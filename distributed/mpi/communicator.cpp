@@ -37,7 +37,8 @@ class MpiCommunicator final : public Communicator {
     MPI_Comm_free(&pairs_);
   }
 
-  Ticket post(const Exchange& exchange, device::Tensor tensor) override {
+  Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> /*mark*/) override {
+    ensure(tensor.dtype == device::DType::F32, "the CPU works in f32");
     ensure(tensor.is_packed() && tensor.size() <= INT_MAX, "a message is packed and holds under 2^31 values");
     Pending& pending = pending_[++last_ticket_];
     if (exchange.group < 0) {

@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 
@@ -73,6 +74,15 @@ std::unique_ptr<World> start_world() {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
   return std::make_unique<MpiWorld>(MPI_COMM_WORLD, false);
+}
+
+std::string library() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  text.resize(std::min(text.find('\0'), text.find_first_of(",\n")));
+  std::replace(text.begin(), text.end(), '\t', ' ');
+  return text;
 }
 
 std::unique_ptr<World> first_ranks(int size, bool strict) {

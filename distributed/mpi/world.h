@@ -9,6 +9,9 @@ namespace cinch::distributed::mpi {
 // Initialises MPI, and finalises it when dropped.
 std::unique_ptr<World> start_world();
 
+// The first line of its own description. It needs no world.
+std::string library();
+
 // For tests, while the world above lives: its first `size` ranks as a world of their own, or null on the other ranks.
 // A strict world finishes each exchange, unbuffered, before it returns from posting it.
 std::unique_ptr<World> first_ranks(int size, bool strict);

@@ -23,6 +23,8 @@ Json whole_or_half(double layers) {
   return layers == std::floor(layers) ? Json(static_cast<int64_t>(layers)) : Json(layers);
 }
 
+const char* precision(const Plan& plan) { return plan.execution.dtype == device::DType::BF16 ? "bf16" : "fp32"; }
+
 int64_t stream_values(const Plan& plan) {
   int64_t values = 0;
   for (const Route& route : plan.routing.routes) values += route.values_per_token();
@@ -115,9 +117,10 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
   text += fmt::format("step     {} of {}; each replica runs {} of {}\n", counted(plan.batch.sequences, "sequence"),
                       counted(plan.batch.sequence, "token"), counted(plan.micro_batches(), "micro-batch"),
                       plan.batch.micro_batch);
-  text += fmt::format("layout   {}: {} of {}{}\n\n", counted(plan.layout.ranks(), "rank"),
-                      counted(plan.layout.replicas, "replica"), counted(plan.layout.stages(), "stage"),
-                      plan.layout.stages() > 1 ? ", 1F1B" : "");
+  text +=
+      fmt::format("layout   {} on {} in {}: {} of {}{}\n\n", counted(plan.layout.ranks(), "rank"),
+                  plan.execution.on_gpu ? "GPUs" : "CPUs", precision(plan), counted(plan.layout.replicas, "replica"),
+                  counted(plan.layout.stages(), "stage"), plan.layout.stages() > 1 ? ", 1F1B" : "");
   text += fmt::format("{:>5}  {:<32} {:>6} {:>15} {:>11} {:>6}\n", "stage", "holds", "tensor", "parameters/rank",
                       "memory/rank", "work");
   for (int stage = 0; stage < std::ssize(plan.stages); ++stage) text += stage_row(plan, stage, rank_bytes);
@@ -142,6 +145,7 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
                      {"parameters", plan.parameter_count()},
                      {"flops_per_token", plan.flops_per_token},
                      {"device", device},
+                     {"precision", precision(plan)},
                      {"ranks", plan.layout.ranks()},
                      {"pipeline", plan.layout.stages()},
                      {"replicas", plan.layout.replicas},

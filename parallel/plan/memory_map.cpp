@@ -38,7 +38,7 @@ template <typename Visit>
 void for_each_buffer(const Program& program, const Action& action, const Visit& visit) {
   for (const Operand& operand : program.ops[action.op].operands) {
     if (operand.region != kArena) continue;
-    const int64_t size = device::aligned_values(program.buffer_sizes[operand.buffer]);
+    const int64_t size = round_up(program.buffer_sizes[operand.buffer], device::kAlignment);
     visit(program.slot(operand.buffer, action.micro), size);
   }
 }

@@ -45,7 +45,8 @@ std::vector<Stage> make_stages(const Plan& plan, const std::vector<Unit>& whole)
     for (int share = 0; share < degree; ++share) {
       std::vector<Unit>& units = built[{share, degree}];
       if (units.empty())
-        units = model::build_units(plan.model, {plan.micro_tokens(), plan.batch.sequence, share, degree});
+        units =
+            model::build_units(plan.model, {plan.execution, plan.micro_tokens(), plan.batch.sequence, share, degree});
       std::vector<Unit>& own = stage.shares.emplace_back();
       for (size_t unit = 0; unit < whole.size(); ++unit) {
         if (stage.positions.contains(whole[unit].position)) own.push_back(std::move(units[unit]));
@@ -91,9 +92,10 @@ double Plan::imbalance() const {
   return heaviest * layout.ranks_per_replica() / static_cast<double>(total);
 }
 
-Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layout& layout) {
-  Plan plan{.model = model, .batch = batch, .layout = layout};
-  const std::vector<Unit> whole = model::build_units(model, {plan.micro_tokens(), batch.sequence});
+Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layout& layout,
+               const model::Execution& execution) {
+  Plan plan{.model = model, .batch = batch, .layout = layout, .execution = execution};
+  const std::vector<Unit> whole = model::build_units(model, {execution, plan.micro_tokens(), batch.sequence});
   plan.parameters = model::list_parameters(whole);
   for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops);
   plan.stages = make_stages(plan, whole);
@@ -101,6 +103,9 @@ Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layo
   plan.events = one_f_one_b(plan.stages, plan.routing.routes, plan.micro_batches());
   plan.holdings = lay_out_weights(plan.stages);
   add_tensor_groups(plan);
+  distributed::Group everyone(layout.ranks());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  plan.everyone = plan.groups.add(everyone);
   plan.blocks = assign_owners(plan.parameters, plan.stages, plan.holdings, layout.replicas, plan.groups);
   return plan;
 }

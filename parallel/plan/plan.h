@@ -17,6 +17,7 @@ struct Plan {
   model::ModelSettings model;
   Batch batch;
   Layout layout;
+  model::Execution execution;
 
   std::vector<Parameter> parameters;
   std::vector<Stage> stages;
@@ -26,6 +27,7 @@ struct Plan {
   std::vector<Block> blocks;
   Groups groups;
   std::vector<std::vector<int>> tensor_groups;  // Per replica and stage: a group, or -1.
+  int everyone = -1;                            // The group of all ranks.
   // Forward and backward: three times the forward products, less those that are skipped.
   int64_t flops_per_token = 0;
 
@@ -41,6 +43,7 @@ struct Plan {
 };
 
 // A pure function: it measures nothing, so every rank gets the same plan.
-Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layout& layout);
+Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layout& layout,
+               const model::Execution& execution);
 
 }  // namespace cinch::parallel

@@ -27,6 +27,13 @@ class Writer {
     for (const int op : ops) program_.actions.push_back({kind, op, micro});
   }
 
+  size_t size() const { return program_.actions.size(); }
+
+  void reserve(const OpList& ops, int micro, size_t before) {
+    for (const int op : ops)
+      program_.actions.insert(program_.actions.begin() + static_cast<ptrdiff_t>(before), {Kind::Reserve, op, micro});
+  }
+
   // Ops whose result the next one needs, so an exchange among them is awaited at once.
   void run(const OpList& ops, int micro) {
     for (const int op : ops) {
@@ -96,10 +103,13 @@ class StepBuilder {
 
   void transfer(const Event& event) {
     for (const auto& [index, ops] : stages_) {
-      for (const auto* ends : {&ops.departures[event.direction], &ops.arrivals[event.direction]}) {
-        const auto end = ends->find(event.index);
-        if (end != ends->end()) writer_.emit(Kind::Post, end->second.messages, event.micro);
-      }
+      const std::map<int, TransferOps>& departures = ops.departures[event.direction];
+      const std::map<int, TransferOps>& arrivals = ops.arrivals[event.direction];
+      if (departures.contains(event.index)) writer_.emit(Kind::Post, departures.at(event.index).messages, event.micro);
+      if (!arrivals.contains(event.index)) continue;
+      // The message is due while the rank's latest pass runs, and should not have to wait for its end.
+      writer_.reserve(arrivals.at(event.index).messages, event.micro, latest_pass_);
+      writer_.emit(Kind::Post, arrivals.at(event.index).messages, event.micro);
     }
   }
 
@@ -116,6 +126,7 @@ class StepBuilder {
   }
 
   void begin_pass(const StageOps& ops, const Event& event) {
+    latest_pass_ = writer_.size();
     writer_.run(ops.prepare[event.direction], event.micro);
     for (const auto& [route, arrival] : ops.arrivals[event.direction]) {
       writer_.emit(Kind::Wait, arrival.messages, event.micro);
@@ -147,6 +158,7 @@ class StepBuilder {
   const Plan& plan_;
   bool training_;
   Writer writer_;
+  size_t latest_pass_ = 0;  // Its first action.
   std::map<int, StageOps> stages_;
   std::map<std::pair<int, int>, std::vector<const Block*>> finished_by_;  // By stage and unit.
 };
@@ -175,14 +187,12 @@ bool uses(const Program& program, Region region) {
 
 }  // namespace
 
-int64_t RankPlan::bytes() const {
-  return std::accumulate(region_sizes.begin(), region_sizes.end(), int64_t{0}) * device::kF32Bytes;
-}
+int64_t RankPlan::bytes() const { return std::accumulate(region_sizes.begin(), region_sizes.end(), int64_t{0}); }
 
 Operand block_operand(const Plan& plan, int rank, const Block& block, Region region) {
   const int64_t offset =
       plan.holdings[plan.place_of(rank)].offset_of(plan.parameters[block.parameter].shape.name, block.box);
-  return {region, -1, offset, block.box.rows.size(), block.box.cols.size(), block.box.cols.size()};
+  return flat_operand(plan, region, offset, block.box.rows.size(), block.box.cols.size());
 }
 
 RankPlan make_rank_plan(const Plan& plan, int rank) {
@@ -195,10 +205,12 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   std::vector<int64_t>& sizes = own.region_sizes;
   sizes.resize(kRegions);
   sizes[kArena] = std::max(own.train.arena_size, own.evaluate.arena_size);
-  sizes[kWeights] = sizes[kGradients] = plan.holdings[plan.place_of(rank)].padded_values;
+  const int64_t held = plan.holdings[plan.place_of(rank)].padded_values;
+  sizes[kWeights] = held * device::size_of(plan.execution.dtype);
+  sizes[kGradients] = held * device::kF32Bytes;
   sizes[kTables] = own.tables.empty() ? 0 : own.tables.back().end();
   for (const Region region : {kTokens, kTargets, kLosses}) {
-    sizes[region] = uses(own.train, region) ? plan.micro_batches() * plan.micro_tokens() : 0;
+    sizes[region] = uses(own.train, region) ? plan.micro_batches() * plan.micro_tokens() * kBytesPerToken : 0;
   }
   own.reads_tokens = sizes[kTokens] + sizes[kTargets] > 0;
   return own;

@@ -11,8 +11,9 @@ namespace cinch::parallel {
 
 // The blocks of device memory that a rank allocates. Tokens, targets and losses hold all micro-batches of a step.
 enum Region { kArena, kWeights, kGradients, kTables, kTokens, kTargets, kLosses, kRegions };
+inline constexpr int64_t kBytesPerToken = 4;  // In each of those three.
 
-// A tensor as a place in a region. All figures count values.
+// A tensor as a place in a region. Offsets and sizes of memory are in bytes, here and below.
 struct Operand {
   Region region = kArena;
   int buffer = -1;  // In the arena: `offset` counts from this buffer, which moves from micro-batch to micro-batch.
@@ -20,6 +21,7 @@ struct Operand {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t stride = 0;
+  device::DType dtype = device::DType::F32;
 };
 
 // A phase with its operands placed. Without `run`, it is the exchange of its one operand.
@@ -30,7 +32,8 @@ struct Op {
 };
 
 struct Action {
-  enum class Kind { Run, Post, Wait };
+  // Reserve sets an exchange's buffer aside ahead of its Post, so that it can overlap the ops between the two.
+  enum class Kind { Run, Reserve, Post, Wait };
 
   Kind kind = Kind::Run;
   int op = 0;
@@ -54,7 +57,7 @@ struct PlacedTable {
   model::Table table;
   int64_t offset = 0;
 
-  int64_t end() const { return device::aligned_values(offset + table.rows * table.cols); }
+  int64_t end() const { return offset + device::aligned_values(table.rows * table.cols) * device::kF32Bytes; }
 };
 
 struct RankPlan {

@@ -12,16 +12,17 @@ using model::Unit;
 using Space = Ref::Space;
 
 Operand view(Operand whole, const Box& box) {
-  whole.offset += box.rows.begin * whole.stride + box.cols.begin;
+  whole.offset += (box.rows.begin * whole.stride + box.cols.begin) * device::size_of(whole.dtype);
   whole.rows = box.rows.size();
   whole.cols = box.cols.size();
   return whole;
 }
 
-// Rows that lie a power of two apart compete for the same cache sets, which halves the speed of a transposed product.
-// An odd number of cache lines spreads them over all sets.
-int64_t padded_stride(int64_t cols) {
+// On a CPU, rows that lie a power of two apart compete for the same cache sets, which halves the speed of a transposed
+// product; an odd number of cache lines spreads them over all sets. A GPU needs rows on 16 bytes, and likes 128.
+int64_t padded_stride(int64_t cols, bool on_gpu) {
   constexpr int64_t kLine = 16;
+  if (on_gpu) return round_up(cols, cols < 512 ? 8 : 64);
   return cols < 4 * kLine ? cols : (ceil_div(cols, kLine) | 1) * kLine;
 }
 
@@ -59,7 +60,7 @@ class StageBuilder {
     for (const Unit& unit : stage_.shares[share_]) {
       enter(unit);
       for (const Phase& phase : unit.forward) {
-        if (training || !phase.training_only) ops.forward.push_back(add(phase));
+        if (training || !phase.training_only) add_forward(phase, ops.forward);
       }
       OpList& backward = ops.backward.emplace_back();
       for (const Phase& phase : unit.backward) backward.push_back(add(phase));
@@ -80,10 +81,11 @@ class StageBuilder {
 
  private:
   // What travels between ranks must be packed.
-  Operand new_buffer(int64_t rows, int64_t cols, bool packed = false) {
-    const int64_t stride = packed ? cols : padded_stride(cols);
-    program_.buffer_sizes.push_back(rows * stride);
-    return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride};
+  Operand new_buffer(int64_t rows, int64_t cols, bool packed = false, bool statistics = false) {
+    const int64_t stride = packed || statistics ? cols : padded_stride(cols, plan_.execution.on_gpu);
+    const device::DType dtype = statistics ? device::DType::F32 : plan_.execution.dtype;
+    program_.buffer_sizes.push_back(rows * stride * device::size_of(dtype));
+    return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride, dtype};
   }
 
   // A slice's two buffers reach as far as the stage touches it or passes it on.
@@ -109,9 +111,9 @@ class StageBuilder {
   void enter(const Unit& unit) {
     unit_ = &unit;
     buffers_.clear();
-    for (const Box& box : unit.buffers) {
-      buffers_.push_back(
-          new_buffer(box.rows.size(), box.cols.size(), is_exchanged(unit, static_cast<int>(buffers_.size()))));
+    for (const auto& [box, statistics] : unit.buffers) {
+      buffers_.push_back(new_buffer(box.rows.size(), box.cols.size(),
+                                    is_exchanged(unit, static_cast<int>(buffers_.size())), statistics));
     }
   }
 
@@ -119,7 +121,7 @@ class StageBuilder {
     const model::Weight& weight = unit_->weights[index];
     const model::WeightPart& first = weight.parts.front();
     const int64_t offset = plan_.holdings[plan_.place_of(rank_)].offset_of(first.parameter.shape.name, first.box);
-    return {region, -1, offset, weight.rows(), weight.cols(), weight.cols()};
+    return flat_operand(plan_, region, offset, weight.rows(), weight.cols());
   }
 
   Operand table(const model::Table& table) {
@@ -145,7 +147,7 @@ class StageBuilder {
         return table(unit_->tables[ref.index]);
       default:
         const Region region = ref.space == Space::Tokens ? kTokens : ref.space == Space::Targets ? kTargets : kLosses;
-        return {region, -1, 0, tokens_.size(), 1, 1};
+        return {region, -1, 0, tokens_.size(), 1, 1, region == kLosses ? device::DType::F32 : device::DType::I32};
     }
   }
 
@@ -156,6 +158,20 @@ class StageBuilder {
     return static_cast<int>(program_.ops.size()) - 1;
   }
   int add(const Phase& phase) { return add(phase, {.kind = Exchange::Kind::AllReduce, .group = tensor_group_}); }
+
+  // A residual add that is followed by a norm of the same stream becomes part of that norm.
+  void add_forward(const Phase& phase, OpList& forward) {
+    const int index = add(phase);
+    if (residual_scale_ && phase.with_residual) {
+      Op& fused = program_.ops[index];
+      const std::vector<Operand>& residual = program_.ops[forward.back()].operands;
+      fused.operands.insert(fused.operands.end(), residual.begin(), residual.end());
+      fused.run = phase.with_residual(*residual_scale_);
+      forward.pop_back();
+    }
+    forward.push_back(index);
+    residual_scale_ = phase.residual_scale;
+  }
 
   Ref new_message(const Route& route) {
     buffers_ = {new_buffer(tokens_.size(), route.values_per_token(), true)};
@@ -217,11 +233,17 @@ class StageBuilder {
   std::vector<PlacedTable>& tables_;
 
   std::map<int, std::array<Operand, 2>> slices_;  // Value and gradient.
+  std::optional<float> residual_scale_;           // Of the last forward phase.
   const Unit* unit_ = nullptr;
   std::vector<Operand> buffers_;  // What Space::Buffer means for the phases being added.
 };
 
 }  // namespace
+
+Operand flat_operand(const Plan& plan, Region region, int64_t first_value, int64_t rows, int64_t cols) {
+  const device::DType dtype = region == kWeights ? plan.execution.dtype : device::DType::F32;
+  return {region, -1, first_value * device::size_of(dtype), rows, cols, cols, dtype};
+}
 
 StageOps add_stage_ops(const Plan& plan, int rank, int stage, bool training, Program& program,
                        std::vector<PlacedTable>& tables) {

@@ -29,6 +29,9 @@ struct StageOps {
   std::array<std::map<int, TransferOps>, 2> departures;  // Likewise.
 };
 
+// A packed matrix that starts `first_value` into the flat weights or gradients.
+Operand flat_operand(const Plan& plan, Region region, int64_t first_value, int64_t rows, int64_t cols);
+
 // Places the phases of the rank's share of a stage in its memory, and appends them to the program's ops and buffers.
 // New tables are appended to `tables`.
 StageOps add_stage_ops(const Plan& plan, int rank, int stage, bool training, Program& program,

@@ -14,8 +14,14 @@ namespace cinch::parallel {
 // Holds one rank's memory and walks its programs. It makes no decisions. All ranks call the same methods in turn.
 class Executor {
  public:
-  // Allocates all that the programs use. The plan, the back end and the world must outlive it.
-  Executor(const Plan& plan, device::Backend& backend, distributed::World& world);
+  // Allocates all that the programs use. `communicator` is for the plan's groups. The other arguments must outlive it.
+  Executor(const Plan& plan, device::Backend& backend, distributed::World& world,
+           std::unique_ptr<distributed::Communicator> communicator);
+
+  // On a GPU, the first use of a kernel, shape or link may wait for the whole device, and so for a peer that is waiting
+  // for this rank. These two use each once on meaningless values: first every op, alone, and then every exchange.
+  void warm_up_ops();
+  void warm_up_exchanges();
 
   const RankPlan& rank_plan() const { return own_; }
   // A block that this rank holds, in kWeights or kGradients.
@@ -29,11 +35,15 @@ class Executor {
   // The sum of the first `tokens` losses on the rank that reports them, and zero on the others. Waits for the device.
   double summed_loss(int64_t tokens);
   void publish_weights();
+  void sum_over_ranks(const device::Tensor& tensor);
 
  private:
   device::Tensor tensor(const Program& program, const Operand& operand, int micro) const;
-  device::Tensor front(Region region, int64_t values) const;
-  void run(const Program& program, int micro_batches, float loss_scale);
+  device::Tensor front(Region region, int64_t tokens) const;
+  // With no `pass`, only the exchanges.
+  void run(const Program& program, int micro_batches, const std::optional<model::Pass>& pass);
+  void run_op(const Program& program, const Action& action, const model::Pass& pass);
+  void zero_gradients();
 
   const Plan& plan_;
   int rank_;
@@ -42,6 +52,7 @@ class Executor {
   std::unique_ptr<distributed::Communicator> communicator_;
   std::vector<device::Memory> regions_;
   std::vector<float> losses_;
+  std::vector<device::Tensor> operands_;
 };
 
 }  // namespace cinch::parallel

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "device/cpu/backend.h"
-#include "tests/support/oracle.h"
+#include "tests/support/transfer.h"
 
 namespace cinch::test {
 namespace {
@@ -22,7 +22,10 @@ struct Variant {
 
 class CpuOps : public testing::TestWithParam<Variant> {
  protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam().baseline ? HWY_SCALAR | HWY_EMU128 : 0); }
+  void SetUp() override {
+    device::cpu::use_threads(GetParam().threads);
+    hwy::SetSupportedTargetsForTest(GetParam().baseline ? HWY_SCALAR | HWY_EMU128 : 0);
+  }
 
   void TearDown() override {
     hwy::SetSupportedTargetsForTest(0);
@@ -39,7 +42,7 @@ class CpuOps : public testing::TestWithParam<Variant> {
     const int64_t stride = matrix.cols + padding;
     auto& [tensor, values] = owned_.emplace_back(Tensor{}, std::vector<float>(matrix.rows * stride - padding, NAN));
     tensor = {reinterpret_cast<std::byte*>(values.data()), matrix.rows, matrix.cols, stride};
-    ops().upload(tensor, std::vector<float>(matrix.values.begin(), matrix.values.end()).data());
+    upload(ops(), tensor, matrix);
     return tensor;
   }
   Tensor output(int64_t rows, int64_t cols, int64_t padding = 3) { return put(NAN * Matrix(rows, cols), padding); }
@@ -47,19 +50,24 @@ class CpuOps : public testing::TestWithParam<Variant> {
     return Tensor::packed(reinterpret_cast<std::byte*>(values.data()), std::ssize(values), 1, device::DType::I32);
   }
 
-  Matrix get(const Tensor& tensor) {
-    std::vector<float> values(tensor.size());
-    ops().download(values.data(), tensor);
-    Matrix matrix(tensor.rows, tensor.cols);
-    std::copy(values.begin(), values.end(), matrix.values.begin());
-    return matrix;
+  Matrix get(const Tensor& tensor) { return download(ops(), tensor); }
+  // With a norm of 4 and a limit of 2, so that gradients are halved.
+  device::Update update(const Tensor& weight, const Matrix& gradient) {
+    Matrix squared_norm(1, 1);
+    squared_norm.values[0] = 16;
+    return {.weight = weight,
+            .gradient = put(gradient, 0),
+            .squared_norm = put(squared_norm),
+            .clip = 2,
+            .rate = 0.3,
+            .decay = 0.1};
   }
   double error(const Tensor& got, const Matrix& wanted) { return relative_error(get(got), wanted); }
   Matrix random(int64_t rows, int64_t cols, double scale = 1) { return Matrix::random(rows, cols, ++seed_, scale); }
   device::Stream& ops() { return backend_->stream(); }
 
  private:
-  std::unique_ptr<device::Backend> backend_ = device::cpu::make_backend(GetParam().threads);
+  std::unique_ptr<device::Backend> backend_ = device::cpu::make_backend();
   std::list<std::pair<Tensor, std::vector<float>>> owned_;
   uint64_t seed_ = 0;
 };
@@ -148,6 +156,32 @@ TEST_P(CpuOps, RmsNorm) {
   }
 }
 
+TEST_P(CpuOps, NormWithTheResidualAddFusedIn) {
+  for (const int64_t added : {13, 40}) {
+    const Matrix before = random(9, 45);
+    const Matrix addend = random(9, added);
+    const Matrix gain = random(1, 27);
+    const Tensor stream = put(before);
+    const device::NormForward op{output(9, 27),
+                                 output(9, 27),
+                                 output(9, 1, 0),
+                                 stream.col_range({0, 27}),
+                                 put(gain),
+                                 0,
+                                 stream.col_range({0, added}),
+                                 put(addend),
+                                 0.5};
+    ops().rms_norm(op);
+    Matrix after = before;
+    after.set_columns(0, before.columns({0, added}) + 0.5 * addend);
+    EXPECT_LT(error(stream, after), kTolerance);
+    EXPECT_LT(error(op.y, rms_norm(after.columns({0, 27}), gain, 0)), kTolerance);
+    const Tensor again = output(9, 27);
+    ops().apply_gain(again, op.normed, op.gain);
+    EXPECT_EQ(get(again).values, get(op.y).values);
+  }
+}
+
 TEST_P(CpuOps, RotationAndItsInverse) {
   for (const int64_t size : {2, 10, 30, 58}) {
     constexpr int64_t kSequence = 50;
@@ -156,10 +190,23 @@ TEST_P(CpuOps, RotationAndItsInverse) {
     const Tensor angles = put(rope(units, kSequence, size, 100));
     const Matrix x = random(2 * kSequence, 3 * size);
     const Tensor turned = put(x);
-    ops().rotate(turned, angles, false);
+    ops().rotate({turned, turned, angles, 3, 3});
     EXPECT_LT(error(turned, rope(x, kSequence, size, 100)), kTolerance);
-    ops().rotate(turned, angles, true);
+    ops().rotate({turned, turned, angles, 3, 3, true});
     EXPECT_LT(error(turned, x), kTolerance);
+
+    // Padded by 3, with the last head left as it is.
+    Matrix wanted(x.rows, 3 * (size + 3));
+    for (int64_t head = 0; head < 3; ++head) {
+      const Matrix own = x.columns(Range{head, head + 1}.scaled(size));
+      wanted.set_columns(head * (size + 3), head < 2 ? rope(own, kSequence, size, 100) : own);
+    }
+    const device::Rotation padding{output(wanted.rows, wanted.cols), put(x), angles, 3, 2};
+    ops().rotate(padding);
+    EXPECT_LT(error(padding.to, wanted), kTolerance);
+    const Tensor back = output(x.rows, x.cols);
+    ops().rotate({back, padding.to, angles, 3, 2, true});
+    EXPECT_LT(error(back, x), kTolerance);
   }
 }
 
@@ -244,7 +291,7 @@ TEST_P(CpuOps, NonFiniteValuesSurviveToTheNorm) {
     const Tensor hidden = output(40, 12, 0);
     ops().swiglu(hidden, op.qkv);
     for (const Tensor& result : {put(x, 0), op.out, hidden}) {
-      const Tensor sum = output(1, 1);
+      const Tensor sum = put(Matrix(1, 1));
       ops().sum_squares(sum, result);
       EXPECT_FALSE(std::isfinite(get(sum).values[0])) << bad;
     }
@@ -254,9 +301,9 @@ TEST_P(CpuOps, NonFiniteValuesSurviveToTheNorm) {
 TEST_P(CpuOps, SumOfSquares) {
   for (const auto& [rows, cols] : kShapes) {
     const Matrix x = random(rows, cols);
-    const Tensor sum = output(1, 1);
-    ops().sum_squares(sum, put(x, 0));
-    EXPECT_NEAR(get(sum).values[0] / dot(x, x), 1, kTolerance);
+    const Tensor sum = put(Matrix(1, 1));
+    for (int twice = 0; twice < 2; ++twice) ops().sum_squares(sum, put(x, 0));
+    EXPECT_NEAR(get(sum).values[0] / dot(x, x), 2, kTolerance);
   }
 }
 
@@ -265,10 +312,10 @@ TEST_P(CpuOps, AdamW) {
     Matrix w = random(rows, cols);
     Matrix m(rows, cols);
     Matrix v(rows, cols);
-    device::AdamW op{put(w, 0), {}, put(m, 0), put(v, 0), 0.5, 0.3, 0.1, 0.8, 0.95, 0.01};
+    device::AdamW op{{.weight = put(w, 0)}, put(m, 0), put(v, 0), 0.8, 0.95, 0.01};
     for (; op.step <= 3; ++op.step) {
       const Matrix g = random(rows, cols);
-      op.gradient = put(g, 0);
+      op.update = update(op.update.weight, g);
       ops().adamw(op);
       for (size_t i = 0; i < g.values.size(); ++i) {
         m.values[i] = 0.8 * m.values[i] + 0.2 * (0.5 * g.values[i]);
@@ -278,7 +325,7 @@ TEST_P(CpuOps, AdamW) {
             (1 - 0.3 * 0.1) * w.values[i] - 0.3 * m.values[i] / (1 - std::pow(0.8, op.step)) / (spread + 0.01);
       }
     }
-    EXPECT_LT(error(op.weight, w), kTolerance);
+    EXPECT_LT(error(op.update.weight, w), kTolerance);
   }
 }
 
@@ -289,7 +336,7 @@ TEST_P(CpuOps, Sgd) {
   const Matrix decayed = 0.5 * g + 0.1 * w;
   const auto after = [&](Tensor state, double dampening, bool nesterov) {
     const Tensor weight = put(w, 0);
-    ops().sgd({weight, put(g, 0), state, 0.5, 0.3, 0.1, 0.9, dampening, nesterov});
+    ops().sgd({update(weight, g), state, 0.9, dampening, nesterov});
     return weight;
   };
   EXPECT_LT(error(after({}, 0, false), w + -0.3 * decayed), kTolerance);

@@ -1,4 +1,5 @@
 // Runs under mpirun. Every rank trains the one-rank run too, and compares its own blocks with that.
+// Arguments of the form key=value reach the many-rank runs, which is how they run on a GPU.
 // Checks must not return early, or the other ranks would be left waiting.
 #include <cmath>
 
@@ -13,6 +14,11 @@ constexpr int kRanks = 8;
 // Layouts differ only in the order of their f32 sums, but a change of 6e-8 grows through up to 5 layers, twice.
 constexpr double kTolerance = 5e-5;
 
+Overrides& from_command_line() {
+  static Overrides overrides;
+  return overrides;
+}
+
 // Runs `test` on the first ranks, with unbuffered, blocking exchanges unless `strict` is false.
 void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Rig&, const Scratch&)>& test,
               bool strict = true) {
@@ -20,7 +26,7 @@ void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Ri
   const std::unique_ptr<distributed::World> world = distributed::mpi::first_ranks(ranks, strict);
   if (world == nullptr) return;
   const Scratch scratch;
-  Rig rig(tiny_run(scratch, overrides), world.get());
+  Rig rig(tiny_run(scratch, overrides + from_command_line()), world.get());
   test(rig, scratch);
 }
 
@@ -41,6 +47,7 @@ void expect_copies_identical(const Rig& rig) {
 
 void expect_same_step(Rig& rig, Rig& one) {
   rig.trainer.compute_gradients();
+  rig.device.backend->stream().finish();
   one.trainer.compute_gradients();
   const Tensors gradients = one.whole(parallel::kGradients);
   for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
@@ -191,6 +198,7 @@ int main(int argc, char** argv) {
     return 1;
   }
   testing::InitGoogleTest(&argc, argv);
+  cinch::test::from_command_line().assign(argv + 1, argv + argc);
   // A rank that leaves a test by an exception must end the job, not go on to the next test alone.
   GTEST_FLAG_SET(catch_exceptions, false);
   return RUN_ALL_TESTS();

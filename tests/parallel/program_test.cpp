@@ -111,12 +111,24 @@ TEST(Program, GradientReductionOverlapsBackward) {
   EXPECT_EQ(posted_before_last_op, plan.blocks.size() - 1);
 }
 
+TEST(Program, RecomputationKeepsLess) {
+  const Overrides deep{"model.widths=null", "model.layers=64", "model.vocab=16", "train.batch=1"};
+  const auto kept_per_layer = [&](const char* recompute) {
+    return static_cast<double>(arena_of(deep + Overrides{recompute})) / (64 * 4096 * 640 * device::kF32Bytes);
+  };
+  // In layer widths per token. Padding and one layer's backward pass add up to 0.6.
+  for (const auto& [recompute, widths] :
+       {std::pair("train.recompute=none", 14), {"train.recompute=cheap", 6}, {"train.recompute=full", 2}}) {
+    EXPECT_NEAR(kept_per_layer(recompute), widths + 0.3, 0.3) << recompute;
+  }
+}
+
 TEST(Program, MemoryGrowsWithNeitherScoresNorLogitsNorMicroBatches) {
   const int64_t arena = arena_of({"train.batch=1"});
   EXPECT_EQ(arena_of({"train.batch=32"}), arena);
   EXPECT_LE(arena_of({"train.batch=1", "data.sequence=16384"}), 4 * arena);
   // All logits would add 4,096 values per entry of the vocabulary.
-  EXPECT_LE(arena_of({"train.batch=1", "model.vocab=200263"}) - arena, 257 * 100000);
+  EXPECT_LE(arena_of({"train.batch=1", "model.vocab=200263"}) - arena, 257 * 100000 * device::kF32Bytes);
   EXPECT_LE(arena_of({"train.batch=128", "parallel.pipeline=4"}),
             arena_of({"train.batch=16", "parallel.pipeline=4"}) * 21 / 20);
 }

@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "device/cpu/backend.h"
+#include "tests/support/transfer.h"
 
 namespace cinch::test {
 namespace {
@@ -13,6 +14,7 @@ data: {sequence: 7}
 train: {steps: 20, batch: 8, seed: 1}
 optimizer: {lr: 0.01}
 threads: 1
+device: cpu
 )";
 
 }  // namespace
@@ -37,7 +39,7 @@ parallel::Plan plan_of(const std::string& preset, const Overrides& overrides, st
       preset.empty() ? parse_settings(kTinyRun, "tiny.yaml") : load_settings(preset, CINCH_SOURCE_DIR "/configs");
   apply_overrides(tree, overrides);
   const auto run = train::RunSettings::read(tree, ranks, train::Purpose::Plan);
-  return parallel::make_plan(run.model, run.batch, run.layout);
+  return run.plan();
 }
 
 DrawnRun draw_run(uint64_t seed, int most_ranks) {
@@ -70,17 +72,19 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
                  fmt::format("train.batch={}", between(1, 9) * micro_batch * replicas)},
       .layout = {"parallel.tensor=" + as_list(degrees), "parallel.bypass=" + one_of({"true", "false"}),
                  even ? "parallel.partition=even" : "parallel.partition=balanced",
-                 fmt::format("train.micro_batch={}", micro_batch)},
+                 fmt::format("train.micro_batch={}", micro_batch),
+                 "train.recompute=" + one_of({"none", "cheap", "full"})},
       .ranks = static_cast<int>(group * replicas)};
 }
 
-Rig::Rig(const SettingsNode& tree, distributed::World* shared_world, int threads)
+Rig::Rig(const SettingsNode& tree, distributed::World* shared_world)
     : world(shared_world != nullptr ? *shared_world : *solo),
       run(train::RunSettings::read(tree, world.size())),
-      plan(parallel::make_plan(run.model, run.batch, run.layout)),
+      plan(run.plan()),
       data(run.data, run.model.vocab, run.loop.seed),
-      backend(device::cpu::make_backend(threads)),
-      trainer(run, plan, data, *backend, world) {
+      device(train::open_device(run.loop.device, true, train::gather_seats(world), world)),
+      trainer(run, plan, data, device, world) {
+  cinch::device::cpu::use_threads(1);
   trainer.initialize();
 }
 
@@ -89,16 +93,14 @@ train::StepResult Rig::step() {
   return trainer.update();
 }
 
-Matrix Rig::download(const device::Tensor& tensor) const {
-  std::vector<float> values(tensor.size());
-  backend->stream().download(values.data(), tensor);
-  Matrix matrix(tensor.rows, tensor.cols);
-  std::copy(values.begin(), values.end(), matrix.values.begin());
-  return matrix;
+Matrix Rig::download(const cinch::device::Tensor& tensor) const {
+  return test::download(device.backend->stream(), tensor);
 }
 
-void Rig::fill(const device::Tensor& tensor, float value) const {
-  backend->stream().upload(tensor, std::vector<float>(tensor.size(), value).data());
+void Rig::fill(const cinch::device::Tensor& tensor, float value) const {
+  Matrix values(tensor.rows, tensor.cols);
+  values.values.assign(tensor.size(), value);
+  upload(device.backend->stream(), tensor, values);
 }
 
 Tensors Rig::whole(parallel::Region region) const {

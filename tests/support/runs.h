@@ -27,13 +27,13 @@ struct DrawnRun {
 };
 DrawnRun draw_run(uint64_t seed, int most_ranks);
 
-// An initialized trainer with all that it needs. Without a world, it is one rank.
+// An initialized trainer with all that it needs, on the device that the settings name. Without a world, it is one rank.
 struct Rig {
-  explicit Rig(const SettingsNode& tree, distributed::World* shared_world = nullptr, int threads = 1);
+  explicit Rig(const SettingsNode& tree, distributed::World* shared_world = nullptr);
 
   train::StepResult step();
-  Matrix download(const device::Tensor& tensor) const;
-  void fill(const device::Tensor& tensor, float value) const;
+  Matrix download(const cinch::device::Tensor& tensor) const;
+  void fill(const cinch::device::Tensor& tensor, float value) const;
   // On one rank: every parameter's weights or gradient, whole.
   Tensors whole(parallel::Region region) const;
 
@@ -42,7 +42,7 @@ struct Rig {
   train::RunSettings run;
   parallel::Plan plan;
   io::Dataset data;
-  std::unique_ptr<device::Backend> backend;
+  train::Device device;
   train::Trainer trainer;
 };
 

@@ -31,10 +31,11 @@ class CountingBackend final : public device::Backend {
   }
   device::Stream& stream() override { return cpu_->stream(); }
   int64_t peak_bytes() const override { return cpu_->peak_bytes(); }
+  device::DeviceInfo info() const override { return cpu_->info(); }
   int allocations() const { return allocations_; }
 
  private:
-  std::unique_ptr<device::Backend> cpu_ = device::cpu::make_backend(2);
+  std::unique_ptr<device::Backend> cpu_ = device::cpu::make_backend();
   int allocations_ = 0;
 };
 
@@ -42,8 +43,10 @@ TEST(Allocation, NoTensorMemoryAfterTheFirstStep) {
   constexpr size_t kSequence = 512;
   const Scratch scratch;
   const Rig rig(tiny_run(scratch, {fmt::format("data.sequence={}", kSequence), "data.split=0.3", "train.batch=2"}));
-  CountingBackend backend;
-  train::Trainer trainer(rig.run, rig.plan, rig.data, backend, rig.world);
+  train::Device counted{.backend = std::make_unique<CountingBackend>()};
+  const auto& backend = static_cast<const CountingBackend&>(*counted.backend);
+  device::cpu::use_threads(2);
+  train::Trainer trainer(rig.run, rig.plan, rig.data, counted, rig.world);
   trainer.initialize();
   const int planned = backend.allocations();
   const auto step = [&] {

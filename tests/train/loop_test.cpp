@@ -5,6 +5,7 @@
 
 #include "io/run_directory.h"
 #include "tests/support/runs.h"
+#include "train/memory.h"
 #include "train/resources.h"
 
 namespace cinch::test {
@@ -30,7 +31,7 @@ std::string train(const Scratch& scratch, const SettingsNode& tree) {
 
 SettingsNode stored_run(const Scratch& scratch, const std::string& config, const Overrides& overrides = {}) {
   SettingsNode tree = load_settings(CINCH_SOURCE_DIR "/tests/data/" + config, "");
-  apply_overrides(tree, Overrides{"output=" + (scratch / "run").string(), "threads=1"} + overrides);
+  apply_overrides(tree, Overrides{"output=" + (scratch / "run").string(), "threads=1", "device=cpu"} + overrides);
   return tree;
 }
 
@@ -139,16 +140,41 @@ TEST(Trainer, ValidationCountsEverySequenceOnce) {
   EXPECT_NEAR(rig.trainer.validate(), wanted, 2e-6);
 }
 
-TEST(Resources, RanksOnOneMachineShareItsCpusAndMemory) {
+TEST(Resources, RanksOnOneMachineShareItsCpus) {
   const std::vector<train::Seat> seats{{"a", {0, 1, 2, 3}}, {"a", {0, 1, 2, 3}}, {"a", {4}}, {"b", {0, 1, 2, 3}}};
   EXPECT_EQ(train::choose_threads(seats, 0, 2).advice, "");
   EXPECT_TRUE(train::choose_threads(seats, 0, 3).advice.starts_with("6 threads share 4 CPUs"));
   EXPECT_TRUE(train::choose_threads(seats, 2, 2).advice.starts_with("2 threads share 1 CPU"));
   EXPECT_EQ(train::choose_threads(seats, 3, 4).advice, "");
+}
 
-  const std::vector<int64_t> bytes{1, int64_t{1} << 50, 1, 1};
-  EXPECT_TRUE(refuses([&] { train::check_memory(seats, 0, bytes); }, {"1.00 PiB on a"}));
-  EXPECT_NO_THROW(train::check_memory(seats, 3, bytes));
+TEST(Memory, ARefusalNamesWhatWouldFit) {
+  const auto refused = [](const Overrides& overrides, int64_t gibibytes, const std::vector<std::string>& parts) {
+    const Overrides job = Overrides{"device=cuda", "data.train=x", "train.batch=8"} + overrides;
+    const auto run = train::RunSettings::read(train::with(load_settings("2b", CINCH_SOURCE_DIR "/configs"), job), 1);
+    return refuses(
+        [&] {
+          train::check_memory(run, run.rank_bytes(run.plan()), {{"the card", gibibytes << 30}});
+        },
+        parts);
+  };
+  EXPECT_FALSE(refused({}, 79, {}));
+  EXPECT_TRUE(
+      refused({"train.micro_batch=8"}, 79, {"on the card, which has 79.0 GiB free", "fit with train.micro_batch=1"}));
+  EXPECT_TRUE(refused({}, 39, {"fit with train.recompute="}));
+  EXPECT_TRUE(refused({}, 16, {"parallel.pipeline=4", "on 4 ranks"}));
+  EXPECT_TRUE(refused({}, 1, {"smaller model"}));
+}
+
+TEST(Loop, RecomputationChangesNoBit) {
+  const Overrides recipe{"model.kv_heads=2", "train.steps=3"};
+  const Scratch kept;
+  train(kept, tiny_run(kept, recipe));
+  for (const std::string level : {"cheap", "full"}) {
+    const Scratch scratch;
+    train(scratch, tiny_run(scratch, recipe + Overrides{"train.recompute=" + level}));
+    EXPECT_EQ(outcome(scratch / "run"), outcome(kept / "run")) << level;
+  }
 }
 
 }  // namespace

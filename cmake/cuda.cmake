@@ -1,0 +1,72 @@
+# The GPU module, libcinch_cuda.so: device/cuda and distributed/nccl. Without the toolkit, cinch builds for CPUs alone.
+set(CINCH_CUDA AUTO CACHE STRING "Build the GPU module: ON, OFF, or AUTO if the toolkit and NCCL are found")
+set(CINCH_HAS_CUDA OFF)
+if(NOT CINCH_CUDA)
+  return()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  find_package(CUDAToolkit 12.4 QUIET)
+endif()
+if(CUDAToolkit_FOUND)
+  set(nccl_hints ${NCCL_ROOT} $ENV{NCCL_ROOT} $ENV{NCCL_HOME} ${CUDAToolkit_LIBRARY_DIR}/..)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_hints} PATH_SUFFIXES include)
+  # NVIDIA's Python package has only the versioned name.
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_hints} PATH_SUFFIXES lib lib64)
+endif()
+if(NOT CUDAToolkit_FOUND OR NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
+  set(missing "the GPU module needs nvcc 12.4 or newer on the PATH, and NCCL (NCCL_ROOT names its folder)")
+  if(NOT CINCH_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "CINCH_CUDA is on, but ${missing}")
+  endif()
+  message(NOTICE "Building for CPUs alone: ${missing}.")
+  return()
+endif()
+
+set(CINCH_HAS_CUDA ON)
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  # The last is also kept as PTX, which the driver compiles for later cards. Toolkits before 12.8 lack sm100.
+  if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+  endif()
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_EXTENSIONS OFF)
+# CMake before 3.25.2 does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+include(${CMAKE_CURRENT_LIST_DIR}/cudnn.cmake)
+
+set(CINCH_KERNEL_SOURCES elementwise.cu norm.cu optimizer.cu rotation.cu softmax.cu)
+list(TRANSFORM CINCH_KERNEL_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/device/cuda/)
+
+# Compiled once, for this module and for the tests' emulated one.
+add_library(cinch_gpu_host OBJECT
+  device/cuda/attention.cpp device/cuda/backend.cpp device/cuda/blas.cpp device/cuda/profiler.cpp
+  device/cuda/runtime.cpp device/cuda/staging.cpp device/cuda/stream.cpp device/cuda/tiled_attention.cpp
+  distributed/nccl/communicator.cpp distributed/nccl/module.cpp)
+target_link_libraries(cinch_gpu_host PUBLIC cinch_distributed)
+target_include_directories(cinch_gpu_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+
+# A module keeps its symbols to itself, has none undefined, and lies beside the program.
+function(cinch_module name)
+  add_library(cinch_${name} MODULE ${ARGN})
+  target_link_libraries(cinch_${name} PRIVATE cinch_gpu_host)
+  target_link_options(cinch_${name} PRIVATE LINKER:-soname,libcinch_${name}.so,--exclude-libs,ALL,-Bsymbolic,--gc-sections,--as-needed,--no-undefined)
+  set_target_properties(cinch_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} LINKER_LANGUAGE CXX)
+endfunction()
+
+# The sanitizers cannot follow code on a card, so their builds have only the emulated module.
+if(NOT CINCH_SANITIZE)
+  cinch_module(cuda ${CINCH_KERNEL_SOURCES})
+  # Never libcuda: the runtime finds the driver by itself.
+  target_link_libraries(cinch_cuda PRIVATE cinch_sdpa CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY})
+  # A kernel that spills registers, or keeps an array in local memory, fails the build.
+  target_compile_options(cinch_cuda PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage$<$<BOOL:${CINCH_WERROR}>:,--warning-as-error>>")
+endif()

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "device/cuda/sdpa.h"
+#include "device/cuda/tiled_attention.h"
+
+namespace cinch::device::cuda {
+
+// Attention by cuDNN where it can, and by tiles where it cannot. Each call returns whether cuDNN ran it.
+class AttentionPaths {
+ public:
+  AttentionPaths(cudaStream_t stream, Blas& blas, Scratch& scratch, bool deterministic);
+
+  bool forward(const Attention& op);
+  bool backward(const Attention& op, const Tensor& dqkv, const Tensor& dout);
+
+  std::string library() const { return cudnn_ ? cudnn_->version() : "no cuDNN"; }
+  // Why the slower path was taken in bf16, so far.
+  const std::set<std::string>& refusals() const { return refusals_; }
+
+ private:
+  bool run_cudnn(const Attention& op, const Tensor& dqkv, const Tensor& dout);
+
+  Scratch& scratch_;
+  bool deterministic_;
+  TiledAttention tiled_;
+  std::unique_ptr<SdpaLibrary> cudnn_;
+  std::map<SdpaShape, std::unique_ptr<SdpaPlan>> plans_;  // Null where it refused.
+  std::set<std::string> refusals_;
+};
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "device/backend.h"
+
+namespace cinch::device::cuda {
+
+// A back end with what a communicator needs of it.
+class CudaBackend : public Backend {
+ public:
+  virtual cudaStream_t compute_stream() const = 0;
+  // While the host waits for the device, it calls `watch`, which throws if the wait can never end.
+  virtual void watch_while_waiting(std::function<void()> watch) = 0;
+};
+
+// The cards that this process sees. A driver that cannot serve this build is an InputError.
+int count_devices();
+
+// Makes card `index` the process's own. One that cinch cannot use is an InputError.
+std::unique_ptr<CudaBackend> open_backend(int index, bool deterministic);
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+
+#include "device/cuda/runtime.h"
+
+namespace cinch::device::cuda {
+
+// The same product at `count` places, so many values apart in each tensor. A step of zero repeats an input.
+struct Batch {
+  int64_t count = 1;
+  int64_t out_step = 0;
+  int64_t a_step = 0;
+  int64_t b_step = 0;
+};
+
+// Matrix products on one stream, by cuBLASLt: f32 sums with no TF32, and an f32 result from bf16 inputs where `out` is.
+class Blas {
+ public:
+  explicit Blas(cudaStream_t stream);
+
+  void multiply(const Matmul& op, const Batch& batch = {});
+
+ private:
+  struct Plan {
+    Owned<cublasLtMatmulDesc_t> product;
+    Owned<cublasLtMatrixLayout_t> first, second, out;
+    cublasLtMatmulAlgo_t algorithm{};
+  };
+
+  bool split_ragged_edge(const Matmul& op);
+  const Plan& plan(const Matmul& op, const Batch& batch);
+
+  cudaStream_t stream_;
+  Owned<cublasLtHandle_t> handle_;
+  Memory workspace_;
+  std::map<std::array<int64_t, 21>, Plan> plans_;
+};
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "device/stream.h"
+
+// Our own kernels, each enqueued on `stream`. The ops' contracts are in stream.h. No kernel uses atomics, and each sums
+// in a fixed order, so they all repeat bit for bit.
+namespace cinch::device::cuda {
+
+void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool accumulate);
+void apply_gain(cudaStream_t stream, Tensor y, Tensor normed, Tensor gain);
+void swiglu(cudaStream_t stream, Tensor hidden, Tensor gate_up);
+void swiglu_backward(cudaStream_t stream, Tensor gate_up, Tensor dhidden);
+void embed(cudaStream_t stream, const Embedding& op);
+void embed_backward(cudaStream_t stream, const Embedding& op);
+void rotate(cudaStream_t stream, const Rotation& op);
+
+void rms_norm(cudaStream_t stream, const NormForward& op);
+// `parts` is f32 scratch [strips, W]: each block of threads takes one strip of rows.
+void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts);
+
+void cross_entropy_statistics(cudaStream_t stream, const CrossEntropy& op);
+void cross_entropy(cudaStream_t stream, const CrossEntropy& op, Tensor losses, float scale);
+
+inline constexpr int64_t kSquareParts = 512;
+// `parts` is scratch for that many f32.
+void sum_squares(cudaStream_t stream, Tensor sum, Tensor x, float* parts);
+void adamw(cudaStream_t stream, const AdamW& op);
+void sgd(cudaStream_t stream, const Sgd& op);
+
+// The causal softmax of some consecutive queries of one sequence, for all H heads. Tiles are [H queries, keys], where
+// `keys` ends with the last of the queries. Scores come scaled, in f32; weights are of the activations' type.
+struct SoftmaxTile {
+  Tensor scores, weights;
+  Tensor log_sums;  // [H, S] f32
+  Range queries;
+};
+void softmax(cudaStream_t stream, const SoftmaxTile& tile);
+
+// From the scores and the weights' gradient (f32), it writes the weights again, and the scores' gradient.
+struct SoftmaxGradient {
+  Tensor dweights, dscores;
+  Tensor out, dout;  // [S, H C]
+};
+void softmax_backward(cudaStream_t stream, const SoftmaxTile& tile, const SoftmaxGradient& gradient);
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,118 @@
+// RMSNorm, with the residual add before it fused in. A block takes a row, and a thread keeps to the same columns in
+// both passes over it, so the second read comes from the cache and needs no barrier.
+#include "device/cuda/kernels.h"
+#include "device/cuda/pack.cuh"
+
+namespace cinch::device::cuda {
+namespace {
+
+template <typename T>
+struct Residual {
+  View<T> addend;
+  float scale;
+};
+
+// `stream` is x, widened to cover the addend.
+template <typename T>
+__global__ void norm_kernel(View<T> y, View<T> normed, View<float> rstds, View<T> stream, View<T> gain, float eps,
+                            Residual<T> residual) {
+  const int64_t r = blockIdx.x;
+  float squares = 0;
+  CINCH_OWN_PACKS(c, stream.cols) {
+    Pack x = stream.get(r, c);
+    if (c < residual.addend.cols) {
+      const Pack addend = residual.addend.get(r, c);
+      CINCH_EACH(i) x[i] = rounded<T>(fmaf(residual.scale, addend[i], x[i]));
+      stream.put(r, c, x);
+    }
+    CINCH_EACH(i) squares += c + i < y.cols ? x[i] * x[i] : 0.0F;
+  }
+  squares = block_sum(squares);
+  // Squares that overflow would norm the row to zero, and hide a diverged run behind a finite loss.
+  const float rstd = squares < INFINITY ? rsqrtf(squares / static_cast<float>(y.cols) + eps) : NAN;
+  if (threadIdx.x == 0) rstds.data[r] = rstd;
+  CINCH_OWN_PACKS(c, y.cols) {
+    Pack x = stream.get(r, c);
+    const Pack g = gain.get(0, c);
+    CINCH_EACH(i) x[i] = rounded<T>(x[i] * rstd);
+    normed.put(r, c, x);
+    CINCH_EACH(i) x[i] *= g[i];
+    y.put(r, c, x);
+  }
+}
+
+// dx = rstd * (g - normed * mean(g * normed)), where g = dy * gain. Block b takes every gridDim.x-th row, and leaves
+// their part of the gain's gradient in row b of `parts`, summing in shared memory if a row fits there.
+template <typename T>
+__global__ void norm_backward_kernel(View<T> dx, View<T> dy, View<T> normed, View<float> rstds, View<T> gain,
+                                     View<float> parts) {
+  const int64_t width = dy.cols;
+  const bool in_place = dx.data == dy.data;
+  float* sums = width <= kMaxSharedFloats ? dynamic_shared() : parts.row(blockIdx.x);
+  CINCH_OWN_PACKS(c, width) store(sums + c, width - c, Pack{});
+  for (int64_t r = blockIdx.x; r < dy.rows; r += gridDim.x) {
+    float along = 0;
+    CINCH_OWN_PACKS(c, width) {
+      const Pack d = dy.get(r, c);
+      const Pack n = normed.get(r, c);
+      const Pack g = gain.get(0, c);
+      Pack sum = load(sums + c, width - c);
+      CINCH_EACH(i) {
+        sum[i] += d[i] * n[i];
+        along += d[i] * n[i] * g[i];
+      }
+      store(sums + c, width - c, sum);
+    }
+    const float mean = block_sum(along) / static_cast<float>(width);
+    const float rstd = rstds.data[r];
+    CINCH_OWN_PACKS(c, width) {
+      const Pack d = dy.get(r, c);
+      const Pack g = gain.get(0, c);
+      Pack n = normed.get(r, c);
+      Pack result = in_place ? Pack{} : dx.get(r, c);
+      CINCH_EACH(i) {
+        result[i] += (d[i] * g[i] - n[i] * mean) * rstd;
+        n[i] *= g[i];
+      }
+      dx.put(r, c, result);
+      if (!in_place) dy.put(r, c, n);
+    }
+  }
+  CINCH_OWN_PACKS(c, width) parts.put(blockIdx.x, c, load(sums + c, width - c));
+}
+
+// total [1, W] += the rows of parts. A block takes one pack of columns, and its threads share out the rows.
+__global__ void sum_rows_kernel(View<float> total, View<float> parts) {
+  const int64_t c = int64_t{blockIdx.x} * kPack;
+  Pack sum = threadIdx.x == 0 ? total.get(0, c) : Pack{};
+  for (int64_t r = threadIdx.x; r < parts.rows; r += blockDim.x) {
+    const Pack part = parts.get(r, c);
+    CINCH_EACH(i) sum[i] += part[i];
+  }
+  CINCH_EACH(i) sum[i] = block_sum(sum[i]);
+  if (threadIdx.x == 0) total.put(0, c, sum);
+}
+
+}  // namespace
+
+void rms_norm(cudaStream_t stream, const NormForward& op) {
+  ensure(op.addend.data == nullptr || op.updated.data == op.x.data, "a fused add updates the normed stream");
+  const Tensor& widest = op.updated.cols > op.x.cols ? op.updated : op.x;
+  with_type(op.x, [&]<typename T>(T) {
+    launch(norm_kernel<T>, {op.x.rows, threads_for(widest.cols)}, stream, op.y, op.normed, op.rstd, widest, op.gain,
+           op.eps, Residual<T>{op.addend, op.scale});
+  });
+}
+
+void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts) {
+  const int64_t width = op.dy.cols;
+  with_type(op.dy, [&]<typename T>(T) {
+    launch(norm_backward_kernel<T>, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, stream,
+           op.dx, op.dy, op.normed, op.rstd, op.gain, parts);
+  });
+  launch(sum_rows_kernel,
+         {ceil_div(width, kPack), std::min<int64_t>(kMaxThreads, round_up(ceil_div(parts.rows, 4), kWarp))}, stream,
+         op.dgain, parts);
+}
+
+}  // namespace cinch::device::cuda

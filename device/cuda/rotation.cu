@@ -1,0 +1,79 @@
+// RoPE with padding. Heads of a size such as 30 start anywhere, so a block stages a run of them in shared memory:
+// global memory then sees one aligned read and one aligned write.
+#include "device/cuda/kernels.h"
+#include "device/cuda/pack.cuh"
+
+namespace cinch::device::cuda {
+namespace {
+
+struct Turn {
+  int heads, turned, heads_per_block;
+  int from_pitch, to_pitch;  // Columns per head.
+  float sign;
+};
+
+// Blocks are (token, run of heads).
+template <typename T>
+__global__ void rotation_kernel(View<T> to, View<T> from, View<float> angles, Turn turn) {
+  const int64_t token = blockIdx.x;
+  const int first = static_cast<int>(blockIdx.y) * turn.heads_per_block;
+  const int heads = turn.heads - first < turn.heads_per_block ? turn.heads - first : turn.heads_per_block;
+  const int size = static_cast<int>(angles.cols);
+  const int half = size / 2;
+  float* staged = dynamic_shared();
+
+  const int read = heads * turn.from_pitch;
+  CINCH_OWN_PACKS(c, read) store(staged + c, read - c, load(from.row(token) + first * turn.from_pitch + c, read - c));
+  __syncthreads();
+
+  // One pair per thread, so that neighbouring threads use neighbouring banks and angles.
+  const float* angle = angles.row(blockIdx.x % static_cast<unsigned>(angles.rows));
+  const int pairs = (turn.turned - first < heads ? turn.turned - first : heads) * half;
+  for (int pair = static_cast<int>(threadIdx.x); pair < pairs; pair += static_cast<int>(blockDim.x)) {
+    const int i = pair % half;
+    float* low = staged + pair / half * turn.from_pitch + i;
+    const float cos = angle[i];
+    const float sin = angle[half + i] * turn.sign;
+    const float a = low[0];
+    const float b = low[half];
+    low[0] = a * cos - b * sin;
+    low[half] = a * sin + b * cos;
+  }
+  __syncthreads();
+
+  const int written = heads * turn.to_pitch;
+  CINCH_OWN_PACKS(c, written) {
+    int head = static_cast<int>(c) / turn.to_pitch;
+    int within = static_cast<int>(c) % turn.to_pitch;
+    Pack y;
+    CINCH_EACH(i) {
+      y[i] = head < heads && within < size ? staged[head * turn.from_pitch + within] : 0.0F;
+      if (++within == turn.to_pitch) {
+        within = 0;
+        ++head;
+      }
+    }
+    store(to.row(token) + first * turn.to_pitch + c, written - c, y);
+  }
+}
+
+}  // namespace
+
+void rotate(cudaStream_t stream, const Rotation& op) {
+  const int64_t from_pitch = op.from.cols / op.heads;
+  ensure(from_pitch <= kMaxSharedFloats, "a head fits shared memory");
+  // Four heads of an even size fill whole packs.
+  const int64_t fitting = std::max<int64_t>(1, kMaxThreads * kPack / from_pitch);
+  const int64_t per_block = std::min(op.heads, fitting < 4 ? fitting : fitting / 4 * 4);
+  const Turn turn{static_cast<int>(op.heads),
+                  static_cast<int>(op.turned),
+                  static_cast<int>(per_block),
+                  static_cast<int>(from_pitch),
+                  static_cast<int>(op.to.cols / op.heads),
+                  op.inverse ? -1.0F : 1.0F};
+  const Grid grid{op.to.rows, threads_for(per_block * from_pitch), per_block * from_pitch,
+                  ceil_div(op.heads, per_block)};
+  with_type(op.to, [&]<typename T>(T) { launch(rotation_kernel<T>, grid, stream, op.to, op.from, op.angles, turn); });
+}
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <type_traits>
+
+#include "device/backend.h"
+#include "device/cuda/check.h"
+
+// The CUDA runtime's objects, owned.
+namespace cinch::device::cuda {
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
+using OwnedStream = Owned<cudaStream_t>;
+using Event = Owned<cudaEvent_t>;
+
+// Never the default stream, which waits for all others. An urgent one gets the next free multiprocessors.
+OwnedStream make_stream(bool urgent);
+Event make_event(bool timed = false);
+
+// Its content is undefined. Allocating and freeing both wait for the whole device.
+Memory allocate_device(int64_t bytes, const char* purpose);
+
+// Scratch that one op at a time uses. It only grows, and has its final size after the warm-up.
+class Scratch {
+ public:
+  std::byte* bytes(int64_t count);
+
+ private:
+  Memory memory_;
+  int64_t size_ = 0;
+};
+
+// Hands out consecutive, aligned tensors. With a null start it only measures.
+class Carver {
+ public:
+  explicit Carver(std::byte* start) : start_(start) {}
+
+  Tensor take(int64_t rows, int64_t cols, DType dtype);
+  int64_t used() const { return used_; }
+
+ private:
+  std::byte* start_;
+  int64_t used_ = 0;
+};
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,132 @@
+// Softmaxes, a block per row: the loss over a chunk of logits, and attention over a tile of scores.
+// Each reads its row twice and writes it once.
+#include "device/cuda/kernels.h"
+#include "device/cuda/pack.cuh"
+
+namespace cinch::device::cuda {
+namespace {
+
+struct Vocabulary {
+  int64_t first_row, share;
+};
+
+template <typename T>
+__global__ void statistics_kernel(View<T> logits, View<float> statistics, View<int32_t> targets, Vocabulary own) {
+  const int64_t r = blockIdx.x;
+  const Exponentials found = block_exponentials(logits.row(r), logits.cols);
+  if (threadIdx.x != 0) return;
+  float* row = statistics.row(r);
+  for (int64_t i = 0; i < statistics.cols; ++i) row[i] = 0;
+  const int64_t target = targets.data[r] - own.first_row;
+  row += kLossStatistics * own.share;
+  row[0] = found.largest;
+  row[1] = found.sum;
+  row[2] = target >= 0 && target < logits.cols ? widen(logits.row(r)[target]) : 0.0F;
+}
+
+template <typename T>
+__global__ void loss_kernel(View<T> logits, View<float> statistics, View<int32_t> targets, Vocabulary own,
+                            View<float> losses, float scale) {
+  const int64_t r = blockIdx.x;
+  const float* row = statistics.row(r);
+  float largest = row[0];
+  for (int64_t at = 0; at < statistics.cols; at += kLossStatistics) largest = fmaxf(largest, row[at]);
+  float sum = 0;
+  float target_logit = 0;
+  for (int64_t at = 0; at < statistics.cols; at += kLossStatistics) {
+    sum += row[at + 1] * expf(row[at] - largest);
+    target_logit += row[at + 2];
+  }
+  if (threadIdx.x == 0) losses.data[r] = (largest - target_logit) + logf(sum);
+
+  const float factor = scale / sum;
+  const int64_t target = targets.data[r] - own.first_row;
+  CINCH_OWN_PACKS(c, logits.cols) {
+    Pack x = logits.get(r, c);
+    CINCH_EACH(i) x[i] = __expf(x[i] - largest) * factor - (c + i == target ? scale : 0.0F);
+    logits.put(r, c, x);
+  }
+}
+
+// Blocks are (query, head).
+template <typename T>
+__global__ void softmax_kernel(View<T> weights, View<float> scores, View<float> log_sums, int64_t first_query) {
+  const int64_t r = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
+  const int64_t query = first_query + blockIdx.x;
+  const Exponentials found = block_exponentials(scores.row(r), query + 1);
+  if (threadIdx.x == 0) log_sums.row(blockIdx.y)[query] = found.largest + logf(found.sum);
+  const float factor = 1 / found.sum;
+  CINCH_OWN_PACKS(c, scores.cols) {
+    Pack x = scores.get(r, c);
+    CINCH_EACH(i) x[i] = c + i <= query ? __expf(x[i] - found.largest) * factor : 0.0F;
+    weights.put(r, c, x);
+  }
+}
+
+template <typename T>
+struct Gradients {
+  View<float> dweights;
+  View<T> dscores, out, dout;
+};
+
+// dscores = weights * (dweights - out . dout)
+template <typename T>
+__global__ void softmax_backward_kernel(View<T> weights, View<float> scores, View<float> log_sums, int64_t first_query,
+                                        Gradients<T> g) {
+  const int64_t r = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
+  const int64_t query = first_query + blockIdx.x;
+  const int64_t size = g.out.cols / gridDim.y;
+  float dot = 0;
+  CINCH_OWN_PACKS(c, size) {
+    const Pack out = load(g.out.row(query) + blockIdx.y * size + c, size - c);
+    const Pack dout = load(g.dout.row(query) + blockIdx.y * size + c, size - c);
+    CINCH_EACH(i) dot += out[i] * dout[i];
+  }
+  dot = block_sum(dot);
+  const float log_sum = log_sums.row(blockIdx.y)[query];
+  CINCH_OWN_PACKS(c, scores.cols) {
+    Pack p = scores.get(r, c);
+    Pack d = g.dweights.get(r, c);
+    CINCH_EACH(i) {
+      p[i] = c + i <= query ? __expf(p[i] - log_sum) : 0.0F;
+      d[i] = p[i] * (d[i] - dot);
+    }
+    weights.put(r, c, p);
+    g.dscores.put(r, c, d);
+  }
+}
+
+Grid grid_of(const SoftmaxTile& tile) {
+  return {tile.queries.size(), threads_for(tile.scores.cols), 0, tile.log_sums.rows};
+}
+
+}  // namespace
+
+void cross_entropy_statistics(cudaStream_t stream, const CrossEntropy& op) {
+  with_type(op.logits, [&]<typename T>(T) {
+    launch(statistics_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, stream, op.logits, op.statistics,
+           op.targets, Vocabulary{op.first_row, op.share});
+  });
+}
+
+void cross_entropy(cudaStream_t stream, const CrossEntropy& op, Tensor losses, float scale) {
+  with_type(op.logits, [&]<typename T>(T) {
+    launch(loss_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, stream, op.logits, op.statistics, op.targets,
+           Vocabulary{op.first_row, op.share}, losses, scale);
+  });
+}
+
+void softmax(cudaStream_t stream, const SoftmaxTile& tile) {
+  with_type(tile.weights, [&]<typename T>(T) {
+    launch(softmax_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums, tile.queries.begin);
+  });
+}
+
+void softmax_backward(cudaStream_t stream, const SoftmaxTile& tile, const SoftmaxGradient& gradient) {
+  with_type(tile.weights, [&]<typename T>(T) {
+    launch(softmax_backward_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums,
+           tile.queries.begin, Gradients<T>{gradient.dweights, gradient.dscores, gradient.out, gradient.dout});
+  });
+}
+
+}  // namespace cinch::device::cuda

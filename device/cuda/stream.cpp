@@ -1,0 +1,152 @@
+#include "device/cuda/stream.h"
+
+#include <sched.h>
+
+#include "device/cuda/kernels.h"
+
+namespace cinch::device::cuda {
+
+CudaStream::CudaStream(int multiprocessors, bool deterministic)
+    : multiprocessors_(multiprocessors),
+      stream_(make_stream(false)),
+      staging_(handle(), [this] { finish(); }),
+      blas_(handle()),
+      attention_(handle(), blas_, scratch_, deterministic),
+      profiler_(handle()) {}
+
+void CudaStream::record(const char* name, int64_t bytes, int64_t flops) {
+  if (profiler_.is_on()) profiler_.record(name, static_cast<double>(bytes), static_cast<double>(flops));
+}
+
+void CudaStream::upload(Tensor to, const void* from) {
+  staging_.upload(to, static_cast<const std::byte*>(from));
+  record("upload", to.bytes());
+}
+
+void CudaStream::download(void* to, Tensor from) { staging_.download(static_cast<std::byte*>(to), from); }
+
+// It polls, since a broken link leaves a transfer waiting for ever, and shows only to the watch.
+void CudaStream::finish() {
+  cudaError_t status = cudaSuccess;
+  while ((status = cudaStreamQuery(handle())) == cudaErrorNotReady) {
+    if (watch_) watch_();
+    sched_yield();
+  }
+  check(status, "running the queued work");
+  // "Not ready" is kept as the last error, and would be blamed on the next launch.
+  cudaGetLastError();
+}
+
+void CudaStream::zero(Tensor x) {
+  if (x.size() == 0) return;
+  const int64_t size = size_of(x.dtype);
+  check(x.is_packed() ? cudaMemsetAsync(x.data, 0, x.bytes(), handle())
+                      : cudaMemset2DAsync(x.data, x.stride * size, 0, x.cols * size, x.rows, handle()),
+        "clearing memory");
+  record("zero", x.bytes());
+}
+
+void CudaStream::copy(Tensor to, Tensor from, float scale) {
+  scaled_copy(handle(), to, from, scale, false);
+  record("copy", to.bytes() + from.bytes());
+}
+
+void CudaStream::add(Tensor to, Tensor from, float scale) {
+  scaled_copy(handle(), to, from, scale, true);
+  record("add", 2 * to.bytes() + from.bytes());
+}
+
+void CudaStream::matmul(const Matmul& op) {
+  blas_.multiply(op);
+  record(op.transpose_a   ? "product: weight gradient"
+         : op.transpose_b ? "product: forward"
+                          : "product: input gradient",
+         op.a.bytes() + op.b.bytes() + (op.accumulate ? 2 : 1) * op.out.bytes(), 2 * op.a.size() * op.out.cols);
+}
+
+void CudaStream::embed(const Embedding& op) {
+  cuda::embed(handle(), op);
+  record("embedding", 2 * op.stream.bytes());
+}
+
+void CudaStream::embed_backward(const Embedding& op) {
+  cuda::embed_backward(handle(), op);
+  record("embedding backward", op.stream.bytes() + 2 * kF32Bytes * op.stream.size());
+}
+
+void CudaStream::rms_norm(const NormForward& op) {
+  cuda::rms_norm(handle(), op);
+  record("add and norm", 3 * op.x.bytes() + 2 * op.addend.bytes());
+}
+
+void CudaStream::rms_norm_backward(const NormBackward& op) {
+  // Enough strips to fill the card, and few enough that their sums are a small part of the traffic.
+  const int64_t strips = std::min(ceil_div(op.dy.rows, 4), int64_t{4} * multiprocessors_);
+  Carver measure(nullptr);
+  Tensor parts = measure.take(strips, op.dy.cols, DType::F32);
+  parts.data = scratch_.bytes(measure.used());
+  cuda::rms_norm_backward(handle(), op, parts);
+  record("norm backward", (op.dx.data == op.dy.data ? 3 : 5) * op.dy.bytes());
+}
+
+void CudaStream::apply_gain(Tensor y, Tensor normed, Tensor gain) {
+  cuda::apply_gain(handle(), y, normed, gain);
+  record("gain", 2 * y.bytes());
+}
+
+void CudaStream::rotate(const Rotation& op) {
+  cuda::rotate(handle(), op);
+  record("rotation and padding", op.to.bytes() + op.from.bytes());
+}
+
+// Backward has five products to forward's two.
+void CudaStream::record_attention(const Attention& op, bool backward, bool by_cudnn) {
+  if (!profiler_.is_on()) return;
+  profiler_.record(fmt::format("attention{} ({}), head {}", backward ? " backward" : "", by_cudnn ? "cuDNN" : "tiles",
+                               op.heads.size),
+                   static_cast<double>((backward ? 2 : 1) * (op.qkv.bytes() + op.out.bytes())),
+                   static_cast<double>((backward ? 5 : 2) * op.heads.sequence * op.out.size()));
+}
+
+void CudaStream::attend(const Attention& op) { record_attention(op, false, attention_.forward(op)); }
+
+void CudaStream::attend_backward(const Attention& op, Tensor dqkv, Tensor dout) {
+  record_attention(op, true, attention_.backward(op, dqkv, dout));
+}
+
+void CudaStream::swiglu(Tensor hidden, Tensor gate_up) {
+  cuda::swiglu(handle(), hidden, gate_up);
+  record("swiglu", 3 * hidden.bytes());
+}
+
+void CudaStream::swiglu_backward(Tensor gate_up, Tensor dhidden) {
+  cuda::swiglu_backward(handle(), gate_up, dhidden);
+  record("swiglu backward", 6 * dhidden.bytes());
+}
+
+void CudaStream::cross_entropy_statistics(const CrossEntropy& op) {
+  cuda::cross_entropy_statistics(handle(), op);
+  record("loss statistics", op.logits.bytes());
+}
+
+void CudaStream::cross_entropy(const CrossEntropy& op, Tensor losses, float scale) {
+  cuda::cross_entropy(handle(), op, losses, scale);
+  record("loss gradient", 2 * op.logits.bytes());
+}
+
+void CudaStream::sum_squares(Tensor sum, Tensor x) {
+  cuda::sum_squares(handle(), sum, x, reinterpret_cast<float*>(scratch_.bytes(kSquareParts * kF32Bytes)));
+  record("gradient norm", x.bytes());
+}
+
+void CudaStream::adamw(const AdamW& op) {
+  cuda::adamw(handle(), op);
+  record("adamw", 7 * op.mean.bytes() + op.update.copy.bytes());
+}
+
+void CudaStream::sgd(const Sgd& op) {
+  cuda::sgd(handle(), op);
+  record("sgd", 3 * op.update.weight.bytes() + 2 * op.velocity.bytes() + op.update.copy.bytes());
+}
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+
+#include "device/cuda/attention.h"
+#include "device/cuda/blas.h"
+#include "device/cuda/profiler.h"
+#include "device/cuda/staging.h"
+
+namespace cinch::device::cuda {
+
+// Enqueues each op on one CUDA stream, and tells the profiler the least that it must move and compute.
+class CudaStream final : public Stream {
+ public:
+  CudaStream(int multiprocessors, bool deterministic);
+
+  cudaStream_t handle() const { return stream_.get(); }
+  Profiler& profiler() { return profiler_; }
+  const AttentionPaths& attention() const { return attention_; }
+  void set_watch(std::function<void()> watch) { watch_ = std::move(watch); }
+
+  void upload(Tensor to, const void* from) override;
+  void download(void* to, Tensor from) override;
+  void finish() override;
+  void zero(Tensor x) override;
+  void copy(Tensor to, Tensor from, float scale) override;
+  void add(Tensor to, Tensor from, float scale) override;
+  void matmul(const Matmul& op) override;
+  void embed(const Embedding& op) override;
+  void embed_backward(const Embedding& op) override;
+  void rms_norm(const NormForward& op) override;
+  void rms_norm_backward(const NormBackward& op) override;
+  void apply_gain(Tensor y, Tensor normed, Tensor gain) override;
+  void rotate(const Rotation& op) override;
+  void attend(const Attention& op) override;
+  void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override;
+  void swiglu(Tensor hidden, Tensor gate_up) override;
+  void swiglu_backward(Tensor gate_up, Tensor dhidden) override;
+  void cross_entropy_statistics(const CrossEntropy& op) override;
+  void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override;
+  void sum_squares(Tensor sum, Tensor x) override;
+  void adamw(const AdamW& op) override;
+  void sgd(const Sgd& op) override;
+
+ private:
+  void record(const char* name, int64_t bytes, int64_t flops = 0);
+  void record_attention(const Attention& op, bool backward, bool by_cudnn);
+
+  int multiprocessors_;
+  OwnedStream stream_;
+  Scratch scratch_;
+  Staging staging_;
+  Blas blas_;
+  AttentionPaths attention_;
+  Profiler profiler_;
+  std::function<void()> watch_;
+};
+
+}  // namespace cinch::device::cuda

@@ -1,0 +1,165 @@
+#include "device/cuda/tiled_attention.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "device/cuda/kernels.h"
+
+namespace cinch::device::cuda {
+namespace {
+
+// Bounds a tile: backward keeps up to 16 bytes per score.
+constexpr int64_t kScoresPerTile = 1 << 24;
+
+// A matrix per head, `step` values apart.
+struct PerHead {
+  Tensor first;
+  int64_t step = 0;
+  bool is_key = false;  // Counted in key/value heads.
+};
+
+struct Tiles {
+  Tensor scores, weights, dweights, dscores;  // [H queries, S]
+  Tensor dk, dv;                              // [S, H C] f32, per query head.
+};
+
+int64_t queries_per_tile(const Heads& heads) {
+  const int64_t fitting = kScoresPerTile / (heads.queries.size() * heads.sequence) / 8 * 8;
+  return std::min(heads.sequence, std::clamp<int64_t>(fitting, 8, 256));
+}
+
+Tiles carve(Scratch& scratch, const Attention& op, bool backward) {
+  const Heads& heads = op.heads;
+  const int64_t rows = heads.queries.size() * queries_per_tile(heads);
+  const auto lay_out = [&](Carver& carver) {
+    Tiles tiles{carver.take(rows, heads.sequence, DType::F32), carver.take(rows, heads.sequence, op.qkv.dtype)};
+    if (!backward) return tiles;
+    tiles.dweights = carver.take(rows, heads.sequence, DType::F32);
+    tiles.dscores = carver.take(rows, heads.sequence, op.qkv.dtype);
+    tiles.dk = carver.take(heads.sequence, op.out.cols, DType::F32);
+    tiles.dv = carver.take(heads.sequence, op.out.cols, DType::F32);
+    return tiles;
+  };
+  Carver measure(nullptr);
+  lay_out(measure);
+  Carver carver(scratch.bytes(measure.used()));
+  return lay_out(carver);
+}
+
+// One tile of one sequence: some queries, and all keys up to the last of them.
+class Tile {
+ public:
+  Tile(Blas& blas, const Attention& op, int64_t sequence, int64_t first_query)
+      : blas_(blas),
+        op_(op),
+        heads_(op.heads),
+        sequence_(sequence),
+        queries_{first_query, std::min(first_query + queries_per_tile(heads_), heads_.sequence)} {}
+
+  Tensor own_sequence(const Tensor& tensor) const {
+    return tensor.row_range(Range{sequence_, sequence_ + 1}.scaled(heads_.sequence));
+  }
+  PerHead queries(const Tensor& tensor) const {
+    return {own_sequence(tensor).view({queries_, {0, heads_.size}}), heads_.size};
+  }
+  PerHead keys(Range cols) const {
+    return {own_sequence(op_.qkv).view({{0, queries_.end}, {cols.begin, cols.begin + heads_.size}}), heads_.size, true};
+  }
+  PerHead key_sums(const Tensor& sums) const { return {sums.view({{0, queries_.end}, {0, heads_.size}}), heads_.size}; }
+  Tensor whole(const Tensor& tile) const {
+    return tile.view({{0, heads_.queries.size() * queries_.size()}, {0, queries_.end}});
+  }
+  PerHead scores(const Tensor& tile) const {
+    return {whole(tile).row_range({0, queries_.size()}), queries_.size() * tile.stride};
+  }
+
+  SoftmaxTile softmax_of(const Tiles& tiles) const {
+    return {whole(tiles.scores), whole(tiles.weights),
+            Tensor::packed(own_sequence(op_.log_sums).data, heads_.queries.size(), heads_.sequence), queries_};
+  }
+
+  // For every query head. Heads that share a key/value head form one batch in which that operand stays put.
+  void multiply(const PerHead& out, const PerHead& a, const PerHead& b, Matmul form) const {
+    const bool shared = b.is_key && heads_.group > 1;
+    const auto at = [](const PerHead& matrix, int64_t head) {
+      Tensor tensor = matrix.first;
+      tensor.data += head * matrix.step * size_of(tensor.dtype);
+      return tensor;
+    };
+    for (int64_t key = 0; key < (shared ? heads_.keys().size() : 1); ++key) {
+      const Range users = shared ? heads_.users_of(key) : Range{0, heads_.queries.size()};
+      form.out = at(out, users.begin);
+      form.a = at(a, users.begin);
+      form.b = at(b, key);
+      blas_.multiply(form, {users.size(), out.step, a.step, shared ? 0 : b.step});
+    }
+  }
+
+  void compute_scores(const Tiles& tiles) const {
+    multiply(scores(tiles.scores), queries(op_.qkv), keys(heads_.k_cols()),
+             {.transpose_b = true, .scale = heads_.scale});
+  }
+
+ private:
+  Blas& blas_;
+  const Attention& op_;
+  const Heads& heads_;
+  int64_t sequence_;
+  Range queries_;
+};
+
+// to [S, G C] = sums [S, H C], added up over the query heads of each key/value head.
+void fold_heads(cudaStream_t stream, const Heads& heads, const Tensor& to, const Tensor& sums) {
+  if (heads.group == 1) return scaled_copy(stream, to, sums, 1, false);
+  const auto head = [&](const Tensor& tensor, int64_t index) {
+    return tensor.col_range(Range{index, index + 1}.scaled(heads.size));
+  };
+  for (int64_t key = 0; key < heads.keys().size(); ++key) {
+    const Range users = heads.users_of(key);
+    for (int64_t user = users.begin + 1; user < users.end; ++user)
+      scaled_copy(stream, head(sums, users.begin), head(sums, user), 1, true);
+    scaled_copy(stream, head(to, key), head(sums, users.begin), 1, false);
+  }
+}
+
+}  // namespace
+
+void TiledAttention::forward(const Attention& op) {
+  const Heads& heads = op.heads;
+  const Tiles tiles = carve(scratch_, op, false);
+  for (int64_t sequence = 0; sequence < op.qkv.rows / heads.sequence; ++sequence) {
+    for (int64_t first = 0; first < heads.sequence; first += queries_per_tile(heads)) {
+      const Tile tile(blas_, op, sequence, first);
+      tile.compute_scores(tiles);
+      softmax(stream_, tile.softmax_of(tiles));
+      tile.multiply(tile.queries(op.out), tile.scores(tiles.weights), tile.keys(heads.v_cols()), {});
+    }
+  }
+}
+
+void TiledAttention::backward(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
+  const Heads& heads = op.heads;
+  const Tiles tiles = carve(scratch_, op, true);
+  for (int64_t sequence = 0; sequence < op.qkv.rows / heads.sequence; ++sequence) {
+    // The last tile covers every key, so it goes first, and overwrites the sums that the others add to.
+    const int64_t last = (heads.sequence - 1) / queries_per_tile(heads) * queries_per_tile(heads);
+    for (int64_t first = last; first >= 0; first -= queries_per_tile(heads)) {
+      const Tile tile(blas_, op, sequence, first);
+      tile.compute_scores(tiles);
+      tile.multiply(tile.scores(tiles.dweights), tile.queries(dout), tile.keys(heads.v_cols()), {.transpose_b = true});
+      softmax_backward(
+          stream_, tile.softmax_of(tiles),
+          {tile.whole(tiles.dweights), tile.whole(tiles.dscores), tile.own_sequence(op.out), tile.own_sequence(dout)});
+      tile.multiply(tile.queries(dqkv), tile.scores(tiles.dscores), tile.keys(heads.k_cols()), {.scale = heads.scale});
+      tile.multiply(tile.key_sums(tiles.dk), tile.scores(tiles.dscores), tile.queries(op.qkv),
+                    {.transpose_a = true, .scale = heads.scale, .accumulate = first != last});
+      tile.multiply(tile.key_sums(tiles.dv), tile.scores(tiles.weights), tile.queries(dout),
+                    {.transpose_a = true, .accumulate = first != last});
+    }
+    const Tensor own = dqkv.row_range(Range{sequence, sequence + 1}.scaled(heads.sequence));
+    fold_heads(stream_, heads, own.col_range(heads.k_cols()), tiles.dk);
+    fold_heads(stream_, heads, own.col_range(heads.v_cols()), tiles.dv);
+  }
+}
+
+}  // namespace cinch::device::cuda

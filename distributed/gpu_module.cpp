@@ -1,0 +1,73 @@
+#include "distributed/gpu_module.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+namespace cinch::distributed {
+namespace {
+
+namespace fs = std::filesystem;
+
+// From cuda.h, which a build without CUDA does not have.
+constexpr int kStubLibrary = 34;
+constexpr int kNoDevice = 100;
+
+template <typename Function>
+Function* find(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) throw InputError("{}", dlerror());
+  return reinterpret_cast<Function*>(symbol);
+}
+
+// Cards are /dev/nvidia0 and up. A container has only its own, under their numbers on the host.
+bool has_device_file() {
+  std::error_code unreadable;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/dev", unreadable)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("nvidia") && name.size() > 6 && name[6] >= '0' && name[6] <= '9') return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+GpuModule& load_gpu_module(const std::string& name) {
+  std::error_code unreadable;
+  const fs::path folder = fs::read_symlink("/proc/self/exe", unreadable).parent_path();
+  const std::string file = "libcinch_" + name + ".so";
+  const fs::path path = fs::exists(folder / file, unreadable) ? folder / file : folder.parent_path() / file;
+  if (!fs::exists(path, unreadable)) {
+    throw InputError("this build has no {}; build it again with {}", file,
+                     name == "cuda" ? "the CUDA toolkit and NCCL" : "CUDA and the tests");
+  }
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (module == nullptr)
+    throw InputError("cannot load {}: {}; add that library's folder to LD_LIBRARY_PATH", file, dlerror());
+  return *find<decltype(cinch_gpu_module)>(module, "cinch_gpu_module")();
+}
+
+std::optional<std::string> why_no_card() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && (std::string_view(visible).empty() || *visible == '-'))
+    return "CUDA_VISIBLE_DEVICES hides all cards";
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  const int status = driver == nullptr ? kStubLibrary : find<int(unsigned)>(driver, "cuInit")(0);
+  if (status == 0) return std::nullopt;
+  if (status == kStubLibrary) {
+    if (!has_device_file()) return "there is no NVIDIA driver";
+    throw InputError(
+        "the machine has a card, but its driver's libcuda.so.1 is missing, or a stub comes first in LD_LIBRARY_PATH");
+  }
+  if (status == kNoDevice && visible == nullptr) return "the NVIDIA driver finds no card";
+  // A login node often has the driver's library and nothing behind it, but a job that was given cards must get them.
+  if (status == kNoDevice && !has_device_file()) return fmt::format("the NVIDIA driver finds no card {}", visible);
+  const char* cause = nullptr;
+  find<int(int, const char**)>(driver, "cuGetErrorString")(status, &cause);
+  throw InputError("the NVIDIA driver does not start: {} (error {}); see nvidia-smi{}",
+                   cause == nullptr ? "unknown cause" : cause, status,
+                   visible == nullptr ? "" : " and CUDA_VISIBLE_DEVICES");
+}
+
+}  // namespace cinch::distributed

@@ -1,0 +1,179 @@
+#include "distributed/nccl/communicator.h"
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <numeric>
+
+#include "device/cuda/runtime.h"
+
+namespace cinch::distributed::nccl {
+namespace {
+
+using device::Tensor;
+using device::cuda::check;
+using device::cuda::Event;
+using Kind = Exchange::Kind;
+
+void check_nccl(ncclResult_t status, const char* action) {
+  if (status == ncclSuccess) return;
+  throw RunError("NCCL failed in {}: {}. {} (NCCL_DEBUG=WARN shows more)", action, ncclGetErrorString(status),
+                 ncclGetLastError(nullptr));
+}
+
+// Communicators on separate streams can deadlock unless their kernels start in the order of the calls. From 2.26 on,
+// NCCL sees to that if asked before its first use.
+bool keeps_launch_order() {
+  if (version() < 22600) return false;
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+  return std::string_view(std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT")) == "1";
+}
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(device::cuda::CudaBackend& backend, World& world, std::vector<Group> groups)
+      : backend_(backend), groups_(std::move(groups)) {
+    // Tensor, pipeline and replica traffic each get a stream. Otherwise one stream keeps the order.
+    for (int lanes = keeps_launch_order() ? 3 : 1; lanes > 0; --lanes)
+      lanes_.push_back(device::cuda::make_stream(true));
+    // Transfers use a last group of all ranks.
+    Group& everyone = groups_.emplace_back(world.size());
+    std::iota(everyone.begin(), everyone.end(), 0);
+    join_groups(world);
+    backend_.watch_while_waiting([this] { check_health(); });
+  }
+
+  ~NcclCommunicator() override {
+    backend_.watch_while_waiting({});
+    for (ncclComm_t communicator : communicators_) {
+      if (communicator != nullptr) ncclCommDestroy(communicator);
+    }
+  }
+
+  Ticket mark() override {
+    if (spare_events_.empty()) spare_events_.push_back(device::cuda::make_event());
+    const Event& event = events_[++last_ticket_] = std::move(spare_events_.back());
+    spare_events_.pop_back();
+    check(cudaEventRecord(event.get(), backend_.compute_stream()), "ordering an exchange");
+    return last_ticket_;
+  }
+
+  // A wait takes the event as last recorded, so one event can mark first the start and then the end.
+  Ticket post(const Exchange& exchange, Tensor tensor, std::optional<Ticket> marked) override {
+    ensure(tensor.is_packed(), "a message is packed");
+    const Ticket ticket = marked ? *marked : mark();
+    cudaEvent_t event = events_.at(ticket).get();
+    cudaStream_t lane = lane_of(exchange.kind);
+    check(cudaStreamWaitEvent(lane, event, 0), "ordering an exchange");
+    enqueue(exchange, tensor, lane);
+    check(cudaEventRecord(event, lane), "ordering an exchange");
+    return ticket;
+  }
+
+  void wait(Ticket ticket) override {
+    check(cudaStreamWaitEvent(backend_.compute_stream(), events_.at(ticket).get(), 0), "ordering an exchange");
+    spare_events_.push_back(std::move(events_.extract(ticket).mapped()));
+  }
+
+  void poll() override {}
+
+ private:
+  // Each group's first rank makes its id. All ranks then join their groups in the same order.
+  void join_groups(World& world) {
+    std::string own_ids;
+    together(world, [&] {
+      for (const Group& group : groups_) {
+        if (group.front() != world.rank()) continue;
+        ncclUniqueId id{};
+        check_nccl(ncclGetUniqueId(&id), "starting");
+        own_ids.append(reinterpret_cast<const char*>(&id), sizeof id);
+      }
+    });
+    const std::vector<std::string> ids = world.all_gather(own_ids);
+    std::vector<size_t> used(ids.size());
+    for (const Group& group : groups_) {
+      ncclUniqueId id{};
+      std::memcpy(&id, &ids[group.front()][sizeof id * used[group.front()]++], sizeof id);
+      ncclComm_t& communicator = communicators_.emplace_back(nullptr);
+      if (!std::binary_search(group.begin(), group.end(), world.rank())) continue;
+      check_nccl(ncclCommInitRank(&communicator, static_cast<int>(group.size()), id, index_in(group, world.rank())),
+                 "connecting the ranks");
+    }
+  }
+
+  static int index_in(const Group& group, int rank) {
+    return static_cast<int>(std::lower_bound(group.begin(), group.end(), rank) - group.begin());
+  }
+
+  cudaStream_t lane_of(Kind kind) const {
+    const size_t lane = kind == Kind::Send || kind == Kind::Receive       ? 0
+                        : kind == Kind::Reduce || kind == Kind::Broadcast ? 1
+                                                                          : 2;
+    return lanes_[lane % lanes_.size()].get();
+  }
+
+  void enqueue(const Exchange& exchange, const Tensor& tensor, cudaStream_t lane) const {
+    const size_t index = exchange.group < 0 ? groups_.size() - 1 : exchange.group;
+    ncclComm_t members = communicators_[index];
+    const int peer = index_in(groups_[index], exchange.peer);
+    const ncclDataType_t type = tensor.dtype == device::DType::BF16 ? ncclBfloat16 : ncclFloat32;
+    const size_t count = tensor.size();
+    switch (exchange.kind) {
+      case Kind::Send:
+        return check_nccl(ncclSend(tensor.data, count, type, peer, members, lane), "a send");
+      case Kind::Receive:
+        return check_nccl(ncclRecv(tensor.data, count, type, peer, members, lane), "a receive");
+      case Kind::AllReduce:
+        return check_nccl(ncclAllReduce(tensor.data, tensor.data, count, type, ncclSum, members, lane),
+                          "an all-reduce");
+      case Kind::Reduce:
+        return check_nccl(ncclReduce(tensor.data, tensor.data, count, type, ncclSum, peer, members, lane),
+                          "a reduction");
+      case Kind::Broadcast:
+        return check_nccl(ncclBroadcast(tensor.data, tensor.data, count, type, peer, members, lane), "a broadcast");
+      case Kind::AllGather:
+        // NCCL's own needs equal shares.
+        check_nccl(ncclGroupStart(), "a gather");
+        for (int member = 0; member < std::ssize(groups_[index]); ++member) {
+          const Tensor rows = tensor.row_range(share(tensor.rows, std::ssize(groups_[index]), member));
+          if (rows.size() > 0)
+            check_nccl(ncclBroadcast(rows.data, rows.data, rows.size(), type, member, members, lane), "a gather");
+        }
+        return check_nccl(ncclGroupEnd(), "a gather");
+    }
+  }
+
+  void check_health() const {
+    for (ncclComm_t communicator : communicators_) {
+      ncclResult_t status = ncclSuccess;
+      if (communicator != nullptr) check_nccl(ncclCommGetAsyncError(communicator, &status), "checking a link");
+      check_nccl(status, "an exchange");
+    }
+  }
+
+  device::cuda::CudaBackend& backend_;
+  std::vector<Group> groups_;
+  std::vector<ncclComm_t> communicators_;  // Per group; null where this rank is no member.
+  std::vector<device::cuda::OwnedStream> lanes_;
+  std::map<Ticket, Event> events_;
+  std::vector<Event> spare_events_;
+  Ticket last_ticket_ = 0;
+};
+
+}  // namespace
+
+int version() {
+  int number = 0;
+  check_nccl(ncclGetVersion(&number), "asking for its version");
+  return number;
+}
+
+std::unique_ptr<Communicator> make_communicator(device::cuda::CudaBackend& backend, World& world,
+                                                const std::vector<Group>& groups) {
+  return std::make_unique<NcclCommunicator>(backend, world, groups);
+}
+
+}  // namespace cinch::distributed::nccl

@@ -1,0 +1,22 @@
+# `device: emulated`: the GPU module's own sources on the stand-ins. It is never installed.
+cinch_module(emulated ${CINCH_KERNEL_SOURCES})
+cinch_emulate_kernels(cinch_emulated)
+target_link_libraries(cinch_emulated PRIVATE emulator)
+
+# They run on the device that CINCH_TEST_DEVICE names: emulated, or cuda.
+add_executable(gpu_tests ops_test.cpp training_test.cpp)
+set_target_properties(gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_link_libraries(gpu_tests PRIVATE test_support GTest::gtest_main ${CMAKE_DL_LIBS})
+add_dependencies(gpu_tests cinch_emulated)
+add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
+# An A100, where backward for large heads takes the second path; and a build without cuDNN.
+add_test(NAME gpu_sm80 COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Attention*)
+add_test(NAME gpu_without_cudnn COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Attention*)
+set_tests_properties(gpu_sm80 PROPERTIES ENVIRONMENT CINCH_EMULATED_SM=80)
+set_tests_properties(gpu_without_cudnn PROPERTIES ENVIRONMENT CINCH_EMULATED_CUDNN=0)
+
+cinch_layout_test(gpu_layouts device=emulated train.precision=fp32)
+
+# Stands in for the NVIDIA driver in the command's tests.
+add_library(fake_driver_status SHARED fake_driver.cpp)
+set_target_properties(fake_driver_status PROPERTIES OUTPUT_NAME cuda SOVERSION 1)

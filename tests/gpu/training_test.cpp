@@ -1,0 +1,92 @@
+#include <dlfcn.h>
+
+#include "tests/gpu/test_device.h"
+#include "tests/support/runs.h"
+#include "tests/support/transfer.h"
+
+namespace cinch::test {
+namespace {
+
+// Head sizes 30, 4, 16 and 6: padded and not.
+Overrides on_gpu(const std::string& precision) {
+  return {"model.widths=[120, 16, 64, 24]",
+          "model.scaling.init_std=0.1",
+          "model.kv_heads=2",
+          "data.split=0.05",
+          "train.micro_batch=2",
+          "device=" + gpu_device(),
+          "train.precision=" + precision};
+}
+
+Tensors after_steps(const Overrides& overrides, parallel::Region region) {
+  const Scratch scratch;
+  Rig rig(tiny_run(scratch, overrides));
+  for (int step = 0; step < 2; ++step) rig.step();
+  return rig.whole(region);
+}
+
+TEST(GpuTraining, GradientsMatchTheCpu) {
+  // In bf16, some thirty roundings of 2^-9 lie between a weight and the loss and back.
+  for (const auto& [precision, tolerance] : {std::pair("fp32", 5e-5), std::pair("bf16", 6e-2)}) {
+    for (const std::string way : {"carry", "zero", "project_all"}) {
+      const Overrides recipe = on_gpu(precision) + Overrides{"model.expand=" + way, "optimizer.lr=0"};
+      const Tensors wanted =
+          after_steps(recipe + Overrides{"device=cpu", "train.precision=fp32"}, parallel::kGradients);
+      for (const auto& [name, gradient] : after_steps(recipe, parallel::kGradients)) {
+        EXPECT_LT(relative_error(gradient, wanted.at(name)), tolerance) << precision << " " << way << " " << name;
+      }
+    }
+  }
+}
+
+TEST(GpuTraining, DeterministicRunsRepeatWithAnyRecomputation) {
+  for (const char* precision : {"fp32", "bf16"}) {
+    const Tensors wanted = after_steps(on_gpu(precision), parallel::kGradients);
+    for (const std::string level : {"none", "cheap", "full"}) {
+      for (const auto& [name, gradient] :
+           after_steps(on_gpu(precision) + Overrides{"train.recompute=" + level}, parallel::kGradients)) {
+        EXPECT_EQ(gradient.values, wanted.at(name).values) << precision << " " << level << " " << name;
+      }
+    }
+  }
+}
+
+TEST(GpuTraining, MasterWeightsKeepWhatBf16Cannot) {
+  const Scratch scratch;
+  Rig rig(tiny_run(scratch, on_gpu("bf16") + Overrides{"optimizer.lr=1e-5"}));
+  rig.step();
+  const optim::Optimizer& optimizer = rig.trainer.optimizer();
+  for (size_t part = 0; part < optimizer.parts().size(); ++part) {
+    const Matrix master = rig.download(optimizer.master(part));
+    const Matrix weight = rig.download(optimizer.parts()[part].weight);
+    EXPECT_EQ(rounded(master, device::DType::BF16).values, weight.values);
+    EXPECT_NE(master.values, weight.values);
+  }
+}
+
+TEST(GpuTraining, AStepNeitherWaitsNorAllocates) {
+  if (gpu_device() != "emulated") GTEST_SKIP() << "only the emulated device counts its calls";
+  const Scratch scratch;
+  Rig rig(tiny_run(scratch, on_gpu("bf16")));
+  void* module = dlopen("libcinch_emulated.so", RTLD_NOW | RTLD_NOLOAD);
+  ASSERT_NE(module, nullptr);
+  const auto counts =
+      [read = reinterpret_cast<void (*)(int64_t*, int64_t*, int64_t*)>(dlsym(module, "cinch_emulated_counts"))] {
+        std::array<int64_t, 3> waits_allocations_launches{};
+        read(waits_allocations_launches.data(), &waits_allocations_launches[1], &waits_allocations_launches[2]);
+        return waits_allocations_launches;
+      };
+  const int64_t allocations = counts()[1];
+  for (int step = 0; step < 6; ++step) {
+    const int64_t waits = counts()[0];
+    rig.trainer.compute_gradients();
+    EXPECT_EQ(counts()[0], waits);
+    rig.trainer.update();
+    EXPECT_EQ(counts()[0], waits + 2);  // For the losses and the norm, once all is queued.
+  }
+  rig.trainer.validate();
+  EXPECT_EQ(counts()[1], allocations);
+}
+
+}  // namespace
+}  // namespace cinch::test

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "device/backend.h"
+#include "distributed/world.h"
+#include "train/settings.h"
+
+namespace cinch::train {
+
+// The memory that a rank draws on: its card's, or its machine's. Ranks with equal names share it.
+struct MemoryPool {
+  std::string name;
+  int64_t free_bytes = 0;
+};
+
+// Every rank's. Collective.
+std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed::World& world);
+
+// Refuses a run that does not fit, and names the least change that would.
+void check_memory(const RunSettings& run, const std::vector<int64_t>& rank_bytes, const std::vector<MemoryPool>& pools);
+
+}  // namespace cinch::train
