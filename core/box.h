@@ -4,7 +4,7 @@
 #include <compare>
 #include <cstdint>
 
-namespace cinch::inline core {
+namespace cinch {
 
 // The integers from `begin` up to, but not including, `end`.
 struct Range {
@@ -49,4 +49,4 @@ struct Box {
 
 inline Box intersect(const Box& a, const Box& b) { return {intersect(a.rows, b.rows), intersect(a.cols, b.cols)}; }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

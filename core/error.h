@@ -6,8 +6,8 @@
 #include <string>
 #include <utility>
 
-// `core` is inline because every other folder speaks its vocabulary.
-namespace cinch::inline core {
+// Every folder speaks the vocabulary of `core`, so it lives in the outer namespace.
+namespace cinch {
 
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitBadInput = 2;
@@ -43,4 +43,4 @@ inline void ensure(bool holds, const char* contract) {
   if (!holds) throw std::logic_error(std::string("internal error: ") + contract);
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/random.h"
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 // `indices` count through the whole tensor; out[0] is the value of the first.
@@ -40,4 +40,4 @@ void initial_values(const Parameter& parameter, uint64_t seed, const Box& box, s
   }
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -7,7 +7,7 @@
 
 #include "core/box.h"
 
-namespace cinch::inline core {
+namespace cinch {
 
 // The name and shape of a logical tensor: a vector, or an [out, in] matrix.
 struct TensorShape {
@@ -32,4 +32,4 @@ struct Parameter {
 // Writes the initial values of `box`, row by row. Each depends on the seed, the name and its index alone.
 void initial_values(const Parameter& parameter, uint64_t seed, const Box& box, std::span<float> values);
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
@@ -53,4 +53,4 @@ int64_t Random::permuted(int64_t index, int64_t count) const {
   return static_cast<int64_t>(value);
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <utility>
 
-namespace cinch::inline core {
+namespace cinch {
 
 // A counter-based generator: a value depends on (seed, name, index) alone, so any rank can draw any part of a stream.
 // Stored runs rely on the data order that it gives, so its output must never change.
@@ -29,4 +29,4 @@ class Random {
   uint64_t key_;
 };
 
-}  // namespace cinch::inline core
+}  // namespace cinch

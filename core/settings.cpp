@@ -11,7 +11,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -306,4 +306,4 @@ fs::path Settings::output_path(const std::string& key, const fs::path& fallback)
   return record_path(key, node != nullptr ? expand_home(path_text(key, *node)) : fallback);
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -10,7 +10,7 @@
 
 #include "core/settings_tree.h"
 
-namespace cinch::inline core {
+namespace cinch {
 
 using Keys = std::vector<std::string>;
 
@@ -94,4 +94,4 @@ class Settings {
   ResolvedSettings resolved_;
 };
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -10,7 +10,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -182,4 +182,4 @@ fs::path expand_home(const std::string& path) {
   return home != nullptr && path.starts_with("~/") ? fs::path(home) / path.substr(2) : fs::path(path);
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace cinch::inline core {
+namespace cinch {
 
 // Settings as they were written, before any component has given them a meaning.
 struct SettingsNode {
@@ -36,4 +36,4 @@ void apply_overrides(SettingsNode& root, std::span<const std::string> overrides)
 // Replaces a leading "~/" as a shell would.
 std::filesystem::path expand_home(const std::string& path);
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 constexpr size_t kLongestQuote = 120;
@@ -92,4 +92,4 @@ std::string nearest(std::string_view word, std::span<const std::string> candidat
   });
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -7,7 +7,7 @@
 #include <vector>
 
 // Numbers and names as people read them.
-namespace cinch::inline core {
+namespace cinch {
 
 std::string with_commas(int64_t value);                        // 5,242,880,000
 std::string counted(int64_t count, std::string_view noun);     // 1 rank, 2 ranks
@@ -23,4 +23,4 @@ std::string printable(std::string_view text);
 // The candidate with the fewest edits from `word`; a swap of neighbours is one edit.
 std::string nearest(std::string_view word, std::span<const std::string> candidates);
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -13,7 +13,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 using Kind = SettingsNode::Kind;
@@ -180,4 +180,4 @@ std::string number_yaml(double value) {
   return text;
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -4,7 +4,7 @@
 
 #include "core/settings_tree.h"
 
-namespace cinch::inline core {
+namespace cinch {
 
 // Parses one YAML document of any kind. Origins are "name:line", or `name` alone without `numbered_lines`.
 // Refuses repeated keys, further documents, and trees beyond the limits of nesting and size.
@@ -16,4 +16,4 @@ std::string quote_yaml(const std::string& text);
 // The shortest form that parses back to `value`, also in YAML 1.1 readers, which take 1e-4 for a string.
 std::string number_yaml(double value);
 
-}  // namespace cinch::inline core
+}  // namespace cinch
