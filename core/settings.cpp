@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -34,15 +35,38 @@ Keys names_under(const Keys& keys, const std::string& prefix) {
   return names;
 }
 
-// A valid name in the wrong section points to its own section; anything else, to the nearest name in this one.
-std::string suggestion(const Keys& known, const std::string& prefix, const std::string& name) {
+// What Megatron and torchtitan call the same things.
+std::optional<std::string> translation(const std::string& name) {
+  const std::map<std::string, std::string> names{{"global_batch_size", "train.batch"},
+                                                 {"batch_size", "train.batch"},
+                                                 {"micro_batch_size", "train.micro_batch"},
+                                                 {"train_iters", "train.steps"},
+                                                 {"hidden_size", "model.width"},
+                                                 {"num_layers", "model.layers"},
+                                                 {"num_attention_heads", "model.heads"},
+                                                 {"vocab_size", "model.vocab"},
+                                                 {"seq_length", "data.sequence"},
+                                                 {"seq_len", "data.sequence"},
+                                                 {"learning_rate", "optimizer.lr"},
+                                                 {"tp", "parallel.tensor"},
+                                                 {"pp", "parallel.pipeline"},
+                                                 {"save", "output"}};
+  return names.contains(name) ? std::optional(names.at(name)) : std::nullopt;
+}
+
+// A valid name in the wrong section points to its own section, and a slip of the keys to the nearest name in this one.
+std::optional<std::string> suggestion(const Keys& known, const std::string& prefix, const std::string& name) {
   Keys elsewhere;
   for (const std::string& key : known) {
     const size_t at = ("." + key + ".").find("." + name + ".");
     if (at != std::string::npos) elsewhere.push_back(key.substr(0, at + name.size()));
   }
   if (!elsewhere.empty()) return nearest(prefix + name, elsewhere);
-  return prefix + nearest(name, names_under(known, prefix));
+  if (std::optional<std::string> translated = translation(name)) return translated;
+  const std::string closest = nearest(name, names_under(known, prefix));
+  const bool is_slip =
+      edit_distance(name, closest) <= std::max<size_t>(2, closest.size() / 3) || name.starts_with(closest);
+  return is_slip ? std::optional(prefix + closest) : std::nullopt;
 }
 
 std::string show(const SettingsNode& node) {
@@ -128,9 +152,11 @@ void Settings::check_known(const SettingsNode& map, const std::string& prefix) c
       // An override such as trian.steps=5 is named whole.
       const bool one_override = child.origin == "command line" && child.kind == Kind::Map && child.children.size() == 1;
       const std::string rest = one_override ? "." + child.children[0].key : "";
-      const std::string better = suggestion(known_, prefix, child.key);
-      throw InputError("{}: unknown setting {}; did you mean {}?", child.origin, printable(key + rest),
-                       contains(known_, better + rest) ? better + rest : better);
+      const std::optional<std::string> better = suggestion(known_, prefix, child.key);
+      const std::string advice =
+          better ? fmt::format("did you mean {}?", contains(known_, *better + rest) ? *better + rest : *better)
+                 : "the keys here are " + join(names, ", ");
+      throw InputError("{}: unknown setting {}; {}", child.origin, printable(key + rest), advice);
     }
     const Keys inner = names_under(known_, key + ".");
     if (child.kind == Kind::Map && !inner.empty()) check_known(child, key + ".");
@@ -216,11 +242,13 @@ int64_t Settings::integer(const std::string& key, IntegerLimits limits, std::opt
   return value;
 }
 
-std::optional<int64_t> Settings::integer_or_auto(const std::string& key, IntegerLimits limits) {
+std::optional<int64_t> Settings::integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
+                                            std::optional<int64_t> fallback) {
   const SettingsNode* node = take(key, false);
-  if (node != nullptr && parse_number<double>(*node)) return integer(key, limits);
-  if (node != nullptr && node->text != "auto") refuse(key, "expected auto, or a whole number");
-  resolved_.set(key, "auto");
+  if (node != nullptr ? parse_number<double>(*node).has_value() : fallback.has_value())
+    return integer(key, limits, fallback);
+  if (node != nullptr && node->text != word) refuse(key, fmt::format("expected {}, or a whole number", word));
+  resolved_.set(key, word);
   return std::nullopt;
 }
 

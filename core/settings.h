@@ -55,8 +55,9 @@ class Settings {
   bool is_list(const std::string& key) const;
 
   int64_t integer(const std::string& key, IntegerLimits limits, std::optional<int64_t> fallback = std::nullopt);
-  // Nothing for `auto`, the default.
-  std::optional<int64_t> integer_or_auto(const std::string& key, IntegerLimits limits);
+  // Nothing for `word`, which is also the default if there is no fallback.
+  std::optional<int64_t> integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
+                                    std::optional<int64_t> fallback = std::nullopt);
   double real(const std::string& key, RealLimits limits, std::optional<double> fallback = std::nullopt);
   bool flag(const std::string& key, bool fallback);
   // One of `options`; the first is the default. A refusal lists them, followed by `other_forms`.

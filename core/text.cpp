@@ -17,22 +17,6 @@ std::string three_digits(double value) {
   return fmt::format("{:.{}f}", value, value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
 }
 
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::vector<size_t>> edits(a.size() + 1, std::vector<size_t>(b.size() + 1));
-  std::iota(edits[0].begin(), edits[0].end(), 0);
-  for (size_t i = 1; i <= a.size(); ++i) {
-    edits[i][0] = i;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replace = edits[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1);
-      edits[i][j] = std::min({replace, edits[i - 1][j] + 1, edits[i][j - 1] + 1});
-      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
-        edits[i][j] = std::min(edits[i][j], edits[i - 2][j - 2] + 1);
-      }
-    }
-  }
-  return edits.back().back();
-}
-
 }  // namespace
 
 std::string with_commas(int64_t value) {
@@ -85,8 +69,24 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
+size_t edit_distance(std::string_view a, std::string_view b) {
+  a = a.substr(0, kLongestQuote);
+  std::vector<std::vector<size_t>> edits(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  std::iota(edits[0].begin(), edits[0].end(), 0);
+  for (size_t i = 1; i <= a.size(); ++i) {
+    edits[i][0] = i;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replace = edits[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1);
+      edits[i][j] = std::min({replace, edits[i - 1][j] + 1, edits[i][j - 1] + 1});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
+        edits[i][j] = std::min(edits[i][j], edits[i - 2][j - 2] + 1);
+      }
+    }
+  }
+  return edits.back().back();
+}
+
 std::string nearest(std::string_view word, std::span<const std::string> candidates) {
-  word = word.substr(0, kLongestQuote);
   return *std::min_element(candidates.begin(), candidates.end(), [&](const std::string& a, const std::string& b) {
     return edit_distance(word, a) < edit_distance(word, b);
   });

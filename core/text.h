@@ -20,7 +20,9 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
 // Text from a file, cut short and with control characters escaped, so that it is safe in a message.
 std::string printable(std::string_view text);
 
-// The candidate with the fewest edits from `word`; a swap of neighbours is one edit.
+// A swap of neighbours is one edit.
+size_t edit_distance(std::string_view a, std::string_view b);
+// The candidate with the fewest edits from `word`.
 std::string nearest(std::string_view word, std::span<const std::string> candidates);
 
 }  // namespace cinch

@@ -61,6 +61,10 @@ void check_is_run(const fs::path& path) {
   if (is_present(path / kManifestName) && step_of(path.filename()) >= 0) {
     throw InputError("output: {} is a checkpoint; name its run, two folders up", path.string());
   }
+  for (const fs::path& entry : entries_of(path)) {
+    if (step_of(entry.filename()) < 0 || !is_present(entry / kManifestName)) continue;
+    throw InputError("output: {} holds a run's checkpoints; name the run, one folder up", path.string());
+  }
   if (!list_checkpoints(path).empty()) return;
   for (const char* name : {"config.yaml", "plan.json", "metrics.jsonl"}) {
     if (!is_present(path / name)) continue;
@@ -119,7 +123,16 @@ std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, c
   fs::create_directories(checkpoints, error);
   if (!error && access(checkpoints.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
   if (error) throw InputError("output: cannot write to {}: {}; choose another output", path_.string(), error.message());
-  if (lock_ < 0) lock();
+  if (lock_ < 0) {
+    // There was no folder to lock at first, and another job may have come and gone since.
+    lock();
+    if (is_present(path_ / "config.yaml")) {
+      throw InputError(
+          "output: another job wrote to {} while this one was starting; run again to resume it, or choose another "
+          "output",
+          path_.string());
+    }
+  }
   write_atomically(path_ / "config.yaml", fmt::format("{}{}\n{}", kRunMark, kRunFormat, settings_yaml));
   write_atomically(path_ / "plan.json", plan_json);
 
@@ -141,18 +154,23 @@ fs::path RunDirectory::begin_checkpoint(int64_t step) {
   return draft;
 }
 
-fs::path RunDirectory::commit_checkpoint(const Manifest& manifest, int64_t keep) {
+fs::path RunDirectory::commit_checkpoint(const Manifest& manifest) {
   fs::path checkpoint = path_ / "checkpoints" / checkpoint_name(manifest.position.step);
   write_atomically(partial_path(checkpoint) / kManifestName, to_json(manifest));
   rename_durably(partial_path(checkpoint), checkpoint);
+  return checkpoint;
+}
 
+std::vector<std::string> RunDirectory::prune(int64_t keep) {
   const std::vector<fs::path> all = list_checkpoints(path_);
+  std::vector<std::string> removed;
   for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
     // Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
     rename_durably(all[i], partial_path(all[i]));
     remove_folder(partial_path(all[i]));
+    removed.push_back(all[i].filename());
   }
-  return checkpoint;
+  return removed;
 }
 
 }  // namespace cinch::io

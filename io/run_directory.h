@@ -32,8 +32,10 @@ class RunDirectory {
 
   // Makes the folder that the ranks write their shards to, under a name that no reader takes for a checkpoint.
   fs::path begin_checkpoint(int64_t step);
-  // Once all shards are on the disk: adds the manifest, gives the folder its name, then keeps only the newest `keep`.
-  fs::path commit_checkpoint(const Manifest& manifest, int64_t keep);
+  // Once all shards are on the disk: adds the manifest, and gives the folder its name.
+  fs::path commit_checkpoint(const Manifest& manifest);
+  // Removes all checkpoints but the newest `keep`, and returns their names.
+  std::vector<std::string> prune(int64_t keep);
 
  private:
   void lock();

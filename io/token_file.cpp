@@ -19,6 +19,14 @@ fs::path data_path(const fs::path& name) {
   }
   const bool is_file = is_present(name) && !is_folder(name);
   const bool is_prefix = is_present(name.string() + ".bin") || is_present(name.string() + ".idx");
+  if (is_file && is_present(name.string() + ".bin") && is_present(name.string() + ".idx")) {
+    throw InputError(
+        "{0} is both a file and the prefix of a Megatron pair; name {0}.bin for the pair, or rename the file",
+        name.string());
+  }
+  if (!is_file && !is_prefix && is_present(name.string() + "_text_document.idx")) {
+    throw InputError("there is no {0}; did you mean {0}_text_document?", name.string());
+  }
   return !is_file && is_prefix ? fs::path(name.string() + ".bin") : name;
 }
 

@@ -11,8 +11,6 @@
 namespace cinch::io {
 namespace {
 
-using std::operator""sv;
-
 // The text of the value of `key` in a .npy header, which is a Python dictionary: from `open` up to `close`.
 std::string_view npy_field(std::string_view header, std::string_view key, char open, char close, const fs::path& path) {
   const size_t at = header.find(fmt::format("'{}'", key));
@@ -85,14 +83,16 @@ TokenLayout npy_layout(const MappedFile& file, const fs::path& path) {
 TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path, int64_t data_bytes) {
   constexpr int64_t kHeaderBytes = 34;
   const std::string name = index_path.string();
-  if (index.size() < kHeaderBytes || !index.bytes().starts_with("MMIDIDX\0\0"sv) || index.load<uint64_t>(9) != 1) {
+  if (index.size() < kHeaderBytes || !index.bytes().starts_with(std::string_view("MMIDIDX\0\0", 9)) ||
+      index.load<uint64_t>(9) != 1) {
     throw InputError("{} is not a Megatron index (MMIDIDX, version 1); make it with preprocess_data.py", name);
   }
   TokenLayout layout;
   const int code = index.load<uint8_t>(17);
   constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};
   if (code >= std::ssize(kWidths) || kWidths.at(code) == 0) {
-    throw InputError("{}: type code {} is not an integer type, which token ids need", name, code);
+    throw InputError("{}: type code {} is not one of the integer types (1 to 5, or 8), which token ids need", name,
+                     code);
   }
   layout.width = kWidths.at(code);
   layout.is_signed = code != 1 && code != 8;

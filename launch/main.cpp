@@ -22,7 +22,7 @@ CLI::App* add_config_command(CLI::App& app, const char* name, const char* summar
   command->add_option("CONFIG", arguments.config, "A YAML file, or a preset such as demo, 200m or 2b")
       ->required()
       ->type_name("");
-  command->add_option("key=value", arguments.overrides, "Overrides, such as train.steps=100; null removes a key")
+  command->add_option("OVERRIDES", arguments.overrides, "key=value, such as train.steps=100; null removes a key")
       ->type_name("");
   return command;
 }
@@ -44,7 +44,10 @@ void declare(CLI::App& app, Arguments& arguments) {
 
 std::string usage_problem(CLI::App& app, const CLI::ParseError& error, int argc, char** argv) {
   if (!app.get_subcommands().empty()) {
-    return fmt::format("{}; see `cinch {} --help`", error.what(), app.get_subcommands().front()->get_name());
+    const std::string command = app.get_subcommands().front()->get_name();
+    const bool stray_flag = command == "train" && error.get_name() == "ExtrasError";
+    return fmt::format("{}; {}see `cinch {} --help`", error.what(),
+                       stray_flag ? "settings go without dashes, as optimizer.lr=1e-3; " : "", command);
   }
   std::vector<std::string> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());

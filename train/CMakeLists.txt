@@ -1,3 +1,3 @@
 cinch_library(train
-  SOURCES export.cpp job.cpp loop.cpp progress.cpp resources.cpp resume.cpp settings.cpp trainer.cpp
+  SOURCES export.cpp job.cpp loop.cpp mistakes.cpp progress.cpp resources.cpp resume.cpp settings.cpp trainer.cpp
   USES cinch_io cinch_optim cinch_parallel)

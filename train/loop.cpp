@@ -1,12 +1,14 @@
 #include "train/loop.h"
 
 #include <chrono>
+#include <cmath>
 
 #include "core/text.h"
 #include "device/cpu/backend.h"
 #include "distributed/launcher.h"
 #include "parallel/plan/describe.h"
 #include "train/job.h"
+#include "train/mistakes.h"
 #include "train/progress.h"
 #include "train/trainer.h"
 
@@ -56,8 +58,13 @@ class Loop {
       while (step() < last_step_of(settings_)) advance();
     } catch (const SharedError& error) {
       // A bad token deep in a large file: the steps before it are good, and are kept.
-      if (error.exit_status() == kExitBadInput && step() > saved_step_) save();
-      throw;
+      if (error.exit_status() != kExitBadInput || step() == 0) throw;
+      if (step() > saved_step_) save();
+      throw SharedError(
+          kExitBadInput,
+          fmt::format(
+              "{}. Step {} is saved: correct that id in place to resume; another model.vocab needs a new `output`",
+              error.what(), step()));
     }
   }
 
@@ -81,6 +88,7 @@ class Loop {
     for (const std::string& name : removed)
       progress_.say(fmt::format("removed {}, which an earlier job left unfinished", name));
     if (step() > 0) progress_.say(fmt::format("resuming after step {}", step()));
+    progress_.begin(step());
   }
 
   void introduce() {
@@ -89,17 +97,14 @@ class Loop {
         static_cast<double>(settings_.steps * job_.run.batch.sequences) / static_cast<double>(train.count());
     progress_.say(parallel::plan_text(job_.plan, job_.rank_bytes));
     progress_.say(fmt::format("data     {}: {}, {} held out", train.file().path().string(),
-                              counted(train.tokens(), "token"), counted(trainer_.validation_sequences(), "sequence")));
+                              counted(train.tokens(), train.file().layout().is_text ? "byte token" : "token"),
+                              counted(trainer_.validation_sequences(), "sequence")));
     progress_.say(fmt::format("run      {}, {}, {:.{}f} epochs; {}, {} per rank; in {}\n",
                               counted(settings_.steps, "step"),
                               counted(settings_.steps * job_.run.batch.tokens(), "token"), epochs, epochs < 0.1 ? 4 : 2,
                               settings_.device, counted(job_.threads.count, "thread"), settings_.output.string()));
     if (!job_.threads.advice.empty()) progress_.say("warning: " + job_.threads.advice);
-    const io::TokenLayout& layout = train.file().layout();
-    if (layout.width == 2 && job_.run.model.vocab > 1 << 16) {
-      progress_.say(
-          "warning: data.train holds 16-bit ids, but model.vocab is over 65,536; larger ids may have wrapped");
-    }
+    for (const std::string& warning : likely_mistakes(job_.run, train.file())) progress_.say("warning: " + warning);
   }
 
   io::StepMetrics take_step() {
@@ -140,25 +145,24 @@ class Loop {
       }
     }
     record(metrics);
-    const bool gives_up = trainer_.position().skipped_in_a_row > settings_.max_skipped;
-    if (metrics.skipped && !gives_up) {
+    // A finite loss shows that the weights are sound, so a run may end on a step that was skipped for its gradient.
+    const bool ends_broken = step() == settings_.steps && !std::isfinite(metrics.loss + metrics.valid_loss.value_or(0));
+    if (ends_broken || trainer_.position().skipped_in_a_row > settings_.max_skipped) throw divergence(metrics);
+    if (metrics.skipped) {
       progress_.say(
           fmt::format("warning: step {} is skipped for {}; the weights are unchanged", step(), skip_cause(metrics)));
     }
-    const bool due =
-        step() == last_step_of(settings_) || (is_due(step(), settings_.checkpoint_every) && !metrics.skipped);
-    if (due && !gives_up) save();
-    if (gives_up || (metrics.skipped && step() == settings_.steps)) throw divergence(metrics);
+    if (step() == last_step_of(settings_) || (is_due(step(), settings_.checkpoint_every) && !metrics.skipped)) save();
   }
 
   SharedError divergence(const io::StepMetrics& metrics) const {
     const int64_t first = step() - trainer_.position().skipped_in_a_row + 1;
+    std::string cause = metrics.skipped ? skip_cause(metrics) : "a loss that is not finite";
+    if (first < step()) cause += fmt::format(", as had every step since step {}", first);
     return {kExitFailure,
-            fmt::format("step {} had {}{}: the run has diverged. No such gradient reached the weights{}. Start a new "
-                        "run with a lower optimizer.lr or a longer warm-up",
-                        step(), skip_cause(metrics),
-                        first < step() ? fmt::format(", as had every step since step {}", first) : "",
-                        saved_step_ > 0 ? fmt::format(", and the checkpoint of step {} is intact", saved_step_) : "")};
+            fmt::format("step {} had {}: the run has diverged, and is not saved{}. Start a new run with a lower "
+                        "optimizer.lr or a longer warm-up",
+                        step(), cause, saved_step_ > 0 ? fmt::format(" beyond step {}", saved_step_) : "")};
   }
 
   void save() {
@@ -174,12 +178,14 @@ class Loop {
       }
       // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
       metrics_->sync();
-      // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
-      const int64_t keep = trainer_.position().skipped_in_a_row > 0 ? INT32_MAX : settings_.checkpoint_keep;
-      return job_.directory->commit_checkpoint(manifest, keep).string();
+      return job_.directory->commit_checkpoint(manifest).string();
     });
     saved_step_ = step();
-    progress_.say("saved " + folder);
+    // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
+    const bool prunes = settings_.checkpoint_keep > 0 && trainer_.position().skipped_in_a_row == 0;
+    const std::string removed = on_first_rank(
+        world_, [&] { return prunes ? join(job_.directory->prune(settings_.checkpoint_keep), ", ") : ""; });
+    progress_.say("saved " + folder + (removed.empty() ? "" : "; removed " + removed));
   }
 
   Job& job_;

@@ -50,6 +50,13 @@ void Progress::draw_bar(const io::StepMetrics& metrics) {
   write(kClearLine + bar_);
 }
 
+void Progress::begin(int64_t done) {
+  const std::string text = fmt::format("running step {} of {}", done + 1, options_.steps);
+  if (!options_.bar_columns) return say(text);
+  bar_ = text;
+  write(bar_);
+}
+
 void Progress::step(const io::StepMetrics& metrics) {
   const Clock::time_point now = Clock::now();
   const bool first = ++steps_seen_ == 1;

@@ -28,6 +28,8 @@ class Progress {
 
   // A line that stays.
   void say(const std::string& line);
+  // Shows that the step after `done` is under way, since it may take long.
+  void begin(int64_t done);
   void step(const io::StepMetrics& metrics);
 
  private:

@@ -74,6 +74,11 @@ RunSettings resumed_settings(const SettingsNode& tree, int ranks, const io::Chec
       parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName), static_cast<int>(manifest.ranks));
   std::optional<RunSettings> kept = manifest.ranks == ranks ? in_saved_layout(tree, saved) : std::nullopt;
   RunSettings run = kept ? std::move(*kept) : RunSettings::read(tree, ranks);
+  // Forgetting a flag must not delete checkpoints.
+  if (tree.find("checkpoint.keep") == nullptr) {
+    run.loop.checkpoint_keep = saved.loop.checkpoint_keep;
+    run.resolved.set("checkpoint.keep", saved.resolved.find("checkpoint.keep").value_or(""));
+  }
   const std::vector<std::string> changed = differences(saved, run);
   if (changed.empty()) return run;
   throw InputError("cannot resume {} from step {}, because its settings differ:\n  {}\n{}; to resume, restore these.",

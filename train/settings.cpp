@@ -49,12 +49,12 @@ void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpos
 
 void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_every = settings.integer("checkpoint.every", {.min = 0}, 1000);
-  loop.checkpoint_keep = settings.integer("checkpoint.keep", {}, 3);
+  loop.checkpoint_keep = settings.integer_or("all", "checkpoint.keep", {}, 3).value_or(0);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
   loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
   settings.choice("device", {"auto", "cpu"});
   loop.device = "cpu";
-  loop.threads = static_cast<int>(settings.integer_or_auto("threads", {.max = kMaxThreads}).value_or(0));
+  loop.threads = static_cast<int>(settings.integer_or("auto", "threads", {.max = kMaxThreads}).value_or(0));
   loop.output = read_output(settings);
 }
 

@@ -43,6 +43,11 @@ TEST(Settings, UnknownKeysNameTheirLineAndTheNearestKey) {
   EXPECT_TRUE(refuses([] { read(kModel, {"model.widhts=null"}); }, {"did you mean model.widths?"}));
 }
 
+TEST(Settings, DistantKeysAreTranslatedOrListed) {
+  EXPECT_TRUE(refuses_yaml("train: {global_batch_size: 8}", {"did you mean train.batch?"}));
+  EXPECT_TRUE(refuses_yaml("checkpoint: {folder: x}", {"checkpoint.folder", "the keys here are every, keep"}));
+}
+
 TEST(Settings, RefusesWhatWouldBeDropped) {
   EXPECT_TRUE(refuses_yaml("train:\n  steps: 1\n  steps: 2", {"run.yaml:4", "repeated", "run.yaml:3"}));
   EXPECT_TRUE(refuses_yaml("---\ntrain: {steps: 1}", {"second YAML document"}));

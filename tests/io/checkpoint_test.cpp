@@ -24,7 +24,7 @@ Values indices_in(const Box& box) {
 }
 
 // Three ranks with a box each, and one with none.
-fs::path save(io::RunDirectory& run, int64_t step, int64_t keep = 10) {
+fs::path save(io::RunDirectory& run, int64_t step) {
   const fs::path draft = run.begin_checkpoint(step);
   io::Manifest manifest{.position = {.step = step}, .ranks = 4, .plan = "{}", .tensors = {matrix()}};
   const std::vector<Box> boxes{{{0, 2}, {0, 7}}, {{2, 5}, {0, 3}}, {{2, 5}, {3, 7}}, {}};
@@ -33,7 +33,7 @@ fs::path save(io::RunDirectory& run, int64_t step, int64_t keep = 10) {
     if (!boxes[rank].empty()) shard.write("weights", matrix(), boxes[rank], indices_in(boxes[rank]));
     for (const io::Piece& piece : shard.finish()) manifest.pieces.push_back(piece);
   }
-  return run.commit_checkpoint(manifest, keep);
+  return run.commit_checkpoint(manifest);
 }
 
 Values load(const fs::path& checkpoint, const Box& box, const char* state = "weights") {
@@ -63,7 +63,8 @@ TEST_F(Checkpoint, ExistsOnlyOnceCommitted) {
   EXPECT_EQ(io::find_checkpoint(scratch / "run"), first);
   EXPECT_EQ(run.start("", ""), std::vector<std::string>{"partial-step-00000020"});
   const fs::path second = save(run, 20);
-  const fs::path third = save(run, 100000000, 2);
+  const fs::path third = save(run, 100000000);
+  EXPECT_EQ(run.prune(2), std::vector<std::string>{"step-00000010"});
   EXPECT_EQ(io::list_checkpoints(scratch / "run"), (std::vector{second, third}));
   EXPECT_FALSE(fs::exists(first));
 }
@@ -92,6 +93,19 @@ TEST_F(Checkpoint, DamageIsNeverReadAsData) {
 
 TEST_F(Checkpoint, OneJobAtATime) {
   EXPECT_TRUE(refuses([&] { io::RunDirectory second(scratch / "run"); }, {"another job"}));
+}
+
+TEST_F(Checkpoint, AJobThatWasOvertakenWhileStartingWritesNothing) {
+  io::RunDirectory slow(scratch / "new");
+  io::RunDirectory(scratch / "new").start("fast", "");
+  EXPECT_TRUE(refuses([&] { slow.start("slow", ""); }, {"another job wrote"}));
+  EXPECT_TRUE(read_file(scratch / "new/config.yaml").ends_with("fast"));
+}
+
+TEST_F(Checkpoint, AFolderWithinARunIsNoOutput) {
+  const fs::path checkpoint = save(run, 1);
+  EXPECT_TRUE(refuses([&] { io::RunDirectory inner(checkpoint); }, {"two folders up"}));
+  EXPECT_TRUE(refuses([&] { io::RunDirectory inner(checkpoint.parent_path()); }, {"one folder up"}));
 }
 
 std::string safetensors(const std::string& header, const std::string& data) {

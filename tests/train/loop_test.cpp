@@ -128,6 +128,36 @@ TEST(Loop, SkippedStepsNeverPushOutAGoodCheckpoint) {
   EXPECT_EQ(io::list_checkpoints(scratch / "run").size(), 2);
 }
 
+TEST(Loop, ResumingKeepsAsManyCheckpointsAsBefore) {
+  const Scratch scratch;
+  train(scratch, tiny_run(scratch, {"checkpoint={every: 1, keep: all}", "train.stop_after=5"}));
+  train(scratch, tiny_run(scratch, {"train.stop_after=6"}));
+  EXPECT_EQ(io::list_checkpoints(scratch / "run").size(), 6);
+  EXPECT_NE(train(scratch, tiny_run(scratch, {"checkpoint.keep=6"})).find("removed step-00000001\n"),
+            std::string::npos);
+}
+
+TEST(Loop, ARunThatEndsDivergedFailsEveryTime) {
+  for (const std::string steps : {"1", "3"}) {
+    const Scratch scratch;
+    const SettingsNode tree =
+        tiny_run(scratch, {"optimizer={kind: sgd, lr: 1e30, clip: 0}", "data.split=0.1", "train.steps=" + steps});
+    for (int attempt = 0; attempt < 2; ++attempt) EXPECT_THROW(train(scratch, tree), distributed::SharedError) << steps;
+    EXPECT_TRUE(io::list_checkpoints(scratch / "run").empty());
+  }
+}
+
+TEST(Loop, WarnsOfLikelyMistakes) {
+  const Scratch scratch;
+  const fs::path text = scratch.write("corpus.jsonl", std::string(500, 'a'));
+  const std::string log =
+      train(scratch, tiny_run(scratch, {"data.train=" + text.string(), "model.vocab=600", "data.split=0.9",
+                                        "train.steps=1", "optimizer.schedule.warmup=2"}));
+  for (const char* warning : {"read as bytes", "JSON syntax", "held out, not trained on", "warm-up steps"}) {
+    EXPECT_NE(log.find(warning), std::string::npos) << warning;
+  }
+}
+
 TEST(Trainer, ValidationCountsEverySequenceOnce) {
   const Scratch scratch;
   Rig rig(tiny_run(scratch, {"data.split=0.0385", "train.batch=6", "train.micro_batch=3"}));
