@@ -6,8 +6,10 @@
 #include <string>
 #include <utility>
 
-// `core` is inline because every other folder speaks its vocabulary.
-namespace cinch::inline core {
+#include "core/ensure.h"
+
+// Every folder speaks the vocabulary of `core`, so it lives in the outer namespace.
+namespace cinch {
 
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitBadInput = 2;
@@ -38,9 +40,4 @@ class RunError : public Error {
       : Error(kExitFailure, fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
-// Checks a contract between parts of cinch, in every build. No input should be able to break one.
-inline void ensure(bool holds, const char* contract) {
-  if (!holds) throw std::logic_error(std::string("internal error: ") + contract);
-}
-
-}  // namespace cinch::inline core
+}  // namespace cinch

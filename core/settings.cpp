@@ -6,12 +6,13 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
 
-namespace cinch::inline core {
+namespace cinch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -34,15 +35,38 @@ Keys names_under(const Keys& keys, const std::string& prefix) {
   return names;
 }
 
-// A valid name in the wrong section points to its own section; anything else, to the nearest name in this one.
-std::string suggestion(const Keys& known, const std::string& prefix, const std::string& name) {
+// What Megatron and torchtitan call the same things.
+std::optional<std::string> translation(const std::string& name) {
+  const std::map<std::string, std::string> names{{"global_batch_size", "train.batch"},
+                                                 {"batch_size", "train.batch"},
+                                                 {"micro_batch_size", "train.micro_batch"},
+                                                 {"train_iters", "train.steps"},
+                                                 {"hidden_size", "model.width"},
+                                                 {"num_layers", "model.layers"},
+                                                 {"num_attention_heads", "model.heads"},
+                                                 {"vocab_size", "model.vocab"},
+                                                 {"seq_length", "data.sequence"},
+                                                 {"seq_len", "data.sequence"},
+                                                 {"learning_rate", "optimizer.lr"},
+                                                 {"tp", "parallel.tensor"},
+                                                 {"pp", "parallel.pipeline"},
+                                                 {"save", "output"}};
+  return names.contains(name) ? std::optional(names.at(name)) : std::nullopt;
+}
+
+// A valid name in the wrong section points to its own section, and a slip of the keys to the nearest name in this one.
+std::optional<std::string> suggestion(const Keys& known, const std::string& prefix, const std::string& name) {
   Keys elsewhere;
   for (const std::string& key : known) {
     const size_t at = ("." + key + ".").find("." + name + ".");
     if (at != std::string::npos) elsewhere.push_back(key.substr(0, at + name.size()));
   }
   if (!elsewhere.empty()) return nearest(prefix + name, elsewhere);
-  return prefix + nearest(name, names_under(known, prefix));
+  if (std::optional<std::string> translated = translation(name)) return translated;
+  const std::string closest = nearest(name, names_under(known, prefix));
+  const bool is_slip =
+      edit_distance(name, closest) <= std::max<size_t>(2, closest.size() / 3) || name.starts_with(closest);
+  return is_slip ? std::optional(prefix + closest) : std::nullopt;
 }
 
 std::string show(const SettingsNode& node) {
@@ -128,9 +152,11 @@ void Settings::check_known(const SettingsNode& map, const std::string& prefix) c
       // An override such as trian.steps=5 is named whole.
       const bool one_override = child.origin == "command line" && child.kind == Kind::Map && child.children.size() == 1;
       const std::string rest = one_override ? "." + child.children[0].key : "";
-      const std::string better = suggestion(known_, prefix, child.key);
-      throw InputError("{}: unknown setting {}; did you mean {}?", child.origin, printable(key + rest),
-                       contains(known_, better + rest) ? better + rest : better);
+      const std::optional<std::string> better = suggestion(known_, prefix, child.key);
+      const std::string advice =
+          better ? fmt::format("did you mean {}?", contains(known_, *better + rest) ? *better + rest : *better)
+                 : "the keys here are " + join(names, ", ");
+      throw InputError("{}: unknown setting {}; {}", child.origin, printable(key + rest), advice);
     }
     const Keys inner = names_under(known_, key + ".");
     if (child.kind == Kind::Map && !inner.empty()) check_known(child, key + ".");
@@ -191,8 +217,9 @@ int64_t Settings::to_integer(const std::string& key, const SettingsNode& node, I
   // 2e4 and 25.0 are whole numbers, but 25.000 may well mean thousands.
   const size_t dot = node.text.find('.');
   const bool may_be_grouped = dot != std::string::npos && dot + 4 == node.text.size() && node.text.ends_with("000");
-  if (!value && real && !may_be_grouped && std::abs(*real) < 0x1p53 && *real == std::trunc(*real))
+  if (!value && real && !may_be_grouped && std::abs(*real) < 0x1p53 && *real == std::trunc(*real)) {
     value = static_cast<int64_t>(*real);
+  }
   if (!value || *value < limits.min || *value > limits.max) {
     refuse(key, fmt::format("expected a whole number from {} to {}, not '{}'", limits.min, limits.max,
                             printable(show(node))));
@@ -204,8 +231,9 @@ double Settings::to_real(const std::string& key, const SettingsNode& node, RealL
   const double value = parse_number<double>(node).value_or(NAN);
   const bool above = limits.exclude_min ? value > limits.min : value >= limits.min;
   const bool below = limits.exclude_max ? value < limits.max : value <= limits.max;
-  if (!above || !below)
+  if (!above || !below) {
     refuse(key, fmt::format("expected {}, not '{}'", describe(limits, value), printable(show(node))));
+  }
   return value;
 }
 
@@ -216,11 +244,14 @@ int64_t Settings::integer(const std::string& key, IntegerLimits limits, std::opt
   return value;
 }
 
-std::optional<int64_t> Settings::integer_or_auto(const std::string& key, IntegerLimits limits) {
+std::optional<int64_t> Settings::integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
+                                            std::optional<int64_t> fallback) {
   const SettingsNode* node = take(key, false);
-  if (node != nullptr && parse_number<double>(*node)) return integer(key, limits);
-  if (node != nullptr && node->text != "auto") refuse(key, "expected auto, or a whole number");
-  resolved_.set(key, "auto");
+  if (node != nullptr ? parse_number<double>(*node).has_value() : fallback.has_value()) {
+    return integer(key, limits, fallback);
+  }
+  if (node != nullptr && node->text != word) refuse(key, fmt::format("expected {}, or a whole number", word));
+  resolved_.set(key, word);
   return std::nullopt;
 }
 
@@ -236,8 +267,9 @@ bool Settings::flag(const std::string& key, bool fallback) {
   bool value = fallback;
   if (node != nullptr) {
     value = contains({"true", "True", "TRUE", "yes", "on"}, node->text);
-    if (!value && !contains({"false", "False", "FALSE", "no", "off"}, node->text))
+    if (!value && !contains({"false", "False", "FALSE", "no", "off"}, node->text)) {
       refuse(key, "expected true or false");
+    }
   }
   resolved_.set(key, value ? "true" : "false");
   return value;
@@ -306,4 +338,4 @@ fs::path Settings::output_path(const std::string& key, const fs::path& fallback)
   return record_path(key, node != nullptr ? expand_home(path_text(key, *node)) : fallback);
 }
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -10,7 +10,7 @@
 
 #include "core/settings_tree.h"
 
-namespace cinch::inline core {
+namespace cinch {
 
 using Keys = std::vector<std::string>;
 
@@ -56,8 +56,9 @@ class Settings {
   bool is_list(const std::string& key) const;
 
   int64_t integer(const std::string& key, IntegerLimits limits, std::optional<int64_t> fallback = std::nullopt);
-  // Nothing for `auto`, the default.
-  std::optional<int64_t> integer_or_auto(const std::string& key, IntegerLimits limits);
+  // Nothing for `word`, which is also the default if there is no fallback.
+  std::optional<int64_t> integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
+                                    std::optional<int64_t> fallback = std::nullopt);
   double real(const std::string& key, RealLimits limits, std::optional<double> fallback = std::nullopt);
   bool flag(const std::string& key, bool fallback);
   // One of `options`; the first is the default. A refusal lists them, followed by `other_forms`.
@@ -95,4 +96,4 @@ class Settings {
   ResolvedSettings resolved_;
 };
 
-}  // namespace cinch::inline core
+}  // namespace cinch

@@ -43,15 +43,17 @@ GpuModule& load_gpu_module(const std::string& name) {
                      name == "cuda" ? "the CUDA toolkit and NCCL" : "CUDA and the tests");
   }
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (module == nullptr)
+  if (module == nullptr) {
     throw InputError("cannot load {}: {}; add that library's folder to LD_LIBRARY_PATH", file, dlerror());
+  }
   return *find<decltype(cinch_gpu_module)>(module, "cinch_gpu_module")();
 }
 
 std::optional<std::string> why_no_card() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible != nullptr && (std::string_view(visible).empty() || *visible == '-'))
+  if (visible != nullptr && (std::string_view(visible).empty() || *visible == '-')) {
     return "CUDA_VISIBLE_DEVICES hides all cards";
+  }
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   const int status = driver == nullptr ? kStubLibrary : find<int(unsigned)>(driver, "cuInit")(0);
   if (status == 0) return std::nullopt;

@@ -77,8 +77,9 @@ void sum_over_ranks(World& world, std::span<double> values) {
 }
 
 int64_t max_over_ranks(World& world, int64_t value) {
-  for (const std::string& text : world.all_gather(std::to_string(value)))
+  for (const std::string& text : world.all_gather(std::to_string(value))) {
     value = std::max<int64_t>(value, std::stoll(text));
+  }
   return value;
 }
 

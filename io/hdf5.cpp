@@ -55,8 +55,9 @@ std::string hdf5_library() {
 }
 
 int64_t Hdf5File::check(int64_t result) const {
-  if (result < 0)
+  if (result < 0) {
     throw RunError("cannot {} {}: {}", mode_ == Mode::Read ? "read" : "write", path_.string(), last_cause());
+  }
   return result;
 }
 

@@ -89,8 +89,9 @@ void plan_command(const ConfigArguments& arguments, std::optional<int> ranks, bo
   const parallel::Plan plan = run.plan();
   const std::vector<int64_t> bytes = run.rank_bytes(plan);
   const std::string text = json ? parallel::plan_json(plan, bytes, run.loop.device) : parallel::plan_text(plan, bytes);
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
     throw RunError("cannot write the plan: {}", std::strerror(errno));
+  }
 }
 
 void export_command(const std::string& run, const std::string& file) {

@@ -41,8 +41,9 @@ InnerRule read_inner_rule(Settings& settings, ModelSettings& model) {
     return at_reference("model.moe.inner");
   }
   if (!settings.has("model.mlp_inner")) return {"model.mlp_ratio", settings.real("model.mlp_ratio", kPositive, 4)};
-  if (settings.has("model.mlp_ratio"))
+  if (settings.has("model.mlp_ratio")) {
     settings.refuse("model.mlp_inner", "model.mlp_ratio is given too; keep one of them");
+  }
   return at_reference("model.mlp_inner");
 }
 
@@ -57,16 +58,18 @@ std::vector<int64_t> read_width_list(Settings& settings, const ModelSettings& mo
                                                 counted(std::ssize(widths), "width"), layers));
   }
   for (const int64_t width : widths) {
-    if (width % (2 * model.heads) != 0)
+    if (width % (2 * model.heads) != 0) {
       settings.refuse("model.widths", fmt::format("holds {}, but {}", width, head_rule(model)));
+    }
   }
   return widths;
 }
 
 std::vector<int64_t> read_bowtie(Settings& settings, const ModelSettings& model, int64_t layers,
                                  const InnerRule& inner) {
-  if (layers < 3)
+  if (layers < 3) {
     settings.refuse("model.layers", "a bowtie needs at least 3 layers; add some, or set model.widths=null");
+  }
   const int64_t usual_waist = std::clamp<int64_t>(std::llrint(0.75 * static_cast<double>(layers)), 2, layers - 1);
   const Bowtie bowtie{
       .reference_width = model.width,

@@ -29,8 +29,9 @@ Device open_own(const std::string& wanted, bool deterministic, int64_t local_ran
   const std::optional<std::string> no_card =
       wanted == "auto" || wanted == "cuda" ? distributed::why_no_card() : std::nullopt;
   if (wanted == "cpu") return {.backend = device::cpu::make_backend()};
-  if (no_card && wanted == "auto")
+  if (no_card && wanted == "auto") {
     return {.reason = fmt::format(" (auto, as {})", *no_card), .backend = device::cpu::make_backend()};
+  }
   if (no_card) throw InputError("{}", *no_card);
 
   Device device{.kind = wanted == "auto" ? "cuda" : wanted, .reason = wanted == "auto" ? " (auto)" : ""};

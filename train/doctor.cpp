@@ -67,9 +67,10 @@ class Doctor {
     describe();
     if (world_.size() > 1) check_links();
     check_numerics();
-    if (failures_ > 0)
+    if (failures_ > 0) {
       throw distributed::SharedError(kExitFailure,
                                      counted(failures_, "check") + " failed; do not train on this set-up");
+    }
     say("all checks passed");
   }
 
@@ -116,8 +117,9 @@ class Doctor {
     const auto measure = [&](const std::string& label, const std::optional<Exchange>& exchange, int64_t wanted) {
       std::array<double, 2> seconds_and_wrong{};
       for (int round = 0; round < 2; ++round) {
-        for (int64_t i = 0; i < kValues && exchange; ++i)
+        for (int64_t i = 0; i < kValues && exchange; ++i) {
           values[i] = static_cast<float>(world_.rank() + 1) * pattern(i);
+        }
         if (exchange) stream.upload(message, values.data());
         stream.finish();
         world_.all_gather("");
@@ -127,8 +129,9 @@ class Doctor {
         stream.finish();
         seconds_and_wrong[0] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
         stream.download(values.data(), message);
-        for (int64_t i = 0; i < kValues; ++i)
+        for (int64_t i = 0; i < kValues; ++i) {
           seconds_and_wrong[1] += std::abs(values[i] / static_cast<float>(wanted) - pattern(i)) < 0.01F ? 0 : 1;
+        }
       }
       const int64_t microseconds = distributed::max_over_ranks(world_, 1 + std::llround(seconds_and_wrong[0] * 1e6));
       distributed::sum_over_ranks(world_, seconds_and_wrong);

@@ -80,6 +80,11 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
   std::optional<RunSettings> kept = manifest.ranks == ranks ? in_saved_layout(tree, saved) : std::nullopt;
   RunSettings run = kept ? std::move(*kept) : RunSettings::read(tree, ranks);
   if (automatic) saved.resolved.set("train.precision", run.resolved.find("train.precision").value_or(""));
+  // Forgetting a flag must not delete checkpoints.
+  if (tree.find("checkpoint.keep") == nullptr) {
+    run.loop.checkpoint_keep = saved.loop.checkpoint_keep;
+    run.resolved.set("checkpoint.keep", saved.resolved.find("checkpoint.keep").value_or(""));
+  }
   const std::vector<std::string> changed = differences(saved, run);
   if (changed.empty()) return run;
   throw InputError("cannot resume {} from step {}, because its settings differ:\n  {}\n{}; to resume, restore these.",

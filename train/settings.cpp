@@ -32,8 +32,9 @@ model::Execution read_execution(Settings& settings, const model::ModelSettings& 
   constexpr int64_t kLargestGpuHead = 8192;
   model::Execution execution{.on_gpu = device != "cpu"};
   const std::string precision = settings.choice("train.precision", {"auto", "fp32", "bf16"});
-  if (precision == "bf16" && !execution.on_gpu)
+  if (precision == "bf16" && !execution.on_gpu) {
     settings.refuse("train.precision", "the device is the CPU, which has only fp32; use that, or device=cuda");
+  }
   if (execution.on_gpu && precision != "fp32") execution.dtype = device::DType::BF16;
   if (execution.on_gpu && *std::max_element(model.widths.begin(), model.widths.end()) > kLargestGpuHead * model.heads) {
     settings.refuse("model.heads",
@@ -70,16 +71,17 @@ void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpos
 
 void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_every = settings.integer("checkpoint.every", {.min = 0}, 1000);
-  loop.checkpoint_keep = settings.integer("checkpoint.keep", {}, 3);
+  loop.checkpoint_keep = settings.integer_or("all", "checkpoint.keep", {}, 3).value_or(0);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
   loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
   loop.profile = settings.flag("log.profile", false);
   const EarlySettings early = read_early(settings);
   loop.device = early.device == "auto" ? "cpu" : early.device;
   loop.output = early.output;
-  if (loop.profile && loop.device == "cpu")
+  if (loop.profile && loop.device == "cpu") {
     settings.refuse("log.profile", "times the ops of a GPU; on the CPU, use a profiler such as perf");
-  loop.threads = static_cast<int>(settings.integer_or_auto("threads", {.max = kMaxThreads}).value_or(0));
+  }
+  loop.threads = static_cast<int>(settings.integer_or("auto", "threads", {.max = kMaxThreads}).value_or(0));
 }
 
 }  // namespace

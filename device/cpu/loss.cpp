@@ -41,8 +41,9 @@ void loss_rows(const CrossEntropy& op, const Tensor& losses, float scale, Range 
   for (int64_t r = rows.begin; r < rows.end; ++r) {
     const float* statistics = row(op.statistics, r);
     double largest = statistics[0];
-    for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics)
+    for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {
       largest = std::max<double>(largest, statistics[at]);
+    }
     double sum = 0;
     double target_logit = 0;
     for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {

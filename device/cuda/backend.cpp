@@ -44,8 +44,9 @@ class Card final : public CudaBackend {
                     .free_bytes = free_bytes(),
                     .libraries = fmt::format("{}, cuBLASLt {}.{}.{}, {}", versions(), blas / 10000, blas / 100 % 100,
                                              blas % 100, stream_.attention().library())};
-    for (const std::string& refusal : stream_.attention().refusals())
+    for (const std::string& refusal : stream_.attention().refusals()) {
       info.slow_paths.push_back("some attention takes the slower, tiled path; " + refusal);
+    }
     return info;
   }
 

@@ -10,8 +10,9 @@ namespace {
 constexpr size_t kWorkspaceBytes = 32 << 20;
 
 void check_blas(cublasStatus_t status, const char* action) {
-  if (status != CUBLAS_STATUS_SUCCESS)
+  if (status != CUBLAS_STATUS_SUCCESS) {
     throw RunError("cuBLASLt failed in {}: {}", action, cublasLtGetStatusString(status));
+  }
 }
 
 // The heuristic never sees the addresses, and assumes the best unless it is told.

@@ -76,8 +76,9 @@ __global__ void embed_backward_kernel(View<T> stream, View<float> table, View<in
   const int64_t entry = id - first_row;
   if (entry < 0 || entry >= table.rows) return;
   float earlier = 0;
-  for (int t = static_cast<int>(threadIdx.x); t < own; t += static_cast<int>(blockDim.x))
+  for (int t = static_cast<int>(threadIdx.x); t < own; t += static_cast<int>(blockDim.x)) {
     earlier += tokens.data[t] == id ? 1.0F : 0.0F;
+  }
   if (block_sum(earlier) > 0) return;
   CINCH_OWN_PACKS(c, stream.cols) {
     Pack sum = table.get(entry, c);

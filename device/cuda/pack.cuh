@@ -153,8 +153,9 @@ __device__ inline Position own_pack(int64_t cols) {
 template <typename Combine>
 __device__ float block_reduce(float value, Combine combine) {
   __shared__ float of_warp[kMaxThreads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffffU, value, distance));
+  }
   if (blockDim.x == kWarp) return value;
   __syncthreads();  // The call before may still be reading.
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;

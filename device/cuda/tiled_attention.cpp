@@ -116,8 +116,9 @@ void fold_heads(cudaStream_t stream, const Heads& heads, const Tensor& to, const
   };
   for (int64_t key = 0; key < heads.keys().size(); ++key) {
     const Range users = heads.users_of(key);
-    for (int64_t user = users.begin + 1; user < users.end; ++user)
+    for (int64_t user = users.begin + 1; user < users.end; ++user) {
       scaled_copy(stream, head(sums, users.begin), head(sums, user), 1, true);
+    }
     scaled_copy(stream, head(to, key), head(sums, users.begin), 1, false);
   }
 }

@@ -37,8 +37,9 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(device::cuda::CudaBackend& backend, World& world, std::vector<Group> groups)
       : backend_(backend), groups_(std::move(groups)) {
     // Tensor, pipeline and replica traffic each get a stream. Otherwise one stream keeps the order.
-    for (int lanes = keeps_launch_order() ? 3 : 1; lanes > 0; --lanes)
+    for (int lanes = keeps_launch_order() ? 3 : 1; lanes > 0; --lanes) {
       lanes_.push_back(device::cuda::make_stream(true));
+    }
     // Transfers use a last group of all ranks.
     Group& everyone = groups_.emplace_back(world.size());
     std::iota(everyone.begin(), everyone.end(), 0);
@@ -139,8 +140,9 @@ class NcclCommunicator final : public Communicator {
         check_nccl(ncclGroupStart(), "a gather");
         for (int member = 0; member < std::ssize(groups_[index]); ++member) {
           const Tensor rows = tensor.row_range(share(tensor.rows, std::ssize(groups_[index]), member));
-          if (rows.size() > 0)
+          if (rows.size() > 0) {
             check_nccl(ncclBroadcast(rows.data, rows.data, rows.size(), type, member, members, lane), "a gather");
+          }
         }
         return check_nccl(ncclGroupEnd(), "a gather");
     }

@@ -41,8 +41,9 @@ void hold(Holding& holding, const model::Weight& weight, int share) {
 // Holders that overlap have the same columns, so only rows need cutting.
 std::vector<Cell> cells_of(const std::vector<Holder>& holders) {
   std::map<Range, std::set<int64_t>> row_edges;  // By columns.
-  for (const Holder& holder : holders)
+  for (const Holder& holder : holders) {
     row_edges[holder.part.box.cols].insert({holder.part.box.rows.begin, holder.part.box.rows.end});
+  }
   std::vector<Cell> cells;
   for (const auto& [cols, edges] : row_edges) {
     for (auto edge = edges.begin(); std::next(edge) != edges.end(); ++edge) {

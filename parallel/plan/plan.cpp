@@ -44,9 +44,10 @@ std::vector<Stage> make_stages(const Plan& plan, const std::vector<Unit>& whole)
     for (const Unit& unit : whole) stage.flops += stage.positions.contains(unit.position) ? unit.flops : 0;
     for (int share = 0; share < degree; ++share) {
       std::vector<Unit>& units = built[{share, degree}];
-      if (units.empty())
+      if (units.empty()) {
         units =
             model::build_units(plan.model, {plan.execution, plan.micro_tokens(), plan.batch.sequence, share, degree});
+      }
       std::vector<Unit>& own = stage.shares.emplace_back();
       for (size_t unit = 0; unit < whole.size(); ++unit) {
         if (stage.positions.contains(whole[unit].position)) own.push_back(std::move(units[unit]));

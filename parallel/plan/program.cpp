@@ -30,8 +30,9 @@ class Writer {
   size_t size() const { return program_.actions.size(); }
 
   void reserve(const OpList& ops, int micro, size_t before) {
-    for (const int op : ops)
+    for (const int op : ops) {
       program_.actions.insert(program_.actions.begin() + static_cast<ptrdiff_t>(before), {Kind::Reserve, op, micro});
+    }
   }
 
   // Ops whose result the next one needs, so an exchange among them is awaited at once.
@@ -95,8 +96,9 @@ class StepBuilder {
   void wait_for_last_sends(Direction direction) {
     for (int micro = std::max(0, plan_.micro_batches() - kSendsInFlight); micro < plan_.micro_batches(); ++micro) {
       for (const auto& [index, ops] : stages_) {
-        for (const auto& [route, departure] : ops.departures[direction])
+        for (const auto& [route, departure] : ops.departures[direction]) {
           writer_.emit(Kind::Wait, departure.messages, micro);
+        }
       }
     }
   }

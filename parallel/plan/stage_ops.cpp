@@ -99,8 +99,9 @@ class StageBuilder {
       if (route.to != index_) continue;
       for (const SliceRange& range : route.ranges) cover(range.slice, range.cols);
     }
-    for (const auto& [slice, width] : widths)
+    for (const auto& [slice, width] : widths) {
       slices_[slice] = {new_buffer(tokens_.size(), width), new_buffer(tokens_.size(), width)};
+    }
   }
 
   Ref slice_ref(const SliceRange& range, Direction direction) const {

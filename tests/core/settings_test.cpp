@@ -43,6 +43,11 @@ TEST(Settings, UnknownKeysNameTheirLineAndTheNearestKey) {
   EXPECT_TRUE(refuses([] { read(kModel, {"model.widhts=null"}); }, {"did you mean model.widths?"}));
 }
 
+TEST(Settings, DistantKeysAreTranslatedOrListed) {
+  EXPECT_TRUE(refuses_yaml("train: {global_batch_size: 8}", {"did you mean train.batch?"}));
+  EXPECT_TRUE(refuses_yaml("checkpoint: {folder: x}", {"checkpoint.folder", "the keys here are every, keep"}));
+}
+
 TEST(Settings, RefusesWhatWouldBeDropped) {
   EXPECT_TRUE(refuses_yaml("train:\n  steps: 1\n  steps: 2", {"run.yaml:4", "repeated", "run.yaml:3"}));
   EXPECT_TRUE(refuses_yaml("---\ntrain: {steps: 1}", {"second YAML document"}));
@@ -96,8 +101,9 @@ TEST(Settings, BoundsNestingAndSize) {
   EXPECT_TRUE(refuses_yaml("train: " + std::string(5000, '['), {"run.yaml"}));
   EXPECT_TRUE(refuses_yaml("train: &a {steps: *a}", {"alias"}));
   std::string bomb = "a0: &a0 [1, 1, 1, 1, 1, 1, 1, 1]\n";
-  for (int i = 1; i < 12; ++i)
+  for (int i = 1; i < 12; ++i) {
     bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}, *a{1}, *a{1}, *a{1}, *a{1}]\n", i, i - 1);
+  }
   EXPECT_TRUE(refuses_yaml(bomb, {"values at most"}));
   EXPECT_TRUE(refuses([] { read(","); }, {"run.yaml"}));
 }
@@ -121,8 +127,9 @@ TEST(Settings, DamagedTextIsReadOrRefused) {
 
 TEST(Settings, EveryKeyIsDocumented) {
   const std::string manual = read_file(CINCH_SOURCE_DIR "/docs/settings.md");
-  for (const std::string& key : train::RunSettings::keys())
+  for (const std::string& key : train::RunSettings::keys()) {
     EXPECT_NE(manual.find("`" + key + "`"), std::string::npos) << key;
+  }
 }
 
 TEST(Text, FormatsNumbersForPeople) {

@@ -93,8 +93,9 @@ class GpuOps : public testing::TestWithParam<Variant> {
     ASSERT_EQ(got.size(), wanted.size());
     for (size_t i = 0; i < got.size(); ++i) {
       for (size_t at = 0; at < got[i].values.size(); ++at) {
-        if (std::isnan(wanted[i].values[at]) && std::isnan(got[i].values[at]))
+        if (std::isnan(wanted[i].values[at]) && std::isnan(got[i].values[at])) {
           wanted[i].values[at] = got[i].values[at] = 0;
+        }
       }
       EXPECT_LT(relative_error(got[i], wanted[i]), GetParam().dtype == DType::F32 ? 4e-6 : roundings * 0x1p-8)
           << "tensor " << i;
@@ -169,7 +170,7 @@ TEST_P(GpuOps, Norm) {
         device::NormForward op{side.result(rows, cols), side.result(rows, cols),   side.packed(rows, 1),
                                stream.view(shape),      side.activations(1, cols), 0.01F};
         if (added == 0) op.y = op.x;
-        if (added > 0)
+        if (added > 0) {
           op = {op.y,
                 op.normed,
                 op.rstd,
@@ -179,6 +180,7 @@ TEST_P(GpuOps, Norm) {
                 stream.col_range({0, added}),
                 side.activations(rows, added),
                 0.22F};
+        }
         side.ops().rms_norm(op);
         const Tensor dy = side.activations(rows, cols);
         side.ops().rms_norm_backward(
@@ -237,8 +239,9 @@ TEST_P(GpuOps, CrossEntropyOverShares) {
         side.ops().cross_entropy_statistics(op_of(index, own));
         side.ops().add(summed, own, 1);
       }
-      for (int64_t index = 0; index < 2; ++index)
+      for (int64_t index = 0; index < 2; ++index) {
         side.ops().cross_entropy(op_of(index, summed), side.packed(7, 1), 0.25);
+      }
     });
   }
 }

@@ -20,6 +20,7 @@ Ids read(const fs::path& path, int64_t vocab = 100000) {
 
 std::string megatron_index(uint8_t type_code, int64_t width, const std::vector<int32_t>& lengths) {
   std::vector<int64_t> offsets;
+  offsets.reserve(lengths.size());
   int64_t offset = 0;
   for (const int32_t length : lengths) offsets.push_back(std::exchange(offset, offset + width * length));
   return std::string("MMIDIDX\0\0", 9) + bytes_of<int64_t>({1}) + static_cast<char>(type_code) +

@@ -90,8 +90,9 @@ TEST(Model, TheSolverCountsKeyHeadsAndTheMlpRatio) {
 
 TEST(Model, MupSetsDeviationsAndRatesByLayerWidth) {
   std::map<std::string, Parameter> parameters;
-  for (const Parameter& parameter : plan_of("200m", {"model.expand=project"}).parameters)
+  for (const Parameter& parameter : plan_of("200m", {"model.expand=project"}).parameters) {
     parameters[parameter.shape.name] = parameter;
+  }
   const auto expect = [&](const char* name, Init init, double scale, double rate) {
     EXPECT_EQ(parameters.at(name).init, init) << name;
     EXPECT_NEAR(parameters.at(name).init_scale, scale, 1e-12) << name;

@@ -12,8 +12,9 @@ void expect_rates(const std::string& schedule, const std::map<int64_t, double>& 
   Settings settings(parse_settings("optimizer: {lr: 2, schedule: " + schedule + "}", "run.yaml"),
                     optim::Schedule::keys());
   const optim::Schedule read = optim::Schedule::read(settings, 10);
-  for (const auto& [finished, rate] : rates)
+  for (const auto& [finished, rate] : rates) {
     EXPECT_NEAR(read.rate(finished), rate, 1e-12) << schedule << " at " << finished;
+  }
 }
 
 TEST(Schedule, Constant) {

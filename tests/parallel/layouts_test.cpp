@@ -141,8 +141,9 @@ TEST(Layouts, OneInfiniteGradientMakesAllRanksSkip) {
     for (int step = 1; step <= 4; ++step) rig.step();
     const std::vector<double> before = owned_state(rig);
     rig.trainer.compute_gradients();
-    if (rig.world.rank() == 3)
+    if (rig.world.rank() == 3) {
       rig.fill(rig.trainer.optimizer().parts().back().gradient.view({{0, 1}, {0, 1}}), INFINITY);
+    }
     EXPECT_TRUE(rig.trainer.update().skipped);
     EXPECT_EQ(owned_state(rig), before);
     EXPECT_EQ(rig.trainer.position(), (io::Position{5, 4, 1, 40, 280}));
@@ -152,8 +153,9 @@ TEST(Layouts, OneInfiniteGradientMakesAllRanksSkip) {
 }
 
 TEST(Layouts, FourStagesTakeAnyNumberOfMicroBatches) {
-  for (int count = 1; count <= 9; ++count)
+  for (int count = 1; count <= 9; ++count) {
     expect_matches_one_rank(4, {fmt::format("train.batch={}", count)}, {"parallel.pipeline=4"});
+  }
 }
 
 TEST(Layouts, EmbeddingAndHeadAloneAndFewerTokensThanRanks) {

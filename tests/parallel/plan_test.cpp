@@ -47,10 +47,12 @@ TEST(Partition, EqualsBruteForce) {
     const Random random(seed, "partition");
     std::vector<int64_t> costs(1 + random.bits(0) % 11);
     std::vector<int64_t> degrees(1 + random.bits(1) % costs.size());
-    for (size_t i = 0; i < costs.size(); ++i)
+    for (size_t i = 0; i < costs.size(); ++i) {
       costs[i] = static_cast<int64_t>(random.bits(10 + i) % (seed % 2 == 0 ? 4 : 1000));
-    for (size_t i = 0; i < degrees.size(); ++i)
+    }
+    for (size_t i = 0; i < degrees.size(); ++i) {
       degrees[i] = 1 + static_cast<int64_t>(random.bits(30 + i) % (1 + seed % 3));
+    }
     EXPECT_EQ(heaviest(costs, degrees, parallel::balanced_cuts(costs, degrees)), brute_force(costs, degrees)) << seed;
   }
 }
@@ -130,8 +132,9 @@ TEST(Plan, EqualStagesRunTheClassicOneForwardOneBackward) {
   for (int64_t place = 0; place < 3; ++place) stages.push_back({.places = {place, place + 1}, .flops = 10});
   std::vector<std::string> orders(3);
   for (const parallel::Event& event : parallel::one_f_one_b(stages, {{0, 1}, {1, 2}}, 5)) {
-    if (event.kind == parallel::Event::Kind::Pass)
+    if (event.kind == parallel::Event::Kind::Pass) {
       orders[event.index] += event.direction == parallel::kForward ? 'F' : 'B';
+    }
   }
   EXPECT_EQ(orders, (std::vector<std::string>{"FFFBFBFBBB", "FFBFBFBFBB", "FBFBFBFBFB"}));
 }

@@ -25,8 +25,9 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
   for (int rank = 0; rank < std::ssize(queues); ++rank) {
     const Program program = parallel::make_rank_plan(plan, rank).*which;
     for (const Action& action : program.actions) {
-      if (action.kind == Action::Kind::Post && action.micro < micro_batches)
+      if (action.kind == Action::Kind::Post && action.micro < micro_batches) {
         queues[rank].push_back(program.ops[action.op]);
+      }
     }
   }
   const auto stands_at = [&](int rank, const distributed::Exchange& wanted, const Op& op) {

@@ -42,8 +42,9 @@ testing::AssertionResult refuses(const std::function<void()>& action, const std:
     const std::string message = error.what();
     if (error.exit_status() != kExitBadInput) return testing::AssertionFailure() << "not bad input: " << message;
     for (const std::string& part : parts) {
-      if (message.find(part) == std::string::npos)
+      if (message.find(part) == std::string::npos) {
         return testing::AssertionFailure() << "no '" << part << "' in: " << message;
+      }
     }
     return testing::AssertionSuccess();
   }

@@ -55,8 +55,9 @@ double reference_loss(const model::ModelSettings& model, const Tensors& weights,
   Reference run{model, weights, sequence, Matrix(count, widest)};
   const Matrix& embedding = run.weight("model.embed_tokens");
   for (int64_t t = 0; t < count; ++t) {
-    for (int64_t c = 0; c < model.width; ++c)
+    for (int64_t c = 0; c < model.width; ++c) {
       run.stream.at(t, c) = model.scaling.embedding_mult * embedding.at(tokens[t], c);
+    }
   }
   int64_t before = model.width;
   for (int64_t index = 0; index < model.layers(); ++index) {

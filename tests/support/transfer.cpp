@@ -18,8 +18,9 @@ double from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 
 }  // namespace
 
 void upload(device::Stream& stream, const device::Tensor& to, const Matrix& from) {
-  if (to.dtype == device::DType::F32)
+  if (to.dtype == device::DType::F32) {
     return stream.upload(to, std::vector<float>(from.values.begin(), from.values.end()).data());
+  }
   std::vector<uint16_t> halves(from.values.size());
   std::transform(from.values.begin(), from.values.end(), halves.begin(), to_bf16);
   stream.upload(to, halves.data());
@@ -40,8 +41,9 @@ Matrix download(device::Stream& stream, const device::Tensor& from) {
 }
 
 Matrix rounded(Matrix matrix, device::DType dtype) {
-  for (double& value : matrix.values)
+  for (double& value : matrix.values) {
     value = dtype == device::DType::BF16 ? from_bf16(to_bf16(value)) : static_cast<float>(value);
+  }
   return matrix;
 }
 
