@@ -73,7 +73,8 @@ class Cinch:
     """Each argument is one or more words, split as by a shell."""
 
     def __init__(self):
-        self.environment = os.environ | MPI_ENVIRONMENT
+        # With the cards hidden, `device: auto` is the CPU on every machine.
+        self.environment = os.environ | MPI_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
 
     @contextlib.contextmanager
     def start(self, *arguments, ranks=1, **options):

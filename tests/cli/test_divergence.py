@@ -39,7 +39,7 @@ def test_running_again_does_not_hide_a_divergence(cinch):
 
 
 def test_a_run_whose_last_validation_is_not_finite_fails(cinch):
-    log = cinch.train(DIVERGING, "train.steps=2 data.valid=train.txt", status=1)
+    log = cinch.train(DIVERGING, "train.steps=1 data.valid=train.txt", status=1)
     assert "lower optimizer.lr" in error_in(log)
 
 

@@ -128,7 +128,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(cinch):
         "data.valid=train.txt train.valid_every=1 train.valid_sequences=3",
         "log.every=1 log.progress=lines",
         "train.stop_after=6",
-        "train.recompute=none",
+        "train.recompute=full",
         "train.steps=9",
         "model.init_from=never-opened.safetensors",
         "data.train=copy.txt",

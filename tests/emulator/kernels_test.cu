@@ -76,13 +76,11 @@ TEST_F(Kernels, MissingBarrier) {
 }
 
 __global__ void split(unsigned first_path, unsigned second_path) {
-  if (threadIdx.x < first_path) {  // NOLINT(bugprone-branch-clone) {
+  if (threadIdx.x < first_path) {  // NOLINT(bugprone-branch-clone)
+    __syncthreads();
+  } else if (threadIdx.x < first_path + second_path) {
     __syncthreads();
   }
-}
-else if (threadIdx.x < first_path + second_path) {
-  __syncthreads();
-}
 }
 
 TEST_F(Kernels, DivergentBarrier) {

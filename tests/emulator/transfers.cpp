@@ -119,9 +119,8 @@ void run_group(const std::vector<Transfer>& group) {
     for (const int rank : other_ends(transfer)) {
       const int peer = communicator.world_ranks[rank];
       const bool with_data = is_pair(call) || (transfer.gives(communicator.rank) && transfer.takes(rank));
-      if (call.kind != Kind::kRecv) {
+      if (call.kind != Kind::kRecv)
         sends.push_back({peer, tag, pack(call, transfer.source, with_data ? call.bytes() : 0)});
-      }
       if (call.kind != Kind::kSend) receives.push_back({peer, tag});
     }
     what += (what.empty() ? "" : ", ") + describe(call);

@@ -1,0 +1,133 @@
+"""Choosing a device, and runs on the emulated GPU."""
+
+import json
+import shutil
+from pathlib import Path
+
+import harness
+import numpy as np
+import pytest
+from harness import BINARY, assert_mentions, column, history, saved_plan
+
+BUILD = Path(BINARY).parent
+NO_DEVICE, DRIVER_MISMATCH, OLD_DRIVER = 100, 803, 35
+
+needs_modules = pytest.mark.skipif(not (BUILD / "libcinch_emulated.so").exists(), reason="built without CUDA")
+
+
+def use_fake_driver(cinch, status):
+    del cinch.environment["CUDA_VISIBLE_DEVICES"]
+    folders = [str(BUILD / "tests" / "gpu"), *filter(None, [cinch.environment.get("LD_LIBRARY_PATH")])]
+    cinch.environment |= {"LD_LIBRARY_PATH": ":".join(folders), "FAKE_CUDA_STATUS": str(status)}
+
+
+def test_auto_says_why_it_takes_the_cpu(cinch):
+    assert_mentions(cinch.train(), "device   cpu (auto, as CUDA_VISIBLE_DEVICES hides all cards)")
+    assert saved_plan()["device"] == "cpu"
+
+
+def test_cuda_without_a_card_is_refused(cinch):
+    assert_mentions(cinch.refuse("train tiny.yaml device=cuda", ranks=2), "device = cuda", "device=cpu")
+
+
+def test_a_gpu_job_is_planned_without_a_card(cinch):
+    plan = cinch.plan("2b device=cuda train.batch=8")
+    assert (plan["device"], plan["precision"]) == ("cuda", "bf16")
+    # Two bytes of weight, and four each of gradient, master weight and both moments.
+    assert plan["rank_memory_bytes"][0] > 18 * plan["parameters"]
+
+
+def test_doctor_on_cpus(cinch):
+    report = cinch.run("doctor", ranks=2).stdout
+    assert_mentions(report, "HDF5", "oneDNN", "rank 1 to 0", "sum over all ranks", "self-test  fp32")
+    assert report.count("all checks passed") == 1
+
+
+@needs_modules
+class TestWithADriver:
+    def test_no_card_means_the_cpu(self, cinch):
+        use_fake_driver(cinch, NO_DEVICE)
+        assert "the NVIDIA driver finds no card" in cinch.train()
+
+    def test_a_broken_driver_never_means_the_cpu(self, cinch):
+        use_fake_driver(cinch, DRIVER_MISMATCH)
+        assert_mentions(cinch.refuse("train tiny.yaml"), "device = auto", "a fault of the fake driver", "803")
+        cinch.train("device=cpu")
+
+    def test_the_real_module_loads_and_says_why_it_cannot_run(self, cinch):
+        use_fake_driver(cinch, 0)
+        assert_mentions(cinch.refuse("train tiny.yaml"), "cannot use a GPU", "on a driver for")
+
+    def test_a_build_without_the_module_does_not_ignore_a_card(self, cinch, tmp_path_factory, monkeypatch):
+        monkeypatch.setattr(harness, "BINARY", shutil.copy(BINARY, tmp_path_factory.mktemp("bare")))
+        use_fake_driver(cinch, 0)
+        assert_mentions(cinch.refuse("train tiny.yaml"), "no libcinch_cuda.so", "CUDA toolkit")
+
+
+@needs_modules
+class TestEmulated:
+    @pytest.mark.parametrize(
+        ("variable", "value", "cause"),
+        [
+            ("CINCH_EMULATED_SM", 75, "needs sm80"),
+            ("CINCH_EMULATED_ERROR", OLD_DRIVER, "update the driver"),
+            ("CINCH_EMULATED_DEVICES", 0, "no card"),
+            ("CINCH_EMULATED_MEMORY", 100 << 20, "the plan needs"),
+        ],
+    )
+    def test_an_unusable_card_is_refused(self, cinch, variable, value, cause):
+        cinch.environment[variable] = str(value)
+        assert cause in cinch.refuse("train tiny.yaml device=emulated")
+
+    def test_each_rank_takes_its_own_card(self, cinch):
+        cinch.environment |= {"CINCH_SHARE_GPU": "0", "CINCH_EMULATED_DEVICES": "2"}
+        assert "ranks 0 and 2 would share" in cinch.refuse("train tiny.yaml device=emulated", ranks=4)
+        cinch.train("device=emulated train.steps=1", ranks=2)
+
+    def test_bf16_resumes_bit_for_bit_from_its_master_weights(self, cinch):
+        recipe = "device=emulated train.deterministic=true train.steps=20 parallel.pipeline=2"
+        recipe += " optimizer.lr=3e-4 optimizer.schedule.kind=cosine"
+        cinch.train(recipe, "output=whole", ranks=2)
+        cinch.train(recipe, "train.stop_after=14", ranks=2)
+        cinch.train(recipe, ranks=2)
+        assert saved_plan()["precision"] == "bf16"
+        assert history() == history("whole")
+        resumed, whole = cinch.weights(), cinch.weights("whole")
+        assert all(np.array_equal(resumed[name], whole[name]) for name in whole)
+
+    @pytest.mark.parametrize(("first", "second"), [("cpu", "emulated"), ("emulated", "cpu")])
+    def test_a_run_moves_between_devices(self, cinch, first, second):
+        cinch.train("output=whole")
+        cinch.train(f"device={first} train.stop_after=3")
+        cinch.train(f"device={second}")
+        assert saved_plan()["precision"] == "fp32"
+        assert column("loss") == pytest.approx(column("loss", "whole"), abs=3e-2)
+
+    @pytest.mark.parametrize("nccl", [22809, 22105])
+    def test_bf16_layouts_agree(self, cinch, nccl):
+        cinch.environment["CINCH_EMULATED_NCCL"] = str(nccl)
+        recipe = "device=emulated data.valid=train.txt model.tie_embeddings=true"
+        cinch.train(recipe, "output=one")
+        cinch.train(recipe, "parallel.tensor=[2,1]", ranks=6)
+        assert column("grad_norm") == pytest.approx(column("grad_norm", "one"), rel=5e-2)
+        assert harness.metrics()[-1]["valid_loss"] == pytest.approx(harness.metrics("one")[-1]["valid_loss"], abs=3e-2)
+
+    def test_a_diverged_run_stops(self, cinch):
+        log = cinch.train("device=emulated optimizer.kind=sgd optimizer.clip=0 optimizer.lr=1e30", ranks=2, status=1)
+        assert_mentions(log, "step 2 is skipped", "diverged")
+
+    def test_the_slower_attention_path_is_announced(self, cinch):
+        cinch.environment["CINCH_EMULATED_CUDNN"] = "0"
+        assert "tiled path; this build has no cuDNN" in cinch.train("device=emulated train.steps=1")
+
+    def test_the_profile_counts_the_plans_products(self, cinch):
+        cinch.train("device=emulated log.profile=true train.steps=2")
+        ops = json.loads(Path("run/profile.json").read_text())["ops"]
+        products = sum(op["flops"] for op in ops if op["op"].startswith("product"))
+        # The plan also counts attention, and the embedding's scaling.
+        per_token = saved_plan()["flops_per_token"] - 3 * (2 * harness.SEQUENCE * sum(saved_plan()["widths"]) + 16)
+        assert products == per_token * harness.SEQUENCE * harness.BATCH
+
+    def test_doctor(self, cinch):
+        report = cinch.run("doctor --device emulated", ranks=2).stdout
+        assert_mentions(report, "NCCL", "cuBLASLt", "rank 0 to 1", "self-test  bf16", "all checks passed")
