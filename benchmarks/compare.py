@@ -12,19 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent
+from programs import CINCH, COMPILED, DEFAULT_CINCH, EAGER, HERE, Failure, Json, Programs, environment_of, read_steps
+
 YARDSTICK = HERE / "cpu-bowtie.yaml"
 SPEED_TARGET = 1.3
 MEMORY_TARGET = 0.5
-
-CINCH, EAGER, COMPILED = "cinch", "PyTorch eager", "PyTorch compiled"
-
-Json = dict[str, Any]
-
-
-class Failure(Exception):
-    """A program under test failed, or left nothing to measure."""
 
 
 @dataclass(frozen=True)
@@ -48,52 +40,21 @@ def execute(command: list[str], environment: dict[str, str]) -> int:
     return usage.ru_maxrss * 1024
 
 
-def pytorch_environment() -> dict[str, str]:
-    """Defaults that favour PyTorch; the caller's own variables take precedence."""
-    environment = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / ".cache" / "inductor")}
-    # Under glibc's allocator PyTorch takes more page faults and peaks higher.
-    tcmalloc = Path(sys.prefix) / "lib" / "libtcmalloc_minimal.so"
-    if tcmalloc.exists():
-        environment["LD_PRELOAD"] = str(tcmalloc)
-    return environment
-
-
-class Programs:
-    """The three programs, set up for one workload."""
-
-    def __init__(self, cinch: str, config: Path, overrides: list[str], threads: int) -> None:
-        self.cinch = cinch
-        self.workload = [str(config), *overrides]
-        self.threads = threads
-        plan = subprocess.run([cinch, "plan", *self.workload, "--json"], capture_output=True, text=True, check=False)
-        if plan.returncode:
-            raise Failure(plan.stderr.rstrip())
-        self.widths: list[int] = json.loads(plan.stdout)["widths"]
-
-    def run(self, name: str, *overrides: str) -> Run:
-        with tempfile.TemporaryDirectory(prefix="cinch-compare-") as scratch:
-            output = Path(scratch) / "run"
-            environment = dict(os.environ)
-            if name == CINCH:
-                command = [self.cinch, "train", *self.workload, *overrides]
-                command += [f"output={output}", f"threads={self.threads}", "device=cpu"]
-            else:
-                command = [sys.executable, str(HERE / "torch_trainer.py"), *self.workload, *overrides]
-                command += [f"model.widths={self.widths}", f"--output={output}", f"--threads={self.threads}"]
-                command += ["--compile"] if name == COMPILED else []
-                environment = pytorch_environment() | environment
-            peak_bytes = execute(command, environment)
-            return Run([json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()], peak_bytes)
+def run_to_end(programs: Programs, name: str, *overrides: str) -> Run:
+    with tempfile.TemporaryDirectory(prefix="cinch-compare-") as scratch:
+        output = Path(scratch) / "run"
+        peak_bytes = execute(programs.command(name, output, *overrides), environment_of(name))
+        return Run(read_steps(output), peak_bytes)
 
 
 def measure(programs: Programs, rounds: int) -> dict[str, list[Run]]:
     """Alternates the programs, so that a drift in the machine's speed reaches all of them."""
     print("filling PyTorch's compile cache (minutes, the first time)", file=sys.stderr)
-    programs.run(COMPILED, "train.steps=1")
+    run_to_end(programs, COMPILED, "train.steps=1")
     runs: dict[str, list[Run]] = {CINCH: [], EAGER: [], COMPILED: []}
     for index in range(rounds):
         for name, results in runs.items():
-            run = programs.run(name)
+            run = run_to_end(programs, name)
             if len(run.steps) < 2:
                 raise Failure("the first step is not timed, so train.steps must be at least 2")
             results.append(run)
@@ -161,9 +122,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--threads", type=int, default=2, help="threads, and cores to pin to (default: 2)")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each program (default: 3)")
-    parser.add_argument(
-        "--cinch", default=os.environ.get("CINCH", str(ROOT / "build" / "cinch")), help="default: $CINCH or build/cinch"
-    )
+    parser.add_argument("--cinch", default=DEFAULT_CINCH, help="default: $CINCH or build/cinch")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
     args = parser.parse_intermixed_args()
 
@@ -188,7 +147,7 @@ def main() -> int:
     os.sched_setaffinity(0, args.cores)  # inherited by every program
     try:
         pytorch = importlib.metadata.version("torch")
-        runs = measure(Programs(args.cinch, args.config, args.overrides, args.threads), args.rounds)
+        runs = measure(Programs(args.cinch, args.config, args.overrides, "cpu", args.threads), args.rounds)
     except importlib.metadata.PackageNotFoundError:
         print("compare: this Python has no PyTorch; use benchmarks/run", file=sys.stderr)
         return 1

@@ -14,9 +14,11 @@ import yaml
 Tree = dict[str, Any]
 Section = TypeVar("Section")
 
+PRESETS = Path(__file__).resolve().parent.parent / "configs"
+MAX_EXTENDS = 8
 PATH_KEYS = ("model.init_from", "data.train")
 # These say how or where cinch runs, and do not change what it computes.
-LAYOUT_KEYS = ("parallel", "checkpoint", "device", "threads", "output", "train.recompute", "train.deterministic")
+LAYOUT_KEYS = ("parallel", "checkpoint", "log", "device", "threads", "output", "train.recompute", "train.deterministic")
 
 
 class ConfigError(Exception):
@@ -102,16 +104,12 @@ class Config:
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Reads the file and applies `key=value` overrides as cinch does."""
-    tree: Tree = _parse(path.read_text())
-    for key in PATH_KEYS:
-        section, name = key.split(".")
-        if isinstance(tree.get(section, {}).get(name), str):
-            tree[section][name] = str(path.parent / tree[section][name])
+    tree: Tree = _without_nulls(_read(path))
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise ConfigError(f"expected key=value, got '{override}'")
-        _assign(tree, key, _parse(value))
+        _assign(tree, key, _without_nulls(_parse(value)))
     for key in LAYOUT_KEYS:
         _assign(tree, key, None)
 
@@ -124,12 +122,39 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def _read(path: Path, depth: int = 0) -> Tree:
+    """The file over what it `extends`: a file beside it, or a preset."""
+    tree: Tree = _parse(path.read_text())
+    for key in PATH_KEYS:
+        section, name = key.split(".")
+        if isinstance((tree.get(section) or {}).get(name), str):
+            tree[section][name] = str(path.parent / tree[section][name])
+    base = tree.pop("extends", None)
+    if base is None:
+        return tree
+    if depth == MAX_EXTENDS:
+        raise ConfigError(f"{path}: `extends` goes more than {MAX_EXTENDS} files deep")
+    beside = path.parent / base
+    return _merged(_read(beside if beside.is_file() else PRESETS / f"{base}.yaml", depth + 1), tree)
+
+
+def _merged(base: Tree, top: Tree) -> Tree:
+    maps = [key for key in top if isinstance(top[key], dict) and isinstance(base.get(key), dict)]
+    return base | top | {key: _merged(base[key], top[key]) for key in maps}
+
+
+def _without_nulls(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    return {key: _without_nulls(value) for key, value in node.items() if value is not None}
+
+
 def _parse(text: str) -> Any:
     """YAML, with 1e-10 as a number: PyYAML follows YAML 1.1, where a float needs a dot."""
 
     def convert(node: Any) -> Any:
         if isinstance(node, dict):
-            return {key: convert(value) for key, value in node.items() if value is not None}
+            return {key: convert(value) for key, value in node.items()}
         if isinstance(node, list):
             return [convert(value) for value in node]
         if isinstance(node, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", node):

@@ -76,14 +76,19 @@ class Layer(nn.Module):
     def attention(self, x: Tensor) -> Tensor:
         qkv = F.linear(x, self.qkv).unflatten(-1, (-1, self.head_size))
         q, k, v = qkv.split((self.heads, self.kv_heads, self.kv_heads), 2)
+        inputs = [self.rotate(q), self.rotate(k), v]
+        # The fastest 16-bit GPU kernels refuse heads that are not a multiple of 8. Zeros change no result.
+        padded = qkv.dtype == torch.bfloat16 and self.head_size % 8 != 0
+        if padded:
+            inputs = [F.pad(part, (0, -self.head_size % 8)) for part in inputs]
         mixed = F.scaled_dot_product_attention(
-            self.rotate(q).transpose(1, 2),
-            self.rotate(k).transpose(1, 2),
-            v.transpose(1, 2),
+            *(part.transpose(1, 2) for part in inputs),
             is_causal=True,
             scale=self.score_scale,
             enable_gqa=self.kv_heads < self.heads,
         )
+        if padded:
+            mixed = mixed[..., : self.head_size]
         return F.linear(mixed.transpose(1, 2).flatten(2), self.out)
 
     def rotate(self, x: Tensor) -> Tensor:

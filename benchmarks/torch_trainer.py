@@ -80,10 +80,10 @@ class Batches:
 def train(config: Config, device: torch.device, compiled: bool, output: Path) -> Transformer:
     torch.manual_seed(config.train.seed)
     batches = Batches(config)
-    model = Transformer(config.model, config.data.sequence)
+    with device:  # drawing billions of weights on the CPU would take longer than the benchmark
+        model = Transformer(config.model, config.data.sequence)
     if config.model.init_from:
         load_weights(model, config.model.init_from)
-    model.to(device)
     if compiled:
         model.compile(fullgraph=True, dynamic=False)
     parameters = list(model.parameters())
