@@ -21,3 +21,4 @@ optimizer:
   schedule: {kind: wsd, warmup: 40, decay: 240}
 checkpoint:
   every: 200
+device: cpu

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 #include <map>
 #include <numeric>
 
@@ -50,7 +51,8 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override {
     backend_.watch_while_waiting({});
     for (ncclComm_t communicator : communicators_) {
-      if (communicator != nullptr) ncclCommDestroy(communicator);
+      // Destroying one waits for its other members, which an error on this rank alone leaves elsewhere.
+      if (communicator != nullptr) (std::uncaught_exceptions() > 0 ? ncclCommAbort : ncclCommDestroy)(communicator);
     }
   }
 

@@ -14,8 +14,9 @@ namespace {
 using distributed::Exchange;
 using Kind = Action::Kind;
 
-// Waiting later than one posts is always safe; these bound the memory that it ties up.
-constexpr size_t kBlocksInFlight = 16;
+// Waiting later than one posts is always safe; these bound the memory that it ties up. MPI takes a buffer for
+// each reduction in flight, and NCCL takes none.
+constexpr size_t kMpiBlocksInFlight = 64;
 constexpr int kSendsInFlight = 2;
 
 // Appends actions to a program.
@@ -49,7 +50,7 @@ class Writer {
   // Starts a block's collective, if the rank takes part in it, and lets it run behind what follows.
   void post_block(const Block& block, Exchange::Kind kind, int group, Region region) {
     if (!plan_.groups.contains(group, rank_)) return;
-    wait_for_blocks(kBlocksInFlight - 1);
+    if (!plan_.execution.on_gpu) wait_for_blocks(kMpiBlocksInFlight - 1);
     blocks_in_flight_.push_back(static_cast<int>(program_.ops.size()));
     program_.ops.push_back(
         {.operands = {block_operand(plan_, rank_, block, region)}, .exchange = {kind, block.owner, group}});

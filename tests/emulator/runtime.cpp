@@ -25,7 +25,7 @@ cudaError_t report(cudaError_t status) {
   return status;
 }
 
-size_t total_memory() { return setting("CINCH_EMULATED_MEMORY", int64_t{8} << 30); }
+size_t total_memory() { return setting("CINCH_EMULATED_MEMORY", int64_t{80} << 30); }
 
 size_t free_memory() { return total_memory() - std::min(total_memory(), allocated_bytes(Space::kDevice)); }
 

@@ -15,7 +15,10 @@ add_test(NAME gpu_without_cudnn COMMAND gpu_tests --gtest_brief=1 --gtest_filter
 set_tests_properties(gpu_sm80 PROPERTIES ENVIRONMENT CINCH_EMULATED_SM=80)
 set_tests_properties(gpu_without_cudnn PROPERTIES ENVIRONMENT CINCH_EMULATED_CUDNN=0)
 
-cinch_layout_test(gpu_layouts device=emulated train.precision=fp32)
+if(CINCH_SANITIZE)
+  set(too_slow --gtest_filter=-*Drawn*)
+endif()
+cinch_layout_test(gpu_layouts device=emulated train.precision=fp32 ${too_slow})
 
 # Stands in for the NVIDIA driver in the command's tests.
 add_library(fake_driver_status SHARED fake_driver.cpp)

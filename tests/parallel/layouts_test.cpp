@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "distributed/mpi/world.h"
 #include "tests/support/runs.h"
+#include "tests/support/transfer.h"
 
 namespace cinch::test {
 namespace {
@@ -60,7 +61,22 @@ void expect_same_step(Rig& rig, Rig& one) {
   EXPECT_NEAR(got.grad_norm / wanted.grad_norm, 1, kTolerance);
 }
 
-// Initial weights bit for bit; then loss, norm, every gradient and the validation loss to rounding.
+// Compares the updates, and then takes over the one rank's weights. Otherwise the next step would measure how sharply
+// the gradient depends on the weights, and not the layout.
+void expect_same_update(const Rig& rig, const Tensors& before, const Tensors& after) {
+  for (const parallel::Block& block : rig.plan.blocks) {
+    if (block.owner != rig.world.rank() && !rig.plan.groups.contains(block.holders, rig.world.rank())) continue;
+    const optim::Trainable part{&rig.plan.parameters[block.parameter], block.box,
+                                rig.trainer.executor().block(block, parallel::kWeights)};
+    const std::string& name = part.parameter->shape.name;
+    const double allowed =
+        kTolerance * (after.at(name) + -1 * before.at(name)).norm() + 0x1p-23 * after.at(name).norm();
+    EXPECT_LE((rig.download(part.weight) + -1 * box_of(after, part)).norm(), allowed) << name;
+    upload(rig.device.backend->stream(), part.weight, box_of(after, part));
+  }
+}
+
+// Initial weights bit for bit; then loss, norm, every gradient and update, and the validation loss, to rounding.
 void expect_matches_one_rank(int ranks, Overrides recipe, const Overrides& layout, bool strict = true) {
   // Adam would turn rounding in a tiny gradient into a whole step.
   recipe = recipe +
@@ -73,6 +89,7 @@ void expect_matches_one_rank(int ranks, Overrides recipe, const Overrides& layou
       EXPECT_EQ(rig.download(part.weight).values, box_of(weights, part).values) << part.parameter->shape.name;
     }
     expect_same_step(rig, one);
+    expect_same_update(rig, weights, one.whole(parallel::kWeights));
     EXPECT_NEAR(rig.trainer.validate() / one.trainer.validate(), 1, kTolerance);
     expect_same_step(rig, one);
     expect_copies_identical(rig);

@@ -112,6 +112,14 @@ TEST(Program, GradientReductionOverlapsBackward) {
   EXPECT_EQ(posted_before_last_op, plan.blocks.size() - 1);
 }
 
+TEST(Program, AGpuNeverWaitsForAReductionWithinBackward) {
+  const Program program = parallel::make_rank_plan(plan_of("2b", {"device=cuda", "train.batch=8"}, 8), 0).train;
+  const auto is = [](Action::Kind kind) { return [kind](const Action& action) { return action.kind == kind; }; };
+  const auto first_wait = std::find_if(program.actions.begin(), program.actions.end(), is(Action::Kind::Wait));
+  EXPECT_TRUE(first_wait != program.actions.end() &&
+              std::none_of(first_wait, program.actions.end(), is(Action::Kind::Run)));
+}
+
 TEST(Program, RecomputationKeepsLess) {
   const Overrides deep{"model.widths=null", "model.layers=64", "model.vocab=16", "train.batch=1"};
   const auto kept_per_layer = [&](const char* recompute) {
