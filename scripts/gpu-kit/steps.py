@@ -70,7 +70,7 @@ def benchmarks(device: str, quick: bool) -> Step:
 
 
 def layouts(device: str) -> Step:
-    command: list[str | Path] = [MPIRUN, "-n", "8", LAYOUT_TESTS, "--gtest_brief=1"]
+    command: list[str | Path] = [MPIRUN, "-n", "8", LAYOUT_TESTS, "--gtest_brief=1", "--gtest_color=no"]
     command += [f"device={device}", "train.precision=fp32"]
     return Step("layouts", float("inf"), command, SHARED_CARD, success=TESTS_RAN, by_default=False)
 
