@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 
 namespace cinch::distributed {
 namespace {
@@ -21,12 +22,13 @@ Function* find(void* library, const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
-// Cards are /dev/nvidia0 and up. A container has only its own, under their numbers on the host.
-bool has_device_file() {
+// Cards are /dev/nvidia0 and up. A scheduler leaves the files of other jobs' cards in place, but bars opening them.
+bool can_open_a_card() {
   std::error_code unreadable;
   for (const fs::directory_entry& entry : fs::directory_iterator("/dev", unreadable)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with("nvidia") && name.size() > 6 && name[6] >= '0' && name[6] <= '9') return true;
+    const bool is_card = name.starts_with("nvidia") && name.size() > 6 && name[6] >= '0' && name[6] <= '9';
+    if (is_card && std::ifstream(entry.path()).is_open()) return true;
   }
   return false;
 }
@@ -51,20 +53,21 @@ GpuModule& load_gpu_module(const std::string& name) {
 
 std::optional<std::string> why_no_card() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible != nullptr && (std::string_view(visible).empty() || *visible == '-')) {
+  // NoDevFiles is Slurm's word for a job without cards.
+  const std::string_view given = visible == nullptr ? "" : visible;
+  if (visible != nullptr && (given.empty() || given.front() == '-' || given == "NoDevFiles"))
     return "CUDA_VISIBLE_DEVICES hides all cards";
-  }
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   const int status = driver == nullptr ? kStubLibrary : find<int(unsigned)>(driver, "cuInit")(0);
   if (status == 0) return std::nullopt;
-  if (status == kStubLibrary) {
-    if (!has_device_file()) return "there is no NVIDIA driver";
-    throw InputError(
-        "the machine has a card, but its driver's libcuda.so.1 is missing, or a stub comes first in LD_LIBRARY_PATH");
-  }
-  if (status == kNoDevice && visible == nullptr) return "the NVIDIA driver finds no card";
   // A login node often has the driver's library and nothing behind it, but a job that was given cards must get them.
-  if (status == kNoDevice && !has_device_file()) return fmt::format("the NVIDIA driver finds no card {}", visible);
+  const bool expects_card = visible != nullptr || can_open_a_card();
+  if (status == kStubLibrary && !expects_card) return "there is no NVIDIA driver";
+  if (status == kNoDevice && !expects_card) return "the NVIDIA driver finds no card";
+  if (status == kStubLibrary) {
+    throw InputError("{}, but the driver's libcuda.so.1 is missing, or a stub comes first in LD_LIBRARY_PATH",
+                     visible != nullptr ? "CUDA_VISIBLE_DEVICES names a card" : "the machine has a card");
+  }
   const char* cause = nullptr;
   find<int(int, const char**)>(driver, "cuGetErrorString")(status, &cause);
   throw InputError("the NVIDIA driver does not start: {} (error {}); see nvidia-smi{}",

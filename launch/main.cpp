@@ -39,7 +39,7 @@ void declare(CLI::App& app, Arguments& arguments) {
       ->check(CLI::Range(1, parallel::kMaxRanks));
   plan->add_flag("--json", arguments.json, "Print one JSON value");
   app.add_subcommand("doctor", "Check libraries, devices, links between ranks and numerics; under mpirun, on all ranks")
-      ->add_option("--device", arguments.device, "auto, cpu or cuda");
+      ->add_option("DEVICE,--device", arguments.device, "auto, cpu or cuda; device=cuda will do too");
   CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
   exporter->add_option("RUN", arguments.run, "A run's folder, or one of its checkpoints")->required()->type_name("");
   exporter->add_option("FILE", arguments.file, "The .safetensors file to write")->required()->type_name("");
@@ -72,7 +72,8 @@ int run(int argc, char** argv) {
                                       : report(InputError("{}", usage_problem(app, error, argc, argv)));
   }
   if (app.got_subcommand("train")) return train_command(arguments.config);
-  if (app.got_subcommand("doctor")) return doctor_command(arguments.device);
+  if (app.got_subcommand("doctor"))
+    return doctor_command(arguments.device.substr(arguments.device.starts_with("device=") ? 7 : 0));
   if (launch.rank != 0) return 0;
   if (app.got_subcommand("plan")) {
     plan_command(arguments.config, arguments.ranks > 0 ? std::optional(arguments.ranks) : std::nullopt, arguments.json);

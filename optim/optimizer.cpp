@@ -6,6 +6,19 @@ namespace cinch::optim {
 
 using device::Tensor;
 
+namespace {
+
+bool continues(const Trainable& before, const Trainable& part) {
+  return part.gradient.data == before.gradient.data + before.gradient.bytes() &&
+         part.parameter->rate_factor == before.parameter->rate_factor &&
+         part.parameter->is_gain == before.parameter->is_gain;
+}
+
+// The `values` that start where `first` does.
+Tensor extended(const Tensor& first, int64_t values) { return Tensor::packed(first.data, 1, values, first.dtype); }
+
+}  // namespace
+
 Keys OptimizerSettings::keys() {
   return {"optimizer.kind",         "optimizer.betas",       "optimizer.eps",
           "optimizer.momentum",     "optimizer.dampening",   "optimizer.nesterov",
@@ -48,18 +61,24 @@ Optimizer::Optimizer(const OptimizerSettings& settings, std::vector<Trainable> p
     : settings_(settings),
       parts_(std::move(parts)),
       stream_(backend.stream()),
-      offsets_{0},
+
       has_masters_(dtype != device::DType::F32) {
-  for (const Trainable& part : parts_) {
-    offsets_.push_back(offsets_.back() + device::aligned_values(part.box.size()) * device::kF32Bytes);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    if (i == 0 || !continues(parts_[i - 1], parts_[i])) {
+      runs_.push_back({i});
+      state_bytes_ = round_up(state_bytes_, device::kAlignment);
+    }
+    runs_.back().values += parts_[i].box.size();
+    offsets_.push_back(std::exchange(state_bytes_, state_bytes_ + parts_[i].gradient.bytes()));
   }
-  states_ = backend.allocate(offsets_.back() * settings.f32_copies(dtype), "the optimizer's state");
+  state_bytes_ = round_up(state_bytes_, device::kAlignment);
+  states_ = backend.allocate(state_bytes_ * settings.f32_copies(dtype), "the optimizer's state");
   squared_norm_ = backend.allocate(device::kF32Bytes, "the gradient norm");
 }
 
 Tensor Optimizer::state(size_t part, size_t index) const {
   const Box& box = parts_[part].box;
-  return Tensor::packed(states_.get() + index * offsets_.back() + offsets_[part], box.rows.size(), box.cols.size());
+  return Tensor::packed(states_.get() + index * state_bytes_ + offsets_[part], box.rows.size(), box.cols.size());
 }
 
 Tensor Optimizer::master(size_t part) const {
@@ -73,25 +92,26 @@ void Optimizer::refresh_weights() {
 Tensor Optimizer::measure_gradient() {
   const Tensor sum = Tensor::packed(squared_norm_.get(), 1, 1);
   stream_.zero(sum);
-  for (const Trainable& part : parts_) stream_.sum_squares(sum, part.gradient);
+  for (const Run& run : runs_) stream_.sum_squares(sum, extended(parts_[run.first].gradient, run.values));
   return sum;
 }
 
 void Optimizer::step(double rate, int64_t update) {
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    const Trainable& part = parts_[i];
+  for (const Run& run : runs_) {
+    const Trainable& part = parts_[run.first];
+    const auto state_of = [&](size_t index) { return extended(state(run.first, index), run.values); };
     const device::Update common{
-        .weight = master(i),
-        .gradient = part.gradient,
-        .copy = has_masters_ ? part.weight : Tensor{},
+        .weight = extended(master(run.first), run.values),
+        .gradient = extended(part.gradient, run.values),
+        .copy = has_masters_ ? extended(part.weight, run.values) : Tensor{},
         .squared_norm = Tensor::packed(squared_norm_.get(), 1, 1),
         .clip = settings_.clip,
         .rate = rate * part.parameter->rate_factor,
         .decay = part.parameter->is_gain && !settings_.decay_norms ? 0 : settings_.weight_decay};
     if (settings_.kind == OptimizerSettings::Kind::AdamW) {
-      stream_.adamw({common, state(i, 0), state(i, 1), settings_.beta1, settings_.beta2, settings_.eps, update});
+      stream_.adamw({common, state_of(0), state_of(1), settings_.beta1, settings_.beta2, settings_.eps, update});
     } else {
-      const Tensor velocity = settings_.momentum > 0 ? state(i, 0) : Tensor{};
+      const Tensor velocity = settings_.momentum > 0 ? state_of(0) : Tensor{};
       stream_.sgd({common, velocity, settings_.momentum, update == 1 ? 0 : settings_.dampening, settings_.nesterov});
     }
   }

@@ -60,10 +60,18 @@ class Optimizer {
   void step(double rate, int64_t update);
 
  private:
+  // Parts that are neighbours in the flat buffers and have one rate and decay, and so take one op.
+  struct Run {
+    size_t first = 0;  // A part.
+    int64_t values = 0;
+  };
+
   OptimizerSettings settings_;
   std::vector<Trainable> parts_;
   device::Stream& stream_;
-  std::vector<int64_t> offsets_;  // Of each part within a state, in bytes, and last the size of a state.
+  std::vector<Run> runs_;
+  std::vector<int64_t> offsets_;  // Of each part within a state, in bytes.
+  int64_t state_bytes_ = 0;
   device::Memory states_;
   device::Memory squared_norm_;
   bool has_masters_;

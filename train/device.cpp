@@ -75,6 +75,8 @@ Device open_device(const std::string& wanted, bool deterministic, const std::vec
   });
   const std::vector<std::string> places = world.all_gather(address);
   together(world, [&] { check_placement(places, seats, rank, may_share(device.kind)); });
+  // Sums within an NVLink switch come in no fixed order.
+  if (deterministic) setenv("NCCL_NVLS_ENABLE", "0", 0);
   if (device.gpu != nullptr && may_share(device.kind)) disguise_as_own_host(rank);
   return device;
 }

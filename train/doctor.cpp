@@ -21,8 +21,7 @@ using distributed::World;
 // Heads of 30 and 134 need padding, and on some cards the second attention path.
 constexpr const char* kTinyModel = R"(
 model: {vocab: 259, width: 32, layers: 3, heads: 2, widths: [60, 16, 268], mlp_ratio: 1, scaling: {init_std: 0.1}}
-data: {sequence: 40}
-train: {steps: 3, deterministic: true}
+train: {steps: 3}
 optimizer: {lr: 0.001}
 )";
 
@@ -59,7 +58,7 @@ std::vector<StepResult> train_tiny(const std::vector<std::string>& overrides, De
 class Doctor {
  public:
   Doctor(const std::string& device, World& world, std::FILE* out)
-      : world_(world), out_(out), seats_(gather_seats(world)), device_(open_device(device, true, seats_, world)) {
+      : world_(world), out_(out), seats_(gather_seats(world)), device_(open_device(device, false, seats_, world)) {
     device::cpu::use_threads(choose_threads(seats_, world.rank(), 0).count);
   }
 
@@ -156,13 +155,15 @@ class Doctor {
     const std::string stages = fmt::format("parallel.pipeline={}", ranks % 2 == 0 ? 2 : 1);
     const std::string degree = fmt::format("parallel.tensor={}", ranks % 4 == 0 ? 2 : 1);
     const std::string batch = fmt::format("train.batch={}", 2 * ranks);
+    // On a card, several of cuDNN's tiles and of ours.
+    const std::string length = fmt::format("data.sequence={}", device_.kind == "cuda" ? 300 : 40);
     Device cpu{.backend = device::cpu::make_backend()};
-    const std::vector<StepResult> wanted = train_tiny({batch}, cpu, *distributed::solo_world());
+    const std::vector<StepResult> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
     // The other micro-batch makes this a comparison of two computations even on one CPU.
     for (const auto& [precision, tolerance] : {std::pair("fp32", 1e-4), std::pair("bf16", 3e-2)}) {
       if (device_.gpu == nullptr && tolerance > 1e-4) continue;
       const std::vector<StepResult> got =
-          train_tiny({batch, stages, degree, "train.micro_batch=2", "device=" + device_.kind,
+          train_tiny({batch, length, stages, degree, "train.micro_batch=2", "device=" + device_.kind,
                       fmt::format("train.precision={}", precision)},
                      device_, world_);
       double error = 0;

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cmath>
-#include <tuple>
 
 #include "core/text.h"
 #include "distributed/launcher.h"
@@ -107,7 +106,7 @@ class Loop {
     const std::string threads =
         job_.plan.execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job_.threads.count, "thread"));
     progress_.say(fmt::format("device   {}{}: {}, {}{}\n", settings_.device, job_.device.reason, info.name,
-                              job_.run.resolved.find("train.precision").value_or(""), threads));
+                              job_.plan.execution.dtype == device::DType::BF16 ? "bf16" : "fp32", threads));
     for (const std::string& slow : info.slow_paths) progress_.say("note: " + slow);
     if (!job_.threads.advice.empty() && !job_.plan.execution.on_gpu) progress_.say("warning: " + job_.threads.advice);
     for (const std::string& warning : likely_mistakes(job_.run, train.file())) progress_.say("warning: " + warning);
@@ -224,8 +223,7 @@ class Loop {
 }  // namespace
 
 void train(const SettingsNode& tree, World& world, std::FILE* log) {
-  auto owned_job = std::make_unique<Job>(tree, world);
-  Job& job = *owned_job;
+  Job job(tree, world);
   const LoopSettings& settings = job.run.loop;
   Progress progress(progress_options(settings, world.rank() == 0 ? log : nullptr));
   const int64_t done = job.checkpoint ? job.checkpoint->manifest().position.step : 0;
@@ -234,17 +232,7 @@ void train(const SettingsNode& tree, World& world, std::FILE* log) {
                                     done, settings.steps,
                                     done < settings.steps ? "or remove train.stop_after" : "train.steps"));
   }
-  std::unique_ptr<Loop> loop;
-  try {
-    loop = std::make_unique<Loop>(job, world, progress);
-    loop->run();
-  } catch (const SharedError&) {
-    throw;
-  } catch (...) {
-    // Freeing a GPU's memory waits for its transfers, which may never end now. The caller is about to abort the job.
-    if (world.size() > 1) std::ignore = std::pair(loop.release(), owned_job.release());
-    throw;
-  }
+  Loop(job, world, progress).run();
 }
 
 }  // namespace cinch::train

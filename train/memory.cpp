@@ -60,6 +60,10 @@ bool fits(const RunSettings& run, const Overrides& change, int ranks, const std:
 std::string what_would_fit(const RunSettings& run, const std::vector<MemoryPool>& pools) {
   constexpr int kMostStages = 64;
   const int ranks = run.layout.ranks();
+  for (int64_t smaller = run.batch.micro_batch / 2; smaller > 1; smaller /= 2) {
+    const std::string change = fmt::format("train.micro_batch={}", smaller);
+    if (fits(run, {change}, ranks, pools)) return "It would fit with " + change;
+  }
   const Overrides small = run.batch.micro_batch > 1 ? Overrides{"train.micro_batch=1"} : Overrides{};
   for (int job = ranks; job <= std::max(ranks, kMostStages); job *= 2) {
     const Overrides deep{fmt::format("parallel.pipeline={}", job), "parallel.tensor=1", "parallel.partition=balanced"};

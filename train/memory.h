@@ -19,7 +19,7 @@ struct MemoryPool {
 // Every rank's. Collective.
 std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed::World& world);
 
-// Refuses a run that does not fit, and names the least change that would.
+// Refuses a run that does not fit, and names a change that would.
 void check_memory(const RunSettings& run, const std::vector<int64_t>& rank_bytes, const std::vector<MemoryPool>& pools);
 
 }  // namespace cinch::train

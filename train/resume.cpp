@@ -33,6 +33,11 @@ bool may_change(const std::string& key) {
                      [&](std::string_view free) { return free.ends_with('.') ? key.starts_with(free) : key == free; });
 }
 
+std::string precision_in(const SettingsNode& tree) {
+  const SettingsNode* node = tree.find("train.precision");
+  return node == nullptr ? "auto" : node->text;
+}
+
 std::vector<std::string> differences(const RunSettings& saved, const RunSettings& now) {
   std::vector<std::string> lines;
   for (const std::string& key : RunSettings::keys()) {
@@ -70,16 +75,17 @@ std::optional<RunSettings> in_saved_layout(SettingsNode tree, const RunSettings&
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
   // Read by this release's code, so that a setting added since then compares by its default.
-  RunSettings saved = RunSettings::read(parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName),
-                                        static_cast<int>(manifest.ranks));
-  // `auto` keeps the run's precision where the device has it. A CPU carries on a bf16 run from its f32 master weights.
-  const SettingsNode* precision = given.find("train.precision");
-  const bool automatic = precision == nullptr || precision->text == "auto";
-  const SettingsNode tree =
-      automatic && saved.execution.dtype == device::DType::F32 ? with(given, {"train.precision=fp32"}) : given;
+  const SettingsNode saved_tree = parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName);
+  RunSettings saved = RunSettings::read(saved_tree, static_cast<int>(manifest.ranks));
+  // `auto` keeps the run's precision. A CPU carries on a bf16 run in fp32, from its master weights, and records `auto`,
+  // so that the run is bf16 again on its next GPU.
+  const bool is_bf16_run = precision_in(saved_tree) != "fp32";
+  const bool automatic = precision_in(given) == "auto";
+  const SettingsNode tree = automatic && !is_bf16_run ? with(given, {"train.precision=fp32"}) : given;
   std::optional<RunSettings> kept = manifest.ranks == ranks ? in_saved_layout(tree, saved) : std::nullopt;
   RunSettings run = kept ? std::move(*kept) : RunSettings::read(tree, ranks);
-  if (automatic) saved.resolved.set("train.precision", run.resolved.find("train.precision").value_or(""));
+  if (is_bf16_run && automatic && !run.execution.on_gpu) run.resolved.set("train.precision", "auto");
+  if (is_bf16_run) saved.resolved.set("train.precision", automatic && !run.execution.on_gpu ? "auto" : "bf16");
   // Forgetting a flag must not delete checkpoints.
   if (tree.find("checkpoint.keep") == nullptr) {
     run.loop.checkpoint_keep = saved.loop.checkpoint_keep;

@@ -57,7 +57,6 @@ class Card final : public CudaBackend {
   }
 
   cudaStream_t compute_stream() const override { return stream_.handle(); }
-  void watch_while_waiting(std::function<void()> watch) override { stream_.set_watch(std::move(watch)); }
 
  private:
   static int64_t free_bytes() {

@@ -2,9 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include <functional>
 #include <memory>
-#include <string>
 
 #include "device/backend.h"
 
@@ -14,8 +12,6 @@ namespace cinch::device::cuda {
 class CudaBackend : public Backend {
  public:
   virtual cudaStream_t compute_stream() const = 0;
-  // While the host waits for the device, it calls `watch`, which throws if the wait can never end.
-  virtual void watch_while_waiting(std::function<void()> watch) = 0;
 };
 
 // The cards that this process sees. A driver that cannot serve this build is an InputError.

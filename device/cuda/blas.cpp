@@ -113,7 +113,7 @@ const Blas::Plan& Blas::plan(const Matmul& op, const Batch& batch) {
 // The fast kernels need every contiguous extent to be a multiple of 16 bytes. A large one that is not, such as a
 // vocabulary of 100,263, has its last few values split off into a small product of their own.
 bool Blas::split_ragged_edge(const Matmul& op) {
-  if (op.a.dtype != DType::BF16) return false;
+  if (op.a.dtype != DType::BF16 || (op.a.stride | op.b.stride | op.out.stride) % 8 != 0) return false;
   std::array<Range, 3> sides{Range{0, op.out.rows}, Range{0, op.out.cols},
                              Range{0, op.transpose_a ? op.a.rows : op.a.cols}};
   const std::array contiguous{op.transpose_a, true, !op.transpose_a || op.transpose_b};

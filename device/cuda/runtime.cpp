@@ -1,5 +1,7 @@
 #include "device/cuda/runtime.h"
 
+#include <exception>
+
 #include "core/text.h"
 
 namespace cinch::device::cuda {
@@ -32,7 +34,10 @@ Memory allocate_device(int64_t bytes, const char* purpose) {
     throw RunError("cannot allocate {} on the GPU for {}: {}; try train.recompute=full or a lower train.micro_batch",
                    as_bytes(bytes), purpose, cudaGetErrorString(status));
   }
-  return {static_cast<std::byte*>(data), cudaFree};
+  // Freeing waits for the device, and after an error a transfer may never end. The process is about to exit.
+  return {static_cast<std::byte*>(data), [](std::byte* memory) {
+            if (std::uncaught_exceptions() == 0) cudaFree(memory);
+          }};
 }
 
 std::byte* Scratch::bytes(int64_t count) {

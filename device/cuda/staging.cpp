@@ -23,7 +23,7 @@ void for_each_piece(const Tensor& tensor, const Copy& copy) {
 
 }  // namespace
 
-Staging::Staging(cudaStream_t stream, std::function<void()> finish) : stream_(stream), finish_(std::move(finish)) {
+Staging::Staging(cudaStream_t stream) : stream_(stream) {
   for (Slot& slot : slots_) {
     void* memory = nullptr;
     check(cudaMallocHost(&memory, kSlotBytes), "allocating pinned memory");
@@ -51,7 +51,7 @@ void Staging::download(std::byte* to, const Tensor& from) {
   std::byte* pinned = slots_.front().memory.get();
   for_each_piece(from, [&](const std::byte* device, int64_t offset, int64_t bytes) {
     check(cudaMemcpyAsync(pinned, device, bytes, cudaMemcpyDeviceToHost, stream_), "copying from the GPU");
-    finish_();
+    check(cudaStreamSynchronize(stream_), "running the queued work");
     std::memcpy(to + offset, pinned, bytes);
   });
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <functional>
 
 #include "device/cuda/runtime.h"
 
@@ -10,8 +9,7 @@ namespace cinch::device::cuda {
 // Copies between host and device through a ring of pinned buffers. An upload that fits the ring never waits.
 class Staging {
  public:
-  // `finish` returns once the stream is idle.
-  Staging(cudaStream_t stream, std::function<void()> finish);
+  explicit Staging(cudaStream_t stream);
 
   void upload(const Tensor& to, const std::byte* from);
   void download(std::byte* to, const Tensor& from);
@@ -25,7 +23,6 @@ class Staging {
   Slot& next_slot();
 
   cudaStream_t stream_;
-  std::function<void()> finish_;
   std::array<Slot, 8> slots_;
   size_t used_ = 0;
 };

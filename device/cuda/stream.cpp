@@ -1,7 +1,5 @@
 #include "device/cuda/stream.h"
 
-#include <sched.h>
-
 #include "device/cuda/kernels.h"
 
 namespace cinch::device::cuda {
@@ -9,7 +7,7 @@ namespace cinch::device::cuda {
 CudaStream::CudaStream(int multiprocessors, bool deterministic)
     : multiprocessors_(multiprocessors),
       stream_(make_stream(false)),
-      staging_(handle(), [this] { finish(); }),
+      staging_(handle()),
       blas_(handle()),
       attention_(handle(), blas_, scratch_, deterministic),
       profiler_(handle()) {}
@@ -25,17 +23,7 @@ void CudaStream::upload(Tensor to, const void* from) {
 
 void CudaStream::download(void* to, Tensor from) { staging_.download(static_cast<std::byte*>(to), from); }
 
-// It polls, since a broken link leaves a transfer waiting for ever, and shows only to the watch.
-void CudaStream::finish() {
-  cudaError_t status = cudaSuccess;
-  while ((status = cudaStreamQuery(handle())) == cudaErrorNotReady) {
-    if (watch_) watch_();
-    sched_yield();
-  }
-  check(status, "running the queued work");
-  // "Not ready" is kept as the last error, and would be blamed on the next launch.
-  cudaGetLastError();
-}
+void CudaStream::finish() { check(cudaStreamSynchronize(handle()), "running the queued work"); }
 
 void CudaStream::zero(Tensor x) {
   if (x.size() == 0) return;

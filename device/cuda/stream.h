@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "device/cuda/attention.h"
 #include "device/cuda/blas.h"
 #include "device/cuda/profiler.h"
@@ -17,7 +15,6 @@ class CudaStream final : public Stream {
   cudaStream_t handle() const { return stream_.get(); }
   Profiler& profiler() { return profiler_; }
   const AttentionPaths& attention() const { return attention_; }
-  void set_watch(std::function<void()> watch) { watch_ = std::move(watch); }
 
   void upload(Tensor to, const void* from) override;
   void download(void* to, Tensor from) override;
@@ -53,7 +50,6 @@ class CudaStream final : public Stream {
   Blas blas_;
   AttentionPaths attention_;
   Profiler profiler_;
-  std::function<void()> watch_;
 };
 
 }  // namespace cinch::device::cuda

@@ -3,11 +3,15 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <condition_variable>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <map>
+#include <mutex>
 #include <numeric>
+#include <thread>
 
 #include "device/cuda/runtime.h"
 
@@ -45,11 +49,11 @@ class NcclCommunicator final : public Communicator {
     Group& everyone = groups_.emplace_back(world.size());
     std::iota(everyone.begin(), everyone.end(), 0);
     join_groups(world);
-    backend_.watch_while_waiting([this] { check_health(); });
+    watchdog_ = std::jthread([this, rank = world.rank()](const std::stop_token& stop) { watch(stop, rank); });
   }
 
   ~NcclCommunicator() override {
-    backend_.watch_while_waiting({});
+    watchdog_ = {};
     for (ncclComm_t communicator : communicators_) {
       // Destroying one waits for its other members, which an error on this rank alone leaves elsewhere.
       if (communicator != nullptr) (std::uncaught_exceptions() > 0 ? ncclCommAbort : ncclCommDestroy)(communicator);
@@ -102,7 +106,11 @@ class NcclCommunicator final : public Communicator {
       std::memcpy(&id, &ids[group.front()][sizeof id * used[group.front()]++], sizeof id);
       ncclComm_t& communicator = communicators_.emplace_back(nullptr);
       if (!std::binary_search(group.begin(), group.end(), world.rank())) continue;
-      check_nccl(ncclCommInitRank(&communicator, static_cast<int>(group.size()), id, index_in(group, world.rank())),
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      // A receive waits on the card, beside the products, so it must not hold many multiprocessors.
+      if (&group == &groups_.back()) config.maxCTAs = 4;
+      check_nccl(ncclCommInitRankConfig(&communicator, static_cast<int>(group.size()), id,
+                                        index_in(group, world.rank()), &config),
                  "connecting the ranks");
     }
   }
@@ -150,11 +158,23 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  void check_health() const {
-    for (ncclComm_t communicator : communicators_) {
-      ncclResult_t status = ncclSuccess;
-      if (communicator != nullptr) check_nccl(ncclCommGetAsyncError(communicator, &status), "checking a link");
-      check_nccl(status, "an exchange");
+  // A broken link leaves its kernel waiting for ever, and the main thread stuck in whichever call finds the queue full.
+  // Only another thread can notice, and all that it can safely do is end the process, which ends the job.
+  void watch(const std::stop_token& stop, int rank) const {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any pause;
+    while (!pause.wait_for(lock, stop, std::chrono::milliseconds(500), [&] { return stop.stop_requested(); })) {
+      for (size_t index = 0; index < communicators_.size(); ++index) {
+        ncclResult_t status = ncclSuccess;
+        if (communicators_[index] != nullptr) ncclCommGetAsyncError(communicators_[index], &status);
+        if (status == ncclSuccess || status == ncclInProgress) continue;
+        std::fprintf(
+            stderr,
+            "cinch: error: on rank %d: an NCCL exchange among %zu ranks failed: %s (NCCL_DEBUG=WARN shows more)\n",
+            rank, groups_[index].size(), ncclGetErrorString(status));
+        std::_Exit(kExitFailure);
+      }
     }
   }
 
@@ -165,6 +185,7 @@ class NcclCommunicator final : public Communicator {
   std::map<Ticket, Event> events_;
   std::vector<Event> spare_events_;
   Ticket last_ticket_ = 0;
+  std::jthread watchdog_;
 };
 
 }  // namespace

@@ -121,6 +121,8 @@ std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const
     for (const auto& [name, part] : holdings[place].parts) holders[name].push_back({place, part});
   }
   const auto uses = first_uses(stages);
+  const int64_t block_values =
+      stages.front().shares.front().front().placement.execution.on_gpu ? kGpuBlockValues : kBlockValues;
 
   std::vector<Block> blocks;
   std::vector<int64_t> owned(holdings.size() * replicas);
@@ -134,7 +136,7 @@ std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const
                   .stage = uses.at(name).first,
                   .unit = uses.at(name).second};
       const int64_t rows = cell.box.rows.size();
-      const int64_t count = ceil_div(rows, std::max<int64_t>(1, kBlockValues / cell.box.cols.size()));
+      const int64_t count = ceil_div(rows, std::max<int64_t>(1, block_values / cell.box.cols.size()));
       for (int64_t i = 0; i < count; ++i) {
         block.box = {share(rows, count, i).shifted(cell.box.rows.begin), cell.box.cols};
         block.owner =

@@ -53,8 +53,10 @@ struct Block {
   int unit = 0;
 };
 
-// A block bounds the scratch of a reduction, and of saving or loading. It is never less than a row.
+// A block bounds the scratch of saving, loading and MPI's reductions. NCCL needs larger ones to reach its bandwidth.
+// It is never less than a row.
 inline constexpr int64_t kBlockValues = 1 << 20;
+inline constexpr int64_t kGpuBlockValues = 1 << 24;
 
 // One holding per place.
 std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages);

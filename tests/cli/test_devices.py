@@ -10,7 +10,7 @@ import pytest
 from harness import BINARY, assert_mentions, column, history, saved_plan
 
 BUILD = Path(BINARY).parent
-NO_DEVICE, DRIVER_MISMATCH, OLD_DRIVER = 100, 803, 35
+STUB, OLD_DRIVER, NO_DEVICE, DRIVER_MISMATCH = 34, 35, 100, 803
 
 needs_modules = pytest.mark.skipif(not (BUILD / "libcinch_emulated.so").exists(), reason="built without CUDA")
 
@@ -45,15 +45,23 @@ def test_doctor_on_cpus(cinch):
 
 @needs_modules
 class TestWithADriver:
+    @pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a card")
     def test_no_card_means_the_cpu(self, cinch):
         use_fake_driver(cinch, NO_DEVICE)
         assert "the NVIDIA driver finds no card" in cinch.train()
+
+    def test_a_job_that_was_given_a_card_never_takes_the_cpu(self, cinch):
+        for status in NO_DEVICE, STUB:
+            use_fake_driver(cinch, status)
+            cinch.environment["CUDA_VISIBLE_DEVICES"] = "0"
+            assert "CUDA_VISIBLE_DEVICES" in cinch.refuse("train tiny.yaml")
 
     def test_a_broken_driver_never_means_the_cpu(self, cinch):
         use_fake_driver(cinch, DRIVER_MISMATCH)
         assert_mentions(cinch.refuse("train tiny.yaml"), "device = auto", "a fault of the fake driver", "803")
         cinch.train("device=cpu")
 
+    @pytest.mark.skipif(not (BUILD / "libcinch_cuda.so").exists(), reason="built without the real module")
     def test_the_real_module_loads_and_says_why_it_cannot_run(self, cinch):
         use_fake_driver(cinch, 0)
         assert_mentions(cinch.refuse("train tiny.yaml"), "cannot use a GPU", "on a driver for")
@@ -95,13 +103,23 @@ class TestEmulated:
         resumed, whole = cinch.weights(), cinch.weights("whole")
         assert all(np.array_equal(resumed[name], whole[name]) for name in whole)
 
-    @pytest.mark.parametrize(("first", "second"), [("cpu", "emulated"), ("emulated", "cpu")])
-    def test_a_run_moves_between_devices(self, cinch, first, second):
+    @pytest.mark.parametrize(
+        ("devices", "precisions"), [("cpu emulated cpu", "fp32 fp32 fp32"), ("emulated cpu emulated", "bf16 fp32 bf16")]
+    )
+    def test_a_run_keeps_its_precision_between_devices(self, cinch, devices, precisions):
         cinch.train("output=whole")
-        cinch.train(f"device={first} train.stop_after=3")
-        cinch.train(f"device={second}")
-        assert saved_plan()["precision"] == "fp32"
+        for leg, (device, precision) in enumerate(zip(devices.split(), precisions.split(), strict=True), 1):
+            cinch.train(f"device={device} train.stop_after={2 * leg}")
+            assert saved_plan()["precision"] == precision
         assert column("loss") == pytest.approx(column("loss", "whole"), abs=3e-2)
+        other = "bf16" if precision == "fp32" else "fp32"
+        assert "train.precision: was" in cinch.refuse(f"train tiny.yaml device=emulated train.precision={other}")
+
+    def test_a_broken_link_ends_the_job(self, cinch):
+        cinch.environment["CINCH_EMULATED_BROKEN_LINK"] = "1"
+        assert "an NCCL exchange among 2 ranks failed" in cinch.train(
+            "device=emulated train.steps=100000", ranks=2, status=1
+        )
 
     @pytest.mark.parametrize("nccl", [22809, 22105])
     def test_bf16_layouts_agree(self, cinch, nccl):
@@ -129,5 +147,5 @@ class TestEmulated:
         assert products == per_token * harness.SEQUENCE * harness.BATCH
 
     def test_doctor(self, cinch):
-        report = cinch.run("doctor --device emulated", ranks=2).stdout
+        report = cinch.run("doctor device=emulated", ranks=2).stdout
         assert_mentions(report, "NCCL", "cuBLASLt", "rank 0 to 1", "self-test  bf16", "all checks passed")

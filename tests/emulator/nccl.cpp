@@ -108,9 +108,16 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config) {
+  const ncclConfig_t fresh = NCCL_CONFIG_INITIALIZER;
+  require(config->magic == fresh.magic, "an NCCL configuration did not start as NCCL_CONFIG_INITIALIZER");
+  return ncclCommInitRank(comm, nranks, commId, rank);
+}
+
+// The one call that may come from another thread.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   communicators.at(comm);
-  *asyncError = ncclSuccess;
+  *asyncError = setting("CINCH_EMULATED_BROKEN_LINK", 0) != 0 ? ncclRemoteError : ncclSuccess;
   return ncclSuccess;
 }
 

@@ -61,7 +61,7 @@ TEST_F(Runtime, OnlyWaitsThatFindWorkAreCounted) {
 
 TEST_F(Runtime, OutOfMemoryStaysForTheNextCheck) {
   void* memory = nullptr;
-  EXPECT_EQ(cudaMalloc(&memory, size_t{9} << 30), cudaErrorMemoryAllocation);
+  EXPECT_EQ(cudaMalloc(&memory, size_t{81} << 30), cudaErrorMemoryAllocation);
   EXPECT_EQ(cudaGetLastError(), cudaErrorMemoryAllocation);
   EXPECT_EQ(cudaGetLastError(), cudaSuccess);
 }

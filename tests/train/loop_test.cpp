@@ -190,7 +190,7 @@ TEST(Memory, ARefusalNamesWhatWouldFit) {
   };
   EXPECT_FALSE(refused({}, 79, {}));
   EXPECT_TRUE(
-      refused({"train.micro_batch=8"}, 79, {"on the card, which has 79.0 GiB free", "fit with train.micro_batch=1"}));
+      refused({"train.micro_batch=8"}, 79, {"on the card, which has 79.0 GiB free", "fit with train.micro_batch=4"}));
   EXPECT_TRUE(refused({}, 39, {"fit with train.recompute="}));
   EXPECT_TRUE(refused({}, 16, {"parallel.pipeline=4", "on 4 ranks"}));
   EXPECT_TRUE(refused({}, 1, {"smaller model"}));
