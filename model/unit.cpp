@@ -80,7 +80,7 @@ void Unit::recompute(std::vector<Phase> phases, const Ref& kept) {
   std::map<int, int> twins;
   for_each_buffer(phases, [&](int index) {
     if (index != kept.index && twins.try_emplace(index, buffers.size()).second) {
-      buffers.push_back(Buffer(buffers[index]));
+      buffers.push_back(buffers[index]);
     }
   });
   backward.insert(backward.begin(), phases.begin(), phases.end());

@@ -25,7 +25,7 @@ struct SdpaShape {
   bool backward = false;
   bool deterministic = false;
 
-  auto operator<=>(const SdpaShape&) const = default;
+  auto operator<=>(const SdpaShape&) const = default;  // NOLINT(readability-implicit-bool-conversion): of its flags
 };
 
 // Device addresses on 16-byte boundaries. Forward writes `out` and `log_sums`; backward overwrites dq, dk and dv.
