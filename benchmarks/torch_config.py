@@ -35,6 +35,15 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class Moe:
+    experts: int
+    top_k: int
+    inner: int
+    aux_weight: float = 0.01
+    balance: str = "micro_batch"  # with one replica, `replicas` is the same
+
+
+@dataclass(frozen=True)
 class Model:
     vocab: int
     width: int
@@ -47,6 +56,7 @@ class Model:
     residual: str = "pre_ln"
     mlp_ratio: float = 4.0
     mlp_inner: int | None = None
+    moe: Moe | None = None
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
     tie_embeddings: bool = False
@@ -196,7 +206,12 @@ def _model(values: Tree) -> Model:
     if scaling.get("kind") == "mup" and len(scaling) < len(fields(Scaling)):
         raise ConfigError("model.scaling: mup needs init_std, width_mult, embedding_mult and residual_mult")
     defaults = {"kv_heads": values.get("heads"), "widths": [values.get("width")] * values.get("layers", 0)}
-    return _build(Model, "model", defaults | values | {"scaling": _build(Scaling, "model.scaling", scaling)})
+    resolved: Tree = {"scaling": _build(Scaling, "model.scaling", scaling)}
+    if "moe" in values:
+        if values.keys() & {"mlp_ratio", "mlp_inner"}:
+            raise ConfigError("experts replace the MLP; set model.moe.inner, not model.mlp_ratio or model.mlp_inner")
+        resolved["moe"] = _build(Moe, "model.moe", values["moe"])
+    return _build(Model, "model", defaults | values | resolved)
 
 
 def _optimizer(values: Tree) -> Optimizer:
@@ -215,6 +230,7 @@ def _check(config: Config) -> None:
     for key, value, supported in (
         ("model.expand", model.expand, ("carry", "zero", "project", "project_all")),
         ("model.residual", model.residual, ("pre_ln",)),
+        ("model.moe.balance", model.moe.balance if model.moe else "micro_batch", ("micro_batch", "replicas")),
         ("model.scaling.kind", model.scaling.kind, ("standard", "mup")),
         ("train.precision", config.train.precision, ("auto", "fp32", "bf16")),
         ("optimizer.kind", config.optimizer.kind, ("adamw", "sgd")),
@@ -224,6 +240,8 @@ def _check(config: Config) -> None:
             raise ConfigError(f"{key} is '{value}'; supported: {', '.join(supported)}")
     if not isinstance(model.widths, list) or len(model.widths) != model.layers:
         raise ConfigError("model.widths must list one width per layer; `cinch plan CONFIG --json` gives them")
+    if model.moe and not 1 <= model.moe.top_k <= model.moe.experts:
+        raise ConfigError("model.moe.top_k must be from 1 to model.moe.experts")
     if config.data.shuffle or not str(config.data.train).endswith(".npy"):
         raise ConfigError("data.train must be one .npy file, with data.shuffle: false")
     if config.train.batch % config.train.micro_batch:

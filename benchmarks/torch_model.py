@@ -1,4 +1,4 @@
-"""The dense variable-width transformer in PyTorch: the yardstick for cinch's speed and a check on its results."""
+"""The variable-width transformer in PyTorch: the yardstick for cinch's speed and a check on its results."""
 
 import math
 
@@ -6,12 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_config import Model
+from torch_mlp import Dense, Experts, normal
 
 PROJECTING = ("project", "project_all")
-
-
-def normal(rows: int, columns: int, std: float) -> nn.Parameter:
-    return nn.Parameter(torch.empty(rows, columns).normal_(std=std))
 
 
 class Expansion(nn.Module):
@@ -32,6 +29,13 @@ def make_expansion(config: Model, before: int, after: int) -> Expansion | None:
     return Expansion(config.expand, before, after) if config.expand in PROJECTING and after > before else None
 
 
+def make_mlp(config: Model, width: int, in_std: float, out_std: float) -> Dense | Experts:
+    if config.moe:
+        return Experts(config.moe, width, round(width * config.moe.inner / config.width), in_std, out_std)
+    inner = round(width * config.mlp_inner / config.width if config.mlp_inner else width * config.mlp_ratio)
+    return Dense(width, inner, in_std, out_std)
+
+
 class Layer(nn.Module):
     """Attention and MLP on [sequences, positions, width], with q/k/v and gate/up as one product each."""
 
@@ -47,7 +51,6 @@ class Layer(nn.Module):
         self.score_scale = 1 / self.head_size if scaling.kind == "mup" else self.head_size**-0.5
         kv_width = self.kv_heads * self.head_size
         self.qkv_rows = (width, kv_width, kv_width)
-        inner = round(width * config.mlp_inner / config.width if config.mlp_inner else width * config.mlp_ratio)
 
         in_std = out_std = scaling.init_std
         if scaling.kind == "mup":
@@ -55,20 +58,20 @@ class Layer(nn.Module):
             out_std = in_std / math.sqrt(2 * config.layers)
         self.expansion = make_expansion(config, previous_width, width)
         self.attention_gain = nn.Parameter(torch.ones(width))
-        self.qkv = normal(sum(self.qkv_rows), width, in_std)
-        self.out = normal(width, width, out_std)
+        self.qkv = normal(sum(self.qkv_rows), width, std=in_std)
+        self.out = normal(width, width, std=out_std)
         self.mlp_gain = nn.Parameter(torch.ones(width))
-        self.gate_up = normal(2 * inner, width, in_std)
-        self.down = normal(width, inner, out_std)
+        self.mlp = make_mlp(config, width, in_std, out_std)
 
         frequencies = config.rope_theta ** (-torch.arange(0, self.head_size, 2, dtype=torch.float64) / self.head_size)
         angles = torch.outer(torch.arange(sequence, dtype=torch.float64), frequencies)[:, None, :]
         self.cos = nn.Buffer(angles.cos().float(), persistent=False)  # [positions, 1, head_size / 2]
         self.sin = nn.Buffer(angles.sin().float(), persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         x = x.add(self.attention(self.norm(x, self.attention_gain)), alpha=self.residual_mult)
-        return x.add(self.mlp(self.norm(x, self.mlp_gain)), alpha=self.residual_mult)
+        update, router_loss = self.mlp(self.norm(x, self.mlp_gain))
+        return x.add(update, alpha=self.residual_mult), router_loss
 
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x, (self.width,), gain, self.eps)
@@ -96,16 +99,11 @@ class Layer(nn.Module):
         turned = torch.addcmul(low * self.cos, high, -self.sin), torch.addcmul(high * self.cos, low, self.sin)
         return torch.cat(turned, -1).to(x.dtype)
 
-    def mlp(self, x: Tensor) -> Tensor:
-        gate, up = F.linear(x, self.gate_up).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, self.down)
-
     def matrices(self) -> list[Tensor]:
-        return [self.qkv, self.out, self.gate_up, self.down]
+        return [self.qkv, self.out, *self.mlp.parameters()]
 
     def named_weights(self) -> dict[str, Tensor]:
         q, k, v = self.qkv.split(self.qkv_rows)
-        gate, up = self.gate_up.chunk(2)
         weights = {
             "input_layernorm": self.attention_gain,
             "self_attn.q_proj": q,
@@ -113,10 +111,8 @@ class Layer(nn.Module):
             "self_attn.v_proj": v,
             "self_attn.o_proj": self.out,
             "post_attention_layernorm": self.mlp_gain,
-            "mlp.gate_proj": gate,
-            "mlp.up_proj": up,
-            "mlp.down_proj": self.down,
         }
+        weights |= {f"mlp.{name}": weight for name, weight in self.mlp.named_weights().items()}
         if self.expansion is not None:
             weights["expand"] = self.expansion.weight
         return weights
@@ -148,12 +144,16 @@ def resize(x: Tensor, width: int, tails: list[Tensor], carry: bool) -> Tensor:
     return torch.cat(parts, -1)
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
 class Transformer(nn.Module):
     def __init__(self, config: Model, sequence: int) -> None:
         super().__init__()
         self.config = config
         std = config.scaling.init_std
-        self.embedding = normal(config.vocab, config.width, std)
+        self.embedding = normal(config.vocab, config.width, std=std)
         previous_widths = [config.width, *config.widths[:-1]]
         self.layers = nn.ModuleList(
             Layer(config, previous, width, sequence)
@@ -161,21 +161,36 @@ class Transformer(nn.Module):
         )
         self.final_gain = nn.Parameter(torch.ones(config.widths[-1]))
         self.expansion = make_expansion(config, config.widths[-1], config.width)
-        self.head = self.embedding if config.tie_embeddings else normal(config.vocab, config.width, std)
+        self.head = self.embedding if config.tie_embeddings else normal(config.vocab, config.width, std=std)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """The mean next-token cross-entropy of [sequences, positions + 1] tokens."""
-        config = self.config
+    def forward(self, tokens: Tensor) -> dict[str, Tensor]:
+        """For [sequences, positions + 1] tokens: `loss`, the mean cross-entropy, and with experts `aux_loss`."""
         tails: list[Tensor] = []
-        x = F.embedding(tokens[:, :-1], self.embedding) * config.scaling.embedding_mult
+        x, router_losses = self.run_layers(self.embed(tokens[:, :-1]), tails)
+        losses = {"loss": cross_entropy(self.logits(x, tails), tokens[:, 1:])}
+        if router_losses:
+            losses["aux_loss"] = torch.stack(router_losses).sum()
+        return losses
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.embedding) * self.config.scaling.embedding_mult
+
+    def run_layers(self, x: Tensor, tails: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Returns the live part of the stream, and the routers' losses."""
+        router_losses = []
         for layer in self.layers:
             if layer.expansion is not None:
                 x = layer.expansion(x)
-            x = layer(resize(x, layer.width, tails, carry=config.expand == "carry"))
+            x, router_loss = layer(resize(x, layer.width, tails, carry=self.config.expand == "carry"))
+            if router_loss is not None:
+                router_losses.append(router_loss)
+        return x, router_losses
+
+    def logits(self, x: Tensor, tails: list[Tensor]) -> Tensor:
+        config = self.config
         x = F.rms_norm(x, (config.widths[-1],), self.final_gain, config.norm_eps)
         x = resize(x, config.width, tails, carry=True) if self.expansion is None else self.expansion(x)
-        logits = F.linear(x / config.scaling.width_mult, self.head)  # x is far smaller than the logits
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return F.linear(x / config.scaling.width_mult, self.head)  # x is far smaller than the logits
 
     @torch.no_grad()
     def named_weights(self) -> dict[str, Tensor]:

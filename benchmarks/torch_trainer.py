@@ -6,6 +6,8 @@ import math
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,50 +79,74 @@ class Batches:
         return torch.from_numpy(self.tokens[starts[:, None] + np.arange(self.length + 1)].astype(np.int64))
 
 
-def train(config: Config, device: torch.device, compiled: bool, output: Path) -> Transformer:
+def make_model(config: Config, device: torch.device) -> Transformer:
     torch.manual_seed(config.train.seed)
-    batches = Batches(config)
     with device:  # drawing billions of weights on the CPU would take longer than the benchmark
         model = Transformer(config.model, config.data.sequence)
     if config.model.init_from:
         load_weights(model, config.model.init_from)
-    if compiled:
-        model.compile(fullgraph=True, dynamic=False)
-    parameters = list(model.parameters())
-    optimizer = make_optimizer(model, config.optimizer)
+    return model
+
+
+def accumulate_gradients(config: Config, model: Transformer, device: torch.device, batch: Tensor) -> dict[str, Tensor]:
+    """Runs the micro-batches forward and backward, and returns the means of their losses."""
     bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and device.type == "cuda")
     share = config.train.micro_batch / config.train.batch
+    means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
+    for tokens in batch.to(device).split(config.train.micro_batch):
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            losses = model(tokens)
+        objective = losses["loss"]
+        if config.model.moe:
+            objective = objective + config.model.moe.aux_weight * losses["aux_loss"]
+        (objective * share).backward()
+        for name, loss in losses.items():
+            means[name].add_(loss.detach(), alpha=share)
+    return means
 
+
+def train(
+    config: Config,
+    model: Transformer,
+    accumulate: Callable[[Tensor], dict[str, Tensor]],
+    global_norm: Callable[[Tensor], Tensor] = lambda norm: norm,
+) -> Iterator[dict[str, float]]:
+    """Yields each step's metrics. `accumulate` takes a batch, leaves its gradients and returns its losses."""
+    batches = Batches(config)
+    parameters = list(model.parameters())
+    optimizer = make_optimizer(model, config.optimizer)
+    for finished in range(config.train.steps):
+        start = time.perf_counter()
+        rate = learning_rate(config.optimizer, finished, config.train.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["lr_mult"]
+        losses = accumulate(batches.after(finished))
+        norm = global_norm(torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True))
+        if config.optimizer.clip:
+            torch.nn.utils.clip_grads_with_norm_(parameters, config.optimizer.clip, norm, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        # item() waits for the device, so the clock is read after it.
+        figures = {name: value.item() for name, value in (losses | {"grad_norm": norm}).items()}
+        yield {"step": finished + 1, **figures, "lr": rate, "step_seconds": time.perf_counter() - start}
+
+
+def write_metrics(steps: Iterator[dict[str, float]], output: Path) -> None:
     output.mkdir(parents=True, exist_ok=True)
     with (output / "metrics.jsonl").open("w") as metrics:
-        for finished in range(config.train.steps):
-            start = time.perf_counter()
-            rate = learning_rate(config.optimizer, finished, config.train.steps)
-            for group in optimizer.param_groups:
-                group["lr"] = rate * group["lr_mult"]
-            loss = torch.zeros((), dtype=torch.float64, device=device)
-            for tokens in batches.after(finished).to(device).split(config.train.micro_batch):
-                with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-                    part = model(tokens) * share
-                part.backward()
-                loss += part.detach()
-            norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
-            if config.optimizer.clip:
-                torch.nn.utils.clip_grads_with_norm_(parameters, config.optimizer.clip, norm, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            # item() waits for the device, so the clock is read after it.
-            row = {"step": finished + 1, "loss": loss.item(), "grad_norm": norm.item(), "lr": rate}
-            row["step_seconds"] = time.perf_counter() - start
+        for row in steps:
             print(json.dumps(row), file=metrics, flush=True)
-    return model
+
+
+def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", type=Path, help="a cinch configuration; model.widths must be a list or absent")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--output", type=Path, required=True, help="directory for metrics.jsonl")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path, help="a cinch configuration; model.widths must be a list or absent")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--output", type=Path, required=True, help="directory for metrics.jsonl")
+    add_workload_arguments(parser)
     parser.add_argument("--save", type=Path, metavar="FILE.safetensors", help="write the final weights")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's choice)")
@@ -130,7 +156,11 @@ def main() -> int:
     if args.threads:
         torch.set_num_threads(args.threads)
     try:
-        model = train(load_config(args.config, args.overrides), torch.device(args.device), args.compile, args.output)
+        config, device = load_config(args.config, args.overrides), torch.device(args.device)
+        model = make_model(config, device)
+        if args.compile:
+            model.compile(fullgraph=True, dynamic=False)
+        write_metrics(train(config, model, partial(accumulate_gradients, config, model, device)), args.output)
     except (ConfigError, FileNotFoundError) as error:
         print(f"torch_trainer: {error}", file=sys.stderr)
         return 2

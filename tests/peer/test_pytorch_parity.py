@@ -3,48 +3,19 @@
 Run with `benchmarks/python -m pytest tests/peer`. $CINCH names the binary (default: build/cinch).
 """
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from trainers import assert_same_metrics, metric, train_cinch, train_pytorch, write_config
 
-ROOT = Path(__file__).resolve().parents[2]
-CINCH = os.environ.get("CINCH", ROOT / "build" / "cinch")
-TRAINER = ROOT / "benchmarks" / "torch_trainer.py"
-
-LOSS_ERROR = 2e-5
-NORM_ERROR = 1e-4  # relative
-RATE_ERROR = 1e-6  # relative
+AUX_ERROR = 1e-5  # relative
 UPDATE_ERROR = 2e-3  # relative to how far training moved the tensor
 
-VOCAB, SEQUENCE, STEPS, BATCH = 67, 20, 6, 4
-
-# The initial weights are large, so that attention is far from uniform and every part of the model moves the loss.
-BASE = {
-    "model": {
-        "vocab": VOCAB,
-        "width": 32,
-        "layers": 4,
-        "heads": 4,
-        "widths": [48, 16, 24, 40],
-        "scaling": {"kind": "mup", "init_std": 0.4, "width_mult": 2, "embedding_mult": 3, "residual_mult": 0.6},
-    },
-    "data": {"train": "tokens.npy", "sequence": SEQUENCE, "shuffle": False},
-    "train": {"steps": STEPS, "batch": BATCH, "micro_batch": 2, "precision": "fp32"},
-    # Adam's first update is the gradient's sign, which rounding can flip. The warm-up gives that step rate 0.
-    "optimizer": {"kind": "adamw", "lr": 0.01, "schedule": {"kind": "constant", "warmup": 1}},
-    "device": "cpu",
-    "threads": 1,
-}
 STANDARD = {"kind": "standard", "init_std": 0.2}
 DIAMOND = [16, 40, 24, 16]
+MOE = {"experts": 5, "top_k": 2, "inner": 18}  # 13.5 and 22.5 at widths 24 and 40
 
-# What each case changes in BASE, by section.
+# What each case changes in trainers.BASE, by section.
 CASES = {
     "defaults": {},
     "project_all": {"model": {"expand": "project_all"}},
@@ -65,39 +36,21 @@ CASES = {
     "cosine_default_ratio": {"optimizer": {"schedule": {"kind": "cosine", "warmup": 1}}},
     "wsd": {"optimizer": {"schedule": {"kind": "wsd", "warmup": 2, "decay": 3}}},
     "wsd_final_ratio": {"optimizer": {"schedule": {"kind": "wsd", "warmup": 1, "decay": 4, "final_ratio": 0.25}}},
+    "moe": {"model": {"moe": MOE}},
+    "moe_top_1": {"model": {"moe": MOE | {"top_k": 1}}},
+    "moe_every_expert": {"model": {"moe": MOE | {"experts": 3, "top_k": 3}}},
+    "moe_no_router_loss": {"model": {"moe": MOE | {"aux_weight": 0}}},
+    "moe_one_micro_batch": {"model": {"moe": MOE | {"balance": "replicas"}}, "train": {"micro_batch": 4}},
+    "moe_standard_project": {"model": {"moe": MOE, "scaling": STANDARD, "expand": "project", "widths": DIAMOND}},
+    # More experts than a micro-batch has assignments. Only the decay moves one that stays idle.
+    "moe_idle_experts": {
+        "model": {"moe": MOE | {"experts": 48}},
+        "train": {"micro_batch": 1},
+        "optimizer": {"weight_decay": 0.1},
+    },
+    # Unlike Adam, SGD shows the scale of each gradient.
+    "moe_heavy_router_loss_sgd": {"model": {"moe": MOE | {"aux_weight": 1}}, "optimizer": {"kind": "sgd", "lr": 0.5}},
 }
-
-
-def run(*command):
-    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=300, check=False)
-    assert result.returncode == 0, result.stderr
-
-
-def write_config(directory, changes):
-    tokens = np.random.default_rng(0).integers(VOCAB, size=STEPS * BATCH * SEQUENCE + 1, dtype=np.uint16)
-    np.save(directory / "tokens.npy", tokens)
-    path = directory / "config.yaml"
-    path.write_text(json.dumps(BASE | {section: BASE[section] | values for section, values in changes.items()}))
-    return path
-
-
-def train_cinch(config, output, *overrides):
-    """Returns the file of final weights."""
-    weights = output.with_suffix(".safetensors")
-    run(CINCH, "train", config, f"output={output}", *overrides)
-    run(CINCH, "export", output, weights)
-    return weights
-
-
-def train_pytorch(config, output, *overrides):
-    """Returns the file of final weights."""
-    weights = output.with_suffix(".safetensors")
-    run(sys.executable, TRAINER, config, *overrides, f"--output={output}", f"--save={weights}", "--threads=1")
-    return weights
-
-
-def metric(output, key):
-    return [json.loads(line)[key] for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize("changes", CASES.values(), ids=CASES)
@@ -108,10 +61,9 @@ def test_cinch_matches_pytorch(changes, tmp_path):
     got = load_file(train_cinch(config, ours, f"model.init_from={start}"))
     wanted = load_file(train_pytorch(config, theirs, f"model.init_from={start}"))
 
-    assert metric(ours, "step") == metric(theirs, "step") == list(range(1, STEPS + 1))
-    assert metric(ours, "lr") == pytest.approx(metric(theirs, "lr"), rel=RATE_ERROR)
-    assert metric(ours, "loss") == pytest.approx(metric(theirs, "loss"), abs=LOSS_ERROR)
-    assert metric(ours, "grad_norm") == pytest.approx(metric(theirs, "grad_norm"), rel=NORM_ERROR)
+    assert_same_metrics(ours, theirs)
+    if "moe" in changes.get("model", {}):
+        assert metric(ours, "aux_loss") == pytest.approx(metric(theirs, "aux_loss"), rel=AUX_ERROR)
 
     assert {name: weight.shape for name, weight in got.items()} == {name: w.shape for name, w in wanted.items()}
     for name, initial in load_file(start).items():
