@@ -1,4 +1,4 @@
-"""Times the 2B and 200M presets and their constant twins on one GPU, beside PyTorch in bf16 under torch.compile.
+"""Times the 2B, 200M and 3B MoE presets and their constant twins on one GPU, beside compiled PyTorch in bf16.
 
 Exits with 0 if all was measured, 3 if only PyTorch's figures are incomplete, and 1 if a run failed or cinch's are.
 A missed target is reported, and is no failure.
@@ -6,7 +6,6 @@ A missed target is reported, and is no failure.
 
 import argparse
 import array
-import importlib.metadata
 import os
 import random
 import signal
@@ -19,13 +18,15 @@ from pathlib import Path
 from cards import find_ceilings
 from gpu_report import TARGET_CARD, TWIN, Result, print_report
 from gpu_timing import WARM_UP_STEPS, NotMeasured, Timing, time_run
-from programs import CINCH, COMPILED, DEFAULT_CINCH, EAGER, ROOT, Failure, Programs, plan
+from programs import CINCH, COMPILED, DEFAULT_CINCH, EAGER, ROOT, Failure, Programs, plan, pytorch_version
 
-# Sequences per pass. With one, the small model would wait for launches; with more, PyTorch's large one may not fit.
-MICRO_BATCH = {"2b": 1, "200m": 4}
+# Sequences per pass. With one, the small model would wait for launches; with more, PyTorch's large ones may not fit.
+MICRO_BATCH = {"2b": 1, "200m": 4, "3b": 1}
+MOE_PRESET = "3b"
 SEQUENCE, VOCAB, BATCH = 4096, 100_263, 8
 TINY_SEQUENCE, TINY_VOCAB, TINY_WIDTHS = 16, 128, [48, 24, 20, 48]
 TINY_MODEL = [f"model.vocab={TINY_VOCAB}", "model.width=32", "model.layers=4", "model.heads=2"]
+TINY_EXPERTS = ["model.moe.experts=4", "model.moe.inner=12"]
 MEANINGLESS = "REHEARSAL on the CPU, with tiny shapes: every figure is meaningless."
 
 LEAST_SECONDS = 10  # no run starts with less
@@ -39,13 +40,6 @@ def write_tokens(path: Path, count: int, vocab: int) -> None:
     header = f"{{'descr': '<i4', 'fortran_order': False, 'shape': ({count},), }}".ljust(117) + "\n"
     tokens = array.array("i", random.Random(0).choices(range(vocab), k=count))
     path.write_bytes(b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode() + tokens.tobytes())
-
-
-def pytorch_version() -> str | None:
-    try:
-        return importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 class Benchmark:
@@ -67,6 +61,7 @@ class Benchmark:
                 overrides = [*shared, f"train.micro_batch={micro_batch}"]
                 if args.rehearse:
                     overrides += TINY_MODEL + ([f"model.widths={TINY_WIDTHS}"] if preset == size else [])
+                    overrides += TINY_EXPERTS if size == MOE_PRESET else []
                 programs = Programs(args.cinch, config, overrides + args.overrides, device, threads)
                 real_batch = plan(args.cinch, str(config), "train.micro_batch=1", "device=cpu")["micro_batches"]
                 self.programs[preset] = programs

@@ -1,5 +1,6 @@
 """The programs that the benchmarks time: how to start each on a workload, and how to read its steps."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ ROOT = HERE.parent
 DEFAULT_CINCH = os.environ.get("CINCH", str(ROOT / "build" / "cinch"))
 
 CINCH, EAGER, COMPILED = "cinch", "PyTorch eager", "PyTorch compiled"
+PIPELINED = "torch.distributed.pipelining"
 
 Json = dict[str, Any]
 
@@ -25,6 +27,13 @@ def plan(cinch: str, *workload: str) -> Json:
     if result.returncode:
         raise Failure(result.stderr.rstrip())
     return dict(json.loads(result.stdout))
+
+
+def pytorch_version() -> str | None:
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def environment_of(name: str) -> dict[str, str]:
@@ -46,7 +55,7 @@ def read_steps(output: Path) -> list[Json]:
 
 
 class Programs:
-    """The three programs, set up for one workload. `device` is in cinch's terms."""
+    """The programs, set up for one workload. `device` is in cinch's terms."""
 
     def __init__(self, cinch: str, config: Path, overrides: list[str], device: str, threads: int) -> None:
         self.cinch = cinch
@@ -55,11 +64,15 @@ class Programs:
         self.threads = threads
         self.plan = plan(cinch, *self.workload, f"device={device}")
 
-    def command(self, name: str, output: Path, *overrides: str) -> list[str]:
+    def command(self, name: str, output: Path, *overrides: str, threads: int | None = None) -> list[str]:
+        """PyTorch's pipeline takes its threads as one rank each."""
+        threads = threads or self.threads
         if name == CINCH:
-            settings = [f"output={output}", f"threads={self.threads}", f"device={self.device}"]
+            settings = [f"output={output}", f"threads={threads}", f"device={self.device}"]
             return [self.cinch, "train", *self.workload, *overrides, *settings]
-        command = [sys.executable, str(HERE / "torch_trainer.py"), *self.workload, *overrides]
-        command += [f"model.widths={self.plan['widths']}", f"--output={output}", f"--threads={self.threads}"]
+        arguments = [*self.workload, *overrides, f"model.widths={self.plan['widths']}", f"--output={output}"]
+        if name == PIPELINED:
+            return [sys.executable, str(HERE / "torch_pipeline.py"), *arguments, f"--ranks={threads}"]
+        command = [sys.executable, str(HERE / "torch_trainer.py"), *arguments, f"--threads={threads}"]
         command += ["--device=cuda"] if self.device == "cuda" else []
         return command + (["--compile"] if name == COMPILED else [])

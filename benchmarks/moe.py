@@ -1,0 +1,66 @@
+"""Times a mixture of experts on two CPU cores: cinch against PyTorch, and against its own rate on a dense model."""
+
+import argparse
+import sys
+from functools import partial
+
+from cpu_arguments import parse_workload, pin_to_cores
+from cpu_report import SECONDS_HEADING, Target, print_ratios, print_table, print_workload, seconds_cell
+from cpu_timing import Run, alternate, median_seconds, prepare_trainers, run_program, work_of_step
+from programs import CINCH, COMPILED, EAGER, HERE, Failure, Programs
+from torch_config import ConfigError, load_config
+
+YARDSTICK = HERE / "cpu-moe.yaml"
+CORES = 2
+SPEED_TARGET, DENSE_TARGET = Target(least=1.5), Target(least=0.8)
+DENSE = "cinch, dense"
+
+
+def measure(args: argparse.Namespace) -> dict[str, list[Run]]:
+    programs = Programs(args.cinch, args.config, args.overrides, "cpu", CORES)
+    widths = f"model.widths={programs.plan['widths']}"
+    moe = load_config(args.config, [*args.overrides, widths]).model.moe
+    if moe is None:
+        raise Failure(f"{args.config} has no model.moe")
+    dense = partial(run_program, programs, CINCH, widths, "model.moe=null", f"model.mlp_inner={moe.top_k * moe.inner}")
+    return alternate({DENSE: dense} | prepare_trainers(programs), args.rounds)
+
+
+def print_report(runs: dict[str, list[Run]], judged: bool) -> None:
+    rows, flop_rate = [], {}
+    for name, results in runs.items():
+        # PyTorch is credited with cinch's count of tokens and FLOPs.
+        tokens, flops = work_of_step(runs[DENSE if name == DENSE else CINCH][0])
+        seconds = median_seconds(results)
+        flop_rate[name] = flops / seconds
+        peak_mib = max(run.peak_bytes for run in results) / 2**20
+        figures = [f"{value:,.0f}" for value in (tokens / seconds, flop_rate[name] / 1e9, peak_mib)]
+        rows.append([name, seconds_cell(results), *figures])
+    print_table(["Program", SECONDS_HEADING, "Tokens/s", "GFLOP/s", "Peak MiB"], rows)
+
+    peer = max(EAGER, COMPILED, key=lambda name: flop_rate[name])
+    print_ratios(
+        [
+            (f"cinch over {peer}", flop_rate[CINCH] / flop_rate[peer], SPEED_TARGET),
+            ("cinch's FLOP/s over its FLOP/s on the dense model", flop_rate[CINCH] / flop_rate[DENSE], DENSE_TARGET),
+        ],
+        judged,
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    args = parse_workload(parser, YARDSTICK)
+    cores = pin_to_cores(parser, CORES)
+    try:
+        runs = measure(args)
+    except (ConfigError, Failure, OSError) as error:
+        print(f"moe: {error}", file=sys.stderr)
+        return 1
+    print_workload(args, cores)
+    print_report(runs, args.with_targets)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
