@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "device/experts.h"
+#include "device/matmul.h"
 #include "device/tensor.h"
 
 // The ops that a back end provides. Shapes use these letters:
@@ -9,17 +11,8 @@
 //   H query heads   G key/value heads   C head size   V vocabulary rows on this rank
 // Activations and weights are all f32 or, on a GPU, all bf16; gradients of weights and tensors marked f32 are always
 // f32, as is all arithmetic. Tensors may be strided unless marked packed. "+=" accumulates; other outputs are
-// overwritten. No two arguments overlap unless the op says so.
+// overwritten. No two arguments overlap unless the op says so. Copies, zero and SwiGLU do nothing to zero rows.
 namespace cinch::device {
-
-// out [M, N] = (or +=) scale * a [M, K] * b [K, N], each operand optionally stored transposed.
-struct Matmul {
-  Tensor out, a, b;
-  bool transpose_a = false;
-  bool transpose_b = false;
-  float scale = 1;
-  bool accumulate = false;
-};
 
 // A table that holds the vocabulary's rows from `first_row` on. Tokens outside it stand for zero.
 struct Embedding {
@@ -161,6 +154,23 @@ class Stream {
   virtual void swiglu(Tensor hidden, Tensor gate_up) = 0;
   // In place: gate_up becomes its gradient, and dhidden becomes `hidden`, which the forward pass need not keep.
   virtual void swiglu_backward(Tensor gate_up, Tensor dhidden) = 0;
+
+  // Reads the logits, and writes the rest.
+  virtual void route(const Routing& op) = 0;
+  // sums [1, kRouterSums + E] f32 += the router loss, the entropy, and then op.counts. `balance` [1, E] f32 holds the
+  // counts that the loss takes f from: op.counts itself, or their sum over ranks.
+  virtual void router_statistics(Tensor sums, const Routing& op, Tensor balance) = 0;
+  // dlogits [T, E] = the gradient through op.weights, from dweights [T, K] f32, packed, plus `router_loss_scale` times
+  // that of the router loss, in which f is constant. op.slots and op.counts may be empty.
+  virtual void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                              float router_loss_scale) = 0;
+  // rows[slots[t, k]] = x[t], where rows is [T K, W] and x is [T, W]. Slots and weights are as in Routing.
+  virtual void dispatch(Tensor rows, Tensor x, Tensor slots) = 0;
+  // out[t] = sum_k weights[t, k] * rows[slots[t, k]], in order of k. Empty weights are ones: dispatch's backward.
+  virtual void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) = 0;
+  // dweights[t, k] = rows[slots[t, k]] . dout[t], and then in place that row becomes its gradient.
+  virtual void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) = 0;
+  virtual void grouped_matmul(const GroupedMatmul& op) = 0;
 
   // Writes this share's statistics, and zeros for the other shares.
   virtual void cross_entropy_statistics(const CrossEntropy& op) = 0;

@@ -53,6 +53,22 @@ class CpuStream final : public Stream {
   }
   void swiglu(Tensor hidden, Tensor gate_up) override { cpu::swiglu(hidden, gate_up); }
   void swiglu_backward(Tensor gate_up, Tensor dhidden) override { cpu::swiglu_backward(gate_up, dhidden); }
+  void route(const Routing& op) override { cpu::route(op); }
+  void router_statistics(Tensor sums, const Routing& op, Tensor balance) override {
+    cpu::router_statistics(sums, op, balance, workspace_);
+  }
+  void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                      float router_loss_scale) override {
+    cpu::route_backward(op, balance, dlogits, dweights, router_loss_scale, workspace_);
+  }
+  void dispatch(Tensor rows, Tensor x, Tensor slots) override { cpu::dispatch(rows, x, slots); }
+  void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) override {
+    cpu::combine(out, rows, slots, weights);
+  }
+  void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) override {
+    cpu::combine_backward(rows, dweights, dout, slots, weights);
+  }
+  void grouped_matmul(const GroupedMatmul& op) override { cpu::grouped_matmul(op); }
   void cross_entropy_statistics(const CrossEntropy& op) override { cpu::cross_entropy_statistics(op); }
   void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override {
     cpu::cross_entropy(op, losses, scale);

@@ -25,6 +25,7 @@ class Workspace {
 };
 
 void matmul(const Matmul& op);
+void grouped_matmul(const GroupedMatmul& op);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
 void embed(const Embedding& op);
@@ -39,6 +40,15 @@ void rms_norm_backward(const NormBackward& op, Workspace& workspace);
 
 void attend(const Attention& op, Workspace& workspace);
 void attend_backward(const Attention& op, Tensor dqkv, Tensor dout, Workspace& workspace);
+
+void route(const Routing& op);
+void router_statistics(Tensor sums, const Routing& op, Tensor balance, Workspace& workspace);
+void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights, float router_loss_scale,
+                    Workspace& workspace);
+
+void dispatch(Tensor rows, Tensor x, Tensor slots);
+void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights);
+void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights);
 
 void cross_entropy_statistics(const CrossEntropy& op);
 void cross_entropy(const CrossEntropy& op, Tensor losses, float scale);

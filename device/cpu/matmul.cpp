@@ -1,9 +1,37 @@
 #include <dnnl.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <exception>
+#include <vector>
 
 #include "core/error.h"
 #include "device/cpu/kernels.h"
 
 namespace cinch::device::cpu {
+namespace {
+
+struct Group {
+  int64_t index, first, rows;
+};
+
+// Each product runs on one thread, as oneDNN starts no more within a parallel region. Its bits therefore do not depend
+// on which thread takes it, or when.
+void multiply_side_by_side(const GroupedMatmul& op, std::span<const Group> groups) {
+  std::exception_ptr failure;
+#pragma omp parallel for schedule(dynamic)
+  for (const Group& group : groups) {
+    try {
+      matmul(op.group(group.index, group.first));
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure != nullptr) std::rethrow_exception(failure);
+}
+
+}  // namespace
 
 void matmul(const Matmul& op) {
   const int64_t depth = op.transpose_a ? op.a.rows : op.a.cols;
@@ -16,6 +44,27 @@ void matmul(const Matmul& op) {
                                           op.b.stride, op.accumulate ? 1.0F : 0.0F, row(op.out, 0), op.out.stride);
   if (status == dnnl_out_of_memory) throw RunError("out of memory in a matrix product");
   ensure(status == dnnl_success, "oneDNN accepts the product");
+}
+
+// An expert's product is too small to share well, so threads take whole groups, the largest first. Only a group that
+// would keep the others waiting, by being well over a thread's share of the rows that are left, gets all threads.
+void grouped_matmul(const GroupedMatmul& op) {
+  constexpr double kMostShares = 1.2;
+  std::vector<Group> groups;
+  groups.reserve(op.rows.size());
+  int64_t rows = 0;
+  for (int64_t index = 0; index < std::ssize(op.rows); rows += op.rows[index++]) {
+    if (op.rows[index] != 0) groups.push_back({index, rows, op.rows[index]});
+  }
+  std::sort(groups.begin(), groups.end(),
+            [](const Group& a, const Group& b) { return a.rows != b.rows ? a.rows > b.rows : a.index < b.index; });
+  const double limit = kMostShares / omp_get_max_threads();
+  auto next = groups.begin();
+  for (; next != groups.end() && static_cast<double>(next->rows) > limit * static_cast<double>(rows); ++next) {
+    matmul(op.group(next->index, next->first));
+    rows -= next->rows;
+  }
+  if (next != groups.end()) multiply_side_by_side(op, {next, groups.end()});
 }
 
 }  // namespace cinch::device::cpu

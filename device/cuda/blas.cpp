@@ -75,6 +75,15 @@ Matmul part_of(Matmul op, Range m, Range n, Range k) {
   return op;
 }
 
+// The group's product with its token rows rounded up to 16, 32, 48, 64, 96, 128, 192 and so on. It is only described,
+// never run. Rounding up lets the algorithm's workspace suffice for the whole bucket.
+Matmul bucket_of(Matmul op) {
+  const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(op.a.rows)));
+  op.a.rows = round_up(op.a.rows, std::max<int64_t>(16, octave / 2));
+  (op.transpose_a ? op.b : op.out).rows = op.a.rows;
+  return op;
+}
+
 }  // namespace
 
 Blas::Blas(cudaStream_t stream) : stream_(stream), workspace_(allocate_device(kWorkspaceBytes, "cuBLASLt")) {
@@ -83,7 +92,32 @@ Blas::Blas(cudaStream_t stream) : stream_(stream), workspace_(allocate_device(kW
   handle_ = {handle, cublasLtDestroy};
 }
 
+Blas::Plan Blas::describe(const Matmul& op, const Batch& batch) {
+  return {describe_product(op), layout_of(op.b, batch.count, batch.b_step), layout_of(op.a, batch.count, batch.a_step),
+          layout_of(op.out, batch.count, batch.out_step)};
+}
+
 // It takes the heuristic's first answer: choosing by timing would make runs differ.
+cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Matmul& op, const Batch& batch) {
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.product.get(), plan.first.get(), plan.second.get(),
+                                     plan.out.get(), plan.out.get(), preference_for(op, batch).get(), 1, &best, &found);
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
+    throw RunError("cuBLASLt has no algorithm for {} products of [{}, {}] and [{}, {}]: {}", batch.count, op.a.rows,
+                   op.a.cols, op.b.rows, op.b.cols, cublasLtGetStatusString(status));
+  }
+  return best.algo;
+}
+
+bool Blas::can_run(const Plan& plan) {
+  cublasLtMatmulHeuristicResult_t needs{};
+  return cublasLtMatmulAlgoCheck(handle_.get(), plan.product.get(), plan.first.get(), plan.second.get(), plan.out.get(),
+                                 plan.out.get(), &plan.algorithm, &needs) == CUBLAS_STATUS_SUCCESS &&
+         needs.workspaceSize <= kWorkspaceBytes;
+}
+
 const Blas::Plan& Blas::plan(const Matmul& op, const Batch& batch) {
   decltype(plans_)::key_type key{op.transpose_a ? 1 : 0, op.transpose_b ? 1 : 0, batch.count};
   auto* next = key.begin() + 3;
@@ -95,18 +129,8 @@ const Blas::Plan& Blas::plan(const Matmul& op, const Batch& batch) {
   }
   if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
 
-  Plan plan{describe_product(op), layout_of(op.b, batch.count, batch.b_step),
-            layout_of(op.a, batch.count, batch.a_step), layout_of(op.out, batch.count, batch.out_step)};
-  cublasLtMatmulHeuristicResult_t best{};
-  int found = 0;
-  const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.product.get(), plan.first.get(), plan.second.get(),
-                                     plan.out.get(), plan.out.get(), preference_for(op, batch).get(), 1, &best, &found);
-  if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
-    throw RunError("cuBLASLt has no algorithm for {} products of [{}, {}] and [{}, {}]: {}", batch.count, op.a.rows,
-                   op.a.cols, op.b.rows, op.b.cols, cublasLtGetStatusString(status));
-  }
-  plan.algorithm = best.algo;
+  Plan plan = describe(op, batch);
+  plan.algorithm = choose_algorithm(plan, op, batch);
   return plans_.emplace(key, std::move(plan)).first->second;
 }
 
@@ -132,14 +156,27 @@ bool Blas::split_ragged_edge(const Matmul& op) {
   return false;
 }
 
+void Blas::run(const Plan& plan, const Matmul& op) {
+  const float keep = op.accumulate ? 1 : 0;
+  check_blas(cublasLtMatmul(handle_.get(), plan.product.get(), &op.scale, op.b.data, plan.first.get(), op.a.data,
+                            plan.second.get(), &keep, op.out.data, plan.out.get(), op.out.data, plan.out.get(),
+                            &plan.algorithm, workspace_.get(), kWorkspaceBytes, stream_),
+             "a product");
+}
+
 void Blas::multiply(const Matmul& op, const Batch& batch) {
   if (batch.count == 1 && split_ragged_edge(op)) return;
-  const Plan& chosen = plan(op, batch.count == 1 ? Batch{} : batch);
-  const float keep = op.accumulate ? 1 : 0;
-  check_blas(cublasLtMatmul(handle_.get(), chosen.product.get(), &op.scale, op.b.data, chosen.first.get(), op.a.data,
-                            chosen.second.get(), &keep, op.out.data, chosen.out.get(), op.out.data, chosen.out.get(),
-                            &chosen.algorithm, workspace_.get(), kWorkspaceBytes, stream_),
-             "a product");
+  run(plan(op, batch.count == 1 ? Batch{} : batch), op);
+}
+
+// An alignment counts the stride, so it is the same for all row slices of a tensor, wherever they start. The algorithm
+// depends on the shapes alone, never on the calls before.
+void Blas::multiply_group(const Matmul& op) {
+  Plan exact = describe(op, {});
+  exact.algorithm = plan(bucket_of(op), {}).algorithm;
+  // cuBLASLt does not promise that an algorithm takes other sizes. Keeping these answers would undo the bound.
+  if (!can_run(exact)) exact.algorithm = choose_algorithm(exact, op, {});
+  run(exact, op);
 }
 
 }  // namespace cinch::device::cuda

@@ -23,6 +23,9 @@ class Blas {
   explicit Blas(cudaStream_t stream);
 
   void multiply(const Matmul& op, const Batch& batch = {});
+  // For one group of a GroupedMatmul, whose count of token rows is new at every call. Counts of about the same size
+  // share a plan's algorithm, so the plans stay few.
+  void multiply_group(const Matmul& op);
 
  private:
   struct Plan {
@@ -32,7 +35,11 @@ class Blas {
   };
 
   bool split_ragged_edge(const Matmul& op);
+  static Plan describe(const Matmul& op, const Batch& batch);
+  cublasLtMatmulAlgo_t choose_algorithm(const Plan& plan, const Matmul& op, const Batch& batch);
+  bool can_run(const Plan& plan);
   const Plan& plan(const Matmul& op, const Batch& batch);
+  void run(const Plan& plan, const Matmul& op);
 
   cudaStream_t stream_;
   Owned<cublasLtHandle_t> handle_;

@@ -22,6 +22,19 @@ void rms_norm(cudaStream_t stream, const NormForward& op);
 // `parts` is f32 scratch [strips, W]: each block of threads takes one strip of rows.
 void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts);
 
+// How many strips the router's kernels cut the tokens into.
+int64_t router_strips(int64_t tokens);
+// `tallies` is i32 scratch [strips, E].
+void route(cudaStream_t stream, const Routing& op, Tensor tallies);
+// `parts` is f32 scratch [strips, kRouterSums].
+void router_statistics(cudaStream_t stream, Tensor sums, const Routing& op, Tensor balance, Tensor parts);
+void route_backward(cudaStream_t stream, const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                    float router_loss_scale);
+
+void dispatch(cudaStream_t stream, Tensor rows, Tensor x, Tensor slots);
+void combine(cudaStream_t stream, Tensor out, Tensor rows, Tensor slots, Tensor weights);
+void combine_backward(cudaStream_t stream, Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights);
+
 void cross_entropy_statistics(cudaStream_t stream, const CrossEntropy& op);
 void cross_entropy(cudaStream_t stream, const CrossEntropy& op, Tensor losses, float scale);
 

@@ -3,6 +3,12 @@
 #include "device/cuda/kernels.h"
 
 namespace cinch::device::cuda {
+namespace {
+
+int64_t bytes_of(const Matmul& op) { return op.a.bytes() + op.b.bytes() + (op.accumulate ? 2 : 1) * op.out.bytes(); }
+int64_t flops_of(const Matmul& op) { return 2 * op.a.size() * op.out.cols; }
+
+}  // namespace
 
 CudaStream::CudaStream(int multiprocessors, bool deterministic)
     : multiprocessors_(multiprocessors),
@@ -11,6 +17,13 @@ CudaStream::CudaStream(int multiprocessors, bool deterministic)
       blas_(handle()),
       attention_(handle(), blas_, scratch_, deterministic),
       profiler_(handle()) {}
+
+Tensor CudaStream::scratch(int64_t rows, int64_t cols, DType dtype) {
+  Carver measure(nullptr);
+  Tensor tensor = measure.take(rows, cols, dtype);
+  tensor.data = scratch_.bytes(measure.used());
+  return tensor;
+}
 
 void CudaStream::record(const char* name, int64_t bytes, int64_t flops) {
   if (profiler_.is_on()) profiler_.record(name, static_cast<double>(bytes), static_cast<double>(flops));
@@ -49,7 +62,7 @@ void CudaStream::matmul(const Matmul& op) {
   record(op.transpose_a   ? "product: weight gradient"
          : op.transpose_b ? "product: forward"
                           : "product: input gradient",
-         op.a.bytes() + op.b.bytes() + (op.accumulate ? 2 : 1) * op.out.bytes(), 2 * op.a.size() * op.out.cols);
+         bytes_of(op), flops_of(op));
 }
 
 void CudaStream::embed(const Embedding& op) {
@@ -70,10 +83,7 @@ void CudaStream::rms_norm(const NormForward& op) {
 void CudaStream::rms_norm_backward(const NormBackward& op) {
   // Enough strips to fill the card, and few enough that their sums are a small part of the traffic.
   const int64_t strips = std::min(ceil_div(op.dy.rows, 4), int64_t{4} * multiprocessors_);
-  Carver measure(nullptr);
-  Tensor parts = measure.take(strips, op.dy.cols, DType::F32);
-  parts.data = scratch_.bytes(measure.used());
-  cuda::rms_norm_backward(handle(), op, parts);
+  cuda::rms_norm_backward(handle(), op, scratch(strips, op.dy.cols, DType::F32));
   record("norm backward", (op.dx.data == op.dy.data ? 3 : 5) * op.dy.bytes());
 }
 
@@ -110,6 +120,53 @@ void CudaStream::swiglu(Tensor hidden, Tensor gate_up) {
 void CudaStream::swiglu_backward(Tensor gate_up, Tensor dhidden) {
   cuda::swiglu_backward(handle(), gate_up, dhidden);
   record("swiglu backward", 6 * dhidden.bytes());
+}
+
+void CudaStream::route(const Routing& op) {
+  cuda::route(handle(), op, scratch(router_strips(op.logits.rows), op.logits.cols, DType::I32));
+  record("routing", op.logits.bytes() + 3 * op.experts.bytes());
+}
+
+void CudaStream::router_statistics(Tensor sums, const Routing& op, Tensor balance) {
+  cuda::router_statistics(handle(), sums, op, balance, scratch(router_strips(op.logits.rows), kRouterSums, DType::F32));
+  record("router statistics", op.logits.bytes());
+}
+
+void CudaStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                                float router_loss_scale) {
+  cuda::route_backward(handle(), op, balance, dlogits, dweights, router_loss_scale);
+  record("routing backward", op.logits.bytes() + dlogits.bytes() + 3 * dweights.bytes());
+}
+
+void CudaStream::dispatch(Tensor rows, Tensor x, Tensor slots) {
+  cuda::dispatch(handle(), rows, x, slots);
+  record("dispatch", (slots.cols + 1) * x.bytes() + slots.bytes());
+}
+
+void CudaStream::combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
+  cuda::combine(handle(), out, rows, slots, weights);
+  record("combine", (slots.cols + 1) * out.bytes() + slots.bytes() + weights.bytes());
+}
+
+void CudaStream::combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) {
+  cuda::combine_backward(handle(), rows, dweights, dout, slots, weights);
+  record("combine backward", (2 * slots.cols + 1) * dout.bytes() + 3 * slots.bytes());
+}
+
+void CudaStream::grouped_matmul(const GroupedMatmul& op) {
+  int64_t bytes = 0;
+  int64_t flops = 0;
+  for (int64_t index = 0, first = 0; index < std::ssize(op.rows); first += op.rows[index++]) {
+    if (op.rows[index] == 0) continue;
+    const Matmul group = op.group(index, first);
+    blas_.multiply_group(group);
+    bytes += bytes_of(group);
+    flops += flops_of(group);
+  }
+  record(op.matmul.transpose_a   ? "experts: weight gradient"
+         : op.matmul.transpose_b ? "experts: forward"
+                                 : "experts: input gradient",
+         bytes, flops);
 }
 
 void CudaStream::cross_entropy_statistics(const CrossEntropy& op) {

@@ -33,6 +33,14 @@ class CudaStream final : public Stream {
   void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override;
   void swiglu(Tensor hidden, Tensor gate_up) override;
   void swiglu_backward(Tensor gate_up, Tensor dhidden) override;
+  void route(const Routing& op) override;
+  void router_statistics(Tensor sums, const Routing& op, Tensor balance) override;
+  void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                      float router_loss_scale) override;
+  void dispatch(Tensor rows, Tensor x, Tensor slots) override;
+  void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) override;
+  void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) override;
+  void grouped_matmul(const GroupedMatmul& op) override;
   void cross_entropy_statistics(const CrossEntropy& op) override;
   void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override;
   void sum_squares(Tensor sum, Tensor x) override;
@@ -40,6 +48,7 @@ class CudaStream final : public Stream {
   void sgd(const Sgd& op) override;
 
  private:
+  Tensor scratch(int64_t rows, int64_t cols, DType dtype);
   void record(const char* name, int64_t bytes, int64_t flops = 0);
   void record_attention(const Attention& op, bool backward, bool by_cudnn);
 

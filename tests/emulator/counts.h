@@ -6,6 +6,8 @@
 // pinned allocations, and the kernel launches.
 extern "C" [[gnu::visibility("default")]] void cinch_emulated_counts(int64_t* host_waits, int64_t* allocations,
                                                                      int64_t* launches);
+// Likewise, the queries of cuBLASLt's heuristic.
+extern "C" [[gnu::visibility("default")]] int64_t cinch_emulated_heuristics();
 
 namespace cinch::emulator {
 
@@ -13,6 +15,7 @@ struct Counts {
   int64_t host_waits = 0;
   int64_t allocations = 0;
   int64_t launches = 0;
+  int64_t heuristics = 0;
 };
 
 inline Counts counts;

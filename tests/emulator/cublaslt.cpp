@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tests/emulator/contract.h"
+#include "tests/emulator/counts.h"
 #include "tests/emulator/elements.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
@@ -57,6 +58,7 @@ struct Problem {
 struct Algorithm {
   Problem problem;
   Preference preference;
+  Problem checked;  // The one other problem that it may run: the last that cublasLtMatmulAlgoCheck passed.
 };
 
 Handles<cublasLtHandle_t, Library> libraries("cuBLASLt handle");
@@ -95,6 +97,16 @@ Problem checked_problem(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a
           "a matmul's shapes disagree: {} x {} times {} x {}, with C {} x {} and D {} x {}", m, p.depth(), k, n,
           p.c.rows, p.c.columns, p.d.rows, p.d.columns);
   return p;
+}
+
+// A card's rule is not documented. Here an algorithm also takes matrices with fewer columns, but never just one, so
+// that callers meet both answers.
+bool can_run(const Problem& made_for, Problem p) {
+  for (const auto matrix : {&Problem::a, &Problem::b, &Problem::c, &Problem::d}) {
+    int64_t& columns = (p.*matrix).columns;
+    if (columns > 1) columns = std::max(columns, (made_for.*matrix).columns);
+  }
+  return p == made_for;
 }
 
 void check_matrix(const void* start, const Layout& layout, uint32_t alignment, const char* name) {
@@ -145,6 +157,8 @@ void multiply(const Problem& p, int64_t batch, float alpha, const void* a, const
 }
 
 }  // namespace
+
+int64_t cinch_emulated_heuristics() { return counts.heuristics; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* lightHandle) {
   *lightHandle = libraries.add();
@@ -236,10 +250,26 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cubl
   for (const uint32_t alignment : algorithm.preference.alignments) {
     require(std::has_single_bit(alignment), "an alignment of {} bytes is stated to the heuristic", alignment);
   }
+  ++counts.heuristics;
   const uint64_t key = algorithms.size() + 1;
   algorithms.emplace(key, algorithm);
   *heuristicResultsArray = {.algo = {{key}}, .workspaceSize = algorithm.preference.workspace_bytes};
   *returnAlgoCount = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t operationDesc,
+                                       cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
+                                       cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+                                       const cublasLtMatmulAlgo_t* algo, cublasLtMatmulHeuristicResult_t* result) {
+  libraries.at(lightHandle);
+  const Problem problem = checked_problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
+  const auto found = algorithms.find(algo == nullptr ? 0 : algo->data[0]);
+  require(found != algorithms.end(), "an algorithm to check did not come from the heuristic");
+  if (!can_run(found->second.problem, problem)) return CUBLAS_STATUS_NOT_SUPPORTED;
+  found->second.checked = problem;
+  result->workspaceSize = found->second.preference.workspace_bytes;
+  result->state = CUBLAS_STATUS_SUCCESS;
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -251,8 +281,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
   libraries.at(lightHandle);
   const Problem problem = checked_problem(computeDesc, Adesc, Bdesc, Cdesc, Ddesc);
   const auto found = algorithms.find(algo == nullptr ? 0 : algo->data[0]);
-  require(found != algorithms.end() && found->second.problem == problem,
-          "a matmul's algorithm was not made for its layouts");
+  require(found != algorithms.end() && (found->second.problem == problem || found->second.checked == problem),
+          "a matmul's algorithm was neither made nor checked for its layouts");
   const Preference& promised = found->second.preference;
   const float product_scale = *static_cast<const float*>(alpha);
   const float c_scale = *static_cast<const float*>(beta);

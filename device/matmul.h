@@ -1,0 +1,17 @@
+#pragma once
+
+#include "device/tensor.h"
+
+namespace cinch::device {
+
+// out [M, N] = (or +=) scale * a [M, K] * b [K, N], each operand optionally stored transposed. `out` has the type of
+// the operands, or is f32.
+struct Matmul {
+  Tensor out, a, b;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  float scale = 1;
+  bool accumulate = false;
+};
+
+}  // namespace cinch::device
