@@ -6,8 +6,9 @@ target_link_libraries(test_support PUBLIC cinch_train GTest::gtest)
 target_compile_definitions(test_support PUBLIC CINCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 add_executable(unit_tests
-  core/random_test.cpp core/settings_test.cpp device/cpu_test.cpp io/checkpoint_test.cpp io/tokens_test.cpp
-  model/model_test.cpp optim/schedule_test.cpp parallel/plan_test.cpp parallel/program_test.cpp train/loop_test.cpp)
+  core/random_test.cpp core/settings_test.cpp device/cpu_test.cpp device/experts_test.cpp io/checkpoint_test.cpp
+  io/tokens_test.cpp model/model_test.cpp optim/schedule_test.cpp parallel/plan_test.cpp parallel/program_test.cpp
+  train/loop_test.cpp)
 target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main found::hwy nlohmann_json::nlohmann_json)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
 

@@ -1,5 +1,6 @@
 // Each case runs on the CPU back end in f32 and on the GPU, from the same values, and then every tensor is compared:
 // outputs, inputs, and the padding between rows.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -34,15 +35,31 @@ class Side {
   Tensor f32(int64_t rows, int64_t cols) { return put(random(rows, cols, 1), DType::F32); }
   Tensor packed(const Matrix& values, DType dtype = DType::F32) { return put(values, dtype, true); }
   Tensor packed(int64_t rows, int64_t cols) { return packed(random(rows, cols, 1)); }
+  Tensor packed_activations(int64_t rows, int64_t cols) { return packed(random(rows, cols, 1), variant_.dtype); }
   bool is_bf16_gpu() const { return on_gpu_ && variant_.dtype == DType::BF16; }
 
   Tensor ids(int64_t count, int32_t vocab) {
     std::vector<int32_t> values(count);
     for (int64_t i = 0; i < count; ++i) values[i] = static_cast<int32_t>((i * i * 37 + vocab - 1) % vocab);
-    const Tensor tensor =
-        Tensor::packed(memory_.emplace_back(backend_.allocate(4 * count, "ids")).get(), count, 1, DType::I32);
+    return integers(count, 1, values);
+  }
+
+  Tensor integers(int64_t rows, int64_t cols, const std::vector<int32_t>& values) {
+    const Tensor tensor = Tensor::packed(memory_.emplace_back(backend_.allocate(4 * rows * cols, "integers")).get(),
+                                         rows, cols, DType::I32);
     ops().upload(tensor, values.data());
     return tensor;
+  }
+  std::vector<int32_t> read(const Tensor& integers) {
+    std::vector<int32_t> values(integers.size());
+    ops().download(values.data(), integers);
+    return values;
+  }
+
+  device::Routing routing(const Matrix& logits, int64_t choices) {
+    const std::vector<int32_t> unset(logits.rows * choices, -1);
+    return {put(logits, DType::F32), integers(logits.rows, choices, unset), packed(logits.rows, choices),
+            integers(logits.rows, choices, unset), f32(1, logits.cols)};
   }
 
   // Leaves out a tensor whose content is the back end's own business.
@@ -82,7 +99,8 @@ class Side {
 class GpuOps : public testing::TestWithParam<Variant> {
  protected:
   // A rounding to bf16 is off by up to 2^-9, and `roundings` of them lie on the case's longest path. In f32, the sums
-  // of two back ends differ in order, and the GPU's fast exponential by about 1e-6.
+  // of two back ends differ in order, and the GPU's fast exponential by about 1e-6. That bound also holds for a case
+  // without roundings.
   void compare(int roundings, const std::function<void(Side&)>& run) {
     Side cpu(*cpu_, GetParam(), false);
     Side gpu(*gpu_.backend, GetParam(), true);
@@ -97,10 +115,13 @@ class GpuOps : public testing::TestWithParam<Variant> {
           wanted[i].values[at] = got[i].values[at] = 0;
         }
       }
-      EXPECT_LT(relative_error(got[i], wanted[i]), GetParam().dtype == DType::F32 ? 4e-6 : roundings * 0x1p-8)
+      EXPECT_LT(relative_error(got[i], wanted[i]),
+                GetParam().dtype == DType::F32 || roundings == 0 ? 4e-6 : roundings * 0x1p-8)
           << "tensor " << i;
     }
   }
+
+  Side gpu_side() const { return {*gpu_.backend, GetParam(), true}; }
 
  private:
   std::unique_ptr<distributed::World> world_ = distributed::solo_world();
@@ -222,6 +243,153 @@ TEST_P(GpuOps, Attention) {
       side.ops().attend_backward(op, dqkv, side.activations(tokens, op.out.cols));
     });
   }
+}
+
+TEST_P(GpuOps, NoRowsIsNoWork) {
+  compare(0, [&](Side& side) {
+    const Tensor gate_up = side.activations(2, 10).row_range({1, 1});
+    const Tensor hidden = side.activations(2, 5).row_range({1, 1});
+    side.ops().swiglu(hidden, gate_up);
+    side.ops().swiglu_backward(gate_up, hidden);
+    side.ops().copy(hidden, gate_up.col_range({0, 5}), 2);
+    side.ops().zero(hidden);
+  });
+}
+
+TEST_P(GpuOps, RouterProducts) {
+  for (const int64_t experts : {1, 5, 22, 259}) {
+    compare(0, [&](Side& side) {
+      const Tensor x = side.activations(37, 96);
+      const Tensor weight = side.packed_activations(experts, 96);
+      for (const Tensor& logits : {side.f32(37, experts), side.packed(NAN * Matrix(37, experts))}) {
+        side.ops().matmul({.out = logits, .a = x, .b = weight, .transpose_b = true});
+      }
+      for (const Tensor& dlogits : {side.activations(37, experts), side.packed_activations(37, experts)}) {
+        side.ops().matmul(
+            {.out = side.packed(experts, 96), .a = dlogits, .b = x, .transpose_a = true, .accumulate = true});
+      }
+    });
+    compare(2, [&](Side& side) {
+      const Tensor weight = side.packed_activations(experts, 96);
+      for (const Tensor& dlogits : {side.activations(37, experts), side.packed_activations(37, experts)}) {
+        side.ops().matmul({.out = side.result(37, 96), .a = dlogits, .b = weight});
+        side.ops().matmul({.out = side.activations(37, 96), .a = dlogits, .b = weight, .accumulate = true});
+      }
+    });
+  }
+}
+
+// Tokens, experts and choices. The last two have strips of more than a warp and more than a block of tokens.
+constexpr std::array<std::array<int64_t, 3>, 9> kRoutings{{{1, 1, 1},
+                                                           {7, 5, 1},
+                                                           {33, 5, 5},
+                                                           {301, 22, 3},
+                                                           {40, 1024, 8},
+                                                           {4, 300, 300},
+                                                           {5, device::kMaxExperts, 2},
+                                                           {4200, 8, 2},
+                                                           {33001, 3, 2}}};
+
+TEST_P(GpuOps, Routing) {
+  for (const auto& sizes : kRoutings) {
+    const int64_t choices = sizes[2];
+    // The variants differ in nothing that the long strips would add to.
+    if (sizes[0] > 1000 && (GetParam().aligned || GetParam().dtype != DType::F32)) continue;
+    std::vector<Matrix> cases = awkward_logits(sizes[0], sizes[1]);
+    cases.push_back(Matrix::random(sizes[0], sizes[1], 2, 2));
+    for (const Matrix& logits : cases) {
+      SCOPED_TRACE(testing::Message() << sizes[1] << " experts, case " << &logits - cases.data());
+      const Routes wanted = route(logits, choices);
+      const auto routed = [&](Side& side) {
+        const device::Routing op = side.routing(logits, choices);
+        side.ignore(op.logits);  // Infinities have no relative error.
+        side.ops().route(op);
+        return op;
+      };
+      compare(0, [&](Side& side) {
+        const device::Routing op = routed(side);
+        EXPECT_EQ(side.read(op.experts), wanted.experts);
+        EXPECT_EQ(side.read(op.slots), wanted.slots);
+        EXPECT_EQ(download(side.ops(), op.counts).values, wanted.counts.values);
+        const Tensor sums = side.packed(Matrix(1, device::kRouterSums + logits.cols));
+        for (const Tensor& balance :
+             {op.counts, side.packed(route(cases.back(), 1).counts), side.packed(0 * wanted.counts)}) {
+          side.ops().router_statistics(sums, op, balance);
+        }
+        // On their own, as the counts would drown them.
+        for (int64_t i = 0; i < device::kRouterSums; ++i)
+          side.ops().copy(side.packed(1, 1), sums.col_range({i, i + 1}), 1);
+      });
+      // The router loss alone, and in about equal parts with the weights.
+      for (const double dweight : {0, 1}) {
+        compare(1, [&](Side& side) {
+          const device::Routing op = routed(side);
+          side.ops().route_backward(
+              {op.logits, op.experts, op.weights}, op.counts, side.result(logits.rows, logits.cols),
+              side.packed(Matrix::random(logits.rows, choices, 3, dweight)), 0.5F * static_cast<float>(logits.rows));
+        });
+      }
+    }
+  }
+}
+
+TEST_P(GpuOps, DispatchAndCombine) {
+  for (const Box& shape : kShapes) {
+    for (const int64_t choices : {1, 3}) {
+      compare(1, [&](Side& side) {
+        const int64_t tokens = shape.rows.end;
+        const int64_t width = shape.cols.end;
+        const Tensor slots = side.integers(tokens, choices, route(Matrix::random(tokens, 5, 1), choices).slots);
+        const Tensor weights = side.packed(tokens, choices);
+        const Tensor rows = side.activations(slots.size(), width);
+        side.ops().dispatch(side.result(slots.size(), width), side.activations(tokens, width), slots);
+        side.ops().combine(side.result(tokens, width), rows, slots, weights);
+        side.ops().combine(side.result(tokens, width), rows, slots, {});
+        side.ops().combine_backward(rows, side.packed(tokens, choices), side.activations(tokens, width), slots,
+                                    weights);
+      });
+    }
+  }
+}
+
+TEST_P(GpuOps, GroupedProducts) {
+  for (const std::vector<int64_t>& rows : {std::vector<int64_t>{17, 0, 1, 33, 2, 0, 19, 16}, {0, 0, 97}, {0, 0}}) {
+    for (const auto& sizes : {std::pair<int64_t, int64_t>{24, 40}, {7, 13}}) {
+      compare(1, [&](Side& side) {
+        const auto [outputs, inputs] = sizes;
+        const int64_t stacked = std::ssize(rows) * outputs;
+        const Tensor x = side.activations(100, inputs);
+        const Tensor dy = side.activations(100, outputs);
+        const Tensor stack = side.packed_activations(stacked, inputs);
+        side.ops().grouped_matmul(
+            {{.out = side.result(100, outputs), .a = x, .b = stack, .transpose_b = true, .scale = 0.5}, rows});
+        side.ops().grouped_matmul({{.out = side.result(100, inputs), .a = dy, .b = stack}, rows});
+        side.ops().grouped_matmul(
+            {{.out = side.packed(stacked, inputs), .a = dy, .b = x, .transpose_a = true, .accumulate = true}, rows});
+      });
+    }
+  }
+}
+
+TEST_P(GpuOps, GroupsOfAboutOneSizeShareAnAlgorithm) {
+  if (gpu_device() != "emulated") GTEST_SKIP() << "only the emulated device counts its calls";
+  void* module = dlopen("libcinch_emulated.so", RTLD_NOW | RTLD_NOLOAD);
+  ASSERT_NE(module, nullptr);
+  const auto heuristics = reinterpret_cast<int64_t (*)()>(dlsym(module, "cinch_emulated_heuristics"));
+  Side side = gpu_side();
+  const Tensor x = side.activations(512, 3);
+  const Tensor y = side.activations(512, 5);
+  const device::Matmul forward{.out = y, .a = x, .b = side.activations(10, 3), .transpose_b = true};
+  const device::Matmul gradient{.out = side.f32(10, 3), .a = y, .b = x, .transpose_a = true, .accumulate = true};
+  const int64_t before = heuristics();
+  for (int64_t first = 2; first <= 510; ++first) {
+    const std::array rows{first, 512 - first};
+    side.ops().grouped_matmul({forward, rows});
+    side.ops().grouped_matmul({gradient, rows});
+  }
+  side.ops().finish();
+  // Ten buckets reach 512 rows. The two matrices of a stack may differ in alignment.
+  EXPECT_LE(heuristics() - before, 2 * 10 * 2);
 }
 
 TEST_P(GpuOps, CrossEntropyOverShares) {

@@ -1,6 +1,7 @@
 #include "tests/support/oracle.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -133,6 +134,105 @@ Matrix cross_entropy(const Matrix& logits, const std::vector<int32_t>& targets) 
   return tabulate(logits.rows, 1, [&](int64_t r, int64_t /*c*/) {
     return log_sum_exp(&logits.values[r * logits.cols], logits.cols) - logits.at(r, targets[r]);
   });
+}
+
+Routes route(const Matrix& logits, int64_t choices) {
+  Routes routes{.slots = std::vector<int32_t>(logits.rows * choices), .counts = Matrix(1, logits.cols)};
+  for (int64_t t = 0; t < logits.rows; ++t) {
+    const auto rank = [&](int32_t e) { return std::isnan(logits.at(t, e)) ? INFINITY : logits.at(t, e); };
+    std::vector<int32_t> order(logits.cols);
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return rank(a) > rank(b); });
+    routes.experts.insert(routes.experts.end(), order.begin(), order.begin() + choices);
+  }
+  int32_t next = 0;
+  for (int32_t e = 0; e < logits.cols; ++e) {
+    for (size_t i = 0; i < routes.experts.size(); ++i) {
+      if (routes.experts[i] != e) continue;
+      routes.slots[i] = next++;
+      routes.counts.at(0, e) += 1;
+    }
+  }
+  routes.weights = chosen_softmax(logits, routes.experts);
+  return routes;
+}
+
+std::vector<Matrix> awkward_logits(int64_t tokens, int64_t experts) {
+  const Matrix noise = Matrix::random(tokens, experts, 1);
+  const std::array<double, 5> odd{NAN, INFINITY, -INFINITY, 0, -1};
+  return {tabulate(tokens, experts, [&](int64_t t, int64_t e) { return std::round(noise.at(t, e)); }),
+          tabulate(tokens, experts, [&](int64_t t, int64_t e) { return 0 * noise.at(t, e); }),
+          tabulate(tokens, experts,
+                   [&](int64_t t, int64_t e) {
+                     return e == experts - 1 ? 8 : e % 3 == 1 ? -INFINITY : noise.at(t, e);
+                   }),
+          // The first tokens have one such value throughout.
+          tabulate(tokens, experts, [&](int64_t t, int64_t e) {
+            return odd.at(t < 3 ? t : static_cast<size_t>(std::abs(noise.at(t, e)) * 100) % odd.size());
+          })};
+}
+
+Matrix chosen_softmax(const Matrix& logits, const std::vector<int32_t>& experts) {
+  const int64_t choices = std::ssize(experts) / logits.rows;
+  Matrix out =
+      tabulate(logits.rows, choices, [&](int64_t t, int64_t k) { return logits.at(t, experts[t * choices + k]); });
+  for (int64_t t = 0; t < out.rows; ++t) {
+    const double total = log_sum_exp(&out.at(t, 0), choices);
+    for (int64_t k = 0; k < choices; ++k) out.at(t, k) = std::exp(out.at(t, k) - total);
+  }
+  return out;
+}
+
+double router_loss(const Matrix& logits, const Matrix& balance) {
+  const auto tokens = static_cast<double>(logits.rows);
+  Matrix p(1, logits.cols);
+  double squares = 0;
+  for (int64_t t = 0; t < logits.rows; ++t) {
+    const double total = log_sum_exp(&logits.values[t * logits.cols], logits.cols);
+    for (int64_t e = 0; e < logits.cols; ++e) p.at(0, e) += std::exp(logits.at(t, e) - total) / tokens;
+    squares += total * total;
+  }
+  const Matrix f = 1 / std::accumulate(balance.values.begin(), balance.values.end(), 0.0) * balance;
+  return static_cast<double>(logits.cols) * dot(p, f) + 0.1 * squares / tokens;
+}
+
+double mean_entropy(const Matrix& logits) {
+  double sum = 0;
+  for (int64_t t = 0; t < logits.rows; ++t) {
+    const double total = log_sum_exp(&logits.values[t * logits.cols], logits.cols);
+    for (int64_t e = 0; e < logits.cols; ++e) {
+      const double p = std::exp(logits.at(t, e) - total);
+      if (p > 0) sum -= p * std::log(p);
+    }
+  }
+  return sum / static_cast<double>(logits.rows);
+}
+
+Matrix dispatch(const Matrix& x, const std::vector<int32_t>& slots) {
+  Matrix rows(std::ssize(slots), x.cols);
+  for (int64_t i = 0; i < rows.rows; ++i) {
+    for (int64_t c = 0; c < x.cols; ++c) rows.at(slots[i], c) = x.at(i / (rows.rows / x.rows), c);
+  }
+  return rows;
+}
+
+Matrix combine(const Matrix& rows, const std::vector<int32_t>& slots, const Matrix& weights) {
+  return tabulate(weights.rows, rows.cols, [&](int64_t t, int64_t c) {
+    double sum = 0;
+    for (int64_t k = 0; k < weights.cols; ++k) sum += weights.at(t, k) * rows.at(slots[t * weights.cols + k], c);
+    return sum;
+  });
+}
+
+Matrix grouped_linear(const Matrix& x, const Matrix& stack, const std::vector<int64_t>& rows) {
+  Matrix out(x.rows, stack.rows / std::ssize(rows));
+  int64_t r = 0;
+  for (int64_t group = 0; group < std::ssize(rows); ++group) {
+    for (int64_t i = 0; i < rows[group]; ++i, ++r) {
+      for (int64_t c = 0; c < out.cols; ++c) out.at(r, c) = row_dot(x, r, stack, group * out.cols + c);
+    }
+  }
+  return out;
 }
 
 // Along a direction of standard normal values, an error e shows as a difference of about |e|.

@@ -44,6 +44,24 @@ Matrix attention(const Matrix& q, const Matrix& k, const Matrix& v, int64_t sequ
 // [T, 1]
 Matrix cross_entropy(const Matrix& logits, const std::vector<int32_t>& targets);
 
+// Of a mixture of experts. The fields are those of device::Routing, with the integers row by row.
+struct Routes {
+  std::vector<int32_t> experts, slots;
+  Matrix weights, counts;
+};
+Routes route(const Matrix& logits, int64_t choices);
+// Logits that are hard to route: ties, zeros of both signs, experts that get every token or none, and last, NaN and
+// infinities.
+std::vector<Matrix> awkward_logits(int64_t tokens, int64_t experts);
+// [T, K]: the softmax over the given experts' logits alone.
+Matrix chosen_softmax(const Matrix& logits, const std::vector<int32_t>& experts);
+double router_loss(const Matrix& logits, const Matrix& balance);
+double mean_entropy(const Matrix& logits);
+Matrix dispatch(const Matrix& x, const std::vector<int32_t>& slots);
+Matrix combine(const Matrix& rows, const std::vector<int32_t>& slots, const Matrix& weights);
+// Each group's rows of x times the transpose of its matrix in `stack`. Rows after the last group's give zeros.
+Matrix grouped_linear(const Matrix& x, const Matrix& stack, const std::vector<int64_t>& rows);
+
 // How far `gradient` is from that of `function` at `x`, over its own norm, judged along a few random directions.
 double gradient_error(const Matrix& gradient, const Matrix& x, const std::function<double(const Matrix&)>& function);
 
