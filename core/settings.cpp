@@ -262,13 +262,13 @@ double Settings::real(const std::string& key, RealLimits limits, std::optional<d
   return value;
 }
 
-bool Settings::flag(const std::string& key, bool fallback) {
+bool Settings::flag(const std::string& key, bool fallback, const std::string& other_forms) {
   const SettingsNode* node = take(key, false);
   bool value = fallback;
   if (node != nullptr) {
     value = contains({"true", "True", "TRUE", "yes", "on"}, node->text);
     if (!value && !contains({"false", "False", "FALSE", "no", "off"}, node->text)) {
-      refuse(key, "expected true or false");
+      refuse(key, "expected true or false" + other_forms);
     }
   }
   resolved_.set(key, value ? "true" : "false");
@@ -285,6 +285,16 @@ std::string Settings::choice(const std::string& key, const std::vector<std::stri
   }
   resolved_.set(key, value);
   return value;
+}
+
+std::vector<std::string> Settings::choices(const std::string& key, const std::vector<std::string>& options) {
+  std::vector<std::string> values;
+  for (const SettingsNode& item : take(key, true)->children) {
+    if (!contains(options, item.text)) refuse(key, "each item must be one of " + join(options, ", "));
+    values.push_back(item.text);
+  }
+  resolved_.set(key, "[" + join(values, ", ") + "]");
+  return values;
 }
 
 std::vector<int64_t> Settings::integers(const std::string& key, IntegerLimits limits) {

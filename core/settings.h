@@ -60,10 +60,12 @@ class Settings {
   std::optional<int64_t> integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
                                     std::optional<int64_t> fallback = std::nullopt);
   double real(const std::string& key, RealLimits limits, std::optional<double> fallback = std::nullopt);
-  bool flag(const std::string& key, bool fallback);
+  bool flag(const std::string& key, bool fallback, const std::string& other_forms = "");
   // One of `options`; the first is the default. A refusal lists them, followed by `other_forms`.
   std::string choice(const std::string& key, const std::vector<std::string>& options,
                      const std::string& other_forms = "");
+  // The same for each item of a list.
+  std::vector<std::string> choices(const std::string& key, const std::vector<std::string>& options);
   std::vector<int64_t> integers(const std::string& key, IntegerLimits limits);
   std::vector<double> reals(const std::string& key, RealLimits limits,
                             std::optional<std::vector<double>> fallback = std::nullopt);

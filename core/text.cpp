@@ -52,6 +52,12 @@ std::string as_duration(double seconds) {
   return fmt::format("{}d {:02}h", whole / 86400, whole % 86400 / 3600);
 }
 
+std::string with_seconds(double seconds) {
+  if (seconds >= 100) return fmt::format("{:.0f} s", seconds);
+  if (seconds >= 1 || seconds == 0) return fmt::format("{:.4g} s", seconds);
+  return seconds >= 1e-3 ? fmt::format("{:.4g} ms", seconds * 1e3) : fmt::format("{:.4g} us", seconds * 1e6);
+}
+
 std::string as_list(std::span<const int64_t> values) { return fmt::format("[{}]", fmt::join(values, ", ")); }
 
 std::string join(std::span<const std::string> parts, std::string_view separator) {

@@ -14,6 +14,7 @@ std::string counted(int64_t count, std::string_view noun);     // 1 rank, 2 rank
 std::string with_prefix(double value, std::string_view unit);  // 71.3 MFLOP
 std::string as_bytes(int64_t bytes);                           // 1.50 GiB
 std::string as_duration(double seconds);                       // 3m 05s
+std::string with_seconds(double seconds);                      // 1.84 s, 312 us
 std::string as_list(std::span<const int64_t> values);          // [48, 32]
 std::string join(std::span<const std::string> parts, std::string_view separator);
 

@@ -33,20 +33,48 @@ struct DeviceInfo {
   std::vector<std::string> slow_paths;  // Those that ops have taken so far, and why.
 };
 
+// Notes when the stream reaches the points that are marked in it.
+class Stopwatch {
+ public:
+  // Seconds since the first mark.
+  struct Instant {
+    double wall = 0;
+    double thread = 0;  // The calling thread's CPU time. On a GPU it is the wall time too.
+  };
+
+  virtual ~Stopwatch() = default;
+
+  virtual void mark() = 0;
+  // Waits for the stream.
+  virtual std::vector<Instant> read() = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // Zeroed memory on a kAlignment boundary. Called a few times before step 1; `purpose` names it in an error.
-  virtual Memory allocate(int64_t bytes, const char* purpose) = 0;
+  Memory allocate(int64_t bytes, const char* purpose) {
+    allocated_bytes_ += bytes;
+    return take_memory(bytes, purpose);
+  }
+  // The sum over all those calls.
+  int64_t allocated_bytes() const { return allocated_bytes_; }
   virtual Stream& stream() = 0;
   // The most memory that this rank has held on the device.
   virtual int64_t peak_bytes() const = 0;
   virtual DeviceInfo info() const = 0;
+  // It must not outlive the back end.
+  virtual std::unique_ptr<Stopwatch> make_stopwatch() = 0;
 
   // Times the ops between the two calls. The CPU back end, which a sampling profiler serves better, reports none.
   virtual void start_profile() {}
   virtual std::vector<OpProfile> finish_profile() { return {}; }
+
+ private:
+  virtual Memory take_memory(int64_t bytes, const char* purpose) = 0;
+
+  int64_t allocated_bytes_ = 0;
 };
 
 }  // namespace cinch::device

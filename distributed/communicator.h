@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "device/tensor.h"
@@ -20,11 +21,19 @@ struct Exchange {
     AllGather,  // Member i of n brings the rows share(rows, n, i), and gets all.
     Reduce,     // `peer` gets the sum.
     Broadcast,  // Every member gets the values of `peer`.
+    AllToAll,   // Of pieces, whose sizes are known only when it is posted.
   };
 
   Kind kind = Kind::Send;
   int peer = -1;   // A rank of the world.
   int group = -1;  // An index into the groups that the communicator was made with.
+};
+
+// A packed tensor that goes to, or comes from, a member of a group, which may be the rank itself.
+struct Piece {
+  int member = 0;
+  device::Tensor tensor;
+  bool outgoing = false;
 };
 
 // Moves device tensors between ranks, under NCCL's rules. Messages have no tags: between two ranks, and within a group,
@@ -38,6 +47,8 @@ class Communicator {
   // Starts an exchange after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
   // With a `mark`, which it uses up, the exchange waits only for the ops before that, and may overlap the later ones.
   virtual Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> mark) = 0;
+  // All members post it, also with no pieces. Those between two members pair up in order.
+  virtual Ticket post_all_to_all(int group, std::span<const Piece> pieces) = 0;
   virtual Ticket mark() { return 0; }
   // Holds back the ops issued from now on. On a GPU the host itself does not wait.
   virtual void wait(Ticket ticket) = 0;

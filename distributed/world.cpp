@@ -16,6 +16,7 @@ class SoloCommunicator final : public Communicator {
   Ticket post(const Exchange& /*exchange*/, device::Tensor /*tensor*/, std::optional<Ticket> /*mark*/) override {
     throw std::logic_error("internal error: one rank has nothing to exchange");
   }
+  Ticket post_all_to_all(int /*group*/, std::span<const Piece> /*pieces*/) override { return post({}, {}, {}); }
   void wait(Ticket /*ticket*/) override {}
   void poll() override {}
 };

@@ -38,9 +38,17 @@ void MetricsLog::append(const StepMetrics& metrics) {
                {"step_seconds", metrics.step_seconds},
                {"tokens_per_second", metrics.tokens_per_second},
                {"flops_per_second", metrics.flops_per_second},
-               {"peak_memory_bytes", metrics.peak_memory_bytes}};
+               {"peak_memory_bytes", metrics.peak_memory_bytes},
+               {"tensor_memory_bytes", metrics.tensor_memory_bytes}};
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.valid_loss) line["valid_loss"] = *metrics.valid_loss;
+  if (const std::optional<ExpertMetrics>& experts = metrics.experts) {
+    line.update({{"aux_loss", experts->aux_loss},
+                 {"router_entropy", experts->router_entropy},
+                 {"expert_imbalance", experts->imbalance},
+                 {"unused_experts", experts->unused},
+                 {"expert_load", experts->load}});
+  }
   file_.write(line.dump() + "\n");
 }
 

@@ -2,10 +2,20 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "io/files.h"
 
 namespace cinch::io {
+
+// Over a step's tokens, on all replicas.
+struct ExpertMetrics {
+  double aux_loss = 0;
+  double router_entropy = 0;               // In nats; the mean over tokens and layers.
+  double imbalance = 0;                    // The largest load of any layer, over the mean.
+  int64_t unused = 0;                      // Experts, of all layers, that got no token.
+  std::vector<std::vector<int64_t>> load;  // Tokens, by layer and expert.
+};
 
 struct StepMetrics {
   int64_t step = 0;
@@ -17,8 +27,10 @@ struct StepMetrics {
   double tokens_per_second = 0;
   double flops_per_second = 0;
   int64_t peak_memory_bytes = 0;
+  int64_t tensor_memory_bytes = 0;
   bool skipped = false;
   std::optional<double> valid_loss;
+  std::optional<ExpertMetrics> experts;
 };
 
 // metrics.jsonl: one line per step, each step once. A value that is not finite is written as null.

@@ -1,4 +1,4 @@
-add_executable(cinch commands.cpp main.cpp)
+add_executable(cinch commands.cpp main.cpp plan.cpp)
 target_link_libraries(cinch PRIVATE cinch_train CLI11::CLI11)
 target_compile_definitions(cinch PRIVATE CINCH_VERSION="${PROJECT_VERSION}")
 set_target_properties(cinch PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -2,20 +2,15 @@
 
 #include <csignal>
 #include <cstdio>
-#include <cstring>
 #include <filesystem>
 
 #include "distributed/launcher.h"
 #include "distributed/world.h"
-#include "parallel/plan/describe.h"
-#include "train/device.h"
 #include "train/doctor.h"
 #include "train/export.h"
 #include "train/loop.h"
-#include "train/settings.h"
 
 namespace cinch::launch {
-namespace {
 
 namespace fs = std::filesystem;
 
@@ -32,17 +27,12 @@ SettingsNode load(const ConfigArguments& arguments) {
   return tree;
 }
 
-}  // namespace
-
 int report(const std::exception& error) {
   std::fprintf(stderr, "cinch: error: %s\n", error.what());
   const auto* known = dynamic_cast<const Error*>(&error);
   return known != nullptr ? known->exit_status() : kExitFailure;
 }
 
-namespace {
-
-// Runs `work` on every rank, reports its errors once per job, and returns the exit status.
 int on_all_ranks(const std::function<void(distributed::World&)>& work) {
   // A closed log, or a limit on file sizes, should fail a write rather than kill the run.
   std::signal(SIGPIPE, SIG_IGN);
@@ -68,8 +58,6 @@ int on_all_ranks(const std::function<void(distributed::World&)>& work) {
   return kExitFailure;
 }
 
-}  // namespace
-
 int train_command(const ConfigArguments& arguments) {
   return on_all_ranks([&](distributed::World& world) {
     SettingsNode tree;
@@ -80,18 +68,6 @@ int train_command(const ConfigArguments& arguments) {
 
 int doctor_command(const std::string& device) {
   return on_all_ranks([&](distributed::World& world) { train::doctor(device, world, stdout); });
-}
-
-void plan_command(const ConfigArguments& arguments, std::optional<int> ranks, bool json) {
-  SettingsNode tree = load(arguments);
-  if (train::EarlySettings::read(tree).device == "auto") tree = train::with(tree, {"device=" + train::likely_device()});
-  const auto run = train::RunSettings::read(tree, ranks, train::Purpose::Plan);
-  const parallel::Plan plan = run.plan();
-  const std::vector<int64_t> bytes = run.rank_bytes(plan);
-  const std::string text = json ? parallel::plan_json(plan, bytes, run.loop.device) : parallel::plan_text(plan, bytes);
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
-    throw RunError("cannot write the plan: {}", std::strerror(errno));
-  }
 }
 
 void export_command(const std::string& run, const std::string& file) {

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "core/settings_tree.h"
+#include "distributed/world.h"
 
 // What the commands do once their arguments are parsed.
 namespace cinch::launch {
@@ -12,12 +16,27 @@ struct ConfigArguments {
   std::vector<std::string> overrides;
 };
 
+struct PlanArguments {
+  ConfigArguments config;  // Its `config` may be empty with `measure`.
+  std::optional<int> ranks;
+  std::string gpu;
+  int gpus_per_node = 0;
+  bool json = false;
+  bool candidates = false;
+  std::string svg, trace, measure;  // Files to write, if not empty.
+};
+
 // These run on every rank, report their own errors once per job, and return the exit status.
 int train_command(const ConfigArguments& arguments);
 int doctor_command(const std::string& device);
+int plan_command(const PlanArguments& arguments);
 
-void plan_command(const ConfigArguments& arguments, std::optional<int> ranks, bool json);
 void export_command(const std::string& run, const std::string& file);
+
+SettingsNode load(const ConfigArguments& arguments);
+
+// Runs `work` on every rank, reports its errors once per job, and returns the exit status.
+int on_all_ranks(const std::function<void(distributed::World&)>& work);
 
 // Prints the error, and returns the exit status that it calls for.
 int report(const std::exception& error);

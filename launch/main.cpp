@@ -5,14 +5,14 @@
 #include "distributed/launcher.h"
 #include "launch/commands.h"
 #include "parallel/plan/layout.h"
+#include "parallel/plan/machine.h"
 
 namespace cinch::launch {
 namespace {
 
 struct Arguments {
   ConfigArguments config;
-  int ranks = 0;
-  bool json = false;
+  PlanArguments plan;
   std::string run;
   std::string file;
   std::string device = "auto";
@@ -28,16 +28,55 @@ CLI::App* add_config_command(CLI::App& app, const char* name, const char* summar
   return command;
 }
 
+void declare_plan(CLI::App& app, PlanArguments& arguments) {
+  CLI::App* plan = add_config_command(
+      app, "plan", "Find the best layout, and show its time and memory; it needs no data or GPU", arguments.config);
+  plan->get_option("CONFIG")->required(false);
+  plan->add_option("--ranks,--gpus", arguments.ranks, "Plan for this many ranks (default: one replica)")
+      ->check(CLI::Range(1, parallel::kMaxRanks));
+  std::vector<std::string> cards = parallel::built_in_machines();
+  std::erase(cards, "cpu");
+  CLI::Option* gpu = plan->add_option("--gpu", arguments.gpu, "Plan for this card, from any machine")
+                         ->transform(CLI::IsMember(cards, CLI::ignore_case));
+  plan->add_option("--gpus-per-node", arguments.gpus_per_node,
+                   "The ranks on each node (default: 8 GPUs, or all CPU ranks)")
+      ->check(CLI::Range(1, parallel::kMaxRanks));
+  plan->add_option("--measure", arguments.measure,
+                   "Time this machine, write FILE.json (default: machine.json), and plan with it; under mpirun, time "
+                   "the links too")
+      ->expected(0, 1)
+      ->type_name("FILE.json")
+      ->excludes(gpu);
+  plan->add_option("--svg", arguments.svg, "Draw the schedule")->type_name("FILE");
+  plan->add_option("--trace", arguments.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
+  CLI::Option* json = plan->add_flag("--json", arguments.json, "Print one JSON value");
+  plan->add_flag("--candidates", arguments.candidates, "Add the runners-up to it")->needs(json);
+}
+
+// The word after --measure is its file only if it looks like one.
+void settle_measure(PlanArguments& arguments) {
+  std::string& word = arguments.measure;
+  ConfigArguments& config = arguments.config;
+  const auto is_override = [](const std::string& text) { return text.find('=') != std::string::npos; };
+  const bool is_file = word.ends_with(".json") && !is_override(word);
+  if (is_override(config.config)) config.overrides.insert(config.overrides.begin(), std::exchange(config.config, ""));
+  if (is_file) return;
+  if (is_override(word)) {
+    config.overrides.push_back(word);
+  } else if (config.config.empty()) {
+    config.config = word;
+  } else if (!word.empty()) {
+    throw InputError("--measure {}: the file's name must end in .json", printable(word));
+  }
+  word = "machine.json";
+}
+
 void declare(CLI::App& app, Arguments& arguments) {
   app.set_version_flag("--version", "cinch " CINCH_VERSION);
   app.require_subcommand(1);
   add_config_command(app, "train", "Train, or carry on from the run's newest checkpoint; under mpirun, on all ranks",
                      arguments.config);
-  CLI::App* plan =
-      add_config_command(app, "plan", "Show widths, parameters, stages and memory, with no data", arguments.config);
-  plan->add_option("--ranks", arguments.ranks, "Plan for this many ranks (default: one replica)")
-      ->check(CLI::Range(1, parallel::kMaxRanks));
-  plan->add_flag("--json", arguments.json, "Print one JSON value");
+  declare_plan(app, arguments.plan);
   app.add_subcommand("doctor", "Check libraries, devices, links between ranks and numerics; under mpirun, on all ranks")
       ->add_option("DEVICE,--device", arguments.device, "auto, cpu or cuda; device=cuda will do too");
   CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
@@ -65,6 +104,9 @@ int run(int argc, char** argv) {
   const distributed::LaunchInfo launch = distributed::launch_info();
   try {
     app.parse(argc, argv);
+    if (app.get_subcommand("plan")->count("--measure") > 0) settle_measure(arguments.plan);
+  } catch (const InputError& error) {
+    return launch.rank == 0 ? report(error) : 0;
   } catch (const CLI::ParseError& error) {
     // The other ranks leave quietly: a failing one could make the launcher kill rank 0 before it has spoken.
     if (launch.rank != 0) return 0;
@@ -74,12 +116,8 @@ int run(int argc, char** argv) {
   if (app.got_subcommand("train")) return train_command(arguments.config);
   if (app.got_subcommand("doctor"))
     return doctor_command(arguments.device.substr(arguments.device.starts_with("device=") ? 7 : 0));
-  if (launch.rank != 0) return 0;
-  if (app.got_subcommand("plan")) {
-    plan_command(arguments.config, arguments.ranks > 0 ? std::optional(arguments.ranks) : std::nullopt, arguments.json);
-  } else {
-    export_command(arguments.run, arguments.file);
-  }
+  if (app.got_subcommand("plan")) return plan_command(arguments.plan);
+  if (launch.rank == 0) export_command(arguments.run, arguments.file);
   return 0;
 }
 

@@ -44,20 +44,6 @@ int64_t live_inputs(const ModelSettings& model, int64_t layer) {
   return layer == 0 && !projected ? std::min(model.width, model.widths[0]) : model.widths[layer];
 }
 
-struct MlpWeights {
-  Activation gate_up, down;
-};
-
-MlpWeights declare_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const std::string& prefix) {
-  const int64_t width = model.widths[layer];
-  const int64_t inner = model.inners[layer];
-  const Range mine = unit.placement.part_of(inner);
-  const Parameter gate = model.scaling.matrix(prefix + "gate_proj.weight", inner, width, Role::BranchInput);
-  const Parameter up = model.scaling.matrix(prefix + "up_proj.weight", inner, width, Role::BranchInput);
-  const Parameter down = model.scaling.matrix(prefix + "down_proj.weight", width, inner, Role::BranchOutput);
-  return {unit.weight({{rows_of(gate, mine), rows_of(up, mine)}}), unit.weight({{cols_of(down, mine)}})};
-}
-
 }  // namespace
 
 std::string layer_prefix(int64_t layer) { return fmt::format("model.layers.{}.", layer); }
@@ -66,7 +52,7 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   const int64_t width = model.widths[layer];
   const int64_t size = width / model.heads;
   const device::Heads heads{.sequence = unit.placement.sequence,
-                            .size = round_up(size, unit.placement.execution.head_multiple()),
+                            .size = round_up(size, unit.placement.execution.extent_multiple()),
                             .queries = unit.placement.part_of(model.heads),
                             .group = model.heads / model.kv_heads,
                             .scale = static_cast<float>(model.scaling.score_scale(size))};
@@ -115,29 +101,27 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
 }
 
 void add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
-  const MlpWeights weights = declare_mlp(unit, model, layer, layer_prefix(layer) + "mlp.");
-  const int64_t inner = weights.down.value.width();
+  const int64_t width = model.widths[layer];
+  const int64_t all = model.inners[layer];
+  const Range mine = unit.placement.part_of(all);
+  const auto matrix = [&](const char* name, int64_t rows, int64_t cols, Role role) {
+    return model.scaling.matrix(fmt::format("{}mlp.{}_proj.weight", layer_prefix(layer), name), rows, cols, role);
+  };
+  const Activation gate_up_weight = unit.weight({{rows_of(matrix("gate", all, width, Role::BranchInput), mine),
+                                                  rows_of(matrix("up", all, width, Role::BranchInput), mine)}});
+  const Activation down_weight = unit.weight({{cols_of(matrix("down", width, all, Role::BranchOutput), mine)}});
+  const int64_t inner = mine.size();
   // swiglu_backward works in place: gate_up turns into its gradient, and the gradient of hidden into hidden.
   const Ref gate_up = unit.buffer(2 * inner);
   const Ref dhidden = unit.buffer(inner);
   const Activation hidden{unit.buffer(inner), dhidden, dhidden};
 
-  add_linear(unit, {weights.gate_up, in, {.value = gate_up, .gradient = gate_up}});
+  add_linear(unit, {gate_up_weight, in, {.value = gate_up, .gradient = gate_up}});
   unit.forward.push_back(
       phase([](const Pass& pass, Tensor y, Tensor x) { pass.stream.swiglu(y, x); }, hidden.value, gate_up));
   unit.prepend_backward(
       phase([](const Pass& pass, Tensor x, Tensor dy) { pass.stream.swiglu_backward(x, dy); }, gate_up, dhidden));
-  add_linear(unit, {weights.down, hidden, out});
-}
-
-void declare_experts(Unit& unit, const ModelSettings& model, int64_t layer) {
-  const std::string prefix = layer_prefix(layer) + "mlp.";
-  const int64_t width = model.widths[layer];
-  unit.weight(replicated(model.scaling.matrix(prefix + "gate.weight", model.experts, width, Role::BranchInput)));
-  for (int64_t expert = 0; expert < model.experts; ++expert) {
-    declare_mlp(unit, model, layer, fmt::format("{}experts.{}.", prefix, expert));
-  }
-  unit.flops += 2 * width * (model.experts + 3 * model.top_k * unit.placement.part_of(model.inners[layer]).size());
+  add_linear(unit, {down_weight, hidden, out});
 }
 
 }  // namespace cinch::model

@@ -18,7 +18,4 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
 // SwiGLU, split by inner column.
 void add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out);
 
-// The weights and FLOPs of a mixture of experts, for planning. It has no phases, so it cannot be trained.
-void declare_experts(Unit& unit, const ModelSettings& model, int64_t layer);
-
 }  // namespace cinch::model

@@ -23,7 +23,9 @@ Phase Linear::forward() const {
   return product({.transpose_b = true, .scale = scale}, out.value, in.value, weight.value);
 }
 
-Phase Linear::input_gradient() const { return product({.scale = scale}, in.gradient, out.gradient, weight.value); }
+Phase Linear::input_gradient(bool accumulate) const {
+  return product({.scale = scale, .accumulate = accumulate}, in.gradient, out.gradient, weight.value);
+}
 
 Phase Linear::weight_gradient() const {
   return product({.transpose_a = true, .scale = scale, .accumulate = true}, weight.gradient, out.gradient, in.saved);

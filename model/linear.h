@@ -4,7 +4,7 @@
 
 namespace cinch::model {
 
-// out = scale * in * weight^T. Every product with a weight is one of these three phases.
+// out = scale * in * weight^T. But for the experts', every product with a weight is one of these three phases.
 struct Linear {
   Activation weight;  // [O, I]
   Activation in;      // [T, I]
@@ -12,7 +12,7 @@ struct Linear {
   float scale = 1;
 
   Phase forward() const;
-  Phase input_gradient() const;   // Overwrites.
+  Phase input_gradient(bool accumulate = false) const;
   Phase weight_gradient() const;  // Accumulates, from `in.saved`.
 };
 
@@ -28,6 +28,7 @@ inline WeightPart rows_of(const Parameter& parameter, Range rows) {
 inline WeightPart cols_of(const Parameter& parameter, Range cols) {
   return {parameter, {parameter.shape.whole().rows, cols}};
 }
-inline Weight replicated(const Parameter& parameter) { return {{{parameter, parameter.shape.whole()}}, true}; }
+inline WeightPart whole_of(const Parameter& parameter) { return {parameter, parameter.shape.whole()}; }
+inline Weight replicated(const Parameter& parameter) { return {{whole_of(parameter)}, true}; }
 
 }  // namespace cinch::model

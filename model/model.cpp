@@ -4,6 +4,7 @@
 
 #include "model/branches.h"
 #include "model/expand.h"
+#include "model/experts.h"
 #include "model/residual.h"
 #include "model/vocabulary.h"
 
@@ -16,7 +17,7 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
         Unit{.name = std::move(name), .position = static_cast<int>(position), .placement = placement});
   };
 
-  add_embedding(next_unit("embedding", -1), model);
+  (placement.spread == Spread::Both ? add_hub : add_embedding)(next_unit("embedding", -1), model);
   const Recompute recompute = placement.execution.recompute;
   int64_t width = model.width;
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
@@ -33,7 +34,7 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
     Unit& mlp = next_unit(prefix + "mlp", 2 * layer + 1);
     add_residual(mlp, model, Scaling::gain(prefix + "post_attention_layernorm.weight", width),
                  recompute != Recompute::None, [&](const Activation& in, const Activation& out) {
-                   model.experts > 0 ? declare_experts(mlp, model, layer) : add_mlp(mlp, model, layer, in, out);
+                   (model.experts > 0 ? add_experts : add_mlp)(mlp, model, layer, in, out);
                  });
   }
 
@@ -44,7 +45,7 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
     add_expansion(next_unit("model.expand", end), model.scaling, model.expand, "model.expand.weight", width,
                   model.width);
   }
-  add_head(next_unit("head", end), model);
+  (placement.spread != Spread::None ? add_hub : add_head)(next_unit("head", end), model);
   return units;
 }
 

@@ -17,6 +17,7 @@ constexpr int64_t kMaxWidth = 1 << 17;
 constexpr int64_t kMaxInner = 1 << 20;
 constexpr int64_t kMaxLayers = 1024;
 constexpr int64_t kMaxExperts = 1024;
+constexpr int64_t kMaxExpertsInAll = 1 << 16;
 
 // A layer's inner size is its width times `size` over `per_width`. The two stay apart so that ties are exact.
 struct InnerRule {
@@ -36,8 +37,8 @@ InnerRule read_inner_rule(Settings& settings, ModelSettings& model) {
     }
     model.experts = settings.integer("model.moe.experts", {.max = kMaxExperts});
     model.top_k = settings.integer("model.moe.top_k", {.max = model.experts});
-    settings.real("model.moe.aux_weight", kNonNegative, 0.01);
-    settings.choice("model.moe.balance", {"micro_batch", "replicas"});
+    model.aux_weight = settings.real("model.moe.aux_weight", kNonNegative, 0.01);
+    model.balance_over_replicas = settings.choice("model.moe.balance", {"micro_batch", "replicas"}) == "replicas";
     return at_reference("model.moe.inner");
   }
   if (!settings.has("model.mlp_inner")) return {"model.mlp_ratio", settings.real("model.mlp_ratio", kPositive, 4)};
@@ -149,6 +150,10 @@ ModelSettings ModelSettings::read(Settings& settings) {
     settings.refuse("model.kv_heads", fmt::format("must divide model.heads = {}", model.heads));
   }
   const InnerRule inner = read_inner_rule(settings, model);
+  if (model.experts * layers > kMaxExpertsInAll) {
+    settings.refuse("model.moe.experts", fmt::format("times model.layers = {} is over the limit of {}", layers,
+                                                     with_commas(kMaxExpertsInAll)));
+  }
   model.widths = read_widths(settings, model, layers, inner);
   for (const int64_t width : model.widths) {
     const double size = std::nearbyint(static_cast<double>(width) * inner.size / inner.per_width);

@@ -21,6 +21,8 @@ struct ModelSettings {
   std::vector<int64_t> inners;  // The inner size of each layer's MLP, or of each of its experts.
   int64_t experts = 0;          // Zero for a dense model.
   int64_t top_k = 0;
+  double aux_weight = 0;
+  bool balance_over_replicas = false;
   Expand expand = Expand::Carry;
   double norm_eps = 0;
   double rope_theta = 0;

@@ -8,6 +8,13 @@ namespace cinch::model {
 using device::Tensor;
 using Space = Ref::Space;
 
+void Pass::read_back(const Tensor& tensor) const {
+  if (read_backs == nullptr) return stream.finish();
+  std::vector<float>& values = (*read_backs)[tensor.data];
+  values.resize(tensor.size());
+  stream.download(values.data(), tensor);
+}
+
 Phase zero_phase(const Ref& x) {
   return phase([](const Pass& pass, Tensor tensor) { pass.stream.zero(tensor); }, x);
 }
@@ -22,7 +29,7 @@ Phase add_phase(const Ref& to, const Ref& from, float scale) {
 
 int64_t Weight::rows() const {
   int64_t total = 0;
-  for (const WeightPart& part : parts) total += part.box.rows.size();
+  for (const WeightPart& part : parts) total += rows_of(part);
   return total;
 }
 
@@ -33,7 +40,13 @@ Ref Unit::buffer(int64_t cols, int64_t rows) {
 
 Ref Unit::statistics(int64_t cols, int64_t rows) {
   const Ref ref = buffer(cols, rows);
-  buffers.back().statistics = true;
+  buffers.back().dtype = device::DType::F32;
+  return ref;
+}
+
+Ref Unit::indices(int64_t cols) {
+  const Ref ref = buffer(cols);
+  buffers.back().dtype = device::DType::I32;
   return ref;
 }
 
@@ -75,6 +88,7 @@ void Unit::recompute(std::vector<Phase> phases, const Ref& kept) {
     }
   };
   for (auto* list : {&backward, &weight_gradient}) for_each_buffer(*list, [&](int index) { needed.insert(index); });
+  std::erase_if(phases, [](const Phase& phase) { return phase.operands[0].space == Space::RouterSums; });
   while (!phases.empty() && !needed.contains(phases.back().operands[0].index)) phases.pop_back();
 
   std::map<int, int> twins;

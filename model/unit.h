@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,26 +18,32 @@ namespace cinch::model {
 // What backward computes again, rather than keep: nothing, the MLP's hidden values, or all but the norms' results.
 enum class Recompute { None, Cheap, Full };
 
+// Which ends of the model are cut by rows of the vocabulary into parts, on stages of their own.
+enum class Spread { None, Head, Both };
+
 // How the model is run. None of it changes a result beyond rounding.
 struct Execution {
   bool on_gpu = false;
   device::DType dtype = device::DType::F32;  // Of weights and activations.
   Recompute recompute = Recompute::None;
 
-  // cuDNN's attention and the tensor cores take heads of a multiple of 16 bytes.
-  int64_t head_multiple() const { return dtype == device::DType::BF16 ? 8 : 1; }
+  // cuDNN's attention and the tensor cores take heads and inner sizes of a multiple of 16 bytes.
+  int64_t extent_multiple() const { return dtype == device::DType::BF16 ? 8 : 1; }
   // Logits exist for at most this many tokens at a time. Each chunk passes over the head's whole gradient, which a GPU
   // needs more tokens to pay for.
   int64_t loss_chunk() const { return on_gpu ? 2048 : 256; }
 };
 
-// What a unit is built for: the size of a micro-batch, and its share of a tensor-parallel group.
+// What a unit is built for: the size of a micro-batch, its share of a tensor group, and its member of an expert group.
 struct Placement {
   Execution execution;
   int64_t tokens = 1;
   int64_t sequence = 1;
   int share = 0;
   int shares = 1;
+  Spread spread = Spread::None;
+  int member = 0;
+  int members = 1;
 
   Range part_of(int64_t count) const { return cinch::share(count, shares, share); }
 };
@@ -49,10 +56,11 @@ struct Ref {
     WeightGradient,
     Slice,  // Shared between units, per micro-batch. The box counts from the slice's first coordinate.
     SliceGradient,
-    Table,    // Constant.
-    Tokens,   // [T, 1] i32
-    Targets,  // [T, 1] i32
-    Losses,   // [T, 1]
+    Table,       // Constant.
+    RouterSums,  // [layers, kRouterSums + E] f32, over a step. Neither evaluation nor recomputation adds to it.
+    Tokens,      // [T, 1] i32
+    Targets,     // [T, 1] i32
+    Losses,      // [T, 1]
   };
 
   Space space = Space::Buffer;
@@ -72,17 +80,43 @@ struct Activation {
   Activation cols(Range range) const { return {value.cols(range), gradient.cols(range), saved.cols(range)}; }
 };
 
+// The host's copies of small f32 tensors, by address. One is good for as long as phases name its tensor.
+using ReadBacks = std::map<const std::byte*, std::vector<float>>;
+
 // What is known of a micro-batch only when it runs.
 struct Pass {
   device::Stream& stream;
-  float loss_scale;  // One over the step's counted tokens, so that gradients are only ever summed.
+  float loss_scale = 0;             // One over the step's counted tokens, so that gradients are only ever summed.
+  float mean_scale = 0;             // One over the step's micro-batches, on all replicas.
+  ReadBacks* read_backs = nullptr;  // Null where values mean nothing: in a warm-up, or in counting costs.
+
+  // Waits for the device.
+  void read_back(const device::Tensor& tensor) const;
 };
 
-// One op on its operands. Without `run` it is an exchange: its one operand is summed over the tensor group.
+enum class Exchange {
+  Sum,              // Of the one operand, over the tensor group.
+  SumOverReplicas,  // Likewise, over the ranks of this place.
+  Gather,           // Each member of the expert group brings one row.
+  Deal,             // Pieces of the second operand become pieces of the first, on members of the expert group.
+};
+
+// Whole rows that go to, or come from, one member.
+struct Piece {
+  int member = 0;
+  device::Tensor rows;
+  bool outgoing = false;
+};
+
+// One op on its operands, of which the first is a result. Without `run` it is an exchange.
 struct Phase {
   std::vector<Ref> operands;
   std::function<void(const Pass&, std::span<const device::Tensor>)> run;
   bool training_only = false;  // In the forward part, but of no use to evaluation.
+
+  Exchange exchange = Exchange::Sum;
+  // Of a Deal, which runs behind later ops until one of them names its first or second operand.
+  std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<Piece>&)> pieces;
 
   // Within a stage, a unit's last phase may fuse into the next unit's first. The former is then operands[0] +=
   // *residual_scale * operands[1], and `with_residual` gives the latter's `run` for its own operands followed by those.
@@ -99,6 +133,11 @@ Phase phase(Op op, const Refs&... refs) {
           }};
 }
 
+inline Phase for_training(Phase phase) {
+  phase.training_only = true;
+  return phase;
+}
+
 Phase zero_phase(const Ref& x);
 Phase copy_phase(const Ref& to, const Ref& from, float scale = 1);
 Phase add_phase(const Ref& to, const Ref& from, float scale = 1);
@@ -112,14 +151,19 @@ struct WeightPart {
 struct Weight {
   std::vector<WeightPart> parts;
   bool replicated = false;  // Every share computes the whole gradient, so only one of them may contribute it.
+  bool of_experts = false;
+  // Each part is padded with zeros to multiples of these.
+  int64_t row_multiple = 1;
+  int64_t col_multiple = 1;
 
+  int64_t rows_of(const WeightPart& part) const { return round_up(part.box.rows.size(), row_multiple); }
   int64_t rows() const;
-  int64_t cols() const { return parts.front().box.cols.size(); }
+  int64_t cols() const { return round_up(parts.front().box.cols.size(), col_multiple); }
 };
 
 struct Buffer {
   Box box;
-  bool statistics = false;  // Packed f32, rather than activations.
+  std::optional<device::DType> dtype;  // Packed values of this type, rather than activations.
 };
 
 // Constant f32 values that the host computes once. Tables of one name are one table.
@@ -132,9 +176,18 @@ struct Table {
 
 // The residual stream, the one slice of a Pre-LN model. Coordinates that nothing has written are zero.
 inline constexpr int kStream = 0;
+// What the parts of a spread head know of each token's softmax, in f32.
+inline constexpr int kSoftmax = 1;
 
-// In backward, a read adds to the slice's gradient, an update rewrites it, and a creation leaves it zero.
-enum class Access { Create, Read, Update };
+inline bool holds_statistics(int slice) { return slice == kSoftmax; }
+
+enum class Access {
+  Create,      // Backward leaves its gradient zero.
+  Read,        // Backward adds to the gradient.
+  Update,      // Backward rewrites it.
+  Borrow,      // A read that runs beside other stages' reads, rather than after them.
+  Contribute,  // Creates one term of a sum, which the next stage to read the slice takes.
+};
 
 struct SliceAccess {
   int slice = kStream;
@@ -161,11 +214,12 @@ struct Unit {
 
   std::vector<Phase> forward;
   std::vector<Phase> backward;         // The gradients of inputs and gains, in the order of running.
-  std::vector<Phase> weight_gradient;  // Matrix products alone, on the unit's own buffers, at any time after backward.
+  std::vector<Phase> weight_gradient;  // On the unit's own buffers and with no exchange, at any time after backward.
 
   // [T, cols] unless `rows` is given. Its content starts undefined.
   Ref buffer(int64_t cols, int64_t rows = 0);
-  Ref statistics(int64_t cols, int64_t rows = 0);
+  Ref statistics(int64_t cols, int64_t rows = 0);  // f32
+  Ref indices(int64_t cols);                       // i32
   Activation weight(Weight weight);
   Ref table(Table table);
   Activation slice(int slice, Range cols, Access access);
@@ -178,7 +232,8 @@ struct Unit {
   void sum_backward(const Ref& partial);
 
   // Runs `phases` again at the start of backward, so that the buffers that they name, but for `kept`, need not live
-  // until then. Trailing phases whose first operand backward never uses are left out. Call it last.
+  // until then. Trailing phases whose first operand backward never uses are left out, as are those that add to sums.
+  // Call it last.
   void recompute(std::vector<Phase> phases, const Ref& kept);
 };
 

@@ -12,4 +12,18 @@ void add_embedding(Unit& unit, const ModelSettings& model);
 // gradients, and backward only hands one on.
 void add_head(Unit& unit, const ModelSettings& model);
 
+// When the vocabulary is spread over the pipeline, each group has some rows of both ends, and the ends of the layers
+// keep only a hub: the place where the embedding's parts are summed, or from which the head's parts borrow.
+struct VocabularyPart {
+  Range rows;
+  int64_t first_share = 0;  // Of this part's ranks, among those of all parts.
+  int64_t all_shares = 1;
+};
+
+void add_hub(Unit& unit, const ModelSettings& model);
+void add_embedding_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part);
+// It keeps its logits until backward, by when the loss has returned the whole softmax as its "gradient".
+void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part);
+void add_loss_of_parts(Unit& unit, int64_t all_shares);
+
 }  // namespace cinch::model

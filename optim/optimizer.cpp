@@ -9,9 +9,9 @@ using device::Tensor;
 namespace {
 
 bool continues(const Trainable& before, const Trainable& part) {
-  return part.gradient.data == before.gradient.data + before.gradient.bytes() &&
+  return part.gradient.data == before.gradient.data + before.values * device::kF32Bytes &&
          part.parameter->rate_factor == before.parameter->rate_factor &&
-         part.parameter->is_gain == before.parameter->is_gain;
+         part.parameter->is_gain == before.parameter->is_gain && part.is_copy == before.is_copy;
 }
 
 // The `values` that start where `first` does.
@@ -61,15 +61,14 @@ Optimizer::Optimizer(const OptimizerSettings& settings, std::vector<Trainable> p
     : settings_(settings),
       parts_(std::move(parts)),
       stream_(backend.stream()),
-
       has_masters_(dtype != device::DType::F32) {
   for (size_t i = 0; i < parts_.size(); ++i) {
     if (i == 0 || !continues(parts_[i - 1], parts_[i])) {
       runs_.push_back({i});
       state_bytes_ = round_up(state_bytes_, device::kAlignment);
     }
-    runs_.back().values += parts_[i].box.size();
-    offsets_.push_back(std::exchange(state_bytes_, state_bytes_ + parts_[i].gradient.bytes()));
+    runs_.back().values += parts_[i].values;
+    offsets_.push_back(std::exchange(state_bytes_, state_bytes_ + parts_[i].values * device::kF32Bytes));
   }
   state_bytes_ = round_up(state_bytes_, device::kAlignment);
   states_ = backend.allocate(state_bytes_ * settings.f32_copies(dtype), "the optimizer's state");
@@ -77,8 +76,9 @@ Optimizer::Optimizer(const OptimizerSettings& settings, std::vector<Trainable> p
 }
 
 Tensor Optimizer::state(size_t part, size_t index) const {
-  const Box& box = parts_[part].box;
-  return Tensor::packed(states_.get() + index * state_bytes_ + offsets_[part], box.rows.size(), box.cols.size());
+  Tensor state = parts_[part].gradient;
+  state.data = states_.get() + index * state_bytes_ + offsets_[part];
+  return state;
 }
 
 Tensor Optimizer::master(size_t part) const {
@@ -92,7 +92,9 @@ void Optimizer::refresh_weights() {
 Tensor Optimizer::measure_gradient() {
   const Tensor sum = Tensor::packed(squared_norm_.get(), 1, 1);
   stream_.zero(sum);
-  for (const Run& run : runs_) stream_.sum_squares(sum, extended(parts_[run.first].gradient, run.values));
+  for (const Run& run : runs_) {
+    if (!parts_[run.first].is_copy) stream_.sum_squares(sum, extended(parts_[run.first].gradient, run.values));
+  }
   return sum;
 }
 

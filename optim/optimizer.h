@@ -32,12 +32,14 @@ struct OptimizerSettings {
   }
 };
 
-// A packed part of a parameter that this rank updates.
+// A part of a parameter that this rank updates.
 struct Trainable {
   const Parameter* parameter = nullptr;
   Box box;
   device::Tensor weight;  // As the model computes with it.
   device::Tensor gradient;
+  int64_t values = 0;    // From its start to the end of its padding, which is zero and so stays zero.
+  bool is_copy = false;  // Another rank takes the same step on it, and is the one that counts and saves it.
 };
 
 // Local arithmetic on the parts that it is given. The caller sums the norm over the ranks.
@@ -54,7 +56,7 @@ class Optimizer {
   // Rounds the masters into the parts' weights, after they were loaded.
   void refresh_weights();
 
-  // Returns [1, 1], on the device: the sum of the squares of the parts' gradients.
+  // Returns [1, 1], on the device: the sum of the squares of the parts' gradients, but for copies.
   device::Tensor measure_gradient();
   // Once that tensor holds the whole model's sum: clips and updates, unless it is not finite. `update` counts from 1.
   void step(double rate, int64_t update);

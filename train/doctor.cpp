@@ -42,7 +42,7 @@ io::Dataset sample_data(io::DataSettings settings, int64_t vocab) {
 std::vector<StepResult> train_tiny(const std::vector<std::string>& overrides, Device& device, World& world) {
   const auto run =
       RunSettings::read(with(parse_settings(kTinyModel, "self-test"), overrides), world.size(), Purpose::Plan);
-  const parallel::Plan plan = run.plan();
+  const parallel::Plan plan = run.choose().plan;
   std::optional<io::Dataset> data;
   distributed::together(world, [&] { data = sample_data(run.data, run.model.vocab); });
   Trainer trainer(run, plan, *data, device, world);

@@ -1,5 +1,7 @@
 #include "train/job.h"
 
+#include <algorithm>
+
 #include "device/cpu/backend.h"
 #include "io/checksum.h"
 #include "train/memory.h"
@@ -12,9 +14,9 @@ using distributed::on_first_rank;
 using distributed::together;
 
 // Ranks that read different files under the same name would hang, or train a mixture.
-void check_ranks_agree(const Job& job, distributed::World& world) {
-  const std::string seen =
-      fmt::format("{} {} {}", job.run.resolved.yaml(), job.data->train().tokens(), job.data->valid().tokens());
+void check_ranks_agree(const Job& job, const parallel::Machine& machine, distributed::World& world) {
+  const std::string seen = fmt::format("{} {} {} {}", job.run.resolved.yaml(), parallel::machine_json(machine),
+                                       job.data->train().tokens(), job.data->valid().tokens());
   const std::string digest = io::hexadecimal(io::checksum(std::as_bytes(std::span(seen))));
   const std::string first = world.all_gather(digest).front();
   together(world, [&] {
@@ -33,6 +35,35 @@ std::string scan(const char* key, const io::Sequences& sequences) {
   }
 }
 
+// All ranks plan for the first one's card and node, so that they get the same plan.
+Site survey_site(const Job& job, const std::vector<Seat>& seats, distributed::World& world) {
+  const auto near =
+      std::count_if(seats.begin(), seats.end(), [&](const Seat& seat) { return seat.host == seats[0].host; });
+  return {on_first_rank(world, [&] { return job.device.gpu != nullptr ? job.device.backend->info().name : ""; }),
+          near < world.size() ? static_cast<int>(near) : 0};
+}
+
+// Free memory varies from day to day, so it has a say only where the plan would not fit.
+void settle_plan(Job& job, Site site, distributed::World& world) {
+  const std::vector<MemoryPool> pools = gather_pools(*job.device.backend, world);
+  const auto plan_fits = [&] {
+    together(world, [&] { job.plan = job.run.choose(site).plan; });
+    return !on_first_rank(world, [&] {
+              job.rank_bytes = parallel::rank_bytes(job.plan);
+              return fits(job.run, job.plan, job.rank_bytes, pools) ? "fits" : "";
+            }).empty();
+  };
+  if (!plan_fits()) {
+    site.memory = fair_share(job.run, job.plan.layout, pools);
+    plan_fits();
+  }
+  job.run.record(job.plan, site);
+  on_first_rank(world, [&] {
+    check_memory(job.run, job.plan, job.rank_bytes, pools);
+    return "";
+  });
+}
+
 }  // namespace
 
 Job::Job(const SettingsNode& given, distributed::World& world) {
@@ -46,13 +77,14 @@ Job::Job(const SettingsNode& given, distributed::World& world) {
   const std::vector<Seat> seats = gather_seats(world);
   device = open_device(early.device, early.deterministic, seats, world);
   const SettingsNode tree = with(given, {"device=" + device.kind});
+  parallel::Machine machine;
   together(world, [&] {
     if (!newest.empty()) checkpoint.emplace(newest);
     run = checkpoint ? resumed_settings(tree, world.size(), *checkpoint) : RunSettings::read(tree, world.size());
     data.emplace(run.data, run.model.vocab, run.loop.seed);
-    plan = run.plan();
+    machine = run.machine.describe(run.execution.on_gpu, {});
   });
-  check_ranks_agree(*this, world);
+  check_ranks_agree(*this, machine, world);
   data_checksum = on_first_rank(world, [&] {
     std::string checksum = scan("data.train", data->train());
     if (checkpoint) check_same_data(run, checksum, *checkpoint);
@@ -60,12 +92,7 @@ Job::Job(const SettingsNode& given, distributed::World& world) {
     return checksum;
   });
 
-  const std::vector<MemoryPool> pools = gather_pools(*device.backend, world);
-  together(world, [&] {
-    if (world.rank() != 0) return;
-    rank_bytes = run.rank_bytes(plan);
-    check_memory(run, rank_bytes, pools);
-  });
+  settle_plan(*this, survey_site(*this, seats, world), world);
   threads = choose_threads(seats, world.rank(), run.loop.threads);
   device::cpu::use_threads(threads.count);
   run.resolved.set("threads", std::to_string(threads.count));

@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 #include "distributed/launcher.h"
-#include "parallel/plan/describe.h"
+#include "parallel/view/view.h"
 #include "train/job.h"
 #include "train/mistakes.h"
 #include "train/progress.h"
@@ -46,7 +46,8 @@ class Loop {
         progress_(progress),
         backend_(*job.device.backend),
         trainer_(job.run, job.plan, *job.data, job.device, world),
-        plan_json_(parallel::plan_json(job.plan, job.rank_bytes, settings_.device)) {}
+        plan_json_(parallel::plan_json(job.plan, job.rank_bytes, settings_.device)),
+        tensor_bytes_(distributed::max_over_ranks(world, backend_.allocated_bytes())) {}
 
   void run() {
     job_.checkpoint ? trainer_.restore(*job_.checkpoint) : trainer_.initialize();
@@ -95,7 +96,7 @@ class Loop {
     const io::Sequences& train = job_.data->train();
     const double epochs =
         static_cast<double>(settings_.steps * job_.run.batch.sequences) / static_cast<double>(train.count());
-    progress_.say(parallel::plan_text(job_.plan, job_.rank_bytes));
+    if (world_.rank() == 0) progress_.say(parallel::plan_text(job_.plan, job_.rank_bytes));
     progress_.say(fmt::format("data     {}: {}, {} held out", train.file().path().string(),
                               counted(train.tokens(), train.file().layout().is_text ? "byte token" : "token"),
                               counted(trainer_.validation_sequences(), "sequence")));
@@ -110,6 +111,11 @@ class Loop {
     for (const std::string& slow : info.slow_paths) progress_.say("note: " + slow);
     if (!job_.threads.advice.empty() && !job_.plan.execution.on_gpu) progress_.say("warning: " + job_.threads.advice);
     for (const std::string& warning : likely_mistakes(job_.run, train.file())) progress_.say("warning: " + warning);
+    if (const Range steps{step() + 1, last_step_of(settings_) + 1};
+        settings_.trace_step > 0 && !steps.contains(settings_.trace_step)) {
+      progress_.say(fmt::format("warning: log.trace = {} is not among this job's steps, {} to {}", settings_.trace_step,
+                                steps.begin, steps.end - 1));
+    }
   }
 
   io::StepMetrics take_step() {
@@ -129,7 +135,27 @@ class Loop {
             .tokens_per_second = tokens_per_second,
             .flops_per_second = tokens_per_second * static_cast<double>(job_.plan.flops_per_token),
             .peak_memory_bytes = peak_bytes,
-            .skipped = result.skipped};
+            .tensor_memory_bytes = tensor_bytes_,
+            .skipped = result.skipped,
+            .experts = result.experts};
+  }
+
+  // The first replica, or as many as make a few ranks, stand for all.
+  io::StepMetrics take_traced_step() {
+    constexpr int kFewRanks = 16;
+    parallel::Tracer tracer(backend_, false);
+    trainer_.trace(&tracer);
+    const io::StepMetrics metrics = take_step();
+    trainer_.trace(nullptr);
+    const bool shown = world_.rank() < std::max(kFewRanks, job_.plan.layout.ranks_per_replica());
+    const std::vector<std::string> events =
+        world_.all_gather(shown ? parallel::trace_events(job_.plan, world_.rank(), tracer.finish()) : "");
+    const io::fs::path file = settings_.output / "trace.json";
+    together(world_, [&] {
+      if (world_.rank() == 0) io::write_atomically(file, parallel::chrome_trace(job_.plan, events));
+    });
+    progress_.say(fmt::format("traced step {} in {}", step(), file.string()));
+    return metrics;
   }
 
   void write_profile() {
@@ -155,7 +181,7 @@ class Loop {
   void advance() {
     const bool profiles = settings_.profile && step() + 1 == last_step_of(settings_);
     if (profiles) backend_.start_profile();
-    io::StepMetrics metrics = take_step();
+    io::StepMetrics metrics = step() + 1 == settings_.trace_step ? take_traced_step() : take_step();
     if (profiles) write_profile();
     if (trainer_.validation_sequences() > 0 && (is_due(step(), settings_.valid_every) || step() == settings_.steps)) {
       try {
@@ -216,6 +242,7 @@ class Loop {
   device::Backend& backend_;
   Trainer trainer_;
   std::string plan_json_;
+  int64_t tensor_bytes_;
   std::optional<io::MetricsLog> metrics_;  // On rank 0.
   int64_t saved_step_ = 0;
 };

@@ -13,18 +13,15 @@ namespace {
 using Overrides = std::vector<std::string>;
 
 // What a GPU's libraries and scratch take beyond the plan. NCCL's part is a guess that no card has confirmed.
-int64_t gpu_allowance(const RunSettings& run) {
+int64_t gpu_allowance(const RunSettings& run, const parallel::Layout& layout) {
   if (!run.execution.on_gpu) return 0;
   constexpr int64_t kLibraries = int64_t{512} << 20;
-  const int64_t heads =
-      ceil_div(run.model.heads, *std::min_element(run.layout.tensor.begin(), run.layout.tensor.end()));
+  const int64_t heads = ceil_div(run.model.heads, *std::min_element(layout.tensor.begin(), layout.tensor.end()));
   // cuDNN's deterministic backward keeps all scores of a micro-batch.
-  const bool keeps_scores =
-      run.resolved.find("train.deterministic") == "true" && run.execution.dtype == device::DType::BF16;
-  const double scores = 2.0 * static_cast<double>(run.batch.micro_batch * heads) *
+  const bool keeps_scores = run.loop.deterministic && run.execution.dtype == device::DType::BF16;
+  const double scores = 2.0 * static_cast<double>(layout.micro_batch * heads) *
                         static_cast<double>(run.batch.sequence * run.batch.sequence);
-  return kLibraries * (run.layout.ranks() > 1 ? 3 : 1) +
-         (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0);
+  return kLibraries * (layout.ranks() > 1 ? 3 : 1) + (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0);
 }
 
 struct Shortage {
@@ -33,13 +30,13 @@ struct Shortage {
 };
 
 // Ranks beyond the job's are taken to have further pools like these.
-std::optional<Shortage> find_shortage(const RunSettings& run, const std::vector<int64_t>& rank_bytes,
-                                      const std::vector<MemoryPool>& pools) {
+std::optional<Shortage> find_shortage(const RunSettings& run, const parallel::Plan& plan,
+                                      const std::vector<int64_t>& rank_bytes, const std::vector<MemoryPool>& pools) {
   std::map<std::pair<size_t, std::string>, Shortage> uses;
   for (size_t rank = 0; rank < rank_bytes.size(); ++rank) {
     const MemoryPool& pool = pools[rank % pools.size()];
     uses.try_emplace({rank / pools.size(), pool.name}, Shortage{pool}).first->second.needed +=
-        rank_bytes[rank] + gpu_allowance(run);
+        rank_bytes[rank] + gpu_allowance(run, plan.layout);
   }
   for (const auto& [key, use] : uses) {
     if (use.needed > use.pool.free_bytes) return use;
@@ -47,37 +44,44 @@ std::optional<Shortage> find_shortage(const RunSettings& run, const std::vector<
   return std::nullopt;
 }
 
-bool fits(const RunSettings& run, const Overrides& change, int ranks, const std::vector<MemoryPool>& pools) {
+// The values that the planner would give those keys in order to fit, where they differ from the run's.
+std::optional<Overrides> fitting_values(const RunSettings& run, const Keys& keys, int ranks,
+                                        const std::vector<MemoryPool>& pools) {
+  SettingsNode tree = parse_settings(run.resolved.yaml(), "settings");
+  for (const std::string& key : keys) tree = with(tree, {key + "=null"});
   try {
-    const RunSettings changed = RunSettings::read(with(parse_settings(run.resolved.yaml(), "settings"), change), ranks);
-    return !find_shortage(changed, changed.rank_bytes(changed.plan()), pools);
+    RunSettings other = RunSettings::read(with(tree, {"parallel.memory=null"}), ranks);
+    const parallel::Plan changed = other.choose({.memory = fair_share(run, {.replicas = ranks}, pools)}).plan;
+    if (!fits(other, changed, parallel::rank_bytes(changed), pools)) return std::nullopt;
+    other.record(changed);
+    Overrides values;
+    for (const std::string& key : keys) {
+      const std::string value = other.resolved.find(key).value_or("null");
+      if (value == run.resolved.find(key).value_or("null")) continue;
+      values.push_back(fmt::format(fmt::runtime(value.starts_with('[') ? "'{}={}'" : "{}={}"), key, value));
+    }
+    return values;
   } catch (const InputError&) {
-    return false;
+    return std::nullopt;
   }
 }
 
 // From the changes that cost least speed to those that need more machines.
-std::string what_would_fit(const RunSettings& run, const std::vector<MemoryPool>& pools) {
-  constexpr int kMostStages = 64;
-  const int ranks = run.layout.ranks();
-  for (int64_t smaller = run.batch.micro_batch / 2; smaller > 1; smaller /= 2) {
-    const std::string change = fmt::format("train.micro_batch={}", smaller);
-    if (fits(run, {change}, ranks, pools)) return "It would fit with " + change;
+std::string what_would_fit(const RunSettings& run, const parallel::Plan& plan, const std::vector<MemoryPool>& pools) {
+  constexpr int kMostRanks = 64;
+  const int ranks = plan.layout.ranks();
+  Keys keys;
+  for (const char* key : {"train.micro_batch", "train.recompute"}) {
+    keys.emplace_back(key);
+    const std::optional<Overrides> values = fitting_values(run, keys, ranks, pools);
+    if (values && !values->empty()) return "It would fit with " + join(*values, " ");
   }
-  const Overrides small = run.batch.micro_batch > 1 ? Overrides{"train.micro_batch=1"} : Overrides{};
-  for (int job = ranks; job <= std::max(ranks, kMostStages); job *= 2) {
-    const Overrides deep{fmt::format("parallel.pipeline={}", job), "parallel.tensor=1", "parallel.partition=balanced"};
-    for (const Overrides& layout : {Overrides{}, deep}) {
-      if (layout.empty() && job != ranks) continue;
-      for (const std::string recompute : {"", "cheap", "full"}) {
-        Overrides change = small;
-        change.insert(change.end(), layout.begin(), layout.end());
-        if (!recompute.empty()) change.push_back("train.recompute=" + recompute);
-        if (!fits(run, change, job, pools)) continue;
-        return fmt::format("It would fit with {}{}", join(change, " "),
-                           job == ranks ? "" : fmt::format(" on {} ranks with as much memory each", job));
-      }
-    }
+  for (const std::string& key : parallel::Request::keys()) keys.push_back(key);
+  for (int job = ranks; job <= std::max(2 * ranks, kMostRanks); job *= 2) {
+    const std::optional<Overrides> values = fitting_values(run, keys, job, pools);
+    if (!values || (values->empty() && job == ranks)) continue;
+    return fmt::format("It would fit{}{}", values->empty() ? "" : " with " + join(*values, " "),
+                       job == ranks ? "" : fmt::format(" on {} ranks with as much memory each", job));
   }
   return "Neither recomputation nor a deeper pipeline is enough; lower data.sequence, or take a smaller model";
 }
@@ -95,12 +99,25 @@ std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed
   return pools;
 }
 
-void check_memory(const RunSettings& run, const std::vector<int64_t>& rank_bytes,
+int64_t fair_share(const RunSettings& run, const parallel::Layout& layout, const std::vector<MemoryPool>& pools) {
+  std::map<std::string, int64_t> sharers;
+  for (const MemoryPool& pool : pools) ++sharers[pool.name];
+  int64_t least = INT64_MAX;
+  for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes / sharers[pool.name]);
+  return std::max<int64_t>(1, least - gpu_allowance(run, layout));
+}
+
+bool fits(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
+          const std::vector<MemoryPool>& pools) {
+  return !find_shortage(run, plan, rank_bytes, pools);
+}
+
+void check_memory(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
                   const std::vector<MemoryPool>& pools) {
-  const std::optional<Shortage> shortage = find_shortage(run, rank_bytes, pools);
+  const std::optional<Shortage> shortage = find_shortage(run, plan, rank_bytes, pools);
   if (!shortage) return;
   throw InputError("the plan needs {} on {}, which has {} free. {}", as_bytes(shortage->needed), shortage->pool.name,
-                   as_bytes(shortage->pool.free_bytes), what_would_fit(run, pools));
+                   as_bytes(shortage->pool.free_bytes), what_would_fit(run, plan, pools));
 }
 
 }  // namespace cinch::train

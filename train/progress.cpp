@@ -74,8 +74,12 @@ void Progress::step(const io::StepMetrics& metrics) {
   if (bar) {
     draw_bar(metrics);
   } else {
-    say(fmt::format("{}  {}  lr {:.3g}  grad norm {:.3g}  {}", heading, figures(metrics), metrics.lr, metrics.grad_norm,
-                    counted(metrics.tokens, "token")));
+    const std::string experts =
+        metrics.experts ? fmt::format("  aux loss {:.4f}  largest load {:.2f}x  {} unused", metrics.experts->aux_loss,
+                                      metrics.experts->imbalance, metrics.experts->unused)
+                        : "";
+    say(fmt::format("{}  {}  lr {:.3g}  grad norm {:.3g}  {}{}", heading, figures(metrics), metrics.lr,
+                    metrics.grad_norm, counted(metrics.tokens, "token"), experts));
   }
   if (metrics.valid_loss) say(fmt::format("{}  validation loss {:.4f}", heading, *metrics.valid_loss));
   if (last && bar) {

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "parallel/view/view.h"
 
 namespace cinch::train {
 namespace {
@@ -43,7 +44,8 @@ std::vector<std::string> differences(const RunSettings& saved, const RunSettings
   for (const std::string& key : RunSettings::keys()) {
     const std::string before = saved.resolved.find(key).value_or("not set");
     const std::string after = now.resolved.find(key).value_or("not set");
-    if (!may_change(key) && before != after) lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
+    const bool is_recipe = !may_change(key) || (key == "train.micro_batch" && saved.model.experts > 0);
+    if (is_recipe && before != after) lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
   }
   if (now.loop.steps < saved.loop.steps) {
     lines.push_back(fmt::format("train.steps: was {}, now {} (it may only grow; train.stop_after ends a run early)",
@@ -52,18 +54,32 @@ std::vector<std::string> differences(const RunSettings& saved, const RunSettings
   return lines;
 }
 
-std::optional<RunSettings> in_saved_layout(SettingsNode tree, const RunSettings& saved) {
-  const Keys keys = parallel::Layout::keys();
+std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunSettings& saved,
+                                           const std::string& plan) {
+  Keys keys = parallel::Request::keys();
+  const auto is_given = [&](const std::string& key) {
+    return given.find(key) != nullptr && (key != "parallel.cost" || given.find(key)->text != "auto");
+  };
   std::vector<std::string> left_out;
-  for (const std::string& key : keys) {
+  const auto keep = [&](const std::string& key) {
     const std::optional<std::string> value = saved.resolved.find(key);
-    if (value && tree.find(key) == nullptr) left_out.push_back(key + "=" + *value);
-  }
+    if (value && !is_given(key)) left_out.push_back(key + "=" + *value);
+  };
+  for (const std::string& key : keys) keep(key);
+  if (saved.model.experts == 0) keep("train.micro_batch");
+  keep("train.recompute");
+  // Measurements still hold where the device is the same.
+  if (io::is_present(saved.machine.file) && EarlySettings::read(given).device == saved.loop.device)
+    keep("parallel.machine");
+  for (const std::string& key : MachineSettings::keys()) keys.push_back(key);
   try {
-    apply_overrides(tree, left_out);
-    RunSettings run = RunSettings::read(tree, saved.layout.ranks());
-    const auto agrees = [&](const std::string& key) { return run.resolved.find(key) == saved.resolved.find(key); };
-    return std::all_of(keys.begin(), keys.end(), agrees) ? std::optional(std::move(run)) : std::nullopt;
+    RunSettings run = RunSettings::read(with(given, left_out), saved.request.ranks());
+    const auto agrees = [&](const std::string& key) {
+      return !is_given(key) || run.resolved.find(key) == saved.resolved.find(key);
+    };
+    if (!std::all_of(keys.begin(), keys.end(), agrees)) return std::nullopt;
+    parallel::keep_saved_plan(plan, run.model, run.request);
+    return run;
   } catch (const InputError&) {
     // What is given does not fit the saved layout. If it is wrong in itself, reading it alone will say so.
     return std::nullopt;
@@ -82,7 +98,8 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
   const bool is_bf16_run = precision_in(saved_tree) != "fp32";
   const bool automatic = precision_in(given) == "auto";
   const SettingsNode tree = automatic && !is_bf16_run ? with(given, {"train.precision=fp32"}) : given;
-  std::optional<RunSettings> kept = manifest.ranks == ranks ? in_saved_layout(tree, saved) : std::nullopt;
+  std::optional<RunSettings> kept =
+      manifest.ranks == ranks ? in_saved_layout(tree, saved, manifest.plan) : std::nullopt;
   RunSettings run = kept ? std::move(*kept) : RunSettings::read(tree, ranks);
   if (is_bf16_run && automatic && !run.execution.on_gpu) run.resolved.set("train.precision", "auto");
   if (is_bf16_run) saved.resolved.set("train.precision", automatic && !run.execution.on_gpu ? "auto" : "bf16");

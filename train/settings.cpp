@@ -4,7 +4,8 @@
 #include <limits>
 
 #include "core/error.h"
-#include "parallel/plan/describe.h"
+#include "core/text.h"
+#include "parallel/view/view.h"
 
 namespace cinch::train {
 namespace {
@@ -15,10 +16,7 @@ constexpr int64_t kMaxThreads = 1024;
 constexpr int64_t kAssumedMicroBatches = 8;
 
 // Names that are set aside, so that a file written for a later release is told so, and not offered a spelling.
-Keys reserved_keys() {
-  return {"checkpoint.minutes", "data.eos",         "optimizer.muon_scale",
-          "parallel.chunks",    "parallel.machine", "train.resume_from"};
-}
+Keys reserved_keys() { return {"checkpoint.minutes", "data.eos", "optimizer.muon_scale", "train.resume_from"}; }
 
 EarlySettings read_early(Settings& settings) {
   // `emulated` is for cinch's own tests, so a refusal does not offer it.
@@ -40,21 +38,15 @@ model::Execution read_execution(Settings& settings, const model::ModelSettings& 
     settings.refuse("model.heads",
                     fmt::format("gives heads of over {} values, the limit on a GPU; use more", kLargestGpuHead));
   }
-  const std::string recompute = settings.choice("train.recompute", {"none", "cheap", "full"});
-  if (recompute != "none") execution.recompute = recompute == "full" ? model::Recompute::Full : model::Recompute::Cheap;
   return execution;
 }
 
 parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<int> ranks, Purpose purpose) {
-  parallel::Batch batch{.sequence = sequence,
-                        .micro_batch = settings.integer("train.micro_batch", {.max = kMaxBatch}, 1)};
-  const int64_t assumed = batch.micro_batch * kAssumedMicroBatches * ranks.value_or(1);
-  batch.sequences = settings.integer("train.batch", {.max = kMaxBatch},
-                                     purpose == Purpose::Plan ? std::optional(assumed) : std::nullopt);
-  if (batch.sequences % batch.micro_batch != 0) {
-    settings.refuse("train.micro_batch", fmt::format("must divide train.batch = {}", batch.sequences));
-  }
-  return batch;
+  const int64_t micro_batch =
+      settings.has("train.micro_batch") ? settings.integer("train.micro_batch", {.max = kMaxBatch}) : 1;
+  const int64_t assumed = micro_batch * kAssumedMicroBatches * ranks.value_or(1);
+  return {sequence, settings.integer("train.batch", {.max = kMaxBatch},
+                                     purpose == Purpose::Plan ? std::optional(assumed) : std::nullopt)};
 }
 
 void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpose, LoopSettings& loop) {
@@ -75,7 +67,9 @@ void read_job(Settings& settings, LoopSettings& loop) {
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
   loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
   loop.profile = settings.flag("log.profile", false);
+  if (settings.has("log.trace")) loop.trace_step = settings.integer("log.trace", {});
   const EarlySettings early = read_early(settings);
+  loop.deterministic = early.deterministic;
   loop.device = early.device == "auto" ? "cpu" : early.device;
   loop.output = early.output;
   if (loop.profile && loop.device == "cpu") {
@@ -103,11 +97,13 @@ Keys RunSettings::keys() {
             "log.every",
             "log.progress",
             "log.profile",
+            "log.trace",
             "device",
             "threads",
             "output"};
-  for (const Keys& more : {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
-                           optim::Schedule::keys(), parallel::Layout::keys(), reserved_keys()}) {
+  for (const Keys& more :
+       {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
+        optim::Schedule::keys(), parallel::Request::keys(), MachineSettings::keys(), reserved_keys()}) {
     keys.insert(keys.end(), more.begin(), more.end());
   }
   return keys;
@@ -119,9 +115,6 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
     if (settings.has(key)) settings.refuse(key, "this release does not support it; remove it");
   }
   RunSettings run{.model = model::ModelSettings::read(settings), .data = io::DataSettings::read(settings)};
-  if (purpose == Purpose::Train && run.model.experts > 0) {
-    settings.refuse("model.moe", "this release can plan a mixture of experts, but not train one; set model.moe=null");
-  }
   if (purpose == Purpose::Train && run.data.train.empty()) {
     settings.refuse("data.train", "pass data.train=FILE, with text, .npy tokens or a Megatron .bin/.idx pair");
   }
@@ -129,20 +122,40 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   read_train(settings, run.batch, purpose, run.loop);
   run.optimizer = optim::OptimizerSettings::read(settings);
   run.schedule = optim::Schedule::read(settings, run.loop.steps);
-  run.layout = parallel::Layout::read(settings, run.model, run.batch, ranks);
+  run.request = parallel::Request::read(settings, run.model, run.batch, ranks);
+  run.machine = MachineSettings::read(settings);
   read_job(settings, run.loop);
   run.execution = read_execution(settings, run.model, run.loop.device);
   settings.check_all_read();
 
   run.resolved = settings.resolved();
   run.resolved.set("train.precision", run.execution.dtype == device::DType::BF16 ? "bf16" : "fp32");
-  run.resolved.set("parallel.cost", "flops");
+
   run.resolved.set("device", run.loop.device);
   return run;
 }
 
-std::vector<int64_t> RunSettings::rank_bytes(const parallel::Plan& plan) const {
-  return parallel::rank_bytes(plan, optimizer.f32_copies(execution.dtype));
+parallel::Choice RunSettings::choose(const Site& site) const {
+  parallel::Workload work{model, batch, execution, optimizer.f32_copies(execution.dtype),
+                          machine.describe(execution.on_gpu, site)};
+  const std::optional<parallel::Speed> speed = work.machine.speed(execution.dtype, loop.threads, request.ranks());
+  if (!speed)
+    throw InputError("parallel.machine: {} has no speeds for this precision; measure again", machine.file.string());
+  work.speed = *speed;
+  parallel::Choice choice = parallel::choose_plan(request, work);
+  const parallel::Candidate& best = choice.candidates.front();
+  if (machine.memory && best.bytes > static_cast<double>(*machine.memory)) {
+    throw InputError(
+        "parallel.memory allows a rank {}, but the leanest layout found takes {} ({}); raise it, take more "
+        "ranks, or fix fewer of the settings",
+        as_bytes(*machine.memory), as_bytes(static_cast<int64_t>(best.bytes)), parallel::summary(best.layout));
+  }
+  return choice;
+}
+
+void RunSettings::record(const parallel::Plan& plan, const Site& site) {
+  parallel::record_layout(plan.layout, resolved);
+  machine.record(site, resolved);
 }
 
 EarlySettings EarlySettings::read(const SettingsNode& tree) {

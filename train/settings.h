@@ -10,7 +10,8 @@
 #include "model/settings.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
-#include "parallel/plan/plan.h"
+#include "parallel/plan/choice.h"
+#include "train/machine.h"
 
 namespace cinch::train {
 
@@ -27,6 +28,8 @@ struct LoopSettings {
   int64_t log_every = 0;  // Zero paces the lines by time.
   std::string progress;   // auto, bar or lines
   bool profile = false;
+  int64_t trace_step = 0;
+  bool deterministic = false;
   std::string device;  // cpu, cuda or emulated
   int threads = 0;     // Zero for auto.
   std::filesystem::path output;
@@ -42,7 +45,8 @@ struct RunSettings {
   optim::OptimizerSettings optimizer;
   optim::Schedule schedule;
   parallel::Batch batch;
-  parallel::Layout layout;
+  parallel::Request request;
+  MachineSettings machine;
   model::Execution execution;
   LoopSettings loop;
   ResolvedSettings resolved;
@@ -51,9 +55,10 @@ struct RunSettings {
   // Without `ranks`, the layout is one replica. `device: auto` means the CPU here; a job settles it beforehand.
   static RunSettings read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose = Purpose::Train);
 
-  parallel::Plan plan() const { return parallel::make_plan(model, batch, layout, execution); }
-  // Per rank, of all that cinch itself allocates on the device.
-  std::vector<int64_t> rank_bytes(const parallel::Plan& plan) const;
+  // Searches what the settings leave open. It refuses a plan that is over a limit on memory that they set.
+  parallel::Choice choose(const Site& site = {}) const;
+  // Adds the choices to `resolved`.
+  void record(const parallel::Plan& plan, const Site& site = {});
 };
 
 // What a job must know before it can read the rest: the run's folder decides the layout, and the device the precision.

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "io/safetensors.h"
+#include "train/routers.h"
 
 namespace cinch::train {
 namespace {
@@ -14,21 +15,22 @@ using optim::Trainable;
 
 constexpr int kWeights = -1;
 
-std::vector<Trainable> owned_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank) {
-  std::vector<Trainable> parts;
-  for (const parallel::Block& block : plan.blocks) {
-    if (block.owner != rank) continue;
-    parts.push_back({&plan.parameters[block.parameter], block.box, executor.block(block, parallel::kWeights),
-                     executor.block(block, parallel::kGradients)});
-  }
-  return parts;
-}
-
 std::string state_name(const RunSettings& run, int state) {
   return state == kWeights ? io::kWeightsState : run.optimizer.state_names()[state];
 }
 
 }  // namespace
+
+std::vector<Trainable> updated_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank) {
+  std::vector<Trainable> parts;
+  for (const parallel::Block& block : plan.blocks) {
+    if (!plan.updates(rank, block)) continue;
+    parts.push_back({&plan.parameters[block.parameter], block.box, executor.block(block, parallel::kWeights),
+                     executor.block(block, parallel::kGradients), plan.extent_of(rank, block).size(),
+                     block.owner != rank});
+  }
+  return parts;
+}
 
 Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, Device& device,
                  distributed::World& world)
@@ -38,7 +40,7 @@ Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::D
       stream_(device.backend->stream()),
       world_(world),
       executor_(plan, *device.backend, world, device.connect(world, plan.groups.all())),
-      optimizer_(run.optimizer, owned_parts(plan, executor_, world.rank()), plan.execution.dtype, *device.backend) {
+      optimizer_(run.optimizer, updated_parts(plan, executor_, world.rank()), plan.execution.dtype, *device.backend) {
   if (plan.execution.on_gpu) warm_up();
 }
 
@@ -113,6 +115,7 @@ std::vector<io::Piece> Trainer::write_shard(const io::fs::path& folder) {
   for (int state = kWeights; state < std::ssize(run_.optimizer.state_names()); ++state) {
     for (size_t index = 0; index < optimizer_.parts().size(); ++index) {
       const Trainable& part = optimizer_.parts()[index];
+      if (part.is_copy) continue;
       values.resize(part.box.size());
       stream_.download(values.data(), state_of(index, state));
       // Such a checkpoint could never be trained on, and would push out the last good ones.
@@ -132,7 +135,7 @@ void Trainer::read(const io::Sequences& sequences, int64_t count, const std::fun
   batch_read_.reset();
   if (!executor_.rank_plan().reads_tokens) return;
   const int64_t length = plan_.batch.sequence;
-  tokens_.assign(round_up(count, plan_.batch.micro_batch) * length, 0);
+  tokens_.assign(round_up(count, plan_.layout.micro_batch) * length, 0);
   targets_.assign(tokens_.size(), 0);
   std::vector<int32_t> ids(length + 1);
   for (int64_t i = 0; i < count; ++i) {
@@ -161,6 +164,7 @@ void Trainer::compute_gradients() {
 
 StepResult Trainer::update() {
   StepResult result{.rate = run_.schedule.rate(position_.step)};
+  executor_.enter({parallel::Activity::kUpdate});
   const device::Tensor squared_norm = optimizer_.measure_gradient();
   executor_.sum_over_ranks(squared_norm);
   optimizer_.step(result.rate, position_.updates + 1);
@@ -174,6 +178,10 @@ StepResult Trainer::update() {
   std::array loss{executor_.summed_loss(plan_.batch.tokens() / plan_.layout.replicas)};
   float squares = 0;
   stream_.download(&squares, squared_norm);
+  if (plan_.model.experts > 0) {
+    result.experts = summarize_routers(executor_.router_sums(), plan_.model.experts,
+                                       plan_.batch.sequences / plan_.layout.micro_batch);
+  }
   distributed::sum_over_ranks(world_, loss);
   result.loss = loss[0] / static_cast<double>(plan_.batch.tokens());
   result.grad_norm = std::sqrt(std::abs(double{squares}));  // abs clears the sign of a NaN.
@@ -197,12 +205,14 @@ double Trainer::validate() {
   const int64_t per_round = plan_.batch.sequences / replicas;
   const Range own = share(total, replicas, plan_.replica_of(world_.rank()));
   std::array sum{0.0};
-  // Every replica takes as many rounds as the one with the most sequences, since together() is collective.
+  // Every replica takes as many rounds and micro-batches as the one with the most sequences, which may need its
+  // experts.
   for (int64_t first = 0; first < ceil_div(total, replicas); first += per_round) {
     const Range round = intersect(Range{first, first + per_round}.shifted(own.begin), own);
     together(world_, [&] { read(data_.valid(), round.size(), [&](int64_t i) { return round.begin + i; }); });
     upload();
-    executor_.evaluate(static_cast<int>(ceil_div(round.size(), plan_.batch.micro_batch)));
+    executor_.evaluate(
+        static_cast<int>(ceil_div(std::min(per_round, ceil_div(total, replicas) - first), plan_.layout.micro_batch)));
     sum[0] += executor_.summed_loss(round.size() * plan_.batch.sequence);
   }
   distributed::sum_over_ranks(world_, sum);

@@ -6,6 +6,7 @@
 
 #include "io/checkpoint.h"
 #include "io/dataset.h"
+#include "io/metrics.h"
 #include "optim/optimizer.h"
 #include "parallel/runtime/executor.h"
 #include "train/device.h"
@@ -18,7 +19,11 @@ struct StepResult {
   double grad_norm = 0;  // Before clipping.
   double rate = 0;
   bool skipped = false;
+  std::optional<io::ExpertMetrics> experts;
 };
+
+// The blocks on which a rank takes the optimizer's step.
+std::vector<optim::Trainable> updated_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank);
 
 // One rank's part of a run's state, and the steps that advance it. Every method but write_shard() is collective, and
 // gives all ranks the same result.
@@ -43,6 +48,8 @@ class Trainer {
   // The mean loss over the held-out sequences, each counted once.
   double validate();
   int64_t validation_sequences() const;
+
+  void trace(parallel::Tracer* tracer) { executor_.trace(tracer); }
 
   const io::Position& position() const { return position_; }
   const parallel::Executor& executor() const { return executor_; }

@@ -9,6 +9,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <ctime>
 
 #include "core/text.h"
 #include "device/cpu/kernels.h"
@@ -81,9 +82,29 @@ class CpuStream final : public Stream {
   Workspace workspace_;
 };
 
+class HostStopwatch final : public Stopwatch {
+ public:
+  void mark() override { marks_.push_back({now(CLOCK_MONOTONIC), now(CLOCK_THREAD_CPUTIME_ID)}); }
+
+  std::vector<Instant> read() override {
+    std::vector<Instant> instants = marks_;
+    for (Instant& instant : instants) instant = {instant.wall - marks_[0].wall, instant.thread - marks_[0].thread};
+    return instants;
+  }
+
+ private:
+  static double now(clockid_t clock) {
+    timespec time{};
+    clock_gettime(clock, &time);
+    return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+  }
+
+  std::vector<Instant> marks_;
+};
+
 class CpuBackend final : public Backend {
  public:
-  Memory allocate(int64_t bytes, const char* purpose) override {
+  Memory take_memory(int64_t bytes, const char* purpose) override {
     if (bytes == 0) return nullptr;
     void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) {
@@ -95,6 +116,7 @@ class CpuBackend final : public Backend {
   }
 
   Stream& stream() override { return stream_; }
+  std::unique_ptr<Stopwatch> make_stopwatch() override { return std::make_unique<HostStopwatch>(); }
 
   int64_t peak_bytes() const override {
     rusage usage{};

@@ -32,6 +32,13 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
+void allow_cpus(const std::vector<int>& cpus) {
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (const int cpu : cpus) CPU_SET(cpu, &mask);
+  sched_setaffinity(0, sizeof mask, &mask);
+}
+
 int count_cores(const std::vector<int>& cpus) {
   std::set<int> first_siblings;
   for (const int cpu : cpus) {

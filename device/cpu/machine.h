@@ -13,6 +13,9 @@ std::string host_name();
 // The logical CPUs that it may run on.
 std::vector<int> allowed_cpus();
 
+// Moves the calling thread, and those that it starts, to these CPUs, if the system lets it.
+void allow_cpus(const std::vector<int>& cpus);
+
 // How many physical cores those are. Two threads on one core share its multipliers, and gain nothing.
 int count_cores(const std::vector<int>& cpus);
 

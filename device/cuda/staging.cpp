@@ -8,15 +8,26 @@ namespace {
 
 constexpr int64_t kSlotBytes = 4 << 20;
 
-// Calls copy(device address, offset in the packed host data, bytes) for contiguous pieces that fit a slot.
+// Rows of bytes on the device, which are packed on the host.
+struct Piece {
+  std::byte* device;
+  int64_t pitch, width, rows;
+  int64_t host_offset;
+};
+
+// Calls copy(piece) for pieces that fit a slot: as many whole rows as do, or else parts of one.
 template <typename Copy>
 void for_each_piece(const Tensor& tensor, const Copy& copy) {
-  const int64_t runs = tensor.is_packed() ? 1 : tensor.rows;
-  const int64_t run_bytes = tensor.bytes() / runs;
-  for (int64_t run = 0; run < runs; ++run) {
-    for (int64_t done = 0; done < run_bytes; done += kSlotBytes) {
-      copy(tensor.data + run * tensor.stride * size_of(tensor.dtype) + done, run * run_bytes + done,
-           std::min(kSlotBytes, run_bytes - done));
+  if (tensor.size() == 0) return;
+  const int64_t rows = tensor.is_packed() ? 1 : tensor.rows;
+  const int64_t width = tensor.bytes() / rows;
+  const int64_t pitch = tensor.stride * size_of(tensor.dtype);
+  const int64_t together = std::max<int64_t>(1, kSlotBytes / width);
+  for (int64_t row = 0; row < rows; row += together) {
+    for (int64_t done = 0; done < width; done += kSlotBytes) {
+      const int64_t part = std::min(kSlotBytes, width - done);
+      const int64_t count = std::min(together, rows - row);
+      copy(Piece{tensor.data + row * pitch + done, count > 1 ? pitch : part, part, count, row * width + done});
     }
   }
 }
@@ -38,10 +49,12 @@ Staging::Slot& Staging::next_slot() {
 }
 
 void Staging::upload(const Tensor& to, const std::byte* from) {
-  for_each_piece(to, [&](std::byte* device, int64_t offset, int64_t bytes) {
+  for_each_piece(to, [&](const Piece& piece) {
     const Slot& slot = next_slot();
-    std::memcpy(slot.memory.get(), from + offset, bytes);
-    check(cudaMemcpyAsync(device, slot.memory.get(), bytes, cudaMemcpyHostToDevice, stream_), "copying to the GPU");
+    std::memcpy(slot.memory.get(), from + piece.host_offset, piece.rows * piece.width);
+    check(cudaMemcpy2DAsync(piece.device, piece.pitch, slot.memory.get(), piece.width, piece.width, piece.rows,
+                            cudaMemcpyHostToDevice, stream_),
+          "copying to the GPU");
     check(cudaEventRecord(slot.read.get(), stream_), "copying to the GPU");
   });
 }
@@ -49,10 +62,12 @@ void Staging::upload(const Tensor& to, const std::byte* from) {
 void Staging::download(std::byte* to, const Tensor& from) {
   // The stream orders this after any upload from the same slot.
   std::byte* pinned = slots_.front().memory.get();
-  for_each_piece(from, [&](const std::byte* device, int64_t offset, int64_t bytes) {
-    check(cudaMemcpyAsync(pinned, device, bytes, cudaMemcpyDeviceToHost, stream_), "copying from the GPU");
+  for_each_piece(from, [&](const Piece& piece) {
+    check(cudaMemcpy2DAsync(pinned, piece.width, piece.device, piece.pitch, piece.width, piece.rows,
+                            cudaMemcpyDeviceToHost, stream_),
+          "copying from the GPU");
     check(cudaStreamSynchronize(stream_), "running the queued work");
-    std::memcpy(to + offset, pinned, bytes);
+    std::memcpy(to + piece.host_offset, pinned, piece.rows * piece.width);
   });
 }
 

@@ -38,13 +38,27 @@ class MpiCommunicator final : public Communicator {
   }
 
   Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> /*mark*/) override {
-    ensure(tensor.dtype == device::DType::F32, "the CPU works in f32");
-    ensure(tensor.is_packed() && tensor.size() <= INT_MAX, "a message is packed and holds under 2^31 values");
+    check_message(tensor);
     Pending& pending = pending_[++last_ticket_];
     if (exchange.group < 0) {
-      post_transfer(exchange, tensor, pending);
+      post_transfer(exchange.kind == Kind::Send, exchange.peer, pairs_, tensor, pending);
     } else {
       post_collective(exchange, tensor, pending);
+    }
+    if (strict_) complete(pending);
+    return last_ticket_;
+  }
+
+  // Receives go first, so that no piece has to be buffered.
+  Ticket post_all_to_all(int group, std::span<const Piece> pieces) override {
+    Pending& pending = pending_[++last_ticket_];
+    if (strict_) meet(communicators_.at(group));
+    for (const bool outgoing : {false, true}) {
+      for (const Piece& piece : pieces) {
+        check_message(piece.tensor);
+        if (piece.outgoing == outgoing)
+          post_transfer(outgoing, piece.member, communicators_.at(group), piece.tensor, pending);
+      }
     }
     if (strict_) complete(pending);
     return last_ticket_;
@@ -58,35 +72,55 @@ class MpiCommunicator final : public Communicator {
   // One test drives the library's progress on all requests, so the first that is unfinished is enough.
   void poll() override {
     for (auto& [ticket, pending] : pending_) {
-      int done = 0;
-      MPI_Request_get_status(pending.request, &done, MPI_STATUS_IGNORE);
-      if (done == 0) return;
+      for (Request& request : pending.requests) {
+        int done = 0;
+        MPI_Request_get_status(request.handle, &done, MPI_STATUS_IGNORE);
+        if (done == 0) return;
+      }
     }
   }
 
  private:
+  struct Request {
+    MPI_Request handle = MPI_REQUEST_NULL;
+    int expected = -1;  // The size of a receive.
+  };
+
   struct Pending {
-    MPI_Request request = MPI_REQUEST_NULL;
-    int expected = -1;                // The size of a receive.
+    std::vector<Request> requests;
     std::vector<int> counts, starts;  // MPI reads these until a gather ends.
   };
 
-  static void complete(Pending& pending) {
-    if (pending.request == MPI_REQUEST_NULL) return;
-    const MPI_Status status = finish(pending.request);
-    if (pending.expected < 0) return;
-    int received = 0;
-    MPI_Get_count(&status, MPI_FLOAT, &received);
-    ensure(received == pending.expected, "a send and its receive agree in size");
+  static void check_message(const device::Tensor& tensor) {
+    ensure(tensor.dtype == device::DType::F32, "the CPU works in f32");
+    ensure(tensor.is_packed() && tensor.size() <= INT_MAX, "a message is packed and holds under 2^31 values");
   }
 
-  void post_transfer(const Exchange& exchange, const device::Tensor& tensor, Pending& pending) const {
+  static void meet(MPI_Comm members) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Ibarrier(members, &request);
+    finish(request);
+  }
+
+  static void complete(Pending& pending) {
+    for (Request& request : pending.requests) {
+      const MPI_Status status = finish(request.handle);
+      if (request.expected < 0) continue;
+      int received = 0;
+      MPI_Get_count(&status, MPI_FLOAT, &received);
+      ensure(received == request.expected, "a send and its receive agree in size");
+    }
+    pending.requests.clear();
+  }
+
+  void post_transfer(bool outgoing, int peer, MPI_Comm among, const device::Tensor& tensor, Pending& pending) const {
     const int count = static_cast<int>(tensor.size());
-    if (exchange.kind == Kind::Send) {
-      (strict_ ? MPI_Issend : MPI_Isend)(tensor.data, count, MPI_FLOAT, exchange.peer, 0, pairs_, &pending.request);
+    Request& request = pending.requests.emplace_back();
+    if (outgoing) {
+      (strict_ ? MPI_Issend : MPI_Isend)(tensor.data, count, MPI_FLOAT, peer, 0, among, &request.handle);
     } else {
-      pending.expected = count;
-      MPI_Irecv(tensor.data, count, MPI_FLOAT, exchange.peer, 0, pairs_, &pending.request);
+      request.expected = count;
+      MPI_Irecv(tensor.data, count, MPI_FLOAT, peer, 0, among, &request.handle);
     }
   }
 
@@ -95,18 +129,16 @@ class MpiCommunicator final : public Communicator {
     MPI_Comm members = communicators_.at(exchange.group);
     const int count = static_cast<int>(tensor.size());
     const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), exchange.peer) - group.begin());
-    if (strict_) {
-      MPI_Ibarrier(members, &pending.request);
-      finish(pending.request);
-    }
+    if (strict_) meet(members);
+    MPI_Request* request = &pending.requests.emplace_back().handle;
     if (exchange.kind == Kind::AllReduce) {
-      MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, MPI_FLOAT, MPI_SUM, members, &pending.request);
+      MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, MPI_FLOAT, MPI_SUM, members, request);
     } else if (exchange.kind == Kind::Reduce) {
       const bool at_root = exchange.peer == rank_;
       MPI_Ireduce(at_root ? MPI_IN_PLACE : tensor.data, at_root ? tensor.data : nullptr, count, MPI_FLOAT, MPI_SUM,
-                  root, members, &pending.request);
+                  root, members, request);
     } else if (exchange.kind == Kind::Broadcast) {
-      MPI_Ibcast(tensor.data, count, MPI_FLOAT, root, members, &pending.request);
+      MPI_Ibcast(tensor.data, count, MPI_FLOAT, root, members, request);
     } else {
       for (int64_t member = 0; member < std::ssize(group); ++member) {
         const Range values = share(tensor.rows, std::ssize(group), member).scaled(tensor.cols);
@@ -114,7 +146,7 @@ class MpiCommunicator final : public Communicator {
         pending.starts.push_back(static_cast<int>(values.begin));
       }
       MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, tensor.data, pending.counts.data(), pending.starts.data(), MPI_FLOAT,
-                      members, &pending.request);
+                      members, request);
     }
   }
 

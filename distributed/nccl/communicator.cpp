@@ -41,7 +41,8 @@ class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(device::cuda::CudaBackend& backend, World& world, std::vector<Group> groups)
       : backend_(backend), groups_(std::move(groups)) {
-    // Tensor, pipeline and replica traffic each get a stream. Otherwise one stream keeps the order.
+    // Pipeline traffic, replica traffic and the exchanges within a pass each get a stream. Otherwise one stream keeps
+    // the order.
     for (int lanes = keeps_launch_order() ? 3 : 1; lanes > 0; --lanes) {
       lanes_.push_back(device::cuda::make_stream(true));
     }
@@ -68,16 +69,24 @@ class NcclCommunicator final : public Communicator {
     return last_ticket_;
   }
 
-  // A wait takes the event as last recorded, so one event can mark first the start and then the end.
   Ticket post(const Exchange& exchange, Tensor tensor, std::optional<Ticket> marked) override {
     ensure(tensor.is_packed(), "a message is packed");
-    const Ticket ticket = marked ? *marked : mark();
-    cudaEvent_t event = events_.at(ticket).get();
-    cudaStream_t lane = lane_of(exchange.kind);
-    check(cudaStreamWaitEvent(lane, event, 0), "ordering an exchange");
-    enqueue(exchange, tensor, lane);
-    check(cudaEventRecord(event, lane), "ordering an exchange");
-    return ticket;
+    return on_lane(exchange.kind, marked ? *marked : mark(),
+                   [&](cudaStream_t lane) { enqueue(exchange, tensor, lane); });
+  }
+
+  Ticket post_all_to_all(int group, std::span<const Piece> pieces) override {
+    return on_lane(Kind::AllToAll, mark(), [&](cudaStream_t lane) {
+      check_nccl(ncclGroupStart(), "an all-to-all");
+      for (const auto& [member, tensor, outgoing] : pieces) {
+        ensure(tensor.is_packed(), "a message is packed");
+        check_nccl(outgoing
+                       ? ncclSend(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], lane)
+                       : ncclRecv(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], lane),
+                   "an all-to-all");
+      }
+      check_nccl(ncclGroupEnd(), "an all-to-all");
+    });
   }
 
   void wait(Ticket ticket) override {
@@ -88,6 +97,21 @@ class NcclCommunicator final : public Communicator {
   void poll() override {}
 
  private:
+  static ncclDataType_t type_of(const Tensor& tensor) {
+    return tensor.dtype == device::DType::BF16 ? ncclBfloat16 : ncclFloat32;
+  }
+
+  // A wait takes the event as last recorded, so one event can mark first the start and then the end.
+  template <typename Enqueue>
+  Ticket on_lane(Kind kind, Ticket ticket, const Enqueue& enqueue) {
+    cudaEvent_t event = events_.at(ticket).get();
+    cudaStream_t lane = lane_of(kind);
+    check(cudaStreamWaitEvent(lane, event, 0), "ordering an exchange");
+    enqueue(lane);
+    check(cudaEventRecord(event, lane), "ordering an exchange");
+    return ticket;
+  }
+
   // Each group's first rank makes its id. All ranks then join their groups in the same order.
   void join_groups(World& world) {
     std::string own_ids;
@@ -130,7 +154,7 @@ class NcclCommunicator final : public Communicator {
     const size_t index = exchange.group < 0 ? groups_.size() - 1 : exchange.group;
     ncclComm_t members = communicators_[index];
     const int peer = index_in(groups_[index], exchange.peer);
-    const ncclDataType_t type = tensor.dtype == device::DType::BF16 ? ncclBfloat16 : ncclFloat32;
+    const ncclDataType_t type = type_of(tensor);
     const size_t count = tensor.size();
     switch (exchange.kind) {
       case Kind::Send:
@@ -145,6 +169,8 @@ class NcclCommunicator final : public Communicator {
                           "a reduction");
       case Kind::Broadcast:
         return check_nccl(ncclBroadcast(tensor.data, tensor.data, count, type, peer, members, lane), "a broadcast");
+      case Kind::AllToAll:
+        return ensure(false, "an all-to-all is posted as pieces");
       case Kind::AllGather:
         // NCCL's own needs equal shares.
         check_nccl(ncclGroupStart(), "a gather");

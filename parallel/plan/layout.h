@@ -1,11 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "core/settings.h"
-#include "model/settings.h"
+#include "core/box.h"
+#include "model/unit.h"
 
 namespace cinch::parallel {
 
@@ -13,30 +13,61 @@ namespace cinch::parallel {
 struct Batch {
   int64_t sequence = 1;
   int64_t sequences = 1;
-  int64_t micro_batch = 1;  // Sequences per micro-batch.
 
   int64_t tokens() const { return sequences * sequence; }
-  int64_t micro_batches() const { return sequences / micro_batch; }
 };
 
-// How a job's ranks are arranged. They are numbered by replica, then stage, then share of the stage's tensor group.
+// A placement of stages on groups, a priority and a limit on the micro-batches in flight.
+enum class Schedule { OneFOneB, GPipe, Interleaved, ZeroBubble, V };
+inline constexpr std::array kScheduleNames{"1f1b", "gpipe", "interleaved", "zero_bubble", "v"};
+inline constexpr std::array kSpreadNames{"false", "head", "true"};
+inline constexpr std::array kRecomputeNames{"none", "cheap", "full"};
+
+inline const char* name_of(Schedule schedule) { return kScheduleNames.at(static_cast<size_t>(schedule)); }
+inline const char* name_of(model::Spread spread) { return kSpreadNames.at(static_cast<size_t>(spread)); }
+inline const char* name_of(model::Recompute recompute) { return kRecomputeNames.at(static_cast<size_t>(recompute)); }
+
+// Every choice of how a job's ranks share the work. They are numbered by replica, then by group of the pipeline, then
+// by share of that group. A rank's number within its replica is its place.
 struct Layout {
-  enum class Partition { Balanced, Even, Given };
+  enum class Partition { Time, Flops, Even, Given };
 
-  std::vector<int64_t> tensor{1};  // The ranks of each stage.
+  std::vector<int64_t> tensor{1};  // The ranks of each group.
   int replicas = 1;
-  Partition partition = Partition::Balanced;
-  std::vector<int> cuts;  // If Given: the position at which each stage but the first begins, in half layers.
+  int expert = 1;           // Neighbouring replicas form expert groups of so many members.
+  int64_t micro_batch = 1;  // In sequences.
+  Schedule schedule = Schedule::OneFOneB;
+  int chunks = 1;     // Stages of layers on each group.
+  int in_flight = 1;  // The most micro-batches between the first stage's forward and backward passes.
   bool bypass = true;
+  model::Spread vocab = model::Spread::None;
+  bool shard_optimizer = true;
+  std::vector<model::Recompute> recompute{model::Recompute::None};  // Per stage of layers.
 
-  static Keys keys();
-  // Chooses what the settings leave out, and refuses what cannot run. Without `ranks`, takes one replica.
-  static Layout read(Settings& settings, const model::ModelSettings& model, const Batch& batch,
-                     std::optional<int> ranks);
+  // While these two are empty, `partition` is to fill them.
+  Partition partition = Partition::Time;
+  std::vector<int> cuts;            // The position at which each stage but the first begins, in half layers.
+  std::vector<int64_t> vocab_rows;  // Per group, if the vocabulary is spread.
 
-  int stages() const { return static_cast<int>(tensor.size()); }
-  int ranks_per_replica() const;
+  int pipeline() const { return static_cast<int>(tensor.size()); }
+  int stages() const { return pipeline() * chunks; }
+  int ranks_per_replica() const { return static_cast<int>(places_of(pipeline() - 1).end); }
   int ranks() const { return replicas * ranks_per_replica(); }
+  model::Spread spread() const { return pipeline() > 1 ? vocab : model::Spread::None; }
+  bool spreads_head() const { return spread() != model::Spread::None; }
+  bool spreads_embedding() const { return spread() == model::Spread::Both; }
+  bool defers_weights() const { return schedule == Schedule::ZeroBubble || schedule == Schedule::V; }
+
+  int group_of(int stage) const {
+    return schedule == Schedule::V && stage >= pipeline() ? stages() - 1 - stage : stage % pipeline();
+  }
+  Range places_of(int group) const {
+    Range places;
+    for (int before = 0; before <= group; ++before) places = {places.end, places.end + tensor[before]};
+    return places;
+  }
+  // Of one replica in one step.
+  int micro_batches(const Batch& batch) const { return static_cast<int>(batch.sequences / micro_batch / replicas); }
 };
 
 inline constexpr int kMaxRanks = 1 << 16;

@@ -31,8 +31,14 @@ void hold(Holding& holding, const model::Weight& weight, int share) {
     return;
   }
   for (const model::WeightPart& part : weight.parts) {
-    holding.parts[part.parameter.shape.name] = {part.box, holding.padded_values, !weight.replicated || share == 0};
-    holding.padded_values += part.box.size();
+    const int64_t offset = holding.padded_values;
+    holding.padded_values += weight.rows_of(part) * weight.cols();
+    holding.parts[part.parameter.shape.name] = {part.box,
+                                                offset,
+                                                !weight.replicated || share == 0,
+                                                weight.cols(),
+                                                holding.padded_values,
+                                                &part != weight.parts.data()};
     holding.values += part.box.size();
   }
   holding.padded_values = device::aligned_values(holding.padded_values);
@@ -67,20 +73,6 @@ Group in_all_replicas(const std::vector<int>& places, int places_per_replica, in
   return ranks;
 }
 
-// By parameter name: (stage, unit).
-std::map<std::string, std::pair<int, int>> first_uses(const std::vector<Stage>& stages) {
-  std::map<std::string, std::pair<int, int>> uses;
-  for (int stage = 0; stage < std::ssize(stages); ++stage) {
-    const std::vector<model::Unit>& units = stages[stage].shares.front();
-    for (int unit = 0; unit < std::ssize(units); ++unit) {
-      for (const model::Weight& weight : units[unit].weights) {
-        for (const model::WeightPart& part : weight.parts) uses.try_emplace(part.parameter.shape.name, stage, unit);
-      }
-    }
-  }
-  return uses;
-}
-
 }  // namespace
 
 int Groups::add(const Group& group) {
@@ -94,37 +86,41 @@ bool Groups::contains(int index, int rank) const {
   return index >= 0 && std::binary_search(groups_[index].begin(), groups_[index].end(), rank);
 }
 
-int64_t Holding::offset_of(const std::string& name, const Box& box) const {
+Range Holding::extent_of(const std::string& name, const Box& box) const {
   const Part& part = parts.at(name);
   ensure(part.box.contains(box) && part.box.cols == box.cols, "whole rows of a held box are contiguous");
-  return part.offset + box.within(part.box).rows.begin * box.cols.size();
+  const Range extent = box.within(part.box).rows.scaled(part.stride).shifted(part.offset);
+  return {extent.begin, box.rows.end == part.box.rows.end ? part.end : extent.end};
 }
 
-std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages) {
-  std::vector<Holding> holdings;
-  for (const Stage& stage : stages) {
-    holdings.resize(std::max<size_t>(holdings.size(), stage.places.end));
-    for (int share = 0; share < stage.places.size(); ++share) {
-      for (const model::Unit& unit : stage.shares[share]) {
-        for (const model::Weight& weight : unit.weights) hold(holdings[stage.places.begin + share], weight, share);
+std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
+                                     const Layout& layout) {
+  const int places = layout.ranks_per_replica();
+  std::vector<Holding> holdings(layout.expert * places);
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const Range own = stages[stage].places;
+    for (int64_t index = 0; index < std::ssize(units[stage]); ++index) {
+      const int64_t share = index % own.size();
+      for (const model::Unit& unit : units[stage][index]) {
+        for (const model::Weight& weight : unit.weights)
+          hold(holdings[index / own.size() * places + own.begin + share], weight, static_cast<int>(share));
       }
     }
   }
   return holdings;
 }
 
-std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Stage>& stages,
-                                 const std::vector<Holding>& holdings, int replicas, Groups& groups) {
+std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings,
+                                 const Layout& layout, int64_t block_values, Groups& groups) {
+  const int replicas = layout.replicas / layout.expert;  // Of all the holdings.
   const int places = static_cast<int>(holdings.size());
   std::map<std::string, std::vector<Holder>> holders;
   for (int place = 0; place < places; ++place) {
     for (const auto& [name, part] : holdings[place].parts) holders[name].push_back({place, part});
   }
-  const auto uses = first_uses(stages);
-  const int64_t block_values =
-      stages.front().shares.front().front().placement.execution.on_gpu ? kGpuBlockValues : kBlockValues;
 
   std::vector<Block> blocks;
+  int64_t in_message = 0;
   std::vector<int64_t> owned(holdings.size() * replicas);
   for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
     const std::string& name = parameters[parameter].shape.name;
@@ -132,15 +128,27 @@ std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const
       const Group candidates = in_all_replicas(cell.contributors, places, replicas);
       Block block{.parameter = parameter,
                   .contributors = groups.add(candidates),
-                  .holders = groups.add(in_all_replicas(cell.holders, places, replicas)),
-                  .stage = uses.at(name).first,
-                  .unit = uses.at(name).second};
+                  .holders = groups.add(in_all_replicas(cell.holders, places, replicas))};
       const int64_t rows = cell.box.rows.size();
       const int64_t count = ceil_div(rows, std::max<int64_t>(1, block_values / cell.box.cols.size()));
       for (int64_t i = 0; i < count; ++i) {
         block.box = {share(rows, count, i).shifted(cell.box.rows.begin), cell.box.cols};
-        block.owner =
-            *std::min_element(candidates.begin(), candidates.end(), [&](int a, int b) { return owned[a] < owned[b]; });
+        const auto follows_on = [&](int place) {
+          const Holding& holding = holdings[place];
+          return holding.parts.at(name).continues &&
+                 holding.extent_of(name, block.box).begin ==
+                     holding.extent_of(parameters[blocks.back().parameter].shape.name, blocks.back().box).end;
+        };
+        block.joins = block.holders >= 0 && !blocks.empty() && blocks.back().holders == block.holders &&
+                      blocks.back().contributors == block.contributors &&
+                      in_message + block.box.size() <= block_values &&
+                      std::all_of(cell.holders.begin(), cell.holders.end(), follows_on);
+        in_message = (block.joins ? in_message : 0) + block.box.size();
+        // Where all contributors update a block, one owner for all lets each update neighbouring blocks in one op.
+        const auto last = layout.shard_optimizer ? candidates.end() : candidates.begin() + 1;
+        block.owner = block.joins ? blocks.back().owner
+                                  : *std::min_element(candidates.begin(), last,
+                                                      [&](int a, int b) { return owned[a] < owned[b]; });
         owned[block.owner] += block.box.size();
         blocks.push_back(block);
       }

@@ -11,6 +11,9 @@
 
 namespace cinch::parallel {
 
+// A stage's units, as each of its ranks runs them: by member of the expert group, and then by share.
+using Shares = std::vector<std::vector<model::Unit>>;
+
 // The sets of ranks that take part in collectives, each listed once.
 class Groups {
  public:
@@ -24,20 +27,23 @@ class Groups {
   std::map<distributed::Group, int> indices_;
 };
 
-// The boxes that one place of a replica computes with, laid out in its flat buffers of weights and of gradients.
+// The boxes that one rank computes with, laid out in its flat buffers of weights and of gradients.
 struct Holding {
   struct Part {
     Box box;
     int64_t offset = 0;        // In values.
-    bool contributes = false;  // Whether this place's gradient is a term of the sum, rather than a copy of one.
+    bool contributes = false;  // Whether this rank's gradient is a term of the sum, rather than a copy of one.
+    int64_t stride = 0;
+    int64_t end = 0;         // Of its padding.
+    bool continues = false;  // It is stacked under another part.
   };
 
   std::map<std::string, Part> parts;  // By parameter name.
   int64_t values = 0;
   int64_t padded_values = 0;  // The size of a flat buffer.
 
-  // Of whole rows of a held box.
-  int64_t offset_of(const std::string& name, const Box& box) const;
+  // Of whole rows of a held box, with their padding.
+  Range extent_of(const std::string& name, const Box& box) const;
 };
 
 // Rows of a parameter with one owner. The owner receives their summed gradient, counts it in the norm, updates and
@@ -49,8 +55,7 @@ struct Block {
   int owner = 0;
   int contributors = -1;  // A group, or -1 if the owner is the only one.
   int holders = -1;       // Likewise.
-  int stage = 0;          // With `unit`: the parameter's first use, so the last that backward reaches.
-  int unit = 0;
+  bool joins = false;     // It lies right after the block before on all holders, and travels in one message with it.
 };
 
 // A block bounds the scratch of saving, loading and MPI's reductions. NCCL needs larger ones to reach its bandwidth.
@@ -58,11 +63,12 @@ struct Block {
 inline constexpr int64_t kBlockValues = 1 << 20;
 inline constexpr int64_t kGpuBlockValues = 1 << 24;
 
-// One holding per place.
-std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages);
+// One holding per rank of the first expert group's replicas. The other ranks repeat them.
+std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
+                                     const Layout& layout);
 
 // Cuts every parameter into blocks, and spreads their ownership evenly over the ranks that contribute to them.
-std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Stage>& stages,
-                                 const std::vector<Holding>& holdings, int replicas, Groups& groups);
+std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings,
+                                 const Layout& layout, int64_t block_values, Groups& groups);
 
 }  // namespace cinch::parallel

@@ -1,14 +1,47 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <vector>
 
 namespace cinch::parallel {
 
-// Cuts a row of `costs` into one non-empty run per stage, and returns where each run but the first begins.
-// A stage's load is its cost over its degree. The heaviest load is the least possible; among the cuts that achieve it,
-// these spread the rest most evenly.
-std::vector<int> balanced_cuts(std::span<const int64_t> costs, std::span<const int64_t> degrees);
+// A row of items to be cut into one non-empty run for each stage.
+struct Row {
+  // Sums over the items before each index, as they would be on one stage.
+  struct Sums {
+    std::vector<double> load;
+    std::vector<double> bytes;
+    int group = 0;
+  };
+  // Values that an item takes from an earlier one.
+  struct Flow {
+    int from = 0;
+    int to = 0;
+    double values = 0;
+  };
+
+  std::vector<Sums> stages;
+  double most_bytes = 0;  // For one stage.
+  std::vector<Flow> flows;
+  bool bypass = true;  // Or a flow is paid for at every cut that it crosses.
+};
+
+// Where each run but the first begins, or nothing if no cuts keep to `most_bytes`. The heaviest stage is the lightest
+// possible. Among such cuts these have the least traffic, and then spread the rest most evenly.
+std::optional<std::vector<int>> balanced_cuts(const Row& row);
+
+// For stages that share groups: shifts cuts for as long as that evens out the groups' loads.
+void even_out_groups(const Row& row, std::vector<int>& cuts);
+
+struct Vessel {
+  double load = 0;
+  double per_item = 1;
+  int64_t quantum = 1;
+};
+
+// Deals `count` items so that the vessels that get any are about level, and the others are fuller. Each gets a multiple
+// of its quantum, and the last that gets any also the remainder. `count` is at least the quantum of any vessel.
+std::vector<int64_t> pour(const std::vector<Vessel>& vessels, int64_t count);
 
 }  // namespace cinch::parallel

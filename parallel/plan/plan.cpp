@@ -2,70 +2,60 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "model/model.h"
-#include "parallel/plan/partition.h"
 
 namespace cinch::parallel {
 namespace {
 
 using model::Unit;
 
-// The position at which each stage begins, and last where the model ends.
-std::vector<int> stage_edges(const std::vector<Unit>& whole, int64_t layers, const Layout& layout) {
-  const int first = whole.front().position;
-  const int end = whole.back().position + 1;
-  std::vector<int> edges = layout.cuts;
-  if (layout.partition == Layout::Partition::Even) {
-    for (int stage = 1; stage < layout.stages(); ++stage) {
-      edges.push_back(2 * static_cast<int>(share(layers, layout.stages(), stage).begin));
-    }
-  } else if (layout.partition == Layout::Partition::Balanced) {
-    std::vector<int64_t> costs(end - first);
-    for (const Unit& unit : whole) costs[unit.position - first] += unit.flops;
-    for (const int cut : balanced_cuts(costs, layout.tensor)) edges.push_back(cut + first);
-  }
-  edges.insert(edges.begin(), first);
-  edges.push_back(end);
-  return edges;
-}
-
-std::vector<Stage> make_stages(const Plan& plan, const std::vector<Unit>& whole) {
-  const std::vector<int> edges = stage_edges(whole, plan.model.layers(), plan.layout);
-  std::map<std::pair<int, int>, std::vector<Unit>> built;  // By share and degree; each stage takes its own from them.
-  std::vector<Stage> stages;
-  int64_t place = 0;
-  for (int index = 0; index < plan.layout.stages(); ++index) {
-    const int degree = static_cast<int>(plan.layout.tensor[index]);
-    Stage& stage =
-        stages.emplace_back(Stage{.positions = {edges[index], edges[index + 1]}, .places = {place, place + degree}});
-    place += degree;
-    for (const Unit& unit : whole) stage.flops += stage.positions.contains(unit.position) ? unit.flops : 0;
-    for (int share = 0; share < degree; ++share) {
-      std::vector<Unit>& units = built[{share, degree}];
-      if (units.empty()) {
-        units =
-            model::build_units(plan.model, {plan.execution, plan.micro_tokens(), plan.batch.sequence, share, degree});
+std::vector<Shares> build_stages(const Plan& plan) {
+  // By member and share, degree and recomputation: the whole model, from which each stage takes its own.
+  std::map<std::tuple<int, int, model::Recompute>, std::vector<Unit>> built;
+  std::vector<Shares> stages;
+  for (const Stage& stage : plan.stages) {
+    const auto degree = static_cast<int>(stage.places.size());
+    Shares& shares = stages.emplace_back(plan.layout.expert * degree);
+    for (int index = 0; index < std::ssize(shares); ++index) {
+      if (stage.kind != Stage::Kind::Layers) {
+        shares[index].push_back(vocabulary_unit(stage, plan.layout, plan, index % degree));
+        continue;
       }
-      std::vector<Unit>& own = stage.shares.emplace_back();
-      for (size_t unit = 0; unit < whole.size(); ++unit) {
-        if (stage.positions.contains(whole[unit].position)) own.push_back(std::move(units[unit]));
+      const model::Recompute recompute = plan.layout.recompute[stage.number];
+      std::vector<Unit>& units = built[{index, degree, recompute}];
+      if (units.empty())
+        units = model::build_units(plan.model,
+                                   plan.placement(plan.layout, stage.group, recompute, index % degree, index / degree));
+      for (Unit& unit : units) {
+        if (stage.positions.contains(unit.position)) shares[index].push_back(std::move(unit));
       }
     }
   }
   return stages;
 }
 
-void add_tensor_groups(Plan& plan) {
-  for (int replica = 0; replica < plan.layout.replicas; ++replica) {
+void add_groups(Plan& plan) {
+  const Layout& layout = plan.layout;
+  const int places = layout.ranks_per_replica();
+  const auto add = [&](int64_t first, int64_t count, int step) {
+    distributed::Group group(count);
+    for (int64_t member = 0; member < count; ++member) group[member] = static_cast<int>(first + member * step);
+    return plan.groups.add(group);
+  };
+  for (int replica = 0; replica < layout.replicas; ++replica) {
     std::vector<int>& of_replica = plan.tensor_groups.emplace_back();
-    for (const Stage& stage : plan.stages) {
-      distributed::Group ranks(stage.places.size());
-      std::iota(ranks.begin(), ranks.end(), replica * std::ssize(plan.holdings) + stage.places.begin);
-      of_replica.push_back(plan.groups.add(ranks));
+    for (int group = 0; group < layout.pipeline(); ++group) {
+      of_replica.push_back(add(layout.places_of(group).begin + replica * places, layout.tensor[group], 1));
+    }
+    for (int place = 0; place < places; ++place) {
+      plan.expert_groups.push_back(add((replica - replica % layout.expert) * places + place, layout.expert, places));
     }
   }
+  for (int place = 0; place < places; ++place) {
+    plan.replica_groups.push_back(add(place, plan.model.balance_over_replicas ? layout.replicas : 1, places));
+  }
+  plan.everyone = add(0, layout.ranks(), 1);
 }
 
 }  // namespace
@@ -84,30 +74,28 @@ std::vector<TensorShape> Plan::tensor_shapes() const {
 }
 
 double Plan::imbalance() const {
-  double heaviest = 0;
+  std::vector<double> loads(layout.pipeline());
   int64_t total = 0;
   for (const Stage& stage : stages) {
-    heaviest = std::max(heaviest, stage.load());
+    loads[stage.group] += static_cast<double>(stage.flops) / static_cast<double>(stage.places.size());
     total += stage.flops;
   }
-  return heaviest * layout.ranks_per_replica() / static_cast<double>(total);
+  return *std::max_element(loads.begin(), loads.end()) * layout.ranks_per_replica() / static_cast<double>(total);
 }
 
-Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layout& layout,
-               const model::Execution& execution) {
-  Plan plan{.model = model, .batch = batch, .layout = layout, .execution = execution};
-  const std::vector<Unit> whole = model::build_units(model, {execution, plan.micro_tokens(), batch.sequence});
+Plan make_plan(const Workload& work, const Layout& layout) {
+  Catalogue catalogue(work);
+  Plan plan{work, arrange(layout, catalogue)};
+  plan.forecast = forecast(plan, work);
+  const std::vector<Unit> whole =
+      model::build_units(work.model, {work.execution, plan.micro_tokens(), work.batch.sequence});
   plan.parameters = model::list_parameters(whole);
   for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops);
-  plan.stages = make_stages(plan, whole);
-  plan.routing = derive_routes(plan.stages, layout.bypass);
-  plan.events = one_f_one_b(plan.stages, plan.routing.routes, plan.micro_batches());
-  plan.holdings = lay_out_weights(plan.stages);
-  add_tensor_groups(plan);
-  distributed::Group everyone(layout.ranks());
-  std::iota(everyone.begin(), everyone.end(), 0);
-  plan.everyone = plan.groups.add(everyone);
-  plan.blocks = assign_owners(plan.parameters, plan.stages, plan.holdings, layout.replicas, plan.groups);
+  plan.units = build_stages(plan);
+  plan.holdings = lay_out_weights(plan.stages, plan.units, plan.layout);
+  add_groups(plan);
+  plan.blocks = assign_owners(plan.parameters, plan.holdings, plan.layout,
+                              work.execution.on_gpu ? kGpuBlockValues : kBlockValues, plan.groups);
   return plan;
 }
 

@@ -3,47 +3,50 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/settings.h"
-#include "parallel/plan/layout.h"
+#include "parallel/plan/forecast.h"
 #include "parallel/plan/ownership.h"
-#include "parallel/plan/routes.h"
-#include "parallel/plan/schedule.h"
-#include "parallel/plan/stage.h"
 
 namespace cinch::parallel {
 
 // What all ranks agree on. A rank's own list of actions is derived from it in program.h.
-struct Plan {
-  model::ModelSettings model;
-  Batch batch;
-  Layout layout;
-  model::Execution execution;
-
+struct Plan : Workload, Arrangement {
+  Forecast forecast;
   std::vector<Parameter> parameters;
-  std::vector<Stage> stages;
-  Routing routing;
-  std::vector<Event> events;
-  std::vector<Holding> holdings;  // Per place.
+  std::vector<Shares> units;  // Per stage.
+  std::vector<Holding> holdings;
   std::vector<Block> blocks;
   Groups groups;
-  std::vector<std::vector<int>> tensor_groups;  // Per replica and stage: a group, or -1.
+  std::vector<std::vector<int>> tensor_groups;  // Per replica and group of the pipeline: one of `groups`, or -1.
+  std::vector<int> expert_groups;               // Per rank, likewise.
+  std::vector<int> replica_groups;              // Per place, where the routers need them.
   int everyone = -1;                            // The group of all ranks.
   // Forward and backward: three times the forward products, less those that are skipped.
   int64_t flops_per_token = 0;
 
-  int place_of(int rank) const { return rank % static_cast<int>(holdings.size()); }
-  int replica_of(int rank) const { return rank / static_cast<int>(holdings.size()); }
-  // Of one replica in one step.
-  int micro_batches() const { return static_cast<int>(batch.micro_batches() / layout.replicas); }
-  int64_t micro_tokens() const { return batch.micro_batch * batch.sequence; }
+  int place_of(int rank) const { return rank % (static_cast<int>(holdings.size()) / layout.expert); }
+  int replica_of(int rank) const { return rank / (static_cast<int>(holdings.size()) / layout.expert); }
+  const Holding& holding_of(int rank) const { return holdings[rank % holdings.size()]; }
+  const std::vector<model::Unit>& units_of(int stage, int rank) const {
+    const Range places = stages[stage].places;
+    return units[stage][replica_of(rank) % layout.expert * places.size() + place_of(rank) - places.begin];
+  }
+  int micro_batches() const { return layout.micro_batches(batch); }
+  int64_t micro_tokens() const { return layout.micro_batch * batch.sequence; }
+  // Whether the rank takes the optimizer's step on a block, as its owner or beside it.
+  bool updates(int rank, const Block& block) const {
+    return block.owner == rank || (!layout.shard_optimizer && groups.contains(block.contributors, rank));
+  }
+  // In the flat buffers of a rank that holds it.
+  Range extent_of(int rank, const Block& block) const {
+    return holding_of(rank).extent_of(parameters[block.parameter].shape.name, block.box);
+  }
   int64_t parameter_count() const;
   std::vector<TensorShape> tensor_shapes() const;
-  // The heaviest stage's load per rank, over the mean: 1 is perfect.
+  // The heaviest group's FLOPs per rank, over the mean: 1 is perfect.
   double imbalance() const;
 };
 
 // A pure function: it measures nothing, so every rank gets the same plan.
-Plan make_plan(const model::ModelSettings& model, const Batch& batch, const Layout& layout,
-               const model::Execution& execution);
+Plan make_plan(const Workload& work, const Layout& layout);
 
 }  // namespace cinch::parallel

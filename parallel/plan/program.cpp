@@ -19,47 +19,71 @@ using Kind = Action::Kind;
 constexpr size_t kMpiBlocksInFlight = 64;
 constexpr int kSendsInFlight = 2;
 
+bool touches(const Op& op, const Op& deal) {
+  return std::any_of(op.operands.begin(), op.operands.end(), [&](const Operand& operand) {
+    return operand.buffer == deal.operands[0].buffer || operand.buffer == deal.operands[1].buffer;
+  });
+}
+
 // Appends actions to a program.
 class Writer {
  public:
   Writer(const Plan& plan, int rank, Program& program) : plan_(plan), rank_(rank), program_(program) {}
 
   void emit(Kind kind, const OpList& ops, int micro) {
-    for (const int op : ops) program_.actions.push_back({kind, op, micro});
+    for (const int op : ops) program_.actions.push_back({kind, op, micro, event_});
   }
 
-  size_t size() const { return program_.actions.size(); }
+  void begin_pass(int event) {
+    event_ = event;
+    latest_pass_ = program_.actions.size();
+  }
 
-  void reserve(const OpList& ops, int micro, size_t before) {
+  // A message is due while the rank's latest pass runs, and should not have to wait for its end.
+  void reserve(const OpList& ops, int micro) {
     for (const int op : ops) {
-      program_.actions.insert(program_.actions.begin() + static_cast<ptrdiff_t>(before), {Kind::Reserve, op, micro});
+      program_.actions.insert(program_.actions.begin() + static_cast<ptrdiff_t>(latest_pass_),
+                              {Kind::Reserve, op, micro, event_});
     }
   }
 
-  // Ops whose result the next one needs, so an exchange among them is awaited at once.
+  // Ops whose result the next one needs, so an exchange among them is awaited at once. An all-to-all is awaited only
+  // by the first op that touches what it sends or receives.
   void run(const OpList& ops, int micro) {
-    for (const int op : ops) {
-      if (program_.ops[op].run) {
-        program_.actions.push_back({Kind::Run, op, micro});
-      } else {
-        program_.actions.insert(program_.actions.end(), {{Kind::Post, op, micro}, {Kind::Wait, op, micro}});
+    OpList dealing;
+    for (const int index : ops) {
+      const Op& op = program_.ops[index];
+      if (op.run) {
+        const auto unrelated = std::stable_partition(dealing.begin(), dealing.end(),
+                                                     [&](int deal) { return touches(op, program_.ops[deal]); });
+        emit(Kind::Wait, {dealing.begin(), unrelated}, micro);
+        dealing.erase(dealing.begin(), unrelated);
+        program_.actions.push_back({Kind::Run, index, micro, event_});
+      } else if (op.exchange.group >= 0) {
+        program_.actions.push_back({Kind::Post, index, micro, event_});
+        op.pieces ? dealing.push_back(index) : program_.actions.push_back({Kind::Wait, index, micro, event_});
       }
     }
+    emit(Kind::Wait, dealing, micro);
   }
 
-  // Starts a block's collective, if the rank takes part in it, and lets it run behind what follows.
+  // Starts the collective of a block and of those that join it, if the rank takes part, and lets it run behind what
+  // follows.
   void post_block(const Block& block, Exchange::Kind kind, int group, Region region) {
-    if (!plan_.groups.contains(group, rank_)) return;
+    if (block.joins || !plan_.groups.contains(group, rank_)) return;
     if (!plan_.execution.on_gpu) wait_for_blocks(kMpiBlocksInFlight - 1);
+    const Block* last = &block;
+    while (last != &plan_.blocks.back() && last[1].joins) ++last;
+    const Range extent{plan_.extent_of(rank_, block).begin, plan_.extent_of(rank_, *last).end};
     blocks_in_flight_.push_back(static_cast<int>(program_.ops.size()));
-    program_.ops.push_back(
-        {.operands = {block_operand(plan_, rank_, block, region)}, .exchange = {kind, block.owner, group}});
-    program_.actions.push_back({Kind::Post, blocks_in_flight_.back(), 0});
+    program_.ops.push_back({.operands = {flat_operand(plan_, region, extent.begin, 1, extent.size())},
+                            .exchange = {kind, block.owner, group}});
+    program_.actions.push_back({Kind::Post, blocks_in_flight_.back(), 0, event_});
   }
 
   void wait_for_blocks(size_t leave) {
     for (; blocks_in_flight_.size() > leave; blocks_in_flight_.pop_front()) {
-      program_.actions.push_back({Kind::Wait, blocks_in_flight_.front(), 0});
+      program_.actions.push_back({Kind::Wait, blocks_in_flight_.front(), 0, event_});
     }
   }
 
@@ -68,24 +92,33 @@ class Writer {
   int rank_;
   Program& program_;
   std::deque<int> blocks_in_flight_;
+  int event_ = -1;
+  size_t latest_pass_ = 0;  // Its first action.
 };
 
 // Walks the plan's sequence of events, and writes out the rank's share of each.
 class StepBuilder {
  public:
   StepBuilder(const Plan& plan, int rank, bool training, Program& program, std::vector<PlacedTable>& tables)
-      : plan_(plan), training_(training), writer_(plan, rank, program) {
+      : plan_(plan),
+        training_(training),
+        writer_(plan, rank, program),
+        stages_(add_stage_ops(plan, rank, training, program, tables)) {
     program.micro_batches = plan.micro_batches();
+    for (const Block& block : plan.blocks)
+      gradients_[plan.parameters[block.parameter].shape.name].blocks.push_back(&block);
     for (int stage = 0; stage < std::ssize(plan.stages); ++stage) {
-      if (!plan.stages[stage].places.contains(plan.place_of(rank))) continue;
-      stages_[stage] = add_stage_ops(plan, rank, stage, training, program, tables);
+      for (int64_t unit = 0; unit < std::ssize(plan.units[stage].front()); ++unit) {
+        for_each_gradient(stage, unit, [](Gradient& gradient) { ++gradient.terms_left; });
+      }
     }
-    for (const Block& block : plan.blocks) finished_by_[{block.stage, block.unit}].push_back(&block);
   }
 
   void build() {
-    for (const Event& event : plan_.events) {
-      if (event.direction == kBackward && !training_) continue;
+    for (int index = 0; index < std::ssize(plan_.forecast.events); ++index) {
+      const Event& event = plan_.forecast.events[index];
+      if (event.part != kForward && !training_) continue;
+      if (event.kind == Event::Kind::Pass && stages_.contains(event.index)) writer_.begin_pass(index);
       event.kind == Event::Kind::Transfer ? transfer(event) : pass(event);
     }
     wait_for_last_sends(kForward);
@@ -94,7 +127,22 @@ class StepBuilder {
   }
 
  private:
-  void wait_for_last_sends(Direction direction) {
+  struct Gradient {
+    std::vector<const Block*> blocks;
+    int terms_left = 0;  // Units that have yet to add their last micro-batch.
+  };
+
+  template <typename Visit>
+  void for_each_gradient(int stage, int64_t unit, const Visit& visit) {
+    // The members of an expert group hold different parameters, and the shares of each the same ones.
+    for (int member = 0; member < plan_.layout.expert; ++member) {
+      for (const model::Weight& weight : plan_.units[stage][member * plan_.stages[stage].places.size()][unit].weights) {
+        for (const model::WeightPart& part : weight.parts) visit(gradients_.at(part.parameter.shape.name));
+      }
+    }
+  }
+
+  void wait_for_last_sends(Part direction) {
     for (int micro = std::max(0, plan_.micro_batches() - kSendsInFlight); micro < plan_.micro_batches(); ++micro) {
       for (const auto& [index, ops] : stages_) {
         for (const auto& [route, departure] : ops.departures[direction]) {
@@ -106,12 +154,11 @@ class StepBuilder {
 
   void transfer(const Event& event) {
     for (const auto& [index, ops] : stages_) {
-      const std::map<int, TransferOps>& departures = ops.departures[event.direction];
-      const std::map<int, TransferOps>& arrivals = ops.arrivals[event.direction];
+      const std::map<int, TransferOps>& departures = ops.departures[event.part];
+      const std::map<int, TransferOps>& arrivals = ops.arrivals[event.part];
       if (departures.contains(event.index)) writer_.emit(Kind::Post, departures.at(event.index).messages, event.micro);
       if (!arrivals.contains(event.index)) continue;
-      // The message is due while the rank's latest pass runs, and should not have to wait for its end.
-      writer_.reserve(arrivals.at(event.index).messages, event.micro, latest_pass_);
+      writer_.reserve(arrivals.at(event.index).messages, event.micro);
       writer_.emit(Kind::Post, arrivals.at(event.index).messages, event.micro);
     }
   }
@@ -119,19 +166,19 @@ class StepBuilder {
   void pass(const Event& event) {
     const auto own = stages_.find(event.index);
     const StageOps* ops = own == stages_.end() ? nullptr : &own->second;
-    if (ops != nullptr) begin_pass(*ops, event);
-    if (event.direction == kBackward) {
+    const bool has_transfers = ops != nullptr && event.part != kWeightGradient;
+    if (has_transfers) begin_pass(*ops, event);
+    if (event.part != kForward) {
       backward(ops, event);
     } else if (ops != nullptr) {
       writer_.run(ops->forward, event.micro);
     }
-    if (ops != nullptr) end_pass(*ops, event);
+    if (has_transfers) end_pass(*ops, event);
   }
 
   void begin_pass(const StageOps& ops, const Event& event) {
-    latest_pass_ = writer_.size();
-    writer_.run(ops.prepare[event.direction], event.micro);
-    for (const auto& [route, arrival] : ops.arrivals[event.direction]) {
+    writer_.run(ops.prepare[event.part], event.micro);
+    for (const auto& [route, arrival] : ops.arrivals[event.part]) {
       writer_.emit(Kind::Wait, arrival.messages, event.micro);
       writer_.run(arrival.unpack, event.micro);
     }
@@ -140,19 +187,24 @@ class StepBuilder {
   // In the last micro-batch, a block's reduction follows the last unit that adds to it, and overlaps the rest. A rank
   // of another stage may take part too: that is how a tied head meets its embedding.
   void backward(const StageOps* ops, const Event& event) {
-    const bool last = event.micro == plan_.micro_batches() - 1;
+    const bool with_weights = event.part == kWeightGradient || plan_.forecast.tasks[event.index].unfinished == 0;
+    const bool last = with_weights && event.micro == plan_.micro_batches() - 1;
     if (ops == nullptr && !last) return;
-    for (int unit = static_cast<int>(plan_.stages[event.index].shares.front().size()) - 1; unit >= 0; --unit) {
-      if (ops != nullptr) writer_.run(ops->backward[unit], event.micro);
-      if (!last) continue;
-      for (const Block* block : finished_by_[{event.index, unit}]) {
-        writer_.post_block(*block, Exchange::Kind::Reduce, block->contributors, kGradients);
-      }
+    for (auto unit = std::ssize(plan_.units[event.index].front()) - 1; unit >= 0; --unit) {
+      if (ops != nullptr && event.part == kBackward) writer_.run(ops->backward[unit], event.micro);
+      if (ops != nullptr && with_weights) writer_.run(ops->weight_gradient[unit], event.micro);
+      if (last) for_each_gradient(event.index, unit, [&](Gradient& gradient) { finish_term(gradient); });
     }
   }
 
+  void finish_term(Gradient& gradient) {
+    if (--gradient.terms_left > 0) return;
+    const auto kind = plan_.layout.shard_optimizer ? Exchange::Kind::Reduce : Exchange::Kind::AllReduce;
+    for (const Block* block : gradient.blocks) writer_.post_block(*block, kind, block->contributors, kGradients);
+  }
+
   void end_pass(const StageOps& ops, const Event& event) {
-    for (const auto& [route, departure] : ops.departures[event.direction]) {
+    for (const auto& [route, departure] : ops.departures[event.part]) {
       if (event.micro >= kSendsInFlight) writer_.emit(Kind::Wait, departure.messages, event.micro - kSendsInFlight);
       writer_.run(departure.pack, event.micro);
     }
@@ -161,9 +213,8 @@ class StepBuilder {
   const Plan& plan_;
   bool training_;
   Writer writer_;
-  size_t latest_pass_ = 0;  // Its first action.
   std::map<int, StageOps> stages_;
-  std::map<std::pair<int, int>, std::vector<const Block*>> finished_by_;  // By stage and unit.
+  std::map<std::string, Gradient> gradients_;  // By parameter.
 };
 
 Program step_program(const Plan& plan, int rank, bool training, std::vector<PlacedTable>& tables) {
@@ -176,7 +227,10 @@ Program step_program(const Plan& plan, int rank, bool training, std::vector<Plac
 Program publish_program(const Plan& plan, int rank) {
   Program program;
   Writer writer(plan, rank, program);
-  for (const Block& block : plan.blocks) writer.post_block(block, Exchange::Kind::Broadcast, block.holders, kWeights);
+  for (const Block& block : plan.blocks) {
+    if (!plan.layout.shard_optimizer && block.holders == block.contributors) continue;
+    writer.post_block(block, Exchange::Kind::Broadcast, block.holders, kWeights);
+  }
   writer.wait_for_blocks(0);
   return program;
 }
@@ -193,9 +247,10 @@ bool uses(const Program& program, Region region) {
 int64_t RankPlan::bytes() const { return std::accumulate(region_sizes.begin(), region_sizes.end(), int64_t{0}); }
 
 Operand block_operand(const Plan& plan, int rank, const Block& block, Region region) {
-  const int64_t offset =
-      plan.holdings[plan.place_of(rank)].offset_of(plan.parameters[block.parameter].shape.name, block.box);
-  return flat_operand(plan, region, offset, block.box.rows.size(), block.box.cols.size());
+  Operand operand =
+      flat_operand(plan, region, plan.extent_of(rank, block).begin, block.box.rows.size(), block.box.cols.size());
+  operand.stride = plan.holding_of(rank).parts.at(plan.parameters[block.parameter].shape.name).stride;
+  return operand;
 }
 
 RankPlan make_rank_plan(const Plan& plan, int rank) {
@@ -208,10 +263,12 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   std::vector<int64_t>& sizes = own.region_sizes;
   sizes.resize(kRegions);
   sizes[kArena] = std::max(own.train.arena_size, own.evaluate.arena_size);
-  const int64_t held = plan.holdings[plan.place_of(rank)].padded_values;
+  const int64_t held = plan.holding_of(rank).padded_values;
   sizes[kWeights] = held * device::size_of(plan.execution.dtype);
   sizes[kGradients] = held * device::kF32Bytes;
   sizes[kTables] = own.tables.empty() ? 0 : own.tables.back().end();
+  sizes[kRouterSums] =
+      plan.model.experts > 0 ? plan.model.layers() * (device::kRouterSums + plan.model.experts) * device::kF32Bytes : 0;
   for (const Region region : {kTokens, kTargets, kLosses}) {
     sizes[region] = uses(own.train, region) ? plan.micro_batches() * plan.micro_tokens() * kBytesPerToken : 0;
   }

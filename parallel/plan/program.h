@@ -10,7 +10,7 @@
 namespace cinch::parallel {
 
 // The blocks of device memory that a rank allocates. Tokens, targets and losses hold all micro-batches of a step.
-enum Region { kArena, kWeights, kGradients, kTables, kTokens, kTargets, kLosses, kRegions };
+enum Region { kArena, kWeights, kGradients, kTables, kRouterSums, kTokens, kTargets, kLosses, kRegions };
 inline constexpr int64_t kBytesPerToken = 4;  // In each of those three.
 
 // A tensor as a place in a region. Offsets and sizes of memory are in bytes, here and below.
@@ -24,11 +24,12 @@ struct Operand {
   device::DType dtype = device::DType::F32;
 };
 
-// A phase with its operands placed. Without `run`, it is the exchange of its one operand.
+// A phase with its operands placed. Without `run`, it is an exchange: of its one operand, or of `pieces`.
 struct Op {
   std::vector<Operand> operands;
   decltype(model::Phase::run) run;
   distributed::Exchange exchange;
+  decltype(model::Phase::pieces) pieces;
 };
 
 struct Action {
@@ -38,6 +39,7 @@ struct Action {
   Kind kind = Kind::Run;
   int op = 0;
   int micro = 0;
+  int event = -1;  // Of the plan: the latest pass that the rank has begun.
 };
 
 // All that one rank does in one go, in order.

@@ -30,37 +30,58 @@ class Tracker {
   Tracker(size_t stages, bool bypass) : bypass_(bypass), zeroed_(stages) {}
 
   void touch(int stage, const model::SliceAccess& access) {
-    std::vector<int>& holders = holders_[access.slice];
-    if (std::ssize(holders) < access.cols.end) holders.resize(access.cols.end, kUnwritten);
-    for (int64_t col = access.cols.begin; col < access.cols.end;) {
-      const int holder = holders[col];
-      const int64_t begin = col;
-      while (col < access.cols.end && holders[col] == holder) holders[col++] = stage;
-      if (holder != stage && access.access != model::Access::Create) fetch({access.slice, {begin, col}}, holder, stage);
+    if (access.access == Access::Contribute) return terms_[access.slice].push_back({stage, access.cols});
+    for (const auto& [from, cols] : std::exchange(terms_[access.slice], {})) {
+      ensure(access.cols.contains(cols), "a sum is taken whole");
+      send(Route::Kind::Term, from, stage, {access.slice, cols});
+    }
+    std::map<int64_t, int>& holders = holders_.try_emplace(access.slice, Holders{{0, kUnwritten}}).first->second;
+    for (const int64_t edge : {access.cols.begin, access.cols.end}) {
+      holders.try_emplace(edge, std::prev(holders.upper_bound(edge))->second);
+    }
+    for (auto run = holders.find(access.cols.begin); run->first < access.cols.end; ++run) {
+      const SliceRange range{access.slice, {run->first, std::next(run)->first}};
+      if (access.access == Access::Borrow) {
+        send(Route::Kind::Loan, run->second, stage, range);
+      } else if (const int from = std::exchange(run->second, stage); from != stage && access.access != Access::Create) {
+        fetch(range, from, stage);
+      }
     }
   }
 
   Routing finish() {
     Routing routing;
-    for (auto& [ends, ranges] : sent_) routing.routes.push_back({ends.first, ends.second, merged(std::move(ranges))});
+    for (auto& [key, ranges] : sent_) {
+      const auto& [kind, from, to, statistics] = key;
+      routing.routes.push_back({kind, from, to, statistics, merged(std::move(ranges))});
+    }
     for (auto& ranges : zeroed_) routing.zeroed.push_back(merged(std::move(ranges)));
     return routing;
   }
 
  private:
+  using Access = model::Access;
+  using Holders = std::map<int64_t, int>;  // From each coordinate up to the next: the last stage that touched them.
+
+  void send(Route::Kind kind, int from, int to, const SliceRange& range) {
+    ensure(from != kUnwritten && from < to, "values travel forward, from a stage that has them");
+    sent_[{kind, from, to, model::holds_statistics(range.slice)}].push_back(range);
+  }
+
   void fetch(const SliceRange& range, int from, int to) {
     if (from == kUnwritten) {
       zeroed_[to].push_back(range);
     } else if (bypass_) {
-      sent_[{from, to}].push_back(range);
+      send(Route::Kind::Move, from, to, range);
     } else {
-      for (int hop = from; hop < to; ++hop) sent_[{hop, hop + 1}].push_back(range);
+      for (int hop = from; hop < to; ++hop) send(Route::Kind::Move, hop, hop + 1, range);
     }
   }
 
   bool bypass_;
-  std::map<int, std::vector<int>> holders_;  // Per slice and coordinate: the last stage that touched it.
-  std::map<std::pair<int, int>, std::vector<SliceRange>> sent_;
+  std::map<int, Holders> holders_;                           // Per slice.
+  std::map<int, std::vector<std::pair<int, Range>>> terms_;  // Per slice: contributions that await their sum.
+  std::map<std::tuple<Route::Kind, int, int, bool>, std::vector<SliceRange>> sent_;
   std::vector<std::vector<SliceRange>> zeroed_;
 };
 
@@ -72,12 +93,10 @@ int64_t Route::values_per_token() const {
   return values;
 }
 
-Routing derive_routes(const std::vector<Stage>& stages, bool bypass) {
+Routing derive_routes(const std::vector<std::vector<model::SliceAccess>>& stages, bool bypass) {
   Tracker tracker(stages.size(), bypass);
   for (int stage = 0; stage < std::ssize(stages); ++stage) {
-    for (const model::Unit& unit : stages[stage].shares.front()) {
-      for (const model::SliceAccess& access : unit.slices) tracker.touch(stage, access);
-    }
+    for (const model::SliceAccess& access : stages[stage]) tracker.touch(stage, access);
   }
   return tracker.finish();
 }

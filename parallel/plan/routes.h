@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "parallel/plan/stage.h"
+#include "model/unit.h"
 
 namespace cinch::parallel {
 
@@ -16,20 +16,25 @@ struct SliceRange {
 
 // All that one stage hands to a later one for a micro-batch. Its gradient returns the same way.
 struct Route {
+  // What arrives replaces what was there, except for a term of a sum, and the gradient of a loan.
+  enum class Kind { Move, Term, Loan };
+
+  Kind kind = Kind::Move;
   int from = 0;
   int to = 0;
+  bool statistics = false;  // Its values are f32, rather than activations.
   std::vector<SliceRange> ranges;
 
   int64_t values_per_token() const;
 };
 
 struct Routing {
-  std::vector<Route> routes;
+  std::vector<Route> routes;                    // Moves first.
   std::vector<std::vector<SliceRange>> zeroed;  // Per stage: what it reads before anything has written it.
 };
 
-// Derives the transfers from the slices that the units declare: a coordinate travels from the last stage that touched
-// it to the next that reads it. Without `bypass`, it goes through every stage between.
-Routing derive_routes(const std::vector<Stage>& stages, bool bypass);
+// Derives the transfers from the slices that each stage's units declare: a coordinate travels from the last stage that
+// touched it to the next that reads it. Without `bypass`, a move goes through every stage between.
+Routing derive_routes(const std::vector<std::vector<model::SliceAccess>>& stages, bool bypass);
 
 }  // namespace cinch::parallel

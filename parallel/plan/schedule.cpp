@@ -1,9 +1,8 @@
 #include "parallel/plan/schedule.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <map>
-#include <optional>
 #include <tuple>
 
 #include "core/error.h"
@@ -11,90 +10,140 @@
 namespace cinch::parallel {
 namespace {
 
-// A list scheduler. It always starts the pass that can start first, preferring backward, and keeps each stage within
-// its limit of micro-batches in flight. A stage takes its micro-batches in order, so gradients are summed in order.
+constexpr int kLead = 3;
+
+// A list scheduler: it always places the pass or the transfer that can start first.
 class ListScheduler {
  public:
-  ListScheduler(const std::vector<Stage>& stages, const std::vector<Route>& routes, int micro_batches,
-                std::vector<int> in_flight_limits)
-      : stages_(stages), micro_batches_(micro_batches), limits_(std::move(in_flight_limits)), states_(stages.size()) {
-    for (int index = 0; index < std::ssize(routes); ++index) {
-      const Route& route = routes[index];
-      states_[route.to].sources[kForward].push_back(route.from);
-      states_[route.from].sources[kBackward].push_back(route.to);
-      states_[route.from].departures[kForward].push_back(index);
-      states_[route.to].departures[kBackward].push_back(index);
+  ListScheduler(const std::vector<Task>& tasks, const std::vector<Edge>& edges, int micro_batches)
+      : tasks_(tasks), edges_(edges), micro_batches_(micro_batches), states_(tasks.size()) {
+    for (int task = 0; task < std::ssize(tasks); ++task) {
+      groups_.resize(std::max<size_t>(groups_.size(), tasks[task].group + 1));
+      groups_[tasks[task].group].tasks.push_back(task);
+      for (std::vector<Inbox>& inboxes : states_[task].inboxes) inboxes.resize(micro_batches);
+      if (tasks[task].paced_by >= 0) states_[tasks[task].paced_by].paced.push_back(task);
+    }
+    for (int edge = 0; edge < std::ssize(edges); ++edge) {
+      states_[edges[edge].from].departures[kForward].push_back(edge);
+      states_[edges[edge].to].departures[kBackward].push_back(edge);
     }
   }
 
   std::vector<Event> run() {
-    std::vector<Event> events;
-    for (int64_t left = 2 * std::ssize(stages_) * micro_batches_; left > 0; --left) {
-      const Event pass = earliest();
-      events.push_back(pass);
-      // Backward has twice the products of forward.
-      const int64_t end =
-          pass.time + (1 + static_cast<int64_t>(stages_[pass.index].load())) * (pass.direction == kForward ? 1 : 2);
-      State& state = states_[pass.index];
-      state.ends[pass.direction].push_back(end);
-      free_at_[stages_[pass.index].places.begin] = end;
-      for (const int route : state.departures[pass.direction]) {
-        events.push_back({Event::Kind::Transfer, route, pass.direction, pass.micro, end});
+    for (Group& group : groups_) choose_next(group);
+    for (;;) {
+      Group& first = *std::min_element(groups_.begin(), groups_.end(),
+                                       [](const Group& a, const Group& b) { return a.next.start < b.next.start; });
+      if (!running_.empty() && running_.begin()->first <= first.next.start) {
+        send_results(running_.extract(running_.begin()).mapped());
+      } else if (first.next.start < INFINITY) {
+        start_next(first);
+      } else {
+        break;
       }
     }
-    std::stable_sort(events.begin(), events.end(), [](const Event& a, const Event& b) {
-      return std::tie(a.time, a.kind) < std::tie(b.time, b.kind);
-    });
-    return events;
+    for (const State& state : states_) ensure(state.done[kBackward] == micro_batches_, "some pass can always start");
+    return std::move(events_);
   }
 
  private:
-  // Each member is per direction.
-  struct State {
-    std::array<std::vector<int>, 2> sources;     // The stages that a pass waits for.
-    std::array<std::vector<int>, 2> departures;  // The routes that it feeds.
-    std::array<std::vector<int64_t>, 2> ends;    // Of the passes placed so far.
+  struct Inbox {
+    size_t count = 0;
+    double latest = 0;
   };
 
-  std::optional<Event> next_pass(int stage, Direction direction) {
-    const State& state = states_[stage];
-    const auto micro = std::ssize(state.ends[direction]);
-    const auto in_flight = std::ssize(state.ends[kForward]) - std::ssize(state.ends[kBackward]);
-    if (micro == micro_batches_ || in_flight == (direction == kForward ? limits_[stage] : 0)) return std::nullopt;
-    int64_t start = free_at_[stages_[stage].places.begin];
-    for (const int source : state.sources[direction]) {
-      const std::vector<int64_t>& ends = states_[source].ends[direction];
-      if (std::ssize(ends) <= micro) return std::nullopt;
-      start = std::max(start, ends[micro]);
-    }
-    return Event{Event::Kind::Pass, stage, direction, static_cast<int>(micro), start};
+  struct State {
+    std::array<std::vector<int>, 2> departures;  // Per direction: edges. Those of one are the arrivals of the other.
+    std::array<std::vector<Inbox>, 2> inboxes;   // Per direction and micro-batch.
+    std::array<int, kParts> done{};
+    std::vector<int> paced;  // Tasks.
+  };
+
+  struct Group {
+    std::vector<int> tasks;
+    double free_at = 0;
+    double link_free_at = 0;
+    Event next;
+  };
+
+  // When the task's next pass of that part has all that it needs, if it has.
+  double ready_at(int index, Part part) const {
+    const Task& task = tasks_[index];
+    const State& state = states_[index];
+    const std::array<int, kParts>& done = state.done;
+    if (part == kWeightGradient) return task.unfinished > 0 && done[part] < done[kBackward] ? 0 : INFINITY;
+    const bool allowed =
+        part == kForward
+            ? done[kForward] < std::min(micro_batches_, done[kBackward] + task.in_flight) &&
+                  (task.unfinished == 0 || done[kForward] < done[kWeightGradient] + task.unfinished)
+            : done[kBackward] < done[kForward] && (!task.forward_first || done[kForward] == micro_batches_);
+    const bool too_far =
+        part == kForward && task.paced_by >= 0 && done[part] >= states_[task.paced_by].done[part] + kLead;
+    if (!allowed || too_far) return INFINITY;
+    const Inbox& inbox = state.inboxes.at(part)[done.at(part)];
+    return inbox.count == state.departures.at(1 - part).size() ? inbox.latest : INFINITY;
   }
 
-  Event earliest() {
-    std::optional<Event> best;
-    for (const Direction direction : {kBackward, kForward}) {
-      for (int stage = 0; stage < std::ssize(stages_); ++stage) {
-        const std::optional<Event> pass = next_pass(stage, direction);
-        if (pass && (!best || pass->time < best->time)) best = pass;
+  void choose_next(Group& group) {
+    const auto rank = [&](const Event& pass) {
+      return std::tuple(pass.start, pass.part == kWeightGradient, !tasks_[pass.index].urgent, pass.micro);
+    };
+    group.next = {.start = INFINITY};
+    for (const int task : group.tasks) {
+      for (const Part part : {kBackward, kForward, kWeightGradient}) {
+        const Event pass{Event::Kind::Pass, task, part, states_[task].done.at(part),
+                         std::max({now_, group.free_at, ready_at(task, part)})};
+        if (pass.start < INFINITY && rank(pass) < rank(group.next)) group.next = pass;
       }
     }
-    ensure(best.has_value(), "some pass can always start");
-    return *best;
   }
 
-  const std::vector<Stage>& stages_;
+  void start_next(Group& group) {
+    Event pass = group.next;
+    const Task& task = tasks_[pass.index];
+    const bool with_weights = pass.part == kBackward && task.unfinished == 0;
+    pass.end = pass.start + task.seconds.at(pass.part) + (with_weights ? task.seconds[kWeightGradient] : 0);
+    group.free_at = pass.end;
+    ++states_[pass.index].done.at(pass.part);
+    events_.push_back(pass);
+    if (pass.part != kWeightGradient) running_.emplace(pass.end, pass);
+    now_ = pass.start;
+    choose_next(group);
+    for (const int paced : states_[pass.index].paced) choose_next(groups_[tasks_[paced].group]);
+  }
+
+  void send_results(const Event& pass) {
+    Group& own = groups_[tasks_[pass.index].group];
+    for (const int index : states_[pass.index].departures.at(pass.part)) {
+      const Edge& edge = edges_[index];
+      const int receiver = pass.part == kForward ? edge.to : edge.from;
+      Group& other = groups_[tasks_[receiver].group];
+      Event transfer{Event::Kind::Transfer, index, pass.part, pass.micro, pass.end, pass.end};
+      if (&other != &own) {
+        transfer.start = std::max({pass.end, own.link_free_at, other.link_free_at});
+        transfer.end = own.link_free_at = other.link_free_at = transfer.start + edge.seconds;
+      }
+      events_.push_back(transfer);
+      Inbox& inbox = states_[receiver].inboxes.at(pass.part)[pass.micro];
+      inbox = {inbox.count + 1, std::max(inbox.latest, transfer.end)};
+      choose_next(other);
+    }
+  }
+
+  const std::vector<Task>& tasks_;
+  const std::vector<Edge>& edges_;
   int micro_batches_;
-  std::vector<int> limits_;
   std::vector<State> states_;
-  std::map<int64_t, int64_t> free_at_;  // By a tensor group's first place.
+  std::vector<Group> groups_;
+  std::multimap<double, Event> running_;  // By their ends: the passes whose results have not left yet.
+  std::vector<Event> events_;
+  double now_ = 0;
 };
 
 }  // namespace
 
-std::vector<Event> one_f_one_b(const std::vector<Stage>& stages, const std::vector<Route>& routes, int micro_batches) {
-  std::vector<int> limits;
-  for (auto remaining = static_cast<int>(stages.size()); remaining > 0; --remaining) limits.push_back(remaining);
-  return ListScheduler(stages, routes, micro_batches, std::move(limits)).run();
+std::vector<Event> order_events(const std::vector<Task>& tasks, const std::vector<Edge>& edges, int micro_batches) {
+  return ListScheduler(tasks, edges, micro_batches).run();
 }
 
 }  // namespace cinch::parallel

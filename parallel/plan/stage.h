@@ -1,21 +1,47 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
-#include "core/box.h"
-#include "model/unit.h"
+#include "model/vocabulary.h"
+#include "parallel/plan/costs.h"
+#include "parallel/plan/routes.h"
 
 namespace cinch::parallel {
 
-// A run of units on one tensor group.
+// Units that one group runs in one go.
 struct Stage {
-  Range positions;                               // Of its units, in half layers.
-  Range places;                                  // Its ranks, counted within a replica.
-  int64_t flops = 0;                             // Forward, per token, of all its ranks together.
-  std::vector<std::vector<model::Unit>> shares;  // Its units, as each of its ranks runs them.
+  // In the order of the stages. All but Layers exist only where the vocabulary is spread.
+  enum class Kind { Embedding, Layers, Head, Loss };
 
-  double load() const { return static_cast<double>(flops) / static_cast<double>(places.size()); }
+  Kind kind = Kind::Layers;
+  int group = 0;
+  Range places;
+  int number = 0;   // Among the stages of layers.
+  Range positions;  // Of their units, in half layers.
+  model::VocabularyPart part;
+
+  Cost cost;
+  int64_t flops = 0;                     // Forward, per token, of all its ranks together.
+  std::array<double, kParts> seconds{};  // With its sums, and the packing of what it sends and receives.
+  double slice_bytes = 0;
+
+  double total_seconds() const { return seconds[kForward] + seconds[kBackward] + seconds[kWeightGradient]; }
 };
+
+// A layout's stages and the routes between them, with their costs. It is all that the search needs of a plan.
+struct Arrangement {
+  Layout layout;  // With its cuts and its rows of the vocabulary.
+  std::vector<Stage> stages;
+  Routing routing;
+  std::vector<double> route_bytes;  // Per micro-batch and direction.
+};
+
+// Fills in the cuts and the rows where the layout leaves them open.
+Arrangement arrange(Layout layout, Catalogue& catalogue);
+
+// The one unit of a stage that is not of layers.
+model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int share);
 
 }  // namespace cinch::parallel

@@ -26,26 +26,36 @@ int64_t padded_stride(int64_t cols, bool on_gpu) {
   return cols < 4 * kLine ? cols : (ceil_div(cols, kLine) | 1) * kLine;
 }
 
+std::optional<device::DType> f32_if(bool statistics) {
+  return statistics ? std::optional(device::DType::F32) : std::nullopt;
+}
+
 bool is_exchanged(const Unit& unit, int buffer) {
   const auto exchanges_it = [&](const Phase& phase) {
-    return !phase.run && phase.operands[0].space == Space::Buffer && phase.operands[0].index == buffer;
+    return !phase.run && std::any_of(phase.operands.begin(), phase.operands.end(),
+                                     [&](const Ref& ref) { return ref.space == Space::Buffer && ref.index == buffer; });
   };
   return std::any_of(unit.forward.begin(), unit.forward.end(), exchanges_it) ||
          std::any_of(unit.backward.begin(), unit.backward.end(), exchanges_it);
 }
 
+// By route and direction, for both ends of a route within a group.
+using Messages = std::map<std::pair<const Route*, Part>, Operand>;
+
 class StageBuilder {
  public:
-  StageBuilder(const Plan& plan, int rank, int stage, Program& program, std::vector<PlacedTable>& tables)
+  StageBuilder(const Plan& plan, int rank, int stage, Program& program, std::vector<PlacedTable>& tables,
+               Messages& messages)
       : plan_(plan),
         rank_(rank),
         index_(stage),
         stage_(plan.stages[stage]),
         share_(plan.place_of(rank) - stage_.places.begin),
-        tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage]),
+        tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage_.group]),
         tokens_{0, plan.micro_tokens()},
         program_(program),
-        tables_(tables) {}
+        tables_(tables),
+        messages_(messages) {}
 
   StageOps build(bool training) {
     add_slice_buffers();
@@ -57,14 +67,15 @@ class StageBuilder {
       ops.prepare[kBackward].push_back(
           add(model::zero_phase(slice_ref({slice, {0, buffers[kBackward].cols}}, kBackward))));
     }
-    for (const Unit& unit : stage_.shares[share_]) {
+    for (const Unit& unit : plan_.units_of(index_, rank_)) {
       enter(unit);
       for (const Phase& phase : unit.forward) {
         if (training || !phase.training_only) add_forward(phase, ops.forward);
       }
       OpList& backward = ops.backward.emplace_back();
       for (const Phase& phase : unit.backward) backward.push_back(add(phase));
-      for (const Phase& phase : unit.weight_gradient) backward.push_back(add(phase));
+      OpList& weight_gradient = ops.weight_gradient.emplace_back();
+      for (const Phase& phase : unit.weight_gradient) weight_gradient.push_back(add(phase));
     }
     for (int index = 0; index < std::ssize(plan_.routing.routes); ++index) {
       const Route& route = plan_.routing.routes[index];
@@ -81,9 +92,9 @@ class StageBuilder {
 
  private:
   // What travels between ranks must be packed.
-  Operand new_buffer(int64_t rows, int64_t cols, bool packed = false, bool statistics = false) {
-    const int64_t stride = packed || statistics ? cols : padded_stride(cols, plan_.execution.on_gpu);
-    const device::DType dtype = statistics ? device::DType::F32 : plan_.execution.dtype;
+  Operand new_buffer(int64_t rows, int64_t cols, bool packed, std::optional<device::DType> own_type) {
+    const int64_t stride = packed || own_type ? cols : padded_stride(cols, plan_.execution.on_gpu);
+    const device::DType dtype = own_type.value_or(plan_.execution.dtype);
     program_.buffer_sizes.push_back(rows * stride * device::size_of(dtype));
     return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride, dtype};
   }
@@ -92,7 +103,7 @@ class StageBuilder {
   void add_slice_buffers() {
     std::map<int, int64_t> widths;
     const auto cover = [&](int slice, Range cols) { widths[slice] = std::max(widths[slice], cols.end); };
-    for (const Unit& unit : stage_.shares[share_]) {
+    for (const Unit& unit : plan_.units_of(index_, rank_)) {
       for (const model::SliceAccess& access : unit.slices) cover(access.slice, access.cols);
     }
     for (const Route& route : plan_.routing.routes) {
@@ -100,11 +111,12 @@ class StageBuilder {
       for (const SliceRange& range : route.ranges) cover(range.slice, range.cols);
     }
     for (const auto& [slice, width] : widths) {
-      slices_[slice] = {new_buffer(tokens_.size(), width), new_buffer(tokens_.size(), width)};
+      for (Operand& buffer : slices_[slice])
+        buffer = new_buffer(tokens_.size(), width, false, f32_if(model::holds_statistics(slice)));
     }
   }
 
-  Ref slice_ref(const SliceRange& range, Direction direction) const {
+  Ref slice_ref(const SliceRange& range, Part direction) const {
     return {direction == kForward ? Space::Slice : Space::SliceGradient, range.slice, {tokens_, range.cols}};
   }
 
@@ -112,16 +124,16 @@ class StageBuilder {
   void enter(const Unit& unit) {
     unit_ = &unit;
     buffers_.clear();
-    for (const auto& [box, statistics] : unit.buffers) {
-      buffers_.push_back(new_buffer(box.rows.size(), box.cols.size(),
-                                    is_exchanged(unit, static_cast<int>(buffers_.size())), statistics));
+    for (const auto& [box, dtype] : unit.buffers) {
+      buffers_.push_back(
+          new_buffer(box.rows.size(), box.cols.size(), is_exchanged(unit, static_cast<int>(buffers_.size())), dtype));
     }
   }
 
   Operand weight(int index, Region region) const {
     const model::Weight& weight = unit_->weights[index];
     const model::WeightPart& first = weight.parts.front();
-    const int64_t offset = plan_.holdings[plan_.place_of(rank_)].offset_of(first.parameter.shape.name, first.box);
+    const int64_t offset = plan_.holding_of(rank_).extent_of(first.parameter.shape.name, first.box).begin;
     return flat_operand(plan_, region, offset, weight.rows(), weight.cols());
   }
 
@@ -144,6 +156,8 @@ class StageBuilder {
         return slices_.at(ref.index)[kForward];
       case Space::SliceGradient:
         return slices_.at(ref.index)[kBackward];
+      case Space::RouterSums:
+        return {kRouterSums, -1, 0, plan_.model.layers(), ref.width(), ref.width()};
       case Space::Table:
         return table(unit_->tables[ref.index]);
       default:
@@ -153,12 +167,22 @@ class StageBuilder {
   }
 
   int add(const Phase& phase, const Exchange& exchange) {
-    Op op{.run = phase.run, .exchange = exchange};
+    Op op{.run = phase.run, .exchange = exchange, .pieces = phase.pieces};
     for (const Ref& ref : phase.operands) op.operands.push_back(view(whole(ref), ref.box));
     program_.ops.push_back(std::move(op));
     return static_cast<int>(program_.ops.size()) - 1;
   }
-  int add(const Phase& phase) { return add(phase, {.kind = Exchange::Kind::AllReduce, .group = tensor_group_}); }
+  int add(const Phase& phase) {
+    switch (phase.exchange) {
+      case model::Exchange::Sum:
+        return add(phase, {.kind = Exchange::Kind::AllReduce, .group = tensor_group_});
+      case model::Exchange::SumOverReplicas:
+        return add(phase, {.kind = Exchange::Kind::AllReduce, .group = plan_.replica_groups[plan_.place_of(rank_)]});
+      default:
+        return add(phase, {.kind = phase.pieces ? Exchange::Kind::AllToAll : Exchange::Kind::AllGather,
+                           .group = plan_.expert_groups[rank_]});
+    }
+  }
 
   // A residual add that is followed by a norm of the same stream becomes part of that norm.
   void add_forward(const Phase& phase, OpList& forward) {
@@ -174,17 +198,20 @@ class StageBuilder {
     residual_scale_ = phase.residual_scale;
   }
 
-  Ref new_message(const Route& route) {
-    buffers_ = {new_buffer(tokens_.size(), route.values_per_token(), true)};
+  Ref message_of(const Route& route, Part direction) {
+    const auto [message, is_new] = messages_.try_emplace({&route, direction});
+    if (is_new) message->second = new_buffer(tokens_.size(), route.values_per_token(), true, f32_if(route.statistics));
+    buffers_ = {message->second};
     return {Space::Buffer, 0, {tokens_, {0, route.values_per_token()}}};
   }
 
+  bool is_own_group(int stage) const { return plan_.stages[stage].group == stage_.group; }
   Range own_tokens() const { return share(tokens_.size(), stage_.places.size(), share_); }
 
   OpList messages(const Ref& message, Exchange::Kind kind, int other_stage) {
     const Range peers = plan_.stages[other_stage].places.shifted(rank_ - plan_.place_of(rank_));
     OpList ops;
-    for (int64_t peer = peers.begin; peer < peers.end; ++peer) {
+    for (int64_t peer = peers.begin; peer < peers.end && !is_own_group(other_stage); ++peer) {
       const Range rows = intersect(own_tokens(), share(tokens_.size(), peers.size(), peer - peers.begin));
       if (!rows.empty()) ops.push_back(add({.operands = {message.rows(rows)}}, {kind, static_cast<int>(peer)}));
     }
@@ -193,7 +220,7 @@ class StageBuilder {
 
   // Calls visit(part of the slice, its columns in the message) for each range of the route.
   template <typename Visit>
-  void for_each_range(const Route& route, Direction direction, const Ref& message, const Visit& visit) const {
+  void for_each_range(const Route& route, Part direction, const Ref& message, const Visit& visit) const {
     Range cols;
     for (const SliceRange& range : route.ranges) {
       cols = {cols.end, cols.end + range.cols.size()};
@@ -201,24 +228,26 @@ class StageBuilder {
     }
   }
 
-  TransferOps departure(const Route& route, Direction direction, int to) {
-    const Ref message = new_message(route);
+  TransferOps departure(const Route& route, Part direction, int to) {
+    const Ref message = message_of(route, direction);
     TransferOps ops{.messages = messages(message, Exchange::Kind::Send, to)};
-    if (ops.messages.empty()) return ops;
+    const Range rows = is_own_group(to) ? tokens_ : own_tokens();
+    if (rows.empty()) return ops;
     for_each_range(route, direction, message, [&](const Ref& slice, const Ref& packed) {
-      ops.pack.push_back(add(model::copy_phase(packed.rows(own_tokens()), slice.rows(own_tokens()))));
+      ops.pack.push_back(add(model::copy_phase(packed.rows(rows), slice.rows(rows))));
     });
     return ops;
   }
 
-  TransferOps arrival(const Route& route, Direction direction, int from) {
-    const Ref message = new_message(route);
+  TransferOps arrival(const Route& route, Part direction, int from) {
+    const Ref message = message_of(route, direction);
     TransferOps ops{.messages = messages(message, Exchange::Kind::Receive, from)};
-    if (tensor_group_ >= 0) {
+    if (tensor_group_ >= 0 && !is_own_group(from)) {
       ops.unpack.push_back(add({.operands = {message}}, {.kind = Exchange::Kind::AllGather, .group = tensor_group_}));
     }
+    const bool adds = route.kind == (direction == kForward ? Route::Kind::Term : Route::Kind::Loan);
     for_each_range(route, direction, message, [&](const Ref& slice, const Ref& packed) {
-      ops.unpack.push_back(add(model::copy_phase(slice, packed)));
+      ops.unpack.push_back(add(adds ? model::add_phase(slice, packed) : model::copy_phase(slice, packed)));
     });
     return ops;
   }
@@ -232,6 +261,7 @@ class StageBuilder {
   Range tokens_;
   Program& program_;
   std::vector<PlacedTable>& tables_;
+  Messages& messages_;
 
   std::map<int, std::array<Operand, 2>> slices_;  // Value and gradient.
   std::optional<float> residual_scale_;           // Of the last forward phase.
@@ -246,9 +276,15 @@ Operand flat_operand(const Plan& plan, Region region, int64_t first_value, int64
   return {region, -1, first_value * device::size_of(dtype), rows, cols, cols, dtype};
 }
 
-StageOps add_stage_ops(const Plan& plan, int rank, int stage, bool training, Program& program,
-                       std::vector<PlacedTable>& tables) {
-  return StageBuilder(plan, rank, stage, program, tables).build(training);
+std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, bool training, Program& program,
+                                      std::vector<PlacedTable>& tables) {
+  std::map<int, StageOps> stages;
+  Messages messages;
+  for (int stage = 0; stage < std::ssize(plan.stages); ++stage) {
+    if (!plan.stages[stage].places.contains(plan.place_of(rank))) continue;
+    stages[stage] = StageBuilder(plan, rank, stage, program, tables, messages).build(training);
+  }
+  return stages;
 }
 
 }  // namespace cinch::parallel

@@ -13,7 +13,8 @@ namespace cinch::parallel {
 using OpList = std::vector<int>;
 
 // One end of a route, in one direction. The message is [T, values]: every rank of the sending stage packs its share of
-// the tokens, each value crosses once, and the receiving stage gathers the shares.
+// the tokens, each value crosses once, and the receiving stage gathers the shares. Two stages of one group
+// just share the buffer.
 struct TransferOps {
   OpList pack;      // After the sender's pass.
   OpList messages;  // Sends or receives, one per peer.
@@ -24,7 +25,8 @@ struct TransferOps {
 struct StageOps {
   std::array<OpList, 2> prepare;  // Per direction: clearing what the pass must find zero.
   OpList forward;
-  std::vector<OpList> backward;                          // Per unit: its backward phases, then its weight gradients.
+  std::vector<OpList> backward;                          // Per unit.
+  std::vector<OpList> weight_gradient;                   // Likewise.
   std::array<std::map<int, TransferOps>, 2> arrivals;    // Per direction and route.
   std::array<std::map<int, TransferOps>, 2> departures;  // Likewise.
 };
@@ -32,9 +34,9 @@ struct StageOps {
 // A packed matrix that starts `first_value` into the flat weights or gradients.
 Operand flat_operand(const Plan& plan, Region region, int64_t first_value, int64_t rows, int64_t cols);
 
-// Places the phases of the rank's share of a stage in its memory, and appends them to the program's ops and buffers.
-// New tables are appended to `tables`.
-StageOps add_stage_ops(const Plan& plan, int rank, int stage, bool training, Program& program,
-                       std::vector<PlacedTable>& tables);
+// Places the phases of the rank's share of each of its stages in its memory, and appends them to the program's ops and
+// buffers. New tables are appended to `tables`.
+std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, bool training, Program& program,
+                                      std::vector<PlacedTable>& tables);
 
 }  // namespace cinch::parallel

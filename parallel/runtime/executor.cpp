@@ -10,7 +10,7 @@ namespace {
 using device::Tensor;
 
 constexpr std::array<const char*, kRegions> kRegionNames{"activations", "weights", "gradients", "tables",
-                                                         "tokens",      "targets", "losses"};
+                                                         "router sums", "tokens",  "targets",   "losses"};
 
 }  // namespace
 
@@ -21,7 +21,8 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
       own_(make_rank_plan(plan, rank_)),
       stream_(backend.stream()),
       communicator_(std::move(communicator)),
-      losses_(own_.reports_loss ? own_.region_sizes[kLosses] / kBytesPerToken : 0) {
+      losses_(own_.reports_loss ? own_.region_sizes[kLosses] / kBytesPerToken : 0),
+      router_sums_(own_.region_sizes[kRouterSums] / device::kF32Bytes) {
   distributed::together(world, [&] {
     for (int region = 0; region < kRegions; ++region) {
       regions_.push_back(backend.allocate(own_.region_sizes[region], kRegionNames.at(region)));
@@ -55,22 +56,33 @@ void Executor::set_tokens(std::span<const int32_t> tokens, std::span<const int32
   if (own_.region_sizes[kTargets] > 0) stream_.upload(front(kTargets, std::ssize(targets)), targets.data());
 }
 
-void Executor::run_op(const Program& program, const Action& action, const model::Pass& pass) {
-  const Op& op = program.ops[action.op];
+std::span<const Tensor> Executor::operands_of(const Program& program, const Action& action) {
   operands_.clear();
-  for (const Operand& operand : op.operands) operands_.push_back(tensor(program, operand, action.micro));
-  op.run(pass, operands_);
+  for (const Operand& operand : program.ops[action.op].operands)
+    operands_.push_back(tensor(program, operand, action.micro));
+  return operands_;
 }
 
-void Executor::run(const Program& program, int micro_batches, const std::optional<model::Pass>& pass) {
+distributed::Communicator::Ticket Executor::deal(const Op& op, std::span<const Tensor> operands,
+                                                 const model::Pass& pass) {
+  std::vector<model::Piece> listed;
+  op.pieces(pass, operands, listed);
+  std::vector<distributed::Piece> pieces;
+  pieces.reserve(listed.size());
+  for (const auto& [member, rows, outgoing] : listed) pieces.push_back({member, rows, outgoing});
+  return communicator_->post_all_to_all(op.exchange.group, pieces);
+}
+
+void Executor::run(const Program& program, int micro_batches, const model::Pass& pass, bool computes) {
   std::map<std::pair<int, int>, distributed::Communicator::Ticket> tickets;  // Of a Reserve, and then of its Post.
   for (const Action& action : program.actions) {
     if (action.micro >= micro_batches) continue;
     const Op& op = program.ops[action.op];
     const std::pair key(action.op, action.micro);
+    if (&program == &own_.train) enter({action.event, action.op, action.kind == Action::Kind::Wait});
     switch (action.kind) {
       case Action::Kind::Run:
-        if (pass) run_op(program, action, *pass);
+        if (computes) op.run(pass, operands_of(program, action));
         communicator_->poll();
         break;
       case Action::Kind::Reserve:
@@ -78,7 +90,8 @@ void Executor::run(const Program& program, int micro_batches, const std::optiona
         break;
       case Action::Kind::Post: {
         const auto mark = tickets.contains(key) ? std::optional(tickets[key]) : std::nullopt;
-        tickets[key] = communicator_->post(op.exchange, tensor(program, op.operands.front(), action.micro), mark);
+        const std::span<const Tensor> operands = operands_of(program, action);
+        tickets[key] = op.pieces ? deal(op, operands, pass) : communicator_->post(op.exchange, operands[0], mark);
         break;
       }
       case Action::Kind::Wait:
@@ -92,13 +105,14 @@ void Executor::run(const Program& program, int micro_batches, const std::optiona
 
 void Executor::warm_up_ops() {
   for (const Action& action : own_.train.actions) {
-    if (action.kind == Action::Kind::Run && action.micro == 0) run_op(own_.train, action, {stream_, 0});
+    if (action.kind == Action::Kind::Run && action.micro == 0)
+      own_.train.ops[action.op].run({stream_}, operands_of(own_.train, action));
   }
   zero_gradients();
 }
 
 void Executor::warm_up_exchanges() {
-  run(own_.train, 1, std::nullopt);
+  run(own_.train, 1, {stream_}, false);
   publish_weights();
 }
 
@@ -110,18 +124,37 @@ void Executor::zero_gradients() {
 }
 
 void Executor::train(float loss_scale) {
+  enter({Activity::kClear});
   zero_gradients();
-  run(own_.train, plan_.micro_batches(), model::Pass{stream_, loss_scale});
+  if (!router_sums_.empty()) stream_.zero(router_region());
+  const float mean_scale = 1 / static_cast<float>(plan_.micro_batches() * plan_.layout.replicas);
+  run(own_.train, plan_.micro_batches(), {stream_, loss_scale, mean_scale, &read_backs_});
 }
 
-void Executor::evaluate(int micro_batches) { run(own_.evaluate, micro_batches, model::Pass{stream_, 0}); }
+void Executor::evaluate(int micro_batches) { run(own_.evaluate, micro_batches, {stream_, 0, 0, &read_backs_}); }
 
-void Executor::publish_weights() { run(own_.publish, 1, std::nullopt); }
+Tensor Executor::router_region() const {
+  return Tensor::packed(regions_[kRouterSums].get(), 1, std::ssize(router_sums_));
+}
+
+std::span<const float> Executor::router_sums() {
+  if (router_sums_.empty()) return {};
+  sum_over_ranks(router_region());
+  stream_.download(router_sums_.data(), router_region());
+  return router_sums_;
+}
+
+void Executor::publish_weights() {
+  enter({.event = Activity::kPublish, .waiting = true});
+  run(own_.publish, 1, {stream_});
+}
 
 void Executor::sum_over_ranks(const Tensor& tensor) {
   if (plan_.everyone < 0) return;
   const distributed::Exchange sum{.kind = distributed::Exchange::Kind::AllReduce, .group = plan_.everyone};
+  enter({.event = Activity::kUpdate, .waiting = true});
   communicator_->wait(communicator_->post(sum, tensor, std::nullopt));
+  enter({Activity::kUpdate});
 }
 
 double Executor::summed_loss(int64_t tokens) {

@@ -8,6 +8,7 @@
 #include "device/backend.h"
 #include "distributed/world.h"
 #include "parallel/plan/program.h"
+#include "parallel/runtime/tracer.h"
 
 namespace cinch::parallel {
 
@@ -34,15 +35,27 @@ class Executor {
   void evaluate(int micro_batches);
   // The sum of the first `tokens` losses on the rank that reports them, and zero on the others. Waits for the device.
   double summed_loss(int64_t tokens);
+  // After train(): the routers' sums over all ranks, a row for each layer. Empty for a dense model. Waits for the
+  // device.
+  std::span<const float> router_sums();
   void publish_weights();
   void sum_over_ranks(const device::Tensor& tensor);
+
+  // Tells `tracer` of all that follows, until it is given null.
+  void trace(Tracer* tracer) { tracer_ = tracer; }
+  void enter(const Activity& activity) const {
+    if (tracer_ != nullptr) tracer_->enter(activity);
+  }
 
  private:
   device::Tensor tensor(const Program& program, const Operand& operand, int micro) const;
   device::Tensor front(Region region, int64_t tokens) const;
-  // With no `pass`, only the exchanges.
-  void run(const Program& program, int micro_batches, const std::optional<model::Pass>& pass);
-  void run_op(const Program& program, const Action& action, const model::Pass& pass);
+  device::Tensor router_region() const;
+  // Without `computes`, only the exchanges.
+  void run(const Program& program, int micro_batches, const model::Pass& pass, bool computes = true);
+  std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
+  distributed::Communicator::Ticket deal(const Op& op, std::span<const device::Tensor> operands,
+                                         const model::Pass& pass);
   void zero_gradients();
 
   const Plan& plan_;
@@ -52,7 +65,10 @@ class Executor {
   std::unique_ptr<distributed::Communicator> communicator_;
   std::vector<device::Memory> regions_;
   std::vector<float> losses_;
+  std::vector<float> router_sums_;
+  model::ReadBacks read_backs_;
   std::vector<device::Tensor> operands_;
+  Tracer* tracer_ = nullptr;
 };
 
 }  // namespace cinch::parallel

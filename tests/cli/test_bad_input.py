@@ -114,7 +114,11 @@ def test_every_spelling_of_a_rate_is_the_same_number(cinch, spelling):
         "train 200m": ["data.train=FILE"],
         "train tiny.yaml --steps 5": ["--steps", "cinch train --help"],
         "plan tiny.yaml --ranks 0": ["--ranks", "cinch plan --help"],
-        "plan tiny.yaml --ranks 3 parallel.pipeline=2 --json": ["parallel.pipeline = 2", "has 3", "--ranks"],
+        "plan tiny.yaml --ranks 3 parallel.pipeline=2 parallel.tensor=1 --json": [
+            "parallel.pipeline = 2",
+            "has 3",
+            "--ranks",
+        ],
         "export run": ["FILE", "cinch export --help"],
         "export missing out.safetensors": ["missing does not exist", "name a run"],
         "export . out.safetensors": ["holds no checkpoint", "name a run"],
@@ -205,7 +209,7 @@ def test_truncated_initial_weights(cinch, size):
     [
         (3, "train tiny.yaml train.stpes=5", ["train.stpes", "train.steps"]),
         (2, "train tiny.yaml data.train=large-id.npy", ["large-id.npy", "id 256", "set model.vocab"]),
-        (3, "train tiny.yaml parallel.pipeline=2", ["parallel.pipeline = 2", "has 3", "mpirun -n 4"]),
+        (3, "train tiny.yaml parallel.pipeline=2 parallel.tensor=1", ["parallel.pipeline = 2", "has 3", "mpirun -n 4"]),
         (3, "train tiny.yaml parallel.pipeline=1", ["train.batch = 4", "multiple of 3", "try 6"]),
         (2, "train tiny.yaml --steps 5", ["--steps", "--help"]),
     ],

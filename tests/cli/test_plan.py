@@ -19,7 +19,7 @@ def test_plan_needs_only_a_model_and_writes_no_file(cinch):
 
 
 def test_json_describes_the_layout(cinch):
-    plan = cinch.plan("tiny.yaml --ranks 6 parallel.partition=[0.5,3] data.train=missing.txt device=cpu")
+    plan = cinch.plan("tiny.yaml --ranks 6 parallel.partition=[0.5,3] parallel.schedule=1f1b data.train=missing.txt")
     assert plan["widths"] == [24, 16, 8, 24]
     assert (plan["ranks"], plan["pipeline"], plan["device"], plan["schedule"]) == (6, 3, "cpu", "1f1b")
     assert [(stage["from"], stage["to"]) for stage in plan["stages"]] == [(0, 0.5), (0.5, 3), (3, 4)]

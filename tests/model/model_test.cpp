@@ -22,18 +22,22 @@ void expect_matches_reference(const Overrides& overrides) {
   rig.data.train().file().read(batch.tokens(), ids, rig.run.model.vocab);
   const auto loss_at = [&](const Tensors& weights) {
     return reference_loss(rig.run.model, weights, {ids.begin(), ids.end() - 1}, {ids.begin() + 1, ids.end()},
-                          batch.sequence);
+                          batch.sequence, rig.plan.layout.micro_batch);
   };
   const Tensors weights = rig.whole(parallel::kWeights);
   for (const auto& entry : rig.whole(parallel::kGradients)) {
     Tensors moved = weights;
     const double error = gradient_error(entry.second, weights.at(entry.first), [&](const Matrix& value) {
       moved[entry.first] = value;
-      return loss_at(moved);
+      const Losses losses = loss_at(moved);
+      return losses.loss + rig.run.model.aux_weight * losses.aux_loss;
     });
     EXPECT_LT(error, kGradientTolerance) << entry.first;
   }
-  EXPECT_NEAR(rig.trainer.update().loss, loss_at(weights), 2e-6);
+  const train::StepResult result = rig.trainer.update();
+  const Losses wanted = loss_at(weights);
+  EXPECT_NEAR(result.loss, wanted.loss, 2e-6);
+  EXPECT_NEAR(result.experts ? result.experts->aux_loss : 0, wanted.aux_loss, 1e-6 * wanted.aux_loss);
 }
 
 TEST(Model, EveryWayToExpandMatchesPlainLoops) {
@@ -54,6 +58,15 @@ TEST(Model, EveryOptionMatchesPlainLoops) {
       {"model.layers=1", "model.widths=[8]", "data.sequence=3", "train.batch=91", "train.micro_batch=91"});
 }
 
+TEST(Model, ExpertsMatchPlainLoops) {
+  const Overrides two_layers{"model.layers=2", "model.widths=[24, 8]", "model.mlp_ratio=null", "train.batch=4"};
+  expect_matches_reference(
+      two_layers + Overrides{"model.moe={experts: 5, top_k: 2, inner: 7, aux_weight: 0.3}", "train.micro_batch=2"});
+  expect_matches_reference(
+      two_layers + Overrides{"model.moe={experts: 3, top_k: 1, inner: 4, aux_weight: 1}", "train.recompute=cheap"});
+  expect_matches_reference(two_layers + Overrides{"model.moe={experts: 2, top_k: 2, inner: 9, aux_weight: 0}"});
+}
+
 TEST(Model, PresetsHaveThePapersShapes) {
   struct Shape {
     std::string preset;
@@ -61,7 +74,8 @@ TEST(Model, PresetsHaveThePapersShapes) {
   };
   for (const Shape& shape :
        {Shape{"200m", 1152, 192, 237637504, 233215360}, Shape{"500m", 1760, 288, 553716704, 546446400},
-        Shape{"1b", 2400, 384, 1116007840, 1095617280}, Shape{"2b", 3040, 480, 1986834592, 1959371200}}) {
+        Shape{"1b", 2400, 384, 1116007840, 1095617280}, Shape{"2b", 3040, 480, 1986834592, 1959371200},
+        Shape{"3b", 3040, 480, 2936190112, 2894667200}}) {
     const parallel::Plan plan = plan_of(shape.preset, {});
     const std::vector<int64_t>& widths = plan.model.widths;
     EXPECT_EQ((std::vector{widths.front(), widths[widths.size() * 3 / 4 - 1], widths.back()}),
@@ -69,7 +83,6 @@ TEST(Model, PresetsHaveThePapersShapes) {
     EXPECT_EQ(plan.parameter_count(), shape.parameters);
     EXPECT_EQ(plan_of(shape.preset + "-constant", {}).parameter_count(), shape.twin_parameters);
   }
-  EXPECT_EQ(plan_of("2b", {"model.moe={experts: 22, top_k: 3, inner: 512}"}).parameter_count(), 2936190112);
 }
 
 TEST(Model, TheSolverCountsKeyHeadsAndTheMlpRatio) {

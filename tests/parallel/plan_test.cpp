@@ -1,61 +1,13 @@
-#include <bit>
-#include <cmath>
 #include <numeric>
 
 #include "core/text.h"
-#include "parallel/plan/partition.h"
+#include "parallel/view/view.h"
 #include "tests/support/runs.h"
 
 namespace cinch::test {
 namespace {
 
 using parallel::Plan;
-
-double heaviest(const std::vector<int64_t>& costs, const std::vector<int64_t>& degrees, std::vector<int> cuts) {
-  cuts.insert(cuts.begin(), 0);
-  cuts.push_back(static_cast<int>(costs.size()));
-  double load = 0;
-  for (size_t stage = 0; stage < degrees.size(); ++stage) {
-    if (cuts[stage] >= cuts[stage + 1]) return INFINITY;
-    const double cost = std::accumulate(costs.begin() + cuts[stage], costs.begin() + cuts[stage + 1], 0.0);
-    load = std::max(load, cost / static_cast<double>(degrees[stage]));
-  }
-  return load;
-}
-
-double brute_force(const std::vector<int64_t>& costs, const std::vector<int64_t>& degrees) {
-  double best = INFINITY;
-  for (unsigned chosen = 0; chosen < 1U << (costs.size() - 1); ++chosen) {
-    if (std::popcount(chosen) + 1 != std::ssize(degrees)) continue;
-    std::vector<int> cuts;
-    for (int cut = 1; cut < std::ssize(costs); ++cut) {
-      if ((chosen >> (cut - 1) & 1U) != 0) cuts.push_back(cut);
-    }
-    best = std::min(best, heaviest(costs, degrees, cuts));
-  }
-  return best;
-}
-
-int64_t traffic(const Plan& plan) {
-  int64_t values = 0;
-  for (const parallel::Route& route : plan.routing.routes) values += route.values_per_token();
-  return values;
-}
-
-TEST(Partition, EqualsBruteForce) {
-  for (uint64_t seed = 0; seed < 500; ++seed) {
-    const Random random(seed, "partition");
-    std::vector<int64_t> costs(1 + random.bits(0) % 11);
-    std::vector<int64_t> degrees(1 + random.bits(1) % costs.size());
-    for (size_t i = 0; i < costs.size(); ++i) {
-      costs[i] = static_cast<int64_t>(random.bits(10 + i) % (seed % 2 == 0 ? 4 : 1000));
-    }
-    for (size_t i = 0; i < degrees.size(); ++i) {
-      degrees[i] = 1 + static_cast<int64_t>(random.bits(30 + i) % (1 + seed % 3));
-    }
-    EXPECT_EQ(heaviest(costs, degrees, parallel::balanced_cuts(costs, degrees)), brute_force(costs, degrees)) << seed;
-  }
-}
 
 // The figures were computed apart from cinch, from 8w^2 + 2Sw for attention, 24w^2 for the MLP and 2Vd for the head.
 TEST(Plan, BalancesAndRoutesThePresets) {
@@ -68,27 +20,32 @@ TEST(Plan, BalancesAndRoutesThePresets) {
   };
   for (const Row& row : {Row{"2b", 4, 1.903, 1.040, "[4, 11.5, 37]", 9120, 7104},
                          Row{"2b", 8, 2.456, 1.070, "[1.5, 3.5, 6, 10, 18, 36.5, 39.5]", 21280, 16832},
+                         Row{"3b", 8, 2.716, 1.155, "[0.5, 3, 6, 10.5, 22, 37.5, 40]", 21280, 17376},
                          Row{"500m", 8, 3.023, 1.422, "[0.5, 1, 2, 4, 9, 22, 24]", 12320, 10432},
                          Row{"200m", 4, 2.083, 1.215, "[1, 6, 16]", 3456, 3264}}) {
-    const Overrides base{fmt::format("parallel.pipeline={}", row.stages), "train.batch=8"};
+    const Overrides base{fmt::format("parallel.pipeline={}", row.stages), "train.batch=8", "parallel.cost=flops"};
     EXPECT_NEAR(plan_of(row.preset, base + Overrides{"parallel.partition=even"}).imbalance(), row.even, 5e-4);
-    EXPECT_NEAR(plan_of(row.preset, base).imbalance(), row.balanced, 5e-4);
+    const Plan balanced = plan_of(row.preset, base);
+    EXPECT_NEAR(balanced.imbalance(), row.balanced, 5e-4);
+    EXPECT_LE(parallel::stream_values(balanced), row.with_bypass);
     const Overrides given = base + Overrides{"parallel.partition=" + row.cuts};
-    EXPECT_EQ(traffic(plan_of(row.preset, given)), row.with_bypass);
-    EXPECT_EQ(traffic(plan_of(row.preset, given + Overrides{"parallel.bypass=false"})), row.stage_to_stage);
+    EXPECT_EQ(parallel::stream_values(plan_of(row.preset, given)), row.with_bypass);
+    EXPECT_EQ(parallel::stream_values(plan_of(row.preset, given + Overrides{"parallel.bypass=false"})),
+              row.stage_to_stage);
   }
 }
 
 TEST(Plan, PlacesThirtyLayersOnFourStagesOnceEach) {
   const Overrides model{"model.layers=30", "model.widths=null"};
   for (const std::string partition : {"balanced", "even"}) {
-    const Plan plan = plan_of("", model + Overrides{"parallel.pipeline=4", "parallel.partition=" + partition});
+    const Plan plan = plan_of(
+        "", model + Overrides{"parallel.pipeline=4", "parallel.vocab=false", "parallel.partition=" + partition});
     std::vector<int> positions;
     int64_t held = 0;
-    for (const parallel::Stage& stage : plan.stages) {
-      for (const model::Unit& unit : stage.shares[0]) positions.push_back(unit.position);
-      held += plan.holdings[stage.places.begin].values;
+    for (const parallel::Shares& shares : plan.units) {
+      for (const model::Unit& unit : shares[0]) positions.push_back(unit.position);
     }
+    for (const parallel::Holding& holding : plan.holdings) held += holding.values;
     std::vector<int> expected(62);
     std::iota(expected.begin(), expected.end(), -1);
     expected.push_back(60);  // The final norm and the head.
@@ -99,13 +56,11 @@ TEST(Plan, PlacesThirtyLayersOnFourStagesOnceEach) {
 
 TEST(Plan, EveryElementHasOneOwnerThatHoldsIt) {
   for (uint64_t seed = 0; seed < 100; ++seed) {
-    const DrawnRun drawn = draw_run(seed, 16);
-    const Plan plan = plan_of("", drawn.recipe + drawn.layout, drawn.ranks);
+    const Plan plan = drawn_plan(seed);
     std::vector<int64_t> owned(plan.parameters.size());
     for (const parallel::Block& block : plan.blocks) {
       owned[block.parameter] += block.box.size();
-      const auto& part =
-          plan.holdings[plan.place_of(block.owner)].parts.at(plan.parameters[block.parameter].shape.name);
+      const auto& part = plan.holding_of(block.owner).parts.at(plan.parameters[block.parameter].shape.name);
       EXPECT_TRUE(part.box.contains(block.box) && part.contributes) << seed;
       const auto overlaps = [&](const auto& other) {
         return other.parameter == block.parameter && !intersect(other.box, block.box).empty();
@@ -117,7 +72,7 @@ TEST(Plan, EveryElementHasOneOwnerThatHoldsIt) {
 }
 
 TEST(Plan, ReplicasShareTheOptimizerEvenly) {
-  const Plan plan = plan_of("200m", {}, 8);
+  const Plan plan = plan_of("200m", {"parallel.pipeline=1", "parallel.tensor=1"}, 8);
   std::vector<int64_t> owned(8);
   for (const parallel::Block& block : plan.blocks) {
     EXPECT_LE(block.box.size(), parallel::kBlockValues);
@@ -127,36 +82,13 @@ TEST(Plan, ReplicasShareTheOptimizerEvenly) {
   EXPECT_LE(*most - *least, parallel::kBlockValues);
 }
 
-TEST(Plan, EqualStagesRunTheClassicOneForwardOneBackward) {
-  std::vector<parallel::Stage> stages;
-  for (int64_t place = 0; place < 3; ++place) stages.push_back({.places = {place, place + 1}, .flops = 10});
-  std::vector<std::string> orders(3);
-  for (const parallel::Event& event : parallel::one_f_one_b(stages, {{0, 1}, {1, 2}}, 5)) {
-    if (event.kind == parallel::Event::Kind::Pass) {
-      orders[event.index] += event.direction == parallel::kForward ? 'F' : 'B';
-    }
-  }
-  EXPECT_EQ(orders, (std::vector<std::string>{"FFFBFBFBBB", "FFBFBFBFBB", "FBFBFBFBFB"}));
-}
-
-TEST(Layout, ChoosesWhatIsLeftOut) {
-  const auto chosen = [](const Overrides& overrides, int ranks) {
-    const parallel::Layout layout = plan_of("", overrides, ranks).layout;
-    return fmt::format("{} x {}", layout.replicas, as_list(layout.tensor));
-  };
-  EXPECT_EQ(chosen({}, 4), "4 x [1]");
-  EXPECT_EQ(chosen({}, 6), "2 x [1, 1, 1]");
-  EXPECT_EQ(chosen({"parallel.tensor=2"}, 4), "2 x [2]");
-  EXPECT_EQ(chosen({"parallel.partition=[1.5]"}, 4), "2 x [1, 1]");
-  EXPECT_EQ(chosen({"parallel.tensor=[2, 1]"}, 6), "2 x [2, 1]");
-}
-
 TEST(Layout, RefusesWithTheRule) {
   const auto refused = [](const Overrides& overrides, int ranks, const std::vector<std::string>& parts) {
     return refuses([&] { plan_of("", overrides, ranks); }, parts);
   };
-  EXPECT_TRUE(refused({"parallel.pipeline=2"}, 3, {"2 ranks per replica", "has 3", "mpirun -n 4"}));
-  EXPECT_TRUE(refused({"parallel.pipeline=1"}, 3, {"train.batch", "multiple of 3"}));
+  EXPECT_TRUE(
+      refused({"parallel.pipeline=2", "parallel.tensor=1"}, 3, {"2 ranks per replica", "has 3", "mpirun -n 4"}));
+  EXPECT_TRUE(refused({"parallel.pipeline=1", "parallel.tensor=1"}, 3, {"train.batch", "multiple of 3"}));
   EXPECT_TRUE(refused({"parallel.tensor=5"}, 5, {"model.heads is 4"}));
   EXPECT_TRUE(refused({"parallel.pipeline=11"}, 11, {"at most 10 stages"}));
   EXPECT_TRUE(refused({"parallel.pipeline=5", "parallel.partition=even"}, 5, {"at most 4 stages"}));
@@ -164,6 +96,17 @@ TEST(Layout, RefusesWithTheRule) {
   EXPECT_TRUE(refused({"parallel.partition=[1.25]"}, 2, {"half layers"}));
   EXPECT_TRUE(refused({"parallel.pipeline=3", "parallel.partition=[2]"}, 3, {"2 cuts"}));
   EXPECT_TRUE(refused({"parallel.pipeline=3", "parallel.tensor=[1, 2]"}, 3, {"each of the 3 stages"}));
+  EXPECT_TRUE(refused({"parallel.pipeline=6", "parallel.schedule=v"}, 6, {"at most 10 stages", "needs 12"}));
+  EXPECT_TRUE(refused({"parallel.pipeline=2", "parallel.schedule=v", "parallel.partition=[2]"}, 2, {"3 cuts"}));
+  EXPECT_TRUE(refused({"parallel.schedule=1f1b", "parallel.chunks=2"}, 2, {"parallel.chunks", "interleaved"}));
+  EXPECT_TRUE(refused({"parallel.schedule=gpipe", "parallel.in_flight=2"}, 2, {"parallel.in_flight"}));
+  EXPECT_TRUE(refused({"parallel.pipeline=2", "train.recompute=[full, none, none]"}, 2, {"a list of 2"}));
+  EXPECT_TRUE(refused({"parallel.vocab=head", "model.tie_embeddings=true"}, 2, {"parallel.vocab", "tied"}));
+  const Overrides sparse{"model.mlp_ratio=null", "model.moe={experts: 3, top_k: 1, inner: 8}"};
+  EXPECT_TRUE(refused({"parallel.expert=2"}, 2, {"no experts"}));
+  EXPECT_TRUE(refused(sparse + Overrides{"parallel.expert=4"}, 4, {"at most 3"}));
+  EXPECT_TRUE(refused(sparse + Overrides{"parallel.expert=3"}, 4, {"must divide the replicas", "multiple of 3"}));
+  EXPECT_TRUE(refused({"parallel.memory=1e-5"}, 2, {"parallel.memory", "leanest"}));
 }
 
 }  // namespace

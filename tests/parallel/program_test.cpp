@@ -14,11 +14,6 @@ using parallel::Program;
 using parallel::RankPlan;
 using Kind = distributed::Exchange::Kind;
 
-Plan drawn_plan(uint64_t seed) {
-  const DrawnRun drawn = draw_run(seed, 16);
-  return plan_of("", drawn.recipe + drawn.layout, drawn.ranks);
-}
-
 // The harshest transport: an exchange blocks its rank until all its other ends stand at it too, with the same size.
 bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_batches) {
   std::vector<std::deque<Op>> queues(plan.layout.ranks());
@@ -32,9 +27,9 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
   }
   const auto stands_at = [&](int rank, const distributed::Exchange& wanted, const Op& op) {
     if (queues[rank].empty()) return false;
-    const auto& [operands, run, exchange] = queues[rank].front();
+    const auto& [operands, run, exchange, pieces] = queues[rank].front();
     return exchange.kind == wanted.kind && exchange.peer == wanted.peer && exchange.group == wanted.group &&
-           operands[0].rows == op.operands[0].rows && operands[0].cols == op.operands[0].cols;
+           (pieces || operands[0].rows == op.operands[0].rows) && operands[0].cols == op.operands[0].cols;
   };
   const auto advance = [&](int rank) {
     if (queues[rank].empty() || queues[rank].front().exchange.kind == Kind::Receive) return false;
@@ -68,17 +63,39 @@ std::map<std::pair<int, int>, Range> lives_of(const Program& program) {
 }
 
 int64_t arena_of(const Overrides& overrides) {
-  return parallel::make_rank_plan(plan_of("200m", overrides), 0).train.arena_size;
+  return parallel::make_rank_plan(plan_of("200m", Overrides{"train.micro_batch=1"} + overrides), 0).train.arena_size;
 }
 
 TEST(Program, EveryDrawnPlanFinishesWithNoBuffering) {
-  for (uint64_t seed = 0; seed < 150; ++seed) {
+  for (uint64_t seed = 0; seed < 300; ++seed) {
     const Plan plan = drawn_plan(seed);
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::train, plan.micro_batches())) << seed;
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::evaluate, 1 + static_cast<int>(seed) % plan.micro_batches()))
         << seed;
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::publish, 1)) << seed;
   }
+}
+
+TEST(Program, PlansThatTheSearchChoosesFinishWithNoBuffering) {
+  for (const char* preset : {"200m", "2b"}) {
+    const Plan plan =
+        plan_of(preset, {"device=cuda", "parallel.pipeline=8", "train.batch=32", "train.micro_batch=1"}, 8);
+    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::train, plan.micro_batches())) << preset;
+  }
+}
+
+TEST(Program, EachValueCrossesBetweenUnequalGroupsOnce) {
+  const Plan plan = plan_of("", {"parallel.tensor=[3, 2]", "parallel.partition=[1.5]", "train.batch=1"});
+  int64_t sent = 0;
+  for (int rank = 0; rank < 3; ++rank) {
+    const Program program = parallel::make_rank_plan(plan, rank).train;
+    for (const Action& action : program.actions) {
+      const Op& op = program.ops[action.op];
+      if (action.kind == Action::Kind::Post && op.exchange.kind == Kind::Send)
+        sent += op.operands[0].rows * op.operands[0].cols;
+    }
+  }
+  EXPECT_EQ(sent, 7 * 24);
 }
 
 TEST(Program, LiveBuffersNeverOverlap) {
@@ -99,7 +116,7 @@ TEST(Program, LiveBuffersNeverOverlap) {
 }
 
 TEST(Program, GradientReductionOverlapsBackward) {
-  const Plan plan = plan_of("", {}, 2);
+  const Plan plan = plan_of("", {"parallel.pipeline=1", "parallel.tensor=1"}, 2);
   const Program program = parallel::make_rank_plan(plan, 0).train;
   size_t posted = 0;
   size_t posted_before_last_op = 0;
@@ -107,17 +124,52 @@ TEST(Program, GradientReductionOverlapsBackward) {
     if (action.kind == Action::Kind::Post) ++posted;
     if (action.kind == Action::Kind::Run) posted_before_last_op = posted;
   }
-  // Each block once per step, and all but the embedding's while backward still runs.
-  EXPECT_EQ(posted, plan.blocks.size());
-  EXPECT_EQ(posted_before_last_op, plan.blocks.size() - 1);
+  // Each stacked weight once per step, and all but the embedding's while backward still runs.
+  const auto messages =
+      std::count_if(plan.blocks.begin(), plan.blocks.end(), [](const parallel::Block& block) { return !block.joins; });
+  EXPECT_EQ(messages, 3 + 6 * plan.model.layers());
+  EXPECT_EQ(posted, messages);
+  EXPECT_EQ(posted_before_last_op, messages - 1);
 }
 
 TEST(Program, AGpuNeverWaitsForAReductionWithinBackward) {
-  const Program program = parallel::make_rank_plan(plan_of("2b", {"device=cuda", "train.batch=8"}, 8), 0).train;
+  const Program program =
+      parallel::make_rank_plan(
+          plan_of("2b", {"device=cuda", "train.batch=8", "parallel.pipeline=1", "parallel.tensor=1"}, 8), 0)
+          .train;
   const auto is = [](Action::Kind kind) { return [kind](const Action& action) { return action.kind == kind; }; };
   const auto first_wait = std::find_if(program.actions.begin(), program.actions.end(), is(Action::Kind::Wait));
   EXPECT_TRUE(first_wait != program.actions.end() &&
               std::none_of(first_wait, program.actions.end(), is(Action::Kind::Run)));
+}
+
+TEST(Program, MostDealsRunBesideAnOp) {
+  const Plan plan = plan_of("3b", {"device=cuda", "parallel.expert=4", "train.batch=4", "train.recompute=none"});
+  const Program program = parallel::make_rank_plan(plan, 0).train;
+  std::map<int, int> ops_since_post;
+  int hidden = 0;
+  int deals = 0;
+  for (const Action& action : program.actions) {
+    for (auto& [op, count] : ops_since_post) count += action.kind == Action::Kind::Run ? 1 : 0;
+    if (!program.ops[action.op].pieces) continue;
+    if (action.kind == Action::Kind::Post) ops_since_post[action.op] = 0;
+    if (action.kind == Action::Kind::Wait) hidden += ops_since_post.extract(action.op).mapped() > 0 ? 1 : 0;
+    deals += action.kind == Action::Kind::Wait ? 1 : 0;
+  }
+  // All but the first in each direction, and forward's last.
+  EXPECT_EQ(deals, 40 * 10);
+  EXPECT_EQ(hidden, 40 * 7);
+}
+
+TEST(Program, TheExpertsWorstCaseIsHeldOnce) {
+  const auto arena = [](int layers, int expert) {
+    const Plan plan =
+        plan_of("3b-constant", {fmt::format("model.layers={}", layers), fmt::format("parallel.expert={}", expert),
+                                fmt::format("train.batch={}", expert), "train.recompute=none"});
+    return parallel::make_rank_plan(plan, 0).train.arena_size;
+  };
+  EXPECT_GT(arena(4, 8), arena(4, 1));
+  EXPECT_LE(arena(24, 8) - arena(4, 8), arena(24, 1) - arena(4, 1));
 }
 
 TEST(Program, RecomputationKeepsLess) {
@@ -138,8 +190,9 @@ TEST(Program, MemoryGrowsWithNeitherScoresNorLogitsNorMicroBatches) {
   EXPECT_LE(arena_of({"train.batch=1", "data.sequence=16384"}), 4 * arena);
   // All logits would add 4,096 values per entry of the vocabulary.
   EXPECT_LE(arena_of({"train.batch=1", "model.vocab=200263"}) - arena, 257 * 100000 * device::kF32Bytes);
-  EXPECT_LE(arena_of({"train.batch=128", "parallel.pipeline=4"}),
-            arena_of({"train.batch=16", "parallel.pipeline=4"}) * 21 / 20);
+  const Overrides classic{"parallel.pipeline=4", "parallel.schedule=1f1b", "parallel.vocab=false"};
+  EXPECT_LE(arena_of(classic + Overrides{"train.batch=128"}),
+            arena_of(classic + Overrides{"train.batch=16"}) * 21 / 20);
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ struct Reference {
   const Tensors& weights;
   int64_t sequence;
   Matrix stream;
+  int64_t micro_tokens;
+  double aux_loss = 0;
 
   const Matrix& weight(const std::string& name) const { return weights.at(name + ".weight"); }
   Matrix normed(const std::string& gain, int64_t width) const {
@@ -41,18 +43,43 @@ struct Reference {
 
   void mlp(const std::string& layer, int64_t width) {
     const Matrix x = normed(layer + "post_attention_layernorm", width);
-    const Matrix hidden = swiglu(linear(x, weight(layer + "mlp.gate_proj")), linear(x, weight(layer + "mlp.up_proj")));
-    add(linear(hidden, weight(layer + "mlp.down_proj")));
+    add(model.experts > 0 ? mixture(layer + "mlp.", x) : gated(layer + "mlp.", x));
+  }
+
+  Matrix gated(const std::string& prefix, const Matrix& x) const {
+    return linear(swiglu(linear(x, weight(prefix + "gate_proj")), linear(x, weight(prefix + "up_proj"))),
+                  weight(prefix + "down_proj"));
+  }
+
+  // Every expert computes every token, and the choices pick from that.
+  Matrix mixture(const std::string& prefix, const Matrix& x) {
+    const Matrix logits = linear(x, weight(prefix + "gate"));
+    const Routes routes = route(logits, model.top_k);
+    Matrix out(x.rows, x.cols);
+    for (int64_t expert = 0; expert < model.experts; ++expert) {
+      const Matrix y = gated(prefix + "experts." + std::to_string(expert) + ".", x);
+      for (int64_t choice = 0; choice < std::ssize(routes.experts); ++choice) {
+        const int64_t t = choice / model.top_k;
+        for (int64_t c = 0; c < x.cols && routes.experts[choice] == expert; ++c)
+          out.at(t, c) += routes.weights.values[choice] * y.at(t, c);
+      }
+    }
+    for (int64_t first = 0; first < x.rows; first += micro_tokens) {
+      const Matrix own = logits.transposed().columns({first, first + micro_tokens}).transposed();
+      aux_loss += router_loss(own, route(own, model.top_k).counts) * static_cast<double>(micro_tokens) /
+                  static_cast<double>(x.rows);
+    }
+    return out;
   }
 };
 
 }  // namespace
 
-double reference_loss(const model::ModelSettings& model, const Tensors& weights, const std::vector<int32_t>& tokens,
-                      const std::vector<int32_t>& targets, int64_t sequence) {
+Losses reference_loss(const model::ModelSettings& model, const Tensors& weights, const std::vector<int32_t>& tokens,
+                      const std::vector<int32_t>& targets, int64_t sequence, int64_t micro_batch) {
   const int64_t count = std::ssize(tokens);
   const int64_t widest = std::max(model.width, *std::max_element(model.widths.begin(), model.widths.end()));
-  Reference run{model, weights, sequence, Matrix(count, widest)};
+  Reference run{model, weights, sequence, Matrix(count, widest), micro_batch * sequence};
   const Matrix& embedding = run.weight("model.embed_tokens");
   for (int64_t t = 0; t < count; ++t) {
     for (int64_t c = 0; c < model.width; ++c) {
@@ -74,7 +101,7 @@ double reference_loss(const model::ModelSettings& model, const Tensors& weights,
   const Matrix logits =
       linear(run.stream.columns({0, model.width}), model.tie_embeddings ? embedding : run.weight("lm_head"));
   const Matrix losses = cross_entropy(1 / model.scaling.width_mult * logits, targets);
-  return std::accumulate(losses.values.begin(), losses.values.end(), 0.0) / static_cast<double>(count);
+  return {std::accumulate(losses.values.begin(), losses.values.end(), 0.0) / static_cast<double>(count), run.aux_loss};
 }
 
 }  // namespace cinch::test

@@ -11,8 +11,13 @@ namespace cinch::test {
 
 using Tensors = std::map<std::string, Matrix>;
 
+struct Losses {
+  double loss = 0;
+  double aux_loss = 0;
+};
+
 // The mean loss of the whole model in plain f64 loops, sharing no code with the units.
-double reference_loss(const model::ModelSettings& model, const Tensors& weights, const std::vector<int32_t>& tokens,
-                      const std::vector<int32_t>& targets, int64_t sequence);
+Losses reference_loss(const model::ModelSettings& model, const Tensors& weights, const std::vector<int32_t>& tokens,
+                      const std::vector<int32_t>& targets, int64_t sequence, int64_t micro_batch);
 
 }  // namespace cinch::test

@@ -34,12 +34,15 @@ SettingsNode tiny_run(const Scratch& scratch, const Overrides& overrides) {
   return tree;
 }
 
-parallel::Plan plan_of(const std::string& preset, const Overrides& overrides, std::optional<int> ranks) {
+train::RunSettings settings_of(const std::string& preset, const Overrides& overrides, std::optional<int> ranks) {
   SettingsNode tree =
       preset.empty() ? parse_settings(kTinyRun, "tiny.yaml") : load_settings(preset, CINCH_SOURCE_DIR "/configs");
   apply_overrides(tree, overrides);
-  const auto run = train::RunSettings::read(tree, ranks, train::Purpose::Plan);
-  return run.plan();
+  return train::RunSettings::read(tree, ranks, train::Purpose::Plan);
+}
+
+parallel::Plan plan_of(const std::string& preset, const Overrides& overrides, std::optional<int> ranks) {
+  return settings_of(preset, overrides, ranks).choose().plan;
 }
 
 DrawnRun draw_run(uint64_t seed, int most_ranks) {
@@ -52,7 +55,7 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
     return options[between(0, std::ssize(options) - 1)];
   };
 
-  std::vector<int64_t> widths(between(1, 5));
+  std::vector<int64_t> widths(between(1, 6));
   for (int64_t& width : widths) width = 8 * between(1, 4);
   std::vector<int64_t> degrees;
   int64_t group = 0;
@@ -63,24 +66,53 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
   }
   const int64_t replicas = between(1, std::min<int64_t>(3, most_ranks / group));
   const int64_t micro_batch = between(1, 2);
-  const bool even = degrees.size() <= widths.size() && between(0, 2) == 0;
-  return {
-      .recipe = {"model.widths=" + as_list(widths), fmt::format("model.layers={}", widths.size()),
-                 fmt::format("model.width={}", between(5, 30)), "model.kv_heads=" + one_of({"1", "2", "4"}),
-                 "model.expand=" + one_of({"carry", "carry", "zero", "project", "project_all"}),
-                 "model.tie_embeddings=" + one_of({"true", "false"}), fmt::format("data.sequence={}", between(2, 9)),
-                 fmt::format("train.batch={}", between(1, 9) * micro_batch * replicas)},
-      .layout = {"parallel.tensor=" + as_list(degrees), "parallel.bypass=" + one_of({"true", "false"}),
-                 even ? "parallel.partition=even" : "parallel.partition=balanced",
-                 fmt::format("train.micro_batch={}", micro_batch),
-                 "train.recompute=" + one_of({"none", "cheap", "full"})},
-      .ranks = static_cast<int>(group * replicas)};
+  const bool tied = between(0, 1) == 0;
+  DrawnRun run{.recipe = {"model.widths=" + as_list(widths), fmt::format("model.layers={}", widths.size()),
+                          fmt::format("model.width={}", between(5, 30)), "model.kv_heads=" + one_of({"1", "2", "4"}),
+                          "model.expand=" + one_of({"carry", "carry", "zero", "project", "project_all"}),
+                          fmt::format("model.tie_embeddings={}", tied), fmt::format("data.sequence={}", between(2, 9)),
+                          fmt::format("train.batch={}", between(1, 9) * micro_batch * replicas)},
+               .layout = {"parallel.tensor=" + as_list(degrees), "parallel.bypass=" + one_of({"true", "false"}),
+                          "parallel.cost=" + one_of({"auto", "flops"}),
+                          "parallel.shard_optimizer=" + one_of({"true", "true", "false"}),
+                          "parallel.vocab=" + one_of({"false", "true", tied ? "true" : "head"}),
+                          fmt::format("train.micro_batch={}", micro_batch)},
+               .ranks = static_cast<int>(group * replicas)};
+
+  if (between(0, 2) == 0) {
+    const int64_t experts = between(replicas, 7);
+    run.recipe =
+        run.recipe + Overrides{"model.mlp_ratio=null", fmt::format("train.micro_batch={}", micro_batch),
+                               fmt::format("model.moe={{experts: {}, top_k: {}, inner: {}, aux_weight: 0.1}}", experts,
+                                           between(1, std::min<int64_t>(3, experts)), between(15, 20))};
+    run.layout.push_back(fmt::format("parallel.expert={}", between(0, 3) == 0 ? 1 : replicas));
+  }
+
+  const std::string schedule = one_of({"gpipe", "1f1b", "zero_bubble", "interleaved", "v"});
+  const int64_t chunks = schedule == "v" ? 2 : schedule == "interleaved" ? between(2, 3) : 1;
+  const int64_t stages = chunks * std::ssize(degrees);
+  run.layout.push_back("parallel.schedule=" + schedule);
+  if (chunks > 1) run.layout.push_back(fmt::format("parallel.chunks={}", chunks));
+  if (schedule != "gpipe" && between(0, 1) == 0)
+    run.layout.push_back(fmt::format("parallel.in_flight={}", between(1, 8)));
+  if (stages <= std::ssize(widths) && between(0, 2) == 0) run.layout.emplace_back("parallel.partition=even");
+  std::vector<std::string> levels(stages);
+  for (std::string& level : levels) level = one_of({"none", "cheap", "full"});
+  run.layout.push_back("train.recompute=[" + join(levels, ", ") + "]");
+  if (stages > 2 * std::ssize(widths) + 2) run.refusal = fmt::format("gives at most {} stages", 2 * widths.size() + 2);
+  return run;
+}
+
+parallel::Plan drawn_plan(uint64_t seed, const Overrides& overrides) {
+  DrawnRun drawn = draw_run(seed, 16);
+  while (!drawn.refusal.empty()) drawn = draw_run(seed += 1000, 16);
+  return plan_of("", drawn.recipe + drawn.layout + overrides, drawn.ranks);
 }
 
 Rig::Rig(const SettingsNode& tree, distributed::World* shared_world)
     : world(shared_world != nullptr ? *shared_world : *solo),
       run(train::RunSettings::read(tree, world.size())),
-      plan(run.plan()),
+      plan(run.choose().plan),
       data(run.data, run.model.vocab, run.loop.seed),
       device(train::open_device(run.loop.device, true, train::gather_seats(world), world)),
       trainer(run, plan, data, device, world) {

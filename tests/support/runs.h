@@ -16,7 +16,9 @@ Overrides operator+(Overrides a, const Overrides& b);
 // A tiny bowtie with awkward sizes, on seeded random tokens that it writes to `scratch`.
 SettingsNode tiny_run(const Scratch& scratch, const Overrides& overrides = {});
 
-// The plan of a preset, or with no preset of the tiny bowtie.
+// The settings, or the plan, of a preset, or with no preset of the tiny bowtie.
+train::RunSettings settings_of(const std::string& preset, const Overrides& overrides,
+                               std::optional<int> ranks = std::nullopt);
 parallel::Plan plan_of(const std::string& preset, const Overrides& overrides, std::optional<int> ranks = std::nullopt);
 
 // A seeded draw of a tiny model, batch and layout on at most `most_ranks` ranks.
@@ -24,8 +26,11 @@ struct DrawnRun {
   Overrides recipe;
   Overrides layout;
   int ranks = 1;
+  std::string refusal;  // The rule that it breaks, if any.
 };
 DrawnRun draw_run(uint64_t seed, int most_ranks);
+// The plan of the first draw from a seed on that breaks no rule.
+parallel::Plan drawn_plan(uint64_t seed, const Overrides& overrides = {});
 
 // An initialized trainer with all that it needs, on the device that the settings name. Without a world, it is one rank.
 struct Rig {

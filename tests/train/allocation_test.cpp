@@ -23,32 +23,15 @@ std::atomic<size_t> largest_allocation = 0;
 namespace cinch::test {
 namespace {
 
-class CountingBackend final : public device::Backend {
- public:
-  device::Memory allocate(int64_t bytes, const char* purpose) override {
-    ++allocations_;
-    return cpu_->allocate(bytes, purpose);
-  }
-  device::Stream& stream() override { return cpu_->stream(); }
-  int64_t peak_bytes() const override { return cpu_->peak_bytes(); }
-  device::DeviceInfo info() const override { return cpu_->info(); }
-  int allocations() const { return allocations_; }
-
- private:
-  std::unique_ptr<device::Backend> cpu_ = device::cpu::make_backend();
-  int allocations_ = 0;
-};
-
 TEST(Allocation, NoTensorMemoryAfterTheFirstStep) {
   constexpr size_t kSequence = 512;
   const Scratch scratch;
   const Rig rig(tiny_run(scratch, {fmt::format("data.sequence={}", kSequence), "data.split=0.3", "train.batch=2"}));
-  train::Device counted{.backend = std::make_unique<CountingBackend>()};
-  const auto& backend = static_cast<const CountingBackend&>(*counted.backend);
+  train::Device counted{.backend = device::cpu::make_backend()};
   device::cpu::use_threads(2);
   train::Trainer trainer(rig.run, rig.plan, rig.data, counted, rig.world);
   trainer.initialize();
-  const int planned = backend.allocations();
+  const int64_t planned = counted.backend->allocated_bytes();
   const auto step = [&] {
     trainer.compute_gradients();
     trainer.update();
@@ -62,7 +45,7 @@ TEST(Allocation, NoTensorMemoryAfterTheFirstStep) {
   step();
   trainer.validate();
   step();
-  EXPECT_EQ(backend.allocations(), planned);
+  EXPECT_EQ(counted.backend->allocated_bytes(), planned);
   EXPECT_LE(largest_allocation, (kSequence + 1) * sizeof(int32_t));  // The ids of one sequence.
 }
 

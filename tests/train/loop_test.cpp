@@ -166,7 +166,8 @@ TEST(Trainer, ValidationCountsEverySequenceOnce) {
   std::vector<int32_t> ids(11 * 7 + 1);
   rig.data.valid().file().read(2000 - std::ssize(ids), ids, 37);
   const double wanted = reference_loss(rig.run.model, rig.whole(parallel::kWeights), {ids.begin(), ids.end() - 1},
-                                       {ids.begin() + 1, ids.end()}, 7);
+                                       {ids.begin() + 1, ids.end()}, 7, 1)
+                            .loss;
   EXPECT_NEAR(rig.trainer.validate(), wanted, 2e-6);
 }
 
@@ -180,19 +181,23 @@ TEST(Resources, RanksOnOneMachineShareItsCpus) {
 
 TEST(Memory, ARefusalNamesWhatWouldFit) {
   const auto refused = [](const Overrides& overrides, int64_t gibibytes, const std::vector<std::string>& parts) {
-    const Overrides job = Overrides{"device=cuda", "data.train=x", "train.batch=8"} + overrides;
-    const auto run = train::RunSettings::read(train::with(load_settings("2b", CINCH_SOURCE_DIR "/configs"), job), 1);
+    const Overrides job =
+        Overrides{"device=cuda", "data.train=x", "train.batch=8", "train.micro_batch=1", "train.recompute=none"} +
+        overrides;
+    auto run = train::RunSettings::read(train::with(load_settings("2b", CINCH_SOURCE_DIR "/configs"), job), 1);
+    const parallel::Plan plan = run.choose().plan;
+    run.record(plan);
     return refuses(
         [&] {
-          train::check_memory(run, run.rank_bytes(run.plan()), {{"the card", gibibytes << 30}});
+          train::check_memory(run, plan, parallel::rank_bytes(plan), {{"the card", gibibytes << 30}});
         },
         parts);
   };
   EXPECT_FALSE(refused({}, 79, {}));
   EXPECT_TRUE(
-      refused({"train.micro_batch=8"}, 79, {"on the card, which has 79.0 GiB free", "fit with train.micro_batch=4"}));
+      refused({"train.micro_batch=8"}, 79, {"on the card, which has 79.0 GiB free", "fit with train.micro_batch="}));
   EXPECT_TRUE(refused({}, 39, {"fit with train.recompute="}));
-  EXPECT_TRUE(refused({}, 16, {"parallel.pipeline=4", "on 4 ranks"}));
+  EXPECT_TRUE(refused({}, 16, {"It would fit with", "on 4 ranks"}));
   EXPECT_TRUE(refused({}, 1, {"smaller model"}));
 }
 

@@ -1,0 +1,118 @@
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+
+#include "core/text.h"
+#include "core/yaml.h"
+#include "distributed/launcher.h"
+#include "io/files.h"
+#include "launch/commands.h"
+#include "parallel/view/view.h"
+#include "train/device.h"
+#include "train/measure.h"
+#include "train/settings.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Before any work, so that a slip of the hand costs neither time nor a file.
+void check_output(const char* flag, const fs::path& file, std::string_view own_start) {
+  if (file.empty()) return;
+  if (io::is_folder(file) || !io::is_folder(fs::absolute(file).parent_path())) {
+    throw InputError("{} {}: name a file in a folder that exists", flag, file.string());
+  }
+  if (!io::is_present(file)) return;
+  const io::MappedFile present(file);
+  if (present.size() == 0 || present.bytes().substr(0, 64).find(own_start) != std::string_view::npos) return;
+  throw InputError("{} {}: that file holds something else; name another, or remove it", flag, file.string());
+}
+
+SettingsNode load_for_plan(const PlanArguments& arguments) {
+  ConfigArguments config = arguments.config;
+  if (!arguments.gpu.empty()) {
+    config.overrides.insert(config.overrides.end(), {"device=cuda", "parallel.machine=" + arguments.gpu});
+  }
+  if (arguments.gpus_per_node > 0)
+    config.overrides.push_back(fmt::format("parallel.ranks_per_node={}", arguments.gpus_per_node));
+  return config.config.empty() ? train::with({}, config.overrides) : load(config);
+}
+
+// The first rank goes on alone, once the others have left.
+int measure(const PlanArguments& arguments) {
+  train::Survey survey;
+  const int status = on_all_ranks([&](distributed::World& world) {
+    std::string device;
+    distributed::together(world, [&] {
+      const SettingsNode tree = load_for_plan(arguments);
+      device = train::EarlySettings::read(tree).device;
+      if (!arguments.config.config.empty()) {
+        train::RunSettings::read(train::with(tree, {"device=" + (device == "auto" ? train::likely_device() : device)}),
+                                 arguments.ranks, train::Purpose::Plan);
+      }
+      if (world.rank() == 0) check_output("--measure", arguments.measure, "cinch_machine_format");
+    });
+    survey = train::survey_links(device, world);
+  });
+  if (status != 0 || distributed::launch_info().rank != 0) return status;
+  std::fprintf(stderr, "timing the ops of %s; keep the machine idle for up to a minute\n", survey.machine.name.c_str());
+  train::measure_speeds(survey);
+  io::write_atomically(arguments.measure, parallel::machine_json(survey.machine));
+  std::fprintf(stderr, "wrote %s; pass it as parallel.machine. %s\n", arguments.measure.c_str(),
+               survey.timed_between && survey.timed_inside ? "Links inside and between nodes are measured"
+               : survey.timed_between                      ? "Links inside a node are assumed"
+               : survey.timed_inside                       ? "Links between nodes are assumed"
+                                     : "Its links are assumed; measure under mpirun to time them");
+  return 0;
+}
+
+// `auto` means the device that the description of the machine is of, and without one what this machine has.
+std::string device_for(const SettingsNode& tree) {
+  Settings settings(tree, train::RunSettings::keys());
+  const auto machine = train::MachineSettings::read(settings);
+  if (!machine.file.empty()) return train::read_machine(machine.file).on_gpu ? "cuda" : "cpu";
+  if (machine.name.empty()) return train::likely_device();
+  return machine.name == "cpu" ? "cpu" : "cuda";
+}
+
+void show_plan(const PlanArguments& arguments) {
+  SettingsNode tree = load_for_plan(arguments);
+  if (!arguments.measure.empty())
+    tree = train::with(tree, {"parallel.machine=" + quote_yaml(fs::absolute(arguments.measure))});
+  if (train::EarlySettings::read(tree).device == "auto") tree = train::with(tree, {"device=" + device_for(tree)});
+  const auto run = train::RunSettings::read(tree, arguments.ranks, train::Purpose::Plan);
+  parallel::Choice choice = run.choose();
+  parallel::add_data_parallel(run.request, choice);
+  const parallel::Plan& plan = choice.plan;
+  const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
+  if (!arguments.svg.empty()) io::write_atomically(arguments.svg, parallel::schedule_svg(plan));
+  if (!arguments.trace.empty()) io::write_atomically(arguments.trace, parallel::chrome_trace(plan));
+  if (!arguments.candidates && arguments.json) choice.candidates.clear();
+  const std::string text = arguments.json ? parallel::plan_json(plan, bytes, run.loop.device, choice.candidates)
+                                          : parallel::choice_text(choice, bytes);
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    throw RunError("cannot write the plan: {}", std::strerror(errno));
+  }
+}
+
+}  // namespace
+
+int plan_command(const PlanArguments& arguments) {
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (!arguments.measure.empty()) {
+    if (const int status = measure(arguments); status != 0) return status;
+  }
+  if (distributed::launch_info().rank != 0) return 0;
+  if (arguments.config.config.empty()) {
+    if (arguments.measure.empty()) throw InputError("CONFIG is required; see `cinch plan --help`");
+    return 0;
+  }
+  check_output("--svg", arguments.svg, "<svg");
+  check_output("--trace", arguments.trace, "traceEvents");
+  show_plan(arguments);
+  return 0;
+}
+
+}  // namespace cinch::launch

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "model/settings.h"
+#include "model/unit.h"
+
+namespace cinch::model {
+
+// A branch like those of branches.h: dropless top-k routing over SwiGLU experts. Each expert is split over the tensor
+// group by inner column, and the experts over the members of the expert group.
+void add_experts(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out);
+
+}  // namespace cinch::model

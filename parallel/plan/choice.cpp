@@ -1,0 +1,58 @@
+#include "parallel/plan/choice.h"
+
+#include <algorithm>
+
+#include "parallel/plan/program.h"
+
+namespace cinch::parallel {
+
+Choice choose_plan(const Request& request, const Workload& work) {
+  constexpr int kMostRounds = 6;
+  const auto limit = static_cast<double>(work.machine.memory);
+  Workload assumed = work;
+  for (int round = 1;; ++round) {
+    std::vector<Candidate> candidates = search(request, assumed);
+    Choice choice{make_plan(work, candidates.front().layout), std::move(candidates)};
+    Candidate& best = choice.candidates.front();
+    best.seconds = choice.plan.forecast.seconds;
+    best.bubble = choice.plan.forecast.bubble;
+    // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
+    if (best.bytes < limit / 4) return choice;
+    const std::vector<int64_t> bytes = rank_bytes(choice.plan);
+    const auto exact = static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
+    const bool may_shrink = best.fits && round < kMostRounds;
+    assumed.machine.memory = static_cast<int64_t>(std::min(best.bytes * 0.995, best.bytes * limit / exact));
+    best.bytes = exact;
+    best.fits = exact <= limit;
+    if (best.fits || !may_shrink) return choice;
+  }
+}
+
+void add_data_parallel(const Request& request, Choice& choice) {
+  std::vector<Candidate>& candidates = choice.candidates;
+  if (std::any_of(candidates.begin(), candidates.end(), [](const Candidate& one) { return one.is_data_parallel(); })) {
+    return;
+  }
+  const Request plain = request.data_parallel(choice.plan.model, choice.plan.batch);
+  if (!plain.shapes.empty()) candidates.push_back(search(plain, choice.plan).front());
+}
+
+std::vector<int64_t> rank_bytes(const Plan& plan) {
+  std::vector<int64_t> bytes(plan.layout.ranks());
+  for (int rank = 0; rank < std::ssize(bytes); ++rank) {
+    bytes[rank] =
+        rank < std::ssize(plan.holdings) ? make_rank_plan(plan, rank).bytes() : bytes[rank % plan.holdings.size()];
+  }
+  for (const Block& block : plan.blocks) {
+    const int64_t state =
+        plan.optimizer_copies * device::aligned_values(plan.extent_of(block.owner, block).size()) * device::kF32Bytes;
+    if (plan.layout.shard_optimizer || block.contributors < 0) {
+      bytes[block.owner] += state;
+    } else {
+      for (const int rank : plan.groups.all()[block.contributors]) bytes[rank] += state;
+    }
+  }
+  return bytes;
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,193 @@
+#include "parallel/plan/costs.h"
+
+#include <algorithm>
+
+#include "model/model.h"
+#include "parallel/plan/recorder.h"
+
+namespace cinch::parallel {
+namespace {
+
+using device::DType;
+using device::Tensor;
+using model::Ref;
+using model::Unit;
+using Space = Ref::Space;
+
+// Activations have padded rows, so only weights can be out of line.
+Tensor shape_of(const Unit& unit, const Ref& ref) {
+  const bool is_slice = ref.space == Space::Slice || ref.space == Space::SliceGradient;
+  const bool is_activation =
+      ref.space == Space::Weight || ref.space == Space::Buffer || (is_slice && !model::holds_statistics(ref.index));
+  const DType dtype = is_activation ? unit.placement.execution.dtype : DType::F32;
+  return {nullptr, ref.box.rows.size(), ref.width(),
+          ref.space == Space::Weight ? unit.weights[ref.index].cols() : round_up(ref.width(), 8),
+          ref.space == Space::Buffer ? unit.buffers[ref.index].dtype.value_or(dtype) : dtype};
+}
+
+// A deal costs what crosses the rank's link in the busier direction.
+void add_exchange(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
+                  const model::Pass& pass, Cost& cost) {
+  Work& work = (phase.exchange == model::Exchange::Sum ? cost.sums : cost.deals).at(part);
+  std::array<double, 2> bytes{};
+  std::vector<model::Piece> pieces;
+  if (phase.pieces) phase.pieces(pass, tensors, pieces);
+  for (const model::Piece& piece : pieces) {
+    if (piece.member != unit.placement.member)
+      bytes.at(piece.outgoing ? 1 : 0) += static_cast<double>(piece.rows.bytes());
+  }
+  work.calls += 1;
+  work.bytes += phase.pieces ? std::max(bytes[0], bytes[1]) : static_cast<double>(tensors[0].bytes());
+}
+
+struct Life {
+  Part first = kForward;
+  Part last = kForward;
+  double bytes = 0;
+};
+
+void add_lives(const std::map<std::pair<Space, int>, Life>& lives, Cost& cost) {
+  std::array<double, kParts> born{};
+  for (const auto& [key, life] : lives) {
+    const bool kept = life.first == kForward && life.last != kForward;
+    cost.kept += kept ? life.bytes : 0;
+    cost.deferred += life.first != kWeightGradient && life.last == kWeightGradient ? life.bytes : 0;
+    born.at(life.first) += kept || key.first != Space::Buffer ? 0 : life.bytes;
+  }
+  cost.scratch = std::max(born[kForward], born[kBackward] + born[kWeightGradient]);
+}
+
+}  // namespace
+
+model::Placement Workload::placement(const Layout& layout, int group, model::Recompute recompute, int share,
+                                     int member) const {
+  return {.execution = {execution.on_gpu, execution.dtype, recompute},
+          .tokens = layout.micro_batch * batch.sequence,
+          .sequence = batch.sequence,
+          .share = share,
+          .shares = static_cast<int>(layout.tensor[group]),
+          .spread = layout.spread(),
+          .member = member,
+          .members = layout.expert};
+}
+
+Cost& Cost::operator+=(const Cost& other) {
+  for (int part = 0; part < kParts; ++part) {
+    seconds.at(part) += other.seconds.at(part);
+    sums.at(part).calls += other.sums.at(part).calls;
+    sums.at(part).bytes += other.sums.at(part).bytes;
+    deals.at(part).calls += other.deals.at(part).calls;
+    deals.at(part).bytes += other.deals.at(part).bytes;
+  }
+  flops += other.flops;
+  parameters += other.parameters;
+  expert_parameters += other.expert_parameters;
+  kept += other.kept;
+  deferred += other.deferred;
+  scratch = std::max(scratch, other.scratch);
+  return *this;
+}
+
+Custody custody_of(const Cost& cost, const Layout& layout, const Workload& work) {
+  Custody custody{cost.parameters};
+  for (const auto& [values, copies] : {std::pair(cost.parameters - cost.expert_parameters, layout.replicas),
+                                       std::pair(cost.expert_parameters, layout.replicas / layout.expert)}) {
+    custody.shared += copies > 1 ? values : 0;
+    custody.updated += values / (layout.shard_optimizer ? copies : 1);
+  }
+  custody.bytes = custody.held * static_cast<double>(device::size_of(work.execution.dtype) + device::kF32Bytes) +
+                  custody.updated * static_cast<double>(work.optimizer_copies * device::kF32Bytes);
+  return custody;
+}
+
+Cost cost_of(const Unit& unit, const Workload& work) {
+  Cost cost{.flops = static_cast<double>(unit.flops)};
+  for (const model::Weight& weight : unit.weights) {
+    const auto values = static_cast<double>(weight.rows() * weight.cols());
+    cost.parameters += values;
+    cost.expert_parameters += weight.of_experts ? values : 0;
+  }
+  std::map<std::pair<Space, int>, Life> lives;
+  std::vector<Tensor> tensors;
+  for (const auto& [part, phases] : {std::pair(kForward, &unit.forward), std::pair(kBackward, &unit.backward),
+                                     std::pair(kWeightGradient, &unit.weight_gradient)}) {
+    Recorder recorder(work.machine);
+    for (const model::Phase& phase : *phases) {
+      tensors.clear();
+      for (const Ref& ref : phase.operands) {
+        tensors.push_back(shape_of(unit, ref));
+        if (ref.space != Space::Buffer && ref.space != Space::Slice) continue;
+        Life& life = lives.try_emplace({ref.space, ref.index}, Life{part}).first->second;
+        life = {life.first, part, std::max(life.bytes, static_cast<double>(tensors.back().bytes()))};
+      }
+      if (phase.run) {
+        phase.run({recorder}, tensors);
+      } else {
+        add_exchange(unit, phase, tensors, part, {recorder}, cost);
+      }
+    }
+    cost.seconds.at(part) = recorder.seconds(work.speed);
+  }
+  add_lives(lives, cost);
+  return cost;
+}
+
+const std::vector<Catalogue::Entry>& Catalogue::entries(const model::Placement& placement) {
+  std::vector<Entry>& entries = entries_[{placement.tokens, placement.shares, placement.members,
+                                          placement.execution.recompute, placement.spread}];
+  if (!entries.empty()) return entries;
+  for (const Unit& unit : model::build_units(work_.model, placement)) {
+    entries.resize(unit.position + 2);
+    entries.back().cost += cost_of(unit, work_);
+    entries.back().slices.insert(entries.back().slices.end(), unit.slices.begin(), unit.slices.end());
+  }
+  return entries;
+}
+
+Network::Network(const Machine& machine, const Layout& layout)
+    : machine_(machine),
+      replicas_(layout.replicas),
+      expert_(layout.expert),
+      ranks_(layout.ranks()),
+      per_node_(machine.ranks_per_node > 0 ? machine.ranks_per_node : ranks_) {}
+
+bool Network::spans_nodes(Range places) const {
+  for (int replica = 0; replica < std::min(replicas_, per_node_) && ranks_ > per_node_; ++replica) {
+    const Range ranks = places.shifted(replica * (ranks_ / replicas_));
+    if (ranks.begin / per_node_ != (ranks.end - 1) / per_node_) return true;
+  }
+  return false;
+}
+
+bool Network::experts_span_nodes() const {
+  return ranks_ > per_node_ && per_node_ % (expert_ * (ranks_ / replicas_)) != 0;
+}
+
+// A ring leaves a node over the network cards of all its members there.
+Link Network::replica_link() const {
+  if (!replicas_span_nodes()) return machine_.inside;
+  const double cards = machine_.on_gpu ? std::max(1, per_node_ / (ranks_ / replicas_)) : 1;
+  Link link = machine_.between;
+  link.broadcast = std::min(machine_.inside.broadcast, cards * link.broadcast);
+  link.sum = std::min(machine_.inside.sum, cards * link.sum);
+  return link;
+}
+
+double Network::sum_seconds(Range places, const Work& sums) const {
+  const auto others = static_cast<double>(places.size() - 1);
+  if (others == 0) return 0;
+  const Link& ring = link(places);
+  return 2 * sums.calls * ring.latency + 2 * others / (others + 1) * sums.bytes / ring.sum;
+}
+
+std::array<double, kParts> Network::seconds(const Cost& cost, Range places) const {
+  std::array<double, kParts> parts = cost.seconds;
+  // On a GPU, about half of a deal runs behind the experts' products.
+  const Link& dealing = experts_span_nodes() ? machine_.between : machine_.inside;
+  const Work per_deal{dealing.latency, 0, (machine_.on_gpu ? 0.5 : 1) / dealing.broadcast};
+  for (int part = 0; part < kParts; ++part)
+    parts.at(part) += sum_seconds(places, cost.sums.at(part)) + cost.deals.at(part).dot(per_deal);
+  return parts;
+}
+
+}  // namespace cinch::parallel

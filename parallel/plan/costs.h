@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "model/settings.h"
+#include "parallel/plan/layout.h"
+#include "parallel/plan/machine.h"
+#include "parallel/plan/schedule.h"
+
+namespace cinch::parallel {
+
+// All that a plan depends on but the layout.
+struct Workload {
+  model::ModelSettings model;
+  Batch batch;
+  model::Execution execution;
+  int64_t optimizer_copies = 0;  // The f32 values kept beside each weight.
+  Machine machine;               // With the job's ranks per node and limit on memory.
+  Speed speed;
+
+  model::Placement placement(const Layout& layout, int group, model::Recompute recompute, int share = 0,
+                             int member = 0) const;
+};
+
+// What one micro-batch costs the busiest rank of a group, in some units. Sizes are in bytes.
+struct Cost {
+  std::array<double, kParts> seconds{};  // Of ops alone.
+  std::array<Work, kParts> sums{};       // Over the tensor group: calls and bytes.
+  std::array<Work, kParts> deals{};      // With the expert group, likewise.
+  double flops = 0;                      // Forward, per token.
+  double parameters = 0;
+  double expert_parameters = 0;  // Among those.
+  double kept = 0;               // From forward to backward.
+  double deferred = 0;           // From backward to weight gradients.
+  double scratch = 0;            // The most that one unit takes for a moment.
+
+  Cost& operator+=(const Cost& other);
+};
+
+// What a rank does with the parameters of some units, in values.
+struct Custody {
+  double held = 0;
+  double shared = 0;  // With other replicas.
+  double updated = 0;
+  double bytes = 0;  // Of weights, gradients and the optimizer's state.
+};
+
+Custody custody_of(const Cost& cost, const Layout& layout, const Workload& work);
+
+Cost cost_of(const model::Unit& unit, const Workload& work);
+
+// The model's units by position, from the embedding on. The search asks for the same ones again and again.
+class Catalogue {
+ public:
+  struct Entry {
+    Cost cost;
+    std::vector<model::SliceAccess> slices;
+  };
+
+  explicit Catalogue(const Workload& work) : work_(work) {}
+
+  const Workload& work() const { return work_; }
+  const std::vector<Entry>& entries(const model::Placement& placement);
+
+ private:
+  const Workload& work_;
+  std::map<std::tuple<int64_t, int, int, model::Recompute, model::Spread>, std::vector<Entry>> entries_;
+};
+
+// The time that messages take among the ranks of a layout.
+class Network {
+ public:
+  Network(const Machine& machine, const Layout& layout);
+
+  // In any replica.
+  bool spans_nodes(Range places) const;
+  bool replicas_span_nodes() const { return ranks_ > per_node_ && replicas_ > 1; }
+  const Link& link(Range places) const { return spans_nodes(places) ? machine_.between : machine_.inside; }
+  bool experts_span_nodes() const;
+  // Among the ranks of one place in all replicas.
+  Link replica_link() const;
+  // All-reduces over a tensor group.
+  double sum_seconds(Range places, const Work& sums) const;
+  // Of ops and exchanges together.
+  std::array<double, kParts> seconds(const Cost& cost, Range places) const;
+
+ private:
+  const Machine& machine_;
+  int replicas_;
+  int expert_;
+  int ranks_;
+  int per_node_;
+};
+
+}  // namespace cinch::parallel

@@ -1,0 +1,91 @@
+#include "parallel/plan/cuts.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "parallel/plan/routes.h"
+
+namespace cinch::parallel {
+namespace {
+
+using Entries = std::vector<Catalogue::Entry>;
+using Partition = Layout::Partition;
+
+// The routes that there would be if every item were a stage.
+std::vector<Row::Flow> flows_of(const Entries& entries) {
+  std::vector<std::vector<model::SliceAccess>> items;
+  items.reserve(entries.size());
+  for (const Catalogue::Entry& entry : entries) items.push_back(entry.slices);
+  std::vector<Row::Flow> flows;
+  for (const Route& route : derive_routes(items, true).routes) {
+    flows.push_back({route.from, route.to, static_cast<double>(route.values_per_token())});
+  }
+  return flows;
+}
+
+// Bytes are the least that the stage can do with, so that cuts give way to memory only where recomputation cannot help.
+Row::Sums sums_of(const Layout& layout, int stage, Catalogue& catalogue) {
+  const Workload& work = catalogue.work();
+  const int group = layout.group_of(stage);
+  const Range places = layout.places_of(group);
+  const Network network(work.machine, layout);
+  model::Placement placement = work.placement(layout, group, layout.recompute[stage]);
+  const bool by_flops = layout.partition == Partition::Flops;
+  if (by_flops) placement.shares = 1;
+  const Entries& entries = catalogue.entries(placement);
+  const Entries& lean = work.machine.memory == kUnlimited
+                            ? entries
+                            : catalogue.entries(work.placement(layout, group, model::Recompute::Full));
+  const double in_flight = std::min(layout.micro_batches(work.batch), layout.pipeline() - stage / layout.chunks);
+  // A hub copies a message to and from every group.
+  const double message =
+      static_cast<double>(placement.tokens * work.model.width * device::size_of(work.execution.dtype));
+  const double hub = layout.pipeline() * work.speed.seconds[kCopy].dot({2, 0, 4 * message});
+
+  Row::Sums sums{{0}, {0}, group};
+  for (size_t item = 0; item < entries.size(); ++item) {
+    const Cost& cost = entries[item].cost;
+    const bool is_hub = item == 0 ? layout.spreads_embedding() : item + 1 == entries.size() && layout.spreads_head();
+    double seconds = is_hub ? hub : 0;
+    for (const double part : network.seconds(cost, places)) seconds += part;
+    sums.load.push_back(sums.load.back() + (by_flops ? cost.flops / static_cast<double>(places.size()) : seconds));
+    sums.bytes.push_back(sums.bytes.back() + custody_of(lean[item].cost, layout, work).bytes +
+                         lean[item].cost.kept * in_flight);
+  }
+  return sums;
+}
+
+}  // namespace
+
+std::vector<int> choose_cuts(const Layout& layout, Catalogue& catalogue) {
+  const Workload& work = catalogue.work();
+  std::vector<int> cuts;
+  if (layout.partition == Partition::Even || layout.stages() == 1) {
+    for (int stage = 1; stage < layout.stages(); ++stage) {
+      cuts.push_back(2 * static_cast<int>(share(work.model.layers(), layout.stages(), stage).begin));
+    }
+    return cuts;
+  }
+  const bool by_time = layout.partition == Partition::Time;
+  const Entries& entries = catalogue.entries(work.placement(layout, 0, layout.recompute[0]));
+  double scratch = 0;
+  for (const Catalogue::Entry& entry : entries) scratch = std::max(scratch, entry.cost.scratch);
+  // The tenth that is left is for messages and the stream.
+  Row row{.most_bytes = by_time ? (0.9 * static_cast<double>(work.machine.memory) - scratch) / layout.chunks : INFINITY,
+          .bypass = layout.bypass};
+  for (int stage = 0; stage < layout.stages(); ++stage) row.stages.push_back(sums_of(layout, stage, catalogue));
+  const bool shares_groups = by_time && layout.chunks > 1;
+  if (!shares_groups) row.flows = flows_of(entries);
+
+  std::optional<std::vector<int>> found = balanced_cuts(row);
+  if (!found) {
+    row.most_bytes = INFINITY;
+    found = balanced_cuts(row);
+  }
+  cuts = std::move(*found);
+  if (shares_groups) even_out_groups(row, cuts);
+  for (int& cut : cuts) --cut;  // The first item is the embedding.
+  return cuts;
+}
+
+}  // namespace cinch::parallel

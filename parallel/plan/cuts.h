@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "parallel/plan/costs.h"
+#include "parallel/plan/partition.h"
+
+namespace cinch::parallel {
+
+// Where the layout's rule of partition cuts the model.
+std::vector<int> choose_cuts(const Layout& layout, Catalogue& catalogue);
+
+}  // namespace cinch::parallel

@@ -1,0 +1,171 @@
+#include "parallel/plan/forecast.h"
+
+#include <algorithm>
+
+#include "parallel/plan/recorder.h"
+
+namespace cinch::parallel {
+namespace {
+
+using Kind = Stage::Kind;
+
+// What tells the schedules apart, beside where they put the stages.
+Task task_of(const Stage& stage, const Layout& layout, int micro_batches, int first_of_layers) {
+  const bool gpipe = layout.schedule == Schedule::GPipe;
+  const int limit = std::min(micro_batches, gpipe ? micro_batches : layout.in_flight);
+  const int number = stage.kind == Kind::Layers ? stage.number : layout.stages() - 1;
+  const bool unlimited = gpipe || stage.kind == Kind::Embedding;
+  const int in_flight = unlimited ? micro_batches : std::max(1, layout.in_flight - number / layout.chunks);
+  return {.group = stage.group,
+          .seconds = stage.seconds,
+          .in_flight = std::min(in_flight, micro_batches),
+          .unfinished = layout.defers_weights() && stage.seconds[kWeightGradient] > 0 ? limit : 0,
+          .forward_first = gpipe,
+          .urgent = stage.kind != Kind::Layers,
+          .paced_by = stage.kind == Kind::Embedding ? first_of_layers : -1};
+}
+
+// The ranks of the smaller group each carry a share.
+std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& network) {
+  std::vector<Edge> edges;
+  for (const Route& route : arrangement.routing.routes) {
+    const Range from = arrangement.stages[route.from].places;
+    const Range to = arrangement.stages[route.to].places;
+    const Link& link = network.link({std::min(from.begin, to.begin), std::max(from.end, to.end)});
+    const double bytes = arrangement.route_bytes[edges.size()] / static_cast<double>(std::min(from.size(), to.size()));
+    edges.push_back({route.from, route.to, link.latency + bytes / link.transfer});
+  }
+  return edges;
+}
+
+// Follows each group's activations and messages through the events.
+void add_activations(const Arrangement& arrangement, Forecast& result) {
+  std::vector<std::array<double, 2>> arriving(arrangement.stages.size());
+  std::vector<double> sending(result.groups.size());
+  for (size_t index = 0; index < arrangement.route_bytes.size(); ++index) {
+    const Route& route = arrangement.routing.routes[index];
+    arriving[route.to][kForward] += arrangement.route_bytes[index];
+    arriving[route.from][kBackward] += arrangement.route_bytes[index];
+    for (const int end : {route.from, route.to})
+      sending[arrangement.stages[end].group] += arrangement.route_bytes[index];
+  }
+  std::vector<double> live(result.groups.size());
+  std::vector<double> peaks(result.groups.size());
+  for (const Event& event : result.events) {
+    if (event.kind == Event::Kind::Transfer) {
+      const Route& route = arrangement.routing.routes[event.index];
+      live[arrangement.stages[event.part == kForward ? route.to : route.from].group] +=
+          arrangement.route_bytes[event.index];
+      continue;
+    }
+    const Stage& stage = arrangement.stages[event.index];
+    const double deferred = result.tasks[event.index].unfinished > 0 ? stage.cost.deferred : 0;
+    const double change = event.part == kForward    ? stage.cost.kept
+                          : event.part == kBackward ? deferred - stage.cost.kept
+                                                    : -deferred;
+    double& bytes = live[stage.group];
+    peaks[stage.group] =
+        std::max(peaks[stage.group], bytes + std::max(change, 0.0) + stage.cost.scratch + stage.slice_bytes);
+    bytes += change - (event.part == kWeightGradient ? 0 : arriving[event.index].at(event.part));
+  }
+  // Two messages of each route may be on their way out.
+  for (size_t group = 0; group < peaks.size(); ++group) result.groups[group].bytes += peaks[group] + 2 * sending[group];
+}
+
+// What follows the passes. On a GPU, reductions run behind the last pass that adds to the gradients.
+void add_update(const Arrangement& arrangement, const Workload& work, const Network& network, int group,
+                Forecast& result) {
+  const Layout& layout = arrangement.layout;
+  Forecast::Group& own = result.groups[group];
+  double hidden = 0;
+  Cost cost;
+  for (const Stage& stage : arrangement.stages) {
+    if (stage.group != group) continue;
+    cost += stage.cost;
+    hidden += stage.seconds[kWeightGradient] + (layout.defers_weights() ? 0 : stage.seconds[kBackward]);
+  }
+  const int first = layout.group_of(0);
+  const int last = layout.group_of(layout.stages() - 1);
+  const int64_t tied_rows = !work.model.tie_embeddings        ? 0
+                            : layout.spreads_head()           ? layout.vocab_rows[group]
+                            : group == first || group == last ? work.model.vocab
+                                                              : 0;
+  const double tied = static_cast<double>(tied_rows * work.model.width) / static_cast<double>(layout.tensor[group]);
+  const bool tied_here = layout.spreads_head() || first == last;
+  cost.parameters -= tied_here ? tied : 0;
+  const Custody custody = own.custody = custody_of(cost, layout, work);
+  const double shared = std::max(custody.shared, tied_here ? 0 : tied);
+  const Link link = layout.replicas > 1 ? network.replica_link() : network.link({0, layout.ranks_per_replica()});
+  const double gradient_bytes = shared * device::kF32Bytes * (layout.shard_optimizer ? 1 : 2);
+
+  const double ring = shared > 0 ? link.latency * layout.replicas : 0;
+  const double reduce = ring + gradient_bytes / link.sum;
+  own.reduce = work.machine.on_gpu ? std::max(reduce - 0.9 * hidden, 0.1 * reduce) : reduce;
+  const double traffic =
+      custody.updated * update_bytes(work.optimizer_copies, work.execution.dtype) + custody.held * device::kF32Bytes;
+  own.update = work.speed.seconds[kUpdate].dot({1, 0, traffic});  // With clearing the gradients.
+  own.publish = layout.shard_optimizer
+                    ? ring + shared * static_cast<double>(device::size_of(work.execution.dtype)) / link.broadcast
+                    : 0;
+  own.bytes += custody.bytes;
+}
+
+// The time between micro-batches in the middle of a step.
+double steady_period(const std::vector<Event>& events, int micro_batches) {
+  std::array<double, 2> ends{};
+  for (const Event& event : events) {
+    if (event.part != kBackward) continue;
+    if (event.micro == micro_batches / 4) ends[0] = event.end;
+    if (event.micro == micro_batches / 4 + micro_batches / 2) ends[1] = event.end;
+  }
+  const int between = micro_batches / 2;
+  return (ends[1] - ends[0]) / between;
+}
+
+}  // namespace
+
+double Forecast::peak_bytes() const {
+  double peak = 0;
+  for (const Group& group : groups) peak = std::max(peak, group.bytes);
+  return peak;
+}
+
+Forecast forecast(const Arrangement& arrangement, const Workload& work, int most_micro_batches) {
+  const Layout& layout = arrangement.layout;
+  const Network network(work.machine, layout);
+  const int micro_batches = layout.micro_batches(work.batch);
+  const bool shortens = layout.schedule != Schedule::GPipe && layout.in_flight < most_micro_batches / 2;
+  const int simulated = shortens ? std::min(micro_batches, most_micro_batches) : micro_batches;
+  Forecast result{.groups = std::vector<Forecast::Group>(layout.pipeline())};
+  const auto first_of_layers =
+      static_cast<int>(std::count_if(arrangement.stages.begin(), arrangement.stages.end(),
+                                     [](const Stage& stage) { return stage.kind == Kind::Embedding; }));
+  double period = 0;
+  for (const Stage& stage : arrangement.stages) {
+    result.tasks.push_back(task_of(stage, layout, simulated, first_of_layers));
+    result.groups[stage.group].passes += stage.total_seconds() * micro_batches;
+    period = std::max(period, result.groups[stage.group].passes / micro_batches);
+  }
+  result.events = order_events(result.tasks, edges_of(arrangement, network), simulated);
+  if (simulated < micro_batches) period = std::max(period, steady_period(result.events, simulated));
+  for (const Event& event : result.events) {
+    if (event.kind != Event::Kind::Pass) continue;
+    result.groups[arrangement.stages[event.index].group].end = event.end + period * (micro_batches - simulated);
+  }
+  add_activations(arrangement, result);
+
+  double busy = 0;
+  double closing = 0;
+  for (int group = 0; group < layout.pipeline(); ++group) {
+    add_update(arrangement, work, network, group, result);
+    const Forecast::Group& own = result.groups[group];
+    result.update_start = std::max(result.update_start, own.end + own.reduce);
+    closing = std::max(closing, own.update + own.publish);
+    busy += static_cast<double>(layout.tensor[group]) * (own.passes + own.update);
+  }
+  result.seconds = result.update_start + closing;
+  result.bubble = std::max(0.0, 1 - busy / (result.seconds * layout.ranks_per_replica()));
+  return result;
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "parallel/plan/stage.h"
+
+namespace cinch::parallel {
+
+// One simulated step of an arrangement.
+struct Forecast {
+  // For each of a group's ranks.
+  struct Group {
+    double passes = 0;  // Seconds, as are the next three, which follow the last pass.
+    double reduce = 0;  // As far as the passes do not hide it.
+    double update = 0;
+    double publish = 0;
+    double end = 0;  // Of its last pass.
+    Custody custody;
+    double bytes = 0;  // An estimate. A rank's programs give the exact figure.
+  };
+
+  std::vector<Task> tasks;  // Per stage.
+  std::vector<Event> events;
+  std::vector<Group> groups;
+  double update_start = 0;  // All ranks wait for the gradient's norm.
+  double seconds = 0;
+  double bubble = 0;  // The share of the ranks' time outside passes and the update.
+
+  double peak_bytes() const;
+};
+
+// With more than `most_micro_batches`, it simulates only so many and extends their steady pace.
+Forecast forecast(const Arrangement& arrangement, const Workload& work, int most_micro_batches = INT32_MAX);
+
+}  // namespace cinch::parallel

@@ -1,0 +1,107 @@
+#include "parallel/plan/machine.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+namespace cinch::parallel {
+namespace {
+
+using device::DType;
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+// What large kernels sustain, in TFLOP/s and GB/s: about three quarters of the data sheets' figures.
+struct Card {
+  const char* name;
+  const char* mark;  // In the driver's name for it.
+  double bf16, fp32, attention, memory_rate;
+  int64_t gib;  // Less 3 for the driver and the libraries.
+  int64_t largest_fused_head;
+  double nvlink, network;
+};
+
+constexpr std::array kCards{Card{"a100", "A100", 260, 17, 240, 1600, 76, 128, 230, 22},
+                            Card{"h100", "H100", 720, 48, 650, 2700, 76, 256, 360, 45},
+                            Card{"h200", "H200", 740, 48, 670, 3800, 136, 256, 360, 45},
+                            Card{"b200", "B200", 1500, 60, 1250, 6200, 175, 128, 680, 45}};
+
+Speed card_speed(const Card& card, DType dtype) {
+  constexpr double kLaunch = 3e-6;
+  const double per_byte = 1e-9 / card.memory_rate;
+  Speed speed{.dtype = dtype};
+  speed.seconds.fill({kLaunch, 0, per_byte});
+  // A product hides most of its memory traffic behind its arithmetic. f32 attention is made of separate products.
+  const bool bf16 = dtype == DType::BF16;
+  const double attention = 1e-12 / (bf16 ? card.attention : card.fp32 / 2);
+  speed.seconds[kProduct] = speed.seconds[kWeightProduct] =
+      speed.seconds[kExpertProduct] = {kLaunch, 1e-12 / (bf16 ? card.bf16 : card.fp32), per_byte / 3};
+  speed.seconds[kRouting].calls *= 2;
+  speed.seconds[kAttention] = {kLaunch, attention, per_byte / 3};
+  speed.seconds[kAttentionBackward] = {3 * kLaunch, attention * 1.15, per_byte};
+  return speed;
+}
+
+Machine card_machine(const Card& card) {
+  // A transfer keeps to a few multiprocessors, which cannot fill NVLink.
+  return {.name = card.name,
+          .on_gpu = true,
+          .ranks_per_node = 8,
+          .memory = card.gib * kGiB,
+          .largest_fused_head = card.largest_fused_head,
+          .speeds = {card_speed(card, DType::BF16), card_speed(card, DType::F32)},
+          .inside = {8e-6, card.nvlink * 1e9 / 3.6, card.nvlink * 1e9, card.nvlink * 1e9},
+          .between = {20e-6, card.network * 1e9, card.network * 1e9, card.network * 1e9}};
+}
+
+// One AVX2 core for each rank, whatever its threads: only the proportions matter to a plan.
+Machine nominal_cpu() {
+  Speed speed;
+  speed.seconds.fill({1e-6, 0, 1 / 15e9});
+  speed.seconds[kProduct] = speed.seconds[kWeightProduct] = speed.seconds[kExpertProduct] = {2e-6, 1 / 85e9, 1 / 15e9};
+  speed.seconds[kAttention] = speed.seconds[kAttentionBackward] = {2e-6, 1 / 80e9, 1 / 15e9};
+  return {.name = "cpu", .speeds = {speed}, .inside = {5e-6, 4e9, 4e9, 1.5e9}, .between = {30e-6, 1e9, 1e9, 0.7e9}};
+}
+
+}  // namespace
+
+std::optional<Speed> Machine::speed(DType dtype, int threads, int ranks) const {
+  const int on_node = ranks_per_node > 0 ? std::min(ranks, ranks_per_node) : ranks;
+  const int asked = threads > 0 ? threads : std::max(1, cores / on_node);
+  // Ranks that outnumber the cores take turns.
+  const double effective = cores > 0 ? std::min<double>(asked, static_cast<double>(cores) / on_node) : 1;
+  const auto distance = [&](const Speed& speed) {
+    return std::tuple(speed.dtype != dtype, std::abs(std::log(speed.threads / effective)),
+                      std::abs(speed.neighbours + 1 - on_node));
+  };
+  Speed nearest = *std::min_element(speeds.begin(), speeds.end(),
+                                    [&](const Speed& a, const Speed& b) { return distance(a) < distance(b); });
+  if (nearest.dtype != dtype) return std::nullopt;
+  for (Work& seconds : nearest.seconds) {
+    seconds.flops *= nearest.threads / effective;
+    seconds.bytes *= nearest.threads / effective;
+  }
+  return nearest;
+}
+
+std::vector<std::string> built_in_machines() {
+  std::vector<std::string> names{"cpu"};
+  for (const Card& card : kCards) names.emplace_back(card.name);
+  return names;
+}
+
+std::optional<Machine> built_in_machine(const std::string& name) {
+  for (const Card& card : kCards) {
+    if (name == card.name) return card_machine(card);
+  }
+  return name == "cpu" ? std::optional(nominal_cpu()) : std::nullopt;
+}
+
+std::string machine_of_card(const std::string& card) {
+  for (const Card& known : kCards) {
+    if (card.find(known.mark) != std::string::npos) return known.name;
+  }
+  return "h100";
+}
+
+}  // namespace cinch::parallel

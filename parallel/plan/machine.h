@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "device/tensor.h"
+
+// What the planner assumes of the hardware.
+namespace cinch::parallel {
+
+// Ops that run at one rate.
+enum OpKind {
+  kProduct,
+  kWeightProduct,  // Accumulates a weight's gradient.
+  kExpertProduct,
+  kAttention,
+  kAttentionBackward,
+  kNorm,
+  kRotation,
+  kSwiglu,
+  kSoftmax,
+  kRouting,
+  kCopy,
+  kUpdate,
+  kOpKinds
+};
+inline constexpr std::array<const char*, kOpKinds> kOpKindNames{
+    "product", "weight_product", "expert_product", "attention", "attention_backward", "norm", "rotation", "swiglu",
+    "softmax", "routing",        "copy",           "update"};
+
+// Amounts of work, or the seconds that one of each takes.
+struct Work {
+  double calls = 0;
+  double flops = 0;
+  double bytes = 0;
+
+  double dot(const Work& other) const { return calls * other.calls + flops * other.flops + bytes * other.bytes; }
+};
+
+// One rank's speed under some conditions.
+struct Speed {
+  device::DType dtype = device::DType::F32;
+  int threads = 1;
+  int neighbours = 0;  // Ranks that were as busy on the same machine.
+  std::array<Work, kOpKinds> seconds;
+};
+
+// Per rank. Collectives are rings, so each link carries the whole tensor, or twice that if all members get a sum.
+struct Link {
+  double latency = 0;
+  double transfer = 0;  // Bytes per second, from one rank to another.
+  double broadcast = 0;
+  double sum = 0;
+};
+
+inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+struct Machine {
+  std::string name;
+  bool on_gpu = false;
+  bool measured = false;
+  int cores = 0;                // Of a node of CPUs, if known.
+  int ranks_per_node = 0;       // Zero puts all on one.
+  int64_t memory = kUnlimited;  // For one rank's tensors.
+  // In bf16, attention's backward pass takes a slower path for larger heads.
+  int64_t largest_fused_head = kUnlimited;
+  std::vector<Speed> speeds;
+  Link inside, between;  // Nodes.
+
+  // The nearest of `speeds` for a job of `ranks`, scaled to the threads. Zero threads share a node's cores evenly.
+  std::optional<Speed> speed(device::DType dtype, int threads, int ranks) const;
+};
+
+std::vector<std::string> built_in_machines();
+std::optional<Machine> built_in_machine(const std::string& name);
+// The built-in description that is nearest to a card, by the name that its driver gives.
+std::string machine_of_card(const std::string& card);
+
+std::string machine_json(const Machine& machine);
+// Throws an InputError that says what is wrong with the text.
+Machine parse_machine(std::string_view json);
+
+}  // namespace cinch::parallel

@@ -1,0 +1,130 @@
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "parallel/plan/machine.h"
+
+namespace cinch::parallel {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kMachineFormat = 1;
+constexpr int kMaxDepth = 8;
+constexpr size_t kMaxSpeeds = 256;
+
+// A rate without limit, or a limit that is none, is null.
+Json rate(double seconds) { return seconds > 0 ? Json(1 / seconds) : Json(); }
+Json limit(int64_t value) { return value != kUnlimited ? Json(value) : Json(); }
+
+Json link_json(const Link& link) {
+  return {{"latency", link.latency},
+          {"transfer_bytes_per_second", link.transfer},
+          {"broadcast_bytes_per_second", link.broadcast},
+          {"sum_bytes_per_second", link.sum}};
+}
+
+const Json& member(const Json& object, const char* key) {
+  if (!object.is_object() || !object.contains(key)) throw InputError("`{}` is missing", key);
+  return object[key];
+}
+
+double number(const Json& object, const char* key, double least, double most) {
+  const Json& value = member(object, key);
+  if (value.is_number() && value >= least && value <= most) return value;
+  throw InputError("`{}` is {}; expected a number from {:g} to {:g}", key, printable(value.dump()), least, most);
+}
+
+// Whether it is the second of two words.
+bool is_second(const Json& object, const char* key, const char* first, const char* second) {
+  const Json& value = member(object, key);
+  if (value == first || value == second) return value == second;
+  throw InputError("`{}` is {}; expected {} or {}", key, printable(value.dump()), first, second);
+}
+
+int count(const Json& object, const char* key, int least) {
+  return static_cast<int>(number(object, key, least, 65536));
+}
+
+int64_t read_limit(const Json& object, const char* key) {
+  return member(object, key).is_null() ? kUnlimited : static_cast<int64_t>(number(object, key, 1, 1e18));
+}
+
+double seconds_each(const Json& object, const char* key) {
+  return member(object, key).is_null() ? 0 : 1 / number(object, key, 1, 1e30);
+}
+
+Link read_link(const Json& link) {
+  return {number(link, "latency", 0, 1e3), number(link, "transfer_bytes_per_second", 1, 1e30),
+          number(link, "broadcast_bytes_per_second", 1, 1e30), number(link, "sum_bytes_per_second", 1, 1e30)};
+}
+
+Speed read_speed(const Json& json) {
+  Speed speed{is_second(json, "precision", "fp32", "bf16") ? device::DType::BF16 : device::DType::F32,
+              count(json, "threads", 1), count(json, "neighbours", 0)};
+  for (int kind = 0; kind < kOpKinds; ++kind) {
+    const Json& op = member(member(json, "ops"), kOpKindNames.at(kind));
+    Work& seconds = speed.seconds.at(kind);
+    seconds = {number(op, "latency", 0, 1e3), seconds_each(op, "flops_per_second"),
+               seconds_each(op, "bytes_per_second")};
+    if (seconds.calls + seconds.flops + seconds.bytes == 0) {
+      throw InputError("`{}` takes no time; give it a latency or a rate", kOpKindNames.at(kind));
+    }
+  }
+  return speed;
+}
+
+}  // namespace
+
+std::string machine_json(const Machine& machine) {
+  Json speeds = Json::array();
+  for (const Speed& speed : machine.speeds) {
+    Json ops;
+    for (int kind = 0; kind < kOpKinds; ++kind) {
+      const Work& seconds = speed.seconds.at(kind);
+      ops[kOpKindNames.at(kind)] = {{"latency", seconds.calls},
+                                    {"flops_per_second", rate(seconds.flops)},
+                                    {"bytes_per_second", rate(seconds.bytes)}};
+    }
+    speeds.push_back({{"precision", speed.dtype == device::DType::BF16 ? "bf16" : "fp32"},
+                      {"threads", speed.threads},
+                      {"neighbours", speed.neighbours},
+                      {"ops", std::move(ops)}});
+  }
+  const Json json = {{"cinch_machine_format", kMachineFormat},
+                     {"name", machine.name},
+                     {"device", machine.on_gpu ? "cuda" : "cpu"},
+                     {"cores", machine.cores},
+                     {"ranks_per_node", machine.ranks_per_node},
+                     {"memory_bytes", limit(machine.memory)},
+                     {"largest_fused_head", limit(machine.largest_fused_head)},
+                     {"inside_a_node", link_json(machine.inside)},
+                     {"between_nodes", link_json(machine.between)},
+                     {"speeds", std::move(speeds)}};
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+Machine parse_machine(std::string_view text) {
+  const Json json = Json::parse(
+      text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) { return depth <= kMaxDepth; }, false);
+  if (!json.is_object()) throw InputError("it is not a JSON object");
+  if (count(json, "cinch_machine_format", 1) > kMachineFormat) throw InputError("it was written by a newer cinch");
+  const Json& name = member(json, "name");
+  Machine machine{.name = printable(name.is_string() ? name.get<std::string>() : name.dump()),
+                  .on_gpu = is_second(json, "device", "cpu", "cuda"),
+                  .measured = true,
+                  .cores = count(json, "cores", 0),
+                  .ranks_per_node = count(json, "ranks_per_node", 0),
+                  .memory = read_limit(json, "memory_bytes"),
+                  .largest_fused_head = read_limit(json, "largest_fused_head"),
+                  .inside = read_link(member(json, "inside_a_node")),
+                  .between = read_link(member(json, "between_nodes"))};
+  const Json& speeds = member(json, "speeds");
+  if (!speeds.is_array() || speeds.empty() || speeds.size() > kMaxSpeeds) {
+    throw InputError("`speeds` must be a list of 1 to {} entries", kMaxSpeeds);
+  }
+  for (const Json& speed : speeds) machine.speeds.push_back(read_speed(speed));
+  return machine;
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,60 @@
+#include "parallel/plan/recorder.h"
+
+namespace cinch::parallel {
+
+double Recorder::seconds(const Speed& speed) const {
+  double total = 0;
+  for (int kind = 0; kind < kOpKinds; ++kind) total += work_.at(kind).dot(speed.seconds.at(kind));
+  return total;
+}
+
+void Recorder::moves(OpKind kind, std::initializer_list<Tensor> tensors, double flops) {
+  Work& work = work_.at(kind);
+  work.calls += 1;
+  work.flops += flops;
+  for (const Tensor& tensor : tensors) work.bytes += static_cast<double>(tensor.bytes());
+}
+
+// Kernels work in whole tiles. Tensor cores run at about half their rate on rows that do not start on 16 bytes.
+void Recorder::product(OpKind kind, const device::Matmul& op, double least_outputs) {
+  const int64_t tile = machine_.on_gpu ? 32 : 8;
+  const auto tiled = [&](int64_t extent) { return static_cast<double>(round_up(extent, tile)); };
+  const auto aligned = [](const Tensor& tensor) {
+    return tensor.dtype != device::DType::BF16 || tensor.stride % 8 == 0;
+  };
+  const double flops = 2 * std::max(least_outputs, tiled(op.out.rows) * tiled(op.out.cols)) *
+                       tiled(op.transpose_a ? op.a.rows : op.a.cols);
+  moves(kind, {op.out, op.accumulate ? op.out : Tensor{}, op.a, op.b},
+        aligned(op.a) && aligned(op.b) ? flops : 2 * flops);
+}
+
+void Recorder::matmul(const device::Matmul& op) { product(op.transpose_a ? kWeightProduct : kProduct, op, 0); }
+
+// A GPU runs the groups one after another, and a small one takes as long as a tile on every multiprocessor.
+void Recorder::grouped_matmul(const device::GroupedMatmul& op) {
+  constexpr double kOneWave = 132 * 128 * 64;
+  int64_t first = 0;
+  for (int64_t group = 0; group < std::ssize(op.rows); first += op.rows[group++]) {
+    if (op.rows[group] > 0) product(kExpertProduct, op.group(group, first), machine_.on_gpu ? kOneWave : 0);
+  }
+}
+
+// Half the scores and the tiles on the diagonal. The softmax of a score costs as much as 24 more values in the head.
+double Recorder::attention_flops(const device::Attention& op) const {
+  const int64_t size = round_up(op.heads.size, machine_.on_gpu ? 32 : 1) + 24;
+  return 2 * static_cast<double>(op.qkv.rows * op.heads.queries.size()) *
+         static_cast<double>((op.heads.sequence + 64) * size);
+}
+
+void Recorder::attend(const device::Attention& op) {
+  constexpr int64_t kLargestFusedForward = 256;
+  const bool fused = !machine_.on_gpu || op.heads.size <= kLargestFusedForward;
+  moves(kAttention, {op.qkv, op.out}, attention_flops(op) * (fused ? 1 : 3));
+}
+
+void Recorder::attend_backward(const device::Attention& op, Tensor dqkv, Tensor dout) {
+  const bool fused = op.qkv.dtype != device::DType::BF16 || op.heads.size <= machine_.largest_fused_head;
+  moves(kAttentionBackward, {op.qkv, op.out, dqkv, dout}, attention_flops(op) * (fused ? 2.5 : 7.5));
+}
+
+}  // namespace cinch::parallel

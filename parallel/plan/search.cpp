@@ -1,0 +1,276 @@
+#include "parallel/plan/search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "parallel/plan/forecast.h"
+
+namespace cinch::parallel {
+namespace {
+
+using model::Recompute;
+
+constexpr size_t kGroupingsShown = 3;
+constexpr size_t kCandidatesShown = 5;
+// In simulated events, or as much other work. About a second.
+constexpr int64_t kEffort = 8'000'000;
+// Ranks any layout that does not fit behind all that do.
+constexpr double kOverflow = 1e30;
+
+// Layouts that have these in common count as variants of one another.
+using Grouping = std::tuple<int, int, int64_t>;
+
+Grouping grouping_of(const Layout& layout) {
+  return {layout.replicas, layout.expert, *std::min_element(layout.tensor.begin(), layout.tensor.end())};
+}
+
+// Of a shape's score, before any cuts are made.
+struct Prospect {
+  double least = 0;
+  double likely = 0;
+};
+
+// A gain must be worth what it brings along: memory, messages, or a picture that is harder to read.
+double handicap(const Layout& layout) {
+  const double per_doubling =
+      0.01 * std::log2(static_cast<double>(layout.micro_batch)) +
+      0.003 * std::log2(std::max(1.0, static_cast<double>(layout.in_flight) / layout.pipeline()));
+  return 1 + per_doubling + 0.002 * (layout.chunks - 1) + 0.002 * static_cast<int>(layout.vocab) +
+         (layout.defers_weights() ? 0.001 : 0) + (layout.ranks_per_replica() * layout.expert > 1 ? 0.002 : 0);
+}
+
+double score(const Candidate& candidate) {
+  return candidate.fits ? candidate.seconds * handicap(candidate.layout) : kOverflow * candidate.bytes;
+}
+
+class Search {
+ public:
+  Search(const Request& request, const Workload& work) : request_(request), work_(work), catalogue_(work) {}
+
+  std::vector<Candidate> run() {
+    std::vector<std::pair<Prospect, const Layout*>> shapes;
+    const bool any_within = std::any_of(request_.shapes.begin(), request_.shapes.end(),
+                                        [&](const Layout& shape) { return keeps_to_nodes(shape); });
+    for (const Layout& shape : request_.shapes) {
+      if (!any_within || keeps_to_nodes(shape)) shapes.emplace_back(prospect_of(shape), &shape);
+    }
+    std::stable_sort(shapes.begin(), shapes.end(),
+                     [](const auto& a, const auto& b) { return a.first.likely < b.first.likely; });
+    for (const auto& [prospect, shape] : shapes) {
+      if (is_spent()) break;
+      if (prospect.least < std::min(best_of(*shape), score_to_be_shown())) try_shape(*shape);
+    }
+    return shown();
+  }
+
+ private:
+  bool keeps_to_nodes(const Layout& shape) const {
+    const Network network(work_.machine, shape);
+    Range places;
+    return std::none_of(shape.tensor.begin(), shape.tensor.end(), [&](int64_t degree) {
+      places = {places.end, places.end + degree};
+      return network.spans_nodes(places);
+    });
+  }
+
+  // While nothing fits, it tries for longer.
+  bool is_spent() const {
+    const bool fits = std::any_of(found_.begin(), found_.end(), [](const Candidate& found) { return found.fits; });
+    return !found_.empty() && effort_ > (fits ? kEffort : 2 * kEffort);
+  }
+
+  double best_of(const Layout& shape) const {
+    const auto best = best_.find(grouping_of(shape));
+    return best != best_.end() ? best->second : INFINITY;
+  }
+
+  double score_to_be_shown() const {
+    std::multiset<double> scores;
+    for (const auto& [grouping, best] : best_) scores.insert(best);
+    return scores.size() < kGroupingsShown ? INFINITY : *std::next(scores.begin(), kGroupingsShown - 1);
+  }
+
+  // Per unit, the least that any of a shape's degrees needs.
+  struct Floor {
+    double rank_seconds = INFINITY;
+    double seconds = INFINITY;
+    double latency = INFINITY;  // Weight gradients hold up nothing.
+    double bytes = INFINITY;    // Of parameters, over the group.
+    double shared = INFINITY;
+  };
+
+  std::vector<Floor> floors(const Layout& shape) {
+    const Network network(work_.machine, shape);
+    const std::vector<Recompute>& levels = request_.recompute;
+    const Recompute recompute = levels.empty() ? Recompute::None : *std::min_element(levels.begin(), levels.end());
+    std::vector<Floor> units(2 * work_.model.layers() + 2);
+    const auto [smallest, largest] = std::minmax_element(shape.tensor.begin(), shape.tensor.end());
+    for (const auto group : {smallest - shape.tensor.begin(), largest - shape.tensor.begin()}) {
+      const Range places = shape.places_of(static_cast<int>(group));
+      const auto degree = static_cast<double>(places.size());
+      auto unit = units.begin();
+      for (const Catalogue::Entry& entry :
+           catalogue_.entries(work_.placement(shape, static_cast<int>(group), recompute))) {
+        const std::array<double, kParts> parts = network.seconds(entry.cost, places);
+        const double seconds = parts[kForward] + parts[kBackward] + parts[kWeightGradient];
+        const Custody custody = custody_of(entry.cost, shape, work_);
+        *unit = {std::min(unit->rank_seconds, seconds * degree), std::min(unit->seconds, seconds),
+                 std::min(unit->latency, seconds - parts[kWeightGradient]),
+                 std::min(unit->bytes, custody.bytes * degree), std::min(unit->shared, custody.shared * degree)};
+        ++unit;
+      }
+    }
+    return units;
+  }
+
+  // Both take it to be balanced as well as its heaviest half layer allows. It fills in the finest chunks at best, and
+  // more likely as 1F1B does.
+  Prospect prospect_of(const Layout& shape) {
+    const std::vector<Floor> units = floors(shape);
+    double period = 0;
+    double heaviest = 0;
+    double latency = 0;
+    double weights = 0;
+    double shared = 0;
+    for (size_t unit = 0; unit < units.size(); ++unit) {
+      period += units[unit].rank_seconds / shape.ranks_per_replica();
+      shared += units[unit].shared / shape.ranks_per_replica();
+      if (unit + 1 == units.size()) continue;  // The head may be spread, or tied.
+      weights += units[unit].bytes / shape.ranks_per_replica();
+      heaviest = std::max(heaviest, units[unit].seconds);
+      latency += units[unit].latency;
+    }
+    if (weights > static_cast<double>(work_.machine.memory)) return {kOverflow * weights, kOverflow * weights};
+    const Link link = Network(work_.machine, shape).replica_link();
+
+    const double sharing = shared * static_cast<double>(device::size_of(work_.execution.dtype)) / link.broadcast +
+                           std::max(0.0, shared * device::kF32Bytes / link.sum - period);
+    const double filling = latency / 10 * (shape.pipeline() - 1) / shape.pipeline();
+    const double passes = std::max(shape.micro_batches(work_.batch) * std::max(period, heaviest) + filling, latency);
+    return {(passes + sharing) * handicap(shape),
+            (passes + (shape.pipeline() - 1) * std::max(period, heaviest) + sharing) * handicap(shape)};
+  }
+
+  void try_shape(const Layout& shape) {
+    for (const Request::Order& order : request_.orders_for(shape, work_.model.layers())) {
+      for (const model::Spread spread : request_.spreads) {
+        if (is_spent()) return;
+        if (shape.pipeline() == 1 && spread != request_.spreads.front()) break;
+        Layout layout = shape;
+        layout.schedule = order.schedule;
+        layout.chunks = order.chunks;
+        layout.vocab = spread;
+        layout.recompute = request_.recompute;
+        layout.recompute.resize(layout.stages(), request_.recompute.empty() ? Recompute::None : request_.recompute[0]);
+        try_order(layout);
+      }
+    }
+  }
+
+  // More micro-batches in flight cover longer waits, until the heaviest group is all that limits the pace.
+  std::set<int> limits_to_try(const Layout& layout) const {
+    const int micro_batches = layout.micro_batches(work_.batch);
+    const int depth = layout.pipeline();
+    if (layout.schedule == Schedule::GPipe) return {micro_batches};
+    if (request_.in_flight) return {*request_.in_flight};
+    if (depth == 1 || (layout.schedule == Schedule::OneFOneB && !layout.spreads_head())) return {depth};
+    std::set<int> limits;
+    for (const int limit : {depth, (3 * depth + 1) / 2, 2 * depth, 3 * depth, 4 * depth}) {
+      limits.insert(std::max(depth, std::min(limit, micro_batches)));
+    }
+    return limits;
+  }
+
+  Arrangement arranged(const Layout& layout) {
+    effort_ += 30 * layout.stages() * (work_.model.layers() + layout.stages());
+    return arrange(layout, catalogue_);
+  }
+
+  Forecast simulate(const Arrangement& arrangement) {
+    Forecast result = forecast(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
+    effort_ += std::ssize(result.events) * (1 + arrangement.layout.pipeline() / 16);
+    return result;
+  }
+
+  // Raises the recomputation of the stage that keeps most, in each group that is over the limit.
+  bool recompute_more(const Arrangement& arrangement, const Forecast& result, Layout& layout) const {
+    std::map<int, std::pair<double, int>> fullest;
+    for (size_t index = 0; index < arrangement.stages.size() && request_.recompute.empty(); ++index) {
+      const Stage& stage = arrangement.stages[index];
+      if (stage.kind != Stage::Kind::Layers || layout.recompute[stage.number] == Recompute::Full ||
+          result.groups[stage.group].bytes <= static_cast<double>(work_.machine.memory)) {
+        continue;
+      }
+      const std::pair use(stage.cost.kept * result.tasks[index].in_flight, stage.number);
+      fullest[stage.group] = std::max(fullest.try_emplace(stage.group, use).first->second, use);
+    }
+    for (const auto& [group, use] : fullest) {
+      Recompute& level = layout.recompute[use.second];
+      level = level == Recompute::None ? Recompute::Cheap : Recompute::Full;
+    }
+    return !fullest.empty();
+  }
+
+  bool may_win(const Arrangement& arrangement) const {
+    std::vector<double> loads(arrangement.layout.pipeline());
+    for (const Stage& stage : arrangement.stages) loads[stage.group] += stage.total_seconds();
+    return *std::max_element(loads.begin(), loads.end()) * arrangement.layout.micro_batches(work_.batch) *
+               handicap(arrangement.layout) <
+           best_of(arrangement.layout);
+  }
+
+  void try_order(Layout layout) {
+    Arrangement arrangement = arranged(layout);
+    for (const int limit : limits_to_try(layout)) {
+      layout.in_flight = arrangement.layout.in_flight = limit;
+      if (!may_win(arrangement)) return;
+      Forecast result = simulate(arrangement);
+      while (recompute_more(arrangement, result, layout)) {
+        arrangement = arranged(layout);
+        if (!may_win(arrangement)) return;
+        result = simulate(arrangement);
+      }
+      const Candidate& found =
+          found_.emplace_back(Candidate{arrangement.layout, result.seconds, result.bubble, result.peak_bytes(),
+                                        result.peak_bytes() <= static_cast<double>(work_.machine.memory)});
+      const double best = std::min(best_of(layout), score(found));
+      best_[grouping_of(layout)] = best;
+      if (!found.fits) return;
+    }
+  }
+
+  // The best of each of the best groupings, and then other schedules.
+  std::vector<Candidate> shown() {
+    const auto by_score = [](const Candidate& a, const Candidate& b) { return score(a) < score(b); };
+    std::stable_sort(found_.begin(), found_.end(), by_score);
+    std::vector<Candidate> chosen;
+    for (const size_t count : {kGroupingsShown, kCandidatesShown}) {
+      for (const Candidate& found : found_) {
+        const auto is_like = [&](const Candidate& other) {
+          return grouping_of(other.layout) == grouping_of(found.layout) &&
+                 (count == kGroupingsShown ||
+                  (other.layout.schedule == found.layout.schedule && other.layout.vocab == found.layout.vocab));
+        };
+        if (chosen.size() < count && std::none_of(chosen.begin(), chosen.end(), is_like)) chosen.push_back(found);
+      }
+    }
+    std::stable_sort(chosen.begin() + 1, chosen.end(), [](const Candidate& a, const Candidate& b) {
+      return std::pair(!a.fits, a.seconds) < std::pair(!b.fits, b.seconds);
+    });
+    return chosen;
+  }
+
+  const Request& request_;
+  const Workload& work_;
+  Catalogue catalogue_;
+  std::vector<Candidate> found_;
+  std::map<Grouping, double> best_;  // Scores.
+  int64_t effort_ = 0;
+};
+
+}  // namespace
+
+std::vector<Candidate> search(const Request& request, const Workload& work) { return Search(request, work).run(); }
+
+}  // namespace cinch::parallel

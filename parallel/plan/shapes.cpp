@@ -1,0 +1,164 @@
+#include "parallel/plan/shapes.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace cinch::parallel {
+namespace {
+
+using Degrees = std::vector<int64_t>;
+using model::ModelSettings;
+
+// Bounds the length of a rank's list of actions.
+constexpr int64_t kMaxLayerPasses = 1 << 20;
+// Larger degrees and micro-batches run only when asked for.
+constexpr int64_t kMostTriedDegree = 16;
+constexpr int64_t kMostTriedTokens = 1 << 16;
+
+int64_t sum(const Degrees& degrees) { return std::accumulate(degrees.begin(), degrees.end(), int64_t{0}); }
+
+Degrees simplest_degrees(const ShapeLimits& limits) {
+  return limits.tensor.size() > 1 ? limits.tensor
+                                  : Degrees(limits.pipeline.value_or(1), limits.tensor.empty() ? 1 : limits.tensor[0]);
+}
+
+int64_t most_micro_batch(const ModelSettings& model, const Batch& batch) {
+  const int64_t widest = std::max(model.width, *std::max_element(model.widths.begin(), model.widths.end()));
+  // The experts' counts travel as f32.
+  constexpr int64_t kExactInF32 = 1 << 24;
+  return (model.experts > 0 ? std::min(INT32_MAX / widest, kExactInF32) / model.top_k : INT32_MAX / widest) /
+         batch.sequence;
+}
+
+// `count` groups of degree `large`, at the wide ends of the model, and as many of `small` as make up `ranks`.
+void add_unequal(std::set<Degrees>& found, int64_t ranks, int64_t small, int64_t large, int64_t count) {
+  const int64_t rest = ranks - count * large;
+  if (count < 1 || rest <= 0 || rest % small != 0) return;
+  for (const int64_t in_front : {int64_t{0}, (count + 1) / 2, count}) {
+    Degrees degrees(in_front, large);
+    degrees.insert(degrees.end(), rest / small, small);
+    degrees.insert(degrees.end(), count - in_front, large);
+    found.insert(degrees);
+  }
+}
+
+// For a replica of `ranks`.
+std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& limits) {
+  std::set<Degrees> found;
+  if (limits.tensor.size() > 1) found.insert(limits.tensor);
+  if (limits.tensor.size() == 1) found.insert(Degrees(ranks / limits.tensor[0], limits.tensor[0]));
+  for (int64_t degree = 1; degree <= most && limits.tensor.empty(); ++degree) {
+    if (ranks / degree > 2 * limits.most_groups) continue;
+    found.insert(Degrees(ranks / degree, degree));
+    for (const int64_t large : {degree + 1, 2 * degree}) {
+      if (large > most) continue;
+      if (limits.pipeline) {
+        add_unequal(found, ranks, degree, large, (ranks - *limits.pipeline * degree) / (large - degree));
+      } else if (large == 2 * degree) {
+        for (const int64_t count : {1, 2}) add_unequal(found, ranks, degree, large, count);
+      }
+    }
+  }
+  std::erase_if(found, [&](const Degrees& degrees) {
+    const auto groups = std::ssize(degrees);
+    return sum(degrees) != ranks || groups > limits.most_groups || groups != limits.pipeline.value_or(groups);
+  });
+  return found;
+}
+
+// Divisors of a replica's sequences, each at least twice the one before.
+std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch& batch, int64_t sequences,
+                                        std::optional<int64_t> given) {
+  std::vector<int64_t> sizes;
+  const int64_t most = std::min({sequences, most_micro_batch(model, batch), given.value_or(sequences)});
+  for (int64_t size = given.value_or(1); size <= most; ++size) {
+    if (!sizes.empty() && size * batch.sequence > kMostTriedTokens) break;
+    if (sequences % size != 0 || sequences / size * model.layers() > kMaxLayerPasses) continue;
+    if (sizes.empty() || size >= 2 * sizes.back()) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+std::pair<int64_t, const char*> largest_degree(const ModelSettings& model) {
+  return std::min(
+      {std::pair(model.heads, "model.heads"), std::pair(model.vocab, "model.vocab"),
+       std::pair(*std::min_element(model.inners.begin(), model.inners.end()), "the smallest MLP's inner size")},
+      [](const auto& a, const auto& b) { return a.first < b.first; });
+}
+
+std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, const Layout& base,
+                                const ShapeLimits& limits, std::optional<int> given_ranks) {
+  const int64_t ranks =
+      given_ranks.value_or(std::min<int64_t>(sum(simplest_degrees(limits)) * limits.expert.value_or(1), kMaxRanks + 1));
+  const int64_t most_degree = std::min(kMostTriedDegree, largest_degree(model).first);
+  std::vector<Layout> shapes;
+  for (int64_t replicas = given_ranks ? ranks : limits.expert.value_or(1); replicas > 0 && ranks <= kMaxRanks;
+       --replicas) {
+    if (ranks % replicas != 0 || batch.sequences % replicas != 0) continue;
+    const std::vector<int64_t> sizes = list_micro_batches(model, batch, batch.sequences / replicas, limits.micro_batch);
+    for (const Degrees& degrees : list_degrees(ranks / replicas, most_degree, limits)) {
+      Layout shape = base;
+      shape.tensor = degrees;
+      shape.replicas = static_cast<int>(replicas);
+      for (shape.expert = 1; shape.expert <= std::clamp<int64_t>(model.experts, 1, replicas); ++shape.expert) {
+        if (replicas % shape.expert != 0 || shape.expert != limits.expert.value_or(shape.expert)) continue;
+        for (const int64_t size : sizes) shapes.emplace_back(shape).micro_batch = size;
+      }
+    }
+    if (!given_ranks) break;
+  }
+  return shapes;
+}
+
+void refuse_shape(const Settings& settings, const ModelSettings& model, const Batch& batch, const ShapeLimits& limits,
+                  std::optional<int> given_ranks) {
+  const int64_t group = sum(simplest_degrees(limits));
+  const int64_t ranks = given_ranks ? *given_ranks : group * limits.expert.value_or(1);
+  if (std::max(group, ranks) > kMaxRanks) {
+    throw InputError("parallel.pipeline and parallel.tensor take {}; the limit is {}",
+                     counted(std::max(group, ranks), "rank"), kMaxRanks);
+  }
+  if (ranks % group != 0) {
+    throw InputError(
+        "parallel.pipeline = {} with parallel.tensor = {} takes {} per replica, but the job has {}; start a "
+        "multiple of that (mpirun -n {}, or --ranks for cinch plan), or change those settings",
+        limits.pipeline.value_or(1), settings.resolved().find("parallel.tensor").value_or("1"), counted(group, "rank"),
+        ranks, round_up(ranks, group));
+  }
+  if (ranks / group % limits.expert.value_or(1) != 0) {
+    settings.refuse(
+        "parallel.expert",
+        fmt::format("must divide the replicas, and {} with {} in each make {}; start a multiple of {}, or lower it",
+                    counted(ranks, "rank"), group, counted(ranks / group, "replica"),
+                    counted(group * *limits.expert, "rank")));
+  }
+  const int64_t micro_batch = limits.micro_batch.value_or(1);
+  const int64_t multiple = micro_batch * (ranks / group);
+  if (micro_batch > most_micro_batch(model, batch)) {
+    settings.refuse(
+        limits.micro_batch ? "train.micro_batch" : "data.sequence",
+        fmt::format(
+            "train.micro_batch times data.sequence{} and the widest layer must stay under 2^31{}; lower one of them",
+            model.experts > 0 ? ", model.moe.top_k" : "",
+            model.experts > 0 ? ", and without that layer under 2^24" : ""));
+  }
+  if (batch.sequences % multiple != 0) {
+    settings.refuse(
+        "train.batch",
+        fmt::format("must be a multiple of {}: train.micro_batch = {} on each of {} (the {} over the {} that "
+                    "parallel.pipeline and parallel.tensor take); try {}, or another layout",
+                    multiple, micro_batch, counted(ranks / group, "replica"), counted(ranks, "rank"), group,
+                    round_up(batch.sequences, multiple)));
+  }
+  settings.refuse("train.batch", fmt::format("gives a replica over {} micro-batches, the limit for {}; raise "
+                                             "train.micro_batch, or use more replicas",
+                                             kMaxLayerPasses / model.layers(), counted(model.layers(), "layer")));
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/settings.h"
+#include "model/settings.h"
+#include "parallel/plan/layout.h"
+
+// The arithmetic of grouping ranks: replicas, groups, tensor degrees and the micro-batch.
+namespace cinch::parallel {
+
+// What the settings fix of them.
+struct ShapeLimits {
+  std::optional<int> pipeline;
+  std::vector<int64_t> tensor;  // Left open, one degree for all groups, or one for each.
+  std::optional<int64_t> micro_batch;
+  std::optional<int> expert;
+  int64_t most_groups = 1;
+};
+
+// Every share needs a head, a column of every MLP and a row of the vocabulary. Also names what sets the limit.
+std::pair<int64_t, const char*> largest_degree(const model::ModelSettings& model);
+
+// Copies of `base` with each grouping that is worth trying. Without `ranks`, only the smallest single replica.
+std::vector<Layout> list_shapes(const model::ModelSettings& model, const Batch& batch, const Layout& base,
+                                const ShapeLimits& limits, std::optional<int> ranks);
+
+// For when there is none: names the rule that the simplest grouping breaks.
+[[noreturn]] void refuse_shape(const Settings& settings, const model::ModelSettings& model, const Batch& batch,
+                               const ShapeLimits& limits, std::optional<int> ranks);
+
+}  // namespace cinch::parallel

@@ -1,0 +1,165 @@
+#include "parallel/plan/stage.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "parallel/plan/cuts.h"
+
+namespace cinch::parallel {
+namespace {
+
+using Kind = Stage::Kind;
+using Accesses = std::vector<model::SliceAccess>;
+
+void add_parts(Kind kind, const Layout& layout, std::vector<Stage>& stages) {
+  model::VocabularyPart part{.all_shares = 0};
+  for (int group = 0; group < layout.pipeline(); ++group) {
+    part.all_shares += layout.vocab_rows[group] > 0 ? layout.tensor[group] : 0;
+  }
+  for (int group = 0; group < layout.pipeline(); ++group) {
+    if (layout.vocab_rows[group] == 0) continue;
+    part.rows = {part.rows.end, part.rows.end + layout.vocab_rows[group]};
+    stages.push_back({.kind = kind, .group = group, .part = part});
+    part.first_share += layout.tensor[group];
+  }
+}
+
+std::vector<Stage> list_stages(const Layout& layout, int64_t layers) {
+  std::vector<Stage> stages;
+  if (layout.spreads_embedding()) add_parts(Kind::Embedding, layout, stages);
+  for (int number = 0; number < layout.stages(); ++number) {
+    const Range positions{number == 0 ? -1 : layout.cuts[number - 1],
+                          number + 1 == layout.stages() ? 2 * layers + 1 : layout.cuts[number]};
+    stages.push_back({.group = layout.group_of(number), .number = number, .positions = positions});
+  }
+  if (layout.spreads_head()) {
+    add_parts(Kind::Head, layout, stages);
+    stages.push_back({.kind = Kind::Loss, .group = layout.group_of(layout.stages() - 1), .part = stages.back().part});
+  }
+  for (Stage& stage : stages) stage.places = layout.places_of(stage.group);
+  return stages;
+}
+
+Accesses price_units(Stage& stage, const Layout& layout, Catalogue& catalogue) {
+  const Workload& work = catalogue.work();
+  if (stage.kind != Kind::Layers) {
+    const model::Unit unit = vocabulary_unit(stage, layout, work, 0);
+    stage.cost = cost_of(unit, work);
+    stage.flops = stage.kind == Kind::Head ? 2 * stage.part.rows.size() * work.model.width : 0;
+    return unit.slices;
+  }
+  model::Placement placement = work.placement(layout, stage.group, layout.recompute[stage.number]);
+  const std::vector<Catalogue::Entry>& own = catalogue.entries(placement);
+  placement.shares = 1;
+  const std::vector<Catalogue::Entry>& whole = catalogue.entries(placement);
+  Accesses accesses;
+  for (int64_t item = stage.positions.begin + 1; item <= stage.positions.end; ++item) {
+    stage.cost += own[item].cost;
+    stage.flops += static_cast<int64_t>(whole[item].cost.flops);
+    accesses.insert(accesses.end(), own[item].slices.begin(), own[item].slices.end());
+  }
+  return accesses;
+}
+
+// Each end copies a message once in each direction. A receiving group gathers it, and a CPU does the receiving itself.
+void price_route(const Route& route, double bytes, const Workload& work, const Network& network,
+                 std::vector<Stage>& stages) {
+  const Work& copying = work.speed.seconds[kCopy];
+  const bool local = stages[route.from].group == stages[route.to].group;
+  for (const auto& [sender, receiver, part] :
+       {std::tuple(route.from, route.to, kForward), std::tuple(route.to, route.from, kBackward)}) {
+    const Range places = stages[receiver].places;
+    const auto calls = static_cast<double>(route.ranges.size());
+    stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
+    stages[receiver].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
+    if (local) continue;
+    stages[receiver].seconds.at(part) += network.sum_seconds(places, {1, 0, bytes}) / 2 +
+                                         (work.machine.on_gpu ? 0 : bytes / work.machine.inside.transfer);
+  }
+}
+
+Arrangement assemble(const Layout& layout, Catalogue& catalogue) {
+  const Workload& work = catalogue.work();
+  const Network network(work.machine, layout);
+  const auto bytes_of = [&](int64_t cols, bool statistics) {
+    return static_cast<double>(layout.micro_batch * work.batch.sequence * cols *
+                               (statistics ? device::kF32Bytes : device::size_of(work.execution.dtype)));
+  };
+  Arrangement arrangement{layout, list_stages(layout, work.model.layers())};
+  std::vector<Accesses> accesses;
+  for (Stage& stage : arrangement.stages) {
+    accesses.push_back(price_units(stage, layout, catalogue));
+    for (const model::SliceAccess& access : accesses.back()) {
+      stage.slice_bytes = std::max(stage.slice_bytes, bytes_of(access.cols.end, model::holds_statistics(access.slice)));
+    }
+    stage.seconds = network.seconds(stage.cost, stage.places);
+    stage.seconds[kBackward] += work.speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
+  }
+  arrangement.routing = derive_routes(accesses, layout.bypass);
+  for (const Route& route : arrangement.routing.routes) {
+    arrangement.route_bytes.push_back(bytes_of(route.values_per_token(), route.statistics));
+    price_route(route, arrangement.route_bytes.back(), work, network, arrangement.stages);
+  }
+  return arrangement;
+}
+
+double load_of(const Stage& stage, const Layout& layout) {
+  return layout.partition == Layout::Partition::Flops
+             ? static_cast<double>(stage.flops) / static_cast<double>(stage.places.size())
+             : stage.total_seconds();
+}
+
+// What each further row adds to a group's load.
+double row_load(const Layout& layout, int group, Catalogue& catalogue) {
+  const Workload& work = catalogue.work();
+  const int64_t degree = layout.tensor[group];
+  if (layout.partition == Layout::Partition::Flops) return 2 * static_cast<double>(work.model.width) / degree;
+  constexpr int64_t kRows = 1024;
+  const auto seconds = [&](int64_t rows) {
+    const Stage stage{.kind = Kind::Head, .group = group, .part = {{0, rows * degree}, 0, degree}};
+    const Cost cost = cost_of(vocabulary_unit(stage, layout, work, 0), work);
+    return std::accumulate(cost.seconds.begin(), cost.seconds.end(), 0.0);
+  };
+  return std::max(seconds(2 * kRows) - seconds(kRows), 1e-15) / static_cast<double>(kRows * degree);
+}
+
+// The rest of a group's load depends a little on the parts that there are, so this takes two rounds.
+void fill_slack(Layout& layout, Catalogue& catalogue) {
+  const Workload& work = catalogue.work();
+  const bool in_tiles = work.execution.on_gpu && work.model.vocab >= 1024 * layout.ranks_per_replica();
+  std::vector<Vessel> groups;
+  for (int group = 0; group < layout.pipeline(); ++group) {
+    groups.push_back({0, row_load(layout, group, catalogue), layout.tensor[group] * (in_tiles ? 64 : 1)});
+  }
+  layout.vocab_rows = pour(groups, work.model.vocab);
+  for (int round = 0; round < 2; ++round) {
+    for (int group = 0; group < layout.pipeline(); ++group) {
+      groups[group].load = -groups[group].per_item * static_cast<double>(layout.vocab_rows[group]);
+    }
+    for (const Stage& stage : assemble(layout, catalogue).stages) groups[stage.group].load += load_of(stage, layout);
+    // A group that was too full for a part would have to pay for one again.
+    for (int group = 0; group < layout.pipeline() && round > 0; ++group) {
+      if (layout.vocab_rows[group] == 0) groups[group].load = INFINITY;
+    }
+    layout.vocab_rows = pour(groups, work.model.vocab);
+  }
+}
+
+}  // namespace
+
+model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int share) {
+  model::Unit unit{.placement = work.placement(layout, stage.group, model::Recompute::None, share)};
+  if (stage.kind == Kind::Embedding) model::add_embedding_part(unit, work.model, stage.part);
+  if (stage.kind == Kind::Head) model::add_head_part(unit, work.model, stage.part);
+  if (stage.kind == Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_shares);
+  return unit;
+}
+
+Arrangement arrange(Layout layout, Catalogue& catalogue) {
+  if (layout.cuts.empty()) layout.cuts = choose_cuts(layout, catalogue);
+  if (layout.vocab_rows.empty() && layout.spreads_head()) fill_slack(layout, catalogue);
+  return assemble(layout, catalogue);
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "parallel/view/view.h"
+
+namespace cinch::parallel {
+
+std::vector<Traffic> list_traffic(const Plan& plan) {
+  const Layout& layout = plan.layout;
+  const Network network(plan.machine, layout);
+  std::map<std::pair<int, int>, double> pairs;
+  for (size_t index = 0; index < plan.route_bytes.size(); ++index) {
+    const Route& route = plan.routing.routes[index];
+    pairs[std::minmax(plan.stages[route.from].group, plan.stages[route.to].group)] +=
+        2 * plan.route_bytes[index] * plan.micro_batches();
+  }
+  std::vector<Traffic> links;
+  for (const auto& [groups, bytes] : pairs) {
+    const auto [low, high] = groups;
+    const Range places{layout.places_of(low).begin, layout.places_of(high).end};
+    if (low != high) links.push_back({"pipeline", low, high, bytes, network.spans_nodes(places)});
+  }
+  for (int group = 0; group < layout.pipeline(); ++group) {
+    const auto others = [](int64_t members) { return static_cast<double>(members - 1) / static_cast<double>(members); };
+    double sums = 0;
+    double deals = 0;
+    for (const Stage& stage : plan.stages) {
+      for (int part = 0; part < kParts && stage.group == group; ++part) {
+        sums += stage.cost.sums.at(part).bytes * plan.micro_batches();
+        deals += stage.cost.deals.at(part).bytes * plan.micro_batches();
+      }
+    }
+    if (layout.expert > 1) links.push_back({"experts", group, group, deals, network.experts_span_nodes()});
+    const auto per_parameter = static_cast<double>(
+        device::kF32Bytes + (layout.shard_optimizer ? device::size_of(plan.execution.dtype) : device::kF32Bytes));
+    if (layout.tensor[group] > 1) {
+      links.push_back({"tensor", group, group, 2 * others(layout.tensor[group]) * sums,
+                       network.spans_nodes(layout.places_of(group))});
+    }
+    if (layout.replicas > 1) {
+      links.push_back({"replicas", group, group,
+                       others(layout.replicas) * per_parameter * plan.forecast.groups[group].custody.shared,
+                       network.replicas_span_nodes()});
+    }
+  }
+  return links;
+}
+
+int64_t stream_values(const Plan& plan) {
+  int64_t values = 0;
+  for (const Route& route : plan.routing.routes) {
+    const bool crosses = plan.stages[route.from].group != plan.stages[route.to].group;
+    values += crosses && !route.statistics ? route.values_per_token() : 0;
+  }
+  return values;
+}
+
+std::pair<double, double> layers_of(const Plan& plan, const Stage& stage) {
+  const auto before = [&](int64_t position) {
+    return static_cast<double>(std::clamp<int64_t>(position, 0, 2 * plan.model.layers())) / 2;
+  };
+  return {before(stage.positions.begin), before(stage.positions.end)};
+}
+
+std::string name_of(const Plan& plan, const Event& pass) {
+  constexpr std::array kKinds{"embedding", "", "head", "loss"};
+  const Stage& stage = plan.stages[pass.index];
+  return fmt::format("{}{} {}", "FBW"[pass.part], pass.micro,
+                     stage.kind == Stage::Kind::Layers ? fmt::format("stage {}", stage.number)
+                                                       : kKinds.at(static_cast<size_t>(stage.kind)));
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,149 @@
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "parallel/view/view.h"
+
+namespace cinch::parallel {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kPlanFormat = 1;
+
+Json whole_or_half(double layers) {
+  return layers == std::floor(layers) ? Json(static_cast<int64_t>(layers)) : Json(layers);
+}
+
+// As the setting is written.
+Json vocab_json(const Layout& layout) {
+  return layout.vocab == model::Spread::Head ? Json("head") : Json(layout.vocab == model::Spread::Both);
+}
+
+Json stages_json(const Plan& plan) {
+  Json stages = Json::array();
+  for (const Stage& stage : plan.stages) {
+    if (stage.kind != Stage::Kind::Layers) continue;
+    const auto [from, to] = layers_of(plan, stage);
+    stages.push_back({{"from", whole_or_half(from)},
+                      {"to", whole_or_half(to)},
+                      {"group", stage.group},
+                      {"tensor", stage.places.size()},
+                      {"recompute", name_of(plan.layout.recompute[stage.number])},
+                      {"forward_flops_per_token", stage.flops},
+                      {"forward_seconds", stage.seconds[kForward]},
+                      {"backward_seconds", stage.seconds[kBackward]},
+                      {"weight_gradient_seconds", stage.seconds[kWeightGradient]}});
+  }
+  return stages;
+}
+
+Json links_json(const Plan& plan) {
+  Json links = Json::array();
+  for (const Traffic& link : list_traffic(plan)) {
+    links.push_back(
+        {{"kind", link.kind},
+         {"groups", link.group == link.other ? Json::array({link.group}) : Json::array({link.group, link.other})},
+         {"bytes_per_step", std::llround(link.bytes)},
+         {"between_nodes", link.between_nodes}});
+  }
+  return links;
+}
+
+Json candidate_json(const Candidate& candidate) {
+  const Layout& layout = candidate.layout;
+  Json levels = Json::array();
+  for (const model::Recompute level : layout.recompute) levels.push_back(name_of(level));
+  return {{"replicas", layout.replicas},
+          {"expert", layout.expert},
+          {"pipeline", layout.pipeline()},
+          {"tensor", layout.tensor},
+          {"schedule", name_of(layout.schedule)},
+          {"chunks", layout.chunks},
+          {"in_flight", layout.in_flight},
+          {"vocab", vocab_json(layout)},
+          {"micro_batch", layout.micro_batch},
+          {"recompute", std::move(levels)},
+          {"step_seconds", candidate.seconds},
+          {"bubble", candidate.bubble},
+          {"memory_bytes", std::llround(candidate.bytes)},
+          {"fits", candidate.fits}};
+}
+
+bool are_cuts(const std::vector<int>& cuts, const Layout& shape, int chunks, int64_t layers) {
+  return std::ssize(cuts) + 1 == shape.pipeline() * chunks && !cuts.empty() && cuts.front() >= 0 &&
+         cuts.back() <= 2 * layers && std::adjacent_find(cuts.begin(), cuts.end(), std::greater_equal()) == cuts.end();
+}
+
+bool are_rows(const std::vector<int64_t>& rows, const Layout& shape, int64_t vocab) {
+  return std::equal(rows.begin(), rows.end(), shape.tensor.begin(), shape.tensor.end(),
+                    [&](int64_t count, int64_t degree) { return count == 0 || (count >= degree && count <= vocab); }) &&
+         std::accumulate(rows.begin(), rows.end(), int64_t{0}) == vocab;
+}
+
+}  // namespace
+
+std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, const std::string& device,
+                      const std::vector<Candidate>& candidates) {
+  const Layout& layout = plan.layout;
+  std::vector<int64_t> held(layout.ranks());
+  for (int rank = 0; rank < std::ssize(held); ++rank) held[rank] = plan.holding_of(rank).values;
+  std::vector<double> busy;
+  for (const Forecast::Group& group : plan.forecast.groups) busy.push_back(group.passes);
+  Json json = {{"format", kPlanFormat},
+               {"widths", plan.model.widths},
+               {"parameters", plan.parameter_count()},
+               {"flops_per_token", plan.flops_per_token},
+               {"device", device},
+               {"precision", plan.execution.dtype == device::DType::BF16 ? "bf16" : "fp32"},
+               {"machine", plan.machine.name},
+               {"ranks", layout.ranks()},
+               {"pipeline", layout.pipeline()},
+               {"tensor", layout.tensor},
+               {"replicas", layout.replicas},
+               {"expert", layout.expert},
+               {"schedule", name_of(layout.schedule)},
+               {"chunks", layout.chunks},
+               {"in_flight", layout.in_flight},
+               {"micro_batch", layout.micro_batch},
+               {"micro_batches", plan.micro_batches()},
+               {"stages", stages_json(plan)},
+               {"vocab", vocab_json(layout)},
+               {"vocab_rows", layout.vocab_rows},
+               {"imbalance", plan.imbalance()},
+               {"stream_values_per_token", stream_values(plan)},
+               {"step_seconds", plan.forecast.seconds},
+               {"bubble", plan.forecast.bubble},
+               {"group_seconds", busy},
+               {"links", links_json(plan)},
+               {"rank_parameters", held},
+               {"rank_memory_bytes", rank_bytes}};
+  for (const Candidate& candidate : candidates) json["candidates"].push_back(candidate_json(candidate));
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+void keep_saved_plan(const std::string& text, const model::ModelSettings& model, Request& request) {
+  std::vector<int> cuts;
+  std::vector<int64_t> rows;
+  try {
+    const Json json = Json::parse(text);
+    for (const Json& stage : json.at("stages")) {
+      cuts.push_back(static_cast<int>(2 * std::clamp(stage.at("from").get<double>(), -1.0, 1e6)));
+    }
+    rows = json.value("vocab_rows", rows);
+    if (!request.in_flight && request.orders.front().schedule != Schedule::GPipe) {
+      request.in_flight = std::max(1, json.value("in_flight", json.at("pipeline").get<int>()));
+    }
+  } catch (const Json::exception&) {
+    return;  // Any plan can carry on the run.
+  }
+  if (!cuts.empty()) cuts.erase(cuts.begin());
+  for (Layout& shape : request.shapes) {
+    if (request.orders.size() != 1 || !are_cuts(cuts, shape, request.orders[0].chunks, model.layers())) continue;
+    shape.cuts = cuts;
+    if (are_rows(rows, shape, model.vocab)) shape.vocab_rows = rows;
+  }
+}
+
+}  // namespace cinch::parallel

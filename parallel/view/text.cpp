@@ -1,0 +1,203 @@
+#include "core/text.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "parallel/view/view.h"
+
+namespace cinch::parallel {
+namespace {
+
+std::string width_list(const std::vector<int64_t>& widths) {
+  if (std::all_of(widths.begin(), widths.end(), [&](int64_t width) { return width == widths[0]; })) {
+    return fmt::format("{} in every layer", widths[0]);
+  }
+  std::string text;
+  for (size_t layer = 0; layer < widths.size(); ++layer) {
+    text += fmt::format("{}{}", layer == 0 ? "" : layer % 16 == 0 ? "\n         " : " ", widths[layer]);
+  }
+  return text;
+}
+
+std::string bytes_text(double bytes) { return as_bytes(static_cast<int64_t>(bytes)); }
+
+std::string recompute_text(const Layout& layout) {
+  std::vector<std::string> levels;
+  for (const model::Recompute level : std::set(layout.recompute.begin(), layout.recompute.end())) {
+    levels.emplace_back(name_of(level));
+  }
+  return join(levels, "/");
+}
+
+std::string tensor_text(const Layout& layout) {
+  const std::vector<int64_t>& degrees = layout.tensor;
+  if (std::set(degrees.begin(), degrees.end()).size() == 1) return std::to_string(degrees[0]);
+  if (degrees.size() <= 8) return as_list(degrees);
+  std::vector<std::string> runs;
+  for (auto run = degrees.begin(); run != degrees.end();) {
+    const auto end = std::find_if(run, degrees.end(), [&](int64_t degree) { return degree != *run; });
+    runs.push_back(end - run == 1 ? std::to_string(*run) : fmt::format("{} in {} groups", *run, end - run));
+    run = end;
+  }
+  return "[" + join(runs, ", ") + "]";
+}
+
+std::string holdings_text(const Plan& plan, int group) {
+  const Layout& layout = plan.layout;
+  const bool whole = !layout.spreads_head();
+  std::vector<std::string> holds;
+  if (!layout.spreads_embedding() && group == layout.group_of(0)) holds.emplace_back("embedding");
+  const char* word = "layers ";
+  for (const Stage& stage : plan.stages) {
+    const auto [from, to] = layers_of(plan, stage);
+    if (stage.group != group || from == to) continue;
+    const model::Recompute recompute = layout.recompute[stage.number];
+    holds.push_back(fmt::format("{}{} to {}{}", std::exchange(word, ""), from, to,
+                                recompute == model::Recompute::None ? "" : fmt::format(" ({})", name_of(recompute))));
+  }
+  if (whole && group == layout.group_of(layout.stages() - 1)) holds.emplace_back("head");
+  if (!whole && layout.vocab_rows[group] > 0)
+    holds.push_back(counted(layout.vocab_rows[group], layout.spreads_embedding() ? "vocabulary row" : "head row"));
+  return join(holds, ", ");
+}
+
+std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
+  constexpr auto kRow = "{:>5} {:>6} {:>15} {:>11} {:>16} {:>5}  {}\n";
+  std::string text =
+      fmt::format(kRow, "group", "tensor", "parameters/rank", "memory/rank", "time/micro-batch", "busy", "holds");
+  for (int group = 0; group < plan.layout.pipeline(); ++group) {
+    const Range places = plan.layout.places_of(group);
+    int64_t parameters = 0;
+    int64_t bytes = 0;
+    for (int rank = 0; rank < plan.layout.ranks(); ++rank) {
+      if (!places.contains(plan.place_of(rank))) continue;
+      parameters = std::max(parameters, plan.holding_of(rank).values);
+      bytes = std::max(bytes, rank_bytes[rank]);
+    }
+    const double passes = plan.forecast.groups[group].passes;
+    text += fmt::format(kRow, group, places.size(), with_commas(parameters), as_bytes(bytes),
+                        with_seconds(passes / plan.micro_batches()),
+                        fmt::format("{:.0f}%", 100 * passes / plan.forecast.seconds), holdings_text(plan, group));
+  }
+  return text;
+}
+
+std::string machine_text(const Machine& machine) {
+  if (machine.measured) return fmt::format("simulated for {} as measured", machine.name);
+  return machine.on_gpu
+             ? fmt::format("simulated for the built-in {}, {} to a node", machine.name, machine.ranks_per_node)
+             : "simulated for a nominal core per rank; cinch plan --measure describes this machine";
+}
+
+// The busiest links first.
+std::string links_text(const Plan& plan) {
+  constexpr size_t kMostShown = 12;
+  std::vector<Traffic> links = list_traffic(plan);
+  if (links.empty()) return "";
+  std::stable_sort(links.begin(), links.end(), [](const Traffic& a, const Traffic& b) { return a.bytes > b.bytes; });
+  std::string text = fmt::format("\n{:<30} {:>12}\n", "link", "bytes/step");
+  for (size_t index = 0; index < std::min(kMostShown, links.size()); ++index) {
+    const Traffic& link = links[index];
+    const std::string name = link.kind == "pipeline" ? fmt::format("groups {} and {}", link.group, link.other)
+                                                     : fmt::format("group {}, {} (per rank)", link.group, link.kind);
+    text += fmt::format("{:<30} {:>12}{}\n", name, bytes_text(link.bytes), link.between_nodes ? "  between nodes" : "");
+  }
+  return links.size() > kMostShown ? text + fmt::format("and {} smaller; --json lists all\n", links.size() - kMostShown)
+                                   : text;
+}
+
+std::string verdict(const Choice& choice) {
+  const Candidate& best = choice.candidates.front();
+  const auto plain = std::find_if(choice.candidates.begin(), choice.candidates.end(),
+                                  [](const Candidate& candidate) { return candidate.is_data_parallel(); });
+  const std::string subject = "Plain data parallelism with a sharded optimizer";
+  if (plain == choice.candidates.end()) {
+    return fmt::format("{} is no candidate: {} cannot share {} in whole micro-batches.", subject,
+                       counted(best.layout.ranks(), "rank"), counted(choice.plan.batch.sequences, "sequence"));
+  }
+  if (plain == choice.candidates.begin() && plain->fits) return subject + " wins here.";
+  if (!plain->fits) return fmt::format("{} does not fit: it needs {} per rank.", subject, bytes_text(plain->bytes));
+  const double ratio = plain->seconds / best.seconds;
+  return fmt::format("{} {}: it takes {:.3f} times as long.", subject,
+                     ratio < 1 || !best.fits ? "would win, if the settings allowed it" : "loses", ratio);
+}
+
+std::string candidate_table(const Choice& choice) {
+  constexpr auto kRow = "{:<2}{:>10} {:>6} {:>12}  {}\n";
+  std::string text = fmt::format(kRow, "", "step", "idle", "memory/rank", "candidate");
+  for (const Candidate& candidate : choice.candidates) {
+    text += fmt::format(kRow, &candidate == choice.candidates.data() ? "*" : "", with_seconds(candidate.seconds),
+                        fmt::format("{:.1f}%", 100 * candidate.bubble), bytes_text(candidate.bytes),
+                        summary(candidate.layout) + (candidate.fits ? "" : "; does not fit"));
+  }
+  return choice.plan.layout.ranks() > 1 ? text + verdict(choice) + "\n" : "";
+}
+
+}  // namespace
+
+std::string summary(const Layout& layout) {
+  std::string text = counted(layout.replicas, "replica");
+  if (layout.expert > 1) text += fmt::format(", expert {}", layout.expert);
+  if (layout.stages() > 1) text += fmt::format(", pipeline {}", layout.pipeline());
+  if (layout.ranks_per_replica() > layout.pipeline()) text += ", tensor " + tensor_text(layout);
+  if (layout.stages() > 1) text += fmt::format(", {}", name_of(layout.schedule));
+  if (layout.schedule == Schedule::Interleaved) text += fmt::format(" in {}", counted(layout.chunks, "chunk"));
+  if (layout.stages() > 1) text += fmt::format(", {} in flight", layout.in_flight);
+  if (layout.spreads_head()) text += layout.spreads_embedding() ? ", vocabulary spread" : ", head spread";
+  text += fmt::format(", micro-batch {}", layout.micro_batch);
+  if (recompute_text(layout) != "none") text += ", recompute " + recompute_text(layout);
+  return layout.shard_optimizer ? text : text + ", optimizer not sharded";
+}
+
+std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
+  const model::ModelSettings& model = plan.model;
+  const Forecast& forecast = plan.forecast;
+  std::string text = width_chart(plan);
+  text += fmt::format("widths   {}\n", width_list(model.widths));
+  text += fmt::format("model    {}; {}, reference width {}, vocabulary {}; {} per token\n",
+                      counted(plan.parameter_count(), "parameter"), counted(model.layers(), "layer"), model.width,
+                      with_commas(model.vocab), with_prefix(static_cast<double>(plan.flops_per_token), "FLOP"));
+  if (model.experts > 0) {
+    const auto [least, most] = std::minmax_element(model.inners.begin(), model.inners.end());
+    text += fmt::format("experts  {} in each layer, {} active, of inner size {}\n", model.experts, model.top_k,
+                        *least == *most ? std::to_string(*least) : fmt::format("{} to {}", *least, *most));
+  }
+  text += fmt::format("step     {} of {}; each replica runs {} of {}\n", counted(plan.batch.sequences, "sequence"),
+                      counted(plan.batch.sequence, "token"), counted(plan.micro_batches(), "micro-batch"),
+                      plan.layout.micro_batch);
+  text += fmt::format("layout   {} on {} in {}: {}\n", counted(plan.layout.ranks(), "rank"),
+                      plan.execution.on_gpu ? "GPUs" : "CPUs",
+                      plan.execution.dtype == device::DType::BF16 ? "bf16" : "fp32", summary(plan.layout));
+  text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(forecast.seconds),
+                      with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / forecast.seconds)),
+                      100 * forecast.bubble, machine_text(plan.machine));
+  text += group_table(plan, rank_bytes);
+  if (plan.layout.pipeline() == 1) return text;
+  double heaviest = 0;
+  double mean = 0;
+  for (int group = 0; group < plan.layout.pipeline(); ++group) {
+    heaviest = std::max(heaviest, forecast.groups[group].passes);
+    mean += forecast.groups[group].passes * static_cast<double>(plan.layout.tensor[group]) /
+            plan.layout.ranks_per_replica();
+  }
+  return text + fmt::format(
+                    "\nbalance  the heaviest group has {:.3f} times the mean time, and {:.3f} times the mean FLOPs\n"
+                    "         {} per token cross between groups\n",
+                    heaviest / mean, plan.imbalance(), counted(stream_values(plan), "stream value"));
+}
+
+std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes) {
+  const Plan& plan = choice.plan;
+  std::string text = plan_text(plan, rank_bytes);
+  if (!choice.candidates.front().fits) {
+    text += fmt::format("\nmemory   this does not fit in {} per rank, and the search found nothing that does\n",
+                        as_bytes(plan.machine.memory));
+  }
+  if (plan.layout.stages() > 1) text += "\n" + schedule_chart(plan);
+  text += links_text(plan);
+  const std::string candidates = candidate_table(choice);
+  return candidates.empty() ? text : text + "\n" + candidates;
+}
+
+}  // namespace cinch::parallel

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "parallel/plan/choice.h"
+#include "parallel/runtime/tracer.h"
+
+// A plan as people and their programs read it.
+namespace cinch::parallel {
+
+// facts.cpp
+
+// Bytes in one step of one replica.
+struct Traffic {
+  std::string
+      kind;  // pipeline: between two groups, both ways. tensor, experts, replicas: what each rank of a group sends.
+  int group = 0;
+  int other = 0;
+  double bytes = 0;
+  bool between_nodes = false;
+};
+
+std::vector<Traffic> list_traffic(const Plan& plan);
+// Per token, summed over the forward transfers between groups.
+int64_t stream_values(const Plan& plan);
+// Where a stage begins and ends, in whole or half layers.
+std::pair<double, double> layers_of(const Plan& plan, const Stage& stage);
+std::string name_of(const Plan& plan, const Event& pass);
+
+// text.cpp
+
+std::string summary(const Layout& layout);
+// The widths, the parameters, the groups and their balance.
+std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes);
+// That, with the schedule, the links and the candidates.
+std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes);
+
+// pictures.cpp
+
+// A bar chart with a column per half layer, or fewer for a deep model, over a ruler that marks the stages.
+std::string width_chart(const Plan& plan);
+std::string schedule_chart(const Plan& plan);
+std::string schedule_svg(const Plan& plan);
+
+// json.cpp
+
+std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, const std::string& device,
+                      const std::vector<Candidate>& candidates = {});
+// Fixes what the settings of a saved plan leave open: its cuts, its rows of the vocabulary and its limit in flight.
+// The request must be of those settings. Whatever does not suit it is left open.
+void keep_saved_plan(const std::string& json, const model::ModelSettings& model, Request& request);
+
+// trace.cpp
+
+// A rank's spans as events of a Chrome trace.
+std::string trace_events(const Plan& plan, int rank, const std::vector<Span>& spans);
+// The predicted step as one process, beside the ranks' measured events, if there are any, as another.
+std::string chrome_trace(const Plan& plan, const std::vector<std::string>& measured = {});
+
+}  // namespace cinch::parallel

@@ -1,0 +1,112 @@
+#include "tests/parallel/on_ranks.h"
+
+#include "core/text.h"
+#include "distributed/mpi/world.h"
+#include "tests/support/transfer.h"
+
+namespace cinch::test {
+namespace {
+
+// Layouts differ only in the order of their f32 sums, but a change of 6e-8 grows through up to 5 layers, twice.
+constexpr double kTolerance = 5e-5;
+
+Matrix box_of(const Tensors& tensors, const optim::Trainable& part) {
+  return tensors.at(part.parameter->shape.name).columns(part.box.cols).transposed().columns(part.box.rows).transposed();
+}
+
+// Compares the updates, and then takes over the one rank's weights. Otherwise the next step would measure how sharply
+// the gradient depends on the weights, and not the layout.
+void expect_same_update(const Rig& rig, const Tensors& before, const Tensors& after) {
+  for (const parallel::Block& block : rig.plan.blocks) {
+    if (block.owner != rig.world.rank() && !rig.plan.groups.contains(block.holders, rig.world.rank())) continue;
+    const optim::Trainable part{&rig.plan.parameters[block.parameter], block.box,
+                                rig.trainer.executor().block(block, parallel::kWeights)};
+    const std::string& name = part.parameter->shape.name;
+    const double allowed =
+        kTolerance * (after.at(name) + -1 * before.at(name)).norm() + 0x1p-23 * after.at(name).norm();
+    EXPECT_LE((rig.download(part.weight) + -1 * box_of(after, part)).norm(), allowed) << name;
+    upload(rig.device.backend->stream(), part.weight, box_of(after, part));
+  }
+}
+
+}  // namespace
+
+Overrides& from_command_line() {
+  static Overrides overrides;
+  return overrides;
+}
+
+void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Rig&, const Scratch&)>& test,
+              bool strict) {
+  SCOPED_TRACE(fmt::format("{} ranks, {}", ranks, join(overrides, " ")));
+  const std::unique_ptr<distributed::World> world = distributed::mpi::first_ranks(ranks, strict);
+  if (world == nullptr) return;
+  const Scratch scratch;
+  Rig rig(tiny_run(scratch, overrides + from_command_line()), world.get());
+  test(rig, scratch);
+}
+
+void expect_copies_identical(const Rig& rig) {
+  for (const parallel::Block& block : rig.plan.blocks) {
+    if (block.holders < 0) continue;
+    const bool holds = rig.plan.groups.contains(block.holders, rig.world.rank());
+    const std::string own =
+        holds ? bytes_of(rig.download(rig.trainer.executor().block(block, parallel::kWeights)).values) : "";
+    const std::string owners = rig.world.all_gather(own)[block.owner];
+    EXPECT_TRUE(!holds || own == owners) << rig.plan.parameters[block.parameter].shape.name;
+  }
+}
+
+void expect_same_step(Rig& rig, Rig& one) {
+  rig.trainer.compute_gradients();
+  rig.device.backend->stream().finish();
+  one.trainer.compute_gradients();
+  const Tensors gradients = one.whole(parallel::kGradients);
+  for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
+    const double error = (rig.download(part.gradient) + -1 * box_of(gradients, part)).norm();
+    EXPECT_LE(error, kTolerance * gradients.at(part.parameter->shape.name).norm()) << part.parameter->shape.name;
+  }
+  const train::StepResult got = rig.trainer.update();
+  const train::StepResult wanted = one.trainer.update();
+  EXPECT_NEAR(got.loss / wanted.loss, 1, kTolerance);
+  EXPECT_NEAR(got.grad_norm / wanted.grad_norm, 1, kTolerance);
+  if (!wanted.experts) return;
+  EXPECT_NEAR(got.experts->aux_loss / wanted.experts->aux_loss, 1, kTolerance);
+  EXPECT_NEAR(got.experts->router_entropy, wanted.experts->router_entropy, kTolerance);
+  EXPECT_EQ(got.experts->load, wanted.experts->load);
+}
+
+void expect_matches_one_rank(int ranks, Overrides recipe, const Overrides& layout, bool strict) {
+  // Adam would turn rounding in a tiny gradient into a whole step.
+  recipe = recipe +
+           Overrides{"optimizer={kind: sgd, lr: 0.05, momentum: 0.9}", "data.split=0.2", "train.valid_sequences=23"};
+  const auto test = [&](Rig& rig, const Scratch& scratch) {
+    Rig one(tiny_run(scratch, recipe));
+    const Tensors weights = one.whole(parallel::kWeights);
+    EXPECT_EQ(rig.plan.parameter_count(), one.plan.parameter_count());
+    for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
+      EXPECT_EQ(rig.download(part.weight).values, box_of(weights, part).values) << part.parameter->shape.name;
+    }
+    expect_same_step(rig, one);
+    expect_same_update(rig, weights, one.whole(parallel::kWeights));
+    EXPECT_NEAR(rig.trainer.validate() / one.trainer.validate(), 1, kTolerance);
+    expect_same_step(rig, one);
+    expect_copies_identical(rig);
+  };
+  on_ranks(ranks, recipe + layout, test, strict);
+}
+
+}  // namespace cinch::test
+
+int main(int argc, char** argv) {
+  const std::unique_ptr<cinch::distributed::World> world = cinch::distributed::join_world();
+  if (world->size() != cinch::test::kRanks) {
+    std::fprintf(stderr, "run these tests on %d ranks\n", cinch::test::kRanks);
+    return 1;
+  }
+  testing::InitGoogleTest(&argc, argv);
+  cinch::test::from_command_line().assign(argv + 1, argv + argc);
+  // A rank that leaves a test by an exception must end the job, not go on to the next test alone.
+  GTEST_FLAG_SET(catch_exceptions, false);
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,153 @@
+#include "parallel/plan/search.h"
+
+#include <set>
+
+#include "core/text.h"
+#include "tests/support/runs.h"
+
+namespace cinch::test {
+namespace {
+
+using model::Recompute;
+using parallel::Choice;
+using parallel::Layout;
+using parallel::Plan;
+
+Choice on_h100s(const std::string& preset, int ranks, const Overrides& overrides = {}) {
+  const train::RunSettings run = settings_of(preset, Overrides{"device=cuda"} + overrides, ranks);
+  Choice choice = run.choose();
+  parallel::add_data_parallel(run.request, choice);
+  return choice;
+}
+
+int64_t fullest(const Plan& plan) {
+  const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
+  return *std::max_element(bytes.begin(), bytes.end());
+}
+
+TEST(Search, ThePresetsIdleUnderATwentiethWhereTheEqualSplitIdlesAboutAThirdOrMore) {
+  for (const char* preset : {"200m", "500m", "1b", "2b", "3b"}) {
+    for (const int ranks : {4, 8}) {
+      const Overrides job{fmt::format("parallel.pipeline={}", ranks), "train.batch=128", "train.micro_batch=1"};
+      const Overrides equal = job + Overrides{"parallel.partition=even", "parallel.schedule=1f1b"};
+      EXPECT_LT(on_h100s(preset, ranks, job).plan.forecast.bubble, 0.05) << preset << " on " << ranks;
+      // The waist's small experts cannot fill a GPU, which makes the 3B's layers less unequal than their FLOPs.
+      const double least = std::string(preset) == "3b" && ranks == 4 ? 0.30 : 0.35;
+      EXPECT_GE(on_h100s(preset, ranks, equal).plan.forecast.bubble, least) << preset << " on " << ranks;
+    }
+  }
+}
+
+TEST(Search, NoLayoutThatOneFixesByHandIsClearlyFaster) {
+  for (const auto& [ranks, batch] : {std::pair(8, 4), std::pair(16, 64), std::pair(1024, 256)}) {
+    const Overrides job{fmt::format("train.batch={}", batch)};
+    const double chosen = on_h100s("500m", ranks, job).plan.forecast.seconds;
+    for (const auto& [pipeline, tensor] : {std::pair(1, 4), std::pair(2, 2), std::pair(4, 1), std::pair(1, 8)}) {
+      const Overrides fixed{fmt::format("parallel.pipeline={}", pipeline), fmt::format("parallel.tensor={}", tensor)};
+      EXPECT_LE(chosen, 1.03 * on_h100s("500m", ranks, job + fixed).plan.forecast.seconds) << ranks << join(fixed, " ");
+    }
+  }
+}
+
+TEST(Search, WhatIsFixedStaysFixed) {
+  const Choice choice =
+      on_h100s("500m", 12,
+               {"parallel.pipeline=4", "parallel.schedule=interleaved", "parallel.chunks=3", "parallel.vocab=true",
+                "parallel.in_flight=5", "train.micro_batch=2", "train.recompute=cheap", "train.batch=24"});
+  ASSERT_TRUE(choice.candidates.back().is_data_parallel());
+  for (size_t index = 0; index + 1 < choice.candidates.size(); ++index) {
+    const Layout& layout = choice.candidates[index].layout;
+    EXPECT_EQ(std::tuple(layout.pipeline(), layout.schedule, layout.chunks, layout.vocab, layout.in_flight,
+                         layout.micro_batch),
+              std::tuple(4, parallel::Schedule::Interleaved, 3, model::Spread::Both, 5, 2));
+    EXPECT_EQ(layout.recompute, std::vector(12, Recompute::Cheap));
+  }
+}
+
+TEST(Search, DegreesDifferWhereTheRanksDoNotDivide) {
+  const Layout layout = on_h100s("2b", 6, {"parallel.pipeline=4", "train.batch=32"}).plan.layout;
+  EXPECT_EQ(std::multiset(layout.tensor.begin(), layout.tensor.end()), (std::multiset<int64_t>{1, 1, 2, 2}));
+}
+
+TEST(Search, TensorGroupsKeepWithinANode) {
+  for (const int per_node : {1, 2, 3, 4}) {
+    const Choice choice = on_h100s("200m", 12, {"train.batch=1", fmt::format("parallel.ranks_per_node={}", per_node)});
+    for (const parallel::Candidate& candidate : choice.candidates) {
+      for (int group = 0; group < candidate.layout.pipeline(); ++group) {
+        const Range places = candidate.layout.places_of(group);
+        EXPECT_EQ(places.begin / per_node, (places.end - 1) / per_node) << per_node;
+      }
+    }
+  }
+}
+
+TEST(Search, PlainDataParallelismWinsWhereItFitsAndIsShownWhereItDoesNot) {
+  EXPECT_TRUE(on_h100s("2b", 32).candidates.front().is_data_parallel());
+  const Choice tight = on_h100s("2b", 8, {"parallel.memory=12", "train.batch=64"});
+  EXPECT_TRUE(tight.candidates.front().fits);
+  EXPECT_TRUE(tight.candidates.back().is_data_parallel() && !tight.candidates.back().fits);
+}
+
+TEST(Search, LessMemoryIsKeptToExactlyAndCostsTime) {
+  double seconds = 0;
+  for (const int64_t gibibytes : {40, 16, 11, 8}) {
+    const Plan plan =
+        on_h100s("1b", 4, {"parallel.pipeline=4", "train.batch=32", fmt::format("parallel.memory={}", gibibytes)}).plan;
+    EXPECT_LE(fullest(plan), gibibytes << 30);
+    EXPECT_GE(plan.forecast.seconds, 0.98 * std::exchange(seconds, plan.forecast.seconds));
+  }
+}
+
+TEST(Search, OnlyTheStagesThatAreShortOfMemoryRecompute) {
+  const Overrides classic{"parallel.pipeline=4", "parallel.schedule=1f1b", "parallel.vocab=false",
+                          "train.batch=16",      "train.micro_batch=1",    "parallel.memory=13"};
+  const std::vector<Recompute> levels = on_h100s("2b-constant", 4, classic).plan.layout.recompute;
+  EXPECT_NE(levels.front(), Recompute::None);
+  EXPECT_EQ(levels.back(), Recompute::None);
+}
+
+TEST(Search, TheEstimateOfMemoryIsNearTheExactCount) {
+  for (const std::string schedule : parallel::kScheduleNames) {
+    const Plan plan =
+        on_h100s("500m", 4, {"parallel.pipeline=4", "train.batch=16", "parallel.schedule=" + schedule}).plan;
+    EXPECT_NEAR(plan.forecast.peak_bytes() / static_cast<double>(fullest(plan)), 1, 0.1) << schedule;
+  }
+}
+
+TEST(Search, ExpertsAreSpreadWhereMemoryIsShortAndTheMicroBatchIsLeftAlone) {
+  for (const int ranks : {8, 64}) {
+    const Choice choice = on_h100s("3b", ranks);
+    EXPECT_TRUE(choice.candidates.front().fits);
+    EXPECT_EQ(choice.plan.layout.micro_batch, 1);
+  }
+  const Plan tight = on_h100s("3b", 8, {"parallel.pipeline=1", "parallel.tensor=1", "parallel.memory=20"}).plan;
+  EXPECT_GT(tight.layout.expert, 1);
+  EXPECT_LE(fullest(tight), int64_t{20} << 30);
+}
+
+TEST(Search, CutsFollowTheActiveExpertsUntilAllOfThemFillAStage) {
+  const Overrides job{"parallel.pipeline=4", "parallel.schedule=1f1b", "parallel.vocab=false", "train.batch=16",
+                      "train.recompute=full"};
+  const Plan free = on_h100s("3b", 4, job).plan;
+  const double limit = 0.9 * static_cast<double>(fullest(free));
+  const Plan tight = on_h100s("3b", 4, job + Overrides{fmt::format("parallel.memory={}", limit / (1 << 30))}).plan;
+  EXPECT_NE(tight.layout.cuts, free.layout.cuts);
+  EXPECT_LE(fullest(tight), limit);
+}
+
+TEST(Costs, FollowPaddingCardsAndLinks) {
+  const auto seconds = [](const Overrides& overrides, int ranks = 1) {
+    const Overrides one{"device=cuda", "model.widths=null", "train.batch=8", "train.micro_batch=1",
+                        "parallel.pipeline=1"};
+    return plan_of("200m", one + overrides, ranks).forecast.seconds;
+  };
+  // Heads of 34 are padded, and so cost more than heads of 32 by far more than their 13% of weights.
+  const Overrides layers{"model.vocab=256", "model.mlp_ratio=0.25"};
+  EXPECT_GT(seconds(layers + Overrides{"model.width=544"}), 1.3 * seconds(layers + Overrides{"model.width=512"}));
+  EXPECT_GT(seconds({"parallel.machine=a100"}), 1.5 * seconds({"parallel.machine=h100"}));
+  EXPECT_GT(seconds({"parallel.machine=h100"}), 1.5 * seconds({"parallel.machine=b200"}));
+  EXPECT_GT(seconds({"parallel.tensor=2", "parallel.ranks_per_node=1"}, 2), 1.3 * seconds({"parallel.tensor=2"}, 2));
+}
+
+}  // namespace
+}  // namespace cinch::test
