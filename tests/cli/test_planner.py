@@ -1,0 +1,86 @@
+"""The search, its pictures and traces, and descriptions of machines."""
+
+import json
+import xml.etree.ElementTree as ET
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from harness import assert_mentions, column, saved_plan
+
+
+def spans(trace, process, rank):
+    events = json.loads(Path(trace).read_text())["traceEvents"]
+    return [event for event in events if (event["ph"], event["pid"], event["tid"]) == ("X", process, rank)]
+
+
+def test_a_plan_for_gpus_gives_its_reasons(cinch):
+    text = cinch.run("plan 200m --gpu H100 --gpus-per-node 4 --ranks 8 parallel.pipeline=4").stdout
+    assert_mentions(text, "simulated for the built-in h100, 4 to a node", "time/micro-batch", "% idle", "F forward")
+    assert_mentions(text, "groups 0 and 1", "between nodes", "8 replicas", "Plain data parallelism")
+
+
+def test_the_runners_up_are_json_on_request(cinch):
+    plan = cinch.plan("200m --gpu a100 --ranks 4 --candidates")
+    best, *others = plan["candidates"]
+    assert others
+    assert {key: plan[key] for key in ("pipeline", "tensor", "schedule", "step_seconds")}.items() <= best.items()
+    assert "candidates" not in cinch.plan("200m --gpu a100 --ranks 4")
+
+
+def test_the_svg_and_the_trace_hold_every_pass(cinch):
+    layout = "parallel.pipeline=2 parallel.schedule=v parallel.vocab=false train.micro_batch=1"
+    plan = cinch.plan("tiny.yaml", layout, "--svg step.svg --trace step.json")
+    titles = {title.text for title in ET.parse("step.svg").iter("{http://www.w3.org/2000/svg}title")}
+    passes = {f"{part}{micro} stage {stage}" for part in "FBW" for micro in range(4) for stage in (0, 3)}
+    assert passes <= titles
+    first = spans("step.json", 0, 0)
+    assert passes <= {span["name"] for span in first}
+    assert max(span["ts"] + span["dur"] for span in first) <= 1e6 * plan["step_seconds"]
+
+
+@pytest.mark.parametrize("flag", ["--svg", "--trace", "--measure"])
+def test_no_output_replaces_another_file(cinch, flag):
+    Path("mine.json").write_text("{}")
+    assert_mentions(cinch.refuse(f"plan tiny.yaml {flag} mine.json"), flag, "mine.json", "something else")
+    assert_mentions(cinch.refuse(f"plan tiny.yaml {flag} missing/out.json"), flag, "folder")
+
+
+def test_a_run_traces_the_passes_that_it_predicted(cinch):
+    cinch.train("parallel.pipeline=2 parallel.schedule=zero_bubble parallel.vocab=true log.trace=2", ranks=2)
+    for rank in (0, 1):
+        predicted, measured = (spans("run/trace.json", process, rank) for process in (0, 1))
+        order = [[span["name"] for span in found if span["name"][0] in "FBW"] for found in (predicted, measured)]
+        assert list(dict.fromkeys(order[1])) == order[0]
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(measured))
+        assert sum(span["tdur"] for span in measured) > 0
+
+
+def test_a_run_allocates_what_its_plan_says(cinch):
+    cinch.train("model.vocab=4000 parallel.pipeline=2 parallel.schedule=v", ranks=2)
+    assert column("tensor_memory_bytes")[0] == pytest.approx(max(saved_plan()["rank_memory_bytes"]), rel=0.03)
+
+
+def test_a_resumed_run_keeps_its_cuts_whatever_the_machine(cinch):
+    cinch.train("parallel.pipeline=2 parallel.vocab=true train.stop_after=3", ranks=2)
+    before = saved_plan()
+    cinch.train(ranks=2)
+    assert saved_plan() == before
+
+
+def test_a_measured_machine_plans_and_trains(cinch):
+    log = cinch.run("plan --measure", ranks=2).stderr
+    assert_mentions(log, "machine.json", "Links between nodes are assumed")
+    machine = json.loads(Path("machine.json").read_text())
+    assert all(speed["ops"]["product"]["flops_per_second"] > 1e7 for speed in machine["speeds"])
+    assert "as measured" in cinch.train("parallel.machine=machine.json")
+    assert saved_plan()["machine"] == machine["name"]
+    assert_mentions(cinch.refuse("plan tiny.yaml parallel.machine=machine.json device=cuda"), "describes CPUs")
+    del machine["speeds"][0]["ops"]["norm"]
+    Path("machine.json").write_text(json.dumps(machine))
+    assert_mentions(cinch.refuse("plan tiny.yaml parallel.machine=machine.json"), "machine.json", "`norm` is missing")
+
+
+def test_an_unknown_machine_is_refused_with_the_known_ones(cinch):
+    assert_mentions(cinch.refuse("plan tiny.yaml parallel.machine=v100"), "v100", "a100, h100", "--measure")
+    assert_mentions(cinch.refuse("plan tiny.yaml --gpu v100"), "v100", "h100")
