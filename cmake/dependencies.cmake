@@ -1,6 +1,8 @@
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(CLI11 2 REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG)
+find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(HDF5 1.10.7 REQUIRED COMPONENTS C)
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -13,6 +13,7 @@ namespace cinch {
 
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitBadInput = 2;
+inline constexpr int kExitUnfinished = 75;  // Saved and stopped, on a signal or for its budget of time.
 
 // An error whose message is written for the user, with the exit status that it calls for.
 class Error : public std::runtime_error {

@@ -1,4 +1,5 @@
 cinch_library(distributed
-  SOURCES gpu_module.cpp launcher.cpp world.cpp mpi/communicator.cpp mpi/world.cpp
+  SOURCES gpu_module.cpp launcher.cpp world.cpp monitor/channel.cpp monitor/door.cpp monitor/monitor.cpp
+          monitor/vigil.cpp mpi/communicator.cpp mpi/world.cpp
   USES cinch_device
-  PRIVATE MPI::MPI_CXX ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers MPI::MPI_CXX Threads::Threads ${CMAKE_DL_LIBS})

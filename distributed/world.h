@@ -47,5 +47,6 @@ std::string on_first_rank(World& world, const std::function<std::string()>& work
 // Replaces each value by its sum over the ranks, taken in rank order, so that all get the same bits.
 void sum_over_ranks(World& world, std::span<double> values);
 int64_t max_over_ranks(World& world, int64_t value);
+inline bool on_any_rank(World& world, bool holds) { return max_over_ranks(world, holds ? 1 : 0) > 0; }
 
 }  // namespace cinch::distributed

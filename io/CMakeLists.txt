@@ -3,3 +3,4 @@ cinch_library(io
           safetensors.cpp token_file.cpp token_formats.cpp
   USES cinch_core
   PRIVATE found::xxhash HDF5::HDF5 nlohmann_json::nlohmann_json)
+target_sources(cinch_io PRIVATE claim.cpp)

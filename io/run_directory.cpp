@@ -1,7 +1,5 @@
 #include "io/run_directory.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -52,6 +50,8 @@ void remove_folder(const fs::path& folder) {
 }
 
 void check_is_run(const fs::path& path) {
+  if (!is_present(path)) return;
+  if (!is_folder(path)) throw InputError("output: {} is a file; name a folder", path.string());
   std::string first_line;
   std::getline(std::ifstream(path / "config.yaml"), first_line);
   if (first_line.starts_with(kRunMark)) {
@@ -73,6 +73,11 @@ void check_is_run(const fs::path& path) {
         "another output",
         path.string(), name);
   }
+}
+
+fs::path as_run(fs::path path) {
+  check_is_run(path);
+  return path;
 }
 
 }  // namespace
@@ -97,25 +102,11 @@ fs::path find_checkpoint(const fs::path& run_or_checkpoint) {
                    is_present(run_or_checkpoint) ? "holds no checkpoint" : "does not exist");
 }
 
-RunDirectory::RunDirectory(fs::path path) : path_(std::move(path)) {
-  if (!is_present(path_)) return;
-  if (!is_folder(path_)) throw InputError("output: {} is a file; name a folder", path_.string());
-  check_is_run(path_);
-  lock();
-}
-
-RunDirectory::~RunDirectory() {
-  if (lock_ >= 0) close(lock_);
-}
-
-// The lock dies with its process. Where the file system has no locks, the run goes on without one.
-void RunDirectory::lock() {
-  lock_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (lock_ >= 0 && flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(std::exchange(lock_, -1));
-    throw InputError("output: another job is training in {}; wait for it, or choose another output", path_.string());
-  }
-}
+RunDirectory::RunDirectory(fs::path path)
+    : path_(as_run(std::move(path))),
+      is_new_(!is_present(path_ / "config.yaml")),
+      claim_(path_),
+      found_(list_checkpoints(path_)) {}
 
 std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, const std::string& plan_json) {
   const fs::path checkpoints = path_ / "checkpoints";
@@ -123,15 +114,13 @@ std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, c
   fs::create_directories(checkpoints, error);
   if (!error && access(checkpoints.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
   if (error) throw InputError("output: cannot write to {}: {}; choose another output", path_.string(), error.message());
-  if (lock_ < 0) {
-    // There was no folder to lock at first, and another job may have come and gone since.
-    lock();
-    if (is_present(path_ / "config.yaml")) {
-      throw InputError(
-          "output: another job wrote to {} while this one was starting; run again to resume it, or choose another "
-          "output",
-          path_.string());
-    }
+  claim_.take();
+  // Another job may have come and gone since the checkpoints were listed.
+  if (is_new_ ? is_present(path_ / "config.yaml") : list_checkpoints(path_) != found_) {
+    throw InputError(
+        "output: another job wrote to {} while this one was starting; run again to resume it, or choose another "
+        "output",
+        path_.string());
   }
   write_atomically(path_ / "config.yaml", fmt::format("{}{}\n{}", kRunMark, kRunFormat, settings_yaml));
   write_atomically(path_ / "plan.json", plan_json);
@@ -146,7 +135,17 @@ std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, c
   return removed;
 }
 
+std::string RunDirectory::set_aside(const fs::path& checkpoint) {
+  const std::string name = "damaged-" + checkpoint.filename().string();
+  std::string unused = name;
+  for (int count = 2; is_present(checkpoint.parent_path() / unused); ++count)
+    unused = fmt::format("{}-{}", name, count);
+  rename_durably(checkpoint, checkpoint.parent_path() / unused);
+  return unused;
+}
+
 fs::path RunDirectory::begin_checkpoint(int64_t step) {
+  claim_.check();
   fs::path draft = partial_path(path_ / "checkpoints" / checkpoint_name(step));
   std::error_code error;
   fs::create_directory(draft, error);
@@ -156,15 +155,17 @@ fs::path RunDirectory::begin_checkpoint(int64_t step) {
 
 fs::path RunDirectory::commit_checkpoint(const Manifest& manifest) {
   fs::path checkpoint = path_ / "checkpoints" / checkpoint_name(manifest.position.step);
+  claim_.check();
   write_atomically(partial_path(checkpoint) / kManifestName, to_json(manifest));
   rename_durably(partial_path(checkpoint), checkpoint);
   return checkpoint;
 }
 
-std::vector<std::string> RunDirectory::prune(int64_t keep) {
+std::vector<std::string> RunDirectory::prune(int64_t keep, int64_t keep_every) {
   const std::vector<fs::path> all = list_checkpoints(path_);
   std::vector<std::string> removed;
   for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
+    if (keep_every > 0 && step_of(all[i].filename()) % keep_every == 0) continue;
     // Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
     rename_durably(all[i], partial_path(all[i]));
     remove_folder(partial_path(all[i]));

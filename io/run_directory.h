@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "io/claim.h"
 #include "io/files.h"
 #include "io/manifest.h"
 
@@ -20,13 +21,15 @@ class RunDirectory {
  public:
   // Changes nothing. Refuses a folder that another job is using, or that holds files of the same names as a run's.
   explicit RunDirectory(fs::path path);
-  RunDirectory(const RunDirectory&) = delete;
-  RunDirectory& operator=(const RunDirectory&) = delete;
-  ~RunDirectory();
 
   // Creates the folder and records the settings and plan in force. Removes any checkpoint that was left half written
   // or half deleted, and returns their names.
   std::vector<std::string> start(const std::string& settings_yaml, const std::string& plan_json);
+
+  // Gives a checkpoint a name that no job reads or removes, so that its step can be saved again, and returns it.
+  std::string set_aside(const fs::path& checkpoint);
+  // Throws if another job has taken the folder over.
+  void check_claim() const { claim_.check(); }
 
   fs::path metrics_path() const { return path_ / "metrics.jsonl"; }
 
@@ -34,14 +37,14 @@ class RunDirectory {
   fs::path begin_checkpoint(int64_t step);
   // Once all shards are on the disk: adds the manifest, and gives the folder its name.
   fs::path commit_checkpoint(const Manifest& manifest);
-  // Removes all checkpoints but the newest `keep`, and returns their names.
-  std::vector<std::string> prune(int64_t keep);
+  // Removes all checkpoints but the newest `keep` and those at multiples of `keep_every`, and returns their names.
+  std::vector<std::string> prune(int64_t keep, int64_t keep_every = 0);
 
  private:
-  void lock();
-
   fs::path path_;
-  int lock_ = -1;
+  bool is_new_;
+  Claim claim_;
+  std::vector<fs::path> found_;
 };
 
 }  // namespace cinch::io

@@ -8,7 +8,7 @@
 #include "distributed/world.h"
 #include "train/doctor.h"
 #include "train/export.h"
-#include "train/loop.h"
+#include "train/train.h"
 
 namespace cinch::launch {
 
@@ -59,11 +59,13 @@ int on_all_ranks(const std::function<void(distributed::World&)>& work) {
 }
 
 int train_command(const ConfigArguments& arguments) {
-  return on_all_ranks([&](distributed::World& world) {
+  int status = 0;
+  const int failure = on_all_ranks([&](distributed::World& world) {
     SettingsNode tree;
     distributed::together(world, [&] { tree = load(arguments); });
-    train::train(tree, world, stderr);
+    status = train::train(tree, world, stderr);
   });
+  return failure != 0 ? failure : status;
 }
 
 int doctor_command(const std::string& device) {

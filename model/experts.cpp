@@ -160,6 +160,7 @@ class Builder {
           pass.stream.route({x, e, w, slots, n});
         },
         own_counts(), logits, choices_, weights_, slots_));
+    forward.back().sizes_exchanges = true;
     if (loads_.members > 1) forward.push_back({.operands = {counts_}, .exchange = Exchange::Gather});
     if (model_.balance_over_replicas) {
       forward.push_back(for_training(copy_phase(balance_, own_counts())));
@@ -175,6 +176,7 @@ class Builder {
     }
     forward.push_back(dispatch_phase(rows, in_.value, slots_));
     forward.push_back(phase([](const Pass& pass, Tensor counts) { pass.read_back(counts); }, counts_));
+    forward.back().sizes_exchanges = true;
   }
 
   Phase routing_backward(const Ref& dweights) const {

@@ -114,6 +114,8 @@ struct Phase {
   std::function<void(const Pass&, std::span<const device::Tensor>)> run;
   bool training_only = false;  // In the forward part, but of no use to evaluation.
 
+  bool sizes_exchanges = false;  // It must run even where a pass is abandoned, and only the exchanges go on.
+
   Exchange exchange = Exchange::Sum;
   // Of a Deal, which runs behind later ops until one of them names its first or second operand.
   std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<Piece>&)> pieces;

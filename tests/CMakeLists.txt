@@ -6,7 +6,7 @@ target_link_libraries(test_support PUBLIC cinch_train GTest::gtest)
 target_compile_definitions(test_support PUBLIC CINCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 add_executable(unit_tests
-  core/random_test.cpp core/settings_test.cpp device/cpu_test.cpp device/experts_test.cpp io/checkpoint_test.cpp
+  core/random_test.cpp core/settings_test.cpp distributed/monitor_test.cpp device/cpu_test.cpp device/experts_test.cpp io/checkpoint_test.cpp
   io/tokens_test.cpp model/model_test.cpp optim/schedule_test.cpp parallel/machine_test.cpp parallel/partition_test.cpp
   parallel/plan_test.cpp parallel/program_test.cpp parallel/schedule_test.cpp parallel/search_test.cpp
   train/loop_test.cpp)

@@ -4,8 +4,8 @@
 
 #include "device/cpu/backend.h"
 #include "io/checksum.h"
+#include "parallel/view/view.h"
 #include "train/memory.h"
-#include "train/resume.h"
 
 namespace cinch::train {
 namespace {
@@ -33,6 +33,34 @@ std::string scan(const char* key, const io::Sequences& sequences) {
   } catch (const InputError& error) {
     throw InputError("{}: {}", key, error.what());
   }
+}
+
+void open_own(Job& job, const io::fs::path& checkpoint) {
+  try {
+    job.checkpoint.emplace(checkpoint);
+  } catch (const InputError& error) {
+    // A later release's checkpoint is whole, and must not be passed over.
+    const bool is_newer = std::string_view(error.what()).find("newer cinch") != std::string_view::npos;
+    throw Error(is_newer ? kExitBadInput : kDamaged, error.what());
+  }
+}
+
+// Rank 0 names the checkpoint, since the other run may still be saving newer ones.
+void open_branch(Job& job, distributed::World& world) {
+  const auto named = [](const auto& work) {
+    try {
+      return work();
+    } catch (const InputError& error) {
+      throw InputError("train.resume_from: {}", error.what());
+    }
+  };
+  const std::string folder = on_first_rank(
+      world, [&] { return named([&] { return io::find_checkpoint(job.run.loop.resume_from).string(); }); });
+  together(world, [&] {
+    named([&] { job.checkpoint.emplace(folder); });
+    job.branch = branch_from(job.run, job.data_checksum, *job.checkpoint);
+  });
+  job.start = job.branch->position;
 }
 
 // All ranks plan for the first one's card and node, so that they get the same plan.
@@ -66,20 +94,14 @@ void settle_plan(Job& job, Site site, distributed::World& world) {
 
 }  // namespace
 
-Job::Job(const SettingsNode& given, distributed::World& world) {
-  EarlySettings early;
-  together(world, [&] { early = EarlySettings::read(given); });
-  const std::string newest = on_first_rank(world, [&] {
-    directory.emplace(early.output);
-    const std::vector<io::fs::path> checkpoints = io::list_checkpoints(early.output);
-    return checkpoints.empty() ? std::string() : checkpoints.back().string();
-  });
-  const std::vector<Seat> seats = gather_seats(world);
+Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pulse, distributed::World& world)
+    : pulse(pulse), directory(origin.directory), damaged(origin.damaged), seats(gather_seats(world)) {
+  const EarlySettings early = EarlySettings::read(given);
   device = open_device(early.device, early.deterministic, seats, world);
   const SettingsNode tree = with(given, {"device=" + device.kind});
   parallel::Machine machine;
   together(world, [&] {
-    if (!newest.empty()) checkpoint.emplace(newest);
+    if (!origin.checkpoint.empty()) open_own(*this, origin.checkpoint);
     run = checkpoint ? resumed_settings(tree, world.size(), *checkpoint) : RunSettings::read(tree, world.size());
     data.emplace(run.data, run.model.vocab, run.loop.seed);
     machine = run.machine.describe(run.execution.on_gpu, {});
@@ -92,10 +114,14 @@ Job::Job(const SettingsNode& given, distributed::World& world) {
     return checksum;
   });
 
+  if (checkpoint) start = checkpoint->manifest().position;
+  if (!checkpoint && !run.loop.resume_from.empty()) open_branch(*this, world);
+
   settle_plan(*this, survey_site(*this, seats, world), world);
   threads = choose_threads(seats, world.rank(), run.loop.threads);
   device::cpu::use_threads(threads.count);
   run.resolved.set("threads", std::to_string(threads.count));
+  if (world.rank() == 0) plan_json = parallel::plan_json(plan, rank_bytes, run.loop.device);
 }
 
 }  // namespace cinch::train

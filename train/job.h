@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "distributed/pulse.h"
 #include "distributed/world.h"
 #include "io/checkpoint.h"
 #include "io/dataset.h"
@@ -11,24 +12,41 @@
 #include "parallel/plan/plan.h"
 #include "train/device.h"
 #include "train/resources.h"
+#include "train/resume.h"
 #include "train/settings.h"
 
 namespace cinch::train {
 
+// The status of a SharedError that says that the run's checkpoint cannot be loaded. No process exits with it.
+inline constexpr int kDamaged = 3;
+
+// What a job finds in its run's folder.
+struct Origin {
+  io::RunDirectory* directory = nullptr;                      // On rank 0.
+  io::fs::path checkpoint;                                    // The one to try, if any.
+  std::vector<std::pair<io::fs::path, std::string>> damaged;  // Newer ones, and why they failed.
+};
+
 // All that a job knows before it allocates or writes anything, checked on every rank.
 struct Job {
+  distributed::Pulse& pulse;
+  io::RunDirectory* directory;
+  std::vector<std::pair<io::fs::path, std::string>> damaged;
+  std::vector<Seat> seats;
   Device device;
   RunSettings run;
   parallel::Plan plan;
-  std::vector<int64_t> rank_bytes;  // On rank 0.
+  std::vector<int64_t> rank_bytes;  // On rank 0, as is the next.
+  std::string plan_json;
   Threads threads;
   std::optional<io::Dataset> data;
   std::string data_checksum;
-  std::optional<io::RunDirectory> directory;       // On rank 0.
-  std::optional<io::CheckpointReader> checkpoint;  // If the run resumes.
+  std::optional<io::CheckpointReader> checkpoint;  // If the run resumes or branches.
+  std::optional<Branch> branch;
+  io::Position start;
 
   // Collective. Bad input is a SharedError, and leaves every file as it was.
-  Job(const SettingsNode& given, distributed::World& world);
+  Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pulse, distributed::World& world);
 };
 
 }  // namespace cinch::train

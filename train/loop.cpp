@@ -1,27 +1,26 @@
 #include "train/loop.h"
 
-#include <chrono>
 #include <cmath>
 
 #include "core/text.h"
 #include "distributed/launcher.h"
 #include "parallel/view/view.h"
-#include "train/job.h"
-#include "train/mistakes.h"
-#include "train/progress.h"
-#include "train/trainer.h"
+#include "train/introduction.h"
+#include "train/saver.h"
+#include "train/stop.h"
+#include "train/stragglers.h"
 
 namespace cinch::train {
 namespace {
 
-using distributed::on_first_rank;
+using Clock = std::chrono::steady_clock;
 using distributed::SharedError;
 using distributed::together;
-using distributed::World;
 
-int64_t last_step_of(const LoopSettings& loop) {
-  return loop.stop_after > 0 ? std::min(loop.stop_after, loop.steps) : loop.steps;
-}
+// Steps between two looks at the ranks' speeds.
+constexpr int64_t kPaceEvery = 20;
+
+double seconds_since(Clock::time_point time) { return std::chrono::duration<double>(Clock::now() - time).count(); }
 
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
@@ -31,7 +30,7 @@ std::string skip_cause(const io::StepMetrics& metrics) {
 
 Progress::Options progress_options(const LoopSettings& loop, std::FILE* log) {
   Progress::Options options{
-      .file = log, .line_every = loop.log_every, .steps = loop.steps, .last_step = last_step_of(loop)};
+      .file = log, .line_every = loop.log_every, .steps = loop.steps, .last_step = loop.last_step()};
   if (log == stderr && loop.progress != "lines") options.bar_columns = distributed::terminal_columns();
   if (loop.progress == "bar" && !options.bar_columns) options.bar_columns = 80;
   return options;
@@ -39,33 +38,46 @@ Progress::Options progress_options(const LoopSettings& loop, std::FILE* log) {
 
 class Loop {
  public:
-  Loop(Job& job, World& world, Progress& progress)
+  Loop(Job& job, distributed::Monitor& monitor, Clock::time_point start, Progress& progress)
       : job_(job),
         settings_(job.run.loop),
-        world_(world),
+        monitor_(monitor),
+        world_(monitor.world()),
         progress_(progress),
         backend_(*job.device.backend),
-        trainer_(job.run, job.plan, *job.data, job.device, world),
-        plan_json_(parallel::plan_json(job.plan, job.rank_bytes, settings_.device)),
-        tensor_bytes_(distributed::max_over_ranks(world, backend_.allocated_bytes())) {}
+        stop_rule_(monitor, settings_.grace_seconds, start, settings_.budget_seconds),
+        trainer_(job.run, job.plan, *job.data, job.device, world_),
+        tensor_bytes_(distributed::max_over_ranks(world_, backend_.allocated_bytes())),
+        saver_(job, trainer_, world_, progress, [this] { metrics_->sync(); }) {
+    trainer_.watch(job.pulse, [this] { return stop_rule_.must_abandon(); });
+  }
 
-  void run() {
-    job_.checkpoint ? trainer_.restore(*job_.checkpoint) : trainer_.initialize();
+  int run() {
+    if (job_.checkpoint) {
+      trainer_.restore(*job_.checkpoint, job_.start, !job_.branch || job_.branch->keeps_optimizer,
+                       job_.branch ? kExitBadInput : kDamaged);
+    } else {
+      trainer_.initialize();
+    }
     job_.checkpoint.reset();
-    saved_step_ = step();
     open_run();
+    // The other run may move on, or go away.
+    if (job_.branch) saver_.save_now();
+    std::string cause;
     try {
-      while (step() < last_step_of(settings_)) advance();
+      while (step() < settings_.last_step() && (cause = cause_to_stop()).empty()) advance();
     } catch (const SharedError& error) {
-      // A bad token deep in a large file: the steps before it are good, and are kept.
-      if (error.exit_status() != kExitBadInput || step() == 0) throw;
-      if (step() > saved_step_) save();
+      saver_.finish();
+      if (!is_bad_token_ || step() == 0) throw;
+      // Deep in a large file: the steps before it are good, and are kept.
+      saver_.save_now();
       throw SharedError(
           kExitBadInput,
           fmt::format(
               "{}. Step {} is saved: correct that id in place to resume; another model.vocab needs a new `output`",
               error.what(), step()));
     }
+    return end(cause);
   }
 
  private:
@@ -73,89 +85,133 @@ class Loop {
 
   // The first write to the run's folder: by now all input has been accepted.
   void open_run() {
-    std::vector<std::string> removed;
     together(world_, [&] {
-      if (!job_.directory) return;
-      removed = job_.directory->start(job_.run.resolved.yaml(), plan_json_);
-      metrics_.emplace(job_.directory->metrics_path(), step());
+      if (job_.directory == nullptr) return;
+      std::vector<std::string> lines = introduction(job_, trainer_.validation_sequences());
+      for (const std::string& name : job_.directory->start(job_.run.resolved.yaml(), job_.plan_json)) {
+        lines.push_back(fmt::format("removed {}, which an earlier job left unfinished", name));
+      }
+      for (const auto& [checkpoint, cause] : job_.damaged) {
+        lines.push_back(fmt::format("warning: {}. It is passed over, and kept as {}", cause,
+                                    job_.directory->set_aside(checkpoint)));
+      }
+      metrics_.emplace(job_.directory->metrics_path(), job_.branch ? 0 : step());
+      for (const std::string& line : lines) progress_.say(line);
     });
     together(world_, [&] {
       if (io::is_folder(settings_.output)) return;
       throw InputError("output: {} is not visible on this machine; choose a folder that all ranks share",
                        settings_.output.string());
     });
-    introduce();
-    for (const std::string& name : removed) {
-      progress_.say(fmt::format("removed {}, which an earlier job left unfinished", name));
+    if (!monitor_.warning().empty()) progress_.say("warning: " + monitor_.warning());
+    if (settings_.checkpoint_background && !saver_.can_save_behind()) {
+      progress_.say("note: a copy of the state would not fit in the host's memory, so training waits for each save");
     }
-    if (step() > 0) progress_.say(fmt::format("resuming after step {}", step()));
+    for (const std::string& note : job_.branch ? job_.branch->notes : Keys{}) progress_.say(note);
+    if (step() > 0 && !job_.branch) progress_.say(fmt::format("resuming after step {}", step()));
     progress_.begin(step());
   }
 
-  void introduce() {
-    const io::Sequences& train = job_.data->train();
-    const double epochs =
-        static_cast<double>(settings_.steps * job_.run.batch.sequences) / static_cast<double>(train.count());
-    if (world_.rank() == 0) progress_.say(parallel::plan_text(job_.plan, job_.rank_bytes));
-    progress_.say(fmt::format("data     {}: {}, {} held out", train.file().path().string(),
-                              counted(train.tokens(), train.file().layout().is_text ? "byte token" : "token"),
-                              counted(trainer_.validation_sequences(), "sequence")));
-    progress_.say(fmt::format("run      {}, {}, {:.{}f} epochs; in {}", counted(settings_.steps, "step"),
-                              counted(settings_.steps * job_.run.batch.tokens(), "token"), epochs, epochs < 0.1 ? 4 : 2,
-                              settings_.output.string()));
-    const device::DeviceInfo info = backend_.info();
-    const std::string threads =
-        job_.plan.execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job_.threads.count, "thread"));
-    progress_.say(fmt::format("device   {}{}: {}, {}{}\n", settings_.device, job_.device.reason, info.name,
-                              job_.plan.execution.dtype == device::DType::BF16 ? "bf16" : "fp32", threads));
-    for (const std::string& slow : info.slow_paths) progress_.say("note: " + slow);
-    if (!job_.threads.advice.empty() && !job_.plan.execution.on_gpu) progress_.say("warning: " + job_.threads.advice);
-    for (const std::string& warning : likely_mistakes(job_.run, train.file())) progress_.say("warning: " + warning);
-    if (const Range steps{step() + 1, last_step_of(settings_) + 1};
-        settings_.trace_step > 0 && !steps.contains(settings_.trace_step)) {
-      progress_.say(fmt::format("warning: log.trace = {} is not among this job's steps, {} to {}", settings_.trace_step,
-                                steps.begin, steps.end - 1));
+  // The first that any rank has.
+  std::string cause_to_stop() {
+    stop_rule_.expect(step_seconds_, saver_.likely_seconds());
+    const std::string own = stop_rule_.cause();
+    for (const std::string& cause :
+         world_.all_gather(own.empty() && trainer_.executor().has_abandoned() ? kBudgetCause : own)) {
+      if (!cause.empty()) return cause;
+    }
+    return "";
+  }
+
+  int end(const std::string& cause) {
+    if (!cause.empty()) progress_.say(fmt::format("stopping for {}", cause));
+    saver_.save_now();
+    if (step() == settings_.last_step()) return 0;
+    // A script would start such a job again for ever.
+    if (cause == kBudgetCause && step() == job_.start.step) {
+      throw SharedError(kExitBadInput, fmt::format("{} leaves no time for a step and a save; raise it", kBudgetCause));
+    }
+    progress_.say(
+        fmt::format("stopped after step {} of {}; run the same command again to resume", step(), settings_.steps));
+    return kExitUnfinished;
+  }
+
+  // Only the data can be at fault in what the trainer does now.
+  template <typename Work>
+  auto reading_tokens(const Work& work) {
+    try {
+      return work();
+    } catch (const SharedError& error) {
+      is_bad_token_ = error.exit_status() == kExitBadInput;
+      throw;
     }
   }
 
-  io::StepMetrics take_step() {
-    const auto start = std::chrono::steady_clock::now();
-    trainer_.compute_gradients();
+  // Nothing if it was abandoned.
+  std::optional<io::StepMetrics> take_step() {
+    const Clock::time_point start = Clock::now();
+    job_.pulse.enter(step() + 1, "training");
+    reading_tokens([&] { trainer_.compute_gradients(); });
+    if (trainer_.is_abandoned()) {
+      backend_.stream().finish();
+      progress_.say(fmt::format("step {} is abandoned, as it would not end in time", step() + 1));
+      return std::nullopt;
+    }
+    job_.pulse.enter(step() + 1, "the update");
     const StepResult result = trainer_.update();
     // Also waits for the slowest rank, so that the time is the job's.
     const int64_t peak_bytes = distributed::max_over_ranks(world_, backend_.peak_bytes());
-    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    const double seconds = step_seconds_ = seconds_since(start);
     const double tokens_per_second = static_cast<double>(job_.run.batch.tokens()) / seconds;
-    return {.step = step(),
-            .loss = result.loss,
-            .grad_norm = result.grad_norm,
-            .lr = result.rate,
-            .tokens = trainer_.position().tokens,
-            .step_seconds = seconds,
-            .tokens_per_second = tokens_per_second,
-            .flops_per_second = tokens_per_second * static_cast<double>(job_.plan.flops_per_token),
-            .peak_memory_bytes = peak_bytes,
-            .tensor_memory_bytes = tensor_bytes_,
-            .skipped = result.skipped,
-            .experts = result.experts};
+    return io::StepMetrics{.step = step(),
+                           .loss = result.loss,
+                           .grad_norm = result.grad_norm,
+                           .lr = result.rate,
+                           .tokens = trainer_.position().tokens,
+                           .step_seconds = seconds,
+                           .tokens_per_second = tokens_per_second,
+                           .flops_per_second = tokens_per_second * static_cast<double>(job_.plan.flops_per_token),
+                           .peak_memory_bytes = peak_bytes,
+                           .tensor_memory_bytes = tensor_bytes_,
+                           .skipped = result.skipped,
+                           .experts = result.experts};
+  }
+
+  std::optional<io::StepMetrics> take_timed_step() {
+    parallel::Tracer tracer(backend_, false);
+    trainer_.trace(&tracer);
+    std::optional<io::StepMetrics> metrics = take_step();
+    trainer_.trace(nullptr);
+    const std::vector<parallel::Span> spans = tracer.finish();
+    if (metrics && step() == settings_.trace_step) write_trace(spans);
+    if (metrics) report_slow_ranks(spans);
+    return metrics;
+  }
+
+  void report_slow_ranks(const std::vector<parallel::Span>& spans) {
+    double own = 0;
+    for (const parallel::Span& span : spans)
+      own += span.activity.event >= 0 && !span.activity.waiting ? span.seconds : 0;
+    std::vector<double> busy;
+    for (const std::string& text : world_.all_gather(fmt::format("{}", own))) busy.push_back(std::stod(text));
+    for (const auto& [rank, factor] : stragglers_.newly_slow(job_.plan, busy)) {
+      progress_.say(
+          fmt::format("warning: rank {} on {} is slow: in step {} it took {:.1f} times as long as others for such work",
+                      rank, job_.seats[rank].host, step(), factor));
+    }
   }
 
   // The first replica, or as many as make a few ranks, stand for all.
-  io::StepMetrics take_traced_step() {
+  void write_trace(const std::vector<parallel::Span>& spans) {
     constexpr int kFewRanks = 16;
-    parallel::Tracer tracer(backend_, false);
-    trainer_.trace(&tracer);
-    const io::StepMetrics metrics = take_step();
-    trainer_.trace(nullptr);
     const bool shown = world_.rank() < std::max(kFewRanks, job_.plan.layout.ranks_per_replica());
     const std::vector<std::string> events =
-        world_.all_gather(shown ? parallel::trace_events(job_.plan, world_.rank(), tracer.finish()) : "");
+        world_.all_gather(shown ? parallel::trace_events(job_.plan, world_.rank(), spans) : "");
     const io::fs::path file = settings_.output / "trace.json";
     together(world_, [&] {
       if (world_.rank() == 0) io::write_atomically(file, parallel::chrome_trace(job_.plan, events));
     });
     progress_.say(fmt::format("traced step {} in {}", step(), file.string()));
-    return metrics;
   }
 
   void write_profile() {
@@ -173,93 +229,109 @@ class Loop {
 
   void record(const io::StepMetrics& metrics) {
     together(world_, [&] {
-      if (metrics_) metrics_->append(metrics);
+      if (!metrics_) return;
+      job_.directory->check_claim();
+      metrics_->append(metrics);
     });
     progress_.step(metrics);
   }
 
+  void validate(io::StepMetrics& metrics) {
+    job_.pulse.enter(step(), "validation");
+    try {
+      const double loss = reading_tokens([&] { return trainer_.validate(); });
+      if (!trainer_.is_abandoned()) metrics.valid_loss = loss;
+    } catch (const SharedError&) {
+      record(metrics);
+      throw;
+    }
+  }
+
+  bool saves_at(int64_t at) const {
+    return is_due(at, settings_.checkpoint_every) || is_due(at, settings_.checkpoint_keep_every);
+  }
+
+  // Rank 0's clock decides.
+  void save_if_due(bool skipped) {
+    saver_.poll();
+    const bool by_time = settings_.checkpoint_seconds > 0 &&
+                         distributed::on_any_rank(
+                             world_, world_.rank() == 0 && seconds_since(last_save_) >= settings_.checkpoint_seconds);
+    if (skipped || step() == settings_.last_step() || !(by_time || saves_at(step()))) return;
+    saver_.save_behind();
+    last_save_ = Clock::now();
+  }
+
   void advance() {
-    const bool profiles = settings_.profile && step() + 1 == last_step_of(settings_);
+    const int64_t next = step() + 1;
+    const bool saves_soon = saves_at(next) || saves_at(next + 1) ||
+                            (settings_.checkpoint_seconds > 0 &&
+                             seconds_since(last_save_) + 2 * step_seconds_ > 0.9 * settings_.checkpoint_seconds);
+    if (saves_soon && next + (saves_at(next) ? 0 : 1) < settings_.last_step()) saver_.prepare();
+    const bool profiles = settings_.profile && next == settings_.last_step();
     if (profiles) backend_.start_profile();
-    io::StepMetrics metrics = step() + 1 == settings_.trace_step ? take_traced_step() : take_step();
+    const bool timed =
+        next == settings_.trace_step || (world_.size() > 1 && (next - job_.start.step) % kPaceEvery == 3);
+    std::optional<io::StepMetrics> metrics = timed ? take_timed_step() : take_step();
+    if (!metrics) return;
     if (profiles) write_profile();
-    if (trainer_.validation_sequences() > 0 && (is_due(step(), settings_.valid_every) || step() == settings_.steps)) {
-      try {
-        metrics.valid_loss = trainer_.validate();
-      } catch (const SharedError&) {
-        record(metrics);
-        throw;
-      }
-    }
-    record(metrics);
+    if (trainer_.validation_sequences() > 0 && (is_due(step(), settings_.valid_every) || step() == settings_.steps))
+      validate(*metrics);
+    job_.pulse.enter(step(), "recording");
+    record(*metrics);
     // A finite loss shows that the weights are sound, so a run may end on a step that was skipped for its gradient.
-    const bool ends_broken = step() == settings_.steps && !std::isfinite(metrics.loss + metrics.valid_loss.value_or(0));
-    if (ends_broken || trainer_.position().skipped_in_a_row > settings_.max_skipped) throw divergence(metrics);
-    if (metrics.skipped) {
-      progress_.say(
-          fmt::format("warning: step {} is skipped for {}; the weights are unchanged", step(), skip_cause(metrics)));
+    const bool ends_broken =
+        step() == settings_.steps && !std::isfinite(metrics->loss + metrics->valid_loss.value_or(0));
+    if (ends_broken || trainer_.position().skipped_in_a_row > settings_.max_skipped) {
+      saver_.finish();
+      throw divergence(*metrics);
     }
-    if (step() == last_step_of(settings_) || (is_due(step(), settings_.checkpoint_every) && !metrics.skipped)) save();
+    if (metrics->skipped) {
+      progress_.say(
+          fmt::format("warning: step {} is skipped for {}; the weights are unchanged", step(), skip_cause(*metrics)));
+    }
+    save_if_due(metrics->skipped);
   }
 
   SharedError divergence(const io::StepMetrics& metrics) const {
     const int64_t first = step() - trainer_.position().skipped_in_a_row + 1;
     std::string cause = metrics.skipped ? skip_cause(metrics) : "a loss that is not finite";
     if (first < step()) cause += fmt::format(", as had every step since step {}", first);
-    return {kExitFailure,
-            fmt::format("step {} had {}: the run has diverged, and is not saved{}. Start a new run with a lower "
-                        "optimizer.lr or a longer warm-up",
-                        step(), cause, saved_step_ > 0 ? fmt::format(" beyond step {}", saved_step_) : "")};
-  }
-
-  void save() {
-    const io::fs::path draft = on_first_rank(world_, [&] { return job_.directory->begin_checkpoint(step()).string(); });
-    std::string own_pieces;
-    together(world_, [&] { own_pieces = io::to_json(trainer_.write_shard(draft)); });
-    const std::vector<std::string> all_pieces = world_.all_gather(own_pieces);
-    const std::string folder = on_first_rank(world_, [&] {
-      io::Manifest manifest{trainer_.position(), world_.size(),      job_.run.resolved.yaml(),
-                            plan_json_,          job_.data_checksum, job_.plan.tensor_shapes()};
-      for (const std::string& text : all_pieces) {
-        for (io::Piece& piece : io::pieces_from_json(text)) manifest.pieces.push_back(std::move(piece));
-      }
-      // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
-      metrics_->sync();
-      return job_.directory->commit_checkpoint(manifest).string();
-    });
-    saved_step_ = step();
-    // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
-    const bool prunes = settings_.checkpoint_keep > 0 && trainer_.position().skipped_in_a_row == 0;
-    const std::string removed = on_first_rank(
-        world_, [&] { return prunes ? join(job_.directory->prune(settings_.checkpoint_keep), ", ") : ""; });
-    progress_.say("saved " + folder + (removed.empty() ? "" : "; removed " + removed));
+    return {
+        kExitFailure,
+        fmt::format("step {} had {}: the run has diverged, and is not saved{}. Start a new run with a lower "
+                    "optimizer.lr or a longer warm-up",
+                    step(), cause, saver_.saved_step() > 0 ? fmt::format(" beyond step {}", saver_.saved_step()) : "")};
   }
 
   Job& job_;
   const LoopSettings& settings_;
-  World& world_;
+  distributed::Monitor& monitor_;
+  distributed::World& world_;
   Progress& progress_;
   device::Backend& backend_;
+  StopRule stop_rule_;
   Trainer trainer_;
-  std::string plan_json_;
   int64_t tensor_bytes_;
   std::optional<io::MetricsLog> metrics_;  // On rank 0.
-  int64_t saved_step_ = 0;
+  Saver saver_;
+  Stragglers stragglers_;
+  double step_seconds_ = 0;
+  Clock::time_point last_save_ = Clock::now();
+  bool is_bad_token_ = false;
 };
 
 }  // namespace
 
-void train(const SettingsNode& tree, World& world, std::FILE* log) {
-  Job job(tree, world);
+int run_loop(Job& job, distributed::Monitor& monitor, Clock::time_point start, std::FILE* log) {
   const LoopSettings& settings = job.run.loop;
-  Progress progress(progress_options(settings, world.rank() == 0 ? log : nullptr));
-  const int64_t done = job.checkpoint ? job.checkpoint->manifest().position.step : 0;
-  if (done >= last_step_of(settings)) {
-    return progress.say(fmt::format("{} is already at step {} of {}; to train on, raise {}", settings.output.string(),
-                                    done, settings.steps,
-                                    done < settings.steps ? "or remove train.stop_after" : "train.steps"));
-  }
-  Loop(job, world, progress).run();
+  Progress progress(progress_options(settings, log));
+  if (job.start.step < settings.last_step()) return Loop(job, monitor, start, progress).run();
+  for (const auto& [checkpoint, cause] : job.damaged) progress.say("warning: " + cause);
+  progress.say(fmt::format("{} is already at step {} of {}; to train on, raise {}", settings.output.string(),
+                           job.start.step, settings.steps,
+                           job.start.step < settings.steps ? "or remove train.stop_after" : "train.steps"));
+  return 0;
 }
 
 }  // namespace cinch::train

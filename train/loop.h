@@ -1,14 +1,14 @@
 #pragma once
 
+#include <chrono>
 #include <cstdio>
 
-#include "core/settings_tree.h"
-#include "distributed/world.h"
+#include "distributed/monitor/monitor.h"
+#include "train/job.h"
 
 namespace cinch::train {
 
-// Trains the run that the settings describe, or carries on from its newest checkpoint. Collective; rank 0 writes to
-// `log`. A SharedError is known to all ranks. After any other error, the rest may be waiting and must be aborted.
-void train(const SettingsNode& tree, distributed::World& world, std::FILE* log);
+// Takes a job's steps, and returns its exit status. Collective. `start` is when its budget of time began.
+int run_loop(Job& job, distributed::Monitor& monitor, std::chrono::steady_clock::time_point start, std::FILE* log);
 
 }  // namespace cinch::train

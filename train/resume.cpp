@@ -13,8 +13,11 @@ namespace {
 constexpr const char* kWayOut = "To start a new run, choose another `output`";
 
 // Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
-bool may_change(const std::string& key) {
-  constexpr std::array<std::string_view, 16> kFree{"parallel.",
+bool is_free(const std::string& key) {
+  constexpr std::array<std::string_view, 19> kFree{"parallel.",
+                                                   "monitor.",
+                                                   "train.resume_from",
+                                                   "train.stop_after_minutes",
                                                    "checkpoint.",
                                                    "log.",
                                                    "device",
@@ -44,8 +47,9 @@ std::vector<std::string> differences(const RunSettings& saved, const RunSettings
   for (const std::string& key : RunSettings::keys()) {
     const std::string before = saved.resolved.find(key).value_or("not set");
     const std::string after = now.resolved.find(key).value_or("not set");
-    const bool is_recipe = !may_change(key) || (key == "train.micro_batch" && saved.model.experts > 0);
-    if (is_recipe && before != after) lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
+
+    if (!may_change(key, saved.model) && before != after)
+      lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
   }
   if (now.loop.steps < saved.loop.steps) {
     lines.push_back(fmt::format("train.steps: was {}, now {} (it may only grow; train.stop_after ends a run early)",
@@ -86,12 +90,20 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
   }
 }
 
+SettingsNode settings_in(const io::CheckpointReader& checkpoint) {
+  return parse_settings(checkpoint.manifest().settings, checkpoint.folder() / io::kManifestName);
+}
+
 }  // namespace
+
+bool may_change(const std::string& key, const model::ModelSettings& model) {
+  return is_free(key) && (key != "train.micro_batch" || model.experts == 0);
+}
 
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
   // Read by this release's code, so that a setting added since then compares by its default.
-  const SettingsNode saved_tree = parse_settings(manifest.settings, checkpoint.folder() / io::kManifestName);
+  const SettingsNode saved_tree = settings_in(checkpoint);
   RunSettings saved = RunSettings::read(saved_tree, static_cast<int>(manifest.ranks));
   // `auto` keeps the run's precision. A CPU carries on a bf16 run in fp32, from its master weights, and records `auto`,
   // so that the run is bf16 again on its next GPU.
@@ -108,10 +120,52 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
     run.loop.checkpoint_keep = saved.loop.checkpoint_keep;
     run.resolved.set("checkpoint.keep", saved.resolved.find("checkpoint.keep").value_or(""));
   }
+  if (tree.find("checkpoint.keep_every") == nullptr && saved.loop.checkpoint_keep_every > 0) {
+    run.loop.checkpoint_keep_every = saved.loop.checkpoint_keep_every;
+    run.resolved.set("checkpoint.keep_every", std::to_string(saved.loop.checkpoint_keep_every));
+  }
   const std::vector<std::string> changed = differences(saved, run);
   if (changed.empty()) return run;
   throw InputError("cannot resume {} from step {}, because its settings differ:\n  {}\n{}; to resume, restore these.",
                    run.loop.output.string(), manifest.position.step, join(changed, "\n  "), kWayOut);
+}
+
+Branch branch_from(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint) {
+  const io::Manifest& manifest = checkpoint.manifest();
+  const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(manifest.ranks));
+  std::vector<std::string> changes = differences(saved, run);
+  std::erase_if(changes, [](const std::string& line) { return line.starts_with("train.steps"); });
+  std::vector<std::string> of_model;
+  for (const std::string& line : changes) {
+    const bool keeps_the_weights = line.starts_with("model.moe.aux_weight") || line.starts_with("model.moe.balance") ||
+                                   line.starts_with("model.rope_theta");
+    if (line.starts_with("model.") && !keeps_the_weights) of_model.push_back(line);
+  }
+  if (!of_model.empty()) {
+    throw InputError("train.resume_from: {} holds another model:\n  {}\nA branch may change the recipe, but not these.",
+                     checkpoint.folder().string(), join(of_model, "\n  "));
+  }
+  if (run.loop.last_step() <= manifest.position.step) {
+    throw InputError("train.resume_from: {} is at step {}, and a branch counts on from there; raise {} above that",
+                     checkpoint.folder().string(), manifest.position.step,
+                     run.loop.steps > manifest.position.step ? "train.stop_after" : "train.steps");
+  }
+  Branch branch{manifest.position,
+                saved.optimizer.state_names() == run.optimizer.state_names(),
+                {fmt::format("branching from {}{}", checkpoint.folder().string(),
+                             changes.empty() ? "" : ", with\n  " + join(changes, "\n  "))}};
+  branch.position.skipped_in_a_row = 0;
+  if (!branch.keeps_optimizer) {
+    branch.position.updates = 0;
+    branch.notes.emplace_back("the optimizer keeps other state than before, and starts it from zero");
+  }
+  const auto differs = [&](const char* key) { return saved.resolved.find(key) != run.resolved.find(key); };
+  if (data_checksum != manifest.data_checksum || differs("data.sequence") || differs("data.shuffle") ||
+      differs("data.split") || differs("train.seed")) {
+    branch.position.sequences = 0;
+    branch.notes.emplace_back("the data or its order differs, so it is read from its start");
+  }
+  return branch;
 }
 
 void check_same_data(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint) {

@@ -12,18 +12,20 @@ namespace {
 
 constexpr int64_t kMaxBatch = 1 << 24;
 constexpr int64_t kMaxThreads = 1024;
+constexpr double kMaxSeconds = 1e8;
 // Without a batch, a plan assumes this many micro-batches for each rank.
 constexpr int64_t kAssumedMicroBatches = 8;
 
 // Names that are set aside, so that a file written for a later release is told so, and not offered a spelling.
-Keys reserved_keys() { return {"checkpoint.minutes", "data.eos", "optimizer.muon_scale", "train.resume_from"}; }
+Keys reserved_keys() { return {"data.eos", "optimizer.muon_scale"}; }
 
 EarlySettings read_early(Settings& settings) {
   // `emulated` is for cinch's own tests, so a refusal does not offer it.
   const Keys devices = settings.is("device", "emulated") ? Keys{"emulated"} : Keys{"auto", "cpu", "cuda"};
   return {.output = settings.output_path("output", "runs/default"),
           .device = settings.choice("device", devices),
-          .deterministic = settings.flag("train.deterministic", false)};
+          .deterministic = settings.flag("train.deterministic", false),
+          .timeout = settings.real("monitor.timeout", {.min = 0.5, .max = kMaxSeconds}, 600)};
 }
 
 model::Execution read_execution(Settings& settings, const model::ModelSettings& model, const std::string& device) {
@@ -49,6 +51,11 @@ parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<i
                                      purpose == Purpose::Plan ? std::optional(assumed) : std::nullopt)};
 }
 
+// Zero if it is left out.
+double read_minutes(Settings& settings, const std::string& key) {
+  return settings.has(key) ? 60 * settings.real(key, {.max = kMaxSeconds / 60}) : 0;
+}
+
 void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpose, LoopSettings& loop) {
   // The token count must fit 64 bits.
   const int64_t most_steps = std::min<int64_t>(INT32_MAX, std::numeric_limits<int64_t>::max() / batch.tokens());
@@ -58,12 +65,19 @@ void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpos
   loop.valid_every = settings.integer("train.valid_every", {.min = 0}, 500);
   if (settings.has("train.valid_sequences")) loop.valid_sequences = settings.integer("train.valid_sequences", {});
   if (settings.has("train.stop_after")) loop.stop_after = settings.integer("train.stop_after", {});
+  loop.budget_seconds = read_minutes(settings, "train.stop_after_minutes");
+  loop.resume_from = settings.input_path("train.resume_from");
   loop.max_skipped = settings.integer("train.max_skipped", {.min = 0}, 4);
 }
 
 void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_every = settings.integer("checkpoint.every", {.min = 0}, 1000);
   loop.checkpoint_keep = settings.integer_or("all", "checkpoint.keep", {}, 3).value_or(0);
+  if (settings.has("checkpoint.keep_every"))
+    loop.checkpoint_keep_every = settings.integer("checkpoint.keep_every", {.min = 0});
+  loop.checkpoint_seconds = read_minutes(settings, "checkpoint.minutes");
+  loop.checkpoint_background = settings.flag("checkpoint.background", true);
+  loop.grace_seconds = settings.real("monitor.grace", {.max = kMaxSeconds}, 30);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
   loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
   loop.profile = settings.flag("log.profile", false);
@@ -91,7 +105,14 @@ Keys RunSettings::keys() {
             "train.valid_every",
             "train.valid_sequences",
             "train.stop_after",
+            "train.stop_after_minutes",
+            "train.resume_from",
             "train.max_skipped",
+            "monitor.timeout",
+            "monitor.grace",
+            "checkpoint.minutes",
+            "checkpoint.keep_every",
+            "checkpoint.background",
             "checkpoint.every",
             "checkpoint.keep",
             "log.every",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -25,6 +26,12 @@ struct LoopSettings {
   int64_t max_skipped = 0;  // Steps in a row.
   int64_t checkpoint_every = 0;
   int64_t checkpoint_keep = 0;
+  int64_t checkpoint_keep_every = 0;
+  double checkpoint_seconds = 0;
+  bool checkpoint_background = true;
+  double budget_seconds = 0;
+  double grace_seconds = 0;
+  std::filesystem::path resume_from;
   int64_t log_every = 0;  // Zero paces the lines by time.
   std::string progress;   // auto, bar or lines
   bool profile = false;
@@ -33,6 +40,8 @@ struct LoopSettings {
   std::string device;  // cpu, cuda or emulated
   int threads = 0;     // Zero for auto.
   std::filesystem::path output;
+
+  int64_t last_step() const { return stop_after > 0 ? std::min(stop_after, steps) : steps; }
 };
 
 // Training needs data, steps and a batch. Planning needs only a model.
@@ -66,6 +75,7 @@ struct EarlySettings {
   std::filesystem::path output;
   std::string device;  // Or auto.
   bool deterministic = false;
+  double timeout = 0;
 
   static EarlySettings read(const SettingsNode& tree);
 };

@@ -74,6 +74,7 @@ void Trainer::load(int state, const Source& source) {
     values.resize(optimizer_.parts()[part].box.size());
     source(optimizer_.parts()[part], values);
     stream_.upload(state_of(part, state), values.data());
+    if (pulse_ != nullptr) pulse_->beat();
   }
 }
 
@@ -96,39 +97,38 @@ void Trainer::initialize() {
   publish_loaded_weights();
 }
 
-void Trainer::restore(io::CheckpointReader& checkpoint) {
+void Trainer::restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer,
+                      int exit_status) {
   together(world_, [&] {
     ensure(checkpoint.manifest().tensors == plan_.tensor_shapes(), "equal settings give equal tensors");
-    for (int state = kWeights; state < std::ssize(run_.optimizer.state_names()); ++state) {
-      load(state, [&, name = state_name(run_, state)](const Trainable& part, std::span<float> values) {
-        checkpoint.read(name, part.parameter->shape.name, part.box, values);
-      });
+    try {
+      for (int state = kWeights; state < (with_optimizer ? std::ssize(run_.optimizer.state_names()) : 0); ++state) {
+        load(state, [&, name = state_name(run_, state)](const Trainable& part, std::span<float> values) {
+          checkpoint.read(name, part.parameter->shape.name, part.box, values);
+        });
+      }
+    } catch (const InputError& error) {
+      throw Error(exit_status, error.what());
     }
   });
-  position_ = checkpoint.manifest().position;
+  position_ = position;
   publish_loaded_weights();
 }
 
-std::vector<io::Piece> Trainer::write_shard(const io::fs::path& folder) {
-  io::ShardWriter shard(folder, world_.rank());
-  std::vector<float> values;
+std::vector<Trainer::State> Trainer::owned_states() const {
+  std::vector<State> states;
   for (int state = kWeights; state < std::ssize(run_.optimizer.state_names()); ++state) {
     for (size_t index = 0; index < optimizer_.parts().size(); ++index) {
       const Trainable& part = optimizer_.parts()[index];
-      if (part.is_copy) continue;
-      values.resize(part.box.size());
-      stream_.download(values.data(), state_of(index, state));
-      // Such a checkpoint could never be trained on, and would push out the last good ones.
-      if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
-        throw RunError(
-            "step {} is not saved: {} of {} overflowed. Start a new run with a lower optimizer.lr, or with "
-            "optimizer.clip",
-            position_.step, state_name(run_, state), part.parameter->shape.name);
-      }
-      shard.write(state_name(run_, state), part.parameter->shape, part.box, values);
+      if (!part.is_copy) states.push_back({state_name(run_, state), &part, state_of(index, state)});
     }
   }
-  return shard.finish();
+  return states;
+}
+
+void Trainer::watch(distributed::Pulse& pulse, std::function<bool()> must_abandon) {
+  pulse_ = &pulse;
+  executor_.watch(pulse, std::move(must_abandon));
 }
 
 void Trainer::read(const io::Sequences& sequences, int64_t count, const std::function<int64_t(int64_t)>& index_of) {
@@ -207,7 +207,7 @@ double Trainer::validate() {
   std::array sum{0.0};
   // Every replica takes as many rounds and micro-batches as the one with the most sequences, which may need its
   // experts.
-  for (int64_t first = 0; first < ceil_div(total, replicas); first += per_round) {
+  for (int64_t first = 0; first < ceil_div(total, replicas) && !is_abandoned(); first += per_round) {
     const Range round = intersect(Range{first, first + per_round}.shifted(own.begin), own);
     together(world_, [&] { read(data_.valid(), round.size(), [&](int64_t i) { return round.begin + i; }); });
     upload();

@@ -25,8 +25,8 @@ struct StepResult {
 // The blocks on which a rank takes the optimizer's step.
 std::vector<optim::Trainable> updated_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank);
 
-// One rank's part of a run's state, and the steps that advance it. Every method but write_shard() is collective, and
-// gives all ranks the same result.
+// One rank's part of a run's state, and the steps that advance it. Its steps are collective, and give all ranks the
+// same result.
 class Trainer {
  public:
   // All arguments must outlive it.
@@ -35,9 +35,21 @@ class Trainer {
 
   // Starts from model.init_from, or else from the seed.
   void initialize();
-  void restore(io::CheckpointReader& checkpoint);
-  // Writes the blocks that this rank owns.
-  std::vector<io::Piece> write_shard(const io::fs::path& folder);
+  // Without `with_optimizer`, its state stays zero. The reader's errors become SharedErrors with `exit_status`.
+  void restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer, int exit_status);
+
+  struct State {
+    std::string name;
+    const optim::Trainable* part;
+    device::Tensor values;
+  };
+  // What this rank must save.
+  std::vector<State> owned_states() const;
+
+  // As Executor::watch.
+  void watch(distributed::Pulse& pulse, std::function<bool()> must_abandon);
+  // Whether any rank has cut a pass short. Nothing may then follow but saving the state, which is untouched.
+  bool is_abandoned() { return distributed::on_any_rank(world_, executor_.has_abandoned()); }
 
   // The first half of a step: forward and backward over its batch. It does not wait for the device.
   void compute_gradients();
@@ -76,6 +88,7 @@ class Trainer {
   distributed::World& world_;
   parallel::Executor executor_;
   optim::Optimizer optimizer_;
+  distributed::Pulse* pulse_ = nullptr;
   io::Position position_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> targets_;

@@ -28,6 +28,7 @@ class CpuStream final : public Stream {
     }
   }
   void download(void* to, Tensor from) override {
+    if (from.is_packed()) from = Tensor::packed(from.data, 1, from.size(), from.dtype);
     const int64_t bytes = from.cols * size_of(from.dtype);
     for (int64_t r = 0; r < from.rows; ++r) {
       std::memcpy(static_cast<std::byte*>(to) + r * bytes, from.row_range({r, r + 1}).data, bytes);

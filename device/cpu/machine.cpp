@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <set>
@@ -57,13 +58,45 @@ std::optional<int> cpu_quota() {
   return static_cast<int>(std::max<int64_t>(1, quota / period));
 }
 
+namespace {
+
+// From a file of lines that start with a name and a number.
+std::optional<int64_t> entry_of(const std::filesystem::path& file, std::string_view wanted) {
+  std::ifstream lines(file);
+  int64_t number = 0;
+  for (std::string name, rest; lines >> name >> number && std::getline(lines, rest);) {
+    if (name == wanted) return number;
+  }
+  return std::nullopt;
+}
+
+// The limit of a control group, of either version, less what cannot be evicted from it.
+int64_t room_in(const std::filesystem::path& group) {
+  int64_t limit = 0;
+  if (!(std::ifstream(group / "memory.max") >> limit) && !(std::ifstream(group / "memory.limit_in_bytes") >> limit))
+    return INT64_MAX;
+  return limit -
+         entry_of(group / "memory.stat", "anon").value_or(entry_of(group / "memory.stat", "total_rss").value_or(0));
+}
+
+}  // namespace
+
 std::optional<int64_t> available_memory() {
-  std::ifstream info("/proc/meminfo");
-  std::optional<int64_t> bytes;
-  std::string name;
-  int64_t kibibytes = 0;
-  for (std::string unit; info >> name >> kibibytes && std::getline(info, unit);) {
-    if (name == "MemAvailable:" || name == "SwapFree:") bytes = bytes.value_or(0) + kibibytes * 1024;
+  const std::optional<int64_t> kibibytes = entry_of("/proc/meminfo", "MemAvailable:");
+  return kibibytes ? std::optional(1024 * (*kibibytes + entry_of("/proc/meminfo", "SwapFree:").value_or(0)))
+                   : std::nullopt;
+}
+
+int64_t spare_memory() {
+  int64_t bytes = 1024 * entry_of("/proc/meminfo", "MemAvailable:").value_or(0);
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string number, controllers, path;
+       std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    if (!controllers.empty() && controllers != "memory") continue;
+    std::filesystem::path group = std::filesystem::path("/sys/fs/cgroup") / controllers;
+    bytes = std::min(bytes, room_in(group));
+    for (const std::filesystem::path& part : std::filesystem::path(path).relative_path())
+      bytes = std::min(bytes, room_in(group /= part));
   }
   return bytes;
 }

@@ -25,4 +25,7 @@ std::optional<int> cpu_quota();
 // Memory that can still be had, swap included.
 std::optional<int64_t> available_memory();
 
+// Memory that can still be had without swapping, and within the limits of its control groups, as a scheduler sets them.
+int64_t spare_memory();
+
 }  // namespace cinch::device::cpu

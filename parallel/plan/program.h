@@ -30,6 +30,7 @@ struct Op {
   decltype(model::Phase::run) run;
   distributed::Exchange exchange;
   decltype(model::Phase::pieces) pieces;
+  bool sizes_exchanges = false;
 };
 
 struct Action {

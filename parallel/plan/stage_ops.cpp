@@ -167,7 +167,7 @@ class StageBuilder {
   }
 
   int add(const Phase& phase, const Exchange& exchange) {
-    Op op{.run = phase.run, .exchange = exchange, .pieces = phase.pieces};
+    Op op{.run = phase.run, .exchange = exchange, .pieces = phase.pieces, .sizes_exchanges = phase.sizes_exchanges};
     for (const Ref& ref : phase.operands) op.operands.push_back(view(whole(ref), ref.box));
     program_.ops.push_back(std::move(op));
     return static_cast<int>(program_.ops.size()) - 1;

@@ -73,6 +73,21 @@ distributed::Communicator::Ticket Executor::deal(const Op& op, std::span<const T
   return communicator_->post_all_to_all(op.exchange.group, pieces);
 }
 
+void Executor::watch(distributed::Pulse& pulse, std::function<bool()> must_abandon) {
+  pulse_ = &pulse;
+  must_abandon_ = std::move(must_abandon);
+}
+
+void Executor::show(const Action& action, const Op& op) const {
+  constexpr std::array kPasses{"computing forward", "computing backward", "computing weight gradients"};
+  // In the order of Exchange::Kind.
+  constexpr std::array kWaits{"waiting for a send to",    "waiting for a receive from", "waiting for an all-reduce",
+                              "waiting for a gather",     "waiting for a reduction to", "waiting for a broadcast from",
+                              "waiting for an all-to-all"};
+  if (op.run) return pulse_->act(kPasses.at(plan_.forecast.events[action.event].part), false, -1, action.micro);
+  pulse_->act(kWaits.at(static_cast<size_t>(op.exchange.kind)), true, op.exchange.peer, action.micro);
+}
+
 void Executor::run(const Program& program, int micro_batches, const model::Pass& pass, bool computes) {
   std::map<std::pair<int, int>, distributed::Communicator::Ticket> tickets;  // Of a Reserve, and then of its Post.
   for (const Action& action : program.actions) {
@@ -80,9 +95,11 @@ void Executor::run(const Program& program, int micro_batches, const model::Pass&
     const Op& op = program.ops[action.op];
     const std::pair key(action.op, action.micro);
     if (&program == &own_.train) enter({action.event, action.op, action.kind == Action::Kind::Wait});
+    if (pulse_ != nullptr) show(action, op);
     switch (action.kind) {
       case Action::Kind::Run:
-        if (computes) op.run(pass, operands_of(program, action));
+        has_abandoned_ = has_abandoned_ || (must_abandon_ && must_abandon_());
+        if (computes && (!has_abandoned_ || op.sizes_exchanges)) op.run(pass, operands_of(program, action));
         communicator_->poll();
         break;
       case Action::Kind::Reserve:
@@ -153,8 +170,10 @@ void Executor::sum_over_ranks(const Tensor& tensor) {
   if (plan_.everyone < 0) return;
   const distributed::Exchange sum{.kind = distributed::Exchange::Kind::AllReduce, .group = plan_.everyone};
   enter({.event = Activity::kUpdate, .waiting = true});
+  if (pulse_ != nullptr) pulse_->act("waiting for a sum over all ranks", true);
   communicator_->wait(communicator_->post(sum, tensor, std::nullopt));
   enter({Activity::kUpdate});
+  if (pulse_ != nullptr) pulse_->act("working", false);
 }
 
 double Executor::summed_loss(int64_t tokens) {

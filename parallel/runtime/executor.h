@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/backend.h"
+#include "distributed/pulse.h"
 #include "distributed/world.h"
 #include "parallel/plan/program.h"
 #include "parallel/runtime/tracer.h"
@@ -41,6 +42,11 @@ class Executor {
   void publish_weights();
   void sum_over_ranks(const device::Tensor& tensor);
 
+  // Shows each action in `pulse`. Once `must_abandon` holds, train() and evaluate() leave out the rest of their ops,
+  // and so end soon, with results that mean nothing. They still exchange all that other ranks wait for.
+  void watch(distributed::Pulse& pulse, std::function<bool()> must_abandon);
+  bool has_abandoned() const { return has_abandoned_; }
+
   // Tells `tracer` of all that follows, until it is given null.
   void trace(Tracer* tracer) { tracer_ = tracer; }
   void enter(const Activity& activity) const {
@@ -56,6 +62,7 @@ class Executor {
   std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
   distributed::Communicator::Ticket deal(const Op& op, std::span<const device::Tensor> operands,
                                          const model::Pass& pass);
+  void show(const Action& action, const Op& op) const;
   void zero_gradients();
 
   const Plan& plan_;
@@ -69,6 +76,9 @@ class Executor {
   model::ReadBacks read_backs_;
   std::vector<device::Tensor> operands_;
   Tracer* tracer_ = nullptr;
+  distributed::Pulse* pulse_ = nullptr;
+  std::function<bool()> must_abandon_;
+  bool has_abandoned_ = false;
 };
 
 }  // namespace cinch::parallel

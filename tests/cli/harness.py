@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import struct
@@ -145,6 +146,26 @@ def wait_for(condition, process):
         assert process.poll() is None, "the job ended early"
         assert time.monotonic() < deadline, "the job made no progress"
         time.sleep(0.005)
+
+
+def ranks_of(job):
+    """The process ids of a job's ranks, in order, as far as they have started."""
+    if job.args[0] == BINARY:
+        return [job.pid]
+    found, parents = {}, [job.pid]
+    for parent in parents:
+        with contextlib.suppress(OSError):
+            for task in Path(f"/proc/{parent}/task").iterdir():
+                parents += map(int, (task / "children").read_text().split())
+            variables = Path(f"/proc/{parent}/environ").read_bytes()
+            if rank := re.search(rb"\0(?:OMPI_COMM_WORLD_RANK|PMI_RANK)=(\d+)", variables):
+                found[int(rank[1])] = parent
+    return [found[rank] for rank in sorted(found)]
+
+
+def lines_so_far(run="run"):
+    path = Path(run, "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def metrics(run="run"):

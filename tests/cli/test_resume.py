@@ -243,14 +243,22 @@ def edit_the_step(manifest):
         ("manifest.json", os.remove),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_not_deleted(cinch, name, damage):
+def test_a_damaged_checkpoint_is_named_passed_over_and_not_deleted(cinch, name, damage):
     cinch.train("train.stop_after=4 checkpoint.every=2")
     damage(checkpoint(4) / name)
-    for command in ("train tiny.yaml", "export run out.safetensors"):
-        assert_mentions(cinch.refuse(command), str(checkpoint(4)), name, "move it")
-    checkpoint(4).rename("set-aside")
-    assert "resuming after step 2" in cinch.train()
+    files = {path.name: path.read_bytes() for path in checkpoint(4).iterdir()}
+    assert_mentions(cinch.refuse("export run out.safetensors"), str(checkpoint(4)), name)
+    log = cinch.train("checkpoint.every=2 checkpoint.keep=1")
+    assert_mentions(log, str(checkpoint(4)), name, "passed over", "resuming after step 2")
+    assert {path.name: path.read_bytes() for path in Path("run/checkpoints/damaged-step-00000004").iterdir()} == files
     assert_matches_unbroken_run(cinch)
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_is_left_alone(cinch):
+    cinch.train("train.stop_after=4 checkpoint.every=2", ranks=2)
+    cut_short(checkpoint(4) / "rank-00001.h5")
+    cut_short(checkpoint(2) / "manifest.json")
+    assert_mentions(cinch.refuse("train tiny.yaml", ranks=2), "rank-00001.h5", str(checkpoint(2)), "no other")
 
 
 def test_a_second_job_on_a_live_run_is_refused(cinch):
@@ -288,7 +296,7 @@ def test_a_full_disk_is_reported_and_the_last_checkpoint_still_loads(cinch, limi
     assert_matches_unbroken_run(cinch, recipe)
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "plan.json", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["config.yaml", "plan.json", "metrics.jsonl", "claim"])
 def test_an_output_folder_with_the_users_own_file_is_refused(cinch, name):
     Path("run").mkdir()
     Path("run", name).write_text(TINY)

@@ -27,7 +27,7 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
   }
   const auto stands_at = [&](int rank, const distributed::Exchange& wanted, const Op& op) {
     if (queues[rank].empty()) return false;
-    const auto& [operands, run, exchange, pieces] = queues[rank].front();
+    const auto& [operands, run, exchange, pieces, sizes_exchanges] = queues[rank].front();
     return exchange.kind == wanted.kind && exchange.peer == wanted.peer && exchange.group == wanted.group &&
            (pieces || operands[0].rows == op.operands[0].rows) && operands[0].cols == op.operands[0].cols;
   };

@@ -1,4 +1,4 @@
-#include "train/loop.h"
+#include "train/train.h"
 
 #include <fstream>
 #include <nlohmann/json.hpp>

@@ -1,0 +1,259 @@
+#include "distributed/monitor/monitor.h"
+
+#include "distributed/monitor/door.h"
+// clang-format off
+#include <boost/asio/post.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <boost/asio/steady_timer.hpp>
+// clang-format on
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <map>
+#include <sstream>
+#include <thread>
+
+#include "distributed/monitor/vigil.h"
+
+namespace cinch::distributed {
+namespace {
+
+namespace asio = boost::asio;
+using Clock = std::chrono::steady_clock;
+using ErrorCode = boost::system::error_code;
+
+constexpr std::array kStopSignals{std::pair(SIGTERM, "SIGTERM"), std::pair(SIGUSR1, "SIGUSR1"),
+                                  std::pair(SIGINT, "SIGINT")};
+
+class WatchedWorld final : public World {
+ public:
+  WatchedWorld(World& world, Pulse& pulse) : world_(world), pulse_(pulse) {}
+
+  int rank() const override { return world_.rank(); }
+  int size() const override { return world_.size(); }
+  std::vector<std::string> all_gather(const std::string& mine) override {
+    pulse_.act("waiting for all ranks", true);
+    std::vector<std::string> all = world_.all_gather(mine);
+    pulse_.act("working", false);
+    return all;
+  }
+  std::unique_ptr<Communicator> connect(const std::vector<Group>& groups) override { return world_.connect(groups); }
+  [[noreturn]] void abort(int exit_status) override {
+    world_.abort(exit_status);
+    std::_Exit(exit_status);
+  }
+
+ private:
+  World& world_;
+  Pulse& pulse_;
+};
+
+// The main thread may be stuck anywhere, so nothing is unwound.
+[[noreturn]] void end_process(const std::string& message) {
+  if (!message.empty()) std::fprintf(stderr, "\ncinch: error: %s\n", message.c_str());
+  std::_Exit(kExitFailure);
+}
+
+}  // namespace
+
+// The lines are `beat BEATS WAITING STARTING TEXT`, `stop CAUSE`, `fail`, and `bye` before a rank leaves in order.
+class Monitor::Service {
+ public:
+  Service(World& world, Options options)
+      : watched(world, pulse),
+        options_(std::move(options)),
+        rank_(world.rank()),
+        hosts_(world.all_gather(options_.host)),
+        interval_(std::min(1.0, options_.timeout / 10)),
+        vigil_(hosts_, options_.timeout) {
+    if (!options_.fail) options_.fail = end_process;
+    const std::string invitation = world.all_gather(rank_ == 0 && world.size() > 1 ? open_door() : "").front();
+    if (rank_ > 0 && !invitation.empty()) {
+      if (const auto channel = knock(context_, Invitation::from_text(invitation), rank_)) admit(0, channel);
+    }
+    const bool connected = rank_ == 0 || !peers_.empty();
+    if (options_.takes_signals) take_signals();
+    tick();
+    context_.restart();
+    thread_ = std::jthread([this] { context_.run(); });
+
+    const std::vector<std::string> answers = world.all_gather(connected ? "connected" : "");
+    const auto missing = std::find(answers.begin(), answers.end(), "") - answers.begin();
+    if (missing < world.size()) {
+      warning = fmt::format(
+          "rank {} on {} cannot reach {} by TCP, so there are no heartbeats; each rank notices only its own hang",
+          missing, hosts_[missing], hosts_[0]);
+    }
+    asio::post(context_, [this, alone = !warning.empty()] {
+      if (door_) door_->close();
+      if (alone) leave();
+    });
+  }
+
+  Service(const Service&) = delete;
+  Service& operator=(const Service&) = delete;
+
+  // A late signal must not kill a job that is about to exit in order.
+  ~Service() {
+    asio::post(context_, [this] {
+      leave();
+      asio::post(context_, [this] { context_.stop(); });
+    });
+    thread_.join();
+    ErrorCode ignored;
+    signals_.clear(ignored);
+    for (const auto& [number, name] : kStopSignals) {
+      if (options_.takes_signals && stopping) std::signal(number, SIG_IGN);
+    }
+  }
+
+  void request_stop(const std::string& cause) {
+    asio::post(context_, [this, cause] { stop(cause); });
+  }
+
+  Pulse pulse;
+  WatchedWorld watched;
+  std::string warning;
+  StopRequest request;  // Written once, before `stopping`.
+  std::atomic<bool> stopping = false;
+  std::atomic<bool> dismissed = false;
+
+ private:
+  std::string open_door() {
+    const bool one_node =
+        std::all_of(hosts_.begin(), hosts_.end(), [&](const std::string& host) { return host == hosts_[0]; });
+    try {
+      door_.emplace(context_, one_node, static_cast<int>(hosts_.size()),
+                    [this](int rank, const std::shared_ptr<Channel>& channel) { admit(rank, channel); });
+      return door_->invitation().text();
+    } catch (const std::exception&) {
+      return "";
+    }
+  }
+
+  void admit(int rank, const std::shared_ptr<Channel>& channel) {
+    if (peers_.contains(rank)) peers_[rank]->close();
+    peers_[rank] = channel;
+    vigil_.hear(rank, {});
+    channel->on_line = [this, rank](const std::string& line) { receive(rank, line); };
+    channel->on_end = [this, rank] {
+      if (dismissed) vigil_.release(rank);
+      if (vigil_.watches(rank)) fail(vigil_.death_of(rank));
+    };
+    if (stopping) channel->send("stop " + request.cause);
+  }
+
+  void tell_peers(const std::string& line) {
+    for (const auto& [rank, channel] : peers_) channel->send(line);
+  }
+
+  void leave() {
+    tell_peers("bye");
+    for (const auto& [rank, channel] : peers_) vigil_.release(rank);
+    has_left_ = true;
+  }
+
+  void receive(int rank, const std::string& line) {
+    std::istringstream words(line);
+    std::string kind;
+    Report report;
+    words >> kind;
+    if (kind == "beat") words >> report.beats >> report.waiting >> report.starting;
+    std::getline(words >> std::ws, report.text);
+    if (kind == "beat" && vigil_.watches(rank)) vigil_.hear(rank, report);
+    if (kind == "stop") stop(report.text);
+    if (kind == "fail") fail("");
+    if (kind == "bye") vigil_.release(rank);
+  }
+
+  void stop(const std::string& cause) {
+    if (stopping) return;
+    request = {Clock::now(), cause};
+    stopping = true;
+    tell_peers("stop " + cause);
+  }
+
+  // Rank 0 speaks for the job. Where it is the one that is lost, rank 1 does; the launcher has usually ended the rest
+  // by the time that they would. A rank that is told to fail waits too, or the launcher might cut the message off.
+  void fail(const std::string& message) {
+    if (std::exchange(failed_, true)) return;
+    if (rank_ == 0) tell_peers("fail");
+    const bool speaks = !message.empty() && (rank_ <= 1 || has_left_);
+    timer_.expires_after(std::chrono::milliseconds(speaks ? 0 : message.empty() ? 200 : 2000));
+    timer_.async_wait([this, message](const ErrorCode& /*error*/) { options_.fail(message); });
+  }
+
+  void tick() {
+    const Report own{pulse.beats(), pulse.is_waiting(), pulse.is_starting(), pulse.text()};
+    vigil_.hear(rank_, own);
+    if (!has_left_) tell_peers(fmt::format("beat {} {:d} {:d} {}", own.beats, own.waiting, own.starting, own.text));
+    const Clock::time_point now = Clock::now();
+    const double seconds =
+        std::min(std::chrono::duration<double>(now - std::exchange(last_tick_, now)).count(), 2 * interval_);
+    if (const auto verdict = vigil_.pass(seconds, rank_ == 0 || !vigil_.watches(0))) return fail(*verdict);
+    timer_.expires_after(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(interval_)));
+    timer_.async_wait([this](const ErrorCode& error) {
+      if (!error && !failed_) tick();
+    });
+  }
+
+  // Asio's handlers would make the other threads' system calls fail with EINTR.
+  void take_signals() {
+    for (const auto& [number, name] : kStopSignals) {
+      signals_.add(number);
+      struct sigaction action {};
+      sigaction(number, nullptr, &action);
+      action.sa_flags |= SA_RESTART;
+      sigaction(number, &action, nullptr);
+    }
+    await_signal();
+  }
+
+  // A launcher may pass on the terminal's Ctrl-C, so only one that comes clearly later counts as a second.
+  void await_signal() {
+    signals_.async_wait([this](const ErrorCode& error, int signal) {
+      if (error) return;
+      if (signal == SIGINT && stopping && Clock::now() - request.since > std::chrono::seconds(1)) {
+        fail("interrupted again; the checkpoints saved before are whole");
+      }
+      for (const auto& [number, name] : kStopSignals) {
+        if (number == signal) stop(hosts_.size() > 1 ? fmt::format("{} on rank {}", name, rank_) : name);
+      }
+      await_signal();
+    });
+  }
+
+  Options options_;
+  int rank_;
+  std::vector<std::string> hosts_;
+  double interval_;
+  Vigil vigil_;
+  asio::io_context context_;
+  asio::steady_timer timer_{context_};
+  asio::signal_set signals_{context_};
+  std::optional<Door> door_;
+  std::map<int, std::shared_ptr<Channel>> peers_;
+  Clock::time_point last_tick_ = Clock::now();
+  bool has_left_ = false;
+  bool failed_ = false;
+  std::jthread thread_;
+};
+
+Monitor::Monitor(World& world, Options options) : service_(std::make_unique<Service>(world, std::move(options))) {}
+Monitor::~Monitor() = default;
+
+World& Monitor::world() { return service_->watched; }
+Pulse& Monitor::pulse() { return service_->pulse; }
+const std::string& Monitor::warning() const { return service_->warning; }
+void Monitor::dismiss() {
+  service_->dismissed = true;
+  world().all_gather("");
+}
+
+void Monitor::request_stop(const std::string& cause) { service_->request_stop(cause); }
+
+std::optional<StopRequest> Monitor::stop_request() const {
+  return service_->stopping ? std::optional(service_->request) : std::nullopt;
+}
+
+}  // namespace cinch::distributed

@@ -1,0 +1,124 @@
+"""Signals, budgets of time, and ranks that die or stand still."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from harness import (
+    TIMEOUT,
+    assert_mentions,
+    assert_same_bits,
+    error_in,
+    history,
+    lines_so_far,
+    metrics,
+    ranks_of,
+    saved_steps,
+    wait_for,
+)
+
+ENDLESS = "train.steps=1000000"
+FOUR = "parallel.pipeline=2 parallel.tensor=1"
+MOE = "'model.moe={experts: 4, top_k: 2, inner: 64}' parallel.expert=2"
+# Steps of about a second, in many short passes.
+SLOW = "train.batch=1200 train.micro_batch=1 model.widths=null model.width=64"
+
+
+def finish(job):
+    return job.communicate(timeout=TIMEOUT)[1].decode()
+
+
+def assert_resumes_exactly(cinch, *recipe, ranks=1):
+    last = f"train.stop_after={len(metrics()) + 1}"
+    cinch.train(*recipe, last, ranks=ranks)
+    cinch.train(*recipe, last, "output=whole", ranks=ranks)
+    assert history() == history("whole")
+    assert_same_bits(cinch.weights(), cinch.weights("whole"))
+
+
+@pytest.mark.parametrize(
+    ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGUSR1, 4), (signal.SIGTERM, 4)]
+)
+def test_a_signal_to_one_rank_makes_all_save_one_step(cinch, number, ranks):
+    recipe = (ENDLESS, FOUR if ranks > 1 else "")
+    with cinch.start("train tiny.yaml", *recipe, ranks=ranks) as job:
+        wait_for(lambda: lines_so_far() > 2, job)
+        os.kill(ranks_of(job)[ranks // 2], number)
+        log = finish(job)
+    assert job.returncode == 75, log
+    assert_mentions(log, f"stopping for {number.name}", "run the same command again")
+    assert saved_steps()[-1] == len(metrics())
+    assert_resumes_exactly(cinch, *recipe, ranks=ranks)
+
+
+@pytest.mark.parametrize("layout", ["parallel.pipeline=2", MOE])
+def test_a_step_that_would_outlast_the_grace_is_abandoned(cinch, layout):
+    with cinch.start("train tiny.yaml", ENDLESS, SLOW, layout, "monitor.grace=0", ranks=2) as job:
+        wait_for(lines_so_far, job)
+        time.sleep(metrics()[0]["step_seconds"] / 4)
+        os.kill(ranks_of(job)[1], signal.SIGTERM)
+        log = finish(job)
+    assert job.returncode == 75, log
+    assert f"step {len(metrics()) + 1} is abandoned" in log
+    assert saved_steps() == [len(metrics())]
+    assert_resumes_exactly(cinch, ENDLESS, SLOW, layout, ranks=2)
+
+
+def test_a_budget_of_time_saves_and_stops(cinch):
+    log = cinch.train(ENDLESS, "train.stop_after_minutes=0.03 train.batch=64", status=75, ranks=2)
+    assert "stopping for train.stop_after_minutes" in log
+    assert saved_steps()[-1] == len(metrics())
+    log = cinch.train(ENDLESS, "train.stop_after_minutes=1e-6 train.batch=64", status=2)
+    assert_mentions(error_in(log), "no time for a step")
+
+
+@pytest.mark.parametrize(
+    ("number", "victim", "verdict"),
+    [(signal.SIGKILL, 2, "died"), (signal.SIGSTOP, 2, "has not answered"), (signal.SIGSTOP, 0, "has not answered")],
+)
+def test_a_rank_that_is_killed_or_stopped_ends_the_job(cinch, number, victim, verdict):
+    with cinch.start("train tiny.yaml", ENDLESS, FOUR, "monitor.timeout=2", ranks=4) as job:
+        wait_for(lambda: lines_so_far() > 2, job)
+        time.sleep(0.5)  # For a heartbeat from within a step.
+        os.kill(ranks_of(job)[victim], number)
+        log = finish(job)
+    assert job.returncode not in (0, 75), log
+    assert re.match(rf"rank {victim} on {os.uname().nodename} {verdict}.* in step \d+ \(", error_in(log)), log
+
+
+def test_a_job_that_is_suspended_whole_carries_on(cinch):
+    with cinch.start("train tiny.yaml", ENDLESS, "monitor.timeout=1.5", ranks=2) as job:
+        wait_for(lambda: lines_so_far() > 2, job)
+        ranks = ranks_of(job)
+        for number, pause in ((signal.SIGSTOP, 2), (signal.SIGCONT, 0.5), (signal.SIGUSR1, 0)):
+            for pid in ranks:
+                os.kill(pid, number)
+            time.sleep(pause)
+        log = finish(job)
+    assert job.returncode == 75, log
+
+
+def test_a_rank_that_is_stuck_in_a_call_is_named(cinch):
+    # Opening a pipe that nobody reads never returns.
+    Path("run").mkdir()
+    os.mkfifo("run/trace.json.partial")
+    log = cinch.train("log.trace=2 monitor.timeout=1.5", ranks=2, status=1)
+    assert re.match(r"rank 0 on \S+ hangs in step 2 ", error_in(log)), log
+    assert "waiting for all ranks" in log
+
+
+def test_a_slow_rank_is_reported(cinch):
+    recipe = "parallel.pipeline=1 parallel.tensor=1 train.steps=3"
+    with cinch.start("train tiny.yaml", SLOW, recipe, ranks=2, stdout=subprocess.DEVNULL) as job:
+        wait_for(lambda: lines_so_far() == 2, job)
+        seconds = metrics()[1]["step_seconds"]
+        time.sleep(seconds / 5)
+        slow = ranks_of(job)[1]
+        os.kill(slow, signal.SIGSTOP)
+        time.sleep(seconds + 0.5)
+        os.kill(slow, signal.SIGCONT)
+        assert f"rank 1 on {os.uname().nodename} is slow: in step 3" in finish(job)

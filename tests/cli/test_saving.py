@@ -1,0 +1,140 @@
+"""Saves beside training, what is kept, claims on a run, and branches."""
+
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from harness import (
+    TOKENS,
+    assert_mentions,
+    assert_same_bits,
+    checkpoint,
+    column,
+    error_in,
+    history,
+    lines_so_far,
+    read_checkpoint,
+    saved_steps,
+    snapshot,
+    wait_for,
+)
+
+SLOW_DISK = "#include <unistd.h>\nint fsync(int file) { return usleep(40000); }"
+NO_LOCKS = "#include <errno.h>\nint flock(int file, int how) { errno = ENOLCK; return -1; }"
+
+
+def preload(cinch, source):
+    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", "shim.so", "-"], input=source.encode(), check=True)
+    cinch.environment["LD_PRELOAD"] = os.path.abspath("shim.so")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_background_save_to_a_slow_disk_holds_its_own_step(cinch, ranks):
+    recipe = "train.steps=25 checkpoint.every=10 checkpoint.keep=all"
+    assert "training waited" not in cinch.train(recipe, "checkpoint.background=false output=blocking", ranks=ranks)
+    preload(cinch, SLOW_DISK)
+    log = cinch.train(recipe, "log.every=1", ranks=ranks)
+    assert log.index("step 11/25") < log.index("step-00000010 (training waited")
+    assert saved_steps() == [10, 20, 25]
+    for step in saved_steps():
+        behind, blocking = read_checkpoint(checkpoint(step)), read_checkpoint(checkpoint(step, "blocking"))
+        for state in blocking:
+            assert_same_bits(behind[state], blocking[state])
+
+
+def test_saves_by_the_clock(cinch):
+    cinch.train("checkpoint.minutes=1e-9 checkpoint.keep=all", ranks=2)
+    assert saved_steps() == [1, 2, 3, 4, 5, 6]
+    cinch.train("checkpoint.minutes=100 train.steps=9")
+    assert saved_steps() == [1, 2, 3, 4, 5, 6, 9]
+
+
+def test_every_mth_is_kept_also_by_a_job_that_forgets_to_say_so(cinch):
+    cinch.train("train.steps=11 checkpoint.every=2 checkpoint.keep=1 checkpoint.keep_every=5")
+    assert saved_steps() == [5, 10, 11]
+    cinch.train("train.steps=17")
+    assert saved_steps() == [5, 10, 15, 17]
+
+
+def test_a_file_system_without_locks_saves_loads_and_still_has_one_writer(cinch):
+    preload(cinch, NO_LOCKS)
+    cinch.train("train.stop_after=3")
+    with cinch.start("train tiny.yaml train.steps=1000000", stderr=subprocess.DEVNULL) as job:
+        wait_for(lambda: lines_so_far() > 4, job)
+        assert_mentions(error_in(cinch.train("train.steps=1000000", status=2)), "another job", os.uname().nodename)
+
+
+def test_a_claim_from_another_machine_holds_while_it_is_renewed(cinch):
+    cinch.train("train.stop_after=3")
+    done = threading.Event()
+
+    def renew():
+        for count in range(10**6):
+            Path("claim").write_text(f"1 1 node7 other-boot token {count}\n")
+            os.replace("claim", "run/claim")
+            if done.wait(0.05):
+                return
+
+    holder = threading.Thread(target=renew)
+    holder.start()
+    try:
+        assert_mentions(error_in(cinch.train(status=2)), "another job", "node7")
+    finally:
+        done.set()
+        holder.join()
+    assert "resuming after step 3" in cinch.train()
+    assert not Path("run/claim").exists()
+
+
+def test_a_job_whose_run_was_taken_over_writes_no_more(cinch):
+    with cinch.start("train tiny.yaml train.steps=1000000 train.batch=64") as job:
+        wait_for(lines_so_far, job)
+        Path("claim").write_text("1 20 node7 other-boot token 0\n")
+        os.replace("claim", "run/claim")
+        log = job.communicate(timeout=60)[1].decode()
+    assert job.returncode == 2
+    assert_mentions(error_in(log), "node7", "taken over")
+    assert saved_steps() == []
+    assert "node7" in Path("run/claim").read_text()
+
+
+def test_a_branch_with_the_same_recipe_is_the_run_itself(cinch):
+    cinch.train("checkpoint.every=3")
+    before = {path: value for path, value in snapshot().items() if path.parts[0] == "run"}
+    branch = f"train.resume_from={checkpoint(3)} output=branch"
+    cinch.train(branch, "train.stop_after=4")
+    assert before.items() <= snapshot().items()
+    os.rename("run", "moved")
+    cinch.train(branch)
+    assert history("branch") == history("moved")[3:]
+    assert_same_bits(cinch.weights("branch"), cinch.weights("moved"))
+
+
+def test_a_branch_may_change_the_recipe_the_optimizer_and_the_data(cinch):
+    cinch.train()
+    branch = "train.resume_from=run train.steps=8"
+    log = cinch.train(branch, "output=a optimizer.lr=0.1 train.batch=2", ranks=2)
+    assert_mentions(log, "branching from", "optimizer.lr: was 0.003, now 0.1")
+    assert (column("step", "a"), column("lr", "a"), column("tokens", "a")) == ([7, 8], [0.1, 0.1], [416, 448])
+    for state, tensors in read_checkpoint(checkpoint(6)).items():
+        assert_same_bits(read_checkpoint(checkpoint(6, "a"))[state], tensors)
+
+    TOKENS[::-1].tofile("other.txt")
+    log = cinch.train(branch, "output=b optimizer.kind=sgd optimizer.momentum=0.9 data.train=other.txt")
+    assert_mentions(log, "starts it from zero", "read from its start")
+    assert not any(values.any() for values in read_checkpoint(checkpoint(6, "b"))["sgd_velocity"].values())
+
+
+@pytest.mark.parametrize(
+    ("change", "fragments"),
+    [
+        ("train.steps=8 model.heads=4", ["another model", "model.heads: was 2, now 4"]),
+        ("", ["at step 6", "train.steps"]),
+        ("train.resume_from=nowhere", ["train.resume_from", "nowhere"]),
+    ],
+)
+def test_a_branch_that_cannot_work_is_refused(cinch, change, fragments):
+    cinch.train()
+    assert_mentions(cinch.refuse("train tiny.yaml train.resume_from=run output=branch", change), *fragments)

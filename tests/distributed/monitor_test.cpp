@@ -1,0 +1,187 @@
+#include "distributed/monitor/monitor.h"
+
+#include <barrier>
+#include <future>
+#include <thread>
+
+#include "distributed/monitor/door.h"
+#include "distributed/monitor/vigil.h"
+#include "tests/support/runs.h"
+#include "train/stop.h"
+#include "train/stragglers.h"
+
+namespace cinch::test {
+namespace {
+
+using namespace std::chrono_literals;
+using distributed::Monitor;
+using distributed::Report;
+using distributed::Tcp;
+using distributed::Vigil;
+
+TEST(Vigil, NamesARankThatFallsSilent) {
+  Vigil vigil({"a", "b", "c"}, 10);
+  vigil.hear(2, {1, false, false, "in step 7, computing"});
+  std::optional<std::string> verdict;
+  int seconds = 0;
+  while (!verdict) {
+    // The others stand still as well, but that is not the cause.
+    for (const int rank : {0, 1}) vigil.hear(rank, {1, true, false, "waiting"});
+    verdict = vigil.pass(1, true);
+    ++seconds;
+  }
+  EXPECT_EQ(seconds, 11);
+  EXPECT_TRUE(verdict->starts_with("rank 2 on c has not answered") && verdict->find("step 7") != std::string::npos)
+      << *verdict;
+}
+
+TEST(Vigil, BlamesAHangOnTheRankThatWaitsForNobody) {
+  Vigil vigil({"a", "b", "c"}, 10);
+  const auto pass = [&](int64_t beats, bool starting) {
+    for (const int rank : {0, 1, 2}) vigil.hear(rank, {rank == 0 ? beats : 1, rank != 1, starting, "there"});
+    return vigil.pass(1, true);
+  };
+  for (int second = 0; second < 50; ++second) EXPECT_FALSE(pass(1, true));
+  for (int second = 0; second < 50; ++second) EXPECT_FALSE(pass(2 + second / 5, false));
+  for (int second = 0; second < 10; ++second) EXPECT_FALSE(pass(100, false));
+  EXPECT_TRUE(pass(100, false).value_or("").starts_with("rank 1 on b hangs there"));
+}
+
+TEST(Door, AdmitsOnlyThePasswordWhateverElseArrives) {
+  boost::asio::io_context context;
+  std::vector<int> admitted;
+  distributed::Door door(context, true, 3, [&](int rank, const auto& /*channel*/) { admitted.push_back(rank); });
+  const distributed::Invitation invitation = distributed::Invitation::from_text(door.invitation().text());
+  EXPECT_EQ(invitation.addresses, std::vector<std::string>{"127.0.0.1"});
+
+  std::vector<Tcp::socket> strangers;
+  for (uint64_t seed = 0; seed < 100; ++seed) {
+    const Random random(seed, "stray bytes");
+    std::string bytes(seed % 3 == 0 ? 0 : random.bits(0) % 9000, 'x');
+    for (size_t i = 0; i < bytes.size() && seed % 3 == 1; ++i) bytes[i] = static_cast<char>(random.bits(1 + i));
+    if (seed < 3) bytes = invitation.password + std::array{" 0\n", " 3\n", "0 1\n"}.at(seed);
+    Tcp::socket& stranger = strangers.emplace_back(context);
+    stranger.connect({boost::asio::ip::address_v4::loopback(), invitation.port});
+    stranger.send(boost::asio::buffer(bytes));
+    context.poll();
+  }
+  distributed::Invitation forged = invitation;
+  forged.password = distributed::draw_secret();
+  EXPECT_EQ(distributed::knock(context, forged, 1), nullptr);
+  EXPECT_NE(distributed::knock(context, invitation, 2), nullptr);
+  EXPECT_EQ(admitted, std::vector{2});
+  // Nor does a rank trust a door that does not know the answer.
+  forged = invitation;
+  forged.answer = distributed::draw_secret();
+  EXPECT_EQ(distributed::knock(context, forged, 1), nullptr);
+  door.close();
+}
+
+// Ranks as threads.
+class ThreadWorld final : public distributed::World {
+ public:
+  ThreadWorld(int rank, std::vector<std::string>& board, std::barrier<>& barrier)
+      : rank_(rank), board_(board), barrier_(barrier) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(board_.size()); }
+  std::vector<std::string> all_gather(const std::string& mine) override {
+    board_[rank_] = mine;
+    barrier_.arrive_and_wait();
+    std::vector<std::string> all = board_;
+    barrier_.arrive_and_wait();
+    return all;
+  }
+  std::unique_ptr<distributed::Communicator> connect(const std::vector<distributed::Group>& /*groups*/) override {
+    return nullptr;
+  }
+  [[noreturn]] void abort(int exit_status) override { std::_Exit(exit_status); }
+
+ private:
+  int rank_;
+  std::vector<std::string>& board_;
+  std::barrier<>& barrier_;
+};
+
+// Returns the message with which each of three ranks was failed.
+std::vector<std::string> on_threads(const std::function<void(Monitor&, std::shared_future<std::string>)>& work) {
+  std::vector<std::string> board(3);
+  std::vector<std::string> failures(3, "none");
+  std::barrier barrier(3);
+  std::vector<std::jthread> threads;
+  threads.reserve(3);
+  for (int rank = 0; rank < 3; ++rank) {
+    threads.emplace_back([&, rank] {
+      ThreadWorld world(rank, board, barrier);
+      std::promise<std::string> failure;
+      Monitor monitor(world, {0.5, "here", false,
+                              [&](const std::string& message) { failure.set_value(failures[rank] = message); }});
+      EXPECT_EQ(monitor.warning(), "");
+      work(monitor, failure.get_future());
+    });
+  }
+  threads.clear();
+  return failures;
+}
+
+TEST(Monitor, SpreadsAStopAndLetsRanksLeaveInAnyOrder) {
+  const auto work = [](Monitor& monitor, const auto& /*failure*/) {
+    if (monitor.world().rank() == 2) monitor.request_stop("the test");
+    while (!monitor.stop_request()) std::this_thread::sleep_for(1ms);
+    EXPECT_EQ(monitor.stop_request()->cause, "the test");
+    monitor.world().all_gather("");
+    std::this_thread::sleep_for(monitor.world().rank() == 1 ? 700ms : 0ms);
+  };
+  EXPECT_EQ(on_threads(work), std::vector<std::string>(3, "none"));
+}
+
+TEST(Monitor, FailsAllRanksWhenOneHangsAndOnlyTheFirstSpeaks) {
+  const auto work = [](Monitor& monitor, const std::shared_future<std::string>& failure) {
+    monitor.pulse().enter(4, "training");
+    if (monitor.world().rank() != 2) monitor.pulse().act("waiting for a receive from", true, 2, 1);
+    failure.wait();
+    monitor.world().all_gather("");
+  };
+  const std::vector<std::string> failures = on_threads(work);
+  EXPECT_TRUE(failures[0].starts_with("rank 2 on here hangs in step 4 (training), working")) << failures[0];
+  EXPECT_NE(failures[0].find("waiting for a receive from rank 2 for micro-batch 1"), std::string::npos);
+  EXPECT_EQ(failures[1] + failures[2], "");
+}
+
+TEST(StopRule, AbandonsOnlyAStepThatWouldNotEndInTime) {
+  const auto world = distributed::solo_world();
+  Monitor monitor(*world, {.takes_signals = false});
+  const auto now = std::chrono::steady_clock::now();
+  train::StopRule budget(monitor, 100, now, 1000);
+  budget.expect(500, 200);
+  EXPECT_EQ(budget.cause(), "");
+  budget.expect(700, 200);
+  EXPECT_EQ(budget.cause(), train::kBudgetCause);
+
+  train::StopRule rule(monitor, 100, now, 0);
+  rule.expect(1000, 1);
+  EXPECT_FALSE(rule.must_abandon());
+  monitor.request_stop("the test");
+  while (!monitor.stop_request()) std::this_thread::sleep_for(1ms);
+  for (const auto& [step, save, abandons] : {std::tuple(30, 1, false), {60, 1, true}, {30, 40, true}}) {
+    rule.expect(step, save);
+    EXPECT_EQ(rule.must_abandon(), abandons) << step << " " << save;
+  }
+}
+
+TEST(Stragglers, NamesARankThatIsSlowForItsWorkOnceASpell) {
+  const parallel::Plan plan =
+      plan_of("200m", {"parallel.pipeline=2", "parallel.tensor=1", "parallel.partition=[1]"}, 4);
+  const double light = plan.forecast.groups[0].passes;
+  const double heavy = plan.forecast.groups[1].passes;
+  train::Stragglers stragglers;
+  using Found = std::vector<std::pair<int, double>>;
+  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 1.1 * light, heavy}), Found{});
+  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 2 * light, heavy}), (Found{{2, 2}}));
+  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 2 * light, heavy}), Found{});
+  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, light, heavy}), Found{});
+  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 2 * light, heavy}), (Found{{2, 2}}));
+}
+
+}  // namespace
+}  // namespace cinch::test

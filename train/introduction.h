@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "train/job.h"
+
+namespace cinch::train {
+
+// What the log says of a job before its first step. On rank 0.
+std::vector<std::string> introduction(const Job& job, int64_t validation_sequences);
+
+}  // namespace cinch::train

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <future>
+#include <string>
+#include <vector>
+
+#include "train/job.h"
+#include "train/progress.h"
+#include "train/trainer.h"
+
+namespace cinch::train {
+
+// Writes a job's checkpoints. Each rank writes its shard, and once all are on the disk rank 0 commits them. Both may
+// run on another thread, while the ranks agree between steps on how far they are. All methods but the accessors are
+// collective, and after an error no save is under way.
+class Saver {
+ public:
+  // Call it before the trainer has touched its memory. All arguments must outlive it.
+  Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress, std::function<void()> sync_metrics);
+
+  // Whether a copy of the state fits beside it. If not, every save blocks and streams.
+  bool can_save_behind() const { return can_save_behind_; }
+  // The newest whole checkpoint.
+  int64_t saved_step() const { return saved_step_; }
+  double likely_seconds() const { return likely_seconds_; }
+
+  // Readies the memory for save_behind(), on another thread: fresh pages take many times as long as the copy.
+  void prepare();
+  // Returns once the state is copied.
+  void save_behind();
+  // Returns once the present step is saved, if it was not yet.
+  void save_now();
+  // Takes a save that is under way as far as it can go without waiting, or to its end.
+  void poll() { advance(false); }
+  void finish() { advance(true); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  enum class Phase { Idle, Writing, Committing };
+
+  void begin(bool behind);
+  void advance(bool waits);
+  std::vector<io::Piece> write_shard(const io::fs::path& folder, bool from_copy);
+  std::string commit(const std::vector<std::string>& pieces);
+
+  Job& job_;
+  Trainer& trainer_;
+  distributed::World& world_;
+  Progress& progress_;
+  std::function<void()> sync_metrics_;
+  std::vector<Trainer::State> states_;
+  int64_t values_ = 0;
+  bool can_save_behind_ = false;
+  int64_t saved_step_ = 0;
+  double likely_seconds_ = 0;
+
+  Phase phase_ = Phase::Idle;
+  io::Position position_;  // Of the save under way.
+  double stall_ = 0;
+  double write_seconds_ = 0;
+  std::vector<float> copy_;
+  // These come last, since their threads use the rest.
+  std::future<void> preparing_;
+  std::future<std::vector<io::Piece>> writing_;
+  std::future<std::string> committing_;
+};
+
+}  // namespace cinch::train
