@@ -177,8 +177,8 @@ class Monitor::Service {
   // by the time that they would. A rank that is told to fail waits too, or the launcher might cut the message off.
   void fail(const std::string& message) {
     if (std::exchange(failed_, true)) return;
-    if (rank_ == 0) tell_peers("fail");
     const bool speaks = !message.empty() && (rank_ <= 1 || has_left_);
+    if (rank_ == 0 || speaks) tell_peers("fail");
     timer_.expires_after(std::chrono::milliseconds(speaks ? 0 : message.empty() ? 200 : 2000));
     timer_.async_wait([this, message](const ErrorCode& /*error*/) { options_.fail(message); });
   }

@@ -37,6 +37,7 @@ def test_it_resumes_bit_for_bit_but_not_with_another_micro_batch(cinch):
 
 
 def test_the_small_preset_learns(cinch):
-    cinch.run("train demo-moe data.train=tiny.yaml data.sequence=8 data.split=0 train.steps=30 optimizer.schedule=null")
+    short = "data.sequence=8 data.split=0 train.steps=30 optimizer.schedule=null threads=1"
+    cinch.run("train demo-moe data.train=tiny.yaml", short)
     losses = column("loss", "runs/demo-moe")
     assert losses[-1] < losses[0] / 2

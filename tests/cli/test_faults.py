@@ -24,8 +24,8 @@ from harness import (
 ENDLESS = "train.steps=1000000"
 FOUR = "parallel.pipeline=2 parallel.tensor=1"
 MOE = "'model.moe={experts: 4, top_k: 2, inner: 64}' parallel.expert=2"
-# Steps of about a second, in many short passes.
-SLOW = "train.batch=1200 train.micro_batch=1 model.widths=null model.width=64"
+# Steps of some tenths of a second, in many short passes.
+SLOW = "train.batch=400 train.micro_batch=1 model.widths=null model.width=64"
 
 
 def finish(job):

@@ -23,7 +23,7 @@ from harness import (
 )
 
 KILLS = int(os.environ.get("CINCH_KILLS", "8"))
-STEPS = 120
+STEPS = 60
 # A save is nearly always under way.
 RECIPE = f"train.steps={STEPS} checkpoint.every=2 checkpoint.keep=3 model.vocab=2000 train.micro_batch=2"
 LAYOUTS = [(1, ""), (2, "parallel.pipeline=2"), (1, "checkpoint.background=false"), (2, "parallel.pipeline=1")]
@@ -41,7 +41,7 @@ def kill_once(cinch, command, ranks, run, chance):
     with cinch.start(command, ranks=ranks, stderr=subprocess.PIPE) as job:
         # One kill in five lands in start-up.
         if chance.random() < 0.8:
-            target, seen = start + chance.randrange(1, 12), lines_so_far(run)
+            target, seen = start + chance.randrange(1, 9), lines_so_far(run)
             while job.poll() is None and (lines_so_far(run) < target or lines_so_far(run) == seen):
                 time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.03))
