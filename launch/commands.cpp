@@ -8,6 +8,7 @@
 #include "distributed/world.h"
 #include "train/doctor.h"
 #include "train/export.h"
+#include "train/settings.h"
 #include "train/train.h"
 
 namespace cinch::launch {
@@ -16,8 +17,8 @@ namespace fs = std::filesystem;
 
 SettingsNode load(const ConfigArguments& arguments) {
   std::error_code unknown;
-  SettingsNode tree =
-      load_settings(arguments.config, fs::read_symlink("/proc/self/exe", unknown).parent_path() / "configs");
+  SettingsNode tree = train::without_planned(
+      load_settings(arguments.config, fs::read_symlink("/proc/self/exe", unknown).parent_path() / "configs"));
   apply_overrides(tree, arguments.overrides);
   if (tree.find("output") == nullptr) {
     const fs::path name = fs::path(arguments.config).filename();

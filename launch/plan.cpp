@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
@@ -57,7 +58,8 @@ int measure(const PlanArguments& arguments) {
     survey = train::survey_links(device, world);
   });
   if (status != 0 || distributed::launch_info().rank != 0) return status;
-  std::fprintf(stderr, "timing the ops of %s; keep the machine idle for up to a minute\n", survey.machine.name.c_str());
+  std::fprintf(stderr, "timing the ops of %s; this takes about a minute, and the machine should be idle\n",
+               survey.machine.name.c_str());
   train::measure_speeds(survey);
   io::write_atomically(arguments.measure, parallel::machine_json(survey.machine));
   std::fprintf(stderr, "wrote %s; pass it as parallel.machine. %s\n", arguments.measure.c_str(),
@@ -87,6 +89,7 @@ void show_plan(const PlanArguments& arguments) {
   parallel::add_data_parallel(run.request, choice);
   const parallel::Plan& plan = choice.plan;
   const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
+  choice.candidates.front().bytes = static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
   if (!arguments.svg.empty()) io::write_atomically(arguments.svg, parallel::schedule_svg(plan));
   if (!arguments.trace.empty()) io::write_atomically(arguments.trace, parallel::chrome_trace(plan));
   if (!arguments.candidates && arguments.json) choice.candidates.clear();
@@ -109,6 +112,8 @@ int plan_command(const PlanArguments& arguments) {
     if (arguments.measure.empty()) throw InputError("CONFIG is required; see `cinch plan --help`");
     return 0;
   }
+  if (!arguments.svg.empty() && arguments.svg == arguments.trace)
+    throw InputError("--svg and --trace both name {}; give each a file", arguments.svg);
   check_output("--svg", arguments.svg, "<svg");
   check_output("--trace", arguments.trace, "traceEvents");
   show_plan(arguments);

@@ -82,6 +82,10 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
       return !is_given(key) || run.resolved.find(key) == saved.resolved.find(key);
     };
     if (!std::all_of(keys.begin(), keys.end(), agrees)) return std::nullopt;
+    for (const std::string& kept : left_out) {
+      if (const std::string key = kept.substr(0, kept.find('=')); key != "parallel.machine")
+        mark_as_planned(key, run.resolved);
+    }
     parallel::keep_saved_plan(plan, run.model, run.request);
     return run;
   } catch (const InputError&) {

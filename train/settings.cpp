@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <limits>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/yaml.h"
 #include "parallel/view/view.h"
 
 namespace cinch::train {
@@ -108,6 +110,7 @@ Keys RunSettings::keys() {
             "train.stop_after_minutes",
             "train.resume_from",
             "train.max_skipped",
+            kPlannedKey,
             "monitor.timeout",
             "monitor.grace",
             "checkpoint.minutes",
@@ -131,7 +134,8 @@ Keys RunSettings::keys() {
 }
 
 RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose) {
-  Settings settings(tree, keys());
+  Settings settings(tree.find(kPlannedKey) != nullptr ? with(tree, {fmt::format("{}=null", kPlannedKey)}) : tree,
+                    keys());
   for (const std::string& key : reserved_keys()) {
     if (settings.has(key)) settings.refuse(key, "this release does not support it; remove it");
   }
@@ -161,7 +165,8 @@ parallel::Choice RunSettings::choose(const Site& site) const {
                           machine.describe(execution.on_gpu, site)};
   const std::optional<parallel::Speed> speed = work.machine.speed(execution.dtype, loop.threads, request.ranks());
   if (!speed)
-    throw InputError("parallel.machine: {} has no speeds for this precision; measure again", machine.file.string());
+    throw InputError("parallel.machine: {} has no speeds for {}; measure again", machine.file.string(),
+                     resolved.find("train.precision").value_or(""));
   work.speed = *speed;
   parallel::Choice choice = parallel::choose_plan(request, work);
   const parallel::Candidate& best = choice.candidates.front();
@@ -175,13 +180,38 @@ parallel::Choice RunSettings::choose(const Site& site) const {
 }
 
 void RunSettings::record(const parallel::Plan& plan, const Site& site) {
+  const ResolvedSettings given = resolved;
   parallel::record_layout(plan.layout, resolved);
+  for (const std::string& key : keys()) {
+    if (resolved.find(key) && !given.find(key) && key != kPlannedKey) mark_as_planned(key, resolved);
+  }
   machine.record(site, resolved);
 }
 
 EarlySettings EarlySettings::read(const SettingsNode& tree) {
   Settings settings(tree, RunSettings::keys());
   return read_early(settings);
+}
+
+void mark_as_planned(const std::string& key, ResolvedSettings& resolved) {
+  const std::string before = resolved.find(kPlannedKey).value_or("");
+  const std::string others = before.empty() ? "" : before.substr(1, before.size() - 2) + "; ";
+  resolved.set(kPlannedKey, quote_yaml(others + key + "=" + resolved.find(key).value_or("")));
+}
+
+SettingsNode without_planned(SettingsNode tree) {
+  const SettingsNode* planned = tree.find(kPlannedKey);
+  if (planned == nullptr) return tree;
+  std::vector<std::string> removals{fmt::format("{}=null", kPlannedKey)};
+  std::istringstream list(planned->text);
+  for (std::string key, value; std::getline(list >> std::ws, key, '=') && std::getline(list, value, ';');) {
+    const SettingsNode* node = tree.find(key);
+    if (node == nullptr || node->layer > planned->layer) continue;
+    std::vector<std::string> items;
+    for (const SettingsNode& item : node->children) items.push_back(item.text);
+    if (value == (items.empty() ? node->text : "[" + join(items, ", ") + "]")) removals.push_back(key + "=null");
+  }
+  return with(std::move(tree), removals);
 }
 
 SettingsNode with(SettingsNode tree, const std::vector<std::string>& overrides) {

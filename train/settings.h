@@ -80,6 +80,12 @@ struct EarlySettings {
   static EarlySettings read(const SettingsNode& tree);
 };
 
+// A run's config.yaml lists under this key what the planner chose, as "key=value; ...".
+inline constexpr const char* kPlannedKey = "parallel.planned";
+void mark_as_planned(const std::string& key, ResolvedSettings& resolved);
+// Leaves those keys open again, so that such a file suits other ranks or batches, unless their values were edited.
+SettingsNode without_planned(SettingsNode tree);
+
 // The tree with the given overrides.
 SettingsNode with(SettingsNode tree, const std::vector<std::string>& overrides);
 

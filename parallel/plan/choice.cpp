@@ -14,13 +14,14 @@ Choice choose_plan(const Request& request, const Workload& work) {
     std::vector<Candidate> candidates = search(request, assumed);
     Choice choice{make_plan(work, candidates.front().layout), std::move(candidates)};
     Candidate& best = choice.candidates.front();
+    const bool may_shrink = best.fits && round < kMostRounds;
+    for (Candidate& candidate : choice.candidates) candidate.fits = candidate.bytes <= limit;
     best.seconds = choice.plan.forecast.seconds;
     best.bubble = choice.plan.forecast.bubble;
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     if (best.bytes < limit / 4) return choice;
     const std::vector<int64_t> bytes = rank_bytes(choice.plan);
     const auto exact = static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
-    const bool may_shrink = best.fits && round < kMostRounds;
     assumed.machine.memory = static_cast<int64_t>(std::min(best.bytes * 0.995, best.bytes * limit / exact));
     best.bytes = exact;
     best.fits = exact <= limit;
@@ -38,11 +39,25 @@ void add_data_parallel(const Request& request, Choice& choice) {
 }
 
 std::vector<int64_t> rank_bytes(const Plan& plan) {
-  std::vector<int64_t> bytes(plan.layout.ranks());
-  for (int rank = 0; rank < std::ssize(bytes); ++rank) {
-    bytes[rank] =
-        rank < std::ssize(plan.holdings) ? make_rank_plan(plan, rank).bytes() : bytes[rank % plan.holdings.size()];
+  // A single stage repeats itself from micro-batch to micro-batch, so a short step has the same arena.
+  constexpr int kFew = 2;
+  std::optional<Plan> brief;
+  if (plan.stages.size() == 1 && plan.micro_batches() > 4 * kFew && plan.layout.schedule == Schedule::OneFOneB &&
+      plan.layout.in_flight == 1) {
+    Workload work = plan;
+    work.batch.sequences = kFew * plan.layout.micro_batch * plan.layout.replicas;
+    brief = make_plan(work, plan.layout);
   }
+  std::vector<int64_t> bytes(plan.layout.ranks());
+  for (int rank = 0; rank < std::ssize(plan.holdings); ++rank) {
+    RankPlan own = make_rank_plan(brief ? *brief : plan, rank);
+    for (const Region region : {kTokens, kTargets, kLosses}) {
+      if (brief) own.region_sizes[region] = own.region_sizes[region] / kFew * plan.micro_batches();
+    }
+    bytes[rank] = own.bytes();
+  }
+  for (size_t rank = plan.holdings.size(); rank < bytes.size(); ++rank)
+    bytes[rank] = bytes[rank % plan.holdings.size()];
   for (const Block& block : plan.blocks) {
     const int64_t state =
         plan.optimizer_copies * device::aligned_values(plan.extent_of(block.owner, block).size()) * device::kF32Bytes;

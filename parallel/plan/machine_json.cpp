@@ -25,7 +25,8 @@ Json link_json(const Link& link) {
 }
 
 const Json& member(const Json& object, const char* key) {
-  if (!object.is_object() || !object.contains(key)) throw InputError("`{}` is missing", key);
+  if (!object.is_object() || !object.contains(key))
+    throw InputError("`{}` is missing from {}", key, printable(object.dump()));
   return object[key];
 }
 
@@ -105,8 +106,14 @@ std::string machine_json(const Machine& machine) {
 }
 
 Machine parse_machine(std::string_view text) {
-  const Json json = Json::parse(
-      text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) { return depth <= kMaxDepth; }, false);
+  Json json;
+  try {
+    json =
+        Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) { return depth <= kMaxDepth; });
+  } catch (const Json::exception& error) {
+    const std::string_view cause = error.what();
+    throw InputError("{}", printable(cause.substr(cause.find(' ') + 1)));
+  }
   if (!json.is_object()) throw InputError("it is not a JSON object");
   if (count(json, "cinch_machine_format", 1) > kMachineFormat) throw InputError("it was written by a newer cinch");
   const Json& name = member(json, "name");

@@ -146,12 +146,16 @@ void read_groups(Settings& settings, const ModelSettings& model, ShapeLimits& li
 
 // Settles the depth of the pipeline where lists imply it, and refuses one that no order suits.
 void check_stages(const Settings& settings, const ModelSettings& model, const Layout& base, const Request& request,
-                  ShapeLimits& limits) {
+                  std::optional<int> ranks, ShapeLimits& limits) {
   const int chunks = request.orders.front().chunks;
   const std::optional<int> listed = listed_stages(base, request);
   if (listed && request.recompute.size() > 1 && std::ssize(request.recompute) != *listed) {
     settings.refuse("train.recompute",
                     fmt::format("give one word, or one for each of the {}", counted(*listed, "stage")));
+  }
+  for (const Request::Order& order : request.orders) {
+    const bool suits = listed && *listed % order.chunks == 0 && *listed / order.chunks <= ranks.value_or(INT32_MAX);
+    if (suits && !limits.pipeline) limits.pipeline = *listed / order.chunks;
   }
   if (listed && !limits.pipeline) limits.pipeline = ceil_div(*listed, chunks);
   const int64_t pipeline = limits.pipeline.value_or(1);
@@ -204,7 +208,7 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
   base.bypass = settings.flag("parallel.bypass", true);
   base.shard_optimizer = settings.flag("parallel.shard_optimizer", true);
 
-  check_stages(settings, model, base, request, limits);
+  check_stages(settings, model, base, request, ranks, limits);
 
   limits.most_groups = most_stages(model.layers(), base) / request.orders.front().chunks;
   request.shapes = list_shapes(model, batch, base, limits, ranks);

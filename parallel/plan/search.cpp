@@ -183,7 +183,8 @@ class Search {
   }
 
   Arrangement arranged(const Layout& layout) {
-    effort_ += 30 * layout.stages() * (work_.model.layers() + layout.stages());
+    const int64_t layers = work_.model.layers();
+    effort_ += 30 * layout.stages() * (layers + layout.stages()) + (layout.stages() > 1 ? layers * layers : 0);
     return arrange(layout, catalogue_);
   }
 

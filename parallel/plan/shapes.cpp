@@ -149,12 +149,14 @@ void refuse_shape(const Settings& settings, const ModelSettings& model, const Ba
             model.experts > 0 ? ", and without that layer under 2^24" : ""));
   }
   if (batch.sequences % multiple != 0) {
+    int64_t fewer = ranks / group;
+    while (batch.sequences % (fewer * micro_batch) != 0) --fewer;
     settings.refuse(
         "train.batch",
         fmt::format("must be a multiple of {}: train.micro_batch = {} on each of {} (the {} over the {} that "
-                    "parallel.pipeline and parallel.tensor take); try {}, or another layout",
+                    "parallel.pipeline and parallel.tensor take); try {}, {}, or another layout",
                     multiple, micro_batch, counted(ranks / group, "replica"), counted(ranks, "rank"), group,
-                    round_up(batch.sequences, multiple)));
+                    round_up(batch.sequences, multiple), counted(fewer * group, "rank")));
   }
   settings.refuse("train.batch", fmt::format("gives a replica over {} micro-batches, the limit for {}; raise "
                                              "train.micro_batch, or use more replicas",

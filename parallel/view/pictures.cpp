@@ -105,9 +105,10 @@ std::string schedule_svg(const Plan& plan) {
       std::clamp(36.0 * plan.layout.chunks * (plan.micro_batches() + plan.layout.pipeline()), 1100.0, 30000.0);
   const double scale = width / forecast.seconds;
   const double bottom = kTop + kRow * plan.layout.pipeline();
-  std::string svg = fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{:.0f}" height="{}">)"
-                                "\n",
-                                kLeft + width + 50, bottom + 26);
+  std::string svg =
+      fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0:.0f}" height="{1}" viewBox="0 0 {0:.0f} {1}">)"
+                  "\n",
+                  kLeft + width + 50, bottom + 26);
   svg +=
       "<style>text{font:12px sans-serif;fill:#222;pointer-events:none}.mid{text-anchor:middle;font-size:10px}"
       "rect{stroke:#fff;stroke-width:.4}.F{fill:#7fb2e5}.B{fill:#f2a65a}.W{fill:#8fcf8a}.f{fill:#c3dcf4}"
@@ -126,6 +127,7 @@ std::string schedule_svg(const Plan& plan) {
     svg += svg_box(x, 24, 14, style, name) + svg_text(x + 18, 40, name);
     x += 130;
   }
+  if (plan.layout.chunks > 1) svg += svg_text(x, 40, "pale: every other stage of a group");
   for (int group = 0; group < plan.layout.pipeline(); ++group) {
     const Forecast::Group& own = forecast.groups[group];
     const double y = kTop + kRow * group;

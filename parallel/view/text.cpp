@@ -59,7 +59,7 @@ std::string holdings_text(const Plan& plan, int group) {
   if (whole && group == layout.group_of(layout.stages() - 1)) holds.emplace_back("head");
   if (!whole && layout.vocab_rows[group] > 0)
     holds.push_back(counted(layout.vocab_rows[group], layout.spreads_embedding() ? "vocabulary row" : "head row"));
-  return join(holds, ", ");
+  return holds.empty() ? "the stream alone" : join(holds, ", ");
 }
 
 std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
@@ -76,9 +76,11 @@ std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes
       bytes = std::max(bytes, rank_bytes[rank]);
     }
     const double passes = plan.forecast.groups[group].passes;
-    text += fmt::format(kRow, group, places.size(), with_commas(parameters), as_bytes(bytes),
-                        with_seconds(passes / plan.micro_batches()),
-                        fmt::format("{:.0f}%", 100 * passes / plan.forecast.seconds), holdings_text(plan, group));
+    text +=
+        fmt::format(kRow, group, places.size(), with_commas(parameters), as_bytes(bytes),
+                    with_seconds(passes / plan.micro_batches()),
+                    fmt::format("{:.0f}%", 100 * (passes + plan.forecast.groups[group].update) / plan.forecast.seconds),
+                    holdings_text(plan, group));
   }
   return text;
 }
@@ -113,8 +115,11 @@ std::string verdict(const Choice& choice) {
                                   [](const Candidate& candidate) { return candidate.is_data_parallel(); });
   const std::string subject = "Plain data parallelism with a sharded optimizer";
   if (plain == choice.candidates.end()) {
-    return fmt::format("{} is no candidate: {} cannot share {} in whole micro-batches.", subject,
-                       counted(best.layout.ranks(), "rank"), counted(choice.plan.batch.sequences, "sequence"));
+    return fmt::format("{} is no candidate: {} cannot share {} in whole micro-batches{}.", subject,
+                       counted(best.layout.ranks(), "rank"), counted(choice.plan.batch.sequences, "sequence"),
+                       choice.plan.batch.sequences % best.layout.ranks() == 0
+                           ? fmt::format(" of train.micro_batch = {}", best.layout.micro_batch)
+                           : "");
   }
   if (plain == choice.candidates.begin() && plain->fits) return subject + " wins here.";
   if (!plain->fits) return fmt::format("{} does not fit: it needs {} per rank.", subject, bytes_text(plain->bytes));
@@ -173,6 +178,12 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
                       with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / forecast.seconds)),
                       100 * forecast.bubble, machine_text(plan.machine));
   text += group_table(plan, rank_bytes);
+  const std::vector<Traffic> links = list_traffic(plan);
+  if (std::any_of(links.begin(), links.end(),
+                  [](const Traffic& link) { return link.kind == "tensor" && link.between_nodes; })) {
+    text +=
+        "\nwarning: a tensor group spans nodes, which is slow; a rank count that divides the batch would avoid it\n";
+  }
   if (plan.layout.pipeline() == 1) return text;
   double heaviest = 0;
   double mean = 0;

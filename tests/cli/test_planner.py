@@ -84,3 +84,17 @@ def test_a_measured_machine_plans_and_trains(cinch):
 def test_an_unknown_machine_is_refused_with_the_known_ones(cinch):
     assert_mentions(cinch.refuse("plan tiny.yaml parallel.machine=v100"), "v100", "a100, h100", "--measure")
     assert_mentions(cinch.refuse("plan tiny.yaml --gpu v100"), "v100", "h100")
+
+
+def test_a_runs_settings_leave_open_what_the_planner_chose(cinch):
+    cinch.train("parallel.schedule=interleaved train.stop_after=2", ranks=2)
+    cinch.train("parallel.schedule=interleaved train.stop_after=3", ranks=2)
+    assert cinch.plan("run/config.yaml --ranks 3 train.batch=3 parallel.schedule=1f1b")["ranks"] == 3
+    cinch.run("train run/config.yaml train.stop_after=null")
+    settings = Path("run/config.yaml").read_text()
+    Path("edited.yaml").write_text(settings.replace(" recompute: none", " recompute: full"))
+    assert cinch.plan("edited.yaml")["stages"][0]["recompute"] == "full"
+
+
+def test_more_cuts_than_ranks_put_several_stages_on_each(cinch):
+    assert cinch.plan("tiny.yaml parallel.partition=[1,2,3] --ranks 2")["chunks"] == 2

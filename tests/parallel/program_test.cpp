@@ -172,6 +172,11 @@ TEST(Program, TheExpertsWorstCaseIsHeldOnce) {
   EXPECT_LE(arena(24, 8) - arena(4, 8), arena(24, 1) - arena(4, 1));
 }
 
+TEST(Program, TheMemoryOfALongStepIsCountedExactly) {
+  const Plan plan = plan_of("", {"parallel.tensor=2", "train.batch=40", "train.micro_batch=1", "optimizer.kind=sgd"});
+  EXPECT_EQ(parallel::rank_bytes(plan)[1], parallel::make_rank_plan(plan, 1).bytes());
+}
+
 TEST(Program, RecomputationKeepsLess) {
   const Overrides deep{"model.widths=null", "model.layers=64", "model.vocab=16", "train.batch=1"};
   const auto kept_per_layer = [&](const char* recompute) {
