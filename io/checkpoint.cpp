@@ -4,15 +4,28 @@
 
 #include "core/error.h"
 #include "io/checksum.h"
+#include "io/run_directory.h"
 
 namespace cinch::io {
 namespace {
 
+// A checkpoint may have more shards than a process may open.
+constexpr size_t kMostOpenShards = 128;
+// Eight of the largest pieces, as a matrix that eight GPUs split by columns has side by side.
+constexpr size_t kMostHeldValues = size_t{1} << 27;
+
 std::string checksum_of(std::span<const float> values) { return hexadecimal(checksum(std::as_bytes(values))); }
 
 [[noreturn]] void refuse_checkpoint(const fs::path& folder, const std::string& cause) {
-  throw InputError("cannot load the checkpoint {}: {}. Restore it, or move it out of its folder to use the one before",
-                   folder.string(), cause);
+  throw InputError("cannot load the checkpoint {}: {}", folder.string(), cause);
+}
+
+// It fails for anything but a regular file, such as a pipe, which HDF5 would wait on.
+int64_t size_of(const fs::path& file) {
+  std::error_code error;
+  const auto bytes = static_cast<int64_t>(fs::file_size(file, error));
+  if (error) throw RunError("cannot read {}: {}", file.string(), error.message());
+  return bytes;
 }
 
 }  // namespace
@@ -35,28 +48,74 @@ std::vector<Piece> ShardWriter::finish() {
   return std::move(pieces_);
 }
 
-CheckpointReader::CheckpointReader(fs::path folder) : folder_(std::move(folder)) {
-  try {
-    manifest_ = manifest_from_json(MappedFile(folder_ / kManifestName).bytes(), kManifestName);
-  } catch (const Error& error) {
-    refuse_checkpoint(folder_, error.what());
-  }
-  for (size_t i = 0; i < manifest_.pieces.size(); ++i) {
-    pieces_[{manifest_.pieces[i].state, manifest_.pieces[i].tensor}].push_back(i);
-  }
+ShardReader::ShardReader(const fs::path& path) : bytes_(size_of(path)), file_(path, Hdf5File::Mode::Read) {}
+
+void ShardReader::read(const Piece& piece, std::span<float> values) const {
+  file_.read(piece.dataset(), values);
+  if (checksum_of(values) != piece.checksum) throw RunError("{} in {} fails its checksum", piece.dataset(), piece.file);
 }
 
-void CheckpointReader::load(const Piece& piece) {
+std::span<const float> ShardReader::read_into(const Piece& piece, std::vector<float>& buffer) const {
+  if (piece.bytes() > bytes_) throw RunError("{} is too short to hold {}", piece.file, piece.dataset());
+  if (std::ssize(buffer) < piece.box.size()) {
+    buffer = std::vector<float>();  // First, so that the two never take memory together.
+    buffer.resize(piece.box.size());
+  }
+  const std::span<float> values = std::span(buffer).first(piece.box.size());
+  read(piece, values);
+  return values;
+}
+
+Manifest read_manifest(const fs::path& folder) {
+  return manifest_from_json(MappedFile(folder / kManifestName).bytes(), kManifestName);
+}
+
+CheckpointReader::CheckpointReader(fs::path folder) : folder_(std::move(folder)) {
   try {
-    const fs::path path = folder_ / piece.file;
-    if (!shard_ || shard_->path() != path) shard_.emplace(path, Hdf5File::Mode::Read);
-    piece_values_.resize(piece.box.size());
-    shard_->read(piece.dataset(), piece_values_);
+    manifest_ = read_manifest(folder_);
   } catch (const Error& error) {
     refuse_checkpoint(folder_, error.what());
   }
-  if (checksum_of(piece_values_) != piece.checksum) {
-    refuse_checkpoint(folder_, fmt::format("{} in {} fails its checksum", piece.dataset(), piece.file));
+  pieces_ = index_pieces(manifest_);
+}
+
+const ShardReader& CheckpointReader::shard_of(const Piece& piece) {
+  if (shards_.size() == kMostOpenShards && !shards_.contains(piece.file)) shards_.clear();
+  return shards_.try_emplace(piece.file, folder_ / piece.file).first->second;
+}
+
+const float* CheckpointReader::hold(const Piece& piece, const Box& wanted) {
+  for (const Held& held : held_) {
+    if (held.piece == &piece) return held.values.data();
+  }
+  // A piece that the boxes have passed hands on its memory, which is faster to fill than new pages.
+  std::vector<float> buffer;
+  const auto passed = std::find_if(held_.begin(), held_.end(), [&](const Held& held) {
+    return held.piece->state != piece.state || held.piece->tensor != piece.tensor ||
+           held.piece->box.rows.end <= wanted.rows.begin;
+  });
+  if (passed != held_.end()) {
+    buffer = std::move(passed->values);
+    held_.erase(passed);
+  }
+  size_t total = std::max<size_t>(buffer.size(), piece.box.size());
+  for (const Held& held : held_) total += held.values.size();
+  for (; total > kMostHeldValues && !held_.empty(); held_.pop_back()) total -= held_.back().values.size();
+  shard_of(piece).read_into(piece, buffer);
+  return held_.emplace_back(Held{&piece, std::move(buffer)}).values.data();
+}
+
+void CheckpointReader::copy(const Piece& piece, const Box& box, std::span<float> values) {
+  const Box common = intersect(piece.box, box);
+  const Box from = common.within(piece.box);
+  const Box to = common.within(box);
+  if (common == piece.box && common.cols == box.cols) {
+    return shard_of(piece).read(piece, values.subspan(to.rows.begin * box.cols.size(), common.size()));
+  }
+  const float* source = hold(piece, box);
+  for (int64_t row = 0; row < common.rows.size(); ++row) {
+    std::copy_n(&source[(from.rows.begin + row) * piece.box.cols.size() + from.cols.begin], common.cols.size(),
+                &values[(to.rows.begin + row) * box.cols.size() + to.cols.begin]);
   }
 }
 
@@ -64,20 +123,50 @@ void CheckpointReader::read(const std::string& state, const std::string& tensor,
                             std::span<float> values) {
   ensure(std::ssize(values) == box.size(), "a box is read whole");
   int64_t covered = 0;
-  for (const size_t index : pieces_[{state, tensor}]) {
-    const Piece& piece = manifest_.pieces[index];
-    const Box common = intersect(piece.box, box);
-    if (common.empty()) continue;
-    load(piece);
-    const Box from = common.within(piece.box);
-    const Box to = common.within(box);
-    for (int64_t row = 0; row < common.rows.size(); ++row) {
-      std::copy_n(&piece_values_[(from.rows.begin + row) * piece.box.cols.size() + from.cols.begin], common.cols.size(),
-                  &values[(to.rows.begin + row) * box.cols.size() + to.cols.begin]);
+  try {
+    for (const Piece* piece : pieces_[{state, tensor}]) {
+      const Box common = intersect(piece->box, box);
+      if (common.empty()) continue;
+      copy(*piece, box, values);
+      covered += common.size();
     }
-    covered += common.size();
+  } catch (const Error& error) {
+    refuse_checkpoint(folder_, error.what());
   }
-  if (covered != box.size()) refuse_checkpoint(folder_, fmt::format("it lacks {} of {}", state, tensor));
+  if (covered != box.size()) {
+    refuse_checkpoint(folder_,
+                      fmt::format("it {} {} of {}", covered < box.size() ? "lacks" : "repeats", state, tensor));
+  }
+}
+
+std::optional<fs::path> run_of(const fs::path& checkpoint) {
+  std::error_code unknown;
+  // As the user spelt it, if that shows the run.
+  for (const fs::path& path : {(checkpoint / "").parent_path(), fs::canonical(checkpoint, unknown)}) {
+    if (path.parent_path().filename() != "checkpoints") continue;
+    const fs::path run = path.parent_path().parent_path();
+    return run.empty() ? "." : run;
+  }
+  return std::nullopt;
+}
+
+std::string way_out_of_damage(const fs::path& checkpoint) {
+  const std::optional<fs::path> run = run_of(checkpoint);
+  const std::vector<fs::path> all = run ? list_checkpoints(*run) : std::vector<fs::path>();
+  const auto own = std::find_if(all.begin(), all.end(), [&](const fs::path& other) {
+    std::error_code unknown;
+    return fs::equivalent(other, checkpoint, unknown);
+  });
+  if (own == all.begin() || own == all.end()) return "Restore it from a copy; there is no checkpoint before it";
+  return fmt::format("Restore it, or name the one before it, {}", std::prev(own)->string());
+}
+
+void with_way_out(const fs::path& checkpoint, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const InputError& error) {
+    throw InputError("{}. {}", error.what(), way_out_of_damage(checkpoint));
+  }
 }
 
 }  // namespace cinch::io

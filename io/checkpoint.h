@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -28,24 +29,61 @@ class ShardWriter {
   std::vector<Piece> pieces_;
 };
 
-// Reads any box of any tensor, whatever layout wrote it. Damage is an InputError.
+// Damage is an Error that names the file and the cause.
+class ShardReader {
+ public:
+  explicit ShardReader(const fs::path& path);
+
+  // Both verify the piece. The second grows `buffer` if need be, and returns the part of it that it filled.
+  void read(const Piece& piece, std::span<float> values) const;
+  std::span<const float> read_into(const Piece& piece, std::vector<float>& buffer) const;
+
+ private:
+  int64_t bytes_;
+  Hdf5File file_;
+};
+
+// Damage is an InputError that gives the cause alone.
+Manifest read_manifest(const fs::path& folder);
+
+// Reads any box of any tensor, whatever layout wrote it. Damage is an InputError that names the checkpoint and the
+// cause.
 class CheckpointReader {
  public:
   explicit CheckpointReader(fs::path folder);
+  CheckpointReader(const CheckpointReader&) = delete;
+  CheckpointReader& operator=(const CheckpointReader&) = delete;
 
   const fs::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
-  // Fills packed `values`, reading and verifying only the pieces that the box touches.
+  // Fills packed `values`, reading and verifying only the pieces that the box touches. If a tensor's boxes come in the
+  // order of their first rows, a piece that several of them share is read once.
   void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
 
  private:
-  void load(const Piece& piece);
+  struct Held {
+    const Piece* piece = nullptr;
+    std::vector<float> values;
+  };
+
+  const ShardReader& shard_of(const Piece& piece);
+  const float* hold(const Piece& piece, const Box& wanted);
+  void copy(const Piece& piece, const Box& box, std::span<float> values);
 
   fs::path folder_;
   Manifest manifest_;
-  std::map<std::pair<std::string, std::string>, std::vector<size_t>> pieces_;  // By state and tensor.
-  std::optional<Hdf5File> shard_;  // One at a time: a checkpoint may have more than a process may open.
-  std::vector<float> piece_values_;
+  PieceIndex pieces_;
+  std::map<std::string, ShardReader> shards_;  // Those that are open.
+  std::vector<Held> held_;                     // Pieces that later boxes may need.
 };
+
+// The run that a checkpoint lies in, unless it was taken out of it.
+std::optional<fs::path> run_of(const fs::path& checkpoint);
+
+// For a command that was given a damaged checkpoint: a sentence that names the one before it, if there is one.
+std::string way_out_of_damage(const fs::path& checkpoint);
+
+// Runs `action`, which reads the checkpoint, and adds that sentence to an InputError.
+void with_way_out(const fs::path& checkpoint, const std::function<void()>& action);
 
 }  // namespace cinch::io

@@ -1,8 +1,10 @@
 #include "io/hdf5.h"
 
+#include <fcntl.h>
 #include <hdf5.h>
 
-#include <cerrno>
+#include <array>
+#include <limits>
 #include <utility>
 
 #include "core/error.h"
@@ -10,6 +12,8 @@
 
 namespace cinch::io {
 namespace {
+
+constexpr int64_t kWritebackBytes = 8 << 20;
 
 class Handle {
  public:
@@ -43,6 +47,11 @@ std::string last_cause() {
   return cause.substr(at + marker.size(), cause.find('\'', at + marker.size()) - at - marker.size());
 }
 
+hid_t make_space(const std::vector<int64_t>& dims) {
+  const std::vector<hsize_t> sizes(dims.begin(), dims.end());
+  return H5Screate_simple(static_cast<int>(sizes.size()), sizes.data(), nullptr);
+}
+
 }  // namespace
 
 std::string hdf5_library() {
@@ -54,9 +63,10 @@ std::string hdf5_library() {
   return fmt::format("HDF5 {}.{}.{}", major, minor, release);
 }
 
-int64_t Hdf5File::check(int64_t result) const {
+int64_t Hdf5File::check(int64_t result, std::string_view dataset) const {
   if (result < 0) {
-    throw RunError("cannot {} {}: {}", mode_ == Mode::Read ? "read" : "write", path_.string(), last_cause());
+    throw RunError("cannot {} {}{}{}: {}", mode_ == Mode::Read ? "read" : "write", dataset,
+                   dataset.empty() ? "" : " in ", path_.string(), last_cause());
   }
   return result;
 }
@@ -64,6 +74,8 @@ int64_t Hdf5File::check(int64_t result) const {
 Hdf5File::Hdf5File(fs::path path, Mode mode) : path_(std::move(path)), mode_(mode) {
   prepare_library();
   const Handle access(check(H5Pcreate(H5P_FILE_ACCESS)));
+  // The plain driver, whatever the environment asks for, since start_writeback() takes its descriptor.
+  check(H5Pset_fapl_sec2(access));
   // Each file has one writer, and many cluster file systems cannot lock.
   check(H5Pset_file_locking(access, false, true));
   // From format 1.8 on, the library checksums its own metadata.
@@ -76,24 +88,61 @@ Hdf5File::~Hdf5File() {
   if (file_ >= 0) H5Fclose(file_);
 }
 
-void Hdf5File::write(const std::string& dataset, const std::vector<int64_t>& dims, std::span<const float> values) {
-  const std::vector<hsize_t> sizes(dims.begin(), dims.end());
-  const Handle space(check(H5Screate_simple(static_cast<int>(sizes.size()), sizes.data(), nullptr)));
+int64_t Hdf5File::create_dataset(const std::string& name, int64_t space, int64_t properties) {
   const Handle links(check(H5Pcreate(H5P_LINK_CREATE)));
   check(H5Pset_create_intermediate_group(links, 1));
-  const hid_t data = check(H5Dcreate2(file_, dataset.c_str(), H5T_IEEE_F32LE, space, links, H5P_DEFAULT, H5P_DEFAULT));
+  return check(H5Dcreate2(file_, name.c_str(), H5T_IEEE_F32LE, space, links, properties, H5P_DEFAULT));
+}
+
+// Left alone, the system lets gigabytes pile up, and the disk idles until finish(). Errors show there.
+void Hdf5File::start_writeback() {
+  void* descriptor = nullptr;
+  check(H5Fget_vfd_handle(file_, H5P_DEFAULT, &descriptor));
+  sync_file_range(*static_cast<int*>(descriptor), 0, 0, SYNC_FILE_RANGE_WRITE);
+  bytes_since_writeback_ = 0;
+}
+
+void Hdf5File::write(const std::string& dataset, const std::vector<int64_t>& dims, std::span<const float> values) {
+  const Handle space(check(make_space(dims)));
+  const hid_t data = create_dataset(dataset, space, H5P_DEFAULT);
   // Small datasets reach the file only on closing, so that result counts too. After a failure the handle is left open.
   check(H5Dwrite(data, H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
   check(H5Dclose(data));
+  bytes_since_writeback_ += static_cast<int64_t>(values.size_bytes());
+  if (bytes_since_writeback_ >= kWritebackBytes) start_writeback();
+}
+
+void Hdf5File::write_virtual(const std::string& dataset, const std::vector<int64_t>& dims,
+                             std::span<const Source> sources) {
+  const Handle space(check(make_space(dims)));
+  const Handle properties(check(H5Pcreate(H5P_DATASET_CREATE)));
+  const float missing = std::numeric_limits<float>::quiet_NaN();
+  check(H5Pset_fill_value(properties, H5T_NATIVE_FLOAT, &missing));
+  const size_t first = 2 - dims.size();  // A vector has no rows.
+  for (const Source& source : sources) {
+    const auto pair = [](int64_t row, int64_t col) { return std::array{hsize_t(row), hsize_t(col)}; };
+    const std::array start = pair(source.box.rows.begin, source.box.cols.begin);
+    const std::array count = pair(source.box.rows.size(), source.box.cols.size());
+    const Handle whole(check(H5Screate_simple(static_cast<int>(dims.size()), &count.at(first), nullptr)));
+    check(H5Sselect_hyperslab(space, H5S_SELECT_SET, &start.at(first), nullptr, &count.at(first), nullptr));
+    check(H5Pset_virtual(properties, space, source.file.c_str(), source.dataset.c_str(), whole));
+  }
+  check(H5Dclose(create_dataset(dataset, space, properties)));
+}
+
+void Hdf5File::write_attribute(const std::string& name, int64_t value) {
+  const Handle space(check(H5Screate(H5S_SCALAR)));
+  const Handle attribute(check(H5Acreate2(file_, name.c_str(), H5T_STD_I64LE, space, H5P_DEFAULT, H5P_DEFAULT)));
+  check(H5Awrite(attribute, H5T_NATIVE_INT64, &value));
 }
 
 void Hdf5File::read(const std::string& dataset, std::span<float> values) const {
-  const Handle data(check(H5Dopen2(file_, dataset.c_str(), H5P_DEFAULT)));
-  const Handle space(check(H5Dget_space(data)));
-  if (check(H5Sget_simple_extent_npoints(space)) != std::ssize(values)) {
+  const Handle data(check(H5Dopen2(file_, dataset.c_str(), H5P_DEFAULT), dataset));
+  const Handle space(check(H5Dget_space(data), dataset));
+  if (check(H5Sget_simple_extent_npoints(space), dataset) != std::ssize(values)) {
     throw RunError("{} in {} has the wrong size", dataset, path_.string());
   }
-  check(H5Dread(data, H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
+  check(H5Dread(data, H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()), dataset);
 }
 
 void Hdf5File::finish() {

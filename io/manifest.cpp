@@ -18,6 +18,24 @@ std::string sealed(std::string_view members) {
   return fmt::format("{}{}{}\"}}\n", members, kChecksumKey, hexadecimal(checksum(std::as_bytes(std::span(members)))));
 }
 
+bool is_shallow(std::string_view text) {
+  constexpr int kMaxDepth = 16;
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size() && depth <= kMaxDepth; ++at) {
+    const char letter = text[at];
+    if (letter == '\\') ++at;
+    if (letter == '"') in_string = !in_string;
+    if (!in_string && (letter == '[' || letter == '{')) ++depth;
+    if (!in_string && (letter == ']' || letter == '}')) --depth;
+  }
+  return depth <= kMaxDepth;
+}
+
+// The filter that guards parse_json() against deep nesting takes time in the square of a list's length, and a manifest
+// may list a hundred thousand pieces.
+Json parse_long(std::string_view text) { return is_shallow(text) ? Json::parse(text) : parse_json(text); }
+
 Json encode(const std::vector<Piece>& pieces) {
   Json list = Json::array();
   for (const Piece& piece : pieces) {
@@ -54,10 +72,44 @@ Manifest decode(const Json& json) {
   return manifest;
 }
 
+// The checksum shows only that a manifest is as it was written, and other programs may write one.
+void check_pieces(const Manifest& manifest, const std::string& source) {
+  constexpr int64_t kMostValues = int64_t{1} << 48;
+  std::map<std::string_view, Box> wholes;
+  for (const TensorShape& tensor : manifest.tensors) {
+    const Box whole = tensor.dims.size() == 1 || tensor.dims.size() == 2 ? tensor.whole() : Box{};
+    if (whole.empty() || whole.rows.size() > kMostValues / whole.cols.size()) {
+      throw InputError("{} is damaged: {} has the shape {}", source, printable(tensor.name), as_list(tensor.dims));
+    }
+    wholes[tensor.name] = whole;
+  }
+  for (const Piece& piece : manifest.pieces) {
+    const auto whole = wholes.find(piece.tensor);
+    if (whole == wholes.end() || piece.box.empty() || !whole->second.contains(piece.box)) {
+      throw InputError("{} is damaged: {} is no part of a tensor", source, printable(piece.dataset()));
+    }
+    if (piece.file.find('/') != std::string::npos) {
+      throw InputError("{} is damaged: the shard {} is outside its folder", source, printable(piece.file));
+    }
+  }
+}
+
 }  // namespace
 
 std::string Piece::dataset() const {
   return fmt::format("/{}/{}/{}_{}", state, tensor, box.rows.begin, box.cols.begin);
+}
+
+PieceIndex index_pieces(const Manifest& manifest) {
+  PieceIndex index;
+  for (const Piece& piece : manifest.pieces) index[{piece.state, piece.tensor}].push_back(&piece);
+  return index;
+}
+
+int64_t stored_bytes(const Manifest& manifest) {
+  int64_t bytes = 0;
+  for (const Piece& piece : manifest.pieces) bytes += piece.bytes();
+  return bytes;
 }
 
 std::string to_json(const Manifest& manifest) {
@@ -83,7 +135,7 @@ std::string to_json(const Manifest& manifest) {
 
 Manifest manifest_from_json(std::string_view text, const std::string& source) {
   try {
-    const Json json = parse_json(text);
+    const Json json = parse_long(text);
     const int64_t format = json.at("format");
     if (format != kCheckpointFormat) {
       throw InputError("{} is in checkpoint format {}, and this cinch reads format {}; use a newer cinch", source,
@@ -92,7 +144,9 @@ Manifest manifest_from_json(std::string_view text, const std::string& source) {
     if (text != sealed(text.substr(0, text.rfind(kChecksumKey)))) {
       throw InputError("{} is damaged or was edited: it fails its checksum", source);
     }
-    return decode(json);
+    Manifest manifest = decode(json);
+    check_pieces(manifest, source);
+    return manifest;
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}", source, printable(error.what()));
   }
@@ -100,6 +154,6 @@ Manifest manifest_from_json(std::string_view text, const std::string& source) {
 
 std::string to_json(const std::vector<Piece>& pieces) { return compact(encode(pieces)); }
 
-std::vector<Piece> pieces_from_json(std::string_view text) { return decode_pieces(parse_json(text)); }
+std::vector<Piece> pieces_from_json(std::string_view text) { return decode_pieces(parse_long(text)); }
 
 }  // namespace cinch::io

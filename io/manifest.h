@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,7 @@ struct Piece {
   std::string checksum;
 
   std::string dataset() const;
+  int64_t bytes() const { return box.size() * static_cast<int64_t>(sizeof(float)); }
 };
 
 // How far a run has come.
@@ -43,6 +45,12 @@ struct Manifest {
   std::vector<TensorShape> tensors;
   std::vector<Piece> pieces;
 };
+
+// A manifest's pieces by state and tensor. It points into the manifest.
+using PieceIndex = std::map<std::pair<std::string, std::string>, std::vector<const Piece*>>;
+PieceIndex index_pieces(const Manifest& manifest);
+
+int64_t stored_bytes(const Manifest& manifest);
 
 std::string to_json(const Manifest& manifest);
 // Throws an InputError that names `source` if the text is damaged, or of a later format.

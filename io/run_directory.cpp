@@ -12,6 +12,7 @@
 
 #include "core/error.h"
 #include "io/checkpoint.h"
+#include "io/virtual_file.h"
 
 namespace cinch::io {
 namespace {
@@ -156,6 +157,7 @@ fs::path RunDirectory::begin_checkpoint(int64_t step) {
 
 fs::path RunDirectory::commit_checkpoint(const Manifest& manifest) {
   fs::path checkpoint = path_ / "checkpoints" / checkpoint_name(manifest.position.step);
+  write_virtual_file(partial_path(checkpoint), manifest);
   write_atomically(partial_path(checkpoint) / kManifestName, to_json(manifest));
   rename_durably(partial_path(checkpoint), checkpoint);
   return checkpoint;

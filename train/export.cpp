@@ -16,14 +16,19 @@ std::string export_weights(const std::filesystem::path& run, const std::filesyst
     throw InputError("cannot export to {}: there is no folder {}; create it first", file.string(),
                      file.parent_path().string());
   }
-  io::CheckpointReader checkpoint(io::find_checkpoint(run));
-  const io::Manifest& manifest = checkpoint.manifest();
-  io::write_safetensors(file, manifest.tensors,
-                        [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
-                          checkpoint.read(io::kWeightsState, tensor.name, box, values);
-                        });
-  return fmt::format("wrote {} of step {} to {}", counted(std::ssize(manifest.tensors), "tensor"),
-                     manifest.position.step, file.string());
+  const io::fs::path folder = io::find_checkpoint(run);
+  std::string summary;
+  io::with_way_out(folder, [&] {
+    io::CheckpointReader checkpoint(folder);
+    const io::Manifest& manifest = checkpoint.manifest();
+    io::write_safetensors(file, manifest.tensors,
+                          [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
+                            checkpoint.read(io::kWeightsState, tensor.name, box, values);
+                          });
+    summary = fmt::format("wrote {} of step {} to {}", counted(std::ssize(manifest.tensors), "tensor"),
+                          manifest.position.step, file.string());
+  });
+  return summary;
 }
 
 }  // namespace cinch::train

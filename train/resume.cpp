@@ -12,28 +12,6 @@ namespace {
 
 constexpr const char* kWayOut = "To start a new run, choose another `output`";
 
-// Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
-bool may_change(const std::string& key) {
-  constexpr std::array<std::string_view, 16> kFree{"parallel.",
-                                                   "checkpoint.",
-                                                   "log.",
-                                                   "device",
-                                                   "threads",
-                                                   "output",
-                                                   "model.init_from",
-                                                   "data.train",
-                                                   "data.valid",
-                                                   "train.steps",
-                                                   "train.micro_batch",
-                                                   "train.recompute",
-                                                   "train.valid_every",
-                                                   "train.valid_sequences",
-                                                   "train.stop_after",
-                                                   "train.max_skipped"};
-  return std::any_of(kFree.begin(), kFree.end(),
-                     [&](std::string_view free) { return free.ends_with('.') ? key.starts_with(free) : key == free; });
-}
-
 std::string precision_in(const SettingsNode& tree) {
   const SettingsNode* node = tree.find("train.precision");
   return node == nullptr ? "auto" : node->text;
@@ -87,6 +65,28 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
 }
 
 }  // namespace
+
+// Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
+bool may_change(const std::string& key) {
+  constexpr std::array<std::string_view, 16> kFree{"parallel.",
+                                                   "checkpoint.",
+                                                   "log.",
+                                                   "device",
+                                                   "threads",
+                                                   "output",
+                                                   "model.init_from",
+                                                   "data.train",
+                                                   "data.valid",
+                                                   "train.steps",
+                                                   "train.micro_batch",
+                                                   "train.recompute",
+                                                   "train.valid_every",
+                                                   "train.valid_sequences",
+                                                   "train.stop_after",
+                                                   "train.max_skipped"};
+  return std::any_of(kFree.begin(), kFree.end(),
+                     [&](std::string_view free) { return free.ends_with('.') ? key.starts_with(free) : key == free; });
+}
 
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();

@@ -7,6 +7,9 @@
 
 namespace cinch::train {
 
+// Whether a setting may differ when a run resumes.
+bool may_change(const std::string& key);
+
 // The settings for carrying on from a checkpoint. Refuses, with the differences, any change that would make it another
 // run. Keeps the saved layout if the rank count and every `parallel` key that is given agree with it.
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint);

@@ -1,6 +1,7 @@
 #include "io/checkpoint.h"
 
 #include <numeric>
+#include <random>
 
 #include "core/error.h"
 #include "io/run_directory.h"
@@ -90,6 +91,99 @@ TEST_F(Checkpoint, DamageIsNeverReadAsData) {
     EXPECT_TRUE(refuses([&] { load(folder, matrix().whole()); }, {name, "No such file"}));
     scratch.write(relative, clean);
   }
+}
+
+// Enough pieces that HDF5 keeps their names in a heap and a tree, as it does in real shards.
+fs::path save_by_values(io::RunDirectory& run) {
+  io::Manifest manifest{.position = {.step = 1}, .plan = "{}", .tensors = {matrix()}};
+  io::ShardWriter shard(run.begin_checkpoint(1), 0);
+  for (int64_t index = 0; index < matrix().whole().size(); ++index) {
+    const Box box{{index / 7, index / 7 + 1}, {index % 7, index % 7 + 1}};
+    shard.write("weights", matrix(), box, indices_in(box));
+  }
+  manifest.pieces = shard.finish();
+  return run.commit_checkpoint(manifest);
+}
+
+testing::AssertionResult is_refused_or_right(const fs::path& folder) {
+  try {
+    if (load(folder, matrix().whole()) == indices_in(matrix().whole())) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "wrong values";
+  } catch (const InputError& error) {
+    if (std::string_view(error.what()).find("rank-00000.h5") != std::string::npos) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << error.what();
+  }
+}
+
+// CINCH_DAMAGE_TRIALS asks for more than the few that CI has time for.
+TEST_F(Checkpoint, AnyFlipOrCutIsRefusedOrHarmless) {
+  const fs::path folder = save_by_values(run);
+  const std::string shard = "run/checkpoints/step-00000001/rank-00000.h5";
+  const std::string clean = read_file(scratch / shard);
+  const char* asked = std::getenv("CINCH_DAMAGE_TRIALS");
+  const int trials = asked != nullptr ? std::stoi(asked) : 1500;
+  std::mt19937 random(1);
+  for (int trial = 0; trial < trials; ++trial) {
+    std::string bytes = clean;
+    // The superblock and the first headers, which all else hangs on, get the first trials.
+    const size_t at = trial < 500 ? trial : random() % clean.size();
+    if (trial >= 500 && trial % 10 == 0) {
+      bytes.resize(at);
+    } else {
+      bytes[at] = static_cast<char>(bytes[at] ^ (trial % 2 == 0 ? 1 + random() % 255 : 1U << random() % 8));
+    }
+    fs::remove(scratch / shard);  // Some file systems wait for the disk when a file is overwritten.
+    scratch.write(shard, bytes);
+    ASSERT_TRUE(is_refused_or_right(folder)) << "trial " << trial << ", byte " << at;
+  }
+  scratch.write(shard, clean);
+  EXPECT_EQ(load(folder, matrix().whole()), indices_in(matrix().whole()));
+}
+
+TEST_F(Checkpoint, ABoxNeedsOnlyItsOwnPieces) {
+  const fs::path folder = save(run, 1);
+  for (const char* name : {"rank-00000.h5", "rank-00002.h5", "rank-00003.h5", "model.h5"}) {
+    ASSERT_TRUE(fs::remove(folder / name));
+  }
+  EXPECT_EQ(load(folder, {{3, 5}, {0, 3}}), indices_in({{3, 5}, {0, 3}}));
+  EXPECT_TRUE(refuses([&] { load(folder, {{3, 5}, {0, 4}}); }, {"rank-00002.h5"}));
+}
+
+TEST_F(Checkpoint, APieceThatBoxesShareIsReadOnce) {
+  const fs::path folder = save(run, 1);
+  io::CheckpointReader reader(folder);
+  for (int64_t row = 2; row < 5; ++row) {
+    const Box box{{row, row + 1}, {0, 7}};
+    Values values(box.size());
+    reader.read("weights", "w", box, values);
+    EXPECT_EQ(values, indices_in(box));
+    for (const char* name : {"rank-00001.h5", "rank-00002.h5"}) fs::resize_file(folder / name, 0);
+  }
+}
+
+TEST_F(Checkpoint, ASealedManifestIsStillChecked) {
+  const fs::path folder = save(run, 1);
+  const io::Manifest clean = io::read_manifest(folder);
+  const auto refuses_edit = [&](const std::function<void(io::Manifest&)>& edit, const std::string& cause) {
+    io::Manifest manifest = clean;
+    edit(manifest);
+    io::write_atomically(folder / io::kManifestName, io::to_json(manifest));
+    return refuses([&] { load(folder, matrix().whole()); }, {cause});
+  };
+  EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.tensors[0].dims.clear(); }, "has the shape"));
+  EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces[0].box.rows.end = 6; }, "no part of a tensor"));
+  EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces[0].file = "../rank-00000.h5"; }, "outside its folder"));
+  EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces.push_back(m.pieces[0]); }, "repeats weights of w"));
+  EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.tensors[0].dims[0] = m.pieces[1].box.rows.end = int64_t{1} << 40; },
+                           "too short"));
+}
+
+TEST_F(Checkpoint, TheWayOutOfDamageIsTheOneBefore) {
+  const fs::path first = save(run, 1);
+  const fs::path second = save(run, 2);
+  save(run, 3);
+  EXPECT_TRUE(io::way_out_of_damage(second / "").ends_with(first.string()));
+  EXPECT_TRUE(io::way_out_of_damage(first).ends_with("no checkpoint before it"));
 }
 
 TEST_F(Checkpoint, OneJobAtATime) {

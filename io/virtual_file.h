@@ -1,0 +1,14 @@
+#pragma once
+
+#include "io/files.h"
+#include "io/manifest.h"
+
+namespace cinch::io {
+
+inline constexpr const char* kVirtualFileName = "model.h5";
+
+// Adds a file in which other programs see each tensor whole, as /STATE/TENSOR, and returns once it is on the disk. It
+// only refers to the shards beside it. cinch never reads it: HDF5 verifies nothing there, and fills in what is missing.
+void write_virtual_file(const fs::path& folder, const Manifest& manifest);
+
+}  // namespace cinch::io
