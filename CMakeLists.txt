@@ -9,7 +9,7 @@ include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 
 # One library per folder. Each may use only those before it.
-foreach(folder core device distributed io optim model parallel train launch)
+foreach(folder core device distributed io optim model parallel train analysis launch)
   add_subdirectory(${folder})
 endforeach()
 include(cmake/cuda.cmake)

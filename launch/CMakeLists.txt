@@ -1,5 +1,5 @@
-add_executable(cinch commands.cpp main.cpp plan.cpp)
-target_link_libraries(cinch PRIVATE cinch_train CLI11::CLI11)
+add_executable(cinch checkpoints.cpp commands.cpp main.cpp plan.cpp)
+target_link_libraries(cinch PRIVATE cinch_analysis CLI11::CLI11)
 target_compile_definitions(cinch PRIVATE CINCH_VERSION="${PROJECT_VERSION}")
 set_target_properties(cinch PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "distributed/launcher.h"
+#include "launch/checkpoints.h"
 #include "launch/commands.h"
 #include "parallel/plan/layout.h"
 #include "parallel/plan/machine.h"
@@ -13,6 +14,8 @@ namespace {
 struct Arguments {
   ConfigArguments config;
   PlanArguments plan;
+  ReshardArguments reshard;
+  InspectArguments inspect;
   std::string run;
   std::string file;
   std::string device = "auto";
@@ -82,6 +85,8 @@ void declare(CLI::App& app, Arguments& arguments) {
   CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
   exporter->add_option("RUN", arguments.run, "A run's folder, or one of its checkpoints")->required()->type_name("");
   exporter->add_option("FILE", arguments.file, "The .safetensors file to write")->required()->type_name("");
+  declare_reshard(app, arguments.reshard);
+  declare_inspect(app, arguments.inspect);
 }
 
 std::string usage_problem(CLI::App& app, const CLI::ParseError& error, int argc, char** argv) {
@@ -117,6 +122,8 @@ int run(int argc, char** argv) {
   if (app.got_subcommand("doctor"))
     return doctor_command(arguments.device.substr(arguments.device.starts_with("device=") ? 7 : 0));
   if (app.got_subcommand("plan")) return plan_command(arguments.plan);
+  if (app.got_subcommand("reshard")) return launch.rank == 0 ? reshard_command(arguments.reshard) : 0;
+  if (app.got_subcommand("inspect")) return launch.rank == 0 ? inspect_command(arguments.inspect) : 0;
   if (launch.rank == 0) export_command(arguments.run, arguments.file);
   return 0;
 }

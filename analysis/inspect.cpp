@@ -1,0 +1,112 @@
+#include "analysis/inspect.h"
+
+#include <algorithm>
+
+#include "analysis/meter.h"
+#include "core/error.h"
+#include "core/text.h"
+#include "io/checkpoint.h"
+#include "io/run_directory.h"
+#include "train/settings.h"
+
+namespace cinch::analysis {
+namespace {
+
+namespace fs = io::fs;
+using io::Piece;
+
+std::vector<fs::path> others_of(const fs::path& checkpoint) {
+  const std::optional<fs::path> run = io::run_of(checkpoint);
+  std::vector<fs::path> others = run ? io::list_checkpoints(*run) : std::vector<fs::path>();
+  std::erase_if(others, [&](const fs::path& other) {
+    std::error_code unknown;
+    return fs::equivalent(other, checkpoint, unknown);
+  });
+  return others;
+}
+
+// Those that the optimizer needs count too, so that a state with no piece at all is missed.
+void list_states(Inspection& found) {
+  const io::Manifest& manifest = *found.manifest;
+  found.states = {io::kWeightsState};
+  const auto add = [&](const std::string& state) {
+    if (std::find(found.states.begin(), found.states.end(), state) == found.states.end()) found.states.push_back(state);
+  };
+  try {
+    Settings settings(parse_settings(manifest.settings, io::kManifestName), train::RunSettings::keys());
+    for (const std::string& state : optim::OptimizerSettings::read(settings).state_names()) add(state);
+  } catch (const InputError& error) {
+    found.damage.push_back(fmt::format("this cinch cannot read its settings: {}", error.what()));
+  }
+  for (const Piece& piece : manifest.pieces) add(piece.state);
+}
+
+std::optional<std::string> fault_in_cover(const TensorShape& tensor, std::vector<const Piece*> pieces) {
+  std::sort(pieces.begin(), pieces.end(), [](const Piece* a, const Piece* b) { return a->box < b->box; });
+  int64_t missing = tensor.whole().size();
+  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+    const Box& box = (*piece)->box;
+    for (auto next = piece + 1; next != pieces.end() && (*next)->box.rows.begin < box.rows.end; ++next) {
+      const Box common = intersect(box, (*next)->box);
+      if (common.empty()) continue;
+      return fmt::format("two pieces hold row {}, column {}", common.rows.begin, common.cols.begin);
+    }
+    missing -= box.size();
+  }
+  if (missing == 0) return std::nullopt;
+  return fmt::format("no piece holds {} of its {}", with_commas(missing), counted(tensor.whole().size(), "value"));
+}
+
+void check_cover(Inspection& found) {
+  io::PieceIndex pieces = io::index_pieces(*found.manifest);
+  for (const std::string& state : found.states) {
+    for (const TensorShape& tensor : found.manifest->tensors) {
+      if (const std::optional<std::string> fault = fault_in_cover(tensor, pieces[{state, tensor.name}])) {
+        found.damage.push_back(fmt::format("{} of {}: {}", state, tensor.name, *fault));
+      }
+    }
+  }
+}
+
+void verify_shards(Inspection& found, std::FILE* log) {
+  std::map<std::string, std::vector<const Piece*>> by_file;
+  for (const Piece& piece : found.manifest->pieces) by_file[piece.file].push_back(&piece);
+  Meter meter(log, "verified", io::stored_bytes(*found.manifest));
+  std::vector<float> buffer;
+  for (const auto& [file, pieces] : by_file) {
+    std::optional<io::ShardReader> shard;
+    try {
+      shard.emplace(found.checkpoint / file);
+    } catch (const Error& error) {
+      found.damage.push_back(fmt::format("{} (it held {})", error.what(), counted(std::ssize(pieces), "piece")));
+    }
+    for (const Piece* piece : pieces) {
+      try {
+        if (shard) shard->read_into(*piece, buffer);
+      } catch (const Error& error) {
+        found.damage.emplace_back(error.what());
+      }
+      meter.add(piece->bytes());
+    }
+  }
+  found.verified = true;
+}
+
+}  // namespace
+
+Inspection inspect(const fs::path& run, bool verify, std::FILE* log) {
+  Inspection found{.checkpoint = io::find_checkpoint(run)};
+  found.others = others_of(found.checkpoint);
+  try {
+    found.manifest = io::read_manifest(found.checkpoint);
+  } catch (const InputError& error) {
+    found.damage.emplace_back(error.what());
+    return found;
+  }
+  list_states(found);
+  check_cover(found);
+  if (verify) verify_shards(found, log);
+  return found;
+}
+
+}  // namespace cinch::analysis

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <string>
+
+namespace cinch::analysis {
+
+// Progress through many bytes: a line that redraws itself on a terminal, and one every few seconds in a file.
+class Meter {
+ public:
+  // `verb` starts each line, as in "copied 1.00 GiB of ...".
+  Meter(std::FILE* log, std::string verb, int64_t total);
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter();
+
+  void add(int64_t bytes);
+  double seconds() const;
+
+ private:
+  std::FILE* log_;
+  std::string verb_;
+  int64_t total_;
+  bool redraws_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  int64_t done_ = 0;
+  double shown_at_ = 0;
+};
+
+}  // namespace cinch::analysis
