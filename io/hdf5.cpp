@@ -94,11 +94,12 @@ int64_t Hdf5File::create_dataset(const std::string& name, int64_t space, int64_t
   return check(H5Dcreate2(file_, name.c_str(), H5T_IEEE_F32LE, space, links, properties, H5P_DEFAULT));
 }
 
-// Left alone, the system lets gigabytes pile up, and the disk idles until finish(). Errors show there.
+// Left alone, the system lets gigabytes pile up, and the disk idles until finish(), where any error shows. This advice
+// starts writing what is new and frees the pages that are done, so a shard does not push other files out of the cache.
 void Hdf5File::start_writeback() {
   void* descriptor = nullptr;
   check(H5Fget_vfd_handle(file_, H5P_DEFAULT, &descriptor));
-  sync_file_range(*static_cast<int*>(descriptor), 0, 0, SYNC_FILE_RANGE_WRITE);
+  posix_fadvise(*static_cast<int*>(descriptor), 0, 0, POSIX_FADV_DONTNEED);
   bytes_since_writeback_ = 0;
 }
 
