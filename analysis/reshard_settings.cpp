@@ -29,8 +29,8 @@ void check_same_recipe(const RunSettings& saved, const RunSettings& run) {
   for (const std::string& key : RunSettings::keys()) {
     const std::string before = saved.resolved.find(key).value_or("not set");
     const std::string after = run.resolved.find(key).value_or("not set");
-    const bool is_recipe = !train::may_change(key) || (key == "train.micro_batch" && saved.model.experts > 0);
-    if (is_recipe && before != after) lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
+    if (before == after || train::may_change(key, saved.model)) continue;
+    lines.push_back(fmt::format("{}: was {}, now {}", key, before, after));
   }
   if (run.loop.steps < saved.loop.steps) {
     lines.push_back(fmt::format("train.steps: was {}, now {} (it may only grow)", saved.loop.steps, run.loop.steps));
