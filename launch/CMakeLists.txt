@@ -1,4 +1,5 @@
 add_executable(cinch commands.cpp main.cpp plan.cpp)
+target_sources(cinch PRIVATE job.cpp job_flags.cpp job_quoting.cpp job_template.cpp job_values.cpp)
 target_link_libraries(cinch PRIVATE cinch_train CLI11::CLI11)
 target_compile_definitions(cinch PRIVATE CINCH_VERSION="${PROJECT_VERSION}")
 set_target_properties(cinch PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -8,3 +9,7 @@ if(NOT PROJECT_BINARY_DIR STREQUAL PROJECT_SOURCE_DIR)
   file(RELATIVE_PATH presets ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/configs)
   file(CREATE_LINK ${presets} ${PROJECT_BINARY_DIR}/configs SYMBOLIC)
 endif()
+
+# Likewise the templates of job scripts.
+file(RELATIVE_PATH templates ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/templates)
+file(CREATE_LINK ${templates} ${PROJECT_BINARY_DIR}/templates SYMBOLIC)

@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "distributed/launcher.h"
 #include "launch/commands.h"
+#include "launch/job.h"
 #include "parallel/plan/layout.h"
 #include "parallel/plan/machine.h"
 
@@ -13,6 +14,7 @@ namespace {
 struct Arguments {
   ConfigArguments config;
   PlanArguments plan;
+  JobArguments job;
   std::string run;
   std::string file;
   std::string device = "auto";
@@ -77,6 +79,10 @@ void declare(CLI::App& app, Arguments& arguments) {
   add_config_command(app, "train", "Train, or carry on from the run's newest checkpoint; under mpirun, on all ranks",
                      arguments.config);
   declare_plan(app, arguments.plan);
+  declare_job_flags(
+      *add_config_command(app, "job", "Write a script for Slurm, PBS, LSF or mpirun that sees a run through",
+                          arguments.job.config),
+      arguments.job);
   app.add_subcommand("doctor", "Check libraries, devices, links between ranks and numerics; under mpirun, on all ranks")
       ->add_option("DEVICE,--device", arguments.device, "auto, cpu or cuda; device=cuda will do too");
   CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
@@ -117,6 +123,7 @@ int run(int argc, char** argv) {
   if (app.got_subcommand("doctor"))
     return doctor_command(arguments.device.substr(arguments.device.starts_with("device=") ? 7 : 0));
   if (app.got_subcommand("plan")) return plan_command(arguments.plan);
+  if (app.got_subcommand("job")) return job_command(arguments.job);
   if (launch.rank == 0) export_command(arguments.run, arguments.file);
   return 0;
 }

@@ -1,0 +1,59 @@
+#include "launch/job.h"
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+
+#include "core/text.h"
+#include "distributed/launcher.h"
+#include "io/files.h"
+#include "launch/job_values.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The second line of every script, whatever its template.
+constexpr std::string_view kMark = "# Written by `cinch job`, which may replace this file while this line is here.\n";
+
+void check_replaceable(const fs::path& file) {
+  if (io::is_folder(file) || !io::is_folder(fs::absolute(file).parent_path())) {
+    throw InputError("-o {}: name a file in a folder that exists", printable(file.string()));
+  }
+  if (!io::is_present(file)) return;
+  const io::MappedFile present(file);
+  const std::string_view start = present.bytes().substr(0, 4096);
+  if (start.empty() || start.substr(start.find('\n') + 1).starts_with(kMark)) return;
+  throw InputError("-o {}: that file holds something else; name another, or remove it", printable(file.string()));
+}
+
+// By a rename, since bash may still be reading the old script.
+void write_script(const fs::path& file, const std::string& script) {
+  using fs::perms;
+  io::write_atomically(file, script);
+  // Whoever the umask lets read it may run it.
+  const auto readers = fs::status(file).permissions() & (perms::owner_read | perms::group_read | perms::others_read);
+  fs::permissions(file, static_cast<perms>(static_cast<unsigned>(readers) >> 2), fs::perm_options::add);
+}
+
+}  // namespace
+
+int job_command(const JobArguments& job) {
+  if (distributed::launch_info().rank != 0) return 0;
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (!job.script.empty()) check_replaceable(job.script);
+  const TemplateValues values = job_values(job);
+  std::string script = fill_template(
+      job.own_template.empty() ? values.library / (job.scheduler + ".in") : fs::path(job.own_template), values);
+  script.insert(script.find('\n') + 1, kMark);
+  if (!job.script.empty()) {
+    write_script(job.script, script);
+  } else if (std::fputs(script.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    throw RunError("cannot write the script: {}", std::strerror(errno));
+  }
+  return 0;
+}
+
+}  // namespace cinch::launch

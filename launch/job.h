@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "launch/commands.h"
+
+namespace CLI {
+class App;
+}
+
+// `cinch job`: a script that runs `cinch train` on a cluster until the run is done.
+namespace cinch::launch {
+
+// A zero, or empty text, means that the flag was not given.
+struct JobArguments {
+  ConfigArguments config;
+  std::string scheduler;  // slurm, pbs, lsf or mpirun
+  std::string script, own_template;
+
+  int nodes = 1;
+  int gpus = 0, tasks = 0;  // Per node.
+  int cores = 0;            // Per task.
+  int64_t seconds = 0;
+  std::string account, partition, name;
+  std::vector<std::string> directives;
+
+  std::string log, hostfile, site, binary;
+  std::string container, mpirun = "mpirun";  // Each a command of several words.
+  std::string mpi;
+  int restarts = 3;
+  int warning = 120;
+
+  int tasks_per_node() const { return gpus > 0 ? gpus : tasks > 0 ? tasks : 1; }
+  int64_t ranks() const { return int64_t{nodes} * tasks_per_node(); }
+};
+
+void declare_job_flags(CLI::App& command, JobArguments& job);
+
+int job_command(const JobArguments& job);
+
+}  // namespace cinch::launch

@@ -1,0 +1,95 @@
+#include "launch/job_template.h"
+
+#include <sstream>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/files.h"
+#include "launch/job_quoting.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kMaxFileBytes = 1 << 20;
+constexpr int kMaxIncludes = 4;
+constexpr std::string_view kInclude = "{{include ";
+
+const Placeholder& look_up(const std::string& name, const TemplateValues& values, const std::string& place) {
+  if (const auto found = values.placeholders.find(name); found != values.placeholders.end()) return found->second;
+  std::vector<std::string> names;
+  for (const auto& entry : values.placeholders) names.push_back(entry.first);
+  throw InputError(
+      "{}: there is no placeholder '{}'; there are {}, and on lines of their own, directives and include FILE", place,
+      printable(name), join(names, ", "));
+}
+
+// Empty text gives nothing in a directive, and '' in bash.
+std::string spell(const Placeholder& placeholder, const std::string& scheduler, bool in_directive) {
+  if (const auto* number = std::get_if<int64_t>(&placeholder.value)) return std::to_string(*number);
+  const auto quote = [&](const std::string& text) {
+    return !in_directive ? quote_shell(text) : text.empty() ? "" : quote_directive(scheduler, text, placeholder.flag);
+  };
+  if (const auto* text = std::get_if<std::string>(&placeholder.value)) return quote(*text);
+  Placeholder::Words words = std::get<Placeholder::Words>(placeholder.value);
+  for (std::string& word : words) word = quote(word);
+  return join(words, " ");
+}
+
+std::string fill_line(const std::string& line, const TemplateValues& values, const std::string& place) {
+  const std::string_view prefix = directive_prefix(values.scheduler);
+  const bool in_directive = !prefix.empty() && line.starts_with(prefix);
+  std::string filled;
+  bool dropped = false;
+  size_t done = 0;
+  for (size_t open = 0; (open = line.find("{{", done)) != std::string::npos;) {
+    const size_t close = line.find("}}", open);
+    if (close == std::string::npos) throw InputError("{}: a placeholder is not closed with }}}}", place);
+    const std::string text =
+        spell(look_up(line.substr(open + 2, close - open - 2), values, place), values.scheduler, in_directive);
+    dropped |= in_directive && text.empty();
+    filled += line.substr(done, open - done) + text;
+    done = close + 2;
+  }
+  return dropped ? "" : filled + line.substr(done) + "\n";
+}
+
+std::string fill_file(const fs::path& file, const TemplateValues& values, int depth) {
+  const io::MappedFile mapped(file);
+  if (mapped.size() > kMaxFileBytes || mapped.bytes().find_first_of("\0\r", 0, 2) != std::string_view::npos) {
+    throw InputError("{} is no template: it must be text with Unix line ends, up to {}", file.string(),
+                     as_bytes(kMaxFileBytes));
+  }
+  std::istringstream lines{std::string(mapped.bytes())};
+  std::string script;
+  int number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    const std::string place = fmt::format("{}:{}", file.string(), ++number);
+    if (line == "{{directives}}") {
+      for (const std::string& option : values.directives) script += directive_line(values.scheduler, option);
+    } else if (line.starts_with(kInclude) && line.ends_with("}}")) {
+      if (depth == kMaxIncludes) throw InputError("{}: includes go over {} files deep", place, kMaxIncludes);
+      const std::string name = line.substr(kInclude.size(), line.size() - kInclude.size() - 2);
+      const fs::path beside = file.parent_path() / name;
+      script += fill_file(io::is_present(beside) ? beside : values.library / name, values, depth + 1);
+    } else {
+      script += fill_line(line, values, place);
+    }
+  }
+  return script;
+}
+
+}  // namespace
+
+std::string fill_template(const fs::path& file, const TemplateValues& values) {
+  std::string script = fill_file(file, values, 0);
+  if (!script.starts_with("#!")) throw InputError("{}: a template starts with #!/bin/bash or the like", file.string());
+  for (const std::string& option : values.directives) {
+    if (script.find(directive_line(values.scheduler, option)) != std::string::npos) continue;
+    throw InputError("--directive: {} has no line {{{{directives}}}} to put it in", file.string());
+  }
+  return script;
+}
+
+}  // namespace cinch::launch

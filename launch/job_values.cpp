@@ -1,0 +1,207 @@
+#include "launch/job_values.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "core/text.h"
+#include "core/yaml.h"
+#include "distributed/mpi/world.h"
+#include "io/files.h"
+#include "launch/job_quoting.h"
+#include "parallel/plan/layout.h"
+#include "train/settings.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+using Words = Placeholder::Words;
+
+// A GPU rank also runs NCCL's threads, the monitor and the checkpoint's writer.
+constexpr int kCoresPerGpu = 4;
+
+void check_flags(const JobArguments& job) {
+  const auto refuse_if = [&](bool wrong, std::string_view problem) {
+    if (wrong) throw InputError("--scheduler {} {}", job.scheduler, problem);
+  };
+  const bool plain = job.scheduler == "mpirun";
+  const bool slurm = job.scheduler == "slurm";
+  refuse_if(plain && !(job.account.empty() && job.partition.empty() && job.directives.empty()),
+            "takes no --account, --partition or --directive");
+  refuse_if(plain && job.nodes > 1 && job.hostfile.empty(), "needs --hostfile for more than one node");
+  refuse_if(!plain && !job.hostfile.empty(), "chooses the hosts itself; remove --hostfile");
+  refuse_if(!slurm && !job.mpi.empty(), "takes no --mpi, which is for srun; see --mpirun");
+  refuse_if(slurm && job.mpirun != "mpirun", "starts the ranks with srun; remove --mpirun");
+  refuse_if(job.scheduler == "pbs" && job.seconds == 0, "needs --time, as it sends no warning before its limit");
+  if (job.ranks() > parallel::kMaxRanks) {
+    throw InputError("--nodes {} gives {} ranks, over the limit of {}", job.nodes, job.ranks(), parallel::kMaxRanks);
+  }
+  // Slurm's warning may come a minute early, and LSF's is in whole minutes.
+  const int64_t lead = job.warning + (slurm || job.scheduler == "lsf" ? 60 : 0);
+  if (job.seconds > 0 && job.seconds <= lead) {
+    throw InputError("--time leaves no time to train: the warning may come {} s before the limit; see --warning", lead);
+  }
+}
+
+std::string absolute(const std::string& path) { return fs::absolute(expand_home(path)).string(); }
+
+std::string existing_file(const char* flag, const std::string& path) {
+  if (path.empty()) return "";
+  if (!io::is_present(absolute(path)) || io::is_folder(absolute(path))) {
+    throw InputError("{} {}: there is no such file", flag, printable(path));
+  }
+  return absolute(path);
+}
+
+// The device is always spelled out, so that a node whose GPUs are broken fails rather than trains on its CPUs.
+std::string device_of(const JobArguments& job, const SettingsNode& tree) {
+  const std::string given = train::EarlySettings::read(tree).device;
+  if (job.gpus > 0) {
+    if (given == "cpu" && tree.find("device")->origin == "command line") {
+      throw InputError("device=cpu would leave the GPUs idle; use --tasks-per-node in place of --gpus-per-node");
+    }
+    return "cuda";
+  }
+  // A directive may ask for GPUs in a site's own way.
+  if (given == "cuda" && job.scheduler != "mpirun" && job.directives.empty()) {
+    throw InputError("device = cuda, but the job asks for no GPU; add --gpus-per-node, or set device=cpu");
+  }
+  return given == "auto" ? "cpu" : given;
+}
+
+int cores_of(const JobArguments& job, int threads) {
+  if (job.cores > 0 && threads > job.cores) {
+    throw InputError("threads = {}, but --cores-per-task is {}; give each thread a core", threads, job.cores);
+  }
+  return job.cores > 0 ? job.cores : std::max(threads, job.gpus > 0 ? kCoresPerGpu : 1);
+}
+
+// The words after CONFIG. The user's come after those that they may overrule.
+Words settings_of(const JobArguments& job, const train::RunSettings& run, int cores) {
+  Words words{fmt::format("monitor.grace={}", job.warning)};
+  for (const std::string& word : job.config.overrides) {
+    const std::string key = word.substr(0, word.find('='));
+    if (key == "output" || key == "device") continue;
+    const std::string value = parse_yaml(run.resolved.find(key).value_or("null"), key, false).text;
+    words.push_back(value.starts_with('/') ? key + "=" + value : word);
+  }
+  // Without a scheduler, the ranks may as well share out all the cores.
+  if (run.loop.threads == 0 && (job.scheduler != "mpirun" || job.cores > 0)) {
+    words.push_back(fmt::format("threads={}", cores));
+  }
+  words.insert(words.end(), {"device=" + run.loop.device, "output=" + run.loop.output.string()});
+  return words;
+}
+
+// As PBS and file names allow it.
+std::string plain_name(std::string name) {
+  const auto is_odd = [](unsigned char c) { return std::isalnum(c) == 0 && c != '-' && c != '.'; };
+  std::replace_if(name.begin(), name.end(), is_odd, '_');
+  return name.empty() || std::isalnum(name.front()) == 0 ? "cinch" + name : name;
+}
+
+std::string name_of(const JobArguments& job, const fs::path& output) {
+  if (job.name.empty()) return plain_name((output.has_filename() ? output : output.parent_path()).filename());
+  if (job.scheduler == "pbs" && job.name != plain_name(job.name)) {
+    throw InputError("--name {}: PBS takes letters and digits, and after the first also - _ .", printable(job.name));
+  }
+  if (job.scheduler == "lsf" && job.name.find('[') != std::string::npos) {
+    throw InputError("--name {}: LSF would take the bracket for a job array", printable(job.name));
+  }
+  return job.name;
+}
+
+std::string log_of(const JobArguments& job, const std::string& name) {
+  std::string log = absolute(job.log.empty() ? plain_name(name) + ".log" : job.log);
+  if (io::is_folder(log) || !io::is_folder(fs::path(log).parent_path())) {
+    throw InputError("--log {}: name a file in a folder that exists", printable(log));
+  }
+  if (job.scheduler == "slurm" && log.find('\\') != std::string::npos) {
+    throw InputError("--log {}: Slurm drops backslashes from a log's path; name another", printable(log));
+  }
+  return log;
+}
+
+// Slurm expands %j and the like.
+std::string as_pattern(const std::string& path) {
+  std::string pattern;
+  for (const char c : path) pattern.append(c == '%' ? 2 : 1, c);
+  return pattern;
+}
+
+void add_resources(const JobArguments& job, int cores, TemplateValues& values) {
+  const int64_t cores_per_node = int64_t{cores} * job.tasks_per_node();
+  const auto given = [](int64_t number) { return number > 0 ? Placeholder{number} : Placeholder{""}; };
+  const std::string clock =
+      fmt::format("{:02}:{:02}:{:02}", job.seconds / 3600, job.seconds / 60 % 60, job.seconds % 60);
+  const std::string select =
+      fmt::format("select={}:ncpus={}:mpiprocs={}:ompthreads={}{}", job.nodes, cores_per_node, job.tasks_per_node(),
+                  cores, job.gpus > 0 ? fmt::format(":ngpus={}", job.gpus) : "");
+  values.placeholders.insert({
+      {"nodes", {job.nodes}},
+      {"ranks", {job.ranks()}},
+      {"tasks_per_node", {job.tasks_per_node()}},
+      {"gpus_per_node", given(job.gpus)},
+      {"cores_per_task", {cores}},
+      {"cores_per_node", {cores_per_node}},
+      {"cores", {cores_per_node * job.nodes}},
+      {"select", {select}},
+      {"time", {job.seconds > 0 ? clock : ""}},
+      {"minutes", given((job.seconds + 59) / 60)},
+      {"seconds", given(job.seconds)},
+      {"warning", {job.warning}},
+      {"warning_minutes", {(job.warning + 59) / 60}},
+      {"restarts", {job.restarts}},
+      {"account", {job.account, "--account"}},
+      {"partition", {job.partition, "--partition"}},
+  });
+}
+
+}  // namespace
+
+TemplateValues job_values(const JobArguments& job) {
+  check_flags(job);
+  const SettingsNode tree = load(job.config);
+  const auto run = train::RunSettings::read(train::with(tree, {"device=" + device_of(job, tree)}), job.ranks());
+  run.choose({.ranks_per_node = job.nodes > 1 ? job.tasks_per_node() : 0});
+
+  const fs::path self = fs::read_symlink("/proc/self/exe");
+  const std::string config = absolute(job.config.config);
+  const bool is_preset = !io::is_present(config) || io::is_folder(config);
+  // A bare name is left to the ranks' PATH, which in a container is not this one.
+  const bool on_path = job.binary.find('/') == std::string::npos;
+  const int cores = cores_of(job, run.loop.threads);
+  const std::string name = name_of(job, run.loop.output);
+  const std::string log = log_of(job, name);
+  const Words mpirun = split_words(job.mpirun, "--mpirun");
+  if (mpirun.empty()) throw InputError("--mpirun needs a command");
+  const bool open_mpi = distributed::mpi::library().starts_with("Open MPI");
+
+  TemplateValues values{job.scheduler, {}, job.directives, self.parent_path() / "templates"};
+  values.placeholders = {
+      {"name", {name, "--name"}},
+      {"log", {log, "--log"}},
+      {"log_pattern", {as_pattern(log), "--log"}},
+      {"folder", {fs::current_path().string(), "the working directory"}},
+      {"site", {existing_file("--site", job.site), "--site"}},
+      {"hostfile", {existing_file("--hostfile", job.hostfile), "--hostfile"}},
+      {"mpi",
+       {!job.mpi.empty() ? job.mpi
+        : open_mpi       ? "pmix"
+                         : "pmi2",
+        "--mpi"}},
+      {"mpirun", {mpirun, "--mpirun"}},
+      {"container", {split_words(job.container, "--container"), "--container"}},
+      {"binary",
+       {job.binary.empty() ? self.string()
+        : on_path          ? job.binary
+                           : absolute(job.binary),
+        "--binary"}},
+      {"config", {is_preset ? job.config.config : config, "CONFIG"}},
+      {"settings", {settings_of(job, run, cores), "the setting"}},
+  };
+  add_resources(job, cores, values);
+  return values;
+}
+
+}  // namespace cinch::launch

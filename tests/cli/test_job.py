@@ -1,0 +1,348 @@
+"""`cinch job`, and its scripts run against stand-ins for the schedulers, the launchers and cinch."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import BINARY, MPIRUN, TIMEOUT, assert_mentions, history, wait_for
+
+QUEUES = ["slurm", "pbs", "lsf"]
+KINDS = [*QUEUES, "mpirun"]
+AWKWARD = "a b 'c' \"d\" $(touch ran) `touch ran` $HOME {{log}} * #é;"
+
+# One script under many names. It notes each call. As cinch, it exits with the next of `statuses`, or awaits a signal.
+STAND_IN = r"""#!/bin/bash
+name=${0##*/}
+[[ $1 == --version ]] && exec echo "$VERSION"
+printf '%s\0' "$@" $'\1' >>"$HOME/calls/$name"
+case $name in
+  srun | mpirun)
+    while [[ $1 != "$HOME"/bin/* ]]; do shift; done
+    exec "$@" ;;
+  contain) shift; exec "$@" ;;
+  squeue) echo "${STATE:-RUNNING}" ;;
+  scontrol) [[ -z $REFUSE ]] && echo "$2" >"$HOME/queued" ;;
+  qsub) [[ -z $REFUSE ]] && cmp "${!#}" "$HOME/job.sh" && echo $((PBS_JOBID + 1)) | tee "$HOME/queued" ;;
+  bsub)
+    [[ -z $REFUSE ]] && cmp - "$HOME/job.sh" && echo $((LSB_JOBID + 1)) >"$HOME/queued" &&
+      echo "Job <$((LSB_JOBID + 1))> is submitted to queue <normal>." ;;
+  cinch)
+    read -r status rest <"$HOME/statuses"
+    echo "$rest" >"$HOME/statuses"
+    echo "cinch ran in $PWD with ${FROM_SITE:-nothing}" >&2
+    [[ $status == wait ]] || exit "$status"
+    trap '/bin/sleep 0.1; touch "$HOME/saved"; exit 75' USR1
+    touch "$HOME/waiting"
+    for _ in {1..3000}; do /bin/sleep 0.02; done ;;
+esac
+"""
+
+
+class Cluster:
+    """Writes job.sh, and plays the scheduler for it."""
+
+    def __init__(self, cinch):
+        self.cinch = cinch
+        self.home = Path.cwd()
+        for folder in "bin", "calls":
+            Path(folder).mkdir()
+        Path("bin/cinch").write_text(STAND_IN)
+        Path("bin/cinch").chmod(0o755)
+        for name in "srun", "squeue", "scontrol", "qsub", "bsub", "mpirun", "sleep", "contain":
+            Path("bin", name).symlink_to("cinch")
+        self.environment = {
+            "PATH": f"{self.home}/bin:{os.environ['PATH']}",
+            "HOME": str(self.home),
+            "VERSION": "mpirun (Open MPI) 4.1.4",
+            "PBS_NODEFILE": "nodes",
+            "LSB_DJOB_HOSTFILE": "nodes",
+        }
+
+    def write(self, kind, *words):
+        self.cinch.run(f"job tiny.yaml --scheduler {kind} --time 1h --binary bin/cinch -o job.sh", shlex.join(words))
+
+    @contextlib.contextmanager
+    def start(self, job="100"):
+        ids = dict.fromkeys(["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"], job)
+        with open("run.log", "a") as log:
+            process = subprocess.Popen(
+                self.home / "job.sh", cwd="/", env=self.environment | ids, stderr=log, start_new_session=True
+            )
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait(TIMEOUT)
+
+    def see_through(self, statuses, job="100"):
+        """Runs the job and those that it queues, and returns the last one's status."""
+        Path("statuses").write_text(statuses)
+        for _ in range(20):
+            with self.start(job) as process:
+                status = process.wait(TIMEOUT)
+            if not Path("queued").exists():
+                return status
+            job = Path("queued").read_text().strip()
+            Path("queued").unlink()
+        raise AssertionError("the job is queued without end")
+
+    def interrupt(self, number):
+        """Signals the script's process group, as a terminal would, while cinch runs."""
+        Path("statuses").write_text("wait")
+        with self.start() as process:
+            wait_for(Path("waiting").exists, process)
+            os.killpg(process.pid, number)
+            status = process.wait(TIMEOUT)
+        assert Path("saved").exists()
+        return status
+
+    def calls(self, name):
+        path = Path("calls", name)
+        return [call.split("\0")[:-1] for call in path.read_text().split("\1\0")[:-1]] if path.exists() else []
+
+
+@pytest.fixture
+def cluster(cinch):
+    return Cluster(cinch)
+
+
+def script(cinch, *arguments):
+    return cinch.run("job tiny.yaml", *arguments).stdout
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
+@pytest.mark.parametrize("kind", KINDS)
+def test_scripts_pass_shellcheck(cinch, kind):
+    Path(AWKWARD).touch()
+    awkward = ["--site", AWKWARD, f"output=~{AWKWARD}\n\\", "--container", "run '~/$x' “y” 'z\\'", "--restarts", "0"]
+    cinch.run(f"job tiny.yaml --scheduler {kind} -o least.sh", "--time 1h" * (kind == "pbs"))
+    cinch.run(f"job tiny.yaml --scheduler {kind} -o most.sh --time 2d --gpus-per-node 2", shlex.join(awkward))
+    result = subprocess.run(["shellcheck", "least.sh", "most.sh"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "directive", "lines"),
+    [
+        (
+            "slurm",
+            "--mem=64G",
+            '--job-name="run"|--account="lab"|--partition="big"|--nodes=2|--ntasks-per-node=2|--cpus-per-task=6|'
+            '--gres=gpu:2|--time="36:30:00"|--signal=B:USR1@90|--requeue|--open-mode=append|--mem="64G"',
+        ),
+        (
+            "pbs",
+            "-l filesystems=home",
+            '-N "run"|-A "lab"|-q "big"|-l "select=2:ncpus=12:mpiprocs=2:ompthreads=6:ngpus=2"|'
+            '-l walltime="36:30:00"|-l "filesystems=home"',
+        ),
+        (
+            "lsf",
+            '-R "select[a100] rusage[mem=4]"',
+            '-J "run"|-P "lab"|-q "big"|-n 24|-R "span[ptile=12]"|-gpu "num=2"|-W 2190|-wa URG|-wt 2|'
+            '-R "select[a100] rusage[mem=4]"',
+        ),
+    ],
+)
+def test_flags_become_directives(cinch, kind, directive, lines):
+    text = script(
+        cinch,
+        f"--scheduler {kind} --directive {shlex.quote(directive)} threads=auto --nodes 2 --gpus-per-node 2",
+        "--cores-per-task 6 --time 1-12:30:00 --account lab --partition big --warning 90",
+    )
+    # Schedulers read no further than the first command.
+    head = text.partition("\n\n")[0].splitlines()
+    assert all(line.startswith("#") for line in head)
+    assert set(lines.split("|")) <= {line.partition(" ")[2] for line in head}
+    assert_mentions(text, "'device=cuda'", "'threads=6'", "'monitor.grace=90'")
+
+
+def test_what_is_not_given_has_no_directive(cinch):
+    text = script(cinch, "--scheduler slurm")
+    assert not [word for word in ("--account", "--partition", "--gres", "--time") if word in text]
+    assert "'device=cpu'" in text
+
+
+def test_slurm_directives_are_escaped(cinch):
+    text = script(cinch, "--scheduler slurm --log 100%j.log", shlex.join(["--name", 'a "b" \\ #c']))
+    assert_mentions(text, r'--job-name="a \"b\" \\ #c"', f'--output="{Path.cwd()}/100%%j.log"')
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_awkward_values_stay_text(cluster, kind):
+    value = AWKWARD + "\n#BSUB -q other\\"
+    Path(value).write_text("export FROM_SITE=modules; set -eu; cd /")
+    container = shlex.join([f"{Path.cwd()}/bin/contain", value])
+    settings = f"output={value}.run", f"data.train={value}"
+    cluster.write(kind, *settings, "--site", value, "--container", container, "--log=run.log")
+    assert "\n#BSUB -q other" not in Path("job.sh").read_text()
+    assert cluster.see_through("1 0") == 0
+    assert not Path("ran").exists()
+    assert cluster.calls("contain")[0][0] == value
+    words = cluster.calls("cinch")[0]
+    assert words[:2] == ["train", f"{Path.cwd()}/tiny.yaml"]
+    assert {f"output={Path.cwd()}/{value}.run", f"data.train={Path.cwd()}/{value}"} <= set(words)
+    assert f"cinch ran in {Path.cwd()} with modules" in Path("run.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fragment"),
+    [
+        ("", "--scheduler"),
+        ("--scheduler sge", "sge"),
+        ("--scheduler slurm train.stepz=3", "train.steps"),
+        ("--scheduler slurm data.train=null", "data.train"),
+        ("--scheduler slurm --nodes 3 parallel.pipeline=2 parallel.tensor=2", "the job has 3"),
+        ("--scheduler slurm --nodes 0", "--nodes"),
+        ("--scheduler slurm --gpus-per-node 2 --tasks-per-node 2", "excludes"),
+        ("--scheduler slurm --gpus-per-node 2 device=cpu", "idle"),
+        ("--scheduler slurm device=cuda", "--gpus-per-node"),
+        ("--scheduler slurm threads=4 --cores-per-task 2", "each thread a core"),
+        ("--scheduler slurm --time 12:30", "12:00:00"),
+        ("--scheduler slurm --time 99999999999999999999999h", "a year"),
+        ("--scheduler slurm --time 3m", "--warning"),
+        ("--scheduler slurm --name 'a\nb'", "newline"),
+        ("--scheduler slurm --directive '--mem=1\nreboot'", "newline"),
+        ("--scheduler slurm --directive '#SBATCH --mem=1'", "without #SBATCH"),
+        ("--scheduler slurm --log 'a\\b'", "backslash"),
+        ("--scheduler slurm --log missing/run.log", "--log"),
+        ("--scheduler slurm --site missing.sh", "--site"),
+        ("--scheduler slurm --hostfile train.txt", "--hostfile"),
+        ("--scheduler slurm --container 'run \"image'", "not closed"),
+        ("--scheduler slurm --template missing.in", "missing.in"),
+        ("--scheduler slurm -o tiny.yaml", "something else"),
+        ("--scheduler slurm -o missing/job.sh", "folder"),
+        ("--scheduler pbs", "--time"),
+        ("--scheduler pbs --time 1h --name 'a b'", "--name"),
+        ("--scheduler pbs --time 1h --account '$(id)'", "--account"),
+        ("--scheduler lsf --partition 'a\"b'", "--partition"),
+        ("--scheduler lsf --name 'a[1-9]'", "array"),
+        ("--scheduler lsf --mpi pmix", "srun"),
+        ("--scheduler mpirun --nodes 2", "--hostfile"),
+        ("--scheduler mpirun --account lab", "--account"),
+    ],
+)
+def test_refusals(cinch, arguments, fragment):
+    assert_mentions(cinch.refuse("job tiny.yaml", arguments), fragment)
+
+
+def test_a_script_replaces_only_a_script(cinch):
+    for nodes in 1, 2:
+        assert script(cinch, f"--scheduler slurm --nodes {nodes} -o job.sh") == ""
+    assert Path("job.sh").read_text() == script(cinch, "--scheduler slurm --nodes 2")
+    assert os.access("job.sh", os.X_OK)
+    Path("job.sh").write_text("#!/bin/bash\necho mine\n")
+    assert_mentions(cinch.refuse("job tiny.yaml --scheduler slurm -o job.sh"), "something else")
+
+
+def test_a_template_of_the_users_own(cinch):
+    Path("mine.in").write_text("#!/bin/sh\n#SBATCH -J {{name}}\n#SBATCH -A {{account}}\necho {{name}} {{ranks}}\n")
+    lines = script(cinch, "--scheduler slurm --template mine.in --nodes 2").splitlines()
+    assert lines[2:] == ['#SBATCH -J "run"', "echo 'run' 2"]
+    assert_mentions(cinch.refuse("job tiny.yaml --scheduler slurm --template mine.in --directive=-x"), "{{directives}}")
+    shutil.copy(Path(BINARY).parent / "templates/slurm.in", "mine.in")
+    assert script(cinch, "--scheduler slurm --template mine.in") == script(cinch, "--scheduler slurm")
+
+
+@pytest.mark.parametrize(
+    ("template", "fragment"),
+    [
+        ("#!/bin/sh\n{{nodez}}", "mine.in:2: there is no placeholder 'nodez'"),
+        ("#!/bin/sh\n{{nodes}", "not closed"),
+        ("#!/bin/sh\n{{include mine.in}}", "deep"),
+        ("#!/bin/sh\r\n", "line ends"),
+        ("", "#!"),
+    ],
+)
+def test_bad_templates(cinch, template, fragment):
+    Path("mine.in").write_text(template)
+    assert_mentions(cinch.refuse("job tiny.yaml --scheduler slurm --template mine.in"), fragment)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("statuses", "last"), [("0", 0), ("2", 2), ("1 2", 2), ("137 1 0", 0), ("1 1 137", 137)])
+def test_failures_restart_a_bounded_number_of_times(cluster, kind, statuses, last):
+    cluster.write(kind, "--restarts=2")
+    assert cluster.see_through(statuses + " 0") == last
+    assert Path("run.log").read_text().count("cinch ran") == len(statuses.split())
+
+
+@pytest.mark.parametrize("kind", QUEUES)
+def test_requeues_are_free_and_keep_the_count_of_failures(cluster, kind):
+    cluster.write(kind, "--restarts=1")
+    assert cluster.see_through("75 75 1 75 75 1 0") == 1
+    assert len(cluster.calls("cinch")) == 6
+    assert cluster.see_through("1 0", job="200") == 0
+
+
+@pytest.mark.parametrize("kind", QUEUES)
+def test_a_refused_requeue_is_reported(cluster, kind):
+    cluster.write(kind)
+    cluster.environment["REFUSE"] = "yes"
+    assert cluster.see_through("75 0") == 75
+    assert "submit this script again" in Path("run.log").read_text()
+
+
+def test_plain_mpirun_stops_when_the_run_has_saved(cluster):
+    cluster.write("mpirun")
+    assert cluster.see_through("75 0") == 75
+
+
+@pytest.mark.parametrize(
+    ("kind", "number"), [("slurm", signal.SIGUSR1), ("pbs", signal.SIGUSR1), ("lsf", signal.SIGURG)]
+)
+def test_a_warning_reaches_the_ranks_and_the_job_is_queued_again(cluster, kind, number):
+    cluster.write(kind)
+    assert cluster.interrupt(number) == 75
+    assert Path("queued").exists()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_cancel_saves_and_is_not_restarted(cluster, kind, number):
+    cluster.write(kind)
+    assert cluster.interrupt(number) == 75
+    assert not Path("queued").exists()
+    assert len(cluster.calls("cinch")) == 1
+
+
+def test_a_failing_site_file_ends_the_job(cluster):
+    Path("site.sh").write_text("false")
+    cluster.write("slurm", "--site=site.sh")
+    assert cluster.see_through("0") == 2
+    assert not cluster.calls("cinch")
+
+
+@pytest.mark.parametrize("kind", ["pbs", "mpirun"])
+def test_without_a_warning_the_time_is_a_budget(cluster, kind):
+    cluster.write(kind, "--warning=600")
+    cluster.see_through("0")
+    settings = dict(word.split("=") for word in cluster.calls("cinch")[0][2:])
+    assert 49 < float(settings["train.stop_after_minutes"]) <= 50
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "options"),
+    [
+        ("slurm", "", "--ntasks=4 --cpus-per-task=3 --export=ALL --kill-on-bad-exit=0 --wait=30"),
+        ("pbs", "mpirun (Open MPI) 5.0.3", "-n 4 --map-by ppr:2:node --bind-to none --hostfile nodes"),
+        ("lsf", "HYDRA build details:", "-n 4 -ppn 2 -f nodes"),
+    ],
+)
+def test_each_rank_gets_a_core_per_thread(cluster, kind, version, options):
+    cluster.write(kind, "threads=3", "--nodes=2", "--tasks-per-node=2")
+    cluster.environment["VERSION"] = version
+    cluster.see_through("0")
+    assert options in " ".join(cluster.calls("srun" if kind == "slurm" else "mpirun")[0])
+
+
+def test_a_script_trains_as_the_command_does(cinch):
+    cinch.train("output=direct", ranks=2)
+    script(cinch, "--scheduler mpirun --tasks-per-node 2 -o job.sh --mpirun", shlex.quote(shlex.join(MPIRUN)))
+    subprocess.run(Path("job.sh").absolute(), cwd="/", env=cinch.environment, check=True, timeout=TIMEOUT)
+    assert history() == history("direct")
