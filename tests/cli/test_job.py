@@ -25,7 +25,7 @@ case $name in
     while [[ $1 != "$HOME"/bin/* ]]; do shift; done
     exec "$@" ;;
   contain) shift; exec "$@" ;;
-  squeue) echo "${STATE:-RUNNING}" ;;
+  squeue) echo "${STATE:-RUNNING 0 N/A N/A None}" ;;
   scontrol) [[ -z $REFUSE ]] && echo "$2" >"$HOME/queued" ;;
   qsub) [[ -z $REFUSE ]] && cmp "${!#}" "$HOME/job.sh" && echo $((PBS_JOBID + 1)) | tee "$HOME/queued" ;;
   bsub)
@@ -309,6 +309,23 @@ def test_a_cancel_saves_and_is_not_restarted(cluster, kind, number):
     assert cluster.interrupt(number) == 75
     assert not Path("queued").exists()
     assert len(cluster.calls("cinch")) == 1
+
+
+@pytest.mark.parametrize(
+    ("state", "status", "requeued"),
+    [
+        pytest.param("RUNNING 0 12:00:00 12:01:00 None", 143, True, id="preempted in start-up"),
+        pytest.param("COMPLETING 0 12:00:00 12:00:00 None", 75, True, id="preempted by cancelling"),
+        pytest.param("COMPLETING 1 N/A N/A None", 75, False, id="requeued by Slurm"),
+        pytest.param("COMPLETING 0 N/A 12:00:00 TimeLimit", 75, True, id="no warning came"),
+        pytest.param("COMPLETING 0 N/A 12:00:00 None", 75, False, id="cancelled"),
+        pytest.param("COMPLETING 0 12:00:00 12:00:05 None", 75, False, id="cancelled while preempted"),
+    ],
+)
+def test_slurm_is_asked_why_the_ranks_stopped(cluster, state, status, requeued):
+    cluster.write("slurm", "--restarts=0")
+    cluster.environment["STATE"] = state
+    assert cluster.see_through(f"{status} 0") == (0 if requeued else status)
 
 
 def test_a_failing_site_file_ends_the_job(cluster):
