@@ -23,7 +23,10 @@ printf '%s\0' "$@" $'\1' >>"$HOME/calls/$name"
 case $name in
   srun | mpirun)
     while [[ $1 != "$HOME"/bin/* ]]; do shift; done
-    exec "$@" ;;
+    [[ $HANG ]] || exec "$@"
+    "$@"
+    exec /bin/sleep 60 ;;
+  sleep) exec /bin/sleep 0.01 ;;
   contain) shift; exec "$@" ;;
   squeue) echo "${STATE:-RUNNING 0 N/A N/A None}" ;;
   scontrol) [[ -z $REFUSE ]] && echo "$2" >"$HOME/queued" ;;
@@ -35,6 +38,7 @@ case $name in
     read -r status rest <"$HOME/statuses"
     echo "$rest" >"$HOME/statuses"
     echo "cinch ran in $PWD with ${FROM_SITE:-nothing}" >&2
+    [[ $HANG ]] && /bin/sleep 1
     [[ $status == wait ]] || exit "$status"
     trap '/bin/sleep 0.1; touch "$HOME/saved"; exit 75' USR1
     touch "$HOME/waiting"
@@ -71,7 +75,13 @@ class Cluster:
         ids = dict.fromkeys(["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"], job)
         with open("run.log", "a") as log:
             process = subprocess.Popen(
-                self.home / "job.sh", cwd="/", env=self.environment | ids, stderr=log, start_new_session=True
+                self.home / "job.sh",
+                cwd="/",
+                env=self.environment | ids,
+                stderr=log,
+                start_new_session=True,
+                # Tests that run in the background inherit an ignored SIGINT, which bash cannot trap.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         try:
             yield process
@@ -286,6 +296,12 @@ def test_a_refused_requeue_is_reported(cluster, kind):
     cluster.environment["REFUSE"] = "yes"
     assert cluster.see_through("75 0") == 75
     assert "submit this script again" in Path("run.log").read_text()
+
+
+def test_a_launcher_that_outlives_its_ranks_is_killed(cluster):
+    cluster.write("mpirun", "--restarts=0")
+    cluster.environment["HANG"] = "yes"
+    assert cluster.see_through("1") == 128 + signal.SIGKILL
 
 
 def test_plain_mpirun_stops_when_the_run_has_saved(cluster):
