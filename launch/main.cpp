@@ -5,6 +5,7 @@
 #include "distributed/launcher.h"
 #include "launch/checkpoints.h"
 #include "launch/commands.h"
+#include "launch/job.h"
 #include "parallel/plan/layout.h"
 #include "parallel/plan/machine.h"
 
@@ -16,6 +17,7 @@ struct Arguments {
   PlanArguments plan;
   ReshardArguments reshard;
   InspectArguments inspect;
+  JobArguments job;
   std::string run;
   std::string file;
   std::string device = "auto";
@@ -80,6 +82,10 @@ void declare(CLI::App& app, Arguments& arguments) {
   add_config_command(app, "train", "Train, or carry on from the run's newest checkpoint; under mpirun, on all ranks",
                      arguments.config);
   declare_plan(app, arguments.plan);
+  declare_job_flags(
+      *add_config_command(app, "job", "Write a script for Slurm, PBS, LSF or mpirun that sees a run through",
+                          arguments.job.config),
+      arguments.job);
   app.add_subcommand("doctor", "Check libraries, devices, links between ranks and numerics; under mpirun, on all ranks")
       ->add_option("DEVICE,--device", arguments.device, "auto, cpu or cuda; device=cuda will do too");
   CLI::App* exporter = app.add_subcommand("export", "Write a run's weights, whole and in f32");
@@ -124,6 +130,7 @@ int run(int argc, char** argv) {
   if (app.got_subcommand("plan")) return plan_command(arguments.plan);
   if (app.got_subcommand("reshard")) return launch.rank == 0 ? reshard_command(arguments.reshard) : 0;
   if (app.got_subcommand("inspect")) return launch.rank == 0 ? inspect_command(arguments.inspect) : 0;
+  if (app.got_subcommand("job")) return job_command(arguments.job);
   if (launch.rank == 0) export_command(arguments.run, arguments.file);
   return 0;
 }

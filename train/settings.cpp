@@ -97,34 +97,16 @@ void read_job(Settings& settings, LoopSettings& loop) {
 }  // namespace
 
 Keys RunSettings::keys() {
-  Keys keys{"train.steps",
-            "train.batch",
-            "train.micro_batch",
-            "train.seed",
-            "train.precision",
-            "train.deterministic",
-            "train.recompute",
-            "train.valid_every",
-            "train.valid_sequences",
-            "train.stop_after",
-            "train.stop_after_minutes",
-            "train.resume_from",
-            "train.max_skipped",
-            kPlannedKey,
-            "monitor.timeout",
-            "monitor.grace",
-            "checkpoint.minutes",
-            "checkpoint.keep_every",
-            "checkpoint.background",
-            "checkpoint.every",
-            "checkpoint.keep",
-            "log.every",
-            "log.progress",
-            "log.profile",
-            "log.trace",
-            "device",
-            "threads",
-            "output"};
+  Keys keys{"device", "threads", "output", kPlannedKey};
+  for (const auto& [section, names] : std::vector<std::pair<std::string, Keys>>{
+           {"train.",
+            {"steps", "batch", "micro_batch", "seed", "precision", "deterministic", "recompute", "valid_every",
+             "valid_sequences", "stop_after", "stop_after_minutes", "resume_from", "max_skipped"}},
+           {"checkpoint.", {"every", "keep", "keep_every", "minutes", "background"}},
+           {"monitor.", {"timeout", "grace"}},
+           {"log.", {"every", "progress", "profile", "trace"}}}) {
+    for (const std::string& name : names) keys.push_back(section + name);
+  }
   for (const Keys& more :
        {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
         optim::Schedule::keys(), parallel::Request::keys(), MachineSettings::keys(), reserved_keys()}) {

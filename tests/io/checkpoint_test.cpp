@@ -60,14 +60,16 @@ TEST_F(Checkpoint, AnyBoxReadsBack) {
 }
 
 TEST_F(Checkpoint, ExistsOnlyOnceCommitted) {
-  const fs::path first = save(run, 10);
-  io::ShardWriter(run.begin_checkpoint(20), 0).finish();
-  EXPECT_EQ(io::find_checkpoint(scratch / "run"), first);
-  EXPECT_EQ(run.start("", ""), std::vector<std::string>{"partial-step-00000020"});
-  const fs::path second = save(run, 20);
-  const fs::path third = save(run, 100000000);
-  EXPECT_EQ(run.prune(2), std::vector<std::string>{"step-00000010"});
-  EXPECT_EQ(io::list_checkpoints(scratch / "run"), (std::vector{second, third}));
+  std::optional<io::RunDirectory> job(scratch / "killed");
+  job->start("", "");
+  const fs::path first = save(*job, 10);
+  io::ShardWriter(job->begin_checkpoint(20), 0).finish();
+  EXPECT_EQ(io::find_checkpoint(scratch / "killed"), first);
+  EXPECT_EQ(job.emplace(scratch / "killed").start("", ""), std::vector<std::string>{"partial-step-00000020"});
+  const fs::path second = save(*job, 20);
+  const fs::path third = save(*job, 100000000);
+  EXPECT_EQ(job->prune(2), std::vector<std::string>{"step-00000010"});
+  EXPECT_EQ(io::list_checkpoints(scratch / "killed"), (std::vector{second, third}));
   EXPECT_FALSE(fs::exists(first));
 }
 
