@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from programs import DEFAULT_CINCH, ROOT, Failure, plan
+from programs import DEFAULT_CINCH, ROOT, Failure
 
 MOST_RATIO = 1.5
 MOST_BYTES = 2**30
@@ -44,16 +44,6 @@ def timed(*commands: list[str]) -> Timing:
     return Timing(time.monotonic() - start, peak)
 
 
-def streamed_saves(args: argparse.Namespace) -> list[str]:
-    """A background save needs memory for a second copy of the state. Older binaries have only streamed ones."""
-    setting = "checkpoint.background=false"
-    try:
-        plan(args.cinch, args.preset, "device=cpu", setting)
-    except Failure:
-        return []
-    return [setting]
-
-
 def train(args: argparse.Namespace, run: Path) -> dict[str, Timing]:
     """One step on each count of ranks."""
     counts = [args.ranks, args.resume_ranks]
@@ -61,7 +51,7 @@ def train(args: argparse.Namespace, run: Path) -> dict[str, Timing]:
     data = run.with_name("train.txt")
     data.write_text("the quick brown fox " * SEQUENCE * batch)
     settings = [f"data.train={data}", f"data.sequence={SEQUENCE}", f"train.batch={batch}", "train.steps=3"]
-    settings += [f"output={run}", "device=cpu", "checkpoint.keep=1", *streamed_saves(args), *args.overrides]
+    settings += [f"output={run}", "device=cpu", "checkpoint.keep=1", "checkpoint.background=false", *args.overrides]
     timings = {}
     for step, ranks in enumerate(counts, 1):
         name = f"{'Start' if step == 1 else 'Resume'}, step and save on {ranks} rank{'s' * (ranks > 1)}"
