@@ -40,7 +40,7 @@ case $name in
     echo "cinch ran in $PWD with ${FROM_SITE:-nothing}" >&2
     [[ $HANG ]] && /bin/sleep 1
     [[ $status == wait ]] || exit "$status"
-    trap '/bin/sleep 0.1; touch "$HOME/saved"; exit 75' USR1
+    trap '/bin/sleep 0.1; touch "$HOME/saved"; exit "${AFTER_SIGNAL:-75}"' USR1
     touch "$HOME/waiting"
     for _ in {1..3000}; do /bin/sleep 0.02; done ;;
 esac
@@ -344,6 +344,13 @@ def test_slurm_is_asked_why_the_ranks_stopped(cluster, state, status, requeued):
     assert cluster.see_through(f"{status} 0") == (0 if requeued else status)
 
 
+def test_success_after_a_signal_is_not_believed(cluster):
+    cluster.write("lsf")
+    cluster.environment["AFTER_SIGNAL"] = "0"
+    assert cluster.interrupt(signal.SIGURG) == 75
+    assert Path("queued").exists()
+
+
 def test_a_failing_site_file_ends_the_job(cluster):
     Path("site.sh").write_text("false")
     cluster.write("slurm", "--site=site.sh")
@@ -377,5 +384,7 @@ def test_each_rank_gets_a_core_per_thread(cluster, kind, version, options):
 def test_a_script_trains_as_the_command_does(cinch):
     cinch.train("output=direct", ranks=2)
     script(cinch, "--scheduler mpirun --tasks-per-node 2 -o job.sh --mpirun", shlex.quote(shlex.join(MPIRUN)))
-    subprocess.run(Path("job.sh").absolute(), cwd="/", env=cinch.environment, check=True, timeout=TIMEOUT)
+    # The second time, the run is already done.
+    for _ in range(2):
+        subprocess.run(Path("job.sh").absolute(), cwd="/", env=cinch.environment, check=True, timeout=TIMEOUT)
     assert history() == history("direct")
