@@ -56,6 +56,9 @@ void NewRun::claim() {
   check(error);
   claim_.emplace(path_);
   check_vacant(path_);  // Another process may have finished one meanwhile.
+  // The draft's lease shows another machine's attempt where locks do not reach.
+  if (!is_half_published(path_)) const io::RunDirectory abandoned(draft_path_);
+  owns_draft_ = true;
   for (const char* name : kEntries) fs::remove(path_ / name, error);
   fs::remove_all(draft_path_, error);
   check(error);
@@ -65,6 +68,7 @@ void NewRun::claim() {
 }
 
 void NewRun::publish() {
+  check_vacant(path_);  // Where locks do not reach, a job may have started here.
   draft_.reset();
   for (const char* name : kEntries) io::rename_durably(draft_path_ / name, path_ / name);
   for (const fs::path& folder : created_) io::sync_path(folder.parent_path());
@@ -74,7 +78,7 @@ void NewRun::publish() {
 void NewRun::clean_up() {
   std::error_code ignored;
   draft_.reset();
-  if (claim_) {
+  if (owns_draft_) {
     if (is_half_published(path_)) {
       for (const char* name : kEntries) fs::remove(path_ / name, ignored);
     }

@@ -30,6 +30,7 @@ class NewRun {
   std::vector<io::fs::path> created_;  // Folders, innermost first.
   std::optional<io::RunDirectory> claim_;
   std::optional<io::RunDirectory> draft_;
+  bool owns_draft_ = false;
 };
 
 }  // namespace cinch::analysis

@@ -18,7 +18,7 @@ from harness import (
 @pytest.mark.parametrize("tied", ["false", "true"])
 def test_shards_of_an_uneven_vocabulary_reassemble_into_the_export(cinch, tied):
     cinch.train(f"model.vocab=257 model.tie_embeddings={tied} parallel.pipeline=2 parallel.tensor=2", ranks=4)
-    assert len(list(checkpoint(6).glob("*.h5"))) == 4
+    assert len(list(checkpoint(6).glob("rank-*.h5"))) == 4
     weights = cinch.weights()
     assert_same_bits(read_checkpoint(checkpoint(6))["weights"], weights)
     assert weights["model.embed_tokens.weight"].shape == (257, 16)
