@@ -5,6 +5,30 @@
 #include "parallel/plan/program.h"
 
 namespace cinch::parallel {
+namespace {
+
+// Of one state, per rank. The optimizer packs neighbours that take the same step, and aligns each such run.
+std::vector<int64_t> state_bytes(const Plan& plan) {
+  std::vector<int64_t> bytes(plan.layout.ranks());
+  std::vector<std::tuple<int64_t, double, bool, bool>> run_ends(bytes.size());
+  for (const Block& block : plan.blocks) {
+    const Parameter& parameter = plan.parameters[block.parameter];
+    const bool alone = plan.layout.shard_optimizer || block.contributors < 0;
+    for (const int rank : alone ? distributed::Group{block.owner} : plan.groups.all()[block.contributors]) {
+      const Range extent = plan.extent_of(rank, block);
+      const auto at = [&](int64_t offset) {
+        return std::tuple(offset, parameter.rate_factor, parameter.is_gain, rank == block.owner);
+      };
+      if (std::exchange(run_ends[rank], at(extent.end)) != at(extent.begin))
+        bytes[rank] = round_up(bytes[rank], device::kAlignment);
+      bytes[rank] += extent.size() * device::kF32Bytes;
+    }
+  }
+  for (int64_t& size : bytes) size = round_up(size, device::kAlignment);
+  return bytes;
+}
+
+}  // namespace
 
 Choice choose_plan(const Request& request, const Workload& work) {
   constexpr int kMostRounds = 6;
@@ -58,15 +82,8 @@ std::vector<int64_t> rank_bytes(const Plan& plan) {
   }
   for (size_t rank = plan.holdings.size(); rank < bytes.size(); ++rank)
     bytes[rank] = bytes[rank % plan.holdings.size()];
-  for (const Block& block : plan.blocks) {
-    const int64_t state =
-        plan.optimizer_copies * device::aligned_values(plan.extent_of(block.owner, block).size()) * device::kF32Bytes;
-    if (plan.layout.shard_optimizer || block.contributors < 0) {
-      bytes[block.owner] += state;
-    } else {
-      for (const int rank : plan.groups.all()[block.contributors]) bytes[rank] += state;
-    }
-  }
+  const std::vector<int64_t> states = state_bytes(plan);
+  for (size_t rank = 0; rank < bytes.size(); ++rank) bytes[rank] += plan.optimizer_copies * states[rank];
   return bytes;
 }
 

@@ -105,28 +105,28 @@ std::string machine_json(const Machine& machine) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-Machine parse_machine(std::string_view text) {
-  Json json;
+Machine parse_machine(std::string_view json) {
+  Json root;
   try {
-    json =
-        Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) { return depth <= kMaxDepth; });
+    root =
+        Json::parse(json, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) { return depth <= kMaxDepth; });
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
     throw InputError("{}", printable(cause.substr(cause.find(' ') + 1)));
   }
-  if (!json.is_object()) throw InputError("it is not a JSON object");
-  if (count(json, "cinch_machine_format", 1) > kMachineFormat) throw InputError("it was written by a newer cinch");
-  const Json& name = member(json, "name");
+  if (!root.is_object()) throw InputError("it is not a JSON object");
+  if (count(root, "cinch_machine_format", 1) > kMachineFormat) throw InputError("it was written by a newer cinch");
+  const Json& name = member(root, "name");
   Machine machine{.name = printable(name.is_string() ? name.get<std::string>() : name.dump()),
-                  .on_gpu = is_second(json, "device", "cpu", "cuda"),
+                  .on_gpu = is_second(root, "device", "cpu", "cuda"),
                   .measured = true,
-                  .cores = count(json, "cores", 0),
-                  .ranks_per_node = count(json, "ranks_per_node", 0),
-                  .memory = read_limit(json, "memory_bytes"),
-                  .largest_fused_head = read_limit(json, "largest_fused_head"),
-                  .inside = read_link(member(json, "inside_a_node")),
-                  .between = read_link(member(json, "between_nodes"))};
-  const Json& speeds = member(json, "speeds");
+                  .cores = count(root, "cores", 0),
+                  .ranks_per_node = count(root, "ranks_per_node", 0),
+                  .memory = read_limit(root, "memory_bytes"),
+                  .largest_fused_head = read_limit(root, "largest_fused_head"),
+                  .inside = read_link(member(root, "inside_a_node")),
+                  .between = read_link(member(root, "between_nodes"))};
+  const Json& speeds = member(root, "speeds");
   if (!speeds.is_array() || speeds.empty() || speeds.size() > kMaxSpeeds) {
     throw InputError("`speeds` must be a list of 1 to {} entries", kMaxSpeeds);
   }

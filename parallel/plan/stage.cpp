@@ -129,6 +129,7 @@ void fill_slack(Layout& layout, Catalogue& catalogue) {
   const Workload& work = catalogue.work();
   const bool in_tiles = work.execution.on_gpu && work.model.vocab >= 1024 * layout.ranks_per_replica();
   std::vector<Vessel> groups;
+  groups.reserve(layout.pipeline());
   for (int group = 0; group < layout.pipeline(); ++group) {
     groups.push_back({0, row_load(layout, group, catalogue), layout.tensor[group] * (in_tiles ? 64 : 1)});
   }

@@ -69,7 +69,9 @@ def test_a_resumed_run_keeps_its_cuts_whatever_the_machine(cinch):
 
 
 def test_a_measured_machine_plans_and_trains(cinch):
-    log = cinch.run("plan --measure", ranks=2).stderr
+    with cinch.start("plan --measure", ranks=2) as job:
+        log = job.communicate(timeout=600)[1].decode()
+    assert job.returncode == 0, log
     assert_mentions(log, "machine.json", "Links between nodes are assumed")
     machine = json.loads(Path("machine.json").read_text())
     assert all(speed["ops"]["product"]["flops_per_second"] > 1e7 for speed in machine["speeds"])

@@ -85,7 +85,7 @@ def test_the_shuffle_carries_on_within_and_between_epochs(cinch, stops):
 def test_a_killed_run_has_each_step_once(cinch, every):
     with cinch.start("train tiny.yaml", ENDLESS, f"checkpoint.every={every}", stderr=DEVNULL) as job:
         log = Path("run/metrics.jsonl")
-        wait_for(lambda: log.exists() and log.read_text().count("\n") >= 10, job)
+        wait_for(lambda: log.exists() and log.read_text().count("\n") >= 10 and saved_steps(), job)
         job.kill()
         assert job.wait(TIMEOUT) == -signal.SIGKILL
     last = log.read_text().count("\n") + 3

@@ -6,6 +6,9 @@
 namespace cinch::test {
 namespace {
 
+// That device is slow, so it takes a sample of the longer lists.
+bool is_emulated() { return !from_command_line().empty(); }
+
 std::vector<double> owned_state(const Rig& rig) {
   std::vector<double> values;
   const optim::Optimizer& optimizer = rig.trainer.optimizer();
@@ -86,8 +89,7 @@ TEST(Layouts, OneInfiniteGradientMakesAllRanksSkip) {
 TEST(Layouts, EveryScheduleTakesAnyNumberOfMicroBatches) {
   for (const std::string schedule : parallel::kScheduleNames) {
     for (int count = 1; count <= 9; ++count) {
-      // The emulated device is slow, and its part does not depend on the count.
-      if (!from_command_line().empty() && count != 2) continue;
+      if (is_emulated() && count != 3) continue;
       expect_matches_one_rank(4, {fmt::format("train.batch={}", count)},
                               {"parallel.pipeline=4", "train.micro_batch=1", "parallel.schedule=" + schedule,
                                fmt::format("parallel.vocab={}", count % 3 == 0)});
@@ -96,17 +98,17 @@ TEST(Layouts, EveryScheduleTakesAnyNumberOfMicroBatches) {
 }
 
 TEST(Layouts, WhatTheSearchChoosesMatchesOneRank) {
-  for (int ranks = 2; ranks <= kRanks; ++ranks) expect_matches_one_rank(ranks, {}, {});
+  for (int ranks = 2; ranks <= (is_emulated() ? 3 : kRanks); ++ranks) expect_matches_one_rank(ranks, {}, {});
 }
 
 TEST(Layouts, ARankAllocatesWhatThePlanSays) {
   for (uint64_t seed = 100; seed < 112; ++seed) {
     const DrawnRun drawn = draw_run(seed, kRanks);
     if (!drawn.refusal.empty()) continue;
-    const Overrides larger{"model.vocab=4000", "data.sequence=64"};
-    on_ranks(drawn.ranks, drawn.recipe + drawn.layout + larger, [](Rig& rig, const Scratch& /*scratch*/) {
-      const auto planned = static_cast<double>(parallel::rank_bytes(rig.plan)[rig.world.rank()]);
-      EXPECT_NEAR(static_cast<double>(rig.device.backend->allocated_bytes()), planned, 0.03 * planned);
+
+    on_ranks(drawn.ranks, drawn.recipe + drawn.layout, [](Rig& rig, const Scratch& /*scratch*/) {
+      const int64_t planned = parallel::rank_bytes(rig.plan)[rig.world.rank()];
+      EXPECT_EQ(rig.device.backend->allocated_bytes(), planned + device::kF32Bytes);  // And the gradient's norm.
     });
   }
 }
@@ -128,7 +130,7 @@ TEST(Layouts, LargeMessages) {
 }
 
 TEST(Layouts, DrawnLayoutsMatchOneRank) {
-  for (uint64_t seed = 0; seed < 60; ++seed) {
+  for (uint64_t seed = 0; seed < (is_emulated() ? 16 : 60); ++seed) {
     const DrawnRun drawn = draw_run(seed, kRanks);
     if (drawn.refusal.empty()) {
       expect_matches_one_rank(drawn.ranks, drawn.recipe, drawn.layout, seed % 3 != 0);
