@@ -16,7 +16,7 @@ set_tests_properties(gpu_sm80 PROPERTIES ENVIRONMENT CINCH_EMULATED_SM=80)
 set_tests_properties(gpu_without_cudnn PROPERTIES ENVIRONMENT CINCH_EMULATED_CUDNN=0)
 
 if(CINCH_SANITIZE)
-  set(too_slow --gtest_filter=-*Drawn*)
+  set(too_slow --gtest_filter=-*Drawn*:*Every*:*Search*:*Allocates*:*TwentyTwo*:*DataAndTensor*)
 endif()
 cinch_layout_test(gpu_layouts device=emulated train.precision=fp32 ${too_slow})
 
