@@ -43,12 +43,12 @@ parallel::Link time_link(const Device& device, World& world, int peer) {
 
 }  // namespace
 
-Survey survey_links(const std::string& wanted, World& world) {
+Survey survey_links(const std::string& device, World& world) {
   const std::vector<Seat> seats = gather_seats(world);
-  const Device device = open_device(wanted, false, seats, world);
-  const device::DeviceInfo info = device.backend->info();
-  const bool on_gpu = device.gpu != nullptr;
-  Survey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_card(info.name) : "cpu"), device.kind};
+  const Device opened = open_device(device, false, seats, world);
+  const device::DeviceInfo info = opened.backend->info();
+  const bool on_gpu = opened.gpu != nullptr;
+  Survey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_card(info.name) : "cpu"), opened.kind};
   parallel::Machine& machine = survey.machine;
   machine.name = info.name;
   machine.measured = true;
@@ -70,9 +70,9 @@ Survey survey_links(const std::string& wanted, World& world) {
   }
   survey.timed_inside = near.size() > 1;
   survey.timed_between = !far.empty();
-  if (survey.timed_inside) machine.inside = time_link(device, world, near[1]);
+  if (survey.timed_inside) machine.inside = time_link(opened, world, near[1]);
   if (survey.timed_between) {
-    machine.between = time_link(device, world, far[0]);
+    machine.between = time_link(opened, world, far[0]);
     machine.ranks_per_node = static_cast<int>(near.size());
   }
   return survey;

@@ -123,17 +123,17 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-void keep_saved_plan(const std::string& text, const model::ModelSettings& model, Request& request) {
+void keep_saved_plan(const std::string& json, const model::ModelSettings& model, Request& request) {
   std::vector<int> cuts;
   std::vector<int64_t> rows;
   try {
-    const Json json = Json::parse(text);
-    for (const Json& stage : json.at("stages")) {
+    const Json saved = Json::parse(json);
+    for (const Json& stage : saved.at("stages")) {
       cuts.push_back(static_cast<int>(2 * std::clamp(stage.at("from").get<double>(), -1.0, 1e6)));
     }
-    rows = json.value("vocab_rows", rows);
+    rows = saved.value("vocab_rows", rows);
     if (!request.in_flight && request.orders.front().schedule != Schedule::GPipe) {
-      request.in_flight = std::max(1, json.value("in_flight", json.at("pipeline").get<int>()));
+      request.in_flight = std::max(1, saved.value("in_flight", saved.at("pipeline").get<int>()));
     }
   } catch (const Json::exception&) {
     return;  // Any plan can carry on the run.

@@ -15,7 +15,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using distributed::Monitor;
-using distributed::Report;
 using distributed::Tcp;
 using distributed::Vigil;
 
