@@ -11,7 +11,12 @@ add_executable(unit_tests
   parallel/plan_test.cpp parallel/program_test.cpp parallel/schedule_test.cpp parallel/search_test.cpp
   train/loop_test.cpp)
 target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main found::hwy nlohmann_json::nlohmann_json)
-add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
+if(CINCH_SANITIZE)
+  # These repeat the same code on many inputs, which takes minutes there.
+  set(fewer_units --gtest_filter=-Search.ThePresets*:Search.NoLayout*:Search.Plain*:Search.Less*:Search.Experts*:Memory.ARefusal*:Program.EveryDrawn*)
+  set(fewer_layouts --gtest_filter=-*EveryScheduleTakes*:*Search*)
+endif()
+add_test(NAME unit COMMAND unit_tests --gtest_brief=1 ${fewer_units})
 
 # On its own, because it replaces operator new.
 add_executable(allocation_tests train/allocation_test.cpp)
@@ -29,7 +34,7 @@ function(cinch_layout_test name)
   set_tests_properties(${name} PROPERTIES
     TIMEOUT 900 ENVIRONMENT "ASAN_OPTIONS=detect_leaks=0;OMPI_MCA_mpi_yield_when_idle=1")
 endfunction()
-cinch_layout_test(layouts)
+cinch_layout_test(layouts ${fewer_layouts})
 
 if(CINCH_HAS_CUDA)
   add_subdirectory(emulator)
