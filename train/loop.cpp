@@ -152,6 +152,8 @@ class Loop {
     const Clock::time_point start = Clock::now();
     job_.pulse.enter(step() + 1, "training");
     reading_tokens([&] { trainer_.compute_gradients(); });
+    // Another rank's host may be waiting for its experts' counts, and so for work that this one has only queued.
+    if (job_.run.model.experts > 0) backend_.stream().finish();
     if (trainer_.is_abandoned()) {
       backend_.stream().finish();
       progress_.say(fmt::format("step {} is abandoned, as it would not end in time", step() + 1));
