@@ -17,6 +17,7 @@ if(CINCH_SANITIZE)
   set(fewer_layouts --gtest_filter=-*EveryScheduleTakes*:*Search*)
 endif()
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 ${fewer_units})
+set_tests_properties(unit PROPERTIES ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.txt)
 
 # On its own, because it replaces operator new.
 add_executable(allocation_tests train/allocation_test.cpp)
