@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <optional>
 
 #include "core/error.h"
 #include "io/outage.h"
@@ -19,6 +20,23 @@ namespace {
 
 // Some file systems cannot sync a folder, and say so with EINVAL.
 bool synced(int descriptor) { return fsync(descriptor) == 0 || errno == EINVAL; }
+
+// Follows links. Nothing if there is no such file, or cannot be one of that name.
+std::optional<struct stat> look_at(const fs::path& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) == 0) return status;
+  if (errno == ENOTDIR || errno == ENAMETOOLONG) return std::nullopt;
+  if (errno != ENOENT) fail_to_read("read", path, errno);
+  // A broken link gives the same errno, whether it is the last part of the path or an earlier one.
+  std::error_code not_a_link;
+  const fs::path target = fs::read_symlink(path, not_a_link);
+  if (!not_a_link) {
+    throw InputError("{} is a link to {}, which does not exist; restore that, or remove the link", path.string(),
+                     target.string());
+  }
+  if (path.has_relative_path()) look_at(path.parent_path());
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -104,14 +122,30 @@ void rename_durably(const fs::path& from, const fs::path& to) {
   sync_path(fs::absolute(to).parent_path());
 }
 
-bool is_present(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::exists(path, unreadable);
-}
+bool is_present(const fs::path& path) { return look_at(path).has_value(); }
 
 bool is_folder(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::is_directory(path, unreadable);
+  const std::optional<struct stat> status = look_at(path);
+  return status && S_ISDIR(status->st_mode);
 }
+
+bool is_same_file(const fs::path& one, const fs::path& other) {
+  const std::optional<struct stat> first = look_at(one);
+  const std::optional<struct stat> second = look_at(other);
+  return first && second && first->st_dev == second->st_dev && first->st_ino == second->st_ino;
+}
+
+std::vector<fs::path> list_folder(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  if (!is_folder(folder)) return paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  if (error && error != std::errc::no_such_file_or_directory) fail_to_read("list", folder, error.value());
+  return paths;
+}
+
+bool is_reachable(const fs::path& path) { return access(path.c_str(), R_OK) == 0; }
 
 }  // namespace cinch::io

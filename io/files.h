@@ -5,6 +5,7 @@
 #include <cstring>
 #include <filesystem>
 #include <string_view>
+#include <vector>
 
 #include "core/box.h"
 
@@ -82,8 +83,16 @@ void sync_path(const fs::path& path);
 // Renames, and returns once the new name is on the disk.
 void rename_durably(const fs::path& from, const fs::path& to);
 
-// These answer false, rather than throw, for a path that cannot be looked at.
+// Only "no such file" means absent. Any other failure to look, a broken link on the way included, throws as
+// fail_to_read does.
 bool is_present(const fs::path& path);
 bool is_folder(const fs::path& path);
+// Whether both are present, and are one file or folder.
+bool is_same_file(const fs::path& one, const fs::path& other);
+// The paths in a folder, in no order. None if it is absent, or a file.
+std::vector<fs::path> list_folder(const fs::path& folder);
+
+// False for any failure to look. Only for callers whose result is the same without the file, as when there is a copy.
+bool is_reachable(const fs::path& path);
 
 }  // namespace cinch::io
