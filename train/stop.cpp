@@ -20,6 +20,7 @@ std::string StopRule::cause() const {
 // An abandoned step still has its messages to send, so it gets no more than half of the grace.
 bool StopRule::must_abandon() const {
   const auto request = monitor_.stop_request();
+  if (request && request->is_urgent) return true;
   if (request && likely_end() + std::max(reserve_, grace_ / 2) > since_start(request->since) + grace_) return true;
   return budget_ > 0 && likely_end() + reserve_ > budget_;
 }

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <sstream>
 #include <thread>
@@ -22,8 +23,21 @@ namespace asio = boost::asio;
 using Clock = std::chrono::steady_clock;
 using ErrorCode = boost::system::error_code;
 
-constexpr std::array kStopSignals{std::pair(SIGTERM, "SIGTERM"), std::pair(SIGUSR1, "SIGUSR1"),
-                                  std::pair(SIGINT, "SIGINT")};
+// SIGHUP stays ignored under nohup. SIGUSR2 and SIGXCPU are schedulers' warnings of a limit.
+const std::map<int, const char*>& stop_signals() {
+  static const std::map<int, const char*> signals = [] {
+    std::map<int, const char*> names{
+        {SIGTERM, "SIGTERM"}, {SIGINT, "SIGINT"}, {SIGUSR1, "SIGUSR1"}, {SIGUSR2, "SIGUSR2"}, {SIGXCPU, "SIGXCPU"}};
+    struct sigaction hangup {};
+    sigaction(SIGHUP, nullptr, &hangup);
+    if (hangup.sa_handler != SIG_IGN) names.emplace(SIGHUP, "SIGHUP");
+    return names;
+  }();
+  return signals;
+}
+
+// Open MPI's mpirun turns Ctrl-C, SIGHUP and SIGTERM into a SIGTERM to every rank, and a SIGKILL one second later.
+bool announces_kill(int signal) { return signal == SIGTERM && std::getenv("OMPI_COMM_WORLD_RANK") != nullptr; }
 
 class WatchedWorld final : public World {
  public:
@@ -52,7 +66,7 @@ class WatchedWorld final : public World {
 void mask_stop_signals(int how) {
   sigset_t set;
   sigemptyset(&set);
-  for (const auto& [number, name] : kStopSignals) sigaddset(&set, number);
+  for (const auto& [number, name] : stop_signals()) sigaddset(&set, number);
   pthread_sigmask(how, &set, nullptr);
 }
 
@@ -65,7 +79,7 @@ void mask_stop_signals(int how) {
 // Asio restores a signal's default action when the last set lets go of it, so this set is never destroyed.
 void ignore_stop_signals() {
   static auto* const kept = new asio::signal_set(*new asio::io_context);
-  for (const auto& [number, name] : kStopSignals) {
+  for (const auto& [number, name] : stop_signals()) {
     kept->add(number);
     std::signal(number, SIG_IGN);
   }
@@ -133,6 +147,7 @@ class Monitor::Service {
   std::string warning;
   StopRequest request;  // Written once, before `stopping`.
   std::atomic<bool> stopping = false;
+  std::atomic<bool> is_urgent = false;
   std::atomic<bool> dismissed = false;
 
  private:
@@ -221,7 +236,7 @@ class Monitor::Service {
   // that. On MPI's threads, Asio's handlers would make system calls fail with EINTR.
   void take_signals() {
     mask_stop_signals(SIG_BLOCK);
-    for (const auto& [number, name] : kStopSignals) {
+    for (const auto& [number, name] : stop_signals()) {
       signals_.add(number);
       struct sigaction action {};
       sigaction(number, nullptr, &action);
@@ -238,9 +253,9 @@ class Monitor::Service {
       if (signal == SIGINT && stopping && Clock::now() - request.since > std::chrono::seconds(1)) {
         fail("interrupted again; the checkpoints saved before are whole");
       }
-      for (const auto& [number, name] : kStopSignals) {
-        if (number == signal) stop(hosts_.size() > 1 ? fmt::format("{} on rank {}", name, rank_) : name);
-      }
+      if (announces_kill(signal)) is_urgent = true;
+      const char* name = stop_signals().at(signal);
+      stop(hosts_.size() > 1 ? fmt::format("{} on rank {}", name, rank_) : name);
       await_signal();
     });
   }
@@ -277,7 +292,8 @@ void Monitor::dismiss() {
 void Monitor::request_stop(const std::string& cause) { service_->request_stop(cause); }
 
 std::optional<StopRequest> Monitor::stop_request() const {
-  return service_->stopping ? std::optional(service_->request) : std::nullopt;
+  if (!service_->stopping) return std::nullopt;
+  return StopRequest{service_->request.since, service_->request.cause, service_->is_urgent};
 }
 
 }  // namespace cinch::distributed

@@ -14,6 +14,7 @@ namespace cinch::distributed {
 struct StopRequest {
   std::chrono::steady_clock::time_point since;
   std::string cause;
+  bool is_urgent = false;  // The launcher is about to kill this rank.
 };
 
 // A thread beside training that needs neither MPI nor NCCL once it has started. It ends the job when a rank dies, falls
@@ -23,7 +24,7 @@ class Monitor {
   struct Options {
     double timeout = 600;
     std::string host;
-    bool takes_signals = true;  // SIGTERM, SIGUSR1 and SIGINT.
+    bool takes_signals = true;
     // Called on the monitor's thread, with a message on the one rank that is to speak. By default it ends the process.
     std::function<void(const std::string&)> fail;
   };

@@ -63,6 +63,7 @@ int MPI_Request_get_status(void* request, int* done, void* status) {
 }
 """
 TAKE_SIGTERM = "kill(getpid(), SIGTERM); while (!has_sent_stop) usleep(1000)"
+TAKE_SIGUSR1 = TAKE_SIGTERM.replace("SIGTERM", "SIGUSR1")
 LOSE_AN_HOUR = "seconds_lost = 3600"
 
 

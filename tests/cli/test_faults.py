@@ -1,13 +1,17 @@
 """Signals, budgets of time, and ranks that die or stand still."""
 
+import fcntl
 import os
 import re
 import signal
+import subprocess
+import termios
 import time
 from pathlib import Path
 
 import pytest
 from harness import (
+    MPIRUN,
     TIMEOUT,
     assert_mentions,
     assert_same_bits,
@@ -21,7 +25,7 @@ from harness import (
     wait_for,
     write_zeros,
 )
-from shims import LOSE_AN_HOUR, TAKE_SIGTERM, watched
+from shims import LOSE_AN_HOUR, TAKE_SIGTERM, TAKE_SIGUSR1, watched
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_events import assert_shows_the_metrics
 
@@ -36,6 +40,10 @@ def finish(job):
     return job.communicate(timeout=TIMEOUT)[1].decode()
 
 
+def on_hangup(action):
+    return lambda: signal.signal(signal.SIGHUP, action)
+
+
 def assert_resumes_exactly(cinch, *recipe, ranks=1):
     last = f"train.stop_after={len(metrics()) + 1}"
     cinch.train(*recipe, last, ranks=ranks)
@@ -45,11 +53,16 @@ def assert_resumes_exactly(cinch, *recipe, ranks=1):
 
 
 @pytest.mark.parametrize(
-    ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGUSR1, 4), (signal.SIGTERM, 4)]
+    ("number", "ranks"),
+    [
+        *[(number, 1) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)],
+        (signal.SIGUSR1, 4),
+        (signal.SIGTERM, 4),
+    ],
 )
 def test_a_signal_to_one_rank_makes_all_save_one_step(cinch, number, ranks):
     recipe = (ENDLESS, FOUR if ranks > 1 else "")
-    with cinch.start("train tiny.yaml", *recipe, ranks=ranks) as job:
+    with cinch.start("train tiny.yaml", *recipe, ranks=ranks, preexec_fn=on_hangup(signal.SIG_DFL)) as job:
         wait_for(lambda: lines_so_far() > 2, job)
         os.kill(ranks_of(job)[ranks // 2], number)
         log = finish(job)
@@ -57,6 +70,42 @@ def test_a_signal_to_one_rank_makes_all_save_one_step(cinch, number, ranks):
     assert_mentions(log, f"stopping for {number.name}", "run the same command again")
     assert saved_steps()[-1] == len(metrics())
     assert_resumes_exactly(cinch, *recipe, ranks=ranks)
+
+
+def test_under_nohup_a_hangup_is_ignored(cinch):
+    with cinch.start("train tiny.yaml", ENDLESS, preexec_fn=on_hangup(signal.SIG_IGN)) as job:
+        wait_for(lines_so_far, job)
+        job.send_signal(signal.SIGHUP)
+        steps = lines_so_far()
+        wait_for(lambda: lines_so_far() > steps + 20, job)
+        job.terminate()
+        assert "stopping for SIGTERM" in finish(job)
+
+
+def test_a_job_whose_terminal_closes_saves(cinch):
+    window, terminal = os.openpty()
+
+    def take_terminal():
+        on_hangup(signal.SIG_DFL)()
+        fcntl.ioctl(2, termios.TIOCSCTTY)
+
+    with cinch.start(
+        "train tiny.yaml", ENDLESS, stderr=terminal, start_new_session=True, preexec_fn=take_terminal
+    ) as job:
+        os.close(terminal)
+        wait_for(lambda: lines_so_far() > 2, job)
+        os.close(window)
+        assert job.wait(TIMEOUT) == 75
+    assert saved_steps()[-1] == len(metrics())
+
+
+def test_open_mpis_sigterm_abandons_the_step_whatever_the_grace(cinch):
+    if b"Open MPI" not in subprocess.run([*MPIRUN, "--version"], capture_output=True, check=True).stdout:
+        pytest.skip("only Open MPI's launcher kills within a second")
+    with watched(cinch, after=1, action=TAKE_SIGTERM):
+        log = cinch.train("parallel.pipeline=2 monitor.grace=1000", ranks=2, status=75)
+    assert "step 2 is abandoned" in log
+    assert saved_steps() == column("step") == [1]
 
 
 def test_signals_that_land_in_a_product_corrupt_nothing(cinch):
@@ -75,7 +124,7 @@ def test_signals_that_land_in_a_product_corrupt_nothing(cinch):
 
 @pytest.mark.parametrize("layout", ["parallel.pipeline=2", MOE])
 def test_a_step_that_would_outlast_the_grace_is_abandoned(cinch, layout):
-    with watched(cinch, after=1, action=TAKE_SIGTERM):
+    with watched(cinch, after=1, action=TAKE_SIGUSR1):
         log = cinch.train(layout, "monitor.grace=0", ranks=2, status=75)
     assert "step 2 is abandoned" in log
     assert saved_steps() == column("step") == [1]
