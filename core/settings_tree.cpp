@@ -45,7 +45,7 @@ void merge(SettingsNode& base, SettingsNode top) {
       base.children.push_back(std::move(child));
     } else if (old->kind == Kind::Map && child.kind == Kind::Map) {
       merge(*old, std::move(child));
-    } else {
+    } else if (replaces(child, *old)) {
       *old = std::move(child);
     }
   }
@@ -67,7 +67,9 @@ std::vector<std::string> preset_names(const fs::path& presets) {
 fs::path locate(const std::string& name, const fs::path& folder, const fs::path& presets, const std::string& asker) {
   std::error_code unreadable;
   fs::path file = folder / expand_home(name);
-  if (fs::exists(file, unreadable) && !fs::is_directory(file, unreadable)) return file;
+  // A file that cannot be looked at, or a broken link, does not give way to a preset. Reading it names the cause.
+  const bool is_absent = fs::symlink_status(file, unreadable).type() == fs::file_type::not_found;
+  if (!is_absent && !fs::is_directory(file, unreadable)) return file;
   std::string lower = name;
   std::transform(lower.begin(), lower.end(), lower.begin(), [](unsigned char c) { return std::tolower(c); });
   const std::vector<std::string> names = preset_names(presets);
@@ -84,12 +86,11 @@ std::string read_settings_file(const fs::path& file) {
   if (!stream) throw InputError("cannot read {}: {}", file.string(), std::strerror(errno));
   std::string text(kMaxFileBytes + 1, '\0');
   stream.read(text.data(), std::ssize(text));
+  if (stream.bad()) throw RunError("cannot read {}: {}", file.string(), std::strerror(errno));
   text.resize(stream.gcount());
   if (text.size() > kMaxFileBytes) {
     throw InputError("{} is over 1 MiB, too large for settings; data belongs in data.train=FILE", file.string());
   }
-  // YAML allows lines that end in a bare carriage return, but yaml-cpp does not.
-  if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
   return text;
 }
 

@@ -1,14 +1,12 @@
 #include "core/yaml.h"
 
-#include <yaml-cpp/eventhandler.h>
-#include <yaml-cpp/exceptions.h>
-#include <yaml-cpp/mark.h>
-#include <yaml-cpp/parser.h>
+#include <yaml.h>
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <optional>
-#include <sstream>
+#include <set>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -20,52 +18,143 @@ using Kind = SettingsNode::Kind;
 
 constexpr size_t kMaxDepth = 16;
 constexpr size_t kMaxValues = 20000;
+constexpr std::string_view kStandardTag = "tag:yaml.org,2002:";
 
-// Builds the tree from the parser's events: yaml-cpp's own tree accepts repeated keys and cyclic aliases.
-class TreeBuilder : public YAML::EventHandler {
+// libyaml takes only printable UTF-8, but a path may hold any byte. So each byte from 0x80 on passes through the parser
+// as a private-use character, U+10FE80 onwards: these two bytes, and two more that hold its bits.
+constexpr std::string_view kCarrier = "\xf4\x8f";
+
+std::string with_carriers(std::string_view text) {
+  std::string carried;
+  for (const char letter : text) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (code < 0x80) {
+      carried += letter;
+    } else {
+      carried.append(kCarrier).append({static_cast<char>(0xb8 | code >> 6), static_cast<char>(0x80 | (code & 0x3f))});
+    }
+  }
+  return carried;
+}
+
+std::string without_carriers(std::string_view carried) {
+  std::string text;
+  while (!carried.empty()) {
+    const bool is_carrier = carried.starts_with(kCarrier) && (carried[2] == '\xba' || carried[2] == '\xbb');
+    text += is_carrier ? static_cast<char>((carried[2] & 3) << 6 | (carried[3] & 0x3f)) : carried[0];
+    carried.remove_prefix(is_carrier ? 4 : 1);
+  }
+  return text;
+}
+
+std::string parser_input(std::string_view yaml) {
+  if (yaml.starts_with("\xff\xfe") || yaml.starts_with("\xfe\xff")) return std::string(yaml);  // UTF-16
+  return with_carriers(yaml.substr(yaml.starts_with("\xef\xbb\xbf") ? 3 : 0));
+}
+
+// They end in LF, CR or both, as the parser counts them.
+std::vector<std::string> lines_of(const std::string& yaml) {
+  std::vector<std::string> lines(1);
+  char previous = 0;
+  for (const char letter : yaml) {
+    if (letter == '\0') continue;  // Half of a UTF-16 character.
+    if (letter == '\r' || (letter == '\n' && previous != '\r')) lines.emplace_back();
+    if (letter != '\r' && letter != '\n') lines.back() += letter;
+    previous = letter;
+  }
+  return lines;
+}
+
+std::string text_of(const yaml_char_t* text) { return text == nullptr ? "" : reinterpret_cast<const char*>(text); }
+
+// Builds the tree from the parser's events: libyaml's own tree accepts repeated keys and cyclic aliases, and does not
+// merge.
+class TreeBuilder {
  public:
-  TreeBuilder(std::string name, bool numbered_lines) : name_(std::move(name)), numbered_lines_(numbered_lines) {}
+  TreeBuilder(const std::string& yaml, std::string name, bool numbered_lines)
+      : lines_(lines_of(yaml)), name_(std::move(name)), numbered_lines_(numbered_lines) {}
 
-  SettingsNode take() { return root_ ? std::move(*root_) : node(Kind::Null, YAML::Mark()); }
-  std::string origin(const YAML::Mark& mark) const {
-    return numbered_lines_ ? fmt::format("{}:{}", name_, mark.line + 1) : name_;
+  SettingsNode take() { return root_ ? std::move(*root_) : node(Kind::Null, {}); }
+
+  void handle(const yaml_event_t& event) {
+    if (event.type == YAML_ALIAS_EVENT) add_alias(event);
+    if (event.type == YAML_SCALAR_EVENT) add_scalar(event);
+    if (event.type == YAML_SEQUENCE_START_EVENT) {
+      const auto& list = event.data.sequence_start;
+      open(Kind::List, event, list.anchor, list.tag, list.style == YAML_BLOCK_SEQUENCE_STYLE);
+    }
+    if (event.type == YAML_MAPPING_START_EVENT) {
+      const auto& map = event.data.mapping_start;
+      open(Kind::Map, event, map.anchor, map.tag, map.style == YAML_BLOCK_MAPPING_STYLE);
+    }
+    if (event.type == YAML_SEQUENCE_END_EVENT || event.type == YAML_MAPPING_END_EVENT) close();
   }
 
-  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
-  void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(node(Kind::Null, mark), anchor); }
-  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    const auto found = anchors_.find(anchor);
-    if (found == anchors_.end()) throw InputError("{}: an alias refers to the value that holds it", origin(mark));
-    admit(found->second, open_.size());
-    add(found->second, YAML::NullAnchor);
+  [[noreturn]] void refuse(size_t line, const std::string& problem) const {
+    const bool quotes = numbered_lines_ && line < lines_.size() && !lines_[line].empty();
+    throw InputError("{}: not valid YAML: {}{}", origin(line), quotes ? "in '" + printable(lines_[line]) + "', " : "",
+                     problem);
   }
-  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                const std::string& value) override {
-    SettingsNode scalar = node(Kind::Scalar, mark);
-    scalar.text = value;
-    admit(scalar, open_.size());
-    add(std::move(scalar), anchor);
-  }
-  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                       YAML::EmitterStyle::value /*style*/) override {
-    open(node(Kind::List, mark), anchor);
-  }
-  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                  YAML::EmitterStyle::value /*style*/) override {
-    open(node(Kind::Map, mark), anchor);
-  }
-  void OnSequenceEnd() override { close(); }
-  void OnMapEnd() override { close(); }
 
  private:
   struct Open {
     SettingsNode node;
-    YAML::anchor_t anchor;
+    std::string anchor;
+    size_t indent = 0;                // The least that a value's further lines may have.
     std::optional<SettingsNode> key;  // Of a map, while its value is awaited.
+    bool key_merges = false;
+    std::optional<size_t> merge_at;  // The child that is the value of `<<`.
   };
 
-  SettingsNode node(Kind kind, const YAML::Mark& mark) const { return {.kind = kind, .origin = origin(mark)}; }
+  std::string origin(size_t line) const { return numbered_lines_ ? fmt::format("{}:{}", name_, line + 1) : name_; }
+  SettingsNode node(Kind kind, const yaml_mark_t& mark) const { return {.kind = kind, .origin = origin(mark.line)}; }
+  size_t indent() const { return open_.empty() ? 0 : open_.back().indent; }
+
+  // Without its prefix, or empty. Any but the standard ones asks for something that would not be done, as !include.
+  std::string checked_tag(const yaml_char_t* given, const yaml_mark_t& mark) const {
+    static const std::set<std::string> known{"str", "int", "float", "bool", "null", "seq", "map", "merge"};
+    const std::string tag = text_of(given);
+    if (tag.empty() || tag == "!") return tag.empty() ? "" : "str";
+    std::string name = tag.starts_with(kStandardTag) ? tag.substr(kStandardTag.size()) : "";
+    if (known.contains(name)) return name;
+    throw InputError("{}: cinch does not know the YAML tag {}; write the value itself", origin(mark.line),
+                     printable(tag));
+  }
+
+  void add_alias(const yaml_event_t& event) {
+    const std::string name = text_of(event.data.alias.anchor);
+    const auto found = anchors_.find(name);
+    if (found == anchors_.end()) {
+      refuse(event.start_mark.line,
+             fmt::format("the alias *{} has no finished anchor before it; put a pattern in quotes", name));
+    }
+    admit(found->second, open_.size());
+    add(found->second, "");
+  }
+
+  // The standard demands it, and libyaml does not. An unclosed quote would take in all settings up to the next quote.
+  void check_quote_is_indented(const yaml_event_t& event) const {
+    for (size_t line = event.start_mark.line + 1; line <= event.end_mark.line && line < lines_.size(); ++line) {
+      if (lines_[line].find_first_not_of(' ') >= indent()) continue;
+      refuse(event.start_mark.line, "the quote is not closed; close it, or indent the lines that carry it on");
+    }
+  }
+
+  void add_scalar(const yaml_event_t& event) {
+    static const std::set<std::string> nulls{"", "~", "null", "Null", "NULL"};
+    const auto& given = event.data.scalar;
+    if (given.style == YAML_SINGLE_QUOTED_SCALAR_STYLE || given.style == YAML_DOUBLE_QUOTED_SCALAR_STYLE) {
+      check_quote_is_indented(event);
+    }
+    const std::string tag = checked_tag(given.tag, event.start_mark);
+    const bool is_plain = given.style == YAML_PLAIN_SCALAR_STYLE && tag.empty();
+    SettingsNode scalar = node(Kind::Scalar, event.start_mark);
+    scalar.text = without_carriers({reinterpret_cast<const char*>(given.value), given.length});
+    if (tag == "null" || (is_plain && nulls.contains(scalar.text))) scalar.kind = Kind::Null;
+    const bool merges = tag == "merge" || (is_plain && scalar.text == "<<");
+    admit(scalar, open_.size());
+    add(std::move(scalar), text_of(given.anchor), merges);
+  }
 
   // Counts aliases as often as they are used, and long text as several values.
   void admit(const SettingsNode& value, size_t depth) {
@@ -75,27 +164,48 @@ class TreeBuilder : public YAML::EventHandler {
     for (const SettingsNode& child : value.children) admit(child, depth + 1);
   }
 
-  void open(SettingsNode container, YAML::anchor_t anchor) {
+  void open(Kind kind, const yaml_event_t& event, const yaml_char_t* anchor, const yaml_char_t* tag, bool is_block) {
+    checked_tag(tag, event.start_mark);
+    SettingsNode container = node(kind, event.start_mark);
     admit(container, open_.size());
-    open_.push_back({std::move(container), anchor, std::nullopt});
+    anchors_.erase(text_of(anchor));
+    // The event ends where the block's first entry starts, or just after its dash.
+    open_.push_back({std::move(container), text_of(anchor), is_block ? event.end_mark.column + 1 : indent()});
   }
 
   void close() {
     Open done = std::move(open_.back());
     open_.pop_back();
+    if (done.merge_at) merge_into(done.node, done.node.children.begin() + static_cast<std::ptrdiff_t>(*done.merge_at));
     add(std::move(done.node), done.anchor);
   }
 
-  void add(SettingsNode value, YAML::anchor_t anchor) {
-    if (anchor != YAML::NullAnchor) anchors_[anchor] = value;
+  // The map's own keys win over the merged ones, and an earlier merged map over a later. Values are taken whole.
+  static void merge_into(SettingsNode& map, std::vector<SettingsNode>::iterator at) {
+    const SettingsNode merged = std::move(*at);
+    at = map.children.erase(at);
+    std::set<std::string> taken;
+    for (const SettingsNode& child : map.children) taken.insert(child.key);
+    for (const SettingsNode& source : merged.kind == Kind::List ? merged.children : std::vector{merged}) {
+      if (source.kind != Kind::Map) throw InputError("{}: << takes a map, or a list of maps", merged.origin);
+      for (const SettingsNode& child : source.children) {
+        if (taken.insert(child.key).second) at = std::next(map.children.insert(at, child));
+      }
+    }
+  }
+
+  void add(SettingsNode value, const std::string& anchor, bool merges = false) {
+    if (!anchor.empty()) anchors_[anchor] = value;
     if (open_.empty()) return finish_document(std::move(value));
     Open& parent = open_.back();
     if (parent.node.kind == Kind::Map) {
       if (!parent.key) {
         check_key(parent.node, value);
         parent.key = std::move(value);
+        parent.key_merges = merges;
         return;
       }
+      if (parent.key_merges) parent.merge_at = parent.node.children.size();
       value.key = parent.key->text;
       value.origin = parent.key->origin;
       parent.key.reset();
@@ -118,23 +228,14 @@ class TreeBuilder : public YAML::EventHandler {
     root_ = std::move(document);
   }
 
+  std::vector<std::string> lines_;
   std::string name_;
   bool numbered_lines_;
   std::vector<Open> open_;
-  std::map<YAML::anchor_t, SettingsNode> anchors_;
+  std::map<std::string, SettingsNode> anchors_;
   std::optional<SettingsNode> root_;
   size_t values_ = 0;
 };
-
-std::string quoted_line(const std::string& yaml, int number) {
-  std::istringstream lines(yaml);
-  std::string line;
-  for (int i = 0; i <= number; ++i) {
-    if (!std::getline(lines, line)) return "";
-  }
-  std::erase_if(line, [](char letter) { return letter == '\r' || letter == '\0'; });
-  return fmt::format(" in '{}'", printable(line));
-}
 
 // The usual causes of a syntax error that are hard to see in an editor.
 std::string likely_cause(const std::string& yaml) {
@@ -144,23 +245,42 @@ std::string likely_cause(const std::string& yaml) {
   return "";
 }
 
+[[noreturn]] void refuse_syntax(const yaml_parser_t& parser, const std::string& input, const std::string& hint,
+                                const TreeBuilder& builder) {
+  if (parser.error == YAML_MEMORY_ERROR) throw std::bad_alloc();
+  if (parser.error == YAML_READER_ERROR) {
+    builder.refuse(lines_of(input.substr(0, parser.problem_offset)).size() - 1, parser.problem);
+  }
+  const std::string_view context = parser.context == nullptr ? "" : parser.context;
+  if (context == "while scanning a quoted scalar") builder.refuse(parser.context_mark.line, "the quote is not closed");
+  // The scanner sees a missing colon only on a later line.
+  const yaml_mark_t& mark = context == "while scanning a simple key" ? parser.context_mark : parser.problem_mark;
+  builder.refuse(mark.line, fmt::format("{}{}{}{}", parser.problem, context.empty() ? "" : " ", context, hint));
+}
+
 }  // namespace
 
 SettingsNode parse_yaml(const std::string& yaml, const std::string& name, bool numbered_lines) {
-  // The parser reports empty documents without end at a stray comma, so their number is bounded.
-  constexpr int kMaxDocuments = 8;
-  std::istringstream stream(yaml);
-  TreeBuilder builder(name, numbered_lines);
-  try {
-    YAML::Parser parser(stream);
-    for (int documents = 0; parser.HandleNextDocument(builder); ++documents) {
-      if (documents == kMaxDocuments) throw InputError("{}: not valid YAML; look for a stray comma", name);
-    }
-  } catch (const YAML::Exception& error) {
-    throw InputError("{}: not valid YAML: {}{}{}", builder.origin(error.mark), printable(error.msg),
-                     numbered_lines ? quoted_line(yaml, error.mark.line) : "", likely_cause(yaml));
+  const std::string input = parser_input(yaml);
+  yaml_parser_t parser;
+  if (yaml_parser_initialize(&parser) == 0) throw std::bad_alloc();
+  const std::unique_ptr<yaml_parser_t, void (*)(yaml_parser_t*)> parser_owner(&parser, yaml_parser_delete);
+  yaml_parser_set_input_string(&parser, reinterpret_cast<const unsigned char*>(input.data()), input.size());
+  TreeBuilder builder(yaml, name, numbered_lines);
+  while (true) {
+    yaml_event_t event;
+    if (yaml_parser_parse(&parser, &event) == 0) refuse_syntax(parser, input, likely_cause(yaml), builder);
+    const std::unique_ptr<yaml_event_t, void (*)(yaml_event_t*)> event_owner(&event, yaml_event_delete);
+    if (event.type == YAML_STREAM_END_EVENT) return builder.take();
+    builder.handle(event);
   }
-  return builder.take();
+}
+
+bool replaces(const SettingsNode& value, const SettingsNode& inherited) {
+  if (value.kind != Kind::Null || !value.text.empty() || inherited.kind == Kind::Null) return true;
+  if (inherited.kind == Kind::Map) return false;
+  throw InputError("{}: {} has no value; delete the line to keep that of {}, or write null to remove it", value.origin,
+                   printable(value.key), inherited.origin);
 }
 
 std::string quote_yaml(const std::string& text) {

@@ -7,8 +7,13 @@
 namespace cinch {
 
 // Parses one YAML document of any kind. Origins are "name:line", or `name` alone without `numbered_lines`.
-// Refuses repeated keys, further documents, and trees beyond the limits of nesting and size.
+// Resolves aliases and `<<`. Refuses repeated keys, unknown tags, further documents, and trees beyond the limits of
+// nesting and size. Bytes that are not UTF-8 are kept. A null keeps its spelling as its text.
 SettingsNode parse_yaml(const std::string& yaml, const std::string& name, bool numbered_lines);
+
+// False for a key with nothing after it, as when all of its section is commented out, over an inherited map. Over any
+// other value such a key may mean either thing, and is refused.
+bool replaces(const SettingsNode& value, const SettingsNode& inherited);
 
 // A scalar that parses back to exactly `text`.
 std::string quote_yaml(const std::string& text);

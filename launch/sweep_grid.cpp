@@ -4,6 +4,7 @@
 #include "analysis/shape.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "core/yaml.h"
 #include "io/checksum.h"
 #include "io/files.h"
 #include "launch/sweep_file.h"
@@ -88,6 +89,7 @@ void assign(SettingsNode& root, const SettingsNode& setting) {
                               [&](const SettingsNode& other) { return other.key == part; });
     node = child != node->children.end() ? &*child : &node->children.emplace_back(SettingsNode{.kind = Kind::Null});
     if (dot == std::string::npos) {
+      if (!replaces(setting, *node)) return;
       *node = setting;
       set_layer(*node, root.layer);
     } else if (node->kind != Kind::Map) {

@@ -18,6 +18,6 @@ dependencies:
   - patchelf
   - pcre2
   - xxhash
-  - yaml-cpp
+  - yaml
   - zlib
   - zstd

@@ -109,6 +109,14 @@ def test_the_papers_settings_on_8_gpus_equal_the_preset(cinch, name):
     assert ours["data"]["sequence"] == preset["data"]["sequence"]
 
 
+def test_merged_keys_are_imported(cinch):
+    write({"optimizer_args.class_args.MERGE": {"lr": 0.5, "weight_decay": 0.25}})
+    text = Path("theirs.yml").read_text().replace("MERGE", "<<").replace("    weight_decay: 0.1\n", "")
+    Path("theirs.yml").write_text(text)
+    optimizer = imported(cinch)["optimizer"]
+    assert (optimizer["lr"], optimizer["weight_decay"]) == (0.01, 0.25)
+
+
 def test_imported_settings_train_and_the_rest_is_listed(cinch):
     write_megatron("café text", TOKENS)
     write({"kernel_args.kernels": ["scattermoe"], "novel.knob": 7, ATTENTION + "dropout": 0.1})
