@@ -10,8 +10,13 @@ namespace cinch::device::cpu {
 
 std::string host_name();
 
-// The logical CPUs that it may run on.
+// The logical CPUs that it may run on. If OpenMP binds threads, those of all its places.
 std::vector<int> allowed_cpus();
+
+// Under OMP_PLACES or OMP_PROC_BIND, OpenMP binds the main thread to the first place before main(), and with it every
+// thread and process that this starts. Processes side by side would also bind their workers to the same places. If so,
+// this starts the program again without binding, on the CPUs of all places. Call it first in main().
+void restart_unbound(char** argv);
 
 // Moves the calling thread, and those that it starts, to these CPUs, if the system lets it.
 void allow_cpus(const std::vector<int>& cpus);
