@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <fstream>
 #include <string>
+#include <vector>
 
 namespace cinch::distributed {
 namespace {
@@ -46,6 +47,34 @@ bool is_launcher(const std::string& name) {
   return std::any_of(kNames.begin(), kNames.end(), [&](const char* known) { return name.starts_with(known); });
 }
 
+// `part` is "cmdline" or "environ".
+std::vector<std::string> words_of(pid_t pid, const char* part) {
+  std::vector<std::string> words;
+  std::ifstream file(fmt::format("/proc/{}/{}", pid, part));
+  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  return words;
+}
+
+// The process that the launcher started: this one, or a shell above it.
+pid_t head_of_task() {
+  const LaunchInfo launch = launch_info();
+  const std::string mark = fmt::format("{}={}", launch.rank_variable, launch.rank);
+  pid_t pid = getpid();
+  for (pid_t parent = getppid(); parent > 0; parent = describe(pid).parent) {
+    if (std::ranges::count(words_of(parent, "environ"), mark) == 0) break;
+    pid = parent;
+  }
+  return pid;
+}
+
+std::string values_of(std::initializer_list<const char*> variables) {
+  std::string values;
+  for (const char* variable : variables) {
+    if (const char* value = std::getenv(variable)) values += fmt::format("{}={} ", variable, value);
+  }
+  return values;
+}
+
 }  // namespace
 
 LaunchInfo launch_info() {
@@ -56,10 +85,41 @@ LaunchInfo launch_info() {
                                                                   {"PALS_RANKID", "PMI_SIZE"},
                                                                   {"PMIX_RANK", "SLURM_STEP_NUM_TASKS"}}};
   for (const auto& [rank, size] : kLaunchers) {
-    if (const auto index = number_in(rank)) return {true, *index, number_in(size).value_or(0)};
+    if (const auto index = number_in(rank)) return {true, *index, number_in(size).value_or(0), rank};
   }
   const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(0);
-  return tasks > 1 ? LaunchInfo{true, number_in("SLURM_PROCID").value_or(0), tasks} : LaunchInfo{};
+  return tasks > 1 ? LaunchInfo{true, number_in("SLURM_PROCID").value_or(0), tasks, "SLURM_PROCID"} : LaunchInfo{};
+}
+
+std::string launch_name() {
+  // Inside an allocation, the tasks of mpirun lie in different steps of Slurm's, or in none.
+  if (number_in("OMPI_COMM_WORLD_RANK")) {
+    std::string name = values_of({"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"});
+    if (!name.empty()) return name;
+  }
+  // MPICH's proxies know their launch only by the address of mpiexec.
+  const pid_t launcher = describe(head_of_task()).parent;
+  const std::vector<std::string> words = words_of(launcher, "cmdline");
+  const auto flag = std::ranges::find(words, "--control-port");
+  if (words.end() - flag > 1) return flag[1];
+  const std::string name =
+      values_of({"I_MPI_HYDRA_UUID", "PALS_APID", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"});
+  if (name.empty()) {
+    std::string boot;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+    return fmt::format("{} {}", boot, launcher);
+  }
+  return name + (std::getenv("I_MPI_HYDRA_UUID") == nullptr ? values_of({"SLURM_STEP_ID"}) : "");
+}
+
+bool has_own_streams() {
+  const pid_t head = head_of_task();
+  return std::ranges::any_of(std::array{STDIN_FILENO, STDOUT_FILENO}, [&](int descriptor) {
+    const auto of = [&](pid_t pid) { return fmt::format("/proc/{}/fd/{}", pid, descriptor); };
+    std::error_code closed;
+    return std::filesystem::is_regular_file(of(getpid()), closed) ||
+           std::filesystem::read_symlink(of(getpid()), closed) != std::filesystem::read_symlink(of(head), closed);
+  });
 }
 
 std::optional<int> terminal_columns() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 // What mpirun or srun tells a process before MPI has started.
 namespace cinch::distributed {
@@ -9,9 +10,16 @@ struct LaunchInfo {
   bool launched = false;
   int rank = 0;
   int tasks = 0;  // Zero if the launcher does not say.
+  const char* rank_variable = "";
 };
 
 LaunchInfo launch_info();
+
+// The same in all tasks of one launch, and in no other launch.
+std::string launch_name();
+
+// Whether the task's shell has put a file or pipe of its own in place of the launcher's standard input or output.
+bool has_own_streams();
 
 // The width of the terminal that standard error ends up on, directly or through a launcher's pipe on this machine.
 std::optional<int> terminal_columns();

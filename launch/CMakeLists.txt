@@ -1,6 +1,6 @@
 add_executable(cinch
   analyze.cpp checkpoints.cpp commands.cpp convert.cpp data.cpp data_flags.cpp eval.cpp generate.cpp main.cpp manual.cpp
-  output.cpp plan.cpp prompt.cpp report.cpp shape.cpp whole_text.cpp
+  output.cpp plan.cpp prompt.cpp report.cpp shape.cpp tasks.cpp whole_text.cpp
   job.cpp job_flags.cpp job_quoting.cpp job_template.cpp job_values.cpp
   sweep.cpp sweep_check.cpp sweep_file.cpp sweep_flags.cpp sweep_grid.cpp sweep_local.cpp sweep_slurm.cpp)
 target_link_libraries(cinch PRIVATE cinch_convert cinch_grow CLI11::CLI11 nlohmann_json::nlohmann_json

@@ -8,6 +8,7 @@
 #include "distributed/world.h"
 #include "io/run_directory.h"
 #include "launch/output.h"
+#include "launch/tasks.h"
 #include "train/doctor.h"
 #include "train/settings.h"
 #include "train/train.h"
@@ -15,6 +16,21 @@
 namespace cinch::launch {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// Ranks work on one model. With commands of their own, they would compute a mixture, or wait for each other for ever.
+void check_same_command(distributed::World& world) {
+  const std::string first = distributed::on_first_rank(world, command_line);
+  distributed::together(world, [&] {
+    if (command_line() == first) return;
+    throw InputError(
+        "the arguments differ from rank 0's, but the ranks of this command work as one. Give all the same, or give "
+        "each command its own mpirun or srun");
+  });
+}
+
+}  // namespace
 
 std::string stale_scales(const SettingsNode& tree) {
   const SettingsNode* stds = tree.find("model.scaling.stds");
@@ -77,6 +93,7 @@ int on_all_ranks(const std::function<void(distributed::World&)>& work) {
     return launch.rank == 0 ? report(error) : error.exit_status();
   }
   try {
+    check_same_command(*world);
     work(*world);
     return 0;
   } catch (const distributed::SharedError& error) {

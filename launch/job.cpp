@@ -3,7 +3,6 @@
 #include <csignal>
 
 #include "core/text.h"
-#include "distributed/launcher.h"
 #include "io/files.h"
 #include "launch/job_values.h"
 #include "launch/output.h"
@@ -54,7 +53,6 @@ void write_job_script(const JobArguments& job, const TemplateValues& values, con
 }
 
 int job_command(const JobArguments& job) {
-  if (distributed::launch_info().rank != 0) return 0;
   std::signal(SIGXFSZ, SIG_IGN);
   check_script_file(job);
   write_job_script(job, job_values(job), job.scheduler + ".in");

@@ -3,7 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "distributed/launcher.h"
+#include "device/cpu/machine.h"
 #include "launch/analyze.h"
 #include "launch/checkpoints.h"
 #include "launch/commands.h"
@@ -15,6 +15,7 @@
 #include "launch/manual.h"
 #include "launch/report.h"
 #include "launch/sweep.h"
+#include "launch/tasks.h"
 #include "parallel/plan/layout.h"
 #include "parallel/plan/machine.h"
 
@@ -134,6 +135,33 @@ std::string usage_problem(CLI::App& app, const CLI::ParseError& error, int argc,
   return fmt::format("{}; the commands are {}. See `cinch --help`", problem, join(names, ", "));
 }
 
+// What a command for one process writes, if it does not only print.
+std::filesystem::path output_of(const CLI::App& app, const Arguments& arguments) {
+  if (app.got_subcommand("report")) return arguments.report.page;
+  // Those of all other commands are empty.
+  for (const std::string& output : {arguments.data.output, arguments.plan.svg, arguments.plan.trace,
+                                    arguments.reshard.new_run, arguments.grow.request.new_run.string(),
+                                    arguments.job.script, arguments.to_import.output, arguments.to_export.output}) {
+    if (!output.empty()) return output;
+  }
+  return {};
+}
+
+int run_alone(const CLI::App& app, const Arguments& arguments) {
+  if (app.got_subcommand("data")) return data_command(app, arguments.data);
+  if (app.got_subcommand("plan")) return plan_command(arguments.plan);
+  if (app.got_subcommand("report")) return report_command(arguments.report);
+  if (app.got_subcommand("reshard")) return reshard_command(arguments.reshard);
+  if (app.got_subcommand("grow")) return grow_command(arguments.grow);
+  if (app.got_subcommand("inspect")) return inspect_command(arguments.inspect);
+  if (app.got_subcommand("generate")) return generate_command(arguments.generate);
+  if (app.got_subcommand("job")) return job_command(arguments.job);
+  if (app.got_subcommand("sweep")) return sweep_command(arguments.sweep);
+  if (app.got_subcommand("shape")) return shape_command(arguments.shape);
+  if (app.got_subcommand("import")) return import_command(arguments.to_import);
+  return export_command(arguments.to_export);
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Trains language models whose layers differ in width.", "cinch");
   Arguments arguments;
@@ -145,7 +173,6 @@ int run(int argc, char** argv) {
     std::fputs((text.empty() || text.ends_with('\n') ? text : text + "\n").c_str(), stdout);
     return 0;
   }
-  const distributed::LaunchInfo launch = distributed::launch_info();
   // `cinch help COMMAND` is `cinch COMMAND --help`.
   std::string help = "--help";
   if (argc > 1 && std::string_view(argv[1]) == "help") *std::rotate(argv + 1, argv + 2, argv + argc) = help.data();
@@ -153,30 +180,20 @@ int run(int argc, char** argv) {
     app.parse(argc, argv);
     if (app.get_subcommand("plan")->count("--measure") > 0) settle_measure(arguments.plan);
   } catch (const InputError& error) {
-    return launch.rank == 0 ? report(error) : 0;
+    return is_own_work({}) ? report(error) : 0;
   } catch (const CLI::ParseError& error) {
-    // The other ranks leave quietly: a failing one could make the launcher kill rank 0 before it has spoken.
-    if (launch.rank != 0) return 0;
+    // The other ranks leave quietly: a failing one could make the launcher kill the first before it has spoken.
+    if (!is_own_work({})) return 0;
     return error.get_exit_code() == 0 ? app.exit(error)
                                       : report(InputError("{}", usage_problem(app, error, argc, argv)));
   }
   if (app.got_subcommand("train")) return train_command(arguments.config);
   if (app.got_subcommand("doctor"))
     return doctor_command(arguments.device.substr(arguments.device.starts_with("device=") ? 7 : 0));
-  if (app.got_subcommand("data")) return launch.rank == 0 ? data_command(app, arguments.data) : 0;
   if (app.got_subcommand("eval")) return eval_command(arguments.eval);
-  if (app.got_subcommand("plan")) return plan_command(arguments.plan);
-  if (app.got_subcommand("report")) return launch.rank == 0 ? report_command(arguments.report) : 0;
   if (app.got_subcommand("analyze")) return analyze_command(arguments.analyze);
-  if (app.got_subcommand("reshard")) return launch.rank == 0 ? reshard_command(arguments.reshard) : 0;
-  if (app.got_subcommand("grow")) return launch.rank == 0 ? grow_command(arguments.grow) : 0;
-  if (app.got_subcommand("inspect")) return launch.rank == 0 ? inspect_command(arguments.inspect) : 0;
-  if (app.got_subcommand("generate")) return launch.rank == 0 ? generate_command(arguments.generate) : 0;
-  if (app.got_subcommand("job")) return job_command(arguments.job);
-  if (app.got_subcommand("sweep")) return launch.rank == 0 ? sweep_command(arguments.sweep) : 0;
-  if (app.got_subcommand("shape")) return launch.rank == 0 ? shape_command(arguments.shape) : 0;
-  if (app.got_subcommand("import")) return launch.rank == 0 ? import_command(arguments.to_import) : 0;
-  return launch.rank == 0 ? export_command(arguments.to_export) : 0;
+  if (!arguments.plan.measure.empty()) return plan_command(arguments.plan);
+  return is_own_work(output_of(app, arguments)) ? run_alone(app, arguments) : 0;
 }
 
 }  // namespace
@@ -184,6 +201,7 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
+    cinch::device::cpu::restart_unbound(argv);
     return cinch::launch::run(argc, argv);
   } catch (const std::exception& error) {
     return cinch::launch::report(error);
