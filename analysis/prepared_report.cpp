@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/text.h"
+#include "io/data_files.h"
 #include "io/json.h"
 
 namespace cinch::analysis {
@@ -12,7 +13,7 @@ using io::corpus::Counts;
 using io::corpus::Preparation;
 
 std::string train_file(const Preparation& job) { return job.prefix.string() + ".bin"; }
-std::string valid_file(const Preparation& job) { return io::corpus::held_out_prefix(job.prefix).string() + ".bin"; }
+std::string valid_file(const Preparation& job) { return io::held_out_prefix(job.prefix).string() + ".bin"; }
 const char* type_of(const Preparation& job) { return job.is_wide ? "int32" : "uint16"; }
 
 }  // namespace

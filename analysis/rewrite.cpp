@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "io/metrics.h"
 #include "parallel/view/view.h"
+#include "train/run_data.h"
 #include "train/run_tokenizer.h"
 
 namespace cinch::analysis {
@@ -145,7 +146,7 @@ int64_t Rewrite::bytes() const {
 
 fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   check_room(new_run_, bytes());
-  io::Manifest manifest = checkpoint_.manifest();
+  io::Manifest manifest = train::manifest_for(run_, checkpoint_);
   manifest.ranks = plan_.layout.ranks();
   manifest.settings = run_.resolved.yaml();
   manifest.plan = parallel::plan_json(plan_, parallel::rank_bytes(plan_), run_.loop.device);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -13,6 +14,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 #include "device/cpu/machine.h"
+#include "io/checkpoint.h"
 #include "io/divergence.h"
 #include "io/run_directory.h"
 
@@ -22,8 +24,11 @@ NLOHMANN_JSON_SERIALIZE_ENUM(RunState, {{RunState::Unfinished, "unfinished"},
                                         {RunState::Done, "done"},
                                         {RunState::Diverged, "diverged"},
                                         {RunState::Failed, "failed"}})
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outcome, state, step, loss, valid_loss, seconds, peak_memory_bytes, message)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweepRun, name, task, rate, seed, steps, planned_seconds, changes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataChecksums, train, valid)
+// The first release stored no `data`.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outcome, state, step, loss, valid_loss, seconds, peak_memory_bytes,
+                                                message, data)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SweepRun, name, task, rate, seed, steps, planned_seconds, changes, data)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Configuration, name, values, family, layers, width, mean_width, parameters,
                                    backbone_parameters, tokens, flops, kv_values_per_token, kv_bytes, runs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweepAxis, name, values)
@@ -41,6 +46,7 @@ constexpr const char* kGridName = "grid.json";
 constexpr const char* kOutcomeName = "outcome.json";
 constexpr std::string_view kLogMark = "cinch sweep: starting\n";
 constexpr std::string_view kErrorMark = "cinch: error: ";
+constexpr std::string_view kWarningMark = "\nwarning: ";
 constexpr int64_t kLastStepsOfAll = 20;  // The mean loss is over one step in so many.
 
 template <typename Value>
@@ -61,8 +67,36 @@ double number_at(const Json& line, const char* key, double fallback) {
   return found == line.end() ? fallback : found->is_number() ? found->get<double>() : NAN;
 }
 
+// That of the newest checkpoint whose manifest can be read.
+DataChecksums data_in(const fs::path& run) {
+  const std::vector<fs::path> saved = io::list_checkpoints(run);
+  for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint) {
+    try {
+      const io::Manifest manifest = io::read_manifest(*checkpoint);
+      return {manifest.data_checksum, manifest.data ? manifest.data->valid_checksum : ""};
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return {};
+}
+
+// Of all its starts.
+std::vector<std::string> warnings_in_log(const fs::path& file) {
+  if (!io::is_present(file)) return {};
+  const io::MappedFile log(file);
+  std::vector<std::string> warnings;
+  std::set<std::string> kinds;
+  for (size_t at = 0; (at = log.bytes().find(kWarningMark, at)) != std::string_view::npos;) {
+    at += kWarningMark.size();
+    const std::string line(log.bytes().substr(at, log.bytes().find('\n', at) - at));
+    if (kinds.insert(kind_of_warning(line)).second) warnings.push_back(line);
+  }
+  return warnings;
+}
+
 Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
-  Outcome outcome{.state = RunState::Unfinished};
+  Outcome outcome{.state = RunState::Unfinished, .data = data_in(sweep.folder_of(run))};
   const int64_t last_steps = std::max<int64_t>(1, run.steps / kLastStepsOfAll);
   double sum = 0;
   double count = 0;
@@ -100,10 +134,20 @@ Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
     outcome.loss = sum / count;
   }
   if (!std::isfinite(outcome.valid_loss)) outcome.valid_loss = -1;
+  if (outcome.state == RunState::Unfinished) outcome.data.valid.clear();  // Its result is yet to be measured.
   return outcome;
 }
 
-Outcome checked(const Sweep& sweep, Outcome outcome) {
+void check_data(const DataChecksums& expected, Outcome& outcome) {
+  const char* changed = outcome.data.difference_from(expected);
+  if (changed == nullptr || !outcome.has_ended()) return;
+  outcome.state = RunState::Failed;
+  outcome.message = fmt::format("{} changed during the sweep; restore the data, and remove this run's folder", changed);
+}
+
+Outcome checked(const Sweep& sweep, const SweepRun& run, Outcome outcome) {
+  if (outcome.state != RunState::Diverged) outcome.warnings = warnings_in_log(sweep.folder_of(run) / kRunLogName);
+  check_data(run.data, outcome);
   if (outcome.state == RunState::Done && sweep.metric == "valid_loss" && outcome.valid_loss < 0) {
     outcome.state = RunState::Failed;
     outcome.message = "its last step has no valid_loss; remove its folder to repeat it, or set sweep.metric=loss";
@@ -123,6 +167,17 @@ std::string error_in_log(const fs::path& file) {
 }
 
 }  // namespace
+
+const char* DataChecksums::difference_from(const DataChecksums& other) const {
+  const auto differ = [](const std::string& a, const std::string& b) { return !a.empty() && !b.empty() && a != b; };
+  return differ(train, other.train) ? "data.train" : differ(valid, other.valid) ? "the held-out data" : nullptr;
+}
+
+std::string kind_of_warning(std::string warning) {
+  warning.resize(std::min(warning.size(), warning.find(" (")));
+  std::erase_if(warning, [](unsigned char letter) { return std::isalpha(letter) == 0; });
+  return warning;
+}
 
 const char* name_of(RunState state) {
   return std::array{"pending", "unfinished", "done", "diverged", "failed"}.at(static_cast<size_t>(state));
@@ -196,15 +251,24 @@ std::vector<std::string> runs_left_out(const Sweep& sweep) {
 Outcome read_outcome(const Sweep& sweep, const SweepRun& run) {
   const fs::path file = sweep.folder_of(run) / kOutcomeName;
   if (!io::is_folder(file.parent_path())) return {};
-  const Outcome stored = io::is_present(file) ? read_stored<Outcome>(file, "remove it") : Outcome{};
-  if (stored.has_ended()) return checked(sweep, stored);
+  Outcome stored = io::is_present(file) ? read_stored<Outcome>(file, "remove it") : Outcome{};
+  if (stored.has_ended()) {
+    if (stored.data.train.empty()) stored.data = data_in(sweep.folder_of(run));
+    return checked(sweep, run, stored);
+  }
   // It may have been finished by hand since it failed.
   const Outcome seen = from_folder(sweep, run);
-  return stored.state == RunState::Failed && !seen.has_ended() ? stored : checked(sweep, seen);
+  return checked(sweep, run, stored.state == RunState::Failed && !seen.has_ended() ? stored : seen);
 }
 
 void read_outcomes(const Sweep& sweep, Configuration& configuration) {
-  for (SweepRun& run : configuration.runs) run.outcome = read_outcome(sweep, run);
+  // Where the sweep could not read the files, as for a container, the runs must agree with each other.
+  DataChecksums first;
+  for (SweepRun& run : configuration.runs) {
+    run.outcome = read_outcome(sweep, run);
+    check_data(first, run.outcome);
+    if (first.train.empty() && run.outcome.has_ended()) first = run.outcome.data;
+  }
 }
 
 void prepare_run(const Sweep& sweep, const SweepRun& run) {
@@ -227,10 +291,13 @@ Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status) {
     outcome.state = RunState::Failed;
     outcome.message = error.empty() ? fmt::format("it ended unfinished with status {}", status) : error;
   }
+  if (outcome.state == RunState::Diverged && outcome.data.train.empty()) outcome.data = run.data;
+  // A job that only repeats the last validation saves no checkpoint to say what that read.
+  if (run.outcome.state == RunState::Unfinished && run.outcome.step == run.steps) outcome.data.valid = run.data.valid;
   Json json = outcome;
   json[kFormatKey] = kFormat;
   write_shared(sweep.folder_of(run) / kOutcomeName, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
-  return checked(sweep, outcome);
+  return checked(sweep, run, outcome);
 }
 
 void write_shared(const fs::path& file, const std::string& text) {

@@ -16,6 +16,15 @@ enum class RunState { Pending, Unfinished, Done, Diverged, Failed };
 
 const char* name_of(RunState state);
 
+// As in a checkpoint. One that is not known is empty.
+struct DataChecksums {
+  std::string train;
+  std::string valid;
+
+  // "data.train", "the held-out data", or null if no checksum that both know differs.
+  const char* difference_from(const DataChecksums& other) const;
+};
+
 // What a run's folder says of it.
 struct Outcome {
   RunState state = RunState::Pending;
@@ -25,6 +34,8 @@ struct Outcome {
   double seconds = 0;
   int64_t peak_memory_bytes = 0;
   std::string message;
+  DataChecksums data;
+  std::vector<std::string> warnings;  // The first of each kind in its log, unless it diverged. They are not stored.
 
   bool has_ended() const { return state == RunState::Done || state == RunState::Diverged; }
 };
@@ -39,6 +50,7 @@ struct SweepRun {
   int64_t steps = 0;
   double planned_seconds = 0;
   std::vector<ResolvedSettings::Entry> changes;  // To the sweep's settings. An empty value removes the key.
+  DataChecksums data;                            // Of its files, when the sweep was last started.
   Outcome outcome;
 
   bool tunes() const { return task == name; }
@@ -100,8 +112,12 @@ Sweep read_grid(const std::filesystem::path& folder);
 // The runs in its folder that only an earlier grid had.
 std::vector<std::string> runs_left_out(const Sweep& sweep);
 
+// A run that was trained or validated on other data than the sweep's has failed.
 Outcome read_outcome(const Sweep& sweep, const SweepRun& run);
 void read_outcomes(const Sweep& sweep, Configuration& configuration);
+
+// The same for warnings that differ only in their numbers, or in details in parentheses.
+std::string kind_of_warning(std::string warning);
 
 // Makes the run's folder ready for `cinch train` of its settings, with the output appended to its log.
 void prepare_run(const Sweep& sweep, const SweepRun& run);

@@ -127,6 +127,27 @@ void add_warnings(const Configuration& configuration, const Standing& standing, 
   }
 }
 
+// One for each kind.
+void add_warnings_of_runs(const Sweep& sweep, std::vector<std::string>& warnings) {
+  struct Kind {
+    std::string first;
+    int64_t runs = 0;
+  };
+  std::map<std::string, Kind> kinds;
+  for (const Configuration& configuration : sweep.configurations) {
+    for (const SweepRun& run : configuration.runs) {
+      for (const std::string& warning : run.outcome.warnings) {
+        Kind& kind = kinds[kind_of_warning(warning)];
+        if (kind.runs++ == 0) kind.first = fmt::format("runs/{}: {}", run.name, warning);
+      }
+    }
+  }
+  for (const auto& [key, kind] : kinds) {
+    warnings.push_back(kind.first +
+                       (kind.runs > 1 ? fmt::format(" (and in {})", counted(kind.runs - 1, "more run")) : ""));
+  }
+}
+
 void add_hours(const Sweep& sweep, const SweepRun& run, const Outcome& outcome, SweepResults& results) {
   const double hours = run.planned_seconds * sweep.ranks / 3600;
   results.runs += 1;
@@ -177,6 +198,7 @@ SweepResults results_of(const Sweep& sweep) {
     for (const size_t place : standing.waiting) add_hours(sweep, runs[place], {}, results);
     add_warnings(configuration, standing, results.warnings);
   }
+  add_warnings_of_runs(sweep, results.warnings);
   if (!sweep.along.empty()) results.families = fit_families(sweep, results.standings);
   for (const Family& family : results.families) {
     if (!family.law || family.law->exponent < 0) continue;

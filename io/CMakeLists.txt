@@ -6,6 +6,7 @@ cinch_library(io
           bpe/tiktoken.cpp bpe/unicode.cpp bpe/word_cache.cpp bpe/write_json.cpp tokenizer.cpp utf8.cpp
           corpus/batcher.cpp corpus/draft.cpp corpus/json_lines.cpp corpus/json_scanner.cpp corpus/pair_writer.cpp
           corpus/plain_text.cpp corpus/prepare.cpp corpus/source.cpp corpus/text_input.cpp corpus/workers.cpp
+          data_files.cpp data_order.cpp data_record.cpp
           divergence.cpp outage.cpp record_template.cpp task.cpp verify.cpp
   USES cinch_core
   PRIVATE Boost::headers found::pcre2-8 found::utf8proc found::xxhash found::z found::zstd HDF5::HDF5

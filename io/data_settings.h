@@ -36,6 +36,9 @@ struct DataSettings {
   std::optional<int32_t> pad;
   bool documents = false;
   bool valid_documents = false;
+  // No key sets this. A run that began before files were screened keeps its batches, even if they hold JSON or
+  // held-out files.
+  bool is_unscreened = false;
 
   static Keys keys();
   // Settings has no reader for lists of sources. So it is made from without_lists(tree), read() takes them from the

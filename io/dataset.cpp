@@ -1,6 +1,8 @@
 #include "io/dataset.h"
 
+#include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -8,15 +10,6 @@
 
 namespace cinch::io {
 namespace {
-
-template <typename Work>
-auto naming(const char* key, const Work& work) {
-  try {
-    return work();
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", key, error.what());
-  }
-}
 
 // Takes whole sequences, and at least one, off the stream's end. The two parts share no token.
 TokenStream split_off(TokenStream& stream, const std::string& name, const DataSettings& settings) {
@@ -34,62 +27,186 @@ TokenStream split_off(TokenStream& stream, const std::string& name, const DataSe
   return held_out;
 }
 
-std::vector<uint64_t> scan_all(std::span<const TokenStream> streams) {
-  std::vector<uint64_t> sums;
-  sums.reserve(streams.size());
-  for (const TokenStream& stream : streams) sums.push_back(stream.scan(std::ssize(streams)));
-  return sums;
+// Sources may share a file, and one may train on what the other holds out.
+void check_apart(std::span<const TokenStream> train, std::span<const TokenStream> held_out) {
+  std::multimap<FileIdentity, Range> held;
+  for (const TokenStream& stream : held_out) {
+    for (const auto& [file, tokens] : stream.pieces()) held.emplace(identity_of(file->path()), tokens);
+  }
+  for (const TokenStream& stream : train) {
+    for (const auto& [file, tokens] : stream.pieces()) {
+      for (auto [one, end] = held.equal_range(identity_of(file->path())); one != end; ++one) {
+        if (intersect(tokens, one->second).empty()) continue;
+        throw InputError(
+            "data.train has {} more than once, so what data.split holds out of it would be trained on; name it once, "
+            "or hold out other files with data.valid",
+            file->path().string());
+      }
+    }
+  }
+}
+
+using Progresses = std::vector<StreamProgress>;
+
+bool has_part(const StreamProgress& list, const SourceIdentity& source) {
+  return std::ranges::find(list.parts, source) != list.parts.end();
+}
+
+// Replaces a list by its sources, each with what is left of it in the list's epoch.
+void take_apart(Progresses& all, Progresses::iterator at, int64_t length) {
+  const StreamProgress list = std::move(*at);
+  all.erase(at);
+  JoinedOrder order{list.permutation, std::max<int64_t>(1, (list.identity.tokens - 1) / length), list.read};
+  for (size_t i = 0; i < list.parts.size(); ++i) {
+    all.push_back({.identity = list.parts[i], .permutation = static_cast<int64_t>(i), .joined = order});
+    order.first_token = std::min(order.first_token + list.parts[i].tokens, list.identity.tokens);
+  }
+}
+
+std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentity& source, int64_t length) {
+  if (std::ranges::find(all, source, &StreamProgress::identity) == all.end()) {
+    const auto list = std::ranges::find_if(all, [&](const StreamProgress& one) { return has_part(one, source); });
+    if (list == all.end()) return std::nullopt;
+    take_apart(all, list, length);
+  }
+  const auto found = std::ranges::find(all, source, &StreamProgress::identity);
+  StreamProgress progress = std::move(*found);
+  all.erase(found);
+  return progress;
 }
 
 }  // namespace
 
 Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid)
     : length_(settings.sequence),
-      shuffle_(settings.shuffle),
       has_split_(settings.split > 0),
-      random_(seed, "data order"),
-      sources_(naming("data.train", [&] { return TokenStream::open(settings.train, settings, vocab); })),
+      has_weights_(!weights_of(settings.train).empty()),
       mix_(weights_of(settings.train)),
       masks_targets_(settings.pad.has_value()) {
-  const std::vector<double> weights = weights_of(settings.train);
-  std::vector<TokenStream> held_out;
-  for (size_t i = 0; i < sources_.size() && has_split_; ++i) {
-    held_out.push_back(split_off(sources_[i], settings.train[i].name(), settings));
-  }
-  streams_ = weights.empty() ? std::vector{joined(sources_)} : sources_;
+  if (settings.shuffle) random_.emplace(seed, "data order");
+  for (const Source& source : settings.train) names_.push_back(source.name());
+  const DataFiles files = find_data_files(settings);
+  left_out_of_train_ = left_out_of(files.train);
+  left_out_of_valid_ = left_out_of(files.valid);
+  sources_ = wholes_ = naming("data.train", [&] { return TokenStream::open(files.train, settings, vocab); });
+  if (has_split_) hold_out_ends(settings, most_valid);
+  streams_ = has_weights_ ? sources_ : std::vector{joined(sources_)};
   for (size_t i = 0; i < streams_.size(); ++i) {
-    naming("data.train", [&] { check_holds_a_sequence(streams_[i], settings.train[i].name(), length_); });
+    naming("data.train", [&] { check_holds_a_sequence(streams_[i], names_[i], length_); });
     tokens_ += streams_[i].size();
     masks_targets_ = masks_targets_ || streams_[i].has_masks();
+    const int64_t permutation = has_weights_ ? static_cast<int64_t>(i) : StreamProgress::kUnmixed;
+    orders_.emplace_back(StreamProgress{{.tokens = streams_[i].size()}, permutation}, length_, random_);
   }
-  if (has_split_) valid_ = naming("data.train", [&] { return HeldOut(held_out, weights, settings, most_valid); });
-  if (!settings.valid.empty()) valid_ = naming("data.valid", [&] { return HeldOut(settings, vocab, most_valid); });
+  offsets_.resize(streams_.size());
+  if (!settings.valid.empty()) {
+    valid_ = naming("data.valid", [&] { return HeldOut(files.valid, settings, vocab, most_valid); });
+  }
+}
+
+void Dataset::hold_out_ends(const DataSettings& settings, int64_t most_valid) {
+  std::vector<TokenStream> held_out;
+  held_out.reserve(sources_.size());
+  for (size_t i = 0; i < sources_.size(); ++i) held_out.push_back(split_off(sources_[i], names_[i], settings));
+  if (!settings.is_unscreened) check_apart(sources_, held_out);
+  valid_ = naming("data.train", [&] { return HeldOut(held_out, weights_of(settings.train), settings, most_valid); });
 }
 
 double Dataset::share_of(size_t source) const {
-  if (!is_weighted()) return static_cast<double>(sources_[source].size()) / static_cast<double>(tokens_);
+  if (!is_mixed()) return static_cast<double>(sources_[source].size()) / static_cast<double>(tokens_);
   const std::span<const int64_t> bounds = mix_.bounds();
   return static_cast<double>(bounds[source + 1] - bounds[source]) / static_cast<double>(bounds.back());
 }
 
-Mix::Draw Dataset::sequence_at(int64_t position) const {
-  const auto [source, index] = is_weighted() ? mix_.at(position) : Mix::Draw{0, position};
-  const int64_t count = streams_[source].sequences(length_);
-  const Random order = is_weighted() ? random_.fork(source) : random_;
-  return {source, shuffle_ ? order.fork(index / count).permuted(index % count, count) : index % count};
+Dataset::Sequence Dataset::sequence_at(int64_t position) const {
+  const auto [stream, index] = is_mixed() ? mix_.at(position) : Mix::Draw{0, position};
+  return {stream, orders_[stream].first_token(index + offsets_[stream])};
 }
 
 void Dataset::read(int64_t position, Samples& samples, int64_t row) const {
-  const auto [source, index] = sequence_at(position);
-  samples.read(row, streams_[source], Range{0, length_ + 1}.shifted(index * length_));
+  const auto [stream, first_token] = sequence_at(position);
+  samples.read(row, streams_[stream], Range{0, length_ + 1}.shifted(first_token));
+}
+
+std::vector<SourceIdentity> Dataset::identities() const {
+  std::vector<SourceIdentity> all;
+  all.reserve(sources_.size());
+  for (size_t i = 0; i < sources_.size(); ++i)
+    all.push_back({hexadecimal(wholes_[i].fingerprint()), sources_[i].size()});
+  return all;
+}
+
+void Dataset::mix_by_size() {
+  std::vector<double> sizes;
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    check_holds_a_sequence(sources_[i], names_[i], length_);
+    sizes.push_back(static_cast<double>(sources_[i].sequences(length_)));
+  }
+  mix_ = Mix(sizes);
+  streams_ = sources_;
+}
+
+std::vector<bool> Dataset::carry_on(std::vector<StreamProgress> earlier, int64_t position) {
+  const auto is_known = [&](const SourceIdentity& source) {
+    return std::ranges::any_of(
+        earlier, [&](const StreamProgress& one) { return one.identity == source || has_part(one, source); });
+  };
+  const std::vector<SourceIdentity> sources = identities();
+  std::vector<SourceIdentity> streams = sources;
+  if (!has_weights_ && sources.size() > 1) {
+    const SourceIdentity list{hexadecimal(joined(wholes_).fingerprint()), tokens_};
+    if (!is_known(list) && std::ranges::any_of(sources, is_known)) mix_by_size();
+    if (!is_mixed()) streams = {list};
+  }
+  std::vector<bool> known;
+  orders_.clear();
+  offsets_.clear();
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const std::optional<StreamProgress> found = take_progress(earlier, streams[i], length_);
+    StreamProgress progress =
+        found.value_or(StreamProgress{streams[i], is_mixed() ? static_cast<int64_t>(i) : StreamProgress::kUnmixed});
+    if (streams.size() < sources.size()) progress.parts = sources;
+    known.push_back(found.has_value());
+    offsets_.push_back(found ? progress.read - drawn(i, position) : 0);
+    orders_.emplace_back(std::move(progress), length_, random_);
+  }
+  unused_ = std::move(earlier);
+  return known;
+}
+
+std::vector<StreamProgress> Dataset::progress_at(int64_t position) const {
+  Progresses all;
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    all.emplace_back(orders_[i].progress()).read = drawn(i, position) + offsets_[i];
+  }
+  all.insert(all.end(), unused_.begin(), unused_.end());
+  return all;
+}
+
+bool Dataset::holds_out_any_of(std::span<const StreamProgress> earlier) const {
+  std::map<std::string, int64_t> trained;
+  for (const SourceIdentity& source : identities()) trained[source.fingerprint] = source.tokens;
+  const auto had_more = [&](const SourceIdentity& source) {
+    return trained.contains(source.fingerprint) && source.tokens > trained[source.fingerprint];
+  };
+  return std::ranges::any_of(earlier, [&](const StreamProgress& one) {
+    return had_more(one.identity) || std::ranges::any_of(one.parts, had_more);
+  });
 }
 
 std::string Dataset::scan() const {
-  const std::vector<uint64_t> sums = naming("data.train", [&] { return scan_all(streams_); });
-  naming(has_split_ ? "data.train" : "data.valid", [&] { scan_all(valid_.parts()); });
-  if (!is_weighted()) return hexadecimal(sums.front());
-  return hexadecimal(checksum(std::as_bytes(std::span(sums)))) + "-" +
-         hexadecimal(checksum(std::as_bytes(mix_.bounds())));
+  return naming("data.train", [&] {
+    if (!has_weights_) return hexadecimal(joined(sources_).scan());
+    std::vector<uint64_t> sums;
+    sums.reserve(sources_.size());
+    for (const TokenStream& source : sources_) sums.push_back(source.scan(std::ssize(sources_)));
+    return hexadecimal(checksum(std::as_bytes(std::span(sums)))) + "-" +
+           hexadecimal(checksum(std::as_bytes(mix_.bounds())));
+  });
+}
+
+std::string Dataset::scan_valid() const {
+  return naming(has_split_ ? "data.train" : "data.valid", [&] { return held_out_checksum(valid_.parts()); });
 }
 
 }  // namespace cinch::io

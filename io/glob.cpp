@@ -12,17 +12,12 @@ namespace {
 
 using Paths = std::vector<fs::path>;
 
-// A folder that cannot be listed must not pass for an empty one, or data would silently be missing.
 Paths matches_in(const fs::path& folder, const std::string& pattern) {
-  const fs::path listed = folder.empty() ? "." : folder;
   Paths found;
-  if (!is_folder(listed)) return found;
-  std::error_code error;
-  for (fs::directory_iterator entry(listed, error), end; !error && entry != end; entry.increment(error)) {
-    const fs::path name = entry->path().filename();
+  for (const fs::path& entry : list_folder(folder.empty() ? "." : folder)) {
+    const fs::path name = entry.filename();
     if (fnmatch(pattern.c_str(), name.c_str(), FNM_PERIOD) == 0) found.push_back(folder / name);
   }
-  if (error) fail_to_read("list", listed, error.value());
   return found;
 }
 
@@ -30,8 +25,7 @@ Paths matches_in(const fs::path& folder, const std::string& pattern) {
 Paths tree_of(const fs::path& folder) {
   Paths found{folder};
   for (size_t i = 0; i < found.size(); ++i) {
-    std::error_code unknown;
-    if (i > 0 && fs::is_symlink(found[i], unknown)) continue;
+    if (i > 0 && is_link(found[i])) continue;
     for (fs::path& entry : matches_in(found[i], "*")) found.push_back(std::move(entry));
   }
   return found;
@@ -60,7 +54,8 @@ Paths binary_files(const Paths& paths) {
 }
 
 Paths files_of_folder(const fs::path& folder) {
-  Paths files = binary_files(glob(folder / "*"));
+  Paths files = binary_files(matches_in(folder, "*"));
+  std::erase_if(files, is_folder);
   if (files.empty()) files = glob(folder / "*.txt");
   if (!files.empty()) return files;
   throw InputError("{} is a folder with no .npy, .bin or .txt file; name a file, or a pattern such as '{}'",
@@ -68,6 +63,13 @@ Paths files_of_folder(const fs::path& folder) {
 }
 
 }  // namespace
+
+bool is_link(const fs::path& path) {
+  std::error_code error;
+  const bool found = fs::is_symlink(path, error);
+  if (error && error != std::errc::no_such_file_or_directory) fail_to_read("read", path, error.value());
+  return found;
+}
 
 bool is_pattern(const fs::path& name) {
   return name.native().find_first_of("*?[") != std::string::npos && !is_present(name);

@@ -7,6 +7,8 @@
 // Lists are sorted by the bytes of their paths, so every machine finds the same order.
 namespace cinch::io {
 
+bool is_link(const fs::path& path);
+
 // Whether a name has `*`, `?` or `[`, and is not that of an existing file or folder.
 bool is_pattern(const fs::path& name);
 

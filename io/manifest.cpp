@@ -10,7 +10,7 @@
 namespace cinch::io {
 namespace {
 
-// A path in the settings need not be UTF-8, which JSON demands. No path is read back from a manifest.
+// Settings escape the bytes that are not UTF-8, which JSON demands. Other names are only shown.
 std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 // The checksum is the last member. It covers the bytes before it, so no JSON library's spelling of a number matters.
@@ -56,6 +56,7 @@ Manifest decode(const Json& json) {
   for (const Json& tensor : json.at("tensors")) {
     manifest.tensors.push_back({tensor.at("name"), integers_in(tensor.at("shape"))});
   }
+  if (json.contains("data")) manifest.data = data_record_from_json(json.at("data").dump());
   return manifest;
 }
 
@@ -113,18 +114,19 @@ std::string to_json(const Manifest& manifest) {
   Json tensors = Json::array();
   for (const TensorShape& tensor : manifest.tensors) tensors.push_back({{"name", tensor.name}, {"shape", tensor.dims}});
   const Position& position = manifest.position;
-  const Json json = {{"format", kCheckpointFormat},
-                     {"step", position.step},
-                     {"updates", position.updates},
-                     {"skipped_in_a_row", position.skipped_in_a_row},
-                     {"sequences", position.sequences},
-                     {"tokens", position.tokens},
-                     {"data_checksum", manifest.data_checksum},
-                     {"ranks", manifest.ranks},
-                     {"settings", manifest.settings},
-                     {"plan", parse_json(manifest.plan)},
-                     {"tensors", std::move(tensors)},
-                     {"pieces", encode(manifest.pieces)}};
+  Json json = {{"format", kCheckpointFormat},
+               {"step", position.step},
+               {"updates", position.updates},
+               {"skipped_in_a_row", position.skipped_in_a_row},
+               {"sequences", position.sequences},
+               {"tokens", position.tokens},
+               {"data_checksum", manifest.data_checksum},
+               {"ranks", manifest.ranks},
+               {"settings", manifest.settings},
+               {"plan", parse_json(manifest.plan)},
+               {"tensors", std::move(tensors)},
+               {"pieces", encode(manifest.pieces)}};
+  if (manifest.data) json["data"] = parse_json(to_json(*manifest.data));
   std::string members = compact(json);
   members.pop_back();
   return sealed(members);

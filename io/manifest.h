@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/error.h"
 #include "core/parameter.h"
+#include "io/data_record.h"
 
 // What a checkpoint holds and where. docs/runs.md describes the stored form.
 namespace cinch::io {
@@ -51,6 +53,7 @@ struct Manifest {
   std::string data_checksum;
   std::vector<TensorShape> tensors;
   std::vector<Piece> pieces;
+  std::optional<DataRecord> data;  // The first release wrote none.
 };
 
 // A manifest's pieces by state and tensor. It points into the manifest.

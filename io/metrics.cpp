@@ -43,12 +43,17 @@ std::pair<std::string_view, std::string_view> split_at_step(const MappedFile& fi
 void add_events(const Json& line, EventLog& events) {
   std::vector<EventLog::Scalar> scalars;
   for (const auto& item : line.items()) {
-    const bool is_shown =
-        item.key() != "step" && (!line.contains("empty") || item.key() == "targets" || item.key() == "valid_loss");
+    const bool is_shown = item.key() != "step" &&
+                          (!line.contains("empty") || item.key() == "targets" || item.key().starts_with("valid_loss"));
     if (!is_shown || !item.value().is_number() || !std::isfinite(item.value().get<double>())) continue;
     scalars.emplace_back(item.key(), item.value().get<float>());
   }
   events.append(line.at("step"), scalars);
+}
+
+void add_validation(double loss, const SetLosses& sets, Json& line) {
+  line["valid_loss"] = loss;
+  for (const auto& [name, own] : sets) line["valid_loss/" + name] = own;
 }
 
 }  // namespace
@@ -63,13 +68,13 @@ bool is_validation_cut(const fs::path& path, int64_t step) {
   return line.contains("valid_cut") && line.at("step") == step;
 }
 
-void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss) {
+void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss, const SetLosses& sets) {
   const EventLog without_the_step(path.parent_path(), step - 1);
   const MappedFile file(path);
   const auto [before, text] = split_at_step(file, path, step);
   Json line = parse_json(text);
   line.erase("valid_cut");
-  if (loss) line["valid_loss"] = *loss;
+  if (loss) add_validation(*loss, sets, line);
   AtomicFile whole(path);
   whole.write(before);
   whole.write(line.dump() + "\n");
@@ -104,7 +109,7 @@ void MetricsLog::append(const StepMetrics& metrics) {
   if (metrics.targets == 0) line["empty"] = true;
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.valid_cut) line["valid_cut"] = true;
-  if (metrics.valid_loss) line["valid_loss"] = *metrics.valid_loss;
+  if (metrics.valid_loss) add_validation(*metrics.valid_loss, metrics.set_losses, line);
   if (const std::optional<ExpertMetrics>& experts = metrics.experts) {
     line.update({{"aux_loss", experts->aux_loss},
                  {"router_entropy", experts->router_entropy},

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "io/events.h"
@@ -18,6 +20,9 @@ struct ExpertMetrics {
   std::vector<std::vector<int64_t>> load;  // Tokens, by layer and expert.
 };
 
+// The name and loss of each validation set, if there are several.
+using SetLosses = std::vector<std::pair<std::string, double>>;
+
 struct StepMetrics {
   int64_t step = 0;
   double loss = 0;
@@ -33,6 +38,7 @@ struct StepMetrics {
   bool skipped = false;
   bool valid_cut = false;  // Its validation was abandoned.
   std::optional<double> valid_loss;
+  SetLosses set_losses;
   std::optional<ExpertMetrics> experts;
 };
 
@@ -42,7 +48,7 @@ void trim_metrics(const fs::path& path, int64_t step);
 // Whether the line of `step` says that its validation was abandoned.
 bool is_validation_cut(const fs::path& path, int64_t step);
 // Gives that line, which must be the last, the result of validating again. The next MetricsLog adds its event.
-void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss);
+void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss, const SetLosses& sets);
 
 // metrics.jsonl: one line per step, each step once. A value that is not finite is written as null. TensorBoard's files
 // beside it get the same numbers, also of any earlier lines that they lack.

@@ -18,6 +18,8 @@ class Mix {
     int64_t index = 0;  // How many of the positions before went to that source.
   };
   Draw at(int64_t position) const;
+  // How many of the positions before this one went to a source.
+  int64_t drawn(size_t source, int64_t position) const;
 
   // The sum of the weights before each source, and then of all, as whole numbers.
   std::span<const int64_t> bounds() const { return bounds_; }

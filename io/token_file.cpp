@@ -14,22 +14,6 @@ namespace {
 
 constexpr int64_t kValuesPerRead = 1 << 13;
 
-// The file that holds the tokens.
-fs::path data_path(const fs::path& name) {
-  if (name.extension() == ".idx") return fs::path(name).replace_extension(".bin");
-  const bool is_file = is_present(name) && !is_folder(name);
-  const bool is_prefix = is_present(name.string() + ".bin") || is_present(name.string() + ".idx");
-  if (is_file && is_present(name.string() + ".bin") && is_present(name.string() + ".idx")) {
-    throw InputError(
-        "{0} is both a file and the prefix of a Megatron pair; name {0}.bin for the pair, or rename the file",
-        name.string());
-  }
-  if (!is_file && !is_prefix && is_present(name.string() + "_text_document.idx")) {
-    throw InputError("there is no {0}; did you mean {0}_text_document?", name.string());
-  }
-  return !is_file && is_prefix ? fs::path(name.string() + ".bin") : name;
-}
-
 // A look at a header would otherwise have the system read ahead, by up to megabytes in each of thousands of files.
 void avoid_read_ahead(const MappedFile& file) {
   if (file.size() > 0) madvise(const_cast<char*>(file.bytes().data()), file.size(), MADV_RANDOM);
@@ -73,8 +57,23 @@ Value reversed_bytes(Value value) {
 
 }  // namespace
 
+fs::path tokens_path(const fs::path& name) {
+  if (name.extension() == ".idx") return fs::path(name).replace_extension(".bin");
+  const bool is_file = is_present(name) && !is_folder(name);
+  const bool is_prefix = is_present(name.string() + ".bin") || is_present(name.string() + ".idx");
+  if (is_file && is_present(name.string() + ".bin") && is_present(name.string() + ".idx")) {
+    throw InputError(
+        "{0} is both a file and the prefix of a Megatron pair; name {0}.bin for the pair, or rename the file",
+        name.string());
+  }
+  if (!is_file && !is_prefix && is_present(name.string() + "_text_document.idx")) {
+    throw InputError("there is no {0}; did you mean {0}_text_document?", name.string());
+  }
+  return !is_file && is_prefix ? fs::path(name.string() + ".bin") : name;
+}
+
 TokenFile::TokenFile(const fs::path& name, const RawIds& raw, const fs::path& mask)
-    : path_(data_path(name)), layout_(layout_of(path_, raw)) {
+    : path_(tokens_path(name)), layout_(layout_of(path_, raw)) {
   find_mask(mask);
 }
 

@@ -10,6 +10,9 @@
 
 namespace cinch::io {
 
+// The file that holds the tokens: the name itself, or the .bin file of a Megatron pair.
+fs::path tokens_path(const fs::path& name);
+
 // A run of token ids: text as bytes, a .npy array, raw ids, an llm.c shard, or a Megatron pair named by its prefix or
 // either file. For one thread at a time.
 class TokenFile {

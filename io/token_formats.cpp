@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <vector>
 
@@ -72,6 +73,28 @@ int inferred_width(const MappedFile& file, const fs::path& path, const RawIds& r
                                               : ", and its ids may be " + join(fitting, " or ");
   throw InputError("{} has no .npy header{}; name the type that it was written in, such as {}{}", path.string(), doubt,
                    raw.option, fitting.empty() ? "uint16" : fitting.back());
+}
+
+// In lower case.
+std::string extension_of(const fs::path& path) {
+  std::string extension = path.extension();
+  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension;
+}
+
+bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::find(words.begin(), words.end(), word) != words.end();
+}
+
+// Under that of gzip or zstd, which `cinch data prepare` reads.
+std::string inner_extension(const fs::path& path) {
+  return extension_of(is_among(extension_of(path), {".gz", ".zst", ".zstd"}) ? path.stem() : path);
+}
+
+[[noreturn]] void refuse_archive(const fs::path& path, std::string_view kind) {
+  throw InputError(
+      "{} is a {} file; extract its content and name that, or give text and JSON Lines to `cinch data prepare`",
+      path.string(), kind);
 }
 
 }  // namespace
@@ -208,22 +231,62 @@ void refuse_wrapped(std::string_view start, const fs::path& path) {
   constexpr std::array<std::array<std::string_view, 2>, 8> kArchives{{{"\x1f\x8b", "gzip"},
                                                                       {"\x28\xb5\x2f\xfd", "zstd"},
                                                                       {"\xfd\x37zXZ", "xz"},
-                                                                      {"BZh91AY", "bzip2"},
+                                                                      {"\x04\x22\x4d\x18", "LZ4"},
                                                                       {"PK\x03\x04", "zip"},
                                                                       {"PAR1\x15", "Parquet"},
                                                                       {"ARROW1", "Feather"},
                                                                       {"%PDF-", "PDF"}}};
   for (const auto& [magic, kind] : kArchives) {
-    if (!start.starts_with(magic)) continue;
-    throw InputError(
-        "{} is a {} file; extract its content and name that, or give text and JSON Lines to `cinch data prepare`",
-        path.string(), kind);
+    if (start.starts_with(magic)) refuse_archive(path, kind);
   }
+  if (start.size() > 3 && start.starts_with("BZh") && start.substr(4).starts_with("1AY")) refuse_archive(path, "bzip2");
   if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
     throw InputError("{} is UTF-16 text; convert it with `iconv -f UTF-16 -t UTF-8`", path.string());
   }
   if (start.starts_with("version https://git-lfs")) {
     throw InputError("{} is a Git LFS pointer, not the data; run `git lfs pull`", path.string());
+  }
+}
+
+bool is_named_json_lines(const fs::path& path) {
+  return is_among(inner_extension(path), {".jsonl", ".json", ".ndjson"});
+}
+
+bool is_named_table(const fs::path& path) { return is_among(inner_extension(path), {".csv", ".tsv"}); }
+
+bool starts_like_json(std::string_view text) {
+  const auto takes = [&](char mark) {
+    text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
+    const bool is_next = text.starts_with(mark);
+    if (is_next) text.remove_prefix(1);
+    return is_next;
+  };
+  takes('[');
+  return takes('{') && takes('"');
+}
+
+void refuse_structured(const fs::path& path, const TokenLayout& layout) {
+  const std::string extension = extension_of(path);
+  if (extension == ".bin" || extension == ".npy") return;
+  if (is_among(extension, {".7z",       ".arrow", ".avro", ".br",      ".bz2", ".feather", ".gz",          ".h5",
+                           ".lz4",      ".mds",   ".npz",  ".parquet", ".pkl", ".pt",      ".safetensors", ".tar",
+                           ".tfrecord", ".tgz",   ".xz",   ".zip",     ".zst", ".zstd"})) {
+    refuse_archive(path, extension);
+  }
+  const MappedFile file(path);
+  if (is_npy(file) || is_llmc(file)) return;
+  const std::string_view start = file.bytes().substr(layout.offset, kSampleBytes);
+  if (is_named_json_lines(path) || starts_like_json(start)) {
+    throw InputError(
+        "{} holds JSON, whose syntax would be read as text; make a token file of it with `cinch data prepare`, which "
+        "takes the records' text, or with --format text their syntax too",
+        path.string());
+  }
+  if (is_named_table(path)) {
+    throw InputError(
+        "{} is a table, whose other columns and quoting would be read as text; write its text as JSON Lines for `cinch "
+        "data prepare`, or rename it to .txt to read it as it is",
+        path.string());
   }
 }
 

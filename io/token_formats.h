@@ -51,6 +51,15 @@ int64_t megatron_documents(const MappedFile& index, const fs::path& index_path);
 // Refuses a file that starts like an archive, UTF-16 text or a Git LFS pointer.
 void refuse_wrapped(std::string_view start, const fs::path& path);
 
+// In either case, and also if it is compressed.
+bool is_named_json_lines(const fs::path& path);
+bool is_named_table(const fs::path& path);
+// An object, or an array of them.
+bool starts_like_json(std::string_view text);
+
+// Refuses a file without a header whose bytes would be read as text or ids, but are records or an archive.
+void refuse_structured(const fs::path& path, const TokenLayout& layout);
+
 // Every byte after any UTF-8 byte-order mark. Refuses what is compressed, binary or in UTF-16.
 TokenLayout text_layout(const MappedFile& file, const fs::path& path);
 

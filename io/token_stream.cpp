@@ -5,31 +5,18 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/checksum.h"
-#include "io/glob.h"
 
 namespace cinch::io {
 namespace {
 
 constexpr size_t kMostOpenFiles = 64;
 
-std::vector<fs::path> files_of(const std::vector<fs::path>& names) {
-  std::vector<fs::path> files;
-  for (const fs::path& name : names) {
-    for (fs::path& file : find_token_files(name)) files.push_back(std::move(file));
-  }
-  return files;
-}
-
-// One for each file, and empty where the source names none.
-std::vector<fs::path> masks_of(const Source& source, size_t files) {
-  std::vector<fs::path> masks(source.masks.empty() ? files : 0);
-  for (const fs::path& name : source.masks) {
-    for (fs::path& mask : is_pattern(name) ? glob(name) : std::vector{name}) masks.push_back(std::move(mask));
-  }
-  if (masks.size() == files) return masks;
-  throw InputError("{} is {}, but its mask {} is {}; they pair up in the order of their names", source.name(),
-                   counted(static_cast<int64_t>(files), "file"), source.masks.front().string(),
-                   counted(std::ssize(masks), "file"));
+void check_any_file_is_left(const SourceFiles& found) {
+  if (!found.files.empty()) return;
+  throw InputError(
+      "{} has no file of its own: {} is in both data.train and data.valid. Hold out other data, as with data.split, or "
+      "name that file by itself in both",
+      found.source.name(), found.left_out.front().string());
 }
 
 std::string for_shell(const fs::path& path) {
@@ -49,17 +36,18 @@ std::string for_shell(const fs::path& path) {
 
 }  // namespace
 
-std::vector<TokenStream> TokenStream::open(const Sources& sources, const DataSettings& settings, int64_t vocab) {
+std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources, const DataSettings& settings,
+                                           int64_t vocab) {
   const auto shared = std::make_shared<Shared>(Shared{.vocab = vocab});
   std::vector<TokenStream> streams;
-  for (const Source& source : sources) {
+  for (const SourceFiles& found : sources) {
+    check_any_file_is_left(found);
     TokenStream& stream = streams.emplace_back();
     stream.shared_ = shared;
-    const RawIds raw{source.dtype.empty() ? settings.dtype : source.dtype, vocab};
-    const std::vector<fs::path> files = files_of(source.paths);
-    const std::vector<fs::path> masks = masks_of(source, files.size());
-    for (size_t i = 0; i < files.size(); ++i) {
-      const auto file = std::make_shared<const TokenFile>(files[i], raw, masks[i]);
+    const RawIds raw{found.source.dtype.empty() ? settings.dtype : found.source.dtype, vocab};
+    for (const auto& [path, mask] : found.files) {
+      const auto file = std::make_shared<const TokenFile>(path, raw, mask);
+      if (!settings.is_unscreened) refuse_structured(path, file->layout());
       if (file->layout().is_text && !settings.tokenizer.empty()) refuse_text(file->path(), settings);
       stream.add({file, {0, file->size()}});
     }
@@ -128,6 +116,17 @@ uint64_t TokenStream::scan(int64_t streams) const {
     const int64_t first = whole ? window * kWindow : share(size() - kWindow, samples - 1, window).begin;
     ids.resize(std::min(kWindow, size() - first));
     read(first, ids);
+    sum = checksum(std::as_bytes(std::span(ids)), sum);
+  }
+  return sum;
+}
+
+uint64_t TokenStream::fingerprint() const {
+  auto sum = static_cast<uint64_t>(size());
+  std::vector<int32_t> ids(std::min<int64_t>(1 << 12, size()));
+  for (const int64_t first : {int64_t{0}, size() - std::ssize(ids)}) {
+    read(first, ids);
+    for (int32_t& id : ids) id = id < 0 ? ~id : id;
     sum = checksum(std::as_bytes(std::span(ids)), sum);
   }
   return sum;

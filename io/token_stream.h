@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "io/data_settings.h"
+#include "io/data_files.h"
 #include "io/token_file.h"
 
 namespace cinch::io {
@@ -37,9 +37,12 @@ class TokenStream {
   // effort. Stored runs rely on the result.
   uint64_t scan(int64_t streams = 1) const;
   static constexpr int64_t kFullScanTokens = int64_t{1} << 28;
+  // Of the size and the ids at both ends, which scan() reads too. Stored runs rely on the result.
+  uint64_t fingerprint() const;
 
   // A stream for each source. It reads the files' headers alone.
-  static std::vector<TokenStream> open(const Sources& sources, const DataSettings& settings, int64_t vocab);
+  static std::vector<TokenStream> open(std::span<const SourceFiles> sources, const DataSettings& settings,
+                                       int64_t vocab);
 
  private:
   // What the streams of one list have in common.

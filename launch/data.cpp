@@ -157,16 +157,6 @@ io::corpus::Prepared prepare_with_progress(const Preparation& job) {
   return prepared;
 }
 
-// It is not removed, since it may as well have been prepared on its own, from other text.
-void warn_of_old_held_out(const Preparation& job) {
-  const std::string held_out = io::corpus::held_out_prefix(job.prefix).string();
-  if (job.split > 0 || !io::is_present(held_out + ".bin")) return;
-  fmt::print(stderr,
-             "warning: {0}.bin is left from before. If --split made it, its documents may now be in {1}.bin too; "
-             "delete {0}.*, or prepare again with --split\n",
-             held_out, job.prefix.string());
-}
-
 std::string as_word(const std::string& text) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || std::strchr("=./_-", letter) != nullptr;
@@ -180,7 +170,6 @@ int prepare_command(const DataArguments& arguments) {
   const Preparation job = preparation_of(arguments);
   handle_signals();
   const io::corpus::Prepared prepared = prepare_with_progress(job);
-  warn_of_old_held_out(job);
   std::vector<std::string> settings = analysis::settings_to_train(job, arguments.tokenizer);
   if (arguments.json) {
     show(analysis::prepared_json(job, prepared, settings));

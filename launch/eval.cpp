@@ -2,8 +2,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include "io/corpus/prepare.h"
 #include "io/files.h"
+#include "io/token_formats.h"
 #include "launch/commands.h"
 #include "launch/output.h"
 
@@ -22,7 +22,7 @@ analysis::EvalRequest request_of(const EvalArguments& arguments) {
   for (const std::string& word : arguments.words) {
     const bool has_key = word.find('=') < word.find('/') && !io::is_present(word);
     const bool is_setting = has_key && (word.starts_with("data.") || word.starts_with("parallel."));
-    if (io::corpus::is_named_json_lines(word) && !is_setting) {
+    if (io::is_named_json_lines(word) && !is_setting) {
       request.tasks.push_back(task_named(word));
     } else {
       (has_key ? request.overrides : request.sources).push_back(word);

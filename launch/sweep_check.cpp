@@ -96,7 +96,7 @@ void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const 
       folder.string(), lines);
 }
 
-void open_inputs(RunSettings run) {
+analysis::DataChecksums open_inputs(RunSettings run) {
   if (!run.loop.resume_from.empty()) io::find_checkpoint(run.loop.resume_from);
   if (!run.model.init_from.empty() && !io::is_present(run.model.init_from)) {
     throw InputError("model.init_from: there is no file {}", run.model.init_from.string());
@@ -104,8 +104,9 @@ void open_inputs(RunSettings run) {
   const io::Tokenizer tokenizer = train::open_tokenizer(run, false).tokenizer;
   run.data.eos = train::end_of_document(run.data, tokenizer);
   const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
-  data.scan();
+  analysis::DataChecksums checksums{data.scan(), data.scan_valid()};
   train::check_tokenizer_fits(data, run.data, tokenizer.size());
+  return checksums;
 }
 
 bool validates_last_step(const RunSettings& run) {
@@ -247,7 +248,7 @@ class Checker {
          .kv_bytes = kv_values * run.batch.sequence * device::size_of(run.execution.dtype)});
   }
 
-  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, const analysis::SweepRun& entry) {
+  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, analysis::SweepRun& entry) {
     if (!validates_last_step(run) && sweep_.metric == "valid_loss") {
       if (file_.metric != "auto") {
         throw InputError(
@@ -256,14 +257,21 @@ class Checker {
       sweep_.metric = "loss";
     }
     const fs::path folder = sweep_.folder_of(entry);
-    if (!io::list_checkpoints(folder).empty() || analysis::read_outcome(sweep_, entry).has_ended()) {
-      check_unchanged(folder, stored, run);
-    }
+    const analysis::Outcome outcome = analysis::read_outcome(sweep_, entry);
+    if (!io::list_checkpoints(folder).empty() || outcome.has_ended()) check_unchanged(folder, stored, run);
     const auto is_input = [](const std::string& key) {
       return key.starts_with("data.") || key == "model.vocab" || key.ends_with("_from");
     };
     // A container may have paths of its own.
-    if (job_.container.empty() && inputs_.insert(digest(stored, is_input)).second) open_inputs(run);
+    if (!job_.container.empty()) return;
+    const uint64_t key = digest(stored, is_input);
+    if (!inputs_.contains(key)) inputs_[key] = open_inputs(run);
+    entry.data = inputs_[key];
+    if (const char* changed = outcome.data.difference_from(entry.data)) {
+      throw InputError(
+          "{} has changed since {} was trained; restore the data, remove that folder, or choose another `output`",
+          changed, folder.string());
+    }
   }
 
   void add(const SweepFile::Point& point) {
@@ -285,7 +293,7 @@ class Checker {
     // Always with both, so that an axis of either can be added later.
     const std::string name = fmt::format("{}lr={},seed={}", start, run.schedule.peak, run.loop.seed);
     const bool tunes = sweep_.seeds == "all" || point.has_first_seed;
-    const analysis::SweepRun& entry = sweep_.configurations.back().runs.emplace_back(analysis::SweepRun{
+    analysis::SweepRun& entry = sweep_.configurations.back().runs.emplace_back(analysis::SweepRun{
         .name = name,
         .task = tunes ? name : fmt::format("{}lr=best,seed={}", start, run.loop.seed),
         .rate = run.schedule.peak,
@@ -319,7 +327,7 @@ class Checker {
   int cores_ = 1;
   bool on_gpus_ = false;
   std::map<uint64_t, Forecast> forecasts_;
-  std::set<uint64_t> inputs_;
+  std::map<uint64_t, analysis::DataChecksums> inputs_;
   std::set<std::string> names_;
   std::map<uint64_t, std::string> recipes_;
   std::map<std::string, std::string> warnings_;  // The first of each kind.

@@ -9,9 +9,27 @@
 namespace cinch::train {
 namespace {
 
-std::string epochs(double sequences, int64_t per_epoch) {
-  const double count = sequences / static_cast<double>(per_epoch);
-  return fmt::format("{:.{}f} epochs", count, count < 0.1 ? 4 : 2);
+std::string epochs(double count) { return fmt::format("{:.{}f} epochs", count, count < 0.1 ? 4 : 2); }
+
+// Those of a stream in this run. A branch does not count its trunk's.
+double own_epochs(const Job& job, size_t stream) {
+  const io::Dataset& data = *job.data;
+  const int64_t sequences = (job.run.loop.steps - job.data_record.first_step) * job.run.batch.sequences;
+  const int64_t tokens = data.is_mixed() ? data.sources()[stream].size() : data.tokens();
+  const int64_t per_epoch = (tokens - 1) / job.run.data.sequence;
+  return static_cast<double>(sequences) * (data.is_mixed() ? data.share_of(stream) : 1) /
+         static_cast<double>(per_epoch);
+}
+
+std::string epochs_text(const Job& job, size_t stream) {
+  const double earlier = job.branch ? job.data->earlier_epochs(stream) : 0;
+  return epochs(own_epochs(job, stream)) + (earlier > 0 ? " after the trunk's " + epochs(earlier) : "");
+}
+
+std::string left_out_line(const char* key, const std::vector<io::fs::path>& files, const char* reason) {
+  if (files.empty()) return "";
+  return fmt::format("\n         {} leaves out {}{}, as {}", key, files.front().string(),
+                     files.size() > 1 ? " and " + counted(std::ssize(files) - 1, "more file") : "", reason);
 }
 
 std::string describe(const io::Source& source, const io::TokenStream& stream) {
@@ -23,7 +41,7 @@ std::string describe(const io::Source& source, const io::TokenStream& stream) {
                      stream.has_masks() ? " with masks" : "");
 }
 
-std::string data_lines(const Job& job, double sequences) {
+std::string data_lines(const Job& job) {
   const io::Dataset& data = *job.data;
   const io::DataSettings& settings = job.run.data;
   const std::span<const io::TokenStream> sources = data.sources();
@@ -33,12 +51,11 @@ std::string data_lines(const Job& job, double sequences) {
                                       : counted(std::ssize(sources), "source") + ": " + counted(data.tokens(), "token"),
                   counted(data.valid().count(), settings.valid_documents ? "document" : "sequence"));
   for (size_t i = 0; i < sources.size() && sources.size() > 1; ++i) {
-    text +=
-        fmt::format("\n         {:6.2f}%  {}  {}", 100 * data.share_of(i),
-                    data.is_weighted() ? epochs(sequences * data.share_of(i), sources[i].sequences(settings.sequence))
-                                       : epochs(sequences, (data.tokens() - 1) / settings.sequence),
-                    describe(settings.train[i], sources[i]));
+    text += fmt::format("\n         {:6.2f}%  {}  {}", 100 * data.share_of(i),
+                        epochs_text(job, data.is_mixed() ? i : 0), describe(settings.train[i], sources[i]));
   }
+  text += left_out_line("data.train", data.left_out_of_train(), "held-out data");
+  text += left_out_line("data.valid", data.left_out_of_valid(), "training data");
   if (!job.tokenizer.tokenizer.is_bytes()) {
     text += fmt::format("\n         tokenizer {}: {}", job.tokenizer.path.string(),
                         counted(job.tokenizer.tokenizer.size(), "id"));
@@ -66,15 +83,15 @@ void note_inferred_types(const char* key, std::span<const io::TokenStream> strea
 std::vector<std::string> introduction(const Job& job) {
   const LoopSettings& settings = job.run.loop;
   const io::Dataset& data = *job.data;
-  const auto sequences = static_cast<double>(settings.steps * job.run.batch.sequences);
+  const int64_t first_step = job.data_record.first_step;
   const device::DeviceInfo info = job.device.backend->info();
   const model::Execution& execution = job.plan.execution;
   std::vector<std::string> lines{
-      parallel::plan_text(job.plan, job.rank_bytes), data_lines(job, sequences),
-      fmt::format("run      {}, {}{}; in {}", counted(settings.steps, "step"),
-                  counted(settings.steps * job.run.batch.tokens(), "token"),
-                  data.is_weighted() ? "" : ", " + epochs(sequences, (data.tokens() - 1) / job.run.data.sequence),
-                  settings.output.string()),
+      parallel::plan_text(job.plan, job.rank_bytes), data_lines(job),
+      fmt::format("run      {}{}, {}{}; in {}", counted(settings.steps - first_step, "step"),
+                  first_step > 0 ? " after the trunk's " + with_commas(first_step) : "",
+                  counted((settings.steps - first_step) * job.run.batch.tokens(), "token"),
+                  data.is_mixed() ? "" : ", " + epochs_text(job, 0), settings.output.string()),
       fmt::format("device   {}{}: {}, {}{}\n", settings.device, job.device.reason, info.name,
                   device::precision_name(execution.dtype),
                   execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job.threads.count, "thread")))};

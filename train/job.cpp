@@ -6,6 +6,7 @@
 #include "io/checksum.h"
 #include "parallel/view/view.h"
 #include "train/memory.h"
+#include "train/run_data.h"
 #include "train/tokenizer_fit.h"
 
 namespace cinch::train {
@@ -45,7 +46,43 @@ void open_data(Job& job, distributed::World& world) {
     return id ? std::to_string(*id) : "";
   });
   if (!eos.empty()) run.data.eos = std::stoi(eos);
+  run.data.is_unscreened = job.checkpoint && is_unscreened(job.checkpoint->manifest());
   together(world, [&] { job.data.emplace(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences); });
+}
+
+void scan_data(Job& job, distributed::World& world) {
+  job.data_checksum = on_first_rank(world, [&] { return job.data->scan(); });
+  job.data_record.valid_checksum = on_first_rank(world, [&] {
+    std::string checksum = job.data->scan_valid();
+    if (!job.checkpoint) check_tokenizer_fits(*job.data, job.run.data, job.tokenizer.tokenizer.size());
+    return checksum;
+  });
+  job.data_record.is_unscreened = job.run.data.is_unscreened;
+}
+
+void resume_data(Job& job) {
+  const io::Manifest& manifest = job.checkpoint->manifest();
+  check_same_data(job.run, job.data_checksum, resume_order(*job.data, manifest), *job.checkpoint);
+  if (manifest.data) job.data_record.first_step = manifest.data->first_step;
+}
+
+void branch_data(Job& job, distributed::World& world) {
+  bool has_same_data = false;
+  const std::string record = on_first_rank(world, [&] {
+    Trunk trunk = trunk_of(job.run, *job.data, job.data_checksum, *job.checkpoint);
+    has_same_data = trunk.has_same_data;
+    return io::to_json(io::DataRecord{.streams = std::move(trunk.streams)});
+  });
+  if (!distributed::on_any_rank(world, has_same_data)) job.start.sequences = 0;
+  job.data_record.first_step = job.start.step;
+  together(world, [&] {
+    const std::vector<bool> known = job.data->carry_on(io::data_record_from_json(record).streams, job.start.sequences);
+    for (size_t i = 0; i < known.size(); ++i) {
+      if (known[i]) continue;
+      job.branch->notes.push_back(fmt::format("{} or its order is new, so it is read from its start",
+                                              job.data->is_mixed() ? job.run.data.train[i].name() : "the data"));
+    }
+  });
 }
 
 void open_own(Job& job, const io::fs::path& checkpoint) {
@@ -76,9 +113,10 @@ void open_branch(Job& job, distributed::World& world) {
       world, [&] { return named([&] { return io::find_checkpoint(job.run.loop.resume_from).string(); }); });
   together(world, [&] {
     named([&] { job.checkpoint.emplace(folder); });
-    job.branch = branch_from(job.run, job.data_checksum, *job.checkpoint);
+    job.branch = branch_from(job.run, *job.checkpoint);
   });
   job.start = job.branch->position;
+  branch_data(job, world);
 }
 
 // The key stays in a branch's command when that is run again, so it is only an error where it cannot have that meaning.
@@ -131,15 +169,12 @@ Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pu
   });
   open_data(*this, world);
   check_ranks_agree(*this, machine, world);
-  data_checksum = on_first_rank(world, [&] {
-    std::string checksum = data->scan();
-    if (checkpoint) check_same_data(run, checksum, *checkpoint);
-    if (!checkpoint) check_tokenizer_fits(*data, run.data, tokenizer.tokenizer.size());
-    return checksum;
-  });
+  scan_data(*this, world);
 
   together(world, [&] {
+    if (checkpoint) resume_data(*this);
     if (checkpoint && !run.loop.resume_from.empty()) refuse_going_back(*this);
+    if (!checkpoint && run.loop.resume_from.empty()) data->carry_on({}, 0);
   });
   if (checkpoint) start = checkpoint->manifest().position;
   if (!checkpoint && !run.loop.resume_from.empty()) open_branch(*this, world);
@@ -149,6 +184,12 @@ Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pu
   device::cpu::use_threads(threads.count);
   run.resolved.set("threads", std::to_string(threads.count));
   if (world.rank() == 0) plan_json = parallel::plan_json(plan, rank_bytes, run.loop.device);
+}
+
+io::DataRecord Job::data_record_at(const io::Position& position) const {
+  io::DataRecord record = data_record;
+  record.streams = data->progress_at(position.sequences);
+  return record;
 }
 
 }  // namespace cinch::train

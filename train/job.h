@@ -43,12 +43,15 @@ struct Job {
   RunTokenizer tokenizer;  // On rank 0.
   std::optional<io::Dataset> data;
   std::string data_checksum;
+  io::DataRecord data_record;                      // Without its streams, which `data` keeps.
   std::optional<io::CheckpointReader> checkpoint;  // If the run resumes or branches.
   std::optional<Branch> branch;
   io::Position start;
 
   // Collective. Bad input is a SharedError, and leaves every file as it was.
   Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pulse, distributed::World& world);
+
+  io::DataRecord data_record_at(const io::Position& position) const;
 };
 
 }  // namespace cinch::train

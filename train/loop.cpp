@@ -185,7 +185,7 @@ class Loop {
     together(world_, [&] {
       if (!metrics_) return;
       job_.directory->check_claim();
-      io::complete_validation(job_.directory->metrics_path(), step(), loss);
+      io::complete_validation(job_.directory->metrics_path(), step(), loss, trainer_.set_losses());
       metrics_.emplace(job_.directory->metrics_path(), step());
     });
     if (loss) progress_.say(fmt::format("step {}/{}  validation loss {:.4f}", step(), settings_.steps, *loss));
@@ -268,6 +268,7 @@ class Loop {
   void validate(io::StepMetrics& metrics) {
     try {
       metrics.valid_loss = validation_loss();
+      metrics.set_losses = trainer_.set_losses();
       metrics.valid_cut = is_validation_cut_;
     } catch (const SharedError&) {
       record(metrics);

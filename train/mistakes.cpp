@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "io/corpus/prepare.h"
-
 namespace cinch::train {
 namespace {
 
@@ -23,37 +21,18 @@ void check_files(const RunSettings& run, const std::vector<Piece>& pieces, std::
     warnings.push_back(
         fmt::format("text is read as bytes, so all but 256 of model.vocab = {} are wasted", run.model.vocab));
   }
-  if (any_file([](const io::TokenFile& file) {
-        return file.layout().is_text && (file.path().extension() == ".jsonl" || file.path().extension() == ".json");
-      })) {
-    warnings.emplace_back("data.train is read as plain text, with its JSON syntax");
-  }
 }
 
-// A folder or a pattern easily takes in the held-out files that lie with the others.
+// Either both keys name the file, or the run began before folders and patterns left such files out.
 void check_apart(const std::vector<Piece>& train, const std::vector<Piece>& valid, std::vector<std::string>& warnings) {
-  std::set<io::fs::path> held_out;
-  for (const Piece& piece : valid) held_out.insert(piece.file->path());
-  const auto shared = std::find_if(train.begin(), train.end(),
-                                   [&](const Piece& piece) { return held_out.contains(piece.file->path()); });
-  if (train.size() == 1 || shared == train.end()) return;
+  if (train.size() == 1 || valid.empty()) return;
+  std::set<io::FileIdentity> held_out;
+  for (const Piece& piece : valid) held_out.insert(io::identity_of(piece.file->path()));
+  const auto shared = std::find_if(train.begin(), train.end(), [&](const Piece& piece) {
+    return held_out.contains(io::identity_of(piece.file->path()));
+  });
+  if (shared == train.end()) return;
   warnings.push_back(fmt::format("{} is in data.valid, but also in data.train", shared->file->path().string()));
-}
-
-// `cinch data prepare --split` writes PREFIX-valid beside PREFIX. check_apart() reports one that data.valid names.
-void check_held_out_pairs(const std::vector<Piece>& train, const std::vector<Piece>& valid,
-                          std::vector<std::string>& warnings) {
-  std::set<io::fs::path> files;
-  for (const Piece& piece : train) files.insert(piece.file->path());
-  for (const Piece& piece : valid) files.erase(piece.file->path());
-  for (const io::fs::path& file : files) {
-    const io::fs::path held_out = io::corpus::held_out_prefix(io::fs::path(file).replace_extension()).concat(".bin");
-    if (!files.contains(held_out)) continue;
-    warnings.push_back(
-        fmt::format("data.train takes in {}, which is named as held-out data; to keep it out, name {} itself",
-                    held_out.string(), file.string()));
-    return;
-  }
 }
 
 }  // namespace
@@ -64,7 +43,6 @@ std::vector<std::string> likely_mistakes(const RunSettings& run, const io::Datas
   check_files(run, train.pieces(), warnings);
   const io::TokenStream valid = run.data.valid.empty() ? io::TokenStream() : io::joined(data.valid().parts());
   check_apart(train.pieces(), valid.pieces(), warnings);
-  check_held_out_pairs(train.pieces(), valid.pieces(), warnings);
   if (run.data.pad && run.data.pad == run.data.eos) {
     warnings.emplace_back("data.pad is also the id that ends a document, so the model will not learn to end one");
   }

@@ -10,8 +10,6 @@
 namespace cinch::train {
 namespace {
 
-constexpr const char* kWayOut =
-    "To start a new run, choose another `output`, with train.resume_from to keep the weights";
 constexpr const char* kAddingATokenizer =
     "\nTo add a forgotten tokenizer, branch with train.resume_from=RUN and a new `output`, or pass --tokenizer to "
     "`cinch eval`, `generate` and `export`.";
@@ -163,11 +161,11 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
   if (changed.empty()) return run;
   const bool adds_tokenizer = saved.data.tokenizer.empty() && !run.data.tokenizer.empty();
   throw InputError("cannot resume {} from step {}, because its settings differ:{}\n{}; to resume, restore these.{}",
-                   run.loop.output.string(), manifest.position.step, as_lines(changed), kWayOut,
+                   run.loop.output.string(), manifest.position.step, as_lines(changed), kWayToANewRun,
                    adds_tokenizer ? kAddingATokenizer : "");
 }
 
-Branch branch_from(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint) {
+Branch branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
   const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(manifest.ranks));
   std::vector<Difference> changes = differences(saved, run);
@@ -192,27 +190,7 @@ Branch branch_from(const RunSettings& run, const std::string& data_checksum, con
     branch.position.updates = 0;
     branch.notes.emplace_back("the optimizer keeps other state than before, and starts it from zero");
   }
-  const auto differs = [&](const char* key) { return saved.resolved.find(key) != run.resolved.find(key); };
-  if (data_checksum != manifest.data_checksum || differs("data.sequence") || differs("data.shuffle") ||
-      differs("data.split") || differs("train.seed")) {
-    branch.position.sequences = 0;
-    branch.notes.emplace_back("the data or its order differs, so it is read from its start");
-  }
   return branch;
-}
-
-void check_same_data(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint) {
-  const io::Manifest& manifest = checkpoint.manifest();
-  if (data_checksum == manifest.data_checksum) return;
-  const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(manifest.ranks));
-  const auto content = [](const std::string& checksum) { return checksum.substr(0, checksum.find('-')); };
-  throw InputError(
-      "cannot resume {} from step {}: data.train {}:\n  was {}\n  now {}\n{}; to resume, restore the data.",
-      run.loop.output.string(), manifest.position.step,
-      content(data_checksum) == content(manifest.data_checksum)
-          ? "has other weights than the run was trained with"
-          : "does not hold the tokens and masks that the run was trained on",
-      saved.resolved.find("data.train").value_or(""), run.resolved.find("data.train").value_or(""), kWayOut);
 }
 
 }  // namespace cinch::train

@@ -9,6 +9,9 @@
 
 namespace cinch::train {
 
+inline constexpr const char* kWayToANewRun =
+    "To start a new run, choose another `output`, with train.resume_from to keep the weights";
+
 // The settings for carrying on from a checkpoint. Refuses, with the differences, any change that would make it another
 // run. Keeps the saved layout if the rank count and every `parallel` key that is given agree with it.
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint);
@@ -36,9 +39,7 @@ struct Branch {
   std::vector<std::string> notes;  // For the log.
 };
 
-// Refuses another model. The data carries on where it was if its order is the same, and otherwise begins anew.
-Branch branch_from(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint);
-
-void check_same_data(const RunSettings& run, const std::string& data_checksum, const io::CheckpointReader& checkpoint);
+// Refuses another model.
+Branch branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
 
 }  // namespace cinch::train

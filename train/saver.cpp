@@ -130,6 +130,7 @@ std::vector<io::Piece> Saver::write_shard(const io::fs::path& folder, bool from_
 std::string Saver::commit(const std::vector<std::string>& pieces) {
   io::Manifest manifest{position_,      world_.size(),      job_.run.resolved.yaml(),
                         job_.plan_json, job_.data_checksum, job_.plan.tensor_shapes()};
+  manifest.data = job_.data_record_at(position_);
   for (const std::string& text : pieces) {
     for (io::Piece& piece : io::pieces_from_json(text)) manifest.pieces.push_back(std::move(piece));
   }

@@ -83,6 +83,8 @@ std::optional<int64_t> StoredModel::step() const {
   return checkpoint_ ? std::optional(checkpoint_->manifest().position.step) : std::nullopt;
 }
 
+const io::Manifest* StoredModel::manifest() const { return checkpoint_ ? &checkpoint_->manifest() : nullptr; }
+
 void StoredModel::read(const TensorShape& tensor, const Box& box, std::span<float> values) {
   if (weights_) return weights_->read(tensor, box, values);
   io::with_way_out(checkpoint_->folder(), [&] { checkpoint_->read(io::kWeightsState, tensor.name, box, values); });

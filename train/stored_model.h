@@ -14,6 +14,7 @@
 namespace cinch::io {
 class CheckpointReader;
 class SafetensorsReader;
+struct Manifest;
 }  // namespace cinch::io
 
 namespace cinch::train {
@@ -38,6 +39,8 @@ class StoredModel {
   int64_t sequence() const { return sequence_; }
   // Nothing for a model that was imported.
   std::optional<int64_t> step() const;
+  // Null, likewise.
+  const io::Manifest* manifest() const;
 
   const std::vector<TensorShape>& tensors() const { return tensors_; }
   // Fills packed `values`. It is fastest if a tensor's boxes come in the order of their first rows.

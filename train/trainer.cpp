@@ -249,6 +249,11 @@ double Trainer::validate() {
   }
   distributed::sum_over_ranks(world_, sums);
   validated_targets_ = static_cast<int64_t>(std::accumulate(targets.begin(), targets.end(), 0.0));
+  set_losses_.clear();
+  const std::vector<std::string> names = io::short_names(run_.data.valid.empty() ? run_.data.train : run_.data.valid);
+  for (size_t set = 0; set < losses.size() && losses.size() > 1; ++set) {
+    if (targets[set] > 0) set_losses_.emplace_back(names[set], losses[set] / targets[set]);
+  }
   return valid.mean(losses, targets);
 }
 

@@ -62,6 +62,8 @@ class Trainer {
   // The mean loss over the held-out sequences, each counted once, and how many of their targets counted.
   double validate();
   int64_t validated_targets() const { return validated_targets_; }
+  // Of the last validation. It leaves out a set whose targets are all masked.
+  const io::SetLosses& set_losses() const { return set_losses_; }
 
   void trace(parallel::Tracer* tracer) { executor_.trace(tracer); }
 
@@ -99,6 +101,7 @@ class Trainer {
   std::optional<int64_t> batch_read_;  // The position of the batch that they hold.
   int64_t step_targets_ = 0;
   int64_t validated_targets_ = 0;
+  io::SetLosses set_losses_;
 };
 
 }  // namespace cinch::train

@@ -58,7 +58,7 @@ void add_tasks(const EvalRequest& request, const train::Inference& model, const 
   }
 }
 
-Exams prepare(const EvalRequest& request, const train::Inference& model) {
+Exams prepare(const EvalRequest& request, const train::Inference& model, std::FILE* log) {
   Exams exams;
   const std::optional<io::Tokenizer> tokenizer =
       tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
@@ -68,6 +68,10 @@ Exams prepare(const EvalRequest& request, const train::Inference& model) {
     if (model.world().rank() == 0) {
       exams.tokens->scan();
       data.check_tokenizer(tokenizer, !request.tokenizer.empty());
+      if (!data.left_out.empty()) {
+        fmt::print(log, "leaving out {}, such as {}; name one by itself to score it\n",
+                   counted(std::ssize(data.left_out), "training file"), data.left_out.front().string());
+      }
     }
   }
   if (!request.logits.empty() && !exams.tokens) throw InputError("--logits is for token files, not tasks; name one");
@@ -110,7 +114,7 @@ Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE
   });
   train::Inference model(request.run, request.overrides, world);
   Exams exams;
-  together(world, [&] { exams = prepare(request, model); });
+  together(world, [&] { exams = prepare(request, model, log); });
   check_ranks_agree(exams, world);
   model.load({exams.length, exams.rows(), !exams.tasks.empty() || exams.tokens->has_documents()});
 

@@ -3,28 +3,45 @@
 #include "core/text.h"
 #include "io/dataset.h"
 #include "train/inference.h"
+#include "train/run_data.h"
 #include "train/run_tokenizer.h"
 #include "train/tokenizer_fit.h"
 
 namespace cinch::analysis {
 namespace {
 
+// The checkpoint to compare the held-out data with, on rank 0. An override of data.split asks for other data.
+const io::Manifest* reference_of(const train::Inference& model) {
+  const SettingsNode* split = model.stored().settings().find("data.split");
+  const bool is_own = model.settings().data.split == (split != nullptr ? std::stod(split->text) : 0);
+  return is_own && model.world().rank() == 0 ? model.stored().manifest() : nullptr;
+}
+
 // The cut depends on the length of a sequence, which must be that of training, or trained tokens could be scored.
 std::vector<io::TokenStream> split_off(const train::Inference& model, io::DataSettings settings) {
   settings.sequence = model.stored().sequence();
   settings.valid_documents = false;
   const io::Dataset data(settings, model.settings().model.vocab, 0);
+  if (const io::Manifest* manifest = reference_of(model)) train::check_same_training(data, *manifest);
   return {data.valid().parts().begin(), data.valid().parts().end()};
 }
 
-std::vector<io::TokenStream> open_held_out(const train::Inference& model, const io::DataSettings& settings) {
+std::vector<io::TokenStream> open_valid(const train::Inference& model, const io::DataSettings& settings) {
+  return io::naming("data.valid", [&] {
+    return io::TokenStream::open(io::find_valid_files(settings), settings, model.settings().model.vocab);
+  });
+}
+
+std::vector<io::TokenStream> open_held_out(const train::Inference& model, io::DataSettings settings) {
   const bool is_split = settings.valid.empty();
+  settings.is_unscreened = model.stored().manifest() != nullptr && train::is_unscreened(*model.stored().manifest());
   try {
-    return is_split ? split_off(model, settings)
-                    : io::TokenStream::open(settings.valid, settings, model.settings().model.vocab);
+    std::vector<io::TokenStream> streams = is_split ? split_off(model, settings) : open_valid(model, settings);
+    if (const io::Manifest* manifest = reference_of(model)) train::check_same_held_out(streams, *manifest);
+    return streams;
   } catch (const InputError& error) {
-    throw InputError("{}{}\nIf the run's data has moved, add {}=PATH; or name other token files after the run.",
-                     is_split ? "" : "data.valid: ", error.what(), is_split ? "data.train" : "data.valid");
+    throw InputError("{}\nIf the run's data has moved, add {}=PATH; or name other token files after the run.",
+                     error.what(), is_split ? "data.train" : "data.valid");
   }
 }
 
@@ -65,7 +82,14 @@ TokenSources::TokenSources(const train::Inference& model, const io::Sources& nam
   }
   const int64_t vocab = model.settings().model.vocab;
   sources = is_split ? settings.train : named.empty() ? settings.valid : named;
-  streams = named.empty() ? open_held_out(model, settings) : io::TokenStream::open(named, settings, vocab);
+  if (named.empty()) {
+    streams = open_held_out(model, settings);
+  } else {
+    settings.valid = named;
+    const std::vector<io::SourceFiles> files = io::find_valid_files(settings);
+    streams = io::TokenStream::open(files, settings, vocab);
+    left_out = io::left_out_of(files);
+  }
   // With no tokenizer, text is believed of the run's own data, and of a vocabulary too small to take --tokenizer bytes.
   if (tokenizer ? tokenizer->is_bytes() : named.empty() || vocab < io::Tokenizer().size()) return;
   for (const io::TokenStream& stream : streams) refuse_text(stream);

@@ -23,7 +23,8 @@ std::optional<io::Tokenizer> tokenizer_of(const train::Inference& model, const s
                                           const std::filesystem::path& named, bool is_needed);
 
 struct TokenSources {
-  // Of `named`, or if there are none, of what the run holds out. Refuses text for a model that does not read bytes.
+  // Of `named`, which are read as data.valid would be, or if there are none, of what the run holds out, which must be
+  // unchanged. Refuses text for a model that does not read bytes.
   TokenSources(const train::Inference& model, const io::Sources& named, const std::optional<io::Tokenizer>& tokenizer);
 
   // Refuses ids that the tokenizer lacks. Bytes that nobody named are only a guess from the vocabulary, and pass.
@@ -31,8 +32,9 @@ struct TokenSources {
 
   io::DataSettings settings;  // With the id that ends a document.
   io::Sources sources;
-  bool is_split = false;                 // Whether the streams are only the ends of the sources.
-  std::vector<io::TokenStream> streams;  // One for each source.
+  bool is_split = false;                        // Whether the streams are only the ends of the sources.
+  std::vector<io::TokenStream> streams;         // One for each source.
+  std::vector<std::filesystem::path> left_out;  // The training files among those of `named`.
 };
 
 }  // namespace cinch::analysis

@@ -13,6 +13,7 @@
 #include "device/cpu/backend.h"
 #include "parallel/view/view.h"
 #include "train/resume.h"
+#include "train/run_data.h"
 #include "train/run_tokenizer.h"
 #include "train/stored_model.h"
 
@@ -81,12 +82,12 @@ uint64_t seed_for(uint64_t run_seed, int64_t step, const Blueprint& before) {
 }
 
 Probe open_probe(const GrowRequest& request, train::RunSettings run, const train::StoredModel& stored,
-                 int64_t position) {
+                 const io::CheckpointReader& input) {
   try {
     if ((run.data.documents || run.data.valid_documents) && !run.data.eos) {
       run.data.eos = train::end_of_document(run.data, stored.tokenizer());
     }
-    return {run, request.data, request.tokens, position};
+    return {run, request.data, request.tokens, train::manifest_for(run, input)};
   } catch (const InputError& error) {
     throw InputError("cannot measure the loss: {}. Name other data with --data, or do without by --tokens 0",
                      error.what());
@@ -122,7 +123,7 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
       resharded_settings(*input, request.new_run, request.ranks, request.overrides, last.overrides());
   if (run.loop.threads > 0) device::cpu::use_threads(std::min(run.loop.threads, omp_get_max_threads()));
   std::optional<Probe> probe;
-  if (request.tokens > 0) probe.emplace(open_probe(request, run, stored, position.sequences));
+  if (request.tokens > 0) probe.emplace(open_probe(request, run, stored, *input));
 
   Rewrite rewrite(*input, run, request.new_run);
   GrowResult result{.step = position.step, .before = side_of(first), .after = side_of(last)};

@@ -9,6 +9,7 @@
 #include "analysis/meter.h"
 #include "device/cpu/backend.h"
 #include "io/checkpoint.h"
+#include "train/run_data.h"
 
 namespace cinch::analysis::grow {
 namespace {
@@ -157,17 +158,22 @@ class Pass {
 
 }  // namespace
 
-Probe::Probe(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens, int64_t position)
-    : settings_(run.data), position_(position), sequences_(ceil_div(tokens, run.data.sequence)) {
+Probe::Probe(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
+             const io::Manifest& manifest)
+    : settings_(run.data), position_(manifest.position.sequences), sequences_(ceil_div(tokens, run.data.sequence)) {
+  settings_.is_unscreened = files.empty() && train::is_unscreened(manifest);
   if (!files.empty()) settings_.valid.clear();
   for (const std::string& file : files) settings_.valid.push_back({.paths = {expand_home(file)}});
   if (settings_.valid.empty()) {
     training_.emplace(settings_, run.model.vocab, run.loop.seed, sequences_);
+    train::check_same_training(*training_, manifest);
+    train::resume_order(*training_, manifest);
     name_ = (settings_.split > 0 ? "the held-out end of " : "the next batches of ") + names_of(settings_.train);
   } else {
-    own_ = io::HeldOut(settings_, run.model.vocab, sequences_);
+    own_ = io::HeldOut(io::find_valid_files(settings_), settings_, run.model.vocab, sequences_);
     name_ = names_of(settings_.valid);
   }
+  if (files.empty()) train::check_same_held_out(held_out().parts(), manifest);
   if (!held_out().parts().empty()) sequences_ = held_out().count();
 }
 

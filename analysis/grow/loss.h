@@ -7,6 +7,7 @@
 
 #include "analysis/grow/patchwork.h"
 #include "io/dataset.h"
+#include "io/manifest.h"
 #include "train/settings.h"
 
 namespace cinch::analysis::grow {
@@ -15,8 +16,10 @@ namespace cinch::analysis::grow {
 class Probe {
  public:
   // Enough for `tokens`: the first of `files`, or else of the run's held-out data, or else those that it would train on
-  // after `position` others. `run.data` must name the id that ends documents, if it has any.
-  Probe(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens, int64_t position);
+  // next. The run's own data must be that of `manifest`. `run.data` must name the id that ends documents, if it has
+  // any.
+  Probe(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
+        const io::Manifest& manifest);
 
   const std::string& name() const { return name_; }
   int64_t sequences() const { return sequences_; }

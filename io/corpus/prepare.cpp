@@ -1,11 +1,12 @@
 #include "io/corpus/prepare.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "io/corpus/workers.h"
+#include "io/data_files.h"
+#include "io/token_formats.h"
 
 namespace cinch::io::corpus {
 namespace {
@@ -48,6 +49,16 @@ void make_room(const fs::path& prefix, bool overwrites) {
   std::error_code error;
   if (prefix.has_parent_path()) fs::create_directories(prefix.parent_path(), error);
   if (error) throw InputError("cannot create the folder {}: {}", prefix.parent_path().string(), error.message());
+}
+
+// It is not removed, since it may as well have been prepared on its own, from other text.
+void refuse_old_held_out(const fs::path& prefix) {
+  const std::string held_out = held_out_prefix(prefix);
+  if (!is_present(held_out + ".bin")) return;
+  throw InputError(
+      "{0}.bin would pass for the held-out part of {1}.bin, which may now hold its documents too; pass --split and "
+      "--overwrite to make both anew, delete or rename {0}.*, or choose another --output",
+      held_out, prefix.string());
 }
 
 // Deals documents to the two pairs.
@@ -100,8 +111,12 @@ class Output {
 int64_t read_file(const Preparation& job, const fs::path& path, const Progress& progress, Batcher& documents) {
   TextInput input(path, job.repairs, progress);
   if (is_json_lines(job, path)) return read_json_lines(input, job.fields, documents);
-  if (!job.is_json_lines && input.peek().starts_with("{\"")) {
+  if (!job.is_json_lines && starts_like_json(input.peek())) {
     throw InputError("{} starts like JSON Lines but is not named so; pass --format jsonl or --format text",
+                     path.string());
+  }
+  if (!job.is_json_lines && is_named_table(path)) {
+    throw InputError("{} is a table; write its text as JSON Lines, or pass --format text to read it as it is",
                      path.string());
   }
   read_plain_text(input, job.division, documents);
@@ -110,19 +125,10 @@ int64_t read_file(const Preparation& job, const fs::path& path, const Progress& 
 
 }  // namespace
 
-bool is_named_json_lines(const fs::path& path) {
-  std::string name = path.filename().string();
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  const bool is_compressed = name.ends_with(".gz") || name.ends_with(".zst") || name.ends_with(".zstd");
-  const fs::path extension = (is_compressed ? fs::path(name).stem() : fs::path(name)).extension();
-  return extension == ".jsonl" || extension == ".json" || extension == ".ndjson";
-}
-
-fs::path held_out_prefix(const fs::path& prefix) { return prefix.string() + "-valid"; }
-
 Prepared prepare(const Preparation& job, const Progress& progress) {
   check_inputs(job);
   if (job.split > 0) make_room(held_out_prefix(job.prefix), job.overwrites);
+  if (job.split == 0) refuse_old_held_out(job.prefix);
   make_room(job.prefix, job.overwrites);
   Output output(job);
   Workers workers(job.tokenizer, job.threads, [&](const Batch& batch) { output.write(batch); });

@@ -31,11 +31,6 @@ struct Prepared {
   int64_t forced_cuts = 0;
 };
 
-// In either case, and also if it is compressed.
-bool is_named_json_lines(const fs::path& path);
-
-fs::path held_out_prefix(const fs::path& prefix);
-
 // Tokenizes the files, in their order, into a Megatron pair and perhaps a held-out one. The number of threads changes
 // no byte of them. After an error, nothing has been added or replaced.
 Prepared prepare(const Preparation& job, const Progress& progress);

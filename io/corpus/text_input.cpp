@@ -17,11 +17,12 @@ int64_t line_ends(std::string_view text) {
   return count;
 }
 
-void drop_carriage_returns(std::string& text) {
-  size_t kept = text.find("\r\n");
+// CRLF and a bare CR become LF.
+void unify_line_ends(std::string& text) {
+  size_t kept = text.find('\r');
   if (kept == std::string::npos) return;
   for (size_t at = kept; at < text.size(); ++at) {
-    if (text[at] != '\r' || text[at + 1] != '\n') text[kept++] = text[at];
+    if (text[at] != '\r' || text[at + 1] != '\n') text[kept++] = text[at] == '\r' ? '\n' : text[at];
   }
   text.resize(kept);
 }
@@ -51,7 +52,7 @@ void TextInput::refill() {
     block_.resize(last);
   }
   if (!std::exchange(has_started_, true)) check_start();
-  drop_carriage_returns(block_);
+  unify_line_ends(block_);
   check_characters();
 }
 

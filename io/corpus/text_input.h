@@ -7,7 +7,7 @@
 
 namespace cinch::io::corpus {
 
-// A file as valid UTF-8, a block at a time, without its byte-order mark and with LF for CRLF.
+// A file as valid UTF-8, a block at a time, without its byte-order mark and with LF for CRLF and CR.
 class TextInput {
  public:
   // With `repairs`, what is not Unicode becomes U+FFFD; without, it is an error.

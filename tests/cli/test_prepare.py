@@ -66,10 +66,10 @@ def test_other_fields_and_empty_records_are_passed_over(cinch):
 
 
 def test_plain_text_is_divided_as_asked(cinch):
-    Path("a.txt").write_bytes(b"\xef\xbb\xbfone\r\n  two\r\n \t\r\n\r\nthree\rfour")
-    assert prepare(cinch, "a.txt") == ["one\n  two\n \t\n\nthree\rfour"]
-    assert prepare(cinch, "a.txt --documents line") == ["one", "  two", "three\rfour"]
-    assert prepare(cinch, "a.txt --documents paragraph") == ["one\n  two", "three\rfour"]
+    Path("a.txt").write_bytes(b"\xef\xbb\xbfone\r\n  two\r\n \t\r\n\r\nthree\rfour\r\rfive")
+    assert prepare(cinch, "a.txt") == ["one\n  two\n \t\n\nthree\nfour\n\nfive"]
+    assert prepare(cinch, "a.txt --documents line") == ["one", "  two", "three", "four", "five"]
+    assert prepare(cinch, "a.txt --documents paragraph") == ["one\n  two", "three\nfour", "five"]
 
 
 def test_nothing_is_lost_where_blocks_meet(cinch):
@@ -290,12 +290,6 @@ def test_inspect_counts_and_decodes_every_format(cinch):
     assert_mentions(cinch.refuse("data inspect a --from 9999"), "past the end")
 
 
-def test_held_out_files_that_may_be_trained_on_get_a_warning(cinch):
-    Path("a.txt").write_text("".join(f"this is line number {n}\n" for n in range(20)))
-    command = "data prepare a.txt -t bytes -o web/all --documents line --overwrite"
-    assert "warning" not in cinch.run(command, "--split 0.25").stderr
-    assert "all-valid.bin, which is named as held-out" in cinch.train("data.train=web train.steps=1")
-    assert "all-valid" not in cinch.train("data.train=web/all train.steps=1 output=apart")
-    result = cinch.run(command)
-    assert_mentions(result.stderr, "warning: web/all-valid.bin", "--split")
+def test_it_says_how_to_train(cinch):
+    result = cinch.run("data prepare train.txt -t bytes -o web/all")
     assert "model.vocab must be at least 256\nTrain with: data.train=" in result.stdout

@@ -41,7 +41,7 @@ def test_shards_of_every_format_read_as_the_joined_file(cinch):
     parts[6].astype("<u4").tofile("[é] shards/g.bin")
     for other in ("f.csv.gz", ".hidden.npy", "deep/h.txt"):
         Path("[é] shards", other).write_text("no tokens")
-    cinch.train("train.steps=8 data.valid=train.txt output=joined")
+    cinch.train("train.steps=8 train.valid_every=6 data.valid=train.txt output=joined")
 
     # Each job resumes the last from the same tokens in another form.
     cinch.train("train.steps=8 train.stop_after=1")
@@ -49,10 +49,11 @@ def test_shards_of_every_format_read_as_the_joined_file(cinch):
     forms = ["'[é] shards'", "'[é] shards/*'", "'**/?.*'", listed]
     for step, form in zip((2, 4, 6, 8), forms, strict=True):
         dtype = "" if form == listed else "data.dtype=uint32"
-        log = cinch.train(f'train.steps=8 train.stop_after={step} "data.train={form}" "data.valid={form}"', dtype)
+        valid = "train.valid_every=6 " + ("" if form == listed else f'"data.valid={form}"')
+        log = cinch.train(f'train.steps=8 train.stop_after={step} "data.train={form}"', valid, dtype)
         assert_mentions(log, "resuming", "321 tokens")
     assert history() == history("joined")
-    assert metrics()[-1]["valid_loss"] == metrics("joined")[-1]["valid_loss"]
+    assert metrics()[5]["valid_loss"] == metrics("joined")[5]["valid_loss"]
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(50280, "uint16"), (70000, "uint32"), (256, "uint8")])
@@ -164,9 +165,37 @@ def test_split_holds_out_the_end_of_each_source(cinch, weights):
         assert "3 sequences held out" in cinch.train(valid, "train.valid_sequences=4 output=capped")
 
 
-def test_a_pattern_that_takes_in_the_held_out_file_is_warned_of(cinch):
-    write_sources()
-    assert "c.txt is in data.valid, but also in data.train" in cinch.train("data.train=?.txt data.valid=c.txt")
+STRUCTURED = {
+    "web.jsonl": (b"any content at all", "cinch data prepare"),
+    "dump.txt": (b'\xef\xbb\xbf\n{ "text": "records under another name"}\n', "holds JSON"),
+    "array": (b'[\n  {"text": "records in an array"}]', "holds JSON"),
+    "web.TSV": (b"id\ttext\n1\tsome words", "a table"),
+    "web.txt.br": (b"compressed without a header", ".br file"),
+    "packed": (b"BZh11AY&SY and so forth", "bzip2"),
+}
+
+
+def test_records_and_archives_are_not_read_as_text_or_ids(cinch):
+    for name, (content, fragment) in STRUCTURED.items():
+        Path(name).write_bytes(content)
+        assert_mentions(cinch.refuse(f"train tiny.yaml data.train=[train.txt,{name}]"), name, fragment)
+    assert_mentions(cinch.refuse("train tiny.yaml data.valid=*.jsonl data.dtype=uint8"), "data.valid", "holds JSON")
+    assert_mentions(cinch.refuse("data prepare web.TSV -t bytes -o out"), "a table", "--format text")
+    Path("prose.txt").write_text("[1] {Braces} may start a text, as may brackets.")
+    cinch.train("data.train=prose.txt train.steps=1")
+
+
+@pytest.mark.parametrize("link", ["d/2/b.npy", "d/2/b.mask", "d/2/c.idx", "d/3"])
+def test_a_broken_link_among_the_data_is_not_taken_for_absent(cinch, link):
+    for folder in ("d/1", "d/2"):
+        Path(folder).mkdir(parents=True)
+        np.save(f"{folder}/b.npy", TOKENS)
+    TOKENS.tofile("d/2/c.bin")
+    Path(link).unlink(missing_ok=True)
+    os.symlink("unmounted", link)
+    for pattern in ("[d/*/*.npy,d/*/*.bin]", "[d/**/*.npy,d/2]"):
+        result = cinch.run(f"train tiny.yaml data.train={pattern} data.dtype=uint8", status=2)
+        assert_mentions(result.stderr, link, "unmounted")
 
 
 def test_a_trillion_tokens_take_no_more_memory_than_a_few(cinch):

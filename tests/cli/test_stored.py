@@ -29,6 +29,22 @@ def test_a_muon_run_on_masked_documents_carries_on(cinch, ranks):
         assert column(key) == pytest.approx([line[key] for line in unbroken], rel=ROUNDING), key
 
 
+def test_a_mix_keeps_its_batches_though_a_new_run_would_leave_out_or_refuse_its_files(cinch):
+    shutil.copytree(FORMAT_1 / "mix", ".", dirs_exist_ok=True)
+    cinch.run("train mix.yaml output=run train.stop_after=12")
+    cinch.run("train mix.yaml output=run")
+    assert column("loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=ROUNDING)
+
+
+def test_a_branch_with_other_weights_carries_on_in_a_stored_mix(cinch):
+    shutil.copytree(FORMAT_1 / "mix", ".", dirs_exist_ok=True)
+    shutil.copy("records.jsonl", "records.npy")
+    data = "[{path: [folder/cubes-valid, folder/cubes], weight: 1000}, {path: records.npy, dtype: uint8, weight: 1}]"
+    cinch.run(f"train mix.yaml train.resume_from=run output=branch train.steps=12 'data.train={data}'")
+    unbroken = json.loads(Path("losses.json").read_text())
+    assert column("loss", "branch") == pytest.approx(unbroken[8::2], rel=ROUNDING)
+
+
 def test_a_sweep_gives_the_table_that_it_stored(cinch):
     shutil.copytree(FORMAT_1 / "sweep", "sweep")
     (before,) = json.loads(Path("sweep/results.json").read_text())["configurations"]

@@ -114,7 +114,8 @@ TEST(Dataset, EachEpochIsANewPermutation) {
   const auto epoch = [&](uint64_t seed, int64_t index) {
     const io::Dataset data = dataset(text, 4, seed);
     std::vector<int64_t> order(data.sources().front().sequences(4));
-    for (int64_t i = 0; i < std::ssize(order); ++i) order[i] = data.sequence_at(index * std::ssize(order) + i).index;
+    for (int64_t i = 0; i < std::ssize(order); ++i)
+      order[i] = data.sequence_at(index * std::ssize(order) + i).first_token / 4;
     return order;
   };
   std::vector<int64_t> all(50);
@@ -173,6 +174,15 @@ TEST(Mix, EveryStretchHoldsTheWeightsAndEachSourceCountsOn) {
 }
 
 // Stored runs rely on it.
+TEST(Mix, KnowsHowOftenEachSourceWasDrawn) {
+  const io::Mix mix(std::vector{5.0, 0.1, 3.0, 2.0, 7.0});
+  std::vector<int64_t> counts(5);
+  for (int64_t position = 0; position < 1000; ++position) {
+    for (size_t source = 0; source < counts.size(); ++source) ASSERT_EQ(mix.drawn(source, position), counts[source]);
+    ++counts[mix.at(position).source];
+  }
+}
+
 TEST(Mix, KeepsItsOrder) {
   const io::Mix mix(std::vector{5.0, 3.0, 2.0});
   std::string order;

@@ -150,11 +150,11 @@ TEST(Loop, ARunThatEndsDivergedFailsEveryTime) {
 
 TEST(Loop, WarnsOfLikelyMistakes) {
   const Scratch scratch;
-  const fs::path text = scratch.write("corpus.jsonl", std::string(500, 'a'));
+  const fs::path text = scratch.write("corpus.txt", std::string(500, 'a'));
   const std::string log =
       train(scratch, tiny_run(scratch, {"data.train=" + text.string(), "model.vocab=600", "data.split=0.9",
                                         "train.steps=1", "optimizer.schedule.warmup=2"}));
-  for (const char* warning : {"read as bytes", "JSON syntax", "held out, not trained on", "warm-up steps"}) {
+  for (const char* warning : {"read as bytes", "held out, not trained on", "warm-up steps"}) {
     EXPECT_NE(log.find(warning), std::string::npos) << warning;
   }
 }
