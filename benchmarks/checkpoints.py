@@ -9,13 +9,12 @@ import os
 import shlex
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
+from cpu_timing import Usage, execute
 from programs import DEFAULT_CINCH, ROOT, Failure
 
 MOST_RATIO = 1.5
@@ -24,27 +23,7 @@ SEQUENCE = 8
 COPY = "`cp -r` and `sync`"
 
 
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    peak_bytes: int  # Of the largest process.
-
-
-def timed(*commands: list[str]) -> Timing:
-    start, peak = time.monotonic(), 0
-    for command in commands:
-        with tempfile.TemporaryFile("w+") as log:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-            if process.returncode:
-                log.seek(0)
-                raise Failure(f"{shlex.join(command)} failed:\n{log.read()[-2000:]}")
-        peak = max(peak, usage.ru_maxrss * 1024)
-    return Timing(time.monotonic() - start, peak)
-
-
-def train(args: argparse.Namespace, run: Path) -> dict[str, Timing]:
+def train(args: argparse.Namespace, run: Path) -> dict[str, Usage]:
     """One step on each count of ranks."""
     counts = [args.ranks, args.resume_ranks]
     batch = math.lcm(*counts, *args.to_ranks)
@@ -57,7 +36,7 @@ def train(args: argparse.Namespace, run: Path) -> dict[str, Timing]:
         name = f"{'Start' if step == 1 else 'Resume'}, step and save on {ranks} rank{'s' * (ranks > 1)}"
         print(name, file=sys.stderr)
         launcher = [*shlex.split(args.mpirun), "-n", str(ranks)] if ranks > 1 else []
-        timings[name] = timed([*launcher, args.cinch, "train", args.preset, *settings, f"train.stop_after={step}"])
+        timings[name] = execute([*launcher, args.cinch, "train", args.preset, *settings, f"train.stop_after={step}"])
     return timings
 
 
@@ -77,22 +56,28 @@ def settle_cache(run: Path, warm: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def race(args: argparse.Namespace, run: Path) -> dict[str, list[Timing]]:
+def to_disk(command: list[str]) -> Usage:
+    """Times a command until what it wrote is on the disk."""
+    usage = execute(command)
+    return replace(usage, seconds=usage.seconds + execute(["sync"]).seconds)
+
+
+def race(args: argparse.Namespace, run: Path) -> dict[str, list[Usage]]:
     copy = run.with_name("copy")
     rivals = {COPY: ["cp", "-r", str(run), str(copy)]}
     for ranks in args.to_ranks:
         rivals[f"`reshard --ranks {ranks}`"] = [args.cinch, "reshard", str(run), str(copy), f"--ranks={ranks}"]
-    timings: dict[str, list[Timing]] = {name: [] for name in rivals}
+    timings: dict[str, list[Usage]] = {name: [] for name in rivals}
     for round_ in range(args.rounds):
         for name in list(rivals)[:: -1 if round_ % 2 else 1]:
             settle_cache(run, args.warm)
-            timings[name].append(timed(rivals[name], ["sync"]))
+            timings[name].append(to_disk(rivals[name]))
             shutil.rmtree(copy)
             print(f"round {round_ + 1}: {name} took {timings[name][-1].seconds:.1f} s", file=sys.stderr)
     return timings
 
 
-def print_report(jobs: dict[str, Timing], copies: dict[str, list[Timing]]) -> None:
+def print_report(jobs: dict[str, Usage], copies: dict[str, list[Usage]]) -> None:
     print("\n| Job | Seconds | Peak MiB of a rank |\n|---|---|---|")
     for name, job in jobs.items():
         print(f"| {name} | {job.seconds:.1f} | {job.peak_bytes / 2**20:,.0f} |")

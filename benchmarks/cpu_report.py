@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from cpu_timing import Run, median_seconds
+from modes import cpu_name
 from programs import pytorch_version
 
 SECONDS_HEADING = "Seconds per step (range over runs)"
@@ -24,9 +25,13 @@ class Target:
         return f"{', '.join(bounds)}: {outcome}"
 
 
+def describe_machine(cores: list[int]) -> str:
+    return f"cores {cores} of {cpu_name()}; PyTorch {pytorch_version() or 'absent'}"
+
+
 def print_workload(args: argparse.Namespace, cores: list[int]) -> None:
     workload = " ".join([args.config.name, *args.overrides])
-    print(f"`{workload}`: cores {cores}, {args.rounds} rounds, PyTorch {pytorch_version() or 'absent'}")
+    print(f"`{workload}`: {args.rounds} rounds on {describe_machine(cores)}")
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:

@@ -2,22 +2,33 @@
 
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from programs import CINCH, COMPILED, EAGER, Failure, Json, Programs, environment_of, read_steps
+from programs import Failure, Json, Programs, environment_of, read_steps
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Of a command, from start to exit."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int  # resident, of its largest process
+    output: str
 
 
 @dataclass(frozen=True)
 class Run:
     steps: list[Json]  # the lines of metrics.jsonl
-    peak_bytes: int
+    usage: Usage
     files: dict[str, Json]  # plan.json and the like, by name
 
     def file(self, name: str) -> Json:
@@ -29,42 +40,33 @@ class Run:
 Job = Callable[[], list[Run]]  # several runs if they take place at once
 
 
-def execute(command: list[str], environment: dict[str, str]) -> int:
-    """Runs a command to its end and returns its peak resident bytes.
-
-    The kernel's figure is never below this process's own, which is why nothing here imports PyTorch.
-    """
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+def execute(command: list[str], environment: dict[str, str] | None = None) -> Usage:
+    """The kernel's peak memory is never below this process's own, which is why nothing here imports PyTorch."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
         if process.returncode:
             log.seek(0)
-            raise Failure(f"{' '.join(command)} exited with status {process.returncode}:\n{log.read().rstrip()}")
-    return usage.ru_maxrss * 1024
+            text = (output.read() + log.read()).rstrip()[-4000:]
+            raise Failure(f"{shlex.join(command)} exited with status {process.returncode}:\n{text}")
+        return Usage(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output.read())
 
 
 def run_to_end(command_for: Callable[[Path], list[str]], environment: dict[str, str]) -> Run:
     """`command_for` is given the run's folder."""
     with tempfile.TemporaryDirectory(prefix="cinch-benchmark-") as scratch:
         output = Path(scratch) / "run"
-        peak_bytes = execute(command_for(output), environment)
+        usage = execute(command_for(output), environment)
         files = {path.name: json.loads(path.read_text()) for path in output.glob("*.json")}
-        return Run(read_steps(output), peak_bytes, files)
+        return Run(read_steps(output), usage, files)
 
 
 def run_program(programs: Programs, name: str, *overrides: str) -> list[Run]:
     return [run_to_end(lambda output: programs.command(name, output, *overrides), environment_of(name))]
-
-
-def prepare_trainers(programs: Programs, compiled: bool = True) -> dict[str, Job]:
-    """cinch and the one-process peers, with nothing left to compile."""
-    names = [CINCH, EAGER]
-    if compiled:
-        print("filling PyTorch's compile cache (minutes, the first time)", file=sys.stderr)
-        run_program(programs, COMPILED, "train.steps=1")
-        names.append(COMPILED)
-    return {name: partial(run_program, programs, name) for name in names}
 
 
 def alternate(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[Run]]:

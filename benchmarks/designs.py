@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, ExitStack
 
 from cpu_arguments import parse_workload, pin_to_cores
 from cpu_report import Target, print_table, print_workload
-from programs import CINCH, COMPILED, EAGER, HERE, Failure, Programs, environment_of, pytorch_version
+from modes import Contest, add_eager_option, trainers
+from programs import CINCH, HERE, Failure, environment_of
 from torch_config import DESIGN_NAMES
 from turns import ENDLESS, Paused, paused, ratio_of, take_turns
 
@@ -20,20 +21,21 @@ PRE_LN = "pre_ln"
 Results = dict[str, dict[str, list[float]]]  # seconds by design, and then by program or PRE_LN
 
 
-def measure(args: argparse.Namespace, peers: list[str]) -> Results:
+def measure(args: argparse.Namespace, contest: Contest) -> Results:
     """A design's step in cinch lies between the two that it is compared with."""
-    programs = Programs(args.cinch, args.config, args.overrides, "cpu", CORES)
 
-    def start(name: str, design: str) -> AbstractContextManager[Paused]:
-        keys = (f"model.residual={design}", ENDLESS)
-        return paused(lambda output: programs.command(name, output, *keys), environment_of(name))
+    def start(name: str, design: str, *words: str) -> AbstractContextManager[Paused]:
+        keys = (f"model.residual={design}", ENDLESS, *words)
+        return paused(lambda output: contest.programs.command(name, output, *keys), environment_of(name))
 
     results: Results = {}
     with start(CINCH, PRE_LN) as plain:
         for design in args.designs:
             with ExitStack() as stack:
                 own = {PRE_LN: plain, CINCH: stack.enter_context(start(CINCH, design))} if design != PRE_LN else {}
-                others = {name: stack.enter_context(start(name, design)) for name in peers}
+                others = {
+                    str(peer): stack.enter_context(start(peer.program, design, *peer.words)) for peer in contest.peers
+                }
                 results[design] = take_turns((own or {CINCH: plain}) | others, args.rounds)
             medians = (f"{name} {statistics.median(steps):.3f} s" for name, steps in results[design].items())
             print(f"{design}: {', '.join(medians)}", file=sys.stderr)
@@ -71,24 +73,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--designs", type=design_list, default=DESIGN_NAMES, metavar="A,B", help="default: all ten")
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--compiled", action="store_true", help="add torch.compile, and compare with the faster")
+    add_eager_option(choice)
     choice.add_argument("--no-torch", action="store_true", help="compare only with cinch's Pre-LN")
     args = parse_workload(parser, YARDSTICK, rounds=7)
     if any(word.startswith("model.residual") for word in args.overrides):
         parser.error("model.residual is set by the benchmark; use --designs")
     cores = pin_to_cores(parser, CORES)
-    peers = [] if args.no_torch else [EAGER, COMPILED] if args.compiled else [EAGER]
     try:
-        if peers and pytorch_version() is None:
-            raise Failure("this Python has no PyTorch; use benchmarks/run, or --no-torch")
-        results = measure(args, peers)
+        contest = Contest(args.cinch, args.config, args.overrides, CORES, [] if args.no_torch else trainers(args.eager))
+        results = measure(args, contest)
     except (Failure, OSError) as error:
         print(f"designs: {error}", file=sys.stderr)
         return 1
     print_workload(args, cores)
+    print(contest)
     print("\nSeconds per step, and ratios with their range: medians over rounds of one step each.")
-    if peers:
-        print_speeds(results, peers, args.with_targets)
+    if contest.peers:
+        print_speeds(results, [str(peer) for peer in contest.peers], args.with_targets and not args.eager)
     print_costs(results, args.with_targets)
     return 0
 

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from functools import partial
 
 from cpu_arguments import parse_workload, pin_to_cores
@@ -57,9 +56,8 @@ def training(args: argparse.Namespace, cores: list[int]) -> None:
 def planning(cinch: str) -> None:
     rows = []
     for ranks in (PLANNED_RANKS, FACTOR * PLANNED_RANKS):
-        start = time.perf_counter()
-        peak = execute([cinch, "plan", "2b", "--gpu", "h100", "--ranks", str(ranks)], environment_of(CINCH))
-        rows.append([str(ranks), f"{time.perf_counter() - start:.2f}", f"{peak / 2**20:.0f}"])
+        usage = execute([cinch, "plan", "2b", "--gpu", "h100", "--ranks", str(ranks)], environment_of(CINCH))
+        rows.append([str(ranks), f"{usage.seconds:.2f}", f"{usage.peak_bytes / 2**20:.0f}"])
     print_table(["Planning `2b` for so many GPUs", "Seconds", "Peak MiB"], rows)
 
 

@@ -6,42 +6,47 @@ from functools import partial
 
 from cpu_arguments import parse_workload, pin_to_cores
 from cpu_report import SECONDS_HEADING, Target, print_ratios, print_table, print_workload, seconds_cell
-from cpu_timing import Run, alternate, median_seconds, prepare_trainers, run_program, work_of_step
-from programs import CINCH, COMPILED, EAGER, HERE, Failure, Programs
+from cpu_timing import Run, alternate, median_seconds, run_program, work_of_step
+from modes import Contest, add_eager_option, has_bf16, trainers
+from programs import CINCH, HERE, Failure
 from torch_config import ConfigError, load_config
 
 YARDSTICK = HERE / "cpu-moe.yaml"
 CORES = 2
-SPEED_TARGET, DENSE_TARGET = Target(least=1.5), Target(least=0.8)
+SPEED_TARGET, DENSE_TARGET = Target(least=1.7 if has_bf16() else 1.5), Target(least=0.8)
+MEMORY_TARGET = Target(most=0.5) if has_bf16() else None
 DENSE = "cinch, dense"
 
 
-def measure(args: argparse.Namespace) -> dict[str, list[Run]]:
-    programs = Programs(args.cinch, args.config, args.overrides, "cpu", CORES)
+def measure(args: argparse.Namespace, contest: Contest) -> dict[str, list[Run]]:
+    programs = contest.programs
     widths = f"model.widths={programs.plan['widths']}"
     moe = load_config(args.config, [*args.overrides, widths]).model.moe
     if moe is None:
         raise Failure(f"{args.config} has no model.moe")
     dense = partial(run_program, programs, CINCH, widths, "model.moe=null", f"model.mlp_inner={moe.top_k * moe.inner}")
-    return alternate({DENSE: dense} | prepare_trainers(programs), args.rounds)
+    contest.fill_compile_cache()
+    return alternate({DENSE: dense} | contest.jobs(), args.rounds)
 
 
 def print_report(runs: dict[str, list[Run]], judged: bool) -> None:
-    rows, flop_rate = [], {}
+    rows, flop_rate, peak_mib = [], {}, {}
     for name, results in runs.items():
         # PyTorch is credited with cinch's count of tokens and FLOPs.
         tokens, flops = work_of_step(runs[DENSE if name == DENSE else CINCH][0])
         seconds = median_seconds(results)
         flop_rate[name] = flops / seconds
-        peak_mib = max(run.peak_bytes for run in results) / 2**20
-        figures = [f"{value:,.0f}" for value in (tokens / seconds, flop_rate[name] / 1e9, peak_mib)]
+        peak_mib[name] = max(run.usage.peak_bytes for run in results) / 2**20
+        figures = [f"{value:,.0f}" for value in (tokens / seconds, flop_rate[name] / 1e9, peak_mib[name])]
         rows.append([name, seconds_cell(results), *figures])
     print_table(["Program", SECONDS_HEADING, "Tokens/s", "GFLOP/s", "Peak MiB"], rows)
 
-    peer = max(EAGER, COMPILED, key=lambda name: flop_rate[name])
+    peers = runs.keys() - {CINCH, DENSE}
+    peer, leanest = max(peers, key=flop_rate.__getitem__), min(peers, key=peak_mib.__getitem__)
     print_ratios(
         [
             (f"cinch over {peer}", flop_rate[CINCH] / flop_rate[peer], SPEED_TARGET),
+            (f"cinch's memory over that of {leanest}", peak_mib[CINCH] / peak_mib[leanest], MEMORY_TARGET),
             ("cinch's FLOP/s over its FLOP/s on the dense model", flop_rate[CINCH] / flop_rate[DENSE], DENSE_TARGET),
         ],
         judged,
@@ -50,15 +55,18 @@ def print_report(runs: dict[str, list[Run]], judged: bool) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    add_eager_option(parser)
     args = parse_workload(parser, YARDSTICK)
     cores = pin_to_cores(parser, CORES)
     try:
-        runs = measure(args)
+        contest = Contest(args.cinch, args.config, args.overrides, CORES, trainers(args.eager))
+        runs = measure(args, contest)
     except (ConfigError, Failure, OSError) as error:
         print(f"moe: {error}", file=sys.stderr)
         return 1
     print_workload(args, cores)
-    print_report(runs, args.with_targets)
+    print(contest)
+    print_report(runs, args.with_targets and not args.eager)
     return 0
 
 

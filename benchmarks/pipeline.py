@@ -11,9 +11,10 @@ from typing import Any
 
 from cpu_arguments import parse_workload, pin_to_cores
 from cpu_report import SECONDS_HEADING, Target, print_ratios, print_table, print_workload, seconds_cell
-from cpu_timing import Job, Run, alternate, median_seconds, run_program, work_of_step
+from cpu_timing import Job, Run, alternate, median_seconds, work_of_step
 from layouts import Layout, best_plan, equal_split, measure_machine, run_layout, run_one_per_core
-from programs import HERE, PIPELINED, Failure, Json, Programs
+from modes import Contest, add_eager_option
+from programs import HERE, PIPELINED, PIPELINED_COMPILED, Failure, Json
 
 YARDSTICK = HERE / "cpu-pipeline.yaml"
 CORES, BALANCE_RANKS = 2, 4
@@ -37,14 +38,16 @@ TINY_RUN = [*TINY_MODEL, "data.sequence=8", "train.steps=2"]
 
 @dataclass(frozen=True)
 class Bench:
-    programs: Programs
+    contest: Contest
     cores: list[int]
     rounds: int
     judged: bool
+    eager: bool
 
     def jobs(self, layouts: dict[str, Layout], *overrides: str) -> dict[str, Job]:
         return {
-            name: partial(run_layout, self.programs, layout, self.cores, *overrides) for name, layout in layouts.items()
+            name: partial(run_layout, self.contest.programs, layout, self.cores, *overrides)
+            for name, layout in layouts.items()
         }
 
 
@@ -61,12 +64,13 @@ def schedule_of(runs: list[Run]) -> str:
 
 def speed(bench: Bench) -> None:
     jobs = bench.jobs({BEST: best_plan(CORES), EQUAL: equal_split(CORES), ONE_RANK: Layout(1)})
-    jobs[SIDE_BY_SIDE] = partial(run_one_per_core, bench.programs, bench.cores)
-    jobs[PIPELINED] = partial(run_program, bench.programs, PIPELINED)
-    runs = alternate(jobs, bench.rounds)
+    jobs[SIDE_BY_SIDE] = partial(run_one_per_core, bench.contest.programs, bench.cores)
+    peers = bench.contest.peer_jobs()
+    runs = alternate(jobs | peers, bench.rounds)
     tokens, _ = work_of_step(runs[BEST][0])
     rate = {name: tokens / median_seconds(results) for name, results in runs.items()}
     together = sum(tokens / median_seconds(runs[SIDE_BY_SIDE][core::CORES]) for core in range(CORES))
+    peer = max(peers, key=rate.__getitem__)
 
     print("\n## Speed on two ranks")
     rows = [[name, schedule_of(results), seconds_cell(results), f"{rate[name]:,.0f}"] for name, results in runs.items()]
@@ -75,7 +79,7 @@ def speed(bench: Bench) -> None:
         ("Best plan over the equal split", rate[BEST] / rate[EQUAL], OVER_EQUAL_TARGET),
         ("Best plan over one rank", rate[BEST] / rate[ONE_RANK], OVER_ONE_RANK_TARGET),
         ("Two independent ranks together over one: the machine's ceiling", together / rate[ONE_RANK], None),
-        (f"Best plan over {PIPELINED}", rate[BEST] / rate[PIPELINED], OVER_PYTORCH_TARGET),
+        (f"Best plan over {peer}", rate[BEST] / rate[peer], None if bench.eager else OVER_PYTORCH_TARGET),
     ]
     print_ratios(ratios, bench.judged)
 
@@ -110,7 +114,7 @@ def largest(runs: list[Run], key: str) -> int:
 def prediction(bench: Bench) -> None:
     with tempfile.TemporaryDirectory(prefix="cinch-machine-") as scratch:
         machine = Path(scratch) / "machine.json"
-        measure_machine(bench.programs, bench.cores, machine)
+        measure_machine(bench.contest.programs, bench.cores, machine)
         results = alternate(bench.jobs(PREDICTED_LAYOUTS, f"parallel.machine={machine}"), bench.rounds)
     tiny = bench.jobs(PREDICTED_LAYOUTS, *TINY_RUN)
 
@@ -141,15 +145,19 @@ PARTS = {"speed": speed, "balance": balance, "prediction": prediction}
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="only this one; may be repeated")
+    add_eager_option(parser)
     args = parse_workload(parser, YARDSTICK)
     if any(word.startswith("parallel") for word in args.overrides):
         parser.error("parallel is set by the benchmark")
     cores = pin_to_cores(parser, CORES)
+    parts = args.part or PARTS
+    peers = [] if "speed" not in parts else [PIPELINED] if args.eager else [PIPELINED, PIPELINED_COMPILED]
     try:
-        programs = Programs(args.cinch, args.config, args.overrides, "cpu", CORES)
+        contest = Contest(args.cinch, args.config, args.overrides, CORES, peers)
         print_workload(args, cores)
-        for part in args.part or PARTS:
-            PARTS[part](Bench(programs, cores, args.rounds, args.with_targets))
+        print(contest)
+        for part in parts:
+            PARTS[part](Bench(contest, cores, args.rounds, args.with_targets, args.eager))
     except (Failure, OSError) as error:
         print(f"pipeline: {error}", file=sys.stderr)
         return 1

@@ -13,7 +13,8 @@ ROOT = HERE.parent
 DEFAULT_CINCH = os.environ.get("CINCH", str(ROOT / "build" / "cinch"))
 
 CINCH, EAGER, COMPILED = "cinch", "PyTorch eager", "PyTorch compiled"
-PIPELINED = "torch.distributed.pipelining"
+PIPELINED, PIPELINED_COMPILED = "torch.distributed.pipelining eager", "torch.distributed.pipelining compiled"
+COMPILING = (COMPILED, PIPELINED_COMPILED)
 
 Json = dict[str, Any]
 
@@ -71,8 +72,8 @@ class Programs:
             settings = [f"output={output}", f"threads={threads}", f"device={self.device}"]
             return [self.cinch, "train", *self.workload, *overrides, *settings]
         arguments = [*self.workload, *overrides, f"model.widths={self.plan['widths']}", f"--output={output}"]
-        if name == PIPELINED:
+        arguments += ["--compile"] if name in COMPILING else []
+        if name in (PIPELINED, PIPELINED_COMPILED):
             return [sys.executable, str(HERE / "torch_pipeline.py"), *arguments, f"--ranks={threads}"]
         command = [sys.executable, str(HERE / "torch_trainer.py"), *arguments, f"--threads={threads}"]
-        command += ["--device=cuda"] if self.device == "cuda" else []
-        return command + (["--compile"] if name == COMPILED else [])
+        return command + (["--device=cuda"] if self.device == "cuda" else [])

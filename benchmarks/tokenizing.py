@@ -10,19 +10,21 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cpu_timing import Usage, execute
 from programs import DEFAULT_CINCH, ROOT, Failure
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 # The tests' environment has version 0, which `transformers` needs. Version 1 is a much faster rewrite.
 NEWEST = ROOT / ".cache" / "tokenizers-1"
+TOKENIZER = "openai-community/gpt2"
 DOCUMENT_CHARACTERS = 4000
 DOCUMENTS_PER_BATCH = 1000
 SLOW_BATCHES = 2
@@ -57,16 +59,9 @@ def time_library(tokenizer_file: str, corpus: str, ids_file: str, dtype: str) ->
     print(json.dumps([tokenizers.__version__, size / seconds / MB, ours == first]))
 
 
-def run(command: list[str], environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
-    result = subprocess.run(command, env=os.environ | (environment or {}), capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise Failure(result.stderr[-2000:])
-    return result
-
-
-def write_corpus(args: argparse.Namespace, path: Path, copies: int) -> int:
-    """Returns the bytes of text."""
-    content = args.text.read_bytes() if args.text else gzip.decompress(DICTIONARY.read_bytes())
+def write_corpus(source: Path | None, path: Path, copies: int) -> int:
+    """Repeats a text file, or else the dictionary, as JSON Lines. Returns the bytes of text."""
+    content = source.read_bytes() if source else gzip.decompress(DICTIONARY.read_bytes())
     text = content.decode(errors="ignore").replace("\0", "")
     texts = [text[at : at + DOCUMENT_CHARACTERS] for at in range(0, len(text), DOCUMENT_CHARACTERS)]
     lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode()
@@ -76,55 +71,64 @@ def write_corpus(args: argparse.Namespace, path: Path, copies: int) -> int:
     return copies * len(text.encode())
 
 
-def time_cinch(args: argparse.Namespace, corpus: Path) -> tuple[float, float, dict[str, Any]]:
-    """Seconds, peak MiB, and what it printed."""
+def time_cinch(cinch: str, tokenizer: str, corpus: Path) -> Usage:
     prefix = corpus.with_suffix("")
     prefix.with_suffix(".bin").unlink(missing_ok=True)
-    command = [args.cinch, "data", "prepare", str(corpus), "-o", str(prefix), "-t", args.tokenizer, "--eos", "none"]
+    command = [cinch, "data", "prepare", str(corpus), "-o", str(prefix), "-t", tokenizer, "--eos", "none"]
     # A child's own account of its peak would include this process's, from before the exec.
-    start = time.perf_counter()
-    result = run(["/usr/bin/time", "-f", "%M", *command, "--overwrite", "--json"])
-    return time.perf_counter() - start, int(result.stderr.split()[-1]) / 1024, json.loads(result.stdout)
+    peak = corpus.with_suffix(".peak")
+    usage = execute(["/usr/bin/time", "-f", "%M", "-o", str(peak), *command, "--overwrite", "--json"])
+    return replace(usage, peak_bytes=int(peak.read_text()) * 1024)
 
 
-def compare(args: argparse.Namespace, work: Path) -> None:
+def library_speed(tokenizer: str, corpus: Path, prepared: Usage, newest: bool) -> tuple[str, float]:
+    """The library's name and version, and its MB/s. `prepared` is cinch's run on text that starts as the corpus."""
+    written = json.loads(prepared.output)
+    command = [sys.executable, __file__, "--library", tokenizer, str(corpus), written["train"]["path"], written["type"]]
+    environment = os.environ | {"PYTHONPATH": str(NEWEST) if newest else ""}
+    version, speed, agrees = json.loads(execute(command, environment).output)
+    if not agrees:
+        raise Failure(f"the ids of the first batch differ from those of tokenizers {version}")
+    return f"tokenizers {version}", speed
+
+
+def compare(args: argparse.Namespace, tokenizer: str, work: Path) -> None:
     small, large = work / "small.jsonl", work / "large.jsonl"
-    sizes = write_corpus(args, small, 1), write_corpus(args, large, args.copies)
+    sizes = write_corpus(args.text, small, 1), write_corpus(args.text, large, args.copies)
     os.sync()
     speeds: dict[str, list[float]] = {"cinch": []}
     for _ in range(args.rounds):
-        seconds, peak, written = time_cinch(args, large)
-        speeds["cinch"].append(sizes[1] / seconds / MB)
-        for corpus, path in (large, str(NEWEST)), (small, ""):
-            arguments = [args.tokenizer, str(corpus), written["train"]["path"], written["type"]]
-            output = run([sys.executable, __file__, "--library", *arguments], {"PYTHONPATH": path}).stdout
-            version, speed, agrees = json.loads(output)
-            if not agrees:
-                raise Failure(f"the ids of the first batch differ from those of tokenizers {version}")
-            speeds.setdefault(f"tokenizers {version}", []).append(speed)
+        prepared = time_cinch(args.cinch, tokenizer, large)
+        speeds["cinch"].append(sizes[1] / prepared.seconds / MB)
+        for corpus in large, small:
+            name, speed = library_speed(tokenizer, corpus, prepared, newest=corpus == large)
+            speeds.setdefault(name, []).append(speed)
     print(f"{sizes[1] / MB:.0f} MB of text, on {len(os.sched_getaffinity(0))} CPUs\n")
     print("| Program | MB/s (range over rounds) | cinch is |\n|---|---|---|")
     for name, values in speeds.items():
         median = statistics.median(values)
         ratio = "" if name == "cinch" else f"{statistics.median(speeds['cinch']) / median:.2f} times as fast"
         print(f"| {name} | {median:.1f} ({min(values):.1f} to {max(values):.1f}) | {ratio} |")
-    print(f"\nThe target is at least 1. cinch's peak memory is {time_cinch(args, small)[1]:.0f} MiB", end=" ")
-    print(f"for {sizes[0] / MB:.0f} MB, and {peak:.0f} MiB for {sizes[1] / MB:.0f} MB.")
+    peaks = [usage.peak_bytes / 2**20 for usage in (time_cinch(args.cinch, tokenizer, small), prepared)]
+    print(f"\nThe target is at least 1. cinch's peak memory is {peaks[0]:.0f} MiB", end=" ")
+    print(f"for {sizes[0] / MB:.0f} MB, and {peaks[1]:.0f} MiB for {sizes[1] / MB:.0f} MB.")
 
 
-def install(args: argparse.Namespace) -> None:
-    run([str(ROOT / "scripts" / "install-packages"), "time", *([] if args.text else ["dict-gcide"])])
+def install(tokenizer: str, dictionary: bool) -> str:
+    """Returns the tokenizer's file."""
+    execute([str(ROOT / "scripts" / "install-packages"), "time", *(["dict-gcide"] if dictionary else [])])
     if not NEWEST.exists():
-        run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(NEWEST), "tokenizers>=1"])
-    if not Path(args.tokenizer).exists():
-        import huggingface_hub
+        execute([sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(NEWEST), "tokenizers>=1"])
+    if Path(tokenizer).exists():
+        return tokenizer
+    import huggingface_hub
 
-        args.tokenizer = huggingface_hub.hf_hub_download(args.tokenizer, "tokenizer.json")
+    return str(huggingface_hub.hf_hub_download(tokenizer, "tokenizer.json"))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a tokenizer.json, or a model on the Hub")
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="a tokenizer.json, or a model on the Hub")
     parser.add_argument("--text", type=Path, help="a text file (default: an English dictionary of 40 MB)")
     parser.add_argument("--copies", type=int, default=8, help="of the text, in the large corpus (default: 8)")
     parser.add_argument("--rounds", type=int, default=3)
@@ -135,9 +139,9 @@ def main() -> int:
         time_library(*args.library)
         return 0
     try:
-        install(args)
+        tokenizer = install(args.tokenizer, dictionary=not args.text)
         with tempfile.TemporaryDirectory(prefix="tokenize-") as work:
-            compare(args, Path(work))
+            compare(args, tokenizer, Path(work))
     except (Failure, OSError) as error:
         print(f"tokenize: {error}", file=sys.stderr)
         return 1

@@ -16,16 +16,19 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch_config import Config, ConfigError, load_config
 from torch_designs import Stream
 from torch_layer import PROJECTING
-from torch_model import Transformer, cross_entropy
-from torch_trainer import Batches, add_workload_arguments, make_model, train, write_metrics
+from torch_model import cross_entropy
+from torch_trainer import Batches, add_workload_arguments, autocast, make_model, train, write_metrics
+
+CPU = torch.device("cpu")
 
 
 class Stage(nn.Module):
     """Strips a whole model, whose initial weights are thus those of one process, down to one rank's part."""
 
-    def __init__(self, model: Transformer, rank: int, ranks: int) -> None:
+    def __init__(self, run: Config, rank: int, ranks: int) -> None:
         super().__init__()
-        config = model.config
+        model, config = make_model(run, CPU), run.model
+        self.run = run
         start, end = (config.layers * index // ranks for index in (rank, rank + 1))
         self.model = model
         self.first, self.last = rank == 0, rank == ranks - 1
@@ -38,11 +41,12 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes tokens or the stream, and returns the stream or logits."""
-        stream = self.model.embed(x) if self.first else Stream(x)
-        stream.resize(self.live_width)
-        self.model.run_layers(stream)
-        if self.last:
-            return self.model.logits(stream)
+        with autocast(self.run, CPU):
+            stream = self.model.embed(x) if self.first else Stream(x)
+            stream.resize(self.live_width)
+            self.model.run_layers(stream)
+            if self.last:
+                return self.model.logits(stream)
         return (
             stream.x if self.model.config.expand in PROJECTING else torch.cat((stream.x, *reversed(stream.tails)), -1)
         )
@@ -54,20 +58,23 @@ def norm_over_ranks(norm: Tensor) -> Tensor:
     return square.sqrt()
 
 
-def run_rank(rank: int, ranks: int, config: Config, store: Path, output: Path) -> None:
+def run_rank(rank: int, args: argparse.Namespace, config: Config, store: Path) -> None:
+    ranks = args.ranks
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[rank % len(cores)]])
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = not args.no_onednn
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=ranks)
 
-    device = torch.device("cpu")
-    stage = Stage(make_model(config, device), rank, ranks)
+    stage = Stage(config, rank, ranks)
+    if args.compile:
+        stage.compile(fullgraph=True, dynamic=False)
     count = config.train.batch // config.train.micro_batch
     schedule = Schedule1F1B(
-        PipelineStage(stage, rank, ranks, device),
+        PipelineStage(stage, rank, ranks, CPU),
         count,
-        loss_fn=lambda logits, targets: cross_entropy(logits, targets) / count,
+        loss_fn=lambda logits, targets: cross_entropy(logits.float(), targets) / count,
         scale_grads=False,
     )
 
@@ -80,15 +87,15 @@ def run_rank(rank: int, ranks: int, config: Config, store: Path, output: Path) -
 
     steps = train(config, stage.model, accumulate, norm_over_ranks)
     if stage.last:
-        write_metrics(steps, output)
+        write_metrics(steps, args.output)
     else:
         list(steps)
     dist.destroy_process_group()
 
 
 def check(config: Config, ranks: int) -> None:
-    if config.model.moe or config.model.tie_embeddings or config.train.precision == "bf16":
-        raise ConfigError("unsupported in a pipeline: model.moe, model.tie_embeddings and bf16")
+    if config.model.moe or config.model.tie_embeddings:
+        raise ConfigError("unsupported in a pipeline: model.moe and model.tie_embeddings")
     if config.model.residual.kind != "pre_ln":
         raise ConfigError("a pipeline supports only model.residual: pre_ln")
     most = min(config.model.layers, config.train.batch // config.train.micro_batch)
@@ -110,7 +117,7 @@ def main() -> int:
         print(f"torch_pipeline: {error}", file=sys.stderr)
         return 2
     with tempfile.TemporaryDirectory(prefix="cinch-pipeline-") as scratch:
-        torch.multiprocessing.spawn(run_rank, (args.ranks, config, Path(scratch) / "store", args.output), args.ranks)
+        torch.multiprocessing.spawn(run_rank, (args, config, Path(scratch) / "store"), args.ranks)
     return 0
 
 

@@ -87,13 +87,17 @@ def make_model(config: Config, device: torch.device) -> Transformer:
     return model
 
 
+def autocast(config: Config, device: torch.device) -> torch.autocast:
+    bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and device.type == "cuda")
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
 def accumulate_gradients(config: Config, model: Transformer, device: torch.device, batch: Tensor) -> dict[str, Tensor]:
     """Runs the micro-batches forward and backward, and returns the means of their losses."""
-    bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and device.type == "cuda")
     share = config.train.micro_batch / config.train.batch
     means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
     for tokens in batch.to(device).split(config.train.micro_batch):
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        with autocast(config, device):
             losses = model(tokens)
         objective = losses["loss"]
         if config.model.moe:
@@ -141,17 +145,19 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", type=Path, help="a cinch configuration; model.widths must be a list or absent")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--output", type=Path, required=True, help="directory for metrics.jsonl")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--no-onednn", action="store_true", help="leave the CPU's matmuls to the BLAS")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_workload_arguments(parser)
     parser.add_argument("--save", type=Path, metavar="FILE.safetensors", help="write the final weights")
-    parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's choice)")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_intermixed_args()
 
+    torch.backends.mkldnn.enabled = not args.no_onednn
     if args.threads:
         torch.set_num_threads(args.threads)
     try:

@@ -1,0 +1,43 @@
+"""Times a layer's three matmuls in PyTorch, in each precision with oneDNN on and off, and prints the FLOP/s as JSON."""
+
+import argparse
+import itertools
+import json
+import math
+import re
+import time
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+TOKENS, INPUTS, OUTPUTS = 512, 256, 1024
+ROUNDS, ROUND_SECONDS = 3, 0.05
+BLAS_NAMES = {"open": "OpenBLAS", "mkl": "MKL"}
+
+
+def best_rate(precision: str, onednn: bool) -> float:
+    torch.backends.mkldnn.enabled = onednn
+    shapes = (TOKENS, INPUTS), (OUTPUTS, INPUTS), (TOKENS, OUTPUTS)
+    x, weight, grad = (torch.randn(shape, dtype=DTYPES[precision]) for shape in shapes)
+    seconds, deadline = math.inf, time.perf_counter() + ROUND_SECONDS
+    while (start := time.perf_counter()) < deadline:
+        _ = x @ weight.T, grad @ weight, grad.T @ x
+        seconds = min(seconds, time.perf_counter() - start)
+    return 6 * TOKENS * INPUTS * OUTPUTS / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, required=True)
+    torch.set_num_threads(parser.parse_args().threads)
+    rates = dict.fromkeys(itertools.product(DTYPES, (True, False)), 0.0)
+    for _, key in itertools.product(range(ROUNDS), list(rates)):
+        rates[key] = max(rates[key], best_rate(*key))
+    built_with = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
+    blas = BLAS_NAMES.get(built_with[1], built_with[1]) if built_with else "its own BLAS"
+    rows = [{"precision": key[0], "blas": blas, "onednn": key[1], "rate": rate} for key, rate in rates.items()]
+    print(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    main()
