@@ -1,5 +1,6 @@
 cinch_library(device
-  SOURCES cpu/attention.cpp cpu/backend.cpp cpu/control_groups.cpp cpu/dispatch.cpp cpu/elementwise.cpp cpu/loss.cpp
+  SOURCES cpu/attention.cpp cpu/backend.cpp cpu/bf16_matmul.cpp cpu/control_groups.cpp cpu/dispatch.cpp
+          cpu/elementwise.cpp cpu/few_rows.cpp cpu/isa.cpp cpu/loss.cpp
           cpu/machine.cpp cpu/matmul.cpp cpu/muon.cpp cpu/norm.cpp cpu/optimizer.cpp cpu/panel_product.cpp
           cpu/residual.cpp cpu/router.cpp residual.cpp
   USES cinch_core

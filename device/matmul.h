@@ -4,6 +4,9 @@
 
 namespace cinch::device {
 
+// On a CPU, a matmul with transpose_b and at most so many rows gives each row the same bits, whatever the others are.
+inline constexpr int64_t kFewRows = 32;
+
 // out [M, N] = (or +=) scale * a [M, K] * b [K, N], each operand optionally stored transposed. `out` has the type of
 // the operands, or is f32.
 struct Matmul {

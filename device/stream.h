@@ -10,14 +10,15 @@
 // The ops that a back end provides. Shapes use these letters:
 //   T tokens (whole sequences, one after another)   S sequence length   W a layer's width   F MLP inner size
 //   H query heads   G key/value heads   C head size   V vocabulary rows on this rank
-// Activations and weights are all f32 or, on a GPU, all bf16; gradients of weights and tensors marked f32 are always
-// f32, as is all arithmetic. Tensors may be strided unless marked packed. "+=" accumulates; other outputs are
-// overwritten. No two arguments overlap unless the op says so. Copies, zero and SwiGLU do nothing to zero rows.
+// Activations and weights are all f32 or all bf16, but those marked "stream" may be f32 among bf16 ones. Gradients of
+// weights and tensors marked f32 are always f32, as is all arithmetic. Tensors may be strided unless marked packed.
+// "+=" accumulates; other outputs are overwritten. No two arguments overlap unless the op says so. Copies, zero and
+// SwiGLU do nothing to zero rows.
 namespace cinch::device {
 
 // A table that holds the vocabulary's rows from `first_row` on. Tokens outside it stand for zero.
 struct Embedding {
-  Tensor stream;  // [T, W]
+  Tensor stream;  // [T, W] stream
   Tensor table;   // [V, W]
   Tensor tokens;  // [T, 1] i32, packed
   int64_t first_row = 0;
@@ -30,8 +31,8 @@ struct NormForward {
   Tensor y;       // [T, W]; may be x
   Tensor normed;  // [T, W]
   Tensor rstd;    // [T, 1] f32, packed
-  Tensor x;       // [T, W]
-  Tensor gain;    // [1, W]
+  Tensor x;       // [T, W] stream
+  Tensor gain;    // [1, W], of the type of y
   float eps = 0;
   Tensor updated;  // Starts where x does, and is wider or narrower.
   Tensor addend;
@@ -43,7 +44,7 @@ struct NormForward {
 // If dx is dy, it is rewritten in place. Otherwise dx +=, and dy is replaced by y, which the weight gradient of the
 // product after the norm needs and the forward pass therefore does not keep.
 struct NormBackward {
-  Tensor dx, dy;  // [T, W]
+  Tensor dx, dy;  // [T, W]; dx stream
   Tensor dgain;   // [1, W] +=
   Tensor normed, rstd, gain;
   float boost = 1;
@@ -91,9 +92,11 @@ struct Attention {
   // nothing. Every sequence starts a document. `documents` is the host's count of the zeros.
   Tensor positions;
   int64_t documents = 0;
-  // If not empty, [N, 2 G C]: the keys and then the values of a sequence of which qkv is the last T = S tokens. They
-  // are read instead of those in qkv. It goes with neither positions nor backward.
+  // If not empty, [N, 2 G C]: keys and then values, which are read instead of those in qkv, in forward alone. A token
+  // sees its own row of them, which `cache_rows` gives, and as many before it as its position. A sequence need not
+  // start at position zero, but its positions and rows count up.
   Tensor cache;
+  Tensor cache_rows;  // [T, 1] i32, packed
 };
 
 // A target with no loss and no gradient.
@@ -165,7 +168,7 @@ class Stream {
   virtual void finish() = 0;
 
   virtual void zero(Tensor x) = 0;
-  // to = (or +=) scale * from, in any two floating types.
+  // to = (or +=) scale * from, in any two floating types. They may be the same tensor.
   virtual void copy(Tensor to, Tensor from, float scale) = 0;
   virtual void add(Tensor to, Tensor from, float scale) = 0;
   virtual void matmul(const Matmul& op) = 0;

@@ -21,6 +21,14 @@ inline constexpr int64_t kF32Bytes = size_of(DType::F32);
 // A count of values, rounded up so that what follows them is aligned in any type.
 inline int64_t aligned_values(int64_t values) { return round_up(values, kAlignment / size_of(DType::BF16)); }
 
+// On a CPU, rows that lie a power of two apart compete for the same cache sets, which halves the speed of a transposed
+// matmul; an odd number of cache lines spreads them over all sets. A GPU needs rows on 16 bytes, and likes 128.
+inline int64_t padded_stride(int64_t cols, DType dtype, bool on_gpu = false) {
+  const int64_t line = 64 / size_of(dtype);
+  if (on_gpu) return round_up(cols, cols < 512 ? 8 : 64);
+  return cols < 4 * line ? cols : (ceil_div(cols, line) | 1) * line;
+}
+
 // A row-major view of device memory, which the host never dereferences. It owns nothing.
 struct Tensor {
   std::byte* data = nullptr;

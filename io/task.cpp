@@ -172,6 +172,24 @@ Example example_of(json record, const TaskFormat& format, int64_t index) {
   return example;
 }
 
+// Calls visit(record, line) for the first `limit` records, or for all if that is zero.
+void for_each_record(const std::filesystem::path& file, int64_t limit,
+                     const std::function<void(json, int64_t)>& visit) {
+  corpus::TextInput input(file, false, [](int64_t /*bytes*/) {});
+  int64_t records = 0;
+  std::string line;
+  for (int64_t number = 1; (limit == 0 || records < limit) && read_line(input, line); ++number, line.clear()) {
+    if (strip_left(line).empty()) continue;
+    try {
+      visit(record_in(line), number);
+      ++records;
+    } catch (const InputError& error) {
+      throw InputError("{}, line {}: {}", file.string(), number, error.what());
+    }
+  }
+  if (records == 0) throw InputError("{} holds no records; give one on each line", file.string());
+}
+
 }  // namespace
 
 TaskFormat TaskFormat::read(const SettingsNode& tree) {
@@ -204,24 +222,24 @@ TaskFormat TaskFormat::read(const SettingsNode& tree) {
 }
 
 Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit) {
-  corpus::TextInput input(file, false, [](int64_t /*bytes*/) {});
   Task task{file};
-  std::string line;
-  for (int64_t number = 1; (limit == 0 || std::ssize(task.examples) < limit) && read_line(input, line);
-       ++number, line.clear()) {
-    if (strip_left(line).empty()) continue;
-    try {
-      json record = record_in(line);
-      if (!format) format = plain_format(record);
-      task.examples.push_back(example_of(std::move(record), *format, std::ssize(task.examples)));
-      task.examples.back().line = number;
-    } catch (const InputError& error) {
-      throw InputError("{}, line {}: {}", file.string(), number, error.what());
-    }
-  }
-  if (task.examples.empty()) throw InputError("{} holds no records; a task has one on each line", file.string());
+  for_each_record(file, limit, [&](json record, int64_t line) {
+    if (!format) format = plain_format(record);
+    task.examples.push_back(example_of(std::move(record), *format, std::ssize(task.examples)));
+    task.examples.back().line = line;
+  });
   task.is_multiple_choice = !format->target;
   return task;
+}
+
+std::vector<std::string> read_prompts(const std::filesystem::path& file) {
+  std::vector<std::string> prompts;
+  for_each_record(file, 0, [&](json record, int64_t /*line*/) {
+    if (!record["prompt"].is_string())
+      throw InputError(R"(the record has no text "prompt"; write it as {{"prompt": "..."}})");
+    prompts.push_back(record["prompt"]);
+  });
+  return prompts;
 }
 
 }  // namespace cinch::io

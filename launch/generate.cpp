@@ -9,10 +9,11 @@
 
 #include "core/text.h"
 #include "io/json.h"
+#include "io/task.h"
 #include "launch/output.h"
 #include "launch/prompt.h"
 #include "launch/whole_text.h"
-#include "train/context.h"
+#include "train/decoder.h"
 
 namespace cinch::launch {
 namespace {
@@ -37,9 +38,10 @@ void check(const GenerateArguments& arguments) {
   }
 }
 
-std::string prompt_of(const GenerateArguments& arguments) {
-  if (arguments.prompt) return *arguments.prompt;
-  return arguments.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(arguments.prompt_file.value_or("-")) : "";
+std::vector<std::string> prompts_of(const GenerateArguments& arguments) {
+  if (arguments.prompts) return io::read_prompts(*arguments.prompts);
+  if (arguments.prompt) return {*arguments.prompt};
+  return {arguments.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(arguments.prompt_file.value_or("-")) : ""};
 }
 
 // Without a prompt, the model starts a document, or else a line.
@@ -61,66 +63,53 @@ std::vector<int32_t> allowed_ids(const io::Tokenizer& tokenizer, std::optional<i
   return ids;
 }
 
-struct Sample {
-  std::vector<int32_t> ids;  // Without the one that ended the document.
-  bool ended = false;
-  double prompt_seconds = 0;
-  double seconds = 0;  // After the first token.
-
-  // Each draw but the first took one pass.
-  std::optional<double> tokens_per_second() const {
-    const int64_t passes = std::ssize(ids) - (ended ? 0 : 1);
-    return passes > 0 ? std::optional(static_cast<double>(passes) / seconds) : std::nullopt;
-  }
-};
-
-Sample continue_text(train::Context& context, train::Sampler& sampler, std::span<const int32_t> prompt, int64_t count,
-                     std::optional<int32_t> eos, const std::function<void(int32_t)>& show) {
-  Sample sample;
-  for (std::span<const int32_t> latest = prompt; std::ssize(sample.ids) < count;
-       latest = std::span(sample.ids).last(1)) {
-    const auto start = std::chrono::steady_clock::now();
-    const int32_t id = sampler.draw(context.append(latest));
-    (sample.ids.empty() ? sample.prompt_seconds : sample.seconds) +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    sample.ended = id == eos;
-    if (sample.ended) break;
-    sample.ids.push_back(id);
-    show(id);
-  }
-  return sample;
+// Each draw but the first took one pass.
+std::optional<double> tokens_per_second(const train::Completion& completion) {
+  const int64_t passes = std::ssize(completion.ids) - (completion.ended ? 0 : 1);
+  return passes > 0 ? std::optional(static_cast<double>(passes) / completion.seconds) : std::nullopt;
 }
 
-void summarize(const Sample& sample, int64_t prompt_tokens, const train::Context& context) {
-  const std::optional<double> speed = sample.tokens_per_second();
-  std::string text = fmt::format("Read {} in {}, and wrote {}{}{}.\n", counted(prompt_tokens, "token"),
-                                 with_seconds(sample.prompt_seconds), with_commas(std::ssize(sample.ids)),
-                                 speed ? fmt::format(" at {:.1f} tokens/s", *speed) : "",
-                                 sample.ended ? ", to the end of a document" : "");
-  if (context.cache_bytes() > 0) {
-    text +=
-        fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n",
-                    counted(context.capacity(), "token"), as_bytes(context.cache_bytes()),
-                    100 * static_cast<double>(context.cache_bytes()) / static_cast<double>(context.twin_cache_bytes()),
-                    as_bytes(context.twin_cache_bytes()));
-  }
-  std::fputs(text.c_str(), stderr);
+std::string speed_of(const train::Completion& completion, int64_t prompt_tokens) {
+  const std::optional<double> speed = tokens_per_second(completion);
+  return fmt::format("Read {} in {}, and wrote {}{}{}.\n", counted(prompt_tokens, "token"),
+                     with_seconds(completion.prompt_seconds), with_commas(std::ssize(completion.ids)),
+                     speed ? fmt::format(" at {:.1f} tokens/s", *speed) : "",
+                     completion.ended ? ", to the end of a document" : "");
 }
 
-std::string as_json(const Sample& sample, const std::string& prompt, const std::vector<int32_t>& prompt_ids,
-                    const io::Tokenizer& tokenizer, const train::Context& context) {
-  const std::optional<double> speed = sample.tokens_per_second();
+std::string size_of_cache(const train::Decoder& decoder, int64_t tokens) {
+  if (decoder.token_bytes() == 0) return "";
+  return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n", counted(tokens, "token"),
+                     as_bytes(tokens * decoder.token_bytes()),
+                     100 * static_cast<double>(decoder.token_bytes()) / static_cast<double>(decoder.twin_token_bytes()),
+                     as_bytes(tokens * decoder.twin_token_bytes()));
+}
+
+void note_long_prompts(const train::Decoder& decoder, const std::vector<train::Decoder::Prompt>& prompts) {
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    if (decoder.capacity(prompts[i]) >= std::ssize(prompts[i])) continue;
+    fmt::print(stderr, "{} has {}, of which the model sees the last {} (data.sequence).\n",
+               prompts.size() == 1 ? "The prompt" : fmt::format("Prompt {}", i + 1),
+               counted(std::ssize(prompts[i]), "token"), with_commas(decoder.capacity(prompts[i])));
+  }
+}
+
+std::string as_json(const train::Completion& completion, const std::string& prompt,
+                    const std::vector<int32_t>& prompt_ids, const io::Tokenizer& tokenizer,
+                    const train::Decoder& decoder) {
+  const std::optional<double> speed = tokens_per_second(completion);
+  const int64_t cached = decoder.capacity(prompt_ids);
   const io::Json json{{"format", 1},
                       {"prompt", WholeText(false).add(prompt, true)},
                       {"prompt_ids", prompt_ids},
-                      {"text", WholeText(false).add(tokenizer.decode(sample.ids), true)},
-                      {"ids", sample.ids},
-                      {"stop", sample.ended ? "eos" : "tokens"},
-                      {"prompt_seconds", sample.prompt_seconds},
+                      {"text", WholeText(false).add(tokenizer.decode(completion.ids), true)},
+                      {"ids", completion.ids},
+                      {"stop", completion.ended ? "eos" : "tokens"},
+                      {"prompt_seconds", completion.prompt_seconds},
                       {"tokens_per_second", speed ? io::Json(*speed) : io::Json()},
-                      {"cache_tokens", context.capacity()},
-                      {"cache_bytes", context.cache_bytes()},
-                      {"twin_cache_bytes", context.twin_cache_bytes()}};
+                      {"cache_tokens", cached},
+                      {"cache_bytes", cached * decoder.token_bytes()},
+                      {"twin_cache_bytes", cached * decoder.twin_token_bytes()}};
   // In ASCII, which is harmless on a terminal.
   return json.dump(-1, ' ', true) + "\n";
 }
@@ -138,9 +127,14 @@ void declare_generate(CLI::App& app, GenerateArguments& arguments) {
   CLI::Option* prompt = command->add_option_function<std::string>(
       "-p,--prompt", [&](const std::string& text) { arguments.prompt = text; },
       "The text to continue (default: standard input, unless that is a terminal)");
-  command->add_option("--prompt-file", arguments.prompt_file, "A file that holds it; - is standard input")
+  CLI::Option* prompt_file =
+      command->add_option("--prompt-file", arguments.prompt_file, "A file that holds it; - is standard input")
+          ->type_name("FILE")
+          ->excludes(prompt);
+  command
+      ->add_option("--prompts", arguments.prompts, "JSON Lines, each with a prompt; prints a line of --json for each")
       ->type_name("FILE")
-      ->excludes(prompt);
+      ->excludes(prompt, prompt_file);
   command->add_option("-n,--tokens", arguments.tokens, "The most tokens to write (default: 256)")
       ->check(CLI::Range(int64_t{1}, kMostTokens));
   train::Sampling& sampling = arguments.sampling;
@@ -166,26 +160,41 @@ int generate_command(const GenerateArguments& arguments) {
   train::Inference inference(arguments.run, arguments.overrides, *world);
   const io::Tokenizer tokenizer = inference.stored().tokenizer(arguments.tokenizer);
   const std::optional<int32_t> eos = inference.stored().eos(tokenizer);
-  const int64_t vocab = inference.settings().model.vocab;
-  const std::string prompt = prompt_of(arguments);
-  const std::vector<int32_t> prompt_ids = ids_of(prompt, tokenizer, eos);
-  train::Sampling sampling = arguments.sampling;
-  if (arguments.greedy) sampling.temperature = 0;
-  train::Sampler sampler(sampling, allowed_ids(tokenizer, eos, vocab));
+  const std::vector<std::string> prompts = prompts_of(arguments);
+  std::vector<train::Decoder::Prompt> ids(prompts.size());
+  std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokenizer, eos); });
+  train::Decoding decoding{.tokens = arguments.tokens,
+                           .sampling = arguments.sampling,
+                           .allowed = allowed_ids(tokenizer, eos, inference.settings().model.vocab),
+                           .boundary = inference.settings().data.documents ? eos : std::nullopt};
+  if (eos) decoding.ends = {*eos};
+  if (arguments.greedy) decoding.sampling.temperature = 0;
+  train::Decoder decoder(inference, ids, std::move(decoding));
+  note_long_prompts(decoder, ids);
 
-  train::Context context(inference, std::ssize(prompt_ids) + arguments.tokens - 1, eos);
-  const int64_t read = std::min(std::ssize(prompt_ids), context.capacity());
-  if (read < std::ssize(prompt_ids)) {
-    std::fprintf(stderr, "The prompt has %s, of which the model sees the last %s (data.sequence).\n",
-                 counted(std::ssize(prompt_ids), "token").c_str(), with_commas(read).c_str());
-  }
+  const bool json = arguments.json || arguments.prompts;
   WholeText text(isatty(STDOUT_FILENO) == 1);
-  if (!arguments.json) print(text.add(prompt), "the text");
-  const Sample sample = continue_text(context, sampler, prompt_ids, arguments.tokens, eos, [&](int32_t id) {
-    if (!arguments.json) print(text.add(tokenizer.decode({&id, 1})), "the text");
-  });
-  print(arguments.json ? as_json(sample, prompt, prompt_ids, tokenizer, context) : text.add("\n", true), "the text");
-  summarize(sample, read, context);
+  if (!json) print(text.add(prompts.front()), "the text");
+  const auto start = std::chrono::steady_clock::now();
+  int64_t written = 0;
+  std::string summary;
+  decoder.run(
+      [&](int32_t id) {
+        ++written;
+        if (!json) print(text.add(tokenizer.decode({&id, 1})), "the text");
+      },
+      [&](size_t i, const train::Completion& completion) {
+        print(json ? as_json(completion, prompts[i], ids[i], tokenizer, decoder) : text.add("\n", true), "the text");
+        summary = speed_of(completion, std::min(std::ssize(ids[i]), decoder.capacity(ids[i])));
+      });
+  if (prompts.size() > 1) {
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    summary = fmt::format("Wrote {} for {}, {} at once, in {}: {:.1f} tokens/s.\n", counted(written, "token"),
+                          counted(std::ssize(prompts), "prompt"), decoder.batch(), with_seconds(seconds),
+                          static_cast<double>(written) / seconds);
+  }
+  summary += size_of_cache(decoder, decoder.batch() * inference.plan().execution.cached_tokens);
+  std::fputs(summary.c_str(), stderr);
   return 0;
 }
 

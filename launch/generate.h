@@ -15,7 +15,7 @@ namespace cinch::launch {
 struct GenerateArguments {
   std::string run;
   std::vector<std::string> overrides;
-  std::optional<std::string> prompt, prompt_file;
+  std::optional<std::string> prompt, prompt_file, prompts;
   std::string tokenizer;
   int64_t tokens = 256;
   train::Sampling sampling;

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "core/yaml.h"
+#include "device/cpu/isa.h"
 #include "distributed/launcher.h"
 #include "io/files.h"
 #include "launch/commands.h"
@@ -45,16 +46,20 @@ int measure(const PlanArguments& arguments) {
   train::Survey survey;
   const int status = on_all_ranks([&](distributed::World& world) {
     std::string device;
+    bool bf16 = device::cpu::has_bf16();
     distributed::together(world, [&] {
       const SettingsNode tree = load_for_plan(arguments);
       device = train::EarlySettings::read(tree).device;
       if (!arguments.config.config.empty()) {
-        train::RunSettings::read(train::with(tree, {"device=" + (device == "auto" ? train::likely_device() : device)}),
-                                 arguments.ranks, train::Purpose::Plan);
+        const train::RunSettings run = train::RunSettings::read(
+            train::with(tree, {"device=" + (device == "auto" ? train::likely_device() : device)}), arguments.ranks,
+            train::Purpose::Plan);
+        bf16 = bf16 || run.execution.dtype == device::DType::BF16;
       }
       if (world.rank() == 0) check_output("--measure", arguments.measure, "cinch_machine_format");
     });
     survey = train::survey_links(device, world);
+    survey.bf16 = bf16;
   });
   if (status != 0 || distributed::launch_info().rank != 0) return status;
   std::fprintf(stderr, "timing the ops of %s; this takes about a minute, and the machine should be idle\n",

@@ -20,10 +20,12 @@ Table rotary_angles(int64_t sequence, int64_t head_size, double theta) {
           }};
 }
 
-// A phase whose op takes the tokens' positions last. They are empty unless there are documents.
+// A phase whose op takes the tokens' positions last. They are empty unless there are documents or a cache.
 template <typename Op, typename... Refs>
 Phase with_positions(const Unit& unit, Op op, const Refs&... refs) {
-  if (unit.placement.execution.documents) return phase(op, refs..., unit.per_token(Ref::Space::Positions));
+  const Execution& execution = unit.placement.execution;
+  if (execution.documents || execution.cached_tokens > 0)
+    return phase(op, refs..., unit.per_token(Ref::Space::Positions));
   return phase([op](const Pass& pass, auto... tensors) { op(pass, tensors..., Tensor{}); }, refs...);
 }
 
@@ -34,7 +36,7 @@ void add_rotation(Unit& unit, const Activation& in, const Activation& out, const
     return with_positions(
         unit,
         [=](const Pass& pass, Tensor y, Tensor x, Tensor table, Tensor positions) {
-          pass.stream.rotate({y, x, table.row_range({pass.past, table.rows}), heads, turned, inverse, positions});
+          pass.stream.rotate({y, x, table, heads, turned, inverse, positions});
         },
         to, from, angles);
   };
@@ -64,15 +66,15 @@ void add_cached_mixing(Unit& unit, const device::Heads& heads, const Activation&
   const Execution& execution = unit.placement.execution;
   const Ref fresh = qkv.value.cols({heads.k_cols().begin, heads.v_cols().end});
   const Ref cache = unit.table(
-      {fmt::format("{} {}", unit.name, kCacheTable), execution.cached_tokens, fresh.width(), {}, execution.dtype});
+      {fmt::format("{} {}", unit.name, kCacheTable), execution.cache_rows(), fresh.width(), {}, execution.dtype});
   unit.forward.push_back(phase(
-      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor latest, Tensor all) {
-        const Range rows{pass.past, pass.past + latest.rows};
-        pass.stream.copy(all.row_range(rows), latest, 1);
-        pass.stream.attend(
-            {.heads = heads, .qkv = x, .out = y, .log_sums = sums, .cache = all.row_range({0, rows.end})});
+      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor latest, Tensor all, Tensor positions,
+              Tensor rows) {
+        pass.stream.dispatch(all, latest, rows);
+        pass.stream.attend({heads, x, y, sums, positions, 0, all, rows});
       },
-      qkv.value, mixed.value, log_sums, fresh, cache));
+      qkv.value, mixed.value, log_sums, fresh, cache, unit.per_token(Ref::Space::Positions),
+      unit.per_token(Ref::Space::CacheRows)));
 }
 
 Activation new_activation(Unit& unit, int64_t cols) {

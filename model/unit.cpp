@@ -1,5 +1,6 @@
 #include "model/unit.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -38,6 +39,10 @@ Ref Unit::buffer(int64_t cols, int64_t rows) {
   return {Space::Buffer, static_cast<int>(buffers.size()) - 1, buffers.back().box};
 }
 
+Ref Unit::stream_buffer(int64_t cols, int64_t rows) {
+  return placement.execution.stream_dtype == placement.execution.dtype ? buffer(cols, rows) : statistics(cols, rows);
+}
+
 Ref Unit::statistics(int64_t cols, int64_t rows) {
   const Ref ref = buffer(cols, rows);
   buffers.back().dtype = device::DType::F32;
@@ -56,19 +61,47 @@ Activation Unit::weight(Weight weight) {
   return {value, {Space::WeightGradient, value.index, value.box}, value};
 }
 
+Activation Unit::stream_weight(const Parameter& parameter) {
+  return weight({.parts = {{parameter, parameter.shape.whole()}},
+                 .replicated = true,
+                 .is_wide = placement.execution.stream_dtype != placement.execution.dtype});
+}
+
 Ref Unit::table(Table table) {
   const Ref ref{Space::Table, static_cast<int>(tables.size()), {{0, table.rows}, {0, table.cols}}};
   tables.push_back(std::move(table));
   return ref;
 }
 
-Activation Unit::slice(int slice, Range cols, Access access) {
-  slices.push_back({slice, cols, access});
+Activation Unit::slice(int slice, Range cols, Access access, std::optional<device::DType> dtype) {
+  slices.push_back({slice, cols, access, {}, dtype.value_or(placement.execution.stream_dtype)});
   const Ref value{Space::Slice, slice, {{0, placement.tokens}, cols}};
   return {value, {Space::SliceGradient, slice, value.box}, value};
 }
 
 Ref Unit::per_token(Space space) const { return {space, 0, {{0, placement.tokens}, {0, 1}}}; }
+
+device::DType Unit::dtype_of(const Ref& ref) const {
+  if (ref.space == Space::Weight && !weights[ref.index].is_wide) return placement.execution.dtype;
+  if (ref.space == Space::Buffer) return buffers[ref.index].dtype.value_or(placement.execution.dtype);
+  if (ref.space == Space::Table) return tables[ref.index].dtype;
+  if (ref.space != Space::Slice && ref.space != Space::SliceGradient) return device::DType::F32;
+  return std::ranges::find(slices, ref.index, &SliceAccess::slice)->dtype;
+}
+
+Ref Unit::as_activation(const Ref& value) {
+  if (dtype_of(value) == placement.execution.dtype) return value;
+  const Ref copy = buffer(value.width(), value.box.rows.size());
+  forward.push_back(copy_phase(copy, value));
+  return copy;
+}
+
+Activation Unit::as_stream(const Activation& weight) {
+  if (dtype_of(weight.value) == placement.execution.stream_dtype) return weight;
+  const Ref copy = stream_buffer(weight.value.width(), weight.value.box.rows.size());
+  forward.push_back(copy_phase(copy, weight.value));
+  return {copy, weight.gradient, copy};
+}
 
 void Unit::sum_forward(const Ref& partial) {
   if (placement.shares > 1) forward.push_back({.operands = {partial}});

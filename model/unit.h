@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -24,17 +25,24 @@ enum class Spread { None, Head, Both };
 // How the model is run. Only `documents` changes a result beyond rounding.
 struct Execution {
   bool on_gpu = false;
-  device::DType dtype = device::DType::F32;  // Of weights and activations.
+  device::DType dtype = device::DType::F32;         // Of weights and activations.
+  device::DType stream_dtype = device::DType::F32;  // Of the residual stream and its gradient: `dtype`, or f32.
   Recompute recompute = Recompute::None;
   bool documents = false;  // Attention stops, and positions restart, where Space::Positions holds a zero.
-  // If not zero, a pass continues one sequence, whose keys and values are kept for up to this many tokens, and the head
-  // gives the last token's logits rather than losses. It is for the forward part alone, on one rank.
+  // If not zero, passes continue sequences whose keys and values are kept for up to this many tokens, and the head
+  // gives no losses, but logits where a pass has sequences of one token. It is for the forward part alone, on one rank.
   int64_t cached_tokens = 0;
+  int64_t cached_sequences = 1;
+
+  // One sequence after another, and last a row for the tokens that pad a pass. No pass has more tokens.
+  int64_t cache_rows() const { return std::max(cached_sequences * cached_tokens + 1, device::kFewRows); }
+  // The CPU's shortcut through the Gram matrix needs f32.
+  device::DType muon_dtype() const { return on_gpu ? dtype : device::DType::F32; }
 
   // cuDNN's attention and the tensor cores take heads and inner sizes of a multiple of 16 bytes.
-  int64_t extent_multiple() const { return dtype == device::DType::BF16 ? 8 : 1; }
+  int64_t extent_multiple() const { return on_gpu && dtype == device::DType::BF16 ? 8 : 1; }
   // With documents, cuDNN needs far more workspace unless heads are a multiple of twice that.
-  int64_t head_multiple() const { return documents && dtype == device::DType::BF16 ? 16 : extent_multiple(); }
+  int64_t head_multiple() const { return documents && extent_multiple() > 1 ? 16 : extent_multiple(); }
   // Logits exist for at most this many tokens at a time. Each chunk passes over the head's whole gradient, which a GPU
   // needs more tokens to pay for.
   int64_t loss_chunk() const { return on_gpu ? 2048 : 256; }
@@ -67,6 +75,7 @@ struct Ref {
     Tokens,      // [T, 1] i32
     Targets,     // [T, 1] i32
     Positions,   // [T, 1] i32
+    CacheRows,   // [T, 1] i32
     Losses,      // [T, 1]
   };
 
@@ -97,7 +106,6 @@ struct Pass {
   float mean_scale = 0;             // One over the step's micro-batches, on all replicas.
   ReadBacks* read_backs = nullptr;  // Null where values mean nothing: in a warm-up, or in counting costs.
   int64_t documents = 0;            // How many start in the micro-batch.
-  int64_t past = 0;                 // The tokens in the cache that come before these.
 
   // Waits for the device.
   void read_back(const device::Tensor& tensor) const;
@@ -166,6 +174,7 @@ struct Weight {
   // Each part is padded with zeros to multiples of these.
   int64_t row_multiple = 1;
   int64_t col_multiple = 1;
+  bool is_wide = false;  // f32 among bf16 weights, in twice the room. It has one small part.
 
   int64_t rows_of(const WeightPart& part) const { return round_up(part.box.rows.size(), row_multiple); }
   int64_t rows() const;
@@ -221,6 +230,7 @@ struct SliceAccess {
   Range cols;
   Access access = Access::Read;
   Split split;
+  device::DType dtype = device::DType::F32;  // Of the slice and its gradient.
 };
 
 // A piece of the model that is never cut between stages, as data: what it holds, touches and runs.
@@ -246,12 +256,21 @@ struct Unit {
 
   // [T, cols] unless `rows` is given. Its content starts undefined.
   Ref buffer(int64_t cols, int64_t rows = 0);
-  Ref statistics(int64_t cols, int64_t rows = 0);  // f32
-  Ref indices(int64_t cols);                       // i32
+  Ref stream_buffer(int64_t cols, int64_t rows = 0);  // Of the residual stream's type.
+  Ref statistics(int64_t cols, int64_t rows = 0);     // f32
+  Ref indices(int64_t cols);                          // i32
   Activation weight(Weight weight);
+  // One that multiplies the stream itself, so that its rounding would compound over the layers: of the stream's type.
+  Activation stream_weight(const Parameter& parameter);
   Ref table(Table table);
-  Activation slice(int slice, Range cols, Access access);
+  // Of the residual stream's type, unless another is given.
+  Activation slice(int slice, Range cols, Access access, std::optional<device::DType> dtype = {});
   Ref per_token(Ref::Space space) const;
+
+  device::DType dtype_of(const Ref& ref) const;
+  // Each gives its argument, or else a copy of the value that the forward part makes here, in that type.
+  Ref as_activation(const Ref& value);
+  Activation as_stream(const Activation& weight);
 
   // Runs `phase` before all backward phases added so far.
   void prepend_backward(Phase phase) { backward.insert(backward.begin(), std::move(phase)); }

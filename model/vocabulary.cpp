@@ -26,6 +26,11 @@ Activation head_weight(Unit& unit, const ModelSettings& model, Range rows) {
       {{rows_of(model.scaling.matrix("lm_head.weight", model.vocab, model.head_width(), Role::Head), rows)}});
 }
 
+Activation head_input(Unit& unit, const Activation& stream) {
+  const Ref value = unit.as_activation(stream.value);
+  return {value, unit.buffer(value.width()), value};
+}
+
 // The two steps of the loss, for the logits of the vocabulary's rows from `first_row` on.
 struct Loss {
   Ref logits, targets;
@@ -56,7 +61,7 @@ void add_lookup(Unit& unit, const ModelSettings& model, Range rows, Access acces
 
   // A sum needs a packed tensor, which a slice is not.
   const bool split = unit.placement.shares > 1;
-  const Ref out = split ? unit.buffer(model.width) : stream.value;
+  const Ref out = split ? unit.stream_buffer(model.width) : stream.value;
   unit.forward.push_back(phase(
       [=](const Pass& pass, Tensor y, Tensor table, Tensor tokens) {
         pass.stream.embed({y, table, tokens, rows.begin, scale});
@@ -83,12 +88,12 @@ void add_head(Unit& unit, const ModelSettings& model) {
   const Range rows = own_rows(unit, {0, model.vocab});
   const Activation weight = head_weight(unit, model, rows);
   const Activation stream = unit.slice(kStream, {0, model.head_width()}, Access::Read);
-  const Activation in{stream.value, unit.buffer(model.head_width()), stream.value};
+  const Activation in = head_input(unit, stream);
   unit.flops += 2 * weight.value.box.size();
   if (placement.execution.cached_tokens > 0) {
-    const Activation logits{unit.table({kLogitsTable, 1, rows.size()})};
-    const Linear linear{weight, in.rows({placement.tokens - 1, placement.tokens}), logits, head_scale(model)};
-    unit.forward.push_back(linear.forward());
+    if (placement.sequence > 1) return;
+    const Activation logits{unit.table({kLogitsTable, device::kFewRows, rows.size()}).rows({0, placement.tokens})};
+    unit.forward.push_back(Linear{weight, in, logits, head_scale(model)}.forward());
     return;
   }
 
@@ -116,7 +121,7 @@ void add_head(Unit& unit, const ModelSettings& model) {
 
 Ref add_logits(Unit& unit, const ModelSettings& model) {
   const Linear linear{head_weight(unit, model, {0, model.vocab}),
-                      unit.slice(kStream, {0, model.head_width()}, Access::Read),
+                      head_input(unit, unit.slice(kStream, {0, model.head_width()}, Access::Read)),
                       {unit.statistics(model.vocab)},
                       head_scale(model)};
   unit.forward.push_back(linear.forward());
@@ -136,8 +141,9 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
   const Range rows = own_rows(unit, part.rows);
   const Activation weight = head_weight(unit, model, rows);
   const Activation stream = unit.slice(kStream, {0, model.head_width()}, Access::Borrow);
-  const Activation softmax = unit.slice(kSoftmax, {0, device::kLossStatistics * part.all_shares}, Access::Contribute);
-  const Activation in{stream.value, unit.buffer(model.head_width()), stream.value};
+  const Activation softmax =
+      unit.slice(kSoftmax, {0, device::kLossStatistics * part.all_shares}, Access::Contribute, device::DType::F32);
+  const Activation in = head_input(unit, stream);
   const Ref logits = unit.buffer(rows.size());
   const Ref statistics = unit.statistics(softmax.value.width());
   const Loss loss{logits, unit.per_token(Ref::Space::Targets), rows.begin, part.first_share + unit.placement.share};
@@ -152,7 +158,8 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
 }
 
 void add_loss_of_parts(Unit& unit, int64_t all_shares) {
-  const Activation softmax = unit.slice(kSoftmax, {0, device::kLossStatistics * all_shares}, Access::Read);
+  const Activation softmax =
+      unit.slice(kSoftmax, {0, device::kLossStatistics * all_shares}, Access::Read, device::DType::F32);
   // The losses follow from the statistics alone, but the op takes at least one logit.
   const Loss loss{unit.buffer(1), unit.per_token(Ref::Space::Targets)};
   unit.forward.push_back(zero_phase(loss.logits));

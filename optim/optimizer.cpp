@@ -44,7 +44,7 @@ Optimizer::Optimizer(const OptimizerSettings& settings, std::vector<Trainable> p
   for (size_t i = 0; i < parts_.size(); ++i) {
     const Rule rule = rule_for(settings_, *parts_[i].parameter);
     if (i == 0 || !follows(parts_[i - 1], parts_[i]) || parts_[i - 1].is_copy != parts_[i].is_copy ||
-        rule != runs_.back().rule) {
+        rule != runs_.back().rule || is_wide(i - 1) || is_wide(i)) {
       runs_.push_back({i, 0, rule});
     }
     runs_.back().values += parts_[i].values;
@@ -116,7 +116,7 @@ device::Update Optimizer::update_of(const Run& run, double rate) const {
   const Trainable& part = parts_[run.first];
   return {.weight = extended(master(run.first), run.values),
           .gradient = extended(part.gradient, run.values),
-          .copy = has_masters_ ? extended(part.weight, run.values) : Tensor{},
+          .copy = has_masters_ && !is_wide(run.first) ? extended(part.weight, run.values) : Tensor{},
           .squared_norm = Tensor::packed(squared_norm_.get(), 1, 1),
           .clip = settings_.clip,
           .rate = rate * run.rule.rate,
@@ -137,6 +137,7 @@ void Optimizer::step(double rate, int64_t update, const std::function<void()>& o
       common.copy = {};
       stream_.momentum({common, settings_.momentum, settings_.nesterov});
     }
+    if (is_wide(run.first)) stream_.copy(parts_[run.first].weight, master(run.first), 1);
   }
   if (settings_.kind != Kind::Muon) return;
   ensure(orthogonalize != nullptr, "Muon's caller runs the iteration");

@@ -100,6 +100,8 @@ class Optimizer {
     int64_t step = 0;
   };
 
+  // An f32 weight among bf16 ones. It is a run of its own, and gets its master's values by a copy.
+  bool is_wide(size_t part) const { return has_masters_ && parts_[part].weight.dtype == device::DType::F32; }
   // Returns the bytes that they take.
   int64_t place_copies();
   device::Tensor copy_of(size_t part, size_t index) const;

@@ -16,8 +16,7 @@ add_executable(unit_tests
   parallel/machine_test.cpp parallel/partition_test.cpp parallel/plan_test.cpp parallel/program_test.cpp
   parallel/schedule_test.cpp parallel/search_test.cpp
   train/loop_test.cpp)
-target_link_libraries(unit_tests PRIVATE cinch_depth test_support GTest::gtest_main found::hwy
-  nlohmann_json::nlohmann_json)
+target_link_libraries(unit_tests PRIVATE cinch_depth test_support GTest::gtest_main nlohmann_json::nlohmann_json)
 if(CINCH_SANITIZE)
   # These repeat the same code on many inputs, which takes minutes there.
   set(fewer_units --gtest_filter=-Sliding.T*:Search.ThePresets*:Search.NoLayout*:Search.Plain*:Search.Less*:Search.Experts*:Memory.ARefusal*:Program.EveryDrawn*)
@@ -56,6 +55,18 @@ function(cinch_layout_test name)
     TIMEOUT 900 ENVIRONMENT "ASAN_OPTIONS=detect_leaks=0;OMPI_MCA_mpi_yield_when_idle=1")
 endfunction()
 cinch_layout_test(layouts ${fewer_layouts})
+
+# They hold the device that CINCH_TEST_DEVICE names (cpu, emulated or cuda) to the CPU in f32.
+add_executable(gpu_tests gpu/attention_test.cpp gpu/experts_test.cpp gpu/ops_test.cpp gpu/training_test.cpp)
+target_link_libraries(gpu_tests PRIVATE test_support GTest::gtest_main ${CMAKE_DL_LIBS})
+
+# The CPU's kernels under each instruction set. One that the machine lacks repeats its best.
+foreach(isa ALL AVX512_CORE AVX2 SSE41)
+  add_test(NAME ops_${isa} COMMAND unit_tests --gtest_brief=1 --gtest_filter=Threads/*)
+  add_test(NAME bf16_${isa} COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*GpuOps*/2:*GpuOps*/3:GpuTraining.*)
+  cinch_layout_test(layouts_${isa} --gtest_filter=Layouts.Drawn*)
+  set_property(TEST ops_${isa} bf16_${isa} layouts_${isa} APPEND PROPERTY ENVIRONMENT DNNL_MAX_CPU_ISA=${isa} CINCH_TEST_DEVICE=cpu)
+endforeach()
 
 if(CINCH_HAS_CUDA)
   add_subdirectory(emulator)

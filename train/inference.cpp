@@ -70,17 +70,18 @@ Inference::Inference(const std::filesystem::path& path, const std::vector<std::s
 
 // A batch with the same count for every rank suits any number of replicas.
 RunSettings Inference::settings_for(const Shape& shape) const {
-  const int64_t micro_batch = shape.cached_tokens > 0 ? 1 : run_.request.micro_batch.value_or(1);
+  const int64_t micro_batch = shape.cached_tokens > 0 ? device::kFewRows : run_.request.micro_batch.value_or(1);
   const int64_t least = world_.size() * micro_batch;
   const auto wanted = static_cast<uint64_t>(std::min(ceil_div(shape.sequences, least), kMostMicroBatchesPerRank));
   // Plain SGD has no state for the planner to find room for.
-  RunSettings run =
-      RunSettings::read(with(shape.cached_tokens > 0 ? with(tree_, {"train.micro_batch=1"}) : tree_,
-                             {fmt::format("data.sequence={}", shape.sequence),
-                              fmt::format("train.batch={}", least * std::bit_ceil(wanted)), "optimizer.kind=sgd"}),
-                        world_.size(), Purpose::Plan);
+  RunSettings run = RunSettings::read(
+      with(shape.cached_tokens > 0 ? with(tree_, {fmt::format("train.micro_batch={}", micro_batch)}) : tree_,
+           {fmt::format("data.sequence={}", shape.sequence),
+            fmt::format("train.batch={}", least * std::bit_ceil(wanted)), "optimizer.kind=sgd"}),
+      world_.size(), Purpose::Plan);
   run.execution.documents = shape.documents;
   run.execution.cached_tokens = shape.cached_tokens;
+  run.execution.cached_sequences = shape.cached_tokens > 0 ? shape.sequences : 1;
   return run;
 }
 
@@ -103,6 +104,10 @@ void Inference::settle_plan(RunSettings run) {
     return fits(run, plan_, bytes, pools) && *std::max_element(bytes.begin(), bytes.end()) <= limit.value_or(INT64_MAX);
   };
   if (plan_fits()) return;
+  while (run.execution.cached_sequences > 1) {
+    run.execution.cached_sequences /= 2;
+    if (plan_fits()) return;
+  }
   site.memory = std::min(limit.value_or(INT64_MAX), fair_share(run, plan_.layout, pools));
   if (plan_fits()) return;
   throw distributed::SharedError(
@@ -143,7 +148,7 @@ void Inference::load(const Shape& shape) {
   }
   settle_plan(std::move(run));
   executor_.emplace(plan_, backend(), world_, device_.connect(world_, plan_.groups.all()));
-  if (plan_.execution.on_gpu) {
+  if (plan_.execution.on_gpu && world_.size() > 1) {
     together(world_, [&] {
       executor_->warm_up_ops();
       backend().stream().finish();

@@ -25,7 +25,8 @@ class Inference {
     int64_t sequence = 1;
     int64_t sequences = 1;  // In all, to size a pass by. The plan's batch says how many each pass takes.
     bool documents = false;
-    int64_t cached_tokens = 0;  // As in model::Execution. `sequence` is then the most that one pass takes.
+    // As in model::Execution. `sequence` is then one, and the cache holds as many of `sequences` as memory allows.
+    int64_t cached_tokens = 0;
   };
   // Plans, allocates, and reads the weights, in place of any earlier shape's. It comes before plan() and executor().
   void load(const Shape& shape);

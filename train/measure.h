@@ -13,6 +13,7 @@ struct Survey {
   parallel::Machine machine;  // So far with the built-in speeds.
   std::string device;
   std::vector<int> cpus;  // Of all ranks on the first one's machine.
+  bool bf16 = false;      // Whether a CPU is timed in bf16 too.
   bool timed_inside = false;
   bool timed_between = false;
 };

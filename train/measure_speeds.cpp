@@ -115,13 +115,13 @@ parallel::Speed fit_speed(parallel::Speed speed, const Timings& timings) {
 }
 
 // Neighbours share the caches, the memory's bandwidth and the power.
-parallel::Speed cpu_speed(const Survey& survey, int threads, int ranks) {
+parallel::Speed cpu_speed(const Survey& survey, device::DType dtype, int threads, int ranks) {
   std::vector<std::future<Timings>> workers;
   workers.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     workers.push_back(std::async(std::launch::async, [&] {
       device::cpu::use_threads(threads);
-      return time_probe(survey, *device::cpu::make_backend(), "fp32");
+      return time_probe(survey, *device::cpu::make_backend(), device::precision_name(dtype));
     }));
   }
   Timings all;
@@ -130,7 +130,7 @@ parallel::Speed cpu_speed(const Survey& survey, int threads, int ranks) {
     for (size_t kind = 0; kind < all.size(); ++kind)
       all.at(kind).insert(all.at(kind).end(), own.at(kind).begin(), own.at(kind).end());
   }
-  return fit_speed({.threads = threads, .neighbours = ranks - 1}, all);
+  return fit_speed({.dtype = dtype, .threads = threads, .neighbours = ranks - 1}, all);
 }
 
 }  // namespace
@@ -150,7 +150,8 @@ void measure_speeds(Survey& survey) {
   for (const int threads : std::set{1, 2, 4, 16, machine.cores}) {
     if (threads > machine.cores) break;
     for (const int ranks : std::set{1, std::min(kMostWorkers, machine.cores / threads)}) {
-      machine.speeds.push_back(cpu_speed(survey, threads, ranks));
+      machine.speeds.push_back(cpu_speed(survey, device::DType::F32, threads, ranks));
+      if (survey.bf16) machine.speeds.push_back(cpu_speed(survey, device::DType::BF16, threads, ranks));
     }
   }
 }

@@ -7,10 +7,9 @@
 
 namespace cinch::train {
 
-Sampler::Sampler(const Sampling& sampling, std::vector<int32_t> allowed)
-    : sampling_(sampling), allowed_(std::move(allowed)), random_(sampling.seed, "sampling") {
+Sampler::Sampler(const Sampling& sampling, std::span<const int32_t> allowed)
+    : sampling_(sampling), allowed_(allowed), random_(sampling.seed, "sampling") {
   ensure(!allowed_.empty(), "there is an id to draw");
-  candidates_.reserve(allowed_.size());
 }
 
 double Sampler::total() const {
@@ -33,14 +32,15 @@ void Sampler::keep_top_p() {
 }
 
 int32_t Sampler::draw(std::span<const float> logits) {
-  candidates_.clear();
+  Candidate best{-INFINITY, 0};
   for (const int32_t id : allowed_) {
     if (!std::isfinite(logits[id]))
       throw RunError("the model gives a logit of {}; take an earlier checkpoint", logits[id]);
-    candidates_.push_back({logits[id], id});
+    if (logits[id] > best.value) best = {logits[id], id};
   }
-  const Candidate best = *std::min_element(candidates_.begin(), candidates_.end());
   if (sampling_.temperature == 0) return best.id;
+  candidates_.resize(allowed_.size());
+  std::ranges::transform(allowed_, candidates_.begin(), [&](int32_t id) { return Candidate{logits[id], id}; });
   if (sampling_.top_k > 0 && sampling_.top_k < std::ssize(candidates_)) {
     std::partial_sort(candidates_.begin(), candidates_.begin() + sampling_.top_k, candidates_.end());
     candidates_.resize(sampling_.top_k);

@@ -19,8 +19,8 @@ struct Sampling {
 // Draws ids on the host. Of equal logits, the lower id ranks first.
 class Sampler {
  public:
-  // It draws none but the `allowed` ids.
-  Sampler(const Sampling& sampling, std::vector<int32_t> allowed);
+  // It draws none but the `allowed` ids, which are in order and must outlive it.
+  Sampler(const Sampling& sampling, std::span<const int32_t> allowed);
 
   // A logit that is not finite is a RunError.
   int32_t draw(std::span<const float> logits);
@@ -37,7 +37,7 @@ class Sampler {
   void keep_top_p();
 
   Sampling sampling_;
-  std::vector<int32_t> allowed_;
+  std::span<const int32_t> allowed_;
   Random random_;
   uint64_t drawn_ = 0;
   std::vector<Candidate> candidates_;

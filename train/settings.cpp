@@ -31,10 +31,8 @@ model::Execution read_execution(Settings& settings, const model::ModelSettings& 
   constexpr int64_t kLargestGpuHead = 8192;
   model::Execution execution{.on_gpu = device != "cpu"};
   const std::string precision = settings.choice("train.precision", {"auto", "fp32", "bf16"});
-  if (precision == "bf16" && !execution.on_gpu) {
-    settings.refuse("train.precision", "the device is the CPU, which has only fp32; use that, or device=cuda");
-  }
-  if (execution.on_gpu && precision != "fp32") execution.dtype = device::DType::BF16;
+  if (precision == "bf16" || (precision == "auto" && execution.on_gpu)) execution.dtype = device::DType::BF16;
+  if (settings.choice("train.stream_precision", {"fp32", "bf16"}) == "bf16") execution.stream_dtype = execution.dtype;
   if (execution.on_gpu && *std::max_element(model.head_sizes.begin(), model.head_sizes.end()) > kLargestGpuHead) {
     settings.refuse(settings.has("model.head_size") ? "model.head_size" : "model.heads",
                     fmt::format("gives heads of over {} values, the limit on a GPU; use more", kLargestGpuHead));
@@ -97,8 +95,8 @@ Keys RunSettings::keys() {
   Keys keys{"device", "threads", "output", kPlannedKey};
   for (const auto& [section, names] : std::vector<std::pair<std::string, Keys>>{
            {"train.",
-            {"steps", "batch", "micro_batch", "seed", "precision", "deterministic", "recompute", "valid_every",
-             "valid_sequences", "stop_after", "stop_after_minutes", "resume_from", "max_skipped"}},
+            {"steps", "batch", "micro_batch", "seed", "precision", "stream_precision", "deterministic", "recompute",
+             "valid_every", "valid_sequences", "stop_after", "stop_after_minutes", "resume_from", "max_skipped"}},
            {"checkpoint.", {"every", "keep", "keep_every", "minutes", "background"}},
            {"monitor.", {"timeout", "grace"}},
            {"log.", {"every", "progress", "profile", "trace"}}}) {
@@ -147,8 +145,8 @@ parallel::Choice RunSettings::choose(const Site& site) const {
                           machine.describe(execution.on_gpu, site)};
   const std::optional<parallel::Speed> speed = work.machine.speed(execution.dtype, loop.threads, request.ranks());
   if (!speed)
-    throw InputError("parallel.machine: {} has no speeds for {}; measure again", machine.file.string(),
-                     resolved.find("train.precision").value_or(""));
+    throw InputError("parallel.machine: {} has no speeds for {}; measure again, with these settings",
+                     machine.file.string(), resolved.find("train.precision").value_or(""));
   work.speed = *speed;
   work.muon = optimizer.kind == optim::OptimizerSettings::Kind::Muon;
   parallel::Choice choice = parallel::choose_plan(request, work);

@@ -26,10 +26,7 @@ constexpr int64_t kMostTunedTensors = 12'000;
 
 // Settings for a GPU can be analysed anywhere.
 train::RunSettings read_run(const SettingsNode& tree) {
-  const auto has = [&](const char* key, const char* text) {
-    return tree.find(key) != nullptr && tree.find(key)->text == text;
-  };
-  const bool needs_gpu = has("train.precision", "bf16") || tree.find("log.profile") != nullptr;
+  const bool needs_gpu = tree.find("log.profile") != nullptr;
   train::EarlySettings::read(tree);
   return train::RunSettings::read(needs_gpu ? train::with(tree, {"device=cuda"}) : tree, std::nullopt,
                                   train::Purpose::Plan);

@@ -37,11 +37,10 @@ void Runner::set_passage(const Passage& passage) {
   documents_ = std::count(passage.positions.begin(), passage.positions.end(), 0);
 }
 
-Tensor Runner::slice(Slices& slices, int index, int64_t cols) {
+Tensor Runner::slice(Slices& slices, int index, int64_t cols, DType dtype) {
   Held& held = slices[index];
   if (held.tensor.cols >= cols) return held.tensor;
-  Held wider =
-      hold(subject_.backend, placement_.tokens, cols, stride_for(cols), placement_.execution.dtype, "the stream");
+  Held wider = hold(subject_.backend, placement_.tokens, cols, stride_for(cols), dtype, "the stream");
   if (held.tensor.cols > 0) stream_.copy(wider.tensor.col_range({0, held.tensor.cols}), held.tensor, 1);
   stream_.finish();
   held = std::move(wider);
@@ -55,7 +54,8 @@ void Runner::clear(Slices& slices) {
 void Runner::copy(Slices& to, const Slices& from) {
   clear(to);
   for (const auto& [index, held] : from) {
-    stream_.copy(slice(to, index, held.tensor.cols).col_range({0, held.tensor.cols}), held.tensor, 1);
+    stream_.copy(slice(to, index, held.tensor.cols, held.tensor.dtype).col_range({0, held.tensor.cols}), held.tensor,
+                 1);
   }
 }
 
@@ -92,7 +92,7 @@ Tensor Runner::tensor(const model::Ref& ref) {
       const model::Weight& weight = unit_->weights[ref.index];
       const std::string& name = weight.parts.front().parameter.shape.name;
       std::byte* const data = subject_.weights.at(names_->contains(name) ? names_->at(name) : name);
-      return Tensor::packed(data, weight.rows(), weight.cols(), placement_.execution.dtype).view(ref.box);
+      return Tensor::packed(data, weight.rows(), weight.cols(), unit_->dtype_of(ref)).view(ref.box);
     }
     case Space::Slice:
       return slices_->at(ref.index).tensor.view(ref.box);
@@ -116,7 +116,7 @@ void Runner::run(const std::vector<model::Step>& steps, Slices& slices, const Na
   std::vector<Tensor> operands;
   for (const auto& [unit, shown] : steps) {
     unit_ = &unit;
-    for (const model::SliceAccess& access : unit.slices) slice(slices, access.slice, access.cols.end);
+    for (const model::SliceAccess& access : unit.slices) slice(slices, access.slice, access.cols.end, access.dtype);
     place_buffers(unit);
     for (const model::Phase& phase : unit.forward) {
       if (phase.training_only) continue;

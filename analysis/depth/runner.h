@@ -63,7 +63,7 @@ class Runner {
   double summed_loss();
 
  private:
-  device::Tensor slice(Slices& slices, int index, int64_t cols);
+  device::Tensor slice(Slices& slices, int index, int64_t cols, device::DType dtype);
   void place_buffers(const model::Unit& unit);
   device::Tensor tensor(const model::Ref& ref);
   Values download(const device::Tensor& from);

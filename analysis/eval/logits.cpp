@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "io/files.h"
+#include "parallel/runtime/kv_cache.h"
 
 namespace cinch::analysis {
 namespace {
@@ -39,9 +40,15 @@ void write_logits(const std::filesystem::path& file, int64_t sequences, TokenExa
   for (int64_t index = 0; index < sequences; ++index) {
     row.clear();
     exam.fill(index, row);
-    for (int64_t at = 0; at < length; ++at) {
-      const std::span<const float> logits = model.executor().extend(positions[at], row.tokens.subspan(at, 1));
-      output.write({reinterpret_cast<const char*>(logits.data()), logits.size_bytes()});
+    // A pass ends with its document, since the next one takes the same rows of the cache.
+    for (int64_t at = 0; at < length;) {
+      std::vector<parallel::Extension> each;
+      do {
+        each.push_back({0, positions[at], row.tokens.subspan(at, 1)});
+      } while (++at < length && positions[at] > 0 && std::ssize(each) < device::kFewRows);
+      for (const std::vector<float>& logits : parallel::extend_cache(model.executor(), each)) {
+        output.write({reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
+      }
     }
   }
   output.commit();

@@ -4,6 +4,7 @@
 // With documents, a tile of queries starts at the first key of its first query's document.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -31,44 +32,78 @@ class Scratch {
   float* next_;
 };
 
-// Packs from [n, C] into rows of `stride` values, padded with zeros. Strided rows would collide in the cache.
-void pack(float* to, int64_t stride, const Tensor& from, float scale) {
-  for (int64_t r = 0; r < from.rows; ++r, to += stride) {
-    const float* source = row(from, r);
-    for_lanes(from.cols,
-              [=](auto d, int64_t i) HWY_ATTR { hn::StoreU(hn::LoadU(d, source + i) * hn::Set(d, scale), d, to + i); });
+// Strided rows would collide in the cache, so operands are packed, into the words of dot-inl.h.
+// to [n, words of C] = from [n, C]
+void pack_rows(float* to, const Tensor& from) {
+  const int64_t bytes = from.cols * size_of(from.dtype);
+  for (int64_t r = 0; r < from.rows; ++r) std::memcpy(to + r * bytes / kF32Bytes, row_bytes(from, r), bytes);
+}
+
+// to [words of n, stride] = from [n, C], padded with zeros.
+template <typename T>
+void pack_columns(float* to, int64_t stride, const Tensor& from) {
+  constexpr int64_t kPerWord = kF32Bytes / sizeof(T);
+  for (int64_t r = 0; r < from.rows; r += kPerWord, to += stride) {
+    const T* first = row<T>(from, r);
+    const T* second = r + 1 < from.rows ? first + from.stride : nullptr;
+    for_lanes(from.cols, [=](auto d, int64_t i) HWY_ATTR {
+      const auto values = load(d, first + i);
+      store(kPerWord == 1 ? values : pair_of(d, values, second != nullptr ? load(d, second + i) : hn::Zero(d)), d,
+            to + i);
+    });
     std::fill(to + from.cols, to + stride, 0.0F);
   }
 }
 
-// to [C, kQueryTile] = scale * from [n, C] transposed, with zeros for the queries beyond n.
-void pack_transposed(float* to, const Tensor& from, float scale) {
-  if (from.rows < kQueryTile) std::fill_n(to, from.cols * kQueryTile, 0.0F);
+// to [words of C, kQueryTile] = from [n, C] transposed, with zeros for the queries beyond n.
+void pack_transposed(float* to, const Tensor& from) {
+  const int64_t words = from.cols * size_of(from.dtype) / kF32Bytes;
+  if (from.rows < kQueryTile) std::fill_n(to, words * kQueryTile, 0.0F);
   for (int64_t q = 0; q < from.rows; ++q) {
-    const float* source = row(from, q);
-    for (int64_t c = 0; c < from.cols; ++c) to[c * kQueryTile + q] = source[c] * scale;
+    const std::byte* source = row_bytes(from, q);
+    for (int64_t c = 0; c < words; ++c) std::memcpy(to + c * kQueryTile + q, source + c * kF32Bytes, kF32Bytes);
   }
 }
 
-void unpack_transposed(const Tensor& to, int64_t query, const float* from, float scale) {
-  float* target = row(to, query);
-  for (int64_t c = 0; c < to.cols; ++c) target[c] = from[c * kQueryTile + query] * scale;
+// to [n, C] = from [C, kQueryTile] transposed, times each query's scale. It spoils `from`.
+template <typename T>
+void unpack_transposed(const Tensor& to, float* from, const float* scales) {
+  T* narrowed = reinterpret_cast<T*>(from);
+  for (int64_t at = 0; at < to.cols * kQueryTile; at += kLanes) {
+    store(hn::Load(kWide, from + at) * hn::Load(kWide, scales + at % kQueryTile), kWide, narrowed + at);
+  }
+  for (int64_t q = 0; q < to.rows; ++q) {
+    T* target = row<T>(to, q);
+    for (int64_t c = 0; c < to.cols; ++c) std::memcpy(target + c, narrowed + c * kQueryTile + q, sizeof(T));
+  }
 }
 
-// out [keys, kQueryTile] = rows [keys, C] * columns [C, kQueryTile]
-void per_key(float* out, const float* rows, const float* columns, Range keys, int64_t size) {
-  tile_product({out, rows + keys.begin * size, columns, keys.size(), kQueryTile, size, size, 1, false});
-}
+// A tile's three matmuls. Its keys start on a whole word.
+template <typename Dot>
+struct Tile {
+  Range keys;
+  int64_t size;
 
-// out [C, kQueryTile] += rows [keys, C] transposed * weights [keys, kQueryTile]
-void sum_over_keys(float* out, const float* rows, const float* weights, Range keys, int64_t size) {
-  tile_product({out, rows + keys.begin * size, weights, size, kQueryTile, keys.size(), 1, size, true});
-}
+  static int64_t words(int64_t values) { return ceil_div(values, Dot::kPerWord); }
 
-// out [keys, padded] += weights [keys, kQueryTile] * rows [queries, padded]
-void sum_over_queries(float* out, const float* weights, const float* rows, Range keys, Range queries, int64_t padded) {
-  tile_product({out + keys.begin * padded, weights, rows, keys.size(), padded, queries.size(), kQueryTile, 1, true});
-}
+  // out [keys, kQueryTile] = rows [keys, C] * columns [C, kQueryTile]. Rows of `filler` follow, up to a whole word.
+  void per_key(float* out, const float* rows, const float* columns, float filler) const {
+    const int64_t depth = words(size);
+    tile_product<Dot>({out, rows + keys.begin * depth, columns, keys.size(), kQueryTile, depth, depth, 1, false});
+    std::fill_n(out + keys.size() * kQueryTile, keys.size() % Dot::kPerWord * kQueryTile, filler);
+  }
+  // out [C, kQueryTile] += columns [keys, C] transposed * weights [keys, kQueryTile]
+  void sum_over_keys(float* out, const float* columns, const float* weights) const {
+    tile_product<Dot>(
+        {out, columns + words(keys.begin) * size, weights, size, kQueryTile, words(keys.size()), 1, size, true});
+  }
+  // out [keys, padded] += weights [keys, kQueryTile] * columns [queries, padded]
+  void sum_over_queries(float* out, const float* weights, const float* columns, int64_t queries) const {
+    const int64_t padded = round_up(size, kLanes);
+    tile_product<Dot>(
+        {out + keys.begin * padded, weights, columns, keys.size(), padded, words(queries), words(kQueryTile), 1, true});
+  }
+};
 
 int64_t first_key(const Tensor& positions, int64_t query) {
   return positions.data == nullptr ? 0 : query - *row<int32_t>(positions, query);
@@ -86,175 +121,222 @@ void mask(float* scores, Range keys, Range queries, const Tensor& positions) {
   }
 }
 
-// Turns a tile's scores into weights, and brings each query's largest score, sum and output so far up to date.
-void fold_softmax(float* scores, int64_t keys, float* largest, float* sums, float* out, int64_t size) {
+// Replaces a column of a tile with value(offset), as words along the keys.
+template <typename Dot, typename Value>
+HWY_INLINE void rewrite_as_words(float* tile, int64_t keys, int64_t query, const Value& value) {
+  for (int64_t key = 0; key < keys; key += Dot::kPerWord) {
+    Vector word = value(key * kQueryTile + query);
+    if constexpr (Dot::kPerWord == 2) word = pair_of(kWide, word, value((key + 1) * kQueryTile + query));
+    hn::Store(word, kWide, tile + key / Dot::kPerWord * kQueryTile + query);
+  }
+}
+
+// Each query's softmax so far.
+struct Running {
+  float *largest, *sums;  // [kQueryTile]
+  float* out;             // [C, kQueryTile]
+};
+
+// Turns a tile's scores into weights, and brings the running softmax up to date.
+template <typename Dot>
+void fold_softmax(const Tile<Dot>& tile, float* scores, float scale, const Running& running) {
+  const int64_t keys = tile.keys.size();
+  const Vector factor = hn::Set(kWide, scale);
   for (int64_t q = 0; q < kQueryTile; q += kLanes) {
-    const Vector before = hn::Load(kWide, largest + q);
-    Vector now = before;
-    for (int64_t k = 0; k < keys; ++k) now = hn::Max(now, hn::Load(kWide, scores + k * kQueryTile + q));
+    const Vector before = hn::Load(kWide, running.largest + q);
+    Vector now = hn::Load(kWide, scores + q);
+    for (int64_t k = 1; k < keys; ++k) now = hn::Max(now, hn::Load(kWide, scores + k * kQueryTile + q));
+    now = hn::Max(before, now * factor);
     const Vector shrink = fast_exp(kWide, before - now);
     Vector sum = hn::Zero(kWide);
-    for (int64_t k = 0; k < keys; ++k) {
-      float* score = scores + k * kQueryTile + q;
-      const Vector weight = fast_exp(kWide, hn::Load(kWide, score) - now);
-      hn::Store(weight, kWide, score);
+    rewrite_as_words<Dot>(scores, keys, q, [&](int64_t at) HWY_ATTR {
+      const Vector weight = fast_exp(kWide, hn::MulSub(hn::Load(kWide, scores + at), factor, now));
       sum += weight;
-    }
-    hn::Store(now, kWide, largest + q);
-    hn::Store(hn::MulAdd(hn::Load(kWide, sums + q), shrink, sum), kWide, sums + q);
-    for (float* value = out + q; value < out + size * kQueryTile; value += kQueryTile) {
+      return weight;
+    });
+    hn::Store(now, kWide, running.largest + q);
+    hn::Store(hn::MulAdd(hn::Load(kWide, running.sums + q), shrink, sum), kWide, running.sums + q);
+    for (float* value = running.out + q; value < running.out + tile.size * kQueryTile; value += kQueryTile) {
       hn::Store(hn::Load(kWide, value) * shrink, kWide, value);
     }
   }
 }
 
-void forward_job(const AttentionJob& job) {
+template <typename Dot, typename T = typename Dot::Element>
+void forward_job_by(const AttentionJob& job) {
   const int64_t length = job.q.rows;
   const int64_t size = job.q.cols;
   Scratch scratch(job.scratch);
   float* k = scratch.take(job.k.size());
   float* v = scratch.take(job.v.size());
   float* q = scratch.take(size * kQueryTile);
-  float* out = scratch.take(size * kQueryTile);
   float* scores = scratch.take(kKeyTile * kQueryTile);
-  float* largest = scratch.take(kQueryTile);
-  float* sums = scratch.take(kQueryTile);
-  pack(k, size, job.k, 1);
-  pack(v, size, job.v, 1);
+  const Running running{scratch.take(kQueryTile), scratch.take(kQueryTile), scratch.take(size * kQueryTile)};
+  pack_rows(k, job.k);
+  pack_columns<T>(v, size, job.v);
 
   for (int64_t first = job.part * kQueryTile; first < length; first += job.parts * kQueryTile) {
     const Range queries{first, std::min(first + kQueryTile, length)};
-    pack_transposed(q, job.q.row_range(queries), job.scale);
-    std::fill_n(out, size * kQueryTile, 0.0F);
+    pack_transposed(q, job.q.row_range(queries));
+    std::fill_n(running.out, size * kQueryTile, 0.0F);
     // Finite, since a query may see none of its first tiles.
-    std::fill_n(largest, kQueryTile, std::numeric_limits<float>::lowest());
-    std::fill_n(sums, kQueryTile, 0.0F);
+    std::fill_n(running.largest, kQueryTile, std::numeric_limits<float>::lowest());
+    std::fill_n(running.sums, kQueryTile, 0.0F);
     const Range among_keys = queries.shifted(job.k.rows - length);
-    for (int64_t key = first_key(job.positions, first); key < among_keys.end; key += kKeyTile) {
-      const Range keys{key, std::min(key + kKeyTile, among_keys.end)};
-      per_key(scores, k, q, keys, size);
-      mask(scores, keys, among_keys, job.positions);
-      fold_softmax(scores, keys.size(), largest, sums, out, size);
-      sum_over_keys(out, v, scores, keys, size);
+    const int64_t start = first_key(job.positions, first) / Dot::kPerWord * Dot::kPerWord;
+    for (int64_t key = start; key < among_keys.end; key += kKeyTile) {
+      const Tile<Dot> tile{{key, std::min(key + kKeyTile, among_keys.end)}, size};
+      tile.per_key(scores, k, q, -INFINITY);
+      mask(scores, tile.keys, among_keys, job.positions);
+      fold_softmax(tile, scores, job.scale, running);
+      tile.sum_over_keys(running.out, v, scores);
     }
-    const Tensor result = job.out.row_range(queries);
     for (int64_t i = 0; i < queries.size(); ++i) {
-      unpack_transposed(result, i, out, 1 / sums[i]);
-      *row(job.log_sums, first + i) = largest[i] + std::log(sums[i]);
+      *row(job.log_sums, first + i) = running.largest[i] + std::log(running.sums[i]);
+      running.sums[i] = 1 / running.sums[i];
     }
+    unpack_transposed<T>(job.out.row_range(queries), running.out, running.sums);
   }
 }
 
-// For queries too few to fill a tile, as in generation: one at a time, with a head's values along the lanes.
-void few_queries_job(const AttentionJob& job) {
-  const int64_t size = job.q.cols;
+void forward_job(const AttentionJob& job) {
+  with_dot(job.q, [&]<typename Dot>(Dot) HWY_ATTR { forward_job_by<Dot>(job); });
+}
+
+// For a decoding step, whose one query cannot fill a tile: with a head's values along the lanes.
+void one_query_job(const AttentionJob& job) {
+  const int64_t keys = job.k.rows;
   float* scores = job.scratch;
-  for (int64_t query = 0; query < job.q.rows; ++query) {
-    const int64_t keys = job.k.rows - job.q.rows + query + 1;
-    const float* q = row(job.q, query);
-    float largest = -INFINITY;
-    for (int64_t key = 0; key < keys; ++key) {
-      const float* k = row(job.k, key);
-      scores[key] = job.scale * sum_lanes(size, [=](auto d, int64_t c)
-                                                    HWY_ATTR { return hn::LoadU(d, q + c) * hn::LoadU(d, k + c); });
-      largest = std::max(largest, scores[key]);
-    }
-    const float sum = sum_lanes(keys, [=](auto d, int64_t key) HWY_ATTR {
-      const auto weight = fast_exp(d, hn::LoadU(d, scores + key) - hn::Set(d, largest));
-      hn::StoreU(weight, d, scores + key);
-      return weight;
-    });
-    float* out = row(job.out, query);
-    std::fill_n(out, size, 0.0F);
-    for (int64_t key = 0; key < keys; ++key) {
-      const float* v = row(job.v, key);
-      const float weight = scores[key] / sum;
-      for_lanes(size, [=](auto d, int64_t c) HWY_ATTR {
-        hn::StoreU(hn::MulAdd(hn::LoadU(d, v + c), hn::Set(d, weight), hn::LoadU(d, out + c)), d, out + c);
-      });
-    }
-    *row(job.log_sums, query) = largest + std::log(sum);
-  }
+  few_rows_matmul({.out = Tensor::packed(reinterpret_cast<std::byte*>(scores), 1, keys),
+                   .a = job.q,
+                   .b = job.k,
+                   .transpose_b = true,
+                   .scale = job.scale});
+  const float largest = *std::max_element(scores, scores + keys);
+  const float sum = sum_lanes(keys, [=](auto d, int64_t key) HWY_ATTR {
+    return store(fast_exp(d, load(d, scores + key) - hn::Set(d, largest)), d, scores + key);
+  });
+  *row(job.log_sums, 0) = largest + std::log(sum);
+  with_type(job.v, [&]<typename T>(T) HWY_ATTR {
+    for_lanes(job.v.cols,
+              [=, v = row<T>(job.v, 0), stride = job.v.stride, out = row<T>(job.out, 0)](auto d, int64_t c) HWY_ATTR {
+                const auto add = [=](auto total, int64_t key) HWY_ATTR {
+                  return hn::MulAdd(load(d, v + key * stride + c), hn::Set(d, scores[key]), total);
+                };
+                auto even = hn::Zero(d);
+                auto odd = even;
+                for (int64_t key = 0; key + 1 < keys; key += 2) {
+                  even = add(even, key);
+                  odd = add(odd, key + 1);
+                }
+                store((odd + (keys % 2 == 1 ? add(even, keys - 1) : even)) * hn::Set(d, 1 / sum), d, out + c);
+              });
+  });
 }
 
-// Turns scores into weights p, and their gradients dp into the scores' gradients p * (dp - out . dout).
-void softmax_backward(float* scores, float* gradients, int64_t keys, const float* log_sums, const float* dots) {
+// A tile's scores s and the gradients dp of its weights, and what backward makes of them: the weights p, and the
+// scores' gradients p * (dp - out . dout). In f32 those two take the others' place.
+struct Gradients {
+  float *scores, *dweights;  // [keys, kQueryTile]. The second becomes the scores' gradients, as words along the keys.
+  float *weights, *dscores;  // As words along the queries.
+  float *log_sums, *dots;    // [kQueryTile]
+};
+
+template <typename Dot, typename T = typename Dot::Element>
+void softmax_backward(const Gradients g, int64_t keys, float scale) {
+  const Vector factor = hn::Set(kWide, scale);
   for (int64_t q = 0; q < kQueryTile; q += kLanes) {
-    const Vector log_sum = hn::Load(kWide, log_sums + q);
-    const Vector dot = hn::Load(kWide, dots + q);
-    for (int64_t at = q; at < keys * kQueryTile; at += kQueryTile) {
-      const Vector weight = fast_exp(kWide, hn::Load(kWide, scores + at) - log_sum);
-      hn::Store(weight, kWide, scores + at);
-      hn::Store(weight * (hn::Load(kWide, gradients + at) - dot), kWide, gradients + at);
-    }
+    const Vector log_sum = hn::Load(kWide, g.log_sums + q);
+    const Vector dot = hn::Load(kWide, g.dots + q);
+    rewrite_as_words<Dot>(g.dweights, keys, q, [&](int64_t at) HWY_ATTR {
+      const Vector weight = fast_exp(kWide, hn::MulSub(hn::Load(kWide, g.scores + at), factor, log_sum));
+      const Vector dscore = weight * (hn::Load(kWide, g.dweights + at) - dot);
+      store(weight, kWide, reinterpret_cast<T*>(g.weights) + at);
+      if constexpr (Dot::kPerWord > 1) store(dscore, kWide, reinterpret_cast<T*>(g.dscores) + at);
+      return dscore;
+    });
   }
 }
 
-void backward_job(const AttentionJob& job) {
+template <typename Dot, typename T = typename Dot::Element>
+void backward_job_by(const AttentionJob& job) {
+  constexpr bool kPairs = Dot::kPerWord > 1;
+  constexpr int64_t kTile = kKeyTile * kQueryTile;
   const int64_t length = job.q.rows;
   const int64_t size = job.q.cols;
   const int64_t padded = round_up(size, kLanes);
   Scratch scratch(job.scratch);
   float* k = scratch.take(length * size);
   float* v = scratch.take(length * size);
-  float* q_columns = scratch.take(size * kQueryTile);
-  float* dout_columns = scratch.take(size * kQueryTile);
+  float* k_columns = kPairs ? scratch.take(length * size) : k;
+  float* q_transposed = scratch.take(size * kQueryTile);
+  float* dout_transposed = scratch.take(size * kQueryTile);
   float* dq = scratch.take(size * kQueryTile);
-  float* q_rows = scratch.take(kQueryTile * padded);
-  float* dout_rows = scratch.take(kQueryTile * padded);
-  float* weights = scratch.take(kKeyTile * kQueryTile);
-  float* dscores = scratch.take(kKeyTile * kQueryTile);
-  float* log_sums = scratch.take(kQueryTile);
-  float* dots = scratch.take(kQueryTile);
+  float* q_columns = scratch.take(kQueryTile * padded);
+  float* dout_columns = scratch.take(kQueryTile * padded);
+  float* scores = scratch.take(kTile);
+  float* dweights = scratch.take(kTile);
+  const Gradients g{scores,
+                    dweights,
+                    kPairs ? scratch.take(kTile / 2) : scores,
+                    kPairs ? scratch.take(kTile / 2) : dweights,
+                    scratch.take(kQueryTile),
+                    scratch.take(kQueryTile)};
   float* dk = job.key_gradients;
   float* dv = dk + length * padded;
-  pack(k, size, job.k, 1);
-  pack(v, size, job.v, 1);
+  pack_rows(k, job.k);
+  pack_rows(v, job.v);
+  if (kPairs) pack_columns<T>(k_columns, size, job.k);
   std::fill_n(dk, 2 * length * padded, 0.0F);
 
   for (int64_t first = job.part * kQueryTile; first < length; first += job.parts * kQueryTile) {
     const Range queries{first, std::min(first + kQueryTile, length)};
-    pack_transposed(q_columns, job.q.row_range(queries), job.scale);
-    pack_transposed(dout_columns, job.dout.row_range(queries), 1);
-    pack_transposed(log_sums, job.log_sums.row_range(queries), 1);
-    pack(q_rows, padded, job.q.row_range(queries), job.scale);
-    pack(dout_rows, padded, job.dout.row_range(queries), 1);
+    pack_transposed(q_transposed, job.q.row_range(queries));
+    pack_transposed(dout_transposed, job.dout.row_range(queries));
+    pack_transposed(g.log_sums, job.log_sums.row_range(queries));
+    pack_columns<T>(q_columns, padded, job.q.row_range(queries));
+    pack_columns<T>(dout_columns, padded, job.dout.row_range(queries));
     std::fill_n(dq, size * kQueryTile, 0.0F);
-    std::fill_n(dots, kQueryTile, 0.0F);
+    std::fill_n(g.dots, kQueryTile, 0.0F);
     for (int64_t i = 0; i < queries.size(); ++i) {
-      const float* out = row(job.out, first + i);
-      const float* dout = dout_rows + i * padded;
-      dots[i] =
-          sum_lanes(size, [=](auto d, int64_t c) HWY_ATTR { return hn::LoadU(d, out + c) * hn::LoadU(d, dout + c); });
+      g.dots[i] = sum_lanes(size, [out = row<T>(job.out, first + i), dout = row<T>(job.dout, first + i)](
+                                      auto d, int64_t c) HWY_ATTR { return load(d, out + c) * load(d, dout + c); });
     }
-    for (int64_t key = first_key(job.positions, first); key < queries.end; key += kKeyTile) {
-      const Range keys{key, std::min(key + kKeyTile, queries.end)};
-      per_key(weights, k, q_columns, keys, size);
-      per_key(dscores, v, dout_columns, keys, size);
-      mask(weights, keys, queries, job.positions);
-      softmax_backward(weights, dscores, keys.size(), log_sums, dots);
-      sum_over_queries(dv, weights, dout_rows, keys, queries, padded);
-      sum_over_queries(dk, dscores, q_rows, keys, queries, padded);
-      sum_over_keys(dq, k, dscores, keys, size);
+    const int64_t start = first_key(job.positions, first) / Dot::kPerWord * Dot::kPerWord;
+    for (int64_t key = start; key < queries.end; key += kKeyTile) {
+      const Tile<Dot> tile{{key, std::min(key + kKeyTile, queries.end)}, size};
+      tile.per_key(scores, k, q_transposed, -INFINITY);
+      tile.per_key(dweights, v, dout_transposed, 0);
+      mask(scores, tile.keys, queries, job.positions);
+      softmax_backward<Dot>(g, tile.keys.size(), job.scale);
+      tile.sum_over_queries(dv, g.weights, dout_columns, queries.size());
+      tile.sum_over_queries(dk, g.dscores, q_columns, queries.size());
+      tile.sum_over_keys(dq, k_columns, dweights);
     }
-    const Tensor result = job.dq.row_range(queries);
-    for (int64_t i = 0; i < queries.size(); ++i) unpack_transposed(result, i, dq, job.scale);
+    std::fill_n(g.dots, kQueryTile, job.scale);
+    unpack_transposed<T>(job.dq.row_range(queries), dq, g.dots);
   }
 }
 
-// Sums rows of dk and dv [S, C] over the consecutive jobs that share their key/value head.
-void gather_key_gradients(const Tensor& dk, const Tensor& dv, const float* first_job, int64_t jobs,
+void backward_job(const AttentionJob& job) {
+  with_dot(job.q, [&]<typename Dot>(Dot) HWY_ATTR { backward_job_by<Dot>(job); });
+}
+
+// Sums rows of dk / scale and dv [S, C] over the consecutive jobs that share their key/value head.
+void gather_key_gradients(const Tensor& dk, const Tensor& dv, float scale, const float* first_job, int64_t jobs,
                           int64_t job_floats) {
   const int64_t padded = round_up(dk.cols, kLanes);
-  for (int64_t r = 0; r < 2 * dk.rows; ++r) {
-    float* to = r < dk.rows ? row(dk, r) : row(dv, r - dk.rows);
-    const float* from = first_job + r * padded;
-    for_lanes(dk.cols, [=](auto d, int64_t i) HWY_ATTR {
-      auto sum = hn::LoadU(d, from + i);
-      for (int64_t job = 1; job < jobs; ++job) sum += hn::LoadU(d, from + job * job_floats + i);
-      hn::StoreU(sum, d, to + i);
-    });
-  }
+  with_type(dk, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t r = 0; r < 2 * dk.rows; ++r) {
+      T* to = r < dk.rows ? row<T>(dk, r) : row<T>(dv, r - dk.rows);
+      const float* from = first_job + r * padded;
+      for_lanes(dk.cols, [=, factor = r < dk.rows ? scale : 1](auto d, int64_t i) HWY_ATTR {
+        auto sum = load(d, from + i);
+        for (int64_t job = 1; job < jobs; ++job) sum += load(d, from + job * job_floats + i);
+        store(sum * hn::Set(d, factor), d, to + i);
+      });
+    }
+  });
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE
@@ -264,7 +346,7 @@ HWY_AFTER_NAMESPACE();
 namespace cinch::device::cpu {
 
 HWY_EXPORT(forward_job);
-HWY_EXPORT(few_queries_job);
+HWY_EXPORT(one_query_job);
 HWY_EXPORT(backward_job);
 HWY_EXPORT(gather_key_gradients);
 
@@ -275,6 +357,11 @@ class Jobs {
  public:
   explicit Jobs(const Attention& op) : op_(op), heads_(op.heads.queries.size()) {
     ensure(op.qkv.rows % op.heads.sequence == 0, "attention takes whole sequences");
+    ensure(op.heads.size * size_of(op.qkv.dtype) % kF32Bytes == 0, "a head is whole words");
+    // In whole tiles, so that the scratch does not grow with every token.
+    for (int64_t sequence = 0; op.cache.data != nullptr && sequence < sequences(); ++sequence) {
+      longest_cache_ = std::max(longest_cache_, round_up(cached_rows(sequence).size(), kKeyTile));
+    }
     const int64_t threads = omp_get_max_threads();
     const int64_t all_heads = sequences() * heads_;
     const auto busy = [&] { return 5 * all_heads * parts_ >= 4 * round_up(all_heads * parts_, threads); };
@@ -283,12 +370,11 @@ class Jobs {
 
   int64_t sequences() const { return op_.qkv.rows / op_.heads.sequence; }
   int64_t count() const { return sequences() * heads_ * parts_; }
-  // A cache counts in whole tiles, so that the scratch does not grow with every token.
   int64_t padded_head() const {
-    return std::max(op_.heads.sequence, round_up(op_.cache.rows, kKeyTile)) * round_up(op_.heads.size, kWidestVector);
+    return std::max(op_.heads.sequence, longest_cache_) * round_up(op_.heads.size, kWidestVector);
   }
   int64_t scratch_floats() const {
-    return 2 * padded_head() + (5 * round_up(op_.heads.size, kWidestVector) + 2 * kKeyTile + 2) * kQueryTile;
+    return 3 * padded_head() + (5 * round_up(op_.heads.size, kWidestVector) + 3 * kKeyTile + 2) * kQueryTile;
   }
 
   // The [S, C] view of the `head`th head within the columns `among`.
@@ -305,7 +391,7 @@ class Jobs {
   // Calls run(job, index) for every job, in parallel. Backward passes its two gradients.
   template <typename Run>
   void run_all(float* scratch, const Tensor& dqkv, const Tensor& dout, const Run& run) const {
-    const bool pays = op_.cache.data == nullptr || op_.qkv.rows * op_.cache.size() >= 4 * kElementsPerThread;
+    const bool pays = op_.cache.data == nullptr || op_.out.size() * longest_cache_ >= 2 * kElementsPerThread;
 #pragma omp parallel for schedule(dynamic) if (pays)
     for (int64_t index = 0; index < count(); ++index) {
       const Heads& heads = op_.heads;
@@ -322,13 +408,12 @@ class Jobs {
           .part = index % parts_,
           .parts = parts_,
           .scratch = scratch + omp_get_thread_num() * scratch_floats()};
-      if (op_.positions.data != nullptr) {
-        job.positions = op_.positions.row_range(Range{sequence, sequence + 1}.scaled(heads.sequence));
-      }
       if (op_.cache.data != nullptr) {
         const Range cols = Range{key, key + 1}.scaled(heads.size);
-        job.k = op_.cache.col_range(cols);
-        job.v = op_.cache.col_range(cols.shifted(heads.k_cols().size()));
+        job.k = op_.cache.view({cached_rows(sequence), cols});
+        job.v = op_.cache.view({cached_rows(sequence), cols.shifted(heads.k_cols().size())});
+      } else if (op_.positions.data != nullptr) {
+        job.positions = op_.positions.row_range(Range{sequence, sequence + 1}.scaled(heads.sequence));
       }
       if (dqkv.data != nullptr) {
         job.dq = view(dqkv, sequence, heads.q_cols(), head);
@@ -339,8 +424,16 @@ class Jobs {
   }
 
  private:
+  // Those that a sequence's last token sees.
+  Range cached_rows(int64_t sequence) const {
+    const int64_t last = (sequence + 1) * op_.heads.sequence - 1;
+    const int64_t own = *row<int32_t>(op_.cache_rows, last);
+    return {own - *row<int32_t>(op_.positions, last), own + 1};
+  }
+
   const Attention& op_;
   int64_t heads_;
+  int64_t longest_cache_ = 0;
   int64_t parts_ = 1;
 };
 
@@ -348,10 +441,9 @@ class Jobs {
 
 void attend(const Attention& op, Workspace& workspace) {
   const Jobs jobs(op);
-  const bool few = op.cache.data != nullptr && op.qkv.rows < kQueryTile / 4;
   jobs.run_all(workspace.floats(omp_get_max_threads() * jobs.scratch_floats()), {}, {},
-               [few](const AttentionJob& job, int64_t /*index*/) {
-                 few ? HWY_DYNAMIC_DISPATCH(few_queries_job)(job) : HWY_DYNAMIC_DISPATCH(forward_job)(job);
+               [](const AttentionJob& job, int64_t /*index*/) {
+                 job.q.rows == 1 ? HWY_DYNAMIC_DISPATCH(one_query_job)(job) : HWY_DYNAMIC_DISPATCH(forward_job)(job);
                });
 }
 
@@ -370,7 +462,7 @@ void attend_backward(const Attention& op, Tensor dqkv, Tensor dout, Workspace& w
       const Tensor dk = jobs.view(dqkv, i / keys, op.heads.k_cols(), i % keys);
       const Tensor dv = jobs.view(dqkv, i / keys, op.heads.v_cols(), i % keys);
       HWY_DYNAMIC_DISPATCH(gather_key_gradients)
-      (dk, dv, key_gradients + users.begin * job_floats, users.size(), job_floats);
+      (dk, dv, op.heads.scale, key_gradients + users.begin * job_floats, users.size(), job_floats);
     }
   });
 }

@@ -12,6 +12,7 @@
 #include <ctime>
 
 #include "core/text.h"
+#include "device/cpu/isa.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/machine.h"
 #include "device/cpu/threads.h"
@@ -41,7 +42,7 @@ class CpuStream final : public Stream {
   void finish() override {}
   void zero(Tensor x) override {
     parallel_shares(x.rows, x.cols, [&](Range rows) {
-      for (int64_t r = rows.begin; r < rows.end; ++r) std::fill_n(row(x, r), x.cols, 0.0F);
+      for (int64_t r = rows.begin; r < rows.end; ++r) std::memset(row_bytes(x, r), 0, x.cols * size_of(x.dtype));
     });
   }
   void copy(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, false); }
@@ -135,7 +136,8 @@ class CpuBackend final : public Backend {
   DeviceInfo info() const override {
     // Highway gives its better targets the lower bits.
     const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
-    return {fmt::format("CPU ({})", hwy::TargetName(targets & -targets)), "", available_memory(),
+    return {fmt::format("CPU ({}{})", hwy::TargetName(targets & -targets), has_bf16() ? " with bf16" : ""), "",
+            available_memory(),
             fmt::format("oneDNN {}.{}.{}", dnnl_version()->major, dnnl_version()->minor, dnnl_version()->patch)};
   }
 
@@ -164,6 +166,7 @@ std::unique_ptr<Backend> make_backend() {
   // faults of a fresh mapping each time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  if (!has_avx512()) hwy::DisableTargets(HWY_AVX3 | (has_avx2() ? 0 : HWY_AVX2));
   return std::make_unique<CpuBackend>();
 }
 

@@ -14,34 +14,39 @@ HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
 
 void combine_tokens(const Tensor& out, const Tensor& rows, const Tensor& slots, const Tensor& weights, Range tokens) {
-  for (int64_t t = tokens.begin; t < tokens.end; ++t) {
-    float* sum = row(out, t);
-    for (int64_t k = 0; k < slots.cols; ++k) {
-      const float* from = row(rows, row<int32_t>(slots, t)[k]);
-      const float weight = weights.size() == 0 ? 1 : row(weights, t)[k];
-      for_lanes(out.cols, [=](auto d, int64_t i) HWY_ATTR {
-        const auto before = k == 0 ? hn::Zero(d) : hn::LoadU(d, sum + i);
-        hn::StoreU(hn::MulAdd(hn::LoadU(d, from + i), hn::Set(d, weight), before), d, sum + i);
+  with_type(out, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) {
+      const int32_t* slot = row<int32_t>(slots, t);
+      const float* weight = weights.size() == 0 ? nullptr : row(weights, t);
+      for_lanes(out.cols, [=, first = row<T>(rows, 0), stride = rows.stride, choices = slots.cols, to = row<T>(out, t)](
+                              auto d, int64_t i) HWY_ATTR {
+        auto sum = hn::Zero(d);
+        for (int64_t k = 0; k < choices; ++k) {
+          sum = hn::MulAdd(load(d, first + slot[k] * stride + i), hn::Set(d, weight == nullptr ? 1 : weight[k]), sum);
+        }
+        store(sum, d, to + i);
       });
     }
-  }
+  });
 }
 
 void combine_backward_tokens(const Tensor& rows, const Tensor& dweights, const Tensor& dout, const Tensor& slots,
                              const Tensor& weights, Range tokens) {
-  for (int64_t t = tokens.begin; t < tokens.end; ++t) {
-    const float* gradient = row(dout, t);
-    for (int64_t k = 0; k < slots.cols; ++k) {
-      float* values = row(rows, row<int32_t>(slots, t)[k]);
-      const float weight = row(weights, t)[k];
-      row(dweights, t)[k] = sum_lanes(dout.cols, [=](auto d, int64_t i) HWY_ATTR {
-        const auto dy = hn::LoadU(d, gradient + i);
-        const auto term = hn::LoadU(d, values + i) * dy;
-        hn::StoreU(dy * hn::Set(d, weight), d, values + i);
-        return term;
-      });
+  with_type(dout, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) {
+      const T* gradient = row<T>(dout, t);
+      for (int64_t k = 0; k < slots.cols; ++k) {
+        T* values = row<T>(rows, row<int32_t>(slots, t)[k]);
+        const float weight = row(weights, t)[k];
+        row(dweights, t)[k] = sum_lanes(dout.cols, [=](auto d, int64_t i) HWY_ATTR {
+          const auto dy = load(d, gradient + i);
+          const auto term = load(d, values + i) * dy;
+          store(dy * hn::Set(d, weight), d, values + i);
+          return term;
+        });
+      }
     }
-  }
+  });
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE
@@ -57,7 +62,9 @@ void dispatch(Tensor rows, Tensor x, Tensor slots) {
   check_slots(rows, x, slots);
   parallel_shares(x.rows, slots.cols * x.cols, [&](Range tokens) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
-      for (int64_t k = 0; k < slots.cols; ++k) std::copy_n(row(x, t), x.cols, row(rows, row<int32_t>(slots, t)[k]));
+      for (int64_t k = 0; k < slots.cols; ++k) {
+        std::copy_n(row_bytes(x, t), x.cols * size_of(x.dtype), row_bytes(rows, row<int32_t>(slots, t)[k]));
+      }
     }
   });
 }

@@ -13,42 +13,51 @@
 HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
 
-void scale_row(float* to, const float* from, int64_t count, float scale, bool accumulate) {
-  if (accumulate) {
-    for_lanes(count, [=](auto d, int64_t i) HWY_ATTR {
-      hn::StoreU(hn::MulAdd(hn::LoadU(d, from + i), hn::Set(d, scale), hn::LoadU(d, to + i)), d, to + i);
+void scale_row(const Tensor& to_rows, int64_t to_row, const Tensor& from_rows, int64_t from_row, float scale,
+               bool accumulate) {
+  with_type(to_rows, [&]<typename To>(To) HWY_ATTR {
+    with_type(from_rows, [&]<typename From>(From) HWY_ATTR {
+      To* to = row<To>(to_rows, to_row);
+      const From* from = row<From>(from_rows, from_row);
+      if (accumulate) {
+        for_lanes(to_rows.cols, [=](auto d, int64_t i) HWY_ATTR {
+          store(hn::MulAdd(load(d, from + i), hn::Set(d, scale), load(d, to + i)), d, to + i);
+        });
+      } else {
+        for_lanes(to_rows.cols,
+                  [=](auto d, int64_t i) HWY_ATTR { store(load(d, from + i) * hn::Set(d, scale), d, to + i); });
+      }
     });
-  } else {
-    for_lanes(count,
-              [=](auto d, int64_t i) HWY_ATTR { hn::StoreU(hn::LoadU(d, from + i) * hn::Set(d, scale), d, to + i); });
-  }
+  });
 }
 
 void rotate_rows(const Rotation& op, Range rows) {
-  const int64_t size = op.angles.cols;
-  const int64_t half = size / 2;
-  const int64_t pitch = op.to.cols / op.heads;
-  const float sign = op.inverse ? -1.0F : 1.0F;
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    const float* angle =
-        row(op.angles, op.positions.data != nullptr ? *row<int32_t>(op.positions, r) : r % op.angles.rows);
-    float* const first = row(op.to, r);
-    float* const end = first + op.turned * pitch;
-    for (int64_t head = 0; head < op.heads && op.to.data != op.from.data; ++head) {
-      float* padding = std::copy_n(row(op.from, r) + head * (op.from.cols / op.heads), size, first + head * pitch);
-      std::fill_n(padding, pitch - size, 0.0F);
-    }
-    for_lanes(half, [=](auto d, int64_t i) HWY_ATTR {
-      const auto cos = hn::LoadU(d, angle + i);
-      const auto sin = hn::LoadU(d, angle + half + i) * hn::Set(d, sign);
-      for (float* head = first; head < end; head += pitch) {
-        const auto low = hn::LoadU(d, head + i);
-        const auto high = hn::LoadU(d, head + half + i);
-        hn::StoreU(hn::NegMulAdd(high, sin, low * cos), d, head + i);
-        hn::StoreU(hn::MulAdd(low, sin, high * cos), d, head + half + i);
+  with_type(op.to, [&]<typename T>(T) HWY_ATTR {
+    const int64_t size = op.angles.cols;
+    const int64_t half = size / 2;
+    const int64_t pitch = op.to.cols / op.heads;
+    const float sign = op.inverse ? -1.0F : 1.0F;
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      const float* angle =
+          row(op.angles, op.positions.data != nullptr ? *row<int32_t>(op.positions, r) : r % op.angles.rows);
+      T* const first = row<T>(op.to, r);
+      T* const end = first + op.turned * pitch;
+      for (int64_t head = 0; head < op.heads && op.to.data != op.from.data; ++head) {
+        T* padding = std::copy_n(row<T>(op.from, r) + head * (op.from.cols / op.heads), size, first + head * pitch);
+        std::fill_n(padding, pitch - size, T{});
       }
-    });
-  }
+      for_lanes(half, [=](auto d, int64_t i) HWY_ATTR {
+        const auto cos = load(d, angle + i);
+        const auto sin = load(d, angle + half + i) * hn::Set(d, sign);
+        for (T* head = first; head < end; head += pitch) {
+          const auto low = load(d, head + i);
+          const auto high = load(d, head + half + i);
+          store(hn::NegMulAdd(high, sin, low * cos), d, head + i);
+          store(hn::MulAdd(low, sin, high * cos), d, head + half + i);
+        }
+      });
+    }
+  });
 }
 
 template <typename Tag>
@@ -59,34 +68,38 @@ HWY_INLINE hn::Vec<Tag> sigmoid(Tag d, hn::Vec<Tag> x) {
 }
 
 void swiglu_rows(const Tensor& hidden, const Tensor& gate_up, Range rows) {
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    const float* gate = row(gate_up, r);
-    const float* up = gate + hidden.cols;
-    float* out = row(hidden, r);
-    for_lanes(hidden.cols, [=](auto d, int64_t i) HWY_ATTR {
-      const auto g = hn::LoadU(d, gate + i);
-      hn::StoreU(g * sigmoid(d, g) * hn::LoadU(d, up + i), d, out + i);
-    });
-  }
+  with_type(hidden, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      const T* gate = row<T>(gate_up, r);
+      const T* up = gate + hidden.cols;
+      T* out = row<T>(hidden, r);
+      for_lanes(hidden.cols, [=](auto d, int64_t i) HWY_ATTR {
+        const auto g = load(d, gate + i);
+        store(g * sigmoid(d, g) * load(d, up + i), d, out + i);
+      });
+    }
+  });
 }
 
 void swiglu_backward_rows(const Tensor& gate_up, const Tensor& dhidden, Range rows) {
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    float* gate = row(gate_up, r);
-    float* up = gate + dhidden.cols;
-    float* hidden = row(dhidden, r);
-    for_lanes(dhidden.cols, [=](auto d, int64_t i) HWY_ATTR {
-      const auto g = hn::LoadU(d, gate + i);
-      const auto u = hn::LoadU(d, up + i);
-      const auto dh = hn::LoadU(d, hidden + i);
-      const auto s = sigmoid(d, g);
-      const auto silu = g * s;
-      const auto slope = hn::MulAdd(silu, hn::Set(d, 1.0F) - s, s);
-      hn::StoreU(dh * u * slope, d, gate + i);
-      hn::StoreU(dh * silu, d, up + i);
-      hn::StoreU(silu * u, d, hidden + i);
-    });
-  }
+  with_type(dhidden, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      T* gate = row<T>(gate_up, r);
+      T* up = gate + dhidden.cols;
+      T* hidden = row<T>(dhidden, r);
+      for_lanes(dhidden.cols, [=](auto d, int64_t i) HWY_ATTR {
+        const auto g = load(d, gate + i);
+        const auto u = load(d, up + i);
+        const auto dh = load(d, hidden + i);
+        const auto s = sigmoid(d, g);
+        const auto silu = g * s;
+        const auto slope = hn::MulAdd(silu, hn::Set(d, 1.0F) - s, s);
+        store(dh * u * slope, d, gate + i);
+        store(dh * silu, d, up + i);
+        store(silu * u, d, hidden + i);
+      });
+    }
+  });
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE
@@ -104,7 +117,7 @@ void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate) {
   ensure(to.same_shape(from), "the shapes of a copy agree");
   parallel_shares(to.rows, to.cols, [&](Range rows) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
-      HWY_DYNAMIC_DISPATCH(scale_row)(row(to, r), row(from, r), to.cols, scale, accumulate);
+      HWY_DYNAMIC_DISPATCH(scale_row)(to, r, from, r, scale, accumulate);
     }
   });
 }
@@ -114,9 +127,9 @@ void embed(const Embedding& op) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
       const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
       if (Range{0, op.table.rows}.contains(entry)) {
-        HWY_DYNAMIC_DISPATCH(scale_row)(row(op.stream, t), row(op.table, entry), op.stream.cols, op.scale, false);
+        HWY_DYNAMIC_DISPATCH(scale_row)(op.stream, t, op.table, entry, op.scale, false);
       } else {
-        std::fill_n(row(op.stream, t), op.stream.cols, 0.0F);
+        std::fill_n(row_bytes(op.stream, t), op.stream.cols * size_of(op.stream.dtype), std::byte{});
       }
     }
   });
@@ -128,7 +141,7 @@ void embed_backward(const Embedding& op) {
     for (int64_t t = 0; t < op.stream.rows; ++t) {
       const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
       if (!entries.contains(entry)) continue;
-      HWY_DYNAMIC_DISPATCH(scale_row)(row(op.table, entry), row(op.stream, t), op.stream.cols, op.scale, true);
+      HWY_DYNAMIC_DISPATCH(scale_row)(op.table, entry, op.stream, t, op.scale, true);
     }
   });
 }

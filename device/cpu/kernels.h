@@ -3,16 +3,12 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/cpu/elements.h"
 #include "device/stream.h"
 
 // The CPU's implementation of each op in stream.h, where the contracts are. Each runs on all threads, and picks its
 // instruction set when first called.
 namespace cinch::device::cpu {
-
-template <typename Element = float>
-Element* row(const Tensor& tensor, int64_t index) {
-  return reinterpret_cast<Element*>(tensor.data) + index * tensor.stride;
-}
 
 // Scratch that one op at a time uses. It only grows, so it has its final size after the first step.
 class Workspace {
@@ -26,6 +22,9 @@ class Workspace {
 
 void matmul(const Matmul& op);
 void grouped_matmul(const GroupedMatmul& op);
+// Those that matmul() chooses from, beside panel_product.h.
+void few_rows_matmul(const Matmul& op);
+void bf16_matmul(const Matmul& op);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
 void embed(const Embedding& op);

@@ -15,56 +15,62 @@ HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
 
 void statistics_rows(const CrossEntropy& op, Range rows) {
-  const int64_t count = op.logits.cols;
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    float* logits = row(op.logits, r);
-    Vector lanes = hn::Set(kWide, logits[0]);
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) lanes = hn::Max(lanes, hn::LoadU(kWide, logits + i));
-    float largest = hn::GetLane(hn::MaxOfLanes(kWide, lanes));
-    for (; i < count; ++i) largest = std::max(largest, logits[i]);
+  with_type(op.logits, [&]<typename T>(T) HWY_ATTR {
+    const int64_t count = op.logits.cols;
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      T* logits = row<T>(op.logits, r);
+      Vector lanes = hn::Set(kWide, widen(logits[0]));
+      int64_t i = 0;
+      for (; i + kLanes <= count; i += kLanes) lanes = hn::Max(lanes, load(kWide, logits + i));
+      float largest = hn::GetLane(hn::MaxOfLanes(kWide, lanes));
+      for (; i < count; ++i) largest = std::max(largest, widen(logits[i]));
 
-    std::fill_n(row(op.statistics, r), op.statistics.cols, 0.0F);
-    float* statistics = row(op.statistics, r) + kLossStatistics * op.share;
-    const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
-    statistics[0] = largest;
-    statistics[2] = Range{0, count}.contains(target) ? logits[target] : 0.0F;
-    statistics[1] = sum_lanes(count, [=](auto d, int64_t at) HWY_ATTR {
-      const auto weight = fast_exp(d, hn::LoadU(d, logits + at) - hn::Set(d, largest));
-      hn::StoreU(weight, d, logits + at);
-      return weight;
-    });
-  }
+      std::fill_n(row(op.statistics, r), op.statistics.cols, 0.0F);
+      float* statistics = row(op.statistics, r) + kLossStatistics * op.share;
+      const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
+      statistics[0] = largest;
+      statistics[2] = Range{0, count}.contains(target) ? widen(logits[target]) : 0.0F;
+      statistics[1] = sum_lanes(count, [=](auto d, int64_t at) HWY_ATTR {
+        const auto weight = fast_exp(d, load(d, logits + at) - hn::Set(d, largest));
+        store(weight, d, logits + at);
+        return weight;
+      });
+    }
+  });
 }
 
 void loss_rows(const CrossEntropy& op, const Tensor& losses, float scale, Range rows) {
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    if (*row<int32_t>(op.targets, r) == kMasked) {
-      *row(losses, r) = 0;
-      std::fill_n(row(op.logits, r), op.logits.cols, 0.0F);
-      continue;
-    }
-    const float* statistics = row(op.statistics, r);
-    double largest = statistics[0];
-    for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {
-      largest = std::max<double>(largest, statistics[at]);
-    }
-    double sum = 0;
-    double target_logit = 0;
-    for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {
-      sum += statistics[at + 1] * std::exp(statistics[at] - largest);
-      target_logit += statistics[at + 2];
-    }
-    *row(losses, r) = static_cast<float>(largest + std::log(sum) - target_logit);
+  with_type(op.logits, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      if (*row<int32_t>(op.targets, r) == kMasked) {
+        *row(losses, r) = 0;
+        std::fill_n(row<T>(op.logits, r), op.logits.cols, T{});
+        continue;
+      }
+      const float* statistics = row(op.statistics, r);
+      double largest = statistics[0];
+      for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {
+        largest = std::max<double>(largest, statistics[at]);
+      }
+      double sum = 0;
+      double target_logit = 0;
+      for (int64_t at = 0; at < op.statistics.cols; at += kLossStatistics) {
+        sum += statistics[at + 1] * std::exp(statistics[at] - largest);
+        target_logit += statistics[at + 2];
+      }
+      *row(losses, r) = static_cast<float>(largest + std::log(sum) - target_logit);
 
-    const auto factor = static_cast<float>(scale * std::exp(statistics[kLossStatistics * op.share] - largest) / sum);
-    float* logits = row(op.logits, r);
-    for_lanes(op.logits.cols, [=](auto d, int64_t i) HWY_ATTR {
-      hn::StoreU(hn::LoadU(d, logits + i) * hn::Set(d, factor), d, logits + i);
-    });
-    const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
-    if (Range{0, op.logits.cols}.contains(target)) logits[target] -= scale;
-  }
+      const auto factor = static_cast<float>(scale * std::exp(statistics[kLossStatistics * op.share] - largest) / sum);
+      T* logits = row<T>(op.logits, r);
+      const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
+      const bool is_here = Range{0, op.logits.cols}.contains(target);
+      // A likely target's two terms all but cancel, so it is rounded only after that.
+      const float of_target = is_here ? widen(logits[target]) * factor - scale : 0;
+      for_lanes(op.logits.cols,
+                [=](auto d, int64_t i) HWY_ATTR { store(load(d, logits + i) * hn::Set(d, factor), d, logits + i); });
+      if (is_here) logits[target] = narrow<T>(of_target);
+    }
+  });
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE

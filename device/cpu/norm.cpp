@@ -14,76 +14,92 @@
 HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
 
-void norm_rows(const NormForward& op, Range rows) {
+// T is the type of activations, X that of the stream, and Y one of the two.
+template <typename T, typename X, typename Y>
+void norm_rows_as(const NormForward& op, Range rows) {
   const int64_t width = op.x.cols;
-  const float* gain = row(op.gain, 0);
+  const Y* gain = row<Y>(op.gain, 0);
   for (int64_t r = rows.begin; r < rows.end; ++r) {
-    const float* x = row(op.x, r);
-    float* normed = row(op.normed, r);
-    float* y = row(op.y, r);
+    const X* x = row<X>(op.x, r);
+    T* normed = row<T>(op.normed, r);
+    Y* y = row<Y>(op.y, r);
     if (op.addend.data != nullptr) {
-      float* sum = row(op.updated, r);
-      const float* addend = row(op.addend, r);
+      X* sum = row<X>(op.updated, r);
+      const T* addend = row<T>(op.addend, r);
       for_lanes(op.addend.cols, [=, scale = op.scale](auto d, int64_t i) HWY_ATTR {
-        hn::StoreU(hn::MulAdd(hn::LoadU(d, addend + i), hn::Set(d, scale), hn::LoadU(d, sum + i)), d, sum + i);
+        store(hn::MulAdd(load(d, addend + i), hn::Set(d, scale), load(d, sum + i)), d, sum + i);
       });
     }
-    const float total =
-        op.centered ? sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR { return hn::LoadU(d, x + i); }) : 0;
+    const float total = op.centered ? sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR { return load(d, x + i); }) : 0;
     const float mean = total / static_cast<float>(width);
     const float squares = sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
-      const auto value = hn::LoadU(d, x + i) - hn::Set(d, mean);
+      const auto value = load(d, x + i) - hn::Set(d, mean);
       return value * value;
     });
     // Squares that overflow would norm the row to zero, and hide a diverged run behind a finite loss.
     const float rstd = std::isinf(squares) ? NAN : op.boost / std::sqrt(squares / static_cast<float>(width) + op.eps);
     *row(op.rstd, r) = rstd;
     for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
-      const auto value = (hn::LoadU(d, x + i) - hn::Set(d, mean)) * hn::Set(d, rstd);
-      hn::StoreU(value, d, normed + i);
-      hn::StoreU(value * hn::LoadU(d, gain + i), d, y + i);
+      const auto value = (load(d, x + i) - hn::Set(d, mean)) * hn::Set(d, rstd);
+      const auto kept = store(value, d, normed + i);
+      store((std::is_same_v<Y, T> ? kept : value) * load(d, gain + i), d, y + i);
     });
   }
 }
 
-void gain_rows(const Tensor& y, const Tensor& normed, const float* gain, Range rows) {
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    for_lanes(y.cols, [gain, from = row(normed, r), to = row(y, r)](auto d, int64_t i)
-                          HWY_ATTR { hn::StoreU(hn::LoadU(d, from + i) * hn::LoadU(d, gain + i), d, to + i); });
-  }
+void norm_rows(const NormForward& op, Range rows) {
+  with_types(op.normed, op.x, [&]<typename T, typename X>(T, X) HWY_ATTR {
+    (op.y.dtype == op.x.dtype ? norm_rows_as<T, X, X> : norm_rows_as<T, X, T>)(op, rows);
+  });
+}
+
+void gain_rows(const Tensor& y, const Tensor& normed, const Tensor& gains, Range rows) {
+  with_type(y, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      for_lanes(y.cols, [gain = row<T>(gains, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
+                            HWY_ATTR { store(load(d, from + i) * load(d, gain + i), d, to + i); });
+    }
+  });
 }
 
 // dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * gain, less its mean if centered.
 // Overwrites dgain [W] with the rows' part of it.
-void norm_backward_rows(const NormBackward& op, Range rows, float* dgain) {
+template <typename T, typename X, typename Y>
+void norm_backward_rows_as(const NormBackward& op, Range rows, float* dgain) {
   const int64_t width = op.dy.cols;
   const bool in_place = op.dx.data == op.dy.data;
-  const float* gain = row(op.gain, 0);
+  const Y* gain = row<Y>(op.gain, 0);
   std::fill_n(dgain, width, 0.0F);
   for (int64_t r = rows.begin; r < rows.end; ++r) {
-    const float* normed = row(op.normed, r);
-    float* dy = row(op.dy, r);
-    float* dx = row(op.dx, r);
+    const T* normed = row<T>(op.normed, r);
+    Y* dy = row<Y>(op.dy, r);
+    X* dx = row<X>(op.dx, r);
     const float rstd = *row(op.rstd, r);
     const float along = sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
-      const auto product = hn::LoadU(d, dy + i) * hn::LoadU(d, normed + i);
-      hn::StoreU(hn::LoadU(d, dgain + i) + product, d, dgain + i);
-      return product * hn::LoadU(d, gain + i);
+      const auto product = load(d, dy + i) * load(d, normed + i);
+      store(load(d, dgain + i) + product, d, dgain + i);
+      return product * load(d, gain + i);
     });
     const float mean = along / (static_cast<float>(width) * op.boost * op.boost);
-    const auto gained = [=](auto d, int64_t i) HWY_ATTR { return hn::LoadU(d, dy + i) * hn::LoadU(d, gain + i); };
+    const auto gained = [=](auto d, int64_t i) HWY_ATTR { return load(d, dy + i) * load(d, gain + i); };
     const float shift = op.centered ? sum_lanes(width, gained) / static_cast<float>(width) : 0;
     for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
-      const auto n = hn::LoadU(d, normed + i);
-      const auto g = hn::LoadU(d, gain + i);
+      const auto n = load(d, normed + i);
+      const auto g = load(d, gain + i);
       auto result = hn::NegMulAdd(n, hn::Set(d, mean), gained(d, i) - hn::Set(d, shift)) * hn::Set(d, rstd);
       if (!in_place) {
-        result += hn::LoadU(d, dx + i);
-        hn::StoreU(n * g, d, dy + i);
+        result += load(d, dx + i);
+        store(n * g, d, dy + i);
       }
-      hn::StoreU(result, d, dx + i);
+      store(result, d, dx + i);
     });
   }
+}
+
+void norm_backward_rows(const NormBackward& op, Range rows, float* dgain) {
+  with_types(op.normed, op.dx, [&]<typename T, typename X>(T, X) HWY_ATTR {
+    (op.dy.dtype == op.dx.dtype ? norm_backward_rows_as<T, X, X> : norm_backward_rows_as<T, X, T>)(op, rows, dgain);
+  });
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE
@@ -101,7 +117,7 @@ void rms_norm(const NormForward& op) {
 }
 
 void apply_gain(Tensor y, Tensor normed, Tensor gain) {
-  parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, row(gain, 0), rows); });
+  parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, gain, rows); });
 }
 
 // The gain's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of threads.

@@ -23,8 +23,24 @@ float sum_squares_of(const float* x, int64_t count) {
   });
 }
 
+// Writes new weights, and their rounded copies if there are any.
+struct Weights {
+  Weights(const Update& update, int64_t first)
+      : master(row(update.weight, 0) + first),
+        copy(update.copy.data == nullptr ? nullptr : row<Bf16>(update.copy, 0) + first) {}
+
+  template <typename Tag>
+  HWY_INLINE void put(hn::Vec<Tag> values, Tag d, int64_t i) const {
+    store(values, d, master + i);
+    if (copy != nullptr) store(values, d, copy + i);
+  }
+
+  float* master;
+  Bf16* copy;
+};
+
 void adamw_range(const AdamW& op, float scale, Range range) {
-  float* weight = row(op.update.weight, 0) + range.begin;
+  const Weights weights(op.update, range.begin);
   float* mean = row(op.mean, 0) + range.begin;
   float* variance = row(op.variance, 0) + range.begin;
   const float* gradient = row(op.update.gradient, 0) + range.begin;
@@ -38,25 +54,25 @@ void adamw_range(const AdamW& op, float scale, Range range) {
     const auto direction = m / hn::MulAdd(hn::Sqrt(v), hn::Set(d, f.unbias), hn::Set(d, f.eps));
     hn::StoreU(m, d, mean + i);
     hn::StoreU(v, d, variance + i);
-    hn::StoreU(hn::NegMulAdd(direction, hn::Set(d, f.step_size), hn::LoadU(d, weight + i) * hn::Set(d, f.keep)), d,
-               weight + i);
+    weights.put(
+        hn::NegMulAdd(direction, hn::Set(d, f.step_size), hn::LoadU(d, weights.master + i) * hn::Set(d, f.keep)), d, i);
   });
 }
 
 void sgd_range(const Sgd& op, float scale, Range range) {
-  float* weight = row(op.update.weight, 0) + range.begin;
+  const Weights weights(op.update, range.begin);
   float* velocity = op.velocity.data == nullptr ? nullptr : row(op.velocity, 0) + range.begin;
   const float* gradient = row(op.update.gradient, 0) + range.begin;
   const SgdFactors f(op);
   for_lanes(range.size(), [=](auto d, int64_t i) HWY_ATTR {
-    const auto w = hn::LoadU(d, weight + i);
+    const auto w = hn::LoadU(d, weights.master + i);
     auto g = hn::MulAdd(w, hn::Set(d, f.decay), hn::LoadU(d, gradient + i) * hn::Set(d, scale));
     if (velocity != nullptr) {
       const auto v = hn::MulAdd(hn::LoadU(d, velocity + i), hn::Set(d, f.momentum), g * hn::Set(d, f.undamped));
       hn::StoreU(v, d, velocity + i);
       g = f.nesterov ? hn::MulAdd(v, hn::Set(d, f.momentum), g) : v;
     }
-    hn::StoreU(hn::NegMulAdd(g, hn::Set(d, f.rate), w), d, weight + i);
+    weights.put(hn::NegMulAdd(g, hn::Set(d, f.rate), w), d, i);
   });
 }
 
@@ -102,8 +118,8 @@ namespace {
 // Calls step(clipping factor, range) on shares of the elements, unless the norm is not finite.
 template <typename Step>
 void update_clipped(const Update& update, const Step& step) {
-  ensure(update.weight.is_packed() && update.gradient.is_packed() && update.copy.data == nullptr,
-         "the CPU updates packed f32");
+  ensure(update.weight.is_packed() && update.gradient.is_packed() && update.copy.is_packed(),
+         "an update takes packed tensors");
   const float norm = std::sqrt(*row(update.squared_norm, 0));
   if (!std::isfinite(norm)) return;
   const float scale = update.clip > 0 ? std::min(1.0F, static_cast<float>(update.clip) / (norm + kClipEpsilon)) : 1;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "device/cpu/isa.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/panel_product.h"
 #include "device/cpu/threads.h"
@@ -176,8 +177,7 @@ void multiply_part(const Matmul& op, Range rows, Range cols) {
 
 bool panel_product_pays(const Matmul& op) {
   constexpr int64_t kLeastRows = 24;  // Fewer do not repay the packing.
-  static const bool suits = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2") &&
-                            __builtin_cpu_supports("fma") && !__builtin_cpu_supports("avx512f");
+  static const bool suits = __builtin_cpu_is("amd") && has_avx2() && !has_avx512();
   return suits && !op.transpose_a && op.out.rows >= kLeastRows && op.out.cols > 0 && op.a.cols > 0;
 }
 

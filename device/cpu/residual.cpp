@@ -27,29 +27,29 @@ using Pack = Vector;
 CINCH_ROW Pack splat(float value) { return hn::Set(kWide, value); }
 CINCH_ROW Pack exp_of(Pack x) { return fast_exp(kWide, x); }
 CINCH_ROW Pack if_negative(Pack x, Pack then, Pack otherwise) { return hn::IfThenElse(x < splat(0), then, otherwise); }
-CINCH_ROW float widen(float value) { return value; }
+
 template <typename T>
-CINCH_ROW T narrow(float value) {
-  return value;
-}
-
-CINCH_ROW Pack load(const float* from, int64_t left) {
-  if (HWY_LIKELY(left >= kLanes)) return hn::LoadU(kWide, from);
-  if (left <= 0) return splat(0);
-#if HWY_MEM_OPS_MIGHT_FAULT
-  std::array<float, kLanes> values{};
+HWY_NOINLINE Pack load_tail(const T* from, int64_t left) {
+  std::array<T, kLanes> values{};
   std::copy_n(from, left, values.begin());
-  return hn::LoadU(kWide, values.data());
-#else
-  return hn::MaskedLoad(hn::FirstN(kWide, left), kWide, from);
-#endif
+  return load(kWide, values.data());
 }
 
-CINCH_ROW void store(float* to, int64_t left, Pack pack) {
-  if (HWY_LIKELY(left >= kLanes)) return hn::StoreU(pack, kWide, to);
-  std::array<float, kLanes> values;
-  hn::StoreU(pack, kWide, values.data());
-  for (int64_t i = 0; i < left; ++i) to[i] = values[i];
+template <typename T>
+CINCH_ROW Pack load(const T* from, int64_t left) {
+  if (HWY_LIKELY(left >= kLanes)) return load(kWide, from);
+  if (left <= 0) return splat(0);
+#if !HWY_MEM_OPS_MIGHT_FAULT
+  if constexpr (std::is_same_v<T, float>) return hn::MaskedLoad(hn::FirstN(kWide, left), kWide, from);
+#endif
+  return load_tail(from, left);
+}
+
+template <typename T>
+CINCH_ROW void store(T* to, int64_t left, Pack pack) {
+  std::array<T, kLanes> values;
+  store(pack, kWide, HWY_LIKELY(left >= kLanes) ? to : values.data());
+  for (int64_t i = 0; left < kLanes && i < left; ++i) to[i] = values[i];
 }
 
 struct Team {
@@ -67,14 +67,14 @@ struct Team {
 #include "device/rows/row-inl.h"
 
 // The copy tells the compiler that no store changes the op.
-template <typename Op>
+template <typename T, typename Op>
 HWY_NOINLINE void run_items(const Op& given, const Team& team, Range items) {
   const Op op = given;
-  for (int64_t item = items.begin; item < items.end; ++item) step<float>(op, team, item);
+  for (int64_t item = items.begin; item < items.end; ++item) step<T>(op, team, item);
 }
 
 // Sums go over fixed blocks of items and then over the blocks, whatever the number of threads.
-template <typename Op>
+template <typename T, typename Op>
 void run_op(const Op& op, const Spread& spread, Workspace& workspace) {
   constexpr int64_t kBlockItems = 32;
   const int64_t blocks = ceil_div(spread.rows.rows, kBlockItems);
@@ -85,18 +85,21 @@ void run_op(const Op& op, const Spread& spread, Workspace& workspace) {
     for (int64_t block = mine.begin; block < mine.end; ++block) {
       const Team team{sums + blocks * sums_size + omp_get_thread_num() * notes_size, sums + block * sums_size};
       std::fill_n(team.sums, sums_size, 0.0F);
-      run_items(op, team, share(spread.rows.rows, blocks, block));
+      run_items<T>(op, team, share(spread.rows.rows, blocks, block));
     }
   });
   for (int64_t index = 0; index < spread.sums; ++index) {
     float total = 0;
     for (int64_t block = 0; block < blocks; ++block) total += sums[block * sums_size + index];
-    conclude<float>(op, index, total);
+    conclude<T>(op, index, total);
   }
 }
 
 void run_residual(const ResidualOp& op, Workspace& workspace) {
-  std::visit([&](const auto& one) { run_op(one, spread_of(op), workspace); }, op.op);
+  const Spread spread = spread_of(op);
+  with_type(spread.rows, [&]<typename T>(T) HWY_ATTR {
+    std::visit([&](const auto& one) { run_op<T>(one, spread, workspace); }, op.op);
+  });
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE

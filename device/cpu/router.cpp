@@ -188,13 +188,15 @@ void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dw
   ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights) && balance.cols == op.logits.cols,
          "the shapes of a router's gradients agree");
   if (op.logits.rows == 0) return;
-  float* loads = workspace.floats(balance.cols);
+  float* loads = workspace.floats(balance.cols + dlogits.size());
+  const Tensor wide = Tensor::packed(reinterpret_cast<std::byte*>(loads + balance.cols), dlogits.rows, dlogits.cols);
   write_loads(loads, balance);
   const float scale = router_loss_scale / static_cast<float>(op.logits.rows);
   parallel_shares(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
-    HWY_DYNAMIC_DISPATCH(router_loss_gradient)(op.logits, loads, dlogits, scale, tokens);
-    for (int64_t t = tokens.begin; t < tokens.end; ++t) add_weights_gradient(op, dlogits, dweights, t);
+    HWY_DYNAMIC_DISPATCH(router_loss_gradient)(op.logits, loads, wide, scale, tokens);
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) add_weights_gradient(op, wide, dweights, t);
   });
+  scaled_copy(dlogits, wide, 1, false);
 }
 
 }  // namespace cinch::device::cpu

@@ -8,13 +8,14 @@
 
 #include <array>
 
-#include "device/cpu/vector-inl.h"
+#include "device/cpu/dot-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
 
 // out [rows, cols] = (or +=) a [rows, depth] * b [depth, cols]. `out` and `b` are packed and vector-aligned, with
 // `cols` a multiple of kLanes. `a` is read one value at a time, so it may have any size and either orientation.
+// `a`, `b` and `depth` are in the words of dot-inl.h.
 struct TileProduct {
   float* out;
   const float* a;
@@ -25,7 +26,7 @@ struct TileProduct {
 };
 
 // One block of the result, held in registers for the whole sum.
-template <int kRows, int kVectors>
+template <typename Dot, int kRows, int kVectors>
 HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t first_col) {
   const int64_t cols = op.cols;
   const int64_t row_step = op.a_row_step;
@@ -40,10 +41,15 @@ HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t 
   const float* a = op.a + first_row * row_step;
   const float* b = op.b + first_col;
   for (int64_t k = op.depth; k > 0; --k, a += depth_step, b += cols) {
+#pragma GCC unroll 2
+    for (int pass = 0; pass < Dot::kPasses; ++pass) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      Vector& sum = sums[i / kVectors][i % kVectors];
-      sum = hn::MulAdd(hn::Set(kWide, a[i / kVectors * row_step]), hn::Load(kWide, b + i % kVectors * kLanes), sum);
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        Vector& sum = sums[i / kVectors][i % kVectors];
+        sum = Dot::mul_add(Dot::part(hn::Set(kWide, a[i / kVectors * row_step]), pass),
+                           Dot::part(hn::Load(kWide, b + i % kVectors * kLanes), pass), sum);
+      }
+      end_pass<Dot>();
     }
   }
 #pragma GCC unroll 16
@@ -52,21 +58,22 @@ HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t 
   }
 }
 
-template <int kRows>
+template <typename Dot, int kRows>
 HWY_INLINE void product_rows(const TileProduct& op, int64_t first_row) {
   int64_t col = 0;
-  for (; col + 2 * kLanes <= op.cols; col += 2 * kLanes) product_block<kRows, 2>(op, first_row, col);
-  if (col < op.cols) product_block<kRows, 1>(op, first_row, col);
+  for (; col + 2 * kLanes <= op.cols; col += 2 * kLanes) product_block<Dot, kRows, 2>(op, first_row, col);
+  if (col < op.cols) product_block<Dot, kRows, 1>(op, first_row, col);
 }
 
 // Six rows of two vectors fill AVX2's sixteen registers. Four still keep both multipliers busy, so eight rows go as
 // two fours.
-HWY_NOINLINE inline void tile_product(const TileProduct op) {
+template <typename Dot>
+HWY_NOINLINE void tile_product(const TileProduct op) {
   int64_t row = 0;
-  for (; op.rows - row >= 6 && op.rows - row != 8; row += 6) product_rows<6>(op, row);
-  for (; op.rows - row >= 4; row += 4) product_rows<4>(op, row);
-  for (; op.rows - row >= 2; row += 2) product_rows<2>(op, row);
-  if (row < op.rows) product_rows<1>(op, row);
+  for (; op.rows - row >= 6 && op.rows - row != 8; row += 6) product_rows<Dot, 6>(op, row);
+  for (; op.rows - row >= 4; row += 4) product_rows<Dot, 4>(op, row);
+  for (; op.rows - row >= 2; row += 2) product_rows<Dot, 2>(op, row);
+  if (row < op.rows) product_rows<Dot, 1>(op, row);
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE

@@ -10,6 +10,8 @@
 
 #include <cstdint>
 
+#include "device/cpu/elements.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
 
@@ -19,6 +21,52 @@ using Wide = hn::CappedTag<float, 16>;
 using Vector = hn::Vec<Wide>;
 inline constexpr Wide kWide;
 inline constexpr int64_t kLanes = hn::MaxLanes(kWide);
+
+// Calls body(T{}) for the floating type T of `tensor`.
+template <typename Body>
+HWY_INLINE void with_type(const Tensor& tensor, const Body& body) {
+  tensor.dtype == DType::BF16 ? body(Bf16{}) : body(float{});
+}
+
+// Likewise body(T{}, S{}), where `stream` has the type of `tensor`, or is f32.
+template <typename Body>
+HWY_INLINE void with_types(const Tensor& tensor, const Tensor& stream, const Body& body) {
+  if (stream.dtype == DType::BF16) return body(Bf16{}, Bf16{});
+  tensor.dtype == DType::BF16 ? body(Bf16{}, float{}) : body(float{}, float{});
+}
+
+// As narrow<Bf16>(), in the low half of each lane.
+template <typename Tag>
+HWY_INLINE auto bf16_bits(Tag d, hn::Vec<Tag> x) {
+  const hn::RebindToUnsigned<Tag> du;
+  const auto bits = hn::BitCast(du, hn::IfThenElse(x == x, x, hn::Set(d, NAN)));  // NOLINT(misc-redundant-expression)
+  return hn::ShiftRight<16>(bits + hn::Set(du, 0x7fff) + hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1)));
+}
+
+// Kernels compute on f32 lanes, whatever type T these two read and write.
+template <typename Tag, typename T>
+HWY_INLINE hn::Vec<Tag> load(Tag d, const T* from) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    const auto halves = hn::LoadU(hn::Rebind<uint16_t, Tag>(), &from->bits);
+    return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>(), halves)));
+  } else {
+    return hn::LoadU(d, from);
+  }
+}
+
+// Returns the values as they will be read back.
+template <typename Tag, typename T>
+HWY_INLINE hn::Vec<Tag> store(hn::Vec<Tag> x, Tag d, T* to) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    const hn::Rebind<uint16_t, Tag> halves;
+    const auto bits = bf16_bits(d, x);
+    hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<Tag>(), bits)), halves, &to->bits);
+    return hn::BitCast(d, hn::ShiftLeft<16>(bits));
+  } else {
+    hn::StoreU(x, d, to);
+    return x;
+  }
+}
 
 // Calls body(d, i) so that the vectors of the tags `d` at the offsets `i` cover 0 to `count` - 1 exactly.
 template <typename Body>

@@ -12,6 +12,7 @@ struct Shape {
   int first_in_group;  // The place of the first query head in its group.
   int strands;         // The output is summed in so many parts, each over every `strands`th key.
   float scale;
+  int64_t sequence;
 };
 
 template <typename T>
@@ -25,13 +26,19 @@ __device__ float dot(const T* a, const T* b, int size) {
   return sum;
 }
 
+struct Cached {
+  View<int32_t> positions, rows;
+};
+
 // Blocks are (query, head).
 template <typename T>
-__global__ void cached_kernel(View<T> out, View<float> log_sums, View<T> qkv, View<T> cache, Shape shape) {
+__global__ void cached_kernel(View<T> out, View<float> log_sums, View<T> qkv, View<T> cache, Cached tokens,
+                              Shape shape) {
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const int head = static_cast<int>(blockIdx.y);
-  const int keys = static_cast<int>(cache.rows - qkv.rows + blockIdx.x + 1);
+  const int keys = tokens.positions.data[blockIdx.x] + 1;
+  cache.data = cache.row(tokens.rows.data[blockIdx.x] + 1 - keys);
   const int packs = (shape.size + kPack - 1) / kPack;
   const int64_t key_col = (shape.first_in_group + head) / shape.group * shape.size;
   const T* query = qkv.row(blockIdx.x) + head * shape.size;
@@ -69,22 +76,28 @@ __global__ void cached_kernel(View<T> out, View<float> log_sums, View<T> qkv, Vi
     for (int strand = 0; strand < shape.strands; ++strand) total += parts[strand * packs * kPack + c];
     out.row(blockIdx.x)[head * shape.size + c] = narrow<T>(total / sum);
   }
-  if (thread == 0) log_sums.data[head * qkv.rows + blockIdx.x] = largest + logf(sum);
+  const int64_t first = blockIdx.x / shape.sequence * shape.sequence;
+  if (thread == 0) log_sums.data[first * gridDim.y + head * shape.sequence + blockIdx.x - first] = largest + logf(sum);
 }
 
 }  // namespace
 
 void attend_cached(cudaStream_t stream, const Attention& op) {
   const Heads& heads = op.heads;
-  const int64_t threads = std::min<int64_t>(kMaxThreads, round_up(op.cache.rows, kWarp));
+  constexpr int64_t kThreads = 128;  // Fixed, as it sets the order of the sums.
   const int64_t packs = ceil_div(heads.size, kPack);
-  const int64_t strands = std::max<int64_t>(1, threads / packs);
-  const Grid grid{op.qkv.rows, threads, threads + strands * packs * kPack, heads.queries.size()};
+  const int64_t strands = std::max<int64_t>(1, kThreads / packs);
+  const Grid grid{op.qkv.rows, kThreads, kThreads + strands * packs * kPack, heads.queries.size()};
   ensure(grid.shared_floats <= kMaxSharedFloats, "a head fits shared memory");
-  const Shape shape{static_cast<int>(heads.size), static_cast<int>(heads.group),
-                    static_cast<int>(heads.queries.begin % heads.group), static_cast<int>(strands), heads.scale};
+  const Shape shape{static_cast<int>(heads.size),
+                    static_cast<int>(heads.group),
+                    static_cast<int>(heads.queries.begin % heads.group),
+                    static_cast<int>(strands),
+                    heads.scale,
+                    heads.sequence};
   with_type(op.out, [&]<typename T>(T) {
-    launch(cached_kernel<T>, grid, stream, op.out, op.log_sums, op.qkv, op.cache, shape);
+    launch(cached_kernel<T>, grid, stream, op.out, op.log_sums, op.qkv, op.cache, Cached{op.positions, op.cache_rows},
+           shape);
   });
 }
 

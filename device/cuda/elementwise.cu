@@ -57,8 +57,8 @@ __global__ void swiglu_backward_kernel(View<T> hidden, View<T> gate, View<T> up)
   hidden.put(r, c, h);
 }
 
-template <typename T>
-__global__ void embed_kernel(View<T> stream, View<T> table, View<int32_t> tokens, int64_t first_row, float scale) {
+template <typename T, typename S>
+__global__ void embed_kernel(View<S> stream, View<T> table, View<int32_t> tokens, int64_t first_row, float scale) {
   const auto [r, c] = own_pack(stream.cols);
   if (r >= stream.rows) return;
   const int64_t entry = tokens.data[r] - first_row;
@@ -121,8 +121,9 @@ void swiglu_backward(cudaStream_t stream, Tensor gate_up, Tensor dhidden) {
 }
 
 void embed(cudaStream_t stream, const Embedding& op) {
-  with_type(op.stream, [&]<typename T>(T) {
-    launch(embed_kernel<T>, grid_of_packs(op.stream), stream, op.stream, op.table, op.tokens, op.first_row, op.scale);
+  with_types(op.table, op.stream, [&]<typename T, typename S>(T, S) {
+    launch(embed_kernel<T, S>, grid_of_packs(op.stream), stream, op.stream, op.table, op.tokens, op.first_row,
+           op.scale);
   });
 }
 

@@ -17,9 +17,9 @@ struct Form {
   bool centered;
 };
 
-// `stream` is x, widened to cover the addend.
-template <typename T>
-__global__ void norm_kernel(View<T> y, View<T> normed, View<float> rstds, View<T> stream, View<T> gain, float eps,
+// `stream` is x, widened to cover the addend. T is the type of activations, X that of the stream, and Y one of the two.
+template <typename T, typename X, typename Y>
+__global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X> stream, View<Y> gain, float eps,
                             Residual<T> residual, Form form) {
   const int64_t r = blockIdx.x;
   float squares = 0;
@@ -28,7 +28,7 @@ __global__ void norm_kernel(View<T> y, View<T> normed, View<float> rstds, View<T
     Pack x = stream.get(r, c);
     if (c < residual.addend.cols) {
       const Pack addend = residual.addend.get(r, c);
-      CINCH_EACH(i) x[i] = rounded<T>(fmaf(residual.scale, addend[i], x[i]));
+      CINCH_EACH(i) x[i] = rounded<X>(fmaf(residual.scale, addend[i], x[i]));
       stream.put(r, c, x);
     }
     CINCH_EACH(i) squares += c + i < y.cols ? x[i] * x[i] : 0.0F;
@@ -49,7 +49,7 @@ __global__ void norm_kernel(View<T> y, View<T> normed, View<float> rstds, View<T
   CINCH_OWN_PACKS(c, y.cols) {
     Pack x = stream.get(r, c);
     const Pack g = gain.get(0, c);
-    CINCH_EACH(i) x[i] = rounded<T>((x[i] - mean) * rstd);
+    CINCH_EACH(i) x[i] = rounded<Y>((x[i] - mean) * rstd);
     normed.put(r, c, x);
     CINCH_EACH(i) x[i] *= g[i];
     y.put(r, c, x);
@@ -59,11 +59,11 @@ __global__ void norm_kernel(View<T> y, View<T> normed, View<float> rstds, View<T
 // dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * gain, less its mean if centered.
 // Block b takes every gridDim.x-th row, and leaves their part of the gain's gradient in row b of `parts`, summing in
 // shared memory if a row fits there.
-template <typename T>
-__global__ void norm_backward_kernel(View<T> dx, View<T> dy, View<T> normed, View<float> rstds, View<T> gain,
+template <typename T, typename X, typename Y>
+__global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, View<float> rstds, View<Y> gain,
                                      View<float> parts, Form form) {
   const int64_t width = dy.cols;
-  const bool in_place = dx.data == dy.data;
+  const bool in_place = static_cast<void*>(dx.data) == dy.data;
   float* sums = width <= kMaxSharedFloats ? dynamic_shared() : parts.row(blockIdx.x);
   CINCH_OWN_PACKS(c, width) store(sums + c, width - c, Pack{});
   for (int64_t r = blockIdx.x; r < dy.rows; r += gridDim.x) {
@@ -117,17 +117,23 @@ __global__ void sum_rows_kernel(View<float> total, View<float> parts) {
 void rms_norm(cudaStream_t stream, const NormForward& op) {
   ensure(op.addend.data == nullptr || op.updated.data == op.x.data, "a fused add updates the normed stream");
   const Tensor& widest = op.updated.cols > op.x.cols ? op.updated : op.x;
-  with_type(op.x, [&]<typename T>(T) {
-    launch(norm_kernel<T>, {op.x.rows, threads_for(widest.cols)}, stream, op.y, op.normed, op.rstd, widest, op.gain,
-           op.eps, Residual<T>{op.addend, op.scale}, Form{op.boost, op.centered});
+  with_types(op.normed, op.x, [&]<typename T, typename X>(T, X) {
+    const auto start = [&](auto kernel) {
+      launch(kernel, {op.x.rows, threads_for(widest.cols)}, stream, op.y, op.normed, op.rstd, widest, op.gain, op.eps,
+             Residual<T>{op.addend, op.scale}, Form{op.boost, op.centered});
+    };
+    op.y.dtype == op.x.dtype ? start(norm_kernel<T, X, X>) : start(norm_kernel<T, X, T>);
   });
 }
 
 void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts) {
   const int64_t width = op.dy.cols;
-  with_type(op.dy, [&]<typename T>(T) {
-    launch(norm_backward_kernel<T>, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, stream,
-           op.dx, op.dy, op.normed, op.rstd, op.gain, parts, Form{op.boost, op.centered});
+  const auto start = [&](auto kernel) {
+    launch(kernel, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, stream, op.dx, op.dy,
+           op.normed, op.rstd, op.gain, parts, Form{op.boost, op.centered});
+  };
+  with_types(op.normed, op.dx, [&]<typename T, typename X>(T, X) {
+    op.dy.dtype == op.dx.dtype ? start(norm_backward_kernel<T, X, X>) : start(norm_backward_kernel<T, X, T>);
   });
   launch(sum_rows_kernel,
          {ceil_div(width, kPack), std::min<int64_t>(kMaxThreads, round_up(ceil_div(parts.rows, 4), kWarp))}, stream,

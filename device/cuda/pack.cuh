@@ -123,6 +123,13 @@ void with_type(const Tensor& tensor, const Body& body) {
   tensor.dtype == DType::BF16 ? body(bf16{}) : body(float{});
 }
 
+// Likewise body(T{}, S{}), where `stream` has the type of `tensor`, or is f32.
+template <typename Body>
+void with_types(const Tensor& tensor, const Tensor& stream, const Body& body) {
+  if (stream.dtype == DType::BF16) return body(bf16{}, bf16{});
+  tensor.dtype == DType::BF16 ? body(bf16{}, float{}) : body(float{}, float{});
+}
+
 // For kernels with one block per row: enough whole warps for a pack each, up to the most.
 inline int64_t threads_for(int64_t cols) {
   return std::min<int64_t>(kMaxThreads, round_up(ceil_div(cols, kPack), kWarp));

@@ -80,14 +80,14 @@ void CudaStream::embed_backward(const Embedding& op) {
 
 void CudaStream::rms_norm(const NormForward& op) {
   cuda::rms_norm(handle(), op);
-  record("add and norm", 3 * op.x.bytes() + 2 * op.addend.bytes());
+  record("add and norm", op.x.bytes() + op.normed.bytes() + op.y.bytes() + op.updated.bytes() + op.addend.bytes());
 }
 
 void CudaStream::rms_norm_backward(const NormBackward& op) {
   // Enough strips to fill the card, and few enough that their sums are a small part of the traffic.
   const int64_t strips = std::min(ceil_div(op.dy.rows, 4), int64_t{4} * multiprocessors_);
   cuda::rms_norm_backward(handle(), op, scratch(strips, op.dy.cols, DType::F32));
-  record("norm backward", (op.dx.data == op.dy.data ? 3 : 5) * op.dy.bytes());
+  record("norm backward", op.normed.bytes() + 2 * (op.dx.bytes() + (op.dx.data == op.dy.data ? 0 : op.dy.bytes())));
 }
 
 void CudaStream::apply_gain(Tensor y, Tensor normed, Tensor gain) {

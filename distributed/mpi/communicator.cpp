@@ -6,10 +6,25 @@
 #include <climits>
 #include <map>
 
+#include "device/cpu/kernels.h"
+
 namespace cinch::distributed::mpi {
 namespace {
 
 using Kind = Exchange::Kind;
+
+// MPI has no bf16, so those travel as their bits.
+MPI_Datatype type_of(const device::Tensor& tensor) {
+  return tensor.dtype == device::DType::BF16 ? MPI_UINT16_T : MPI_FLOAT;
+}
+
+// Each addition is rounded, as in NCCL.
+void add_bf16(void* terms, void* sums, int* count, MPI_Datatype* /*type*/) {
+  const auto values = [&](void* data) {
+    return device::Tensor::packed(static_cast<std::byte*>(data), 1, *count, device::DType::BF16);
+  };
+  device::cpu::scaled_copy(values(sums), values(terms), 1, true);
+}
 
 class MpiCommunicator final : public Communicator {
  public:
@@ -17,6 +32,7 @@ class MpiCommunicator final : public Communicator {
       : groups_(std::move(groups)), strict_(strict) {
     MPI_Comm_dup(world, &pairs_);
     MPI_Comm_rank(world, &rank_);
+    MPI_Op_create(add_bf16, 1, &bf16_sum_);
     MPI_Group everyone = MPI_GROUP_NULL;
     MPI_Comm_group(world, &everyone);
     for (const Group& group : groups_) {
@@ -35,6 +51,7 @@ class MpiCommunicator final : public Communicator {
       if (communicator != MPI_COMM_NULL) MPI_Comm_free(&communicator);
     }
     MPI_Comm_free(&pairs_);
+    MPI_Op_free(&bf16_sum_);
   }
 
   Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> /*mark*/) override {
@@ -84,6 +101,7 @@ class MpiCommunicator final : public Communicator {
   struct Request {
     MPI_Request handle = MPI_REQUEST_NULL;
     int expected = -1;  // The size of a receive.
+    MPI_Datatype type = MPI_FLOAT;
   };
 
   struct Pending {
@@ -92,7 +110,6 @@ class MpiCommunicator final : public Communicator {
   };
 
   static void check_message(const device::Tensor& tensor) {
-    ensure(tensor.dtype == device::DType::F32, "the CPU works in f32");
     ensure(tensor.is_packed() && tensor.size() <= INT_MAX, "a message is packed and holds under 2^31 values");
   }
 
@@ -107,7 +124,7 @@ class MpiCommunicator final : public Communicator {
       const MPI_Status status = finish(request.handle);
       if (request.expected < 0) continue;
       int received = 0;
-      MPI_Get_count(&status, MPI_FLOAT, &received);
+      MPI_Get_count(&status, request.type, &received);
       ensure(received == request.expected, "a send and its receive agree in size");
     }
     pending.requests.clear();
@@ -117,10 +134,11 @@ class MpiCommunicator final : public Communicator {
     const int count = static_cast<int>(tensor.size());
     Request& request = pending.requests.emplace_back();
     if (outgoing) {
-      (strict_ ? MPI_Issend : MPI_Isend)(tensor.data, count, MPI_FLOAT, peer, 0, among, &request.handle);
+      (strict_ ? MPI_Issend : MPI_Isend)(tensor.data, count, type_of(tensor), peer, 0, among, &request.handle);
     } else {
       request.expected = count;
-      MPI_Irecv(tensor.data, count, MPI_FLOAT, peer, 0, among, &request.handle);
+      request.type = type_of(tensor);
+      MPI_Irecv(tensor.data, count, type_of(tensor), peer, 0, among, &request.handle);
     }
   }
 
@@ -129,24 +147,26 @@ class MpiCommunicator final : public Communicator {
     MPI_Comm members = communicators_.at(exchange.group);
     const int count = static_cast<int>(tensor.size());
     const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), exchange.peer) - group.begin());
+    MPI_Datatype type = type_of(tensor);
+    MPI_Op sum = type == MPI_FLOAT ? MPI_SUM : bf16_sum_;
     if (strict_) meet(members);
     MPI_Request* request = &pending.requests.emplace_back().handle;
     if (exchange.kind == Kind::AllReduce) {
-      MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, MPI_FLOAT, MPI_SUM, members, request);
+      MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, type, sum, members, request);
     } else if (exchange.kind == Kind::Reduce) {
       const bool at_root = exchange.peer == rank_;
-      MPI_Ireduce(at_root ? MPI_IN_PLACE : tensor.data, at_root ? tensor.data : nullptr, count, MPI_FLOAT, MPI_SUM,
-                  root, members, request);
+      MPI_Ireduce(at_root ? MPI_IN_PLACE : tensor.data, at_root ? tensor.data : nullptr, count, type, sum, root,
+                  members, request);
     } else if (exchange.kind == Kind::Broadcast) {
-      MPI_Ibcast(tensor.data, count, MPI_FLOAT, root, members, request);
+      MPI_Ibcast(tensor.data, count, type, root, members, request);
     } else {
       for (int64_t member = 0; member < std::ssize(group); ++member) {
         const Range values = share(tensor.rows, std::ssize(group), member).scaled(tensor.cols);
         pending.counts.push_back(static_cast<int>(values.size()));
         pending.starts.push_back(static_cast<int>(values.begin));
       }
-      MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, tensor.data, pending.counts.data(), pending.starts.data(), MPI_FLOAT,
-                      members, request);
+      MPI_Iallgatherv(MPI_IN_PLACE, 0, type, tensor.data, pending.counts.data(), pending.starts.data(), type, members,
+                      request);
     }
   }
 
@@ -154,6 +174,7 @@ class MpiCommunicator final : public Communicator {
   bool strict_;
   int rank_ = 0;
   MPI_Comm pairs_ = MPI_COMM_NULL;
+  MPI_Op bf16_sum_ = MPI_OP_NULL;
   std::vector<MPI_Comm> communicators_;
   std::map<Ticket, Pending> pending_;
   Ticket last_ticket_ = 0;

@@ -79,7 +79,7 @@ std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sub
   Activation last = all.cols(first_of(sources.back(), out.value.width()));
   // A sum that is still filling will have changed by the time of backward.
   if (sublayers % model.block != 0 && sublayers < 2 * model.layers()) {
-    const Ref kept = unit.buffer(last.value.width());
+    const Ref kept = unit.stream_buffer(last.value.width());
     unit.forward.push_back(copy_phase(kept, std::exchange(last.value, kept)));
   }
   const std::vector<Range> final = sources_after(model, 2 * model.layers(), surgery);
@@ -89,8 +89,8 @@ std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sub
           .cols({0, std::ssize(sources) - 1});
   const std::string prefix = mixer_prefix(model, sublayers);
   const int64_t width = mixer_width(model, sublayers);
-  const Activation query = unit.weight(replicated({.shape = {prefix + "query", {width}}, .init_scale = 0}));
-  const Activation gain = unit.weight(replicated(Scaling::gain(prefix + "key_gain", width)));
+  const Activation query = unit.stream_weight({.shape = {prefix + "query", {width}}, .init_scale = 0});
+  const Activation gain = unit.stream_weight(Scaling::gain(prefix + "key_gain", width));
   const Ref scores = unit.statistics(3 * std::ssize(sources));
 
   const auto mix = [](std::span<const Tensor> t) {
@@ -116,7 +116,7 @@ Activation add_input(Unit& unit, const ModelSettings& model, const Sublayer& sub
     copy_embedding(unit, model, 0);
     return unit.slice(kStream, {0, sublayer.width}, Access::Read);
   }
-  const Activation mixed{.value = unit.buffer(sublayer.width), .gradient = unit.buffer(sublayer.width)};
+  const Activation mixed{.value = unit.stream_buffer(sublayer.width), .gradient = unit.stream_buffer(sublayer.width)};
   sublayer.shown->source_weights = add_mixer(unit, model, sublayer.index, sublayer.surgery, mixed);
   return mixed;
 }
@@ -154,7 +154,7 @@ void read_out(Unit& unit, const ModelSettings& model, const Parameter& gain, con
   const Activation mixed = unit.slice(kStream, {0, reach}, Access::Create);
   unit.prepend_backward(zero_phase(mixed.gradient));
   if (cut.layer > 0) shown.source_weights = add_mixer(unit, model, 2 * cut.layer, cut.surgery, mixed);
-  add_norm(unit, norm_with(unit, gain, kEps), mixed.cols({0, width}));
+  add_norm(unit, stream_norm(unit, gain, kEps), mixed.cols({0, width}));
 }
 
 void finish_sources(Unit& unit, const ModelSettings& model, const Parameter& gain) {
@@ -169,7 +169,7 @@ void skip_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
 // The mix is of the whole sources, as a single stream's state has the coordinates that the next layer skips.
 std::vector<Ref> mix_or_last(Unit& unit, const ModelSettings& model, const Cut& cut) {
   if (cut.layer == 0) return {unit.slice(kStream, {0, widest(model)}, Access::Read).value};
-  const Ref state = unit.buffer(widest(model));
+  const Ref state = unit.stream_buffer(widest(model));
   if (is_boundary(model, cut.layer)) {
     add_mixer(unit, model, 2 * cut.layer, cut.surgery, {state});
   } else {

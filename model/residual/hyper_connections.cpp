@@ -67,6 +67,7 @@ void take(Tensor (&to)[kCount], Tensors from) {  // NOLINT(modernize-avoid-c-arr
   std::copy_n(from.begin(), std::min(kCount, from.size()), to);
 }
 
+// All of it is in the streams' type, the weights included.
 class Connection {
  public:
   Connection(Unit& unit, const Router& router, int64_t width, float scale)
@@ -74,18 +75,18 @@ class Connection {
         constrained_(router.constrained),
         scale_(scale),
         width_(width),
-        matrix_(unit.weight(router.matrix)),
-        kept_(unit.buffer((kStreams + 1) * width)),
+        matrix_(unit.as_stream(unit.weight(router.matrix))),
+        kept_(unit.stream_buffer((kStreams + 1) * width)),
         routes_(unit.statistics(kRoutes + kStreams)),
         products_{.value = unit.statistics(kStreams * device::kProductPitch),
-                  .gradient = unit.buffer(kStreams * device::kProductPitch)} {
-    for (const Parameter& parameter : router.small) small_.push_back(unit.weight(replicated(parameter)));
+                  .gradient = unit.stream_buffer(kStreams * device::kProductPitch)} {
+    for (const Parameter& parameter : router.small) small_.push_back(unit.stream_weight(parameter));
     for (int i = 0; i < kStreams; ++i) streams_.at(i) = stream(unit, i, width, Access::Update);
   }
 
   Activation read() {
     add_products();
-    const Activation input{.value = unit_.buffer(width_), .gradient = unit_.buffer(width_)};
+    const Activation input{.value = unit_.stream_buffer(width_), .gradient = unit_.stream_buffer(width_)};
     const auto routing = [constrained = constrained_, count = small_.size()](Tensors t) {
       device::StreamRouting found{constrained, t[kKept], t[kProducts], t[kRouteValues]};
       take(found.small, t.subspan(kFirstSmall, count));
@@ -111,7 +112,13 @@ class Connection {
     return input;
   }
 
-  void write(const Activation& output) {
+  void write(const Activation& branch) {
+    Activation output = branch;
+    if (unit_.dtype_of(branch.value) != unit_.dtype_of(kept_)) {
+      output = {.value = unit_.stream_buffer(width_), .gradient = unit_.stream_buffer(width_)};
+      unit_.forward.push_back(copy_phase(output.value, branch.value));
+      unit_.prepend_backward(copy_phase(branch.gradient, output.gradient));
+    }
     unit_.forward.push_back({operands(output, &Activation::value), [scale = scale_](const Pass& pass, Tensors t) {
                                device::WriteStreams op{t[kKept], t[kRouteValues], {}, t[kVector], scale};
                                take(op.streams, t.subspan(kFirstStream));
@@ -189,8 +196,8 @@ void add_connected(Unit& unit, const ModelSettings& model, const Sublayer& subla
 // The first stream becomes scale times the sum of all.
 void collapse(Unit& unit, int64_t width, float scale) {
   const Activation first = stream(unit, 0, width, Access::Update);
-  const Ref sum = unit.buffer(width);
-  const Ref dsum = unit.buffer(width);
+  const Ref sum = unit.stream_buffer(width);
+  const Ref dsum = unit.stream_buffer(width);
   unit.forward.push_back(copy_phase(sum, first.value, scale));
   unit.prepend_backward(copy_phase(first.gradient, dsum));
   for (int i = 1; i < kStreams; ++i) {
@@ -209,7 +216,7 @@ void collapse_and_finish(Unit& unit, const ModelSettings& model, const Parameter
 
 void finish_hc(Unit& unit, const ModelSettings& model, const Parameter& gain) {
   if (model.sums_before_norm) return collapse_and_finish(unit, model, gain, 1);
-  const Norm norm = norm_with(unit, gain, model.norm_eps);
+  const Norm norm = stream_norm(unit, gain, model.norm_eps);
   for (int i = 0; i < kStreams; ++i) add_norm(unit, norm, stream(unit, i, model.widths.back(), Access::Update));
   collapse(unit, model.width, 1);
 }

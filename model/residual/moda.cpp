@@ -87,7 +87,7 @@ class List {
   Range held() const { return heads_.keys().scaled(heads_.size); }
 
   Activation pairs(Range which, Access access) {
-    const Activation found = unit_.slice(kList, which.scaled(2 * all_), access);
+    const Activation found = unit_.slice(kList, which.scaled(2 * all_), access, unit_.placement.execution.dtype);
     // A head that several shares hold is owned by the one with its first query head.
     const Range owned{ceil_div(heads_.queries.begin, heads_.group), heads_.keys().end};
     unit_.slices.back().split = {all_, owned.scaled(heads_.size)};

@@ -11,8 +11,8 @@ Activation own_part(Unit& unit, const Sublayer& sublayer) {
   return unit.slice(kStream, {0, sublayer.width}, Access::Update);
 }
 
-Norm post_norm(Unit& unit, const Sublayer& sublayer, double eps) {
-  return norm_with(unit, Scaling::gain(sublayer.prefix + "post_norm.weight", sublayer.width), eps);
+Parameter post_gain(const Sublayer& sublayer) {
+  return Scaling::gain(sublayer.prefix + "post_norm.weight", sublayer.width);
 }
 
 // x += scale * F(boost * N(x))
@@ -46,7 +46,7 @@ void add_sandwich(Unit& unit, const ModelSettings& model, const Sublayer& sublay
   const Activation x = own_part(unit, sublayer);
   const Activation y = add_normed_branch(unit, sublayer, norm_with(unit, sublayer.gain, model.norm_eps), x);
   const double eps = model.norm_eps / std::pow(model.scaling.residual_mult, 2);
-  add_norm(unit, post_norm(unit, sublayer, eps), y);
+  add_norm(unit, norm_with(unit, post_gain(sublayer), eps), y);
   add_update(unit, x, y, 1);
   sublayer.shown->law = Law{.input_norm = model.norm_eps, .output_norm = eps};
 }
@@ -57,7 +57,7 @@ void add_keel(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) 
   const Activation x = add_scaled(unit, model, sublayer, 1, 1 / skip);
   if (sublayer.index == 0) return;
   const double eps = model.norm_eps / (skip * skip);
-  add_norm(unit, post_norm(unit, sublayer, eps), x);
+  add_norm(unit, stream_norm(unit, post_gain(sublayer), eps), x);
   sublayer.shown->law->stream_norm = eps;
 }
 
@@ -67,7 +67,7 @@ void add_deepnorm(Unit& unit, const ModelSettings& model, const Sublayer& sublay
   const double skip = std::pow(2 * layers, 0.25);
   const Activation x = own_part(unit, sublayer);
   add_update(unit, x, add_bare_branch(unit, sublayer, x), model.scaling.residual_mult / skip);
-  Norm norm = norm_with(unit, sublayer.gain, model.norm_eps / (skip * skip));
+  Norm norm = stream_norm(unit, sublayer.gain, model.norm_eps / (skip * skip));
   norm.centered = true;
   add_norm(unit, norm, x);
   sublayer.shown->law = Law{.stream_norm = norm.eps, .scale = model.scaling.residual_mult / skip};

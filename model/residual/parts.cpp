@@ -51,6 +51,8 @@ Activation add_branch(Unit& unit, const Sublayer& sublayer, const Activation& in
 
 Norm norm_with(Unit& unit, const Parameter& gain, double eps) { return {unit.weight(replicated(gain)), eps}; }
 
+Norm stream_norm(Unit& unit, const Parameter& gain, double eps) { return {unit.stream_weight(gain), eps}; }
+
 void add_norm(Unit& unit, const Norm& norm, const Activation& x) { add_norm(unit, norm, x, x); }
 
 Activation add_normed_branch(Unit& unit, const Sublayer& sublayer, const Norm& norm, const Activation& x) {
@@ -95,7 +97,7 @@ void scale_init(Unit& unit, const Scaling& scaling, std::initializer_list<std::s
 }
 
 void finish_stream(Unit& unit, const ModelSettings& model, const Parameter& gain) {
-  add_norm(unit, norm_with(unit, gain, model.norm_eps), unit.slice(kStream, {0, gain.shape.dims[0]}, Access::Update));
+  add_norm(unit, stream_norm(unit, gain, model.norm_eps), unit.slice(kStream, {0, gain.shape.dims[0]}, Access::Update));
 }
 
 }  // namespace cinch::model

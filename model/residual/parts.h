@@ -17,6 +17,8 @@ struct Norm {
 };
 
 Norm norm_with(Unit& unit, const Parameter& gain, double eps);
+// For add_norm() of a stream.
+Norm stream_norm(Unit& unit, const Parameter& gain, double eps);
 // x = norm(x)
 void add_norm(Unit& unit, const Norm& norm, const Activation& x);
 

@@ -10,7 +10,6 @@
 namespace cinch::parallel {
 namespace {
 
-using device::DType;
 using device::Tensor;
 using model::Ref;
 using model::Unit;
@@ -18,13 +17,8 @@ using Space = Ref::Space;
 
 // Activations have padded rows, so only weights can be out of line.
 Tensor shape_of(const Unit& unit, const Ref& ref) {
-  const bool is_slice = ref.space == Space::Slice || ref.space == Space::SliceGradient;
-  const bool is_activation =
-      ref.space == Space::Weight || ref.space == Space::Buffer || (is_slice && !model::holds_statistics(ref.index));
-  const DType dtype = is_activation ? unit.placement.execution.dtype : DType::F32;
   return {nullptr, ref.box.rows.size(), ref.width(),
-          ref.space == Space::Weight ? unit.weights[ref.index].cols() : round_up(ref.width(), 8),
-          ref.space == Space::Buffer ? unit.buffers[ref.index].dtype.value_or(dtype) : dtype};
+          ref.space == Space::Weight ? unit.weights[ref.index].cols() : round_up(ref.width(), 8), unit.dtype_of(ref)};
 }
 
 // A deal costs what crosses the rank's link in the busier direction.
@@ -73,13 +67,13 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
       const Box whole = part.parameter.shape.whole();
       const Tensor matrix = Tensor::packed(nullptr, whole.rows.size() / count, whole.cols.size());
       Recorder recorder(work.machine);
-      recorder.orthogonalize({.matrices = {&matrix, 1}, .dtype = work.execution.dtype});
+      recorder.orthogonalize({.matrices = {&matrix, 1}, .dtype = work.execution.muon_dtype()});
       const double seconds = recorder.seconds(work.speed);
       cost.seconds.at(kind) += seconds * static_cast<double>(count) / unit.placement.shares;
       cost += {.largest_values = static_cast<double>(matrix.size()),
                .longest_seconds = seconds,
-               .scratch = static_cast<double>(
-                   device::muon::scratch_bytes(matrix.rows, matrix.cols, work.execution.on_gpu, work.execution.dtype))};
+               .scratch = static_cast<double>(device::muon::scratch_bytes(
+                   matrix.rows, matrix.cols, work.execution.on_gpu, work.execution.muon_dtype()))};
     }
   }
   return cost;

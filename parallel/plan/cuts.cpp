@@ -40,7 +40,7 @@ Row::Sums sums_of(const Layout& layout, int stage, Catalogue& catalogue) {
   const double in_flight = std::min(layout.micro_batches(work.batch), layout.pipeline() - stage / layout.chunks);
   // A hub copies a message to and from every group.
   const double message =
-      static_cast<double>(placement.tokens * work.model.width * device::size_of(work.execution.dtype));
+      static_cast<double>(placement.tokens * work.model.width * device::size_of(work.execution.stream_dtype));
   const double hub = layout.pipeline() * work.speed.seconds[kCopy].dot({2, 0, 4 * message});
 
   Row::Sums sums{{0}, {0}, group};

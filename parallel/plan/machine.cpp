@@ -60,7 +60,12 @@ Machine nominal_cpu() {
   speed.seconds.fill({1e-6, 0, 1 / 15e9});
   speed.seconds[kProduct] = speed.seconds[kWeightProduct] = speed.seconds[kExpertProduct] = {2e-6, 1 / 85e9, 1 / 15e9};
   speed.seconds[kAttention] = speed.seconds[kAttentionBackward] = {2e-6, 1 / 80e9, 1 / 15e9};
-  return {.name = "cpu", .speeds = {speed}, .inside = {5e-6, 4e9, 4e9, 1.5e9}, .between = {30e-6, 1e9, 1e9, 0.7e9}};
+  // With bf16 instructions, matmuls are twice as fast.
+  Speed bf16 = speed;
+  bf16.dtype = DType::BF16;
+  for (Work& seconds : bf16.seconds) seconds.flops /= 2;
+  return {
+      .name = "cpu", .speeds = {speed, bf16}, .inside = {5e-6, 4e9, 4e9, 1.5e9}, .between = {30e-6, 1e9, 1e9, 0.7e9}};
 }
 
 }  // namespace

@@ -112,10 +112,11 @@ class Round {
     const model::Execution& execution = plan_.execution;
     int64_t bytes = 0;
     for (const Operand& x : matrices_)
-      bytes = std::max(bytes, device::muon::scratch_bytes(x.rows, x.cols, execution.on_gpu, execution.dtype));
+      bytes = std::max(bytes, device::muon::scratch_bytes(x.rows, x.cols, execution.on_gpu, execution.muon_dtype()));
     std::vector<Operand> operands = matrices_;
     operands.push_back(buffer(std::min(kScratchMatrices, std::ssize(matrices_)), bytes / kF32Bytes));
-    run({std::move(operands), [dtype = execution.dtype](const model::Pass& pass, std::span<const Tensor> tensors) {
+    run({std::move(operands),
+         [dtype = execution.muon_dtype()](const model::Pass& pass, std::span<const Tensor> tensors) {
            pass.stream.orthogonalize({tensors.first(tensors.size() - 1), tensors.back(), dtype});
          }});
   }

@@ -33,10 +33,10 @@ void hold(Holding& holding, const model::Weight& weight, int share) {
   }
   for (const model::WeightPart& part : weight.parts) {
     const int64_t offset = holding.padded_values;
-    holding.padded_values += weight.rows_of(part) * weight.cols();
+    holding.padded_values += weight.rows_of(part) * weight.cols() * (weight.is_wide ? 2 : 1);
     holding.parts.insert({part.parameter.shape.name,
                           {part.box, offset, !weight.replicated || share == 0, weight.cols(), holding.padded_values,
-                           &part != weight.parts.data()}});
+                           &part != weight.parts.data(), weight.is_wide}});
     holding.values += part.box.size();
   }
   holding.padded_values = device::aligned_values(holding.padded_values);

@@ -36,6 +36,7 @@ struct Holding {
     int64_t stride = 0;
     int64_t end = 0;         // Of its padding.
     bool continues = false;  // It is stacked under another part.
+    bool is_wide = false;    // As in model::Weight.
   };
 
   std::multimap<std::string, Part> parts;  // By parameter name.

@@ -259,17 +259,26 @@ Program publish_program(const Plan& plan, int rank) {
   return program;
 }
 
-// Any count of tokens is then a few passes of each size.
-void add_chunks(const Plan& plan, RankPlan& own) {
-  constexpr int64_t kRatio = 4;
-  ensure(plan.forward_only && !plan.execution.documents && plan.layout.ranks() == 1 && plan.batch.sequences == 1 &&
-             plan.batch.sequence <= plan.execution.cached_tokens,
-         "a cache serves one sequence on one rank");
-  own.chunks.emplace_back(plan.batch.sequence, own.evaluate);
-  for (Workload work = plan; work.batch.sequence > 1;) {
-    work.batch.sequence = ceil_div(work.batch.sequence, kRatio);
-    own.chunks.emplace_back(work.batch.sequence, step_program(make_plan(work, plan.layout), 0, false, own.tables));
+void add_cached_programs(const Plan& plan, RankPlan& own) {
+  ensure(plan.forward_only && !plan.execution.documents && plan.layout.ranks() == 1 && plan.batch.sequence == 1 &&
+             plan.micro_tokens() == device::kFewRows,
+         "a plan with a cache is for a decoding step, on one rank");
+  const auto program_for = [&](int64_t length, int64_t sequences) {
+    Workload work = plan;
+    Layout layout = plan.layout;
+    work.batch = {length, sequences};
+    layout.micro_batch = sequences;
+    return SizedProgram{length * sequences, step_program(make_plan(work, layout), 0, false, own.tables)};
+  };
+  // The longer is enough for matmuls to be bound by arithmetic rather than by reading the weights.
+  for (const int64_t length : {256, 64}) {
+    if (length < plan.execution.cached_tokens) own.prefills.push_back(program_for(length, 1));
   }
+  // A GPU has time for all rows while it reads the weights, and cuBLASLt would sum fewer in another order.
+  for (const int64_t rows : {1, 2, 4, 8, 12, 16, 24}) {
+    if (!plan.execution.on_gpu) own.decodes.push_back(program_for(1, rows));
+  }
+  own.decodes.push_back({device::kFewRows, own.evaluate});
 }
 
 bool uses(const Program& program, Region region) {
@@ -285,7 +294,9 @@ int64_t RankPlan::bytes() const { return std::accumulate(region_sizes.begin(), r
 
 int64_t RankPlan::pass_arena_size() const {
   int64_t size = std::max(train.arena_size, evaluate.arena_size);
-  for (const auto& [tokens, program] : chunks) size = std::max(size, program.arena_size);
+  for (const auto* programs : {&prefills, &decodes}) {
+    for (const SizedProgram& sized : *programs) size = std::max(size, sized.program.arena_size);
+  }
   return size;
 }
 
@@ -306,7 +317,10 @@ Program muon_program(const Plan& plan, int rank) {
 Operand block_operand(const Plan& plan, int rank, const Block& block, Region region) {
   Operand operand =
       flat_operand(plan, region, plan.extent_of(rank, block).begin, block.box.rows.size(), block.box.cols.size());
-  operand.stride = plan.holding_of(rank).part_of(plan.parameters[block.parameter].shape.name, block.box).stride;
+  const Holding::Part& part = plan.holding_of(rank).part_of(plan.parameters[block.parameter].shape.name, block.box);
+  ensure(!part.is_wide || part.box == block.box, "a wide weight is one block");
+  operand.stride = part.stride;
+  if (part.is_wide) operand.dtype = device::DType::F32;
   return operand;
 }
 
@@ -314,7 +328,7 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   RankPlan own;
   own.train = step_program(plan, rank, !plan.forward_only, own.tables);
   own.evaluate = step_program(plan, rank, false, own.tables);
-  if (plan.execution.cached_tokens > 0) add_chunks(plan, own);
+  if (plan.execution.cached_tokens > 0) add_cached_programs(plan, own);
   if (plan.muon && !plan.forward_only) own.muon = muon_program(plan, rank);
   own.publish = publish_program(plan, rank);
   own.reports_loss = plan.place_of(rank) == plan.stages.back().places.begin;
@@ -328,8 +342,10 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   sizes[kTables] = own.tables.empty() ? 0 : own.tables.back().end();
   sizes[kRouterSums] =
       plan.model.experts > 0 ? plan.model.layers() * (device::kRouterSums + plan.model.experts) * device::kF32Bytes : 0;
-  for (const Region region : {kTokens, kTargets, kPositions, kLosses}) {
-    sizes[region] = uses(own.train, region) ? plan.micro_batches() * plan.micro_tokens() * kBytesPerToken : 0;
+  const int64_t tokens =
+      own.prefills.empty() ? plan.micro_batches() * plan.micro_tokens() : own.prefills.front().tokens;
+  for (const Region region : {kTokens, kTargets, kPositions, kCacheRows, kLosses}) {
+    sizes[region] = uses(own.train, region) ? tokens * kBytesPerToken : 0;
   }
   own.reads_tokens = sizes[kTokens] + sizes[kTargets] + sizes[kPositions] > 0;
   return own;

@@ -10,7 +10,19 @@
 namespace cinch::parallel {
 
 // The blocks of device memory that a rank allocates. Those from kTokens on hold all micro-batches of a step.
-enum Region { kArena, kWeights, kGradients, kTables, kRouterSums, kTokens, kTargets, kPositions, kLosses, kRegions };
+enum Region {
+  kArena,
+  kWeights,
+  kGradients,
+  kTables,
+  kRouterSums,
+  kTokens,
+  kTargets,
+  kPositions,
+  kCacheRows,
+  kLosses,
+  kRegions
+};
 inline constexpr int64_t kBytesPerToken = 4;  // In each of those.
 
 // A tensor as a place in a region. Offsets and sizes of memory are in bytes, here and below.
@@ -56,6 +68,11 @@ struct Program {
   size_t slot(int buffer, int micro) const { return static_cast<size_t>(buffer) * micro_batches + micro; }
 };
 
+struct SizedProgram {
+  int64_t tokens = 0;
+  Program program;
+};
+
 struct PlacedTable {
   model::Table table;
   int64_t offset = 0;
@@ -71,8 +88,9 @@ struct RankPlan {
   Program evaluate;  // From tokens to losses. Leaving out the last micro-batches keeps it valid.
   Program muon;      // In the place of the hidden matrices' gradients: from their directions to their updates.
   Program publish;   // From the owners' weights to every holder's.
-  // With a cache: `evaluate` for ever fewer tokens, from the plan's sequence down to one.
-  std::vector<std::pair<int64_t, Program>> chunks;
+  // With a cache, `evaluate` for other shapes: for ever fewer tokens of one sequence, and for ever more tokens that may
+  // each belong to any.
+  std::vector<SizedProgram> prefills, decodes;
 
   std::vector<PlacedTable> tables;
   std::vector<int64_t> region_sizes;

@@ -27,8 +27,8 @@ void Recorder::residual(const device::ResidualOp& op) {
 void Recorder::product(OpKind kind, const device::Matmul& op, double least_outputs) {
   const int64_t tile = machine_.on_gpu ? 32 : 8;
   const auto tiled = [&](int64_t extent) { return static_cast<double>(round_up(extent, tile)); };
-  const auto aligned = [](const Tensor& tensor) {
-    return tensor.dtype != device::DType::BF16 || tensor.stride % 8 == 0;
+  const auto aligned = [&](const Tensor& tensor) {
+    return !machine_.on_gpu || tensor.dtype != device::DType::BF16 || tensor.stride % 8 == 0;
   };
   const double flops = 2 * std::max(least_outputs, tiled(op.out.rows) * tiled(op.out.cols)) *
                        tiled(op.transpose_a ? op.a.rows : op.a.cols);

@@ -31,6 +31,7 @@ class Tracker {
   Tracker(size_t stages, bool bypass) : bypass_(bypass), zeroed_(stages) {}
 
   void touch(int stage, const model::SliceAccess& access) {
+    dtypes_[access.slice] = access.dtype;
     if (access.split.period > 0) split_.insert(access.slice);
     if (access.access == Access::Contribute) return terms_[access.slice].push_back({stage, access.cols});
     for (const auto& [from, cols] : std::exchange(terms_[access.slice], {})) {
@@ -55,7 +56,8 @@ class Tracker {
     Routing routing;
     for (auto& [key, ranges] : sent_) {
       const auto& [kind, from, to, statistics, split_slice] = key;
-      routing.routes.push_back({kind, from, to, statistics, split_slice >= 0, merged(std::move(ranges))});
+      const device::DType dtype = dtypes_.at(ranges.front().slice);
+      routing.routes.push_back({kind, from, to, statistics, split_slice >= 0, merged(std::move(ranges)), dtype});
     }
     for (auto& ranges : zeroed_) routing.zeroed.push_back(merged(std::move(ranges)));
     return routing;
@@ -83,6 +85,7 @@ class Tracker {
 
   bool bypass_;
   std::set<int> split_;
+  std::map<int, device::DType> dtypes_;                      // Per slice. Those that share a route have one.
   std::map<int, Holders> holders_;                           // Per slice.
   std::map<int, std::vector<std::pair<int, Range>>> terms_;  // Per slice: contributions that await their sum.
   std::map<std::tuple<Route::Kind, int, int, bool, int>, std::vector<SliceRange>> sent_;

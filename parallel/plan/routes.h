@@ -22,9 +22,10 @@ struct Route {
   Kind kind = Kind::Move;
   int from = 0;
   int to = 0;
-  bool statistics = false;  // Its values are f32, rather than activations.
+  bool statistics = false;  // It holds the softmax's, rather than activations.
   bool split = false;       // It holds ranges of one split slice.
   std::vector<SliceRange> ranges;
+  device::DType dtype = device::DType::F32;
 
   int64_t values_per_token() const;
 };

@@ -83,25 +83,24 @@ void price_route(const Route& route, double bytes, const Workload& work, const N
 Arrangement assemble(const Layout& layout, Catalogue& catalogue) {
   const Workload& work = catalogue.work();
   const Network network(work.machine, layout);
-  const auto bytes_of = [&](int64_t cols, bool statistics) {
-    return static_cast<double>(layout.micro_batch * work.batch.sequence * cols *
-                               (statistics ? device::kF32Bytes : device::size_of(work.execution.dtype)));
+  const auto bytes_of = [&](int64_t cols, device::DType dtype) {
+    return static_cast<double>(layout.micro_batch * work.batch.sequence * cols * device::size_of(dtype));
   };
   Arrangement arrangement{layout, list_stages(layout, work.model.layers())};
   std::vector<Accesses> accesses;
   for (Stage& stage : arrangement.stages) {
     accesses.push_back(price_units(stage, layout, catalogue));
-    std::map<int, int64_t> widths;
+    std::map<int, double> slice_bytes;
     for (const model::SliceAccess& access : accesses.back()) {
-      widths[access.slice] = std::max(widths[access.slice], access.cols.end);
+      slice_bytes[access.slice] = std::max(slice_bytes[access.slice], bytes_of(access.cols.end, access.dtype));
     }
-    for (const auto& [slice, width] : widths) stage.slice_bytes += bytes_of(width, model::holds_statistics(slice));
+    for (const auto& [slice, bytes] : slice_bytes) stage.slice_bytes += bytes;
     stage.seconds = network.seconds(stage.cost, stage.places);
     stage.seconds[kBackward] += work.speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
   }
   arrangement.routing = derive_routes(accesses, layout.bypass);
   for (const Route& route : arrangement.routing.routes) {
-    arrangement.route_bytes.push_back(bytes_of(route.values_per_token(), route.statistics));
+    arrangement.route_bytes.push_back(bytes_of(route.values_per_token(), route.dtype));
     price_route(route, arrangement.route_bytes.back(), work, network, arrangement.stages);
   }
   return arrangement;

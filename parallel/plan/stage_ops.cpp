@@ -11,18 +11,6 @@ using model::Ref;
 using model::Unit;
 using Space = Ref::Space;
 
-// On a CPU, rows that lie a power of two apart compete for the same cache sets, which halves the speed of a transposed
-// product; an odd number of cache lines spreads them over all sets. A GPU needs rows on 16 bytes, and likes 128.
-int64_t padded_stride(int64_t cols, bool on_gpu) {
-  constexpr int64_t kLine = 16;
-  if (on_gpu) return round_up(cols, cols < 512 ? 8 : 64);
-  return cols < 4 * kLine ? cols : (ceil_div(cols, kLine) | 1) * kLine;
-}
-
-std::optional<device::DType> f32_if(bool statistics) {
-  return statistics ? std::optional(device::DType::F32) : std::nullopt;
-}
-
 bool is_exchanged(const Unit& unit, int buffer) {
   const auto exchanges_it = [&](const Phase& phase) {
     return !phase.run && std::any_of(phase.operands.begin(), phase.operands.end(),
@@ -85,9 +73,8 @@ class StageBuilder {
 
  private:
   // What travels between ranks must be packed.
-  Operand new_buffer(int64_t rows, int64_t cols, bool packed, std::optional<device::DType> own_type) {
-    const int64_t stride = packed || own_type ? cols : padded_stride(cols, plan_.execution.on_gpu);
-    const device::DType dtype = own_type.value_or(plan_.execution.dtype);
+  Operand new_buffer(int64_t rows, int64_t cols, bool packed, device::DType dtype) {
+    const int64_t stride = packed ? cols : device::padded_stride(cols, dtype, plan_.execution.on_gpu);
     program_.buffer_sizes.push_back(rows * stride * device::size_of(dtype));
     return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride, dtype};
   }
@@ -95,20 +82,24 @@ class StageBuilder {
   // A slice's two buffers reach as far as the stage touches it or passes it on.
   void add_slice_buffers() {
     std::map<int, int64_t> widths;
-    const auto cover = [&](int slice, Range cols) { widths[slice] = std::max(widths[slice], cols.end); };
+    std::map<int, device::DType> dtypes;
+    const auto cover = [&](int slice, Range cols, device::DType dtype) {
+      widths[slice] = std::max(widths[slice], cols.end);
+      dtypes[slice] = dtype;
+    };
     for (const Unit& unit : plan_.units_of(index_, rank_)) {
       for (const model::SliceAccess& access : unit.slices) {
-        cover(access.slice, access.cols);
+        cover(access.slice, access.cols, access.dtype);
         splits_[access.slice] = access.split;
       }
     }
     for (const Route& route : plan_.routing.routes) {
       if (route.to != index_) continue;
-      for (const SliceRange& range : route.ranges) cover(range.slice, range.cols);
+      for (const SliceRange& range : route.ranges) cover(range.slice, range.cols, route.dtype);
     }
     for (const auto& [slice, width] : widths) {
       for (Operand& buffer : slices_[slice])
-        buffer = new_buffer(tokens_.size(), width, false, f32_if(model::holds_statistics(slice)));
+        buffer = new_buffer(tokens_.size(), width, model::holds_statistics(slice), dtypes[slice]);
     }
   }
 
@@ -121,8 +112,8 @@ class StageBuilder {
     unit_ = &unit;
     buffers_.clear();
     for (const auto& [box, dtype] : unit.buffers) {
-      buffers_.push_back(
-          new_buffer(box.rows.size(), box.cols.size(), is_exchanged(unit, static_cast<int>(buffers_.size())), dtype));
+      const bool packed = dtype || is_exchanged(unit, static_cast<int>(buffers_.size()));
+      buffers_.push_back(new_buffer(box.rows.size(), box.cols.size(), packed, dtype.value_or(plan_.execution.dtype)));
     }
   }
 
@@ -130,7 +121,9 @@ class StageBuilder {
     const model::Weight& weight = unit_->weights[index];
     const model::WeightPart& first = weight.parts.front();
     const int64_t offset = plan_.holding_of(rank_).extent_of(first.parameter.shape.name, first.box).begin;
-    return flat_operand(plan_, region, offset, weight.rows(), weight.cols());
+    Operand operand = flat_operand(plan_, region, offset, weight.rows(), weight.cols());
+    if (weight.is_wide) operand.dtype = device::DType::F32;
+    return operand;
   }
 
   Operand table(const model::Table& table) {
@@ -159,9 +152,10 @@ class StageBuilder {
       case Space::Losses:
         return {kLosses, -1, 0, tokens_.size(), 1, 1};
       default:
-        const Region region = ref.space == Space::Tokens    ? kTokens
-                              : ref.space == Space::Targets ? kTargets
-                                                            : kPositions;
+        const Region region = ref.space == Space::Tokens      ? kTokens
+                              : ref.space == Space::Targets   ? kTargets
+                              : ref.space == Space::Positions ? kPositions
+                                                              : kCacheRows;
         return {region, -1, 0, tokens_.size(), 1, 1, device::DType::I32};
     }
   }
@@ -200,7 +194,7 @@ class StageBuilder {
 
   Ref message_of(const Route& route, Part direction) {
     const auto [message, is_new] = messages_.try_emplace({&route, direction});
-    if (is_new) message->second = new_buffer(tokens_.size(), route.values_per_token(), true, f32_if(route.statistics));
+    if (is_new) message->second = new_buffer(tokens_.size(), route.values_per_token(), true, route.dtype);
     buffers_ = {message->second};
     return {Space::Buffer, 0, {tokens_, {0, route.values_per_token()}}};
   }

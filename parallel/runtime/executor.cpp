@@ -10,8 +10,9 @@ namespace {
 
 using device::Tensor;
 
-constexpr std::array<const char*, kRegions> kRegionNames{"activations", "weights", "gradients", "tables", "router sums",
-                                                         "tokens",      "targets", "positions", "losses"};
+constexpr std::array<const char*, kRegions> kRegionNames{"activations", "weights", "gradients", "tables",
+                                                         "router sums", "tokens",  "targets",   "positions",
+                                                         "cache rows",  "losses"};
 
 }  // namespace
 
@@ -40,7 +41,7 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
   // Whole sequences, for the warm-up and for micro-batches that are run before they are set.
   std::vector<int32_t> positions(own_.region_sizes[kPositions] / kBytesPerToken);
   for (size_t t = 0; t < positions.size(); ++t) positions[t] = static_cast<int32_t>(t % plan.batch.sequence);
-  set_positions(positions);
+  if (plan.execution.documents) set_positions(positions);
 }
 
 Tensor Executor::tensor(const Program& program, const Operand& operand, int micro) const {
@@ -228,19 +229,20 @@ double Executor::summed_loss(int64_t tokens) {
   return std::accumulate(each.begin(), each.end(), 0.0);
 }
 
-std::span<const float> Executor::extend(int64_t past, std::span<const int32_t> tokens) {
-  ensure(!tokens.empty() && past + std::ssize(tokens) <= plan_.execution.cached_tokens, "tokens fit the cache");
-  for (const auto& [count, program] : own_.chunks) {
-    for (; std::ssize(tokens) >= count; tokens = tokens.subspan(count), past += count) {
-      stream_.upload(front(kTokens, count), tokens.data());
-      run(program, 1, {.stream = stream_, .read_backs = &read_backs_, .past = past});
-    }
+void Executor::run_cached(const Program& program, const CachedTokens& tokens) {
+  for (const auto& [region, values] :
+       {std::pair(kTokens, &tokens.ids), {kPositions, &tokens.positions}, {kCacheRows, &tokens.rows}}) {
+    if (own_.region_sizes[region] > 0) stream_.upload(front(region, std::ssize(*values)), values->data());
   }
-  const auto logits = std::find_if(own_.tables.begin(), own_.tables.end(),
-                                   [](const PlacedTable& placed) { return placed.table.name == model::kLogitsTable; });
-  logits_.resize(logits->table.cols);
-  stream_.download(logits_.data(), tensor(own_.evaluate, logits->operand(), 0));
-  return logits_;
+  run(program, 1, {.stream = stream_, .read_backs = &read_backs_});
+}
+
+std::vector<float> Executor::logits(int64_t row) {
+  const auto placed = std::find_if(own_.tables.begin(), own_.tables.end(),
+                                   [](const PlacedTable& one) { return one.table.name == model::kLogitsTable; });
+  std::vector<float> values(placed->table.cols);
+  stream_.download(values.data(), tensor(own_.evaluate, placed->operand(), 0).row_range({row, row + 1}));
+  return values;
 }
 
 }  // namespace cinch::parallel

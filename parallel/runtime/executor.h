@@ -13,6 +13,11 @@
 
 namespace cinch::parallel {
 
+// The tokens of a pass that extends a cache, with their positions and rows as in device::Attention.
+struct CachedTokens {
+  std::vector<int32_t> ids, positions, rows;
+};
+
 // Holds one rank's memory and walks its programs. It makes no decisions. All ranks call the same methods in turn.
 class Executor {
  public:
@@ -25,6 +30,7 @@ class Executor {
   void warm_up_ops();
   void warm_up_exchanges();
 
+  const Plan& plan() const { return plan_; }
   const RankPlan& rank_plan() const { return own_; }
   // A block that this rank holds, in kWeights or kGradients.
   device::Tensor block(const Block& block, Region region) const;
@@ -40,9 +46,10 @@ class Executor {
   // The first `tokens` losses on the rank that reports them, and none on the others. Waits for the device.
   std::span<const float> losses(int64_t tokens);
   double summed_loss(int64_t tokens);
-  // With Execution::cached_tokens: puts `tokens` after the first `past` in the cache, in place of any that were there,
-  // and gives the logits for the next. Waits for the device.
-  std::span<const float> extend(int64_t past, std::span<const int32_t> tokens);
+  // One of RankPlan's prefills or decodes, and the logits that a decode left for a row. The second waits for the
+  // device.
+  void run_cached(const Program& program, const CachedTokens& tokens);
+  std::vector<float> logits(int64_t row);
   // After train(): the routers' sums over all ranks, a row for each layer. Empty for a dense model. Waits for the
   // device.
   std::span<const float> router_sums();
@@ -83,7 +90,6 @@ class Executor {
   std::vector<device::Memory> regions_;
   std::vector<float> losses_;
   std::vector<float> router_sums_;
-  std::vector<float> logits_;
   std::vector<int64_t> documents_;  // How many start in each micro-batch.
   model::ReadBacks read_backs_;
   std::vector<device::Tensor> operands_;

@@ -110,6 +110,30 @@ def test_a_model_of_documents_sees_only_the_latest(cinch):
     assert alone == after != joined
 
 
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("", "--greedy"),
+        ("'model.moe={experts: 4, top_k: 2, inner: 16}'", "--seed 3 train.precision=bf16"),
+        ("model.residual=mhc data.documents=true", "--top-p 0.9 train.precision=bf16"),
+    ],
+)
+def test_a_batch_gives_what_each_prompt_gives_alone(cinch, model, flags):
+    cinch.train("model.scaling.init_std=0.5 data.eos=122 data.sequence=80 train.steps=2", model)
+    # More than one pass takes; empty, long enough for a prefill, and too long for the cache.
+    lengths = [3, 0, 70, 200, *range(1, 40)]
+    prompts = ["".join(chr(97 + i * i * length % 26) for i in range(length)) for length in lengths]
+    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": text, "id": 1}) + "\n" for text in prompts))
+    result = cinch.run("generate run --prompts prompts.jsonl -n 40", flags)
+    assert_mentions(result.stderr, "Prompt 4 has 200 tokens", "43 prompts, 32 at once")
+    samples = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [sample["prompt"] for sample in samples] == prompts
+    for sample in samples[:5] + samples[-3:]:
+        alone = generate(cinch, "-n 40", flags, "--prompt", shlex.quote(sample["prompt"]))
+        assert alone.keys() == sample.keys()
+        assert {key for key in alone if alone[key] != sample[key]} <= {"prompt_seconds", "tokens_per_second"}
+
+
 def test_prompts_and_mistakes(cinch):
     cinch.train()
     Path("my prómpt.txt").write_bytes("\ufeffé\r\nb\r\n".encode())
@@ -120,7 +144,12 @@ def test_prompts_and_mistakes(cinch):
             assert generate(cinch, "-n 1", flags, stdin=file)["prompt_ids"] == ids
 
     Path("wide.txt").write_text("text", encoding="utf-16")
+    Path("texts.jsonl").write_text('{"prompt": "a"}\n\n{"text": "b"}\n')
+    Path("none.jsonl").write_text("\n")
     for arguments, *fragments in [
+        ("run --prompts texts.jsonl", "texts.jsonl, line 3", '"prompt"'),
+        ("run --prompts none.jsonl", "none.jsonl holds no records"),
+        ("run --prompts texts.jsonl -p a", "--prompts"),
         ("run --prompt-file wide.txt", "wide.txt", "UTF-16"),
         ("run --prompt-file missing.txt", "missing.txt", "No such file"),
         ("run --prompt-file run", "directory"),

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <array>
 #include <cmath>
@@ -18,25 +17,16 @@ using device::Tensor;
 // A few dozen roundings of f32, whose unit is 6e-8: no sum here is longer than a few hundred terms.
 inline constexpr double kTolerance = 2e-6;
 
-struct Variant {
-  bool baseline;  // The instruction set that every CPU has, rather than the best of this one.
-  int threads;
-};
-
-inline constexpr std::array kVariants{Variant{false, 1}, Variant{false, 3}, Variant{true, 2}};
+inline constexpr std::array kThreadCounts{1, 3};
 
 // Below one vector, with every kind of tail, and large enough for threads.
 inline constexpr std::array<std::pair<int64_t, int64_t>, 4> kShapes{{{1, 2}, {5, 7}, {33, 45}, {130, 163}}};
 
-class CpuOps : public testing::TestWithParam<Variant> {
+class CpuOps : public testing::TestWithParam<int> {
  protected:
-  void SetUp() override {
-    device::cpu::use_threads(GetParam().threads);
-    hwy::SetSupportedTargetsForTest(GetParam().baseline ? HWY_SCALAR | HWY_EMU128 : 0);
-  }
+  void SetUp() override { device::cpu::use_threads(GetParam()); }
 
   void TearDown() override {
-    hwy::SetSupportedTargetsForTest(0);
     for (const auto& [tensor, values] : owned_) {
       for (size_t i = 0; i < values.size(); ++i) {
         const bool is_padding = static_cast<int64_t>(i) % tensor.stride >= tensor.cols;

@@ -1,5 +1,6 @@
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "tests/device/cpu_ops.h"
 #include "tests/support/passes.h"
@@ -7,7 +8,7 @@
 namespace cinch::test {
 namespace {
 
-INSTANTIATE_TEST_SUITE_P(Targets, CpuOps, testing::ValuesIn(kVariants));
+INSTANTIATE_TEST_SUITE_P(Threads, CpuOps, testing::ValuesIn(kThreadCounts));
 
 TEST_P(CpuOps, Products) {
   const Matrix x = random(13, 21);
@@ -33,8 +34,16 @@ TEST_P(CpuOps, Products) {
 
 // The sizes leave every kind of remainder of a tile, a panel and a block.
 TEST_P(CpuOps, ProductsOfManyRows) {
-  for (const auto& [rows, cols, depth] :
-       {std::array{24, 1, 1}, {25, 7, 3}, {26, 9, 515}, {29, 16, 18}, {34, 141, 37}, {63, 264, 21}, {27, 2100, 5}}) {
+  for (const auto& [rows, cols, depth] : {std::array{24, 1, 1},
+                                          {25, 7, 3},
+                                          {26, 9, 515},
+                                          {29, 16, 18},
+                                          {34, 141, 37},
+                                          {63, 264, 21},
+                                          {27, 2100, 5},
+                                          {40, 9, 515},
+                                          {37, 16, 18},
+                                          {38, 2100, 5}}) {
     const Matrix x = random(rows, depth);
     const Matrix w = random(cols, depth);
     const Matrix before = random(rows, cols);
@@ -256,11 +265,15 @@ TEST_P(CpuOps, AttentionToACache) {
   ops().attend(whole);
   for (const Range latest : {Range{0, 1}, {229, 230}, {90, 97}, {0, 8}, {75, 230}}) {
     heads.sequence = latest.size();
+    std::vector<int32_t> positions(latest.size());
+    std::iota(positions.begin(), positions.end(), latest.begin);
     const device::Attention op{.heads = heads,
                                .qkv = put(rows_of(qkv, latest)),
                                .out = output(latest.size(), wanted.cols),
                                .log_sums = output(latest.size(), 3),
-                               .cache = put(rows_of(qkv, {0, latest.end}).columns({wanted.cols, qkv.cols}))};
+                               .positions = ids(positions),
+                               .cache = put(rows_of(qkv, {0, latest.end}).columns({wanted.cols, qkv.cols})),
+                               .cache_rows = ids(positions)};
     ops().attend(op);
     EXPECT_LT(error(op.out, rows_of(wanted, latest)), kTolerance) << latest.begin;
     EXPECT_LT(error(op.log_sums, get(whole.log_sums.row_range(latest))), kTolerance) << latest.begin;

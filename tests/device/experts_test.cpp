@@ -31,7 +31,7 @@ class CpuExperts : public CpuOps {
   std::list<std::vector<int32_t>> integers_;
 };
 
-INSTANTIATE_TEST_SUITE_P(Targets, CpuExperts, testing::ValuesIn(kVariants));
+INSTANTIATE_TEST_SUITE_P(Threads, CpuExperts, testing::ValuesIn(kThreadCounts));
 
 struct Sizes {
   int64_t tokens, experts, choices;

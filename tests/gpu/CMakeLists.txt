@@ -3,11 +3,10 @@ cinch_module(emulated ${CINCH_KERNEL_SOURCES})
 cinch_emulate_kernels(cinch_emulated)
 target_link_libraries(cinch_emulated PRIVATE emulator)
 
-# They run on the device that CINCH_TEST_DEVICE names: emulated, or cuda.
-add_executable(gpu_tests attention_test.cpp experts_test.cpp ops_test.cpp training_test.cpp ../optim/optimizer_test.cpp)
-set_source_files_properties(../optim/optimizer_test.cpp PROPERTIES COMPILE_DEFINITIONS CINCH_ON_GPU)
-set_target_properties(gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-target_link_libraries(gpu_tests PRIVATE test_support GTest::gtest_main ${CMAKE_DL_LIBS})
+add_library(gpu_optimizer_tests OBJECT ../optim/optimizer_test.cpp)
+target_compile_definitions(gpu_optimizer_tests PRIVATE CINCH_ON_GPU)
+target_link_libraries(gpu_optimizer_tests PRIVATE test_support)
+target_sources(gpu_tests PRIVATE $<TARGET_OBJECTS:gpu_optimizer_tests>)
 add_dependencies(gpu_tests cinch_emulated)
 add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
 # An A100, where backward for large heads takes the second path; and a build without cuDNN.

@@ -94,11 +94,21 @@ TEST_P(GpuOps, AttendingToACache) {
   for (const auto& one : cases) {
     compare(1, [&](Side& side) {
       const auto& [heads, keys] = one;
+      // Two sequences, of which the second has only its latest tokens, and lies first.
+      const int64_t tokens = 2 * heads.sequence;
+      std::vector<int32_t> positions(tokens), rows(tokens);
+      for (int64_t t = 0; t < heads.sequence; ++t) {
+        positions[t] = static_cast<int32_t>(keys - heads.sequence + t);
+        rows[t] = static_cast<int32_t>(keys + t);
+        positions[heads.sequence + t] = rows[heads.sequence + t] = static_cast<int32_t>(t);
+      }
       const device::Attention op{.heads = heads,
-                                 .qkv = side.activations(heads.sequence, heads.v_cols().end),
-                                 .out = side.result(heads.sequence, heads.q_cols().size()),
-                                 .log_sums = side.packed(heads.sequence, heads.queries.size()),
-                                 .cache = side.activations(keys, 2 * heads.k_cols().size())};
+                                 .qkv = side.activations(tokens, heads.v_cols().end),
+                                 .out = side.result(tokens, heads.q_cols().size()),
+                                 .log_sums = side.packed(tokens, heads.queries.size()),
+                                 .positions = side.integers(tokens, 1, positions),
+                                 .cache = side.activations(keys + heads.sequence, 2 * heads.k_cols().size()),
+                                 .cache_rows = side.integers(tokens, 1, rows)};
       side.ops().attend(op);
       compare_log_sums_too(side, op);
     });

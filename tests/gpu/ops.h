@@ -11,8 +11,8 @@
 #include "tests/support/transfer.h"
 #include "train/device.h"
 
-// Each case runs on the CPU back end in f32 and on the GPU, from the same values, and then every tensor is compared:
-// outputs, inputs, and the padding between rows.
+// Each case runs on the CPU back end in f32 and on the device under test, which may be the CPU in bf16, from the same
+// values. Then every tensor is compared: outputs, inputs, and the padding between rows.
 namespace cinch::test {
 
 using device::DType;
@@ -26,8 +26,8 @@ struct Variant {
 // The tensors of one case on one back end.
 class Side {
  public:
-  Side(device::Backend& backend, Variant variant, bool on_gpu)
-      : backend_(backend), variant_(variant), on_gpu_(on_gpu) {}
+  Side(device::Backend& backend, Variant variant, bool is_tested)
+      : backend_(backend), variant_(variant), is_tested_(is_tested) {}
 
   device::Stream& ops() { return backend_.stream(); }
   Tensor activations(int64_t rows, int64_t cols, double scale = 1) {
@@ -38,8 +38,8 @@ class Side {
   Tensor packed(const Matrix& values, DType dtype = DType::F32) { return put(values, dtype, true); }
   Tensor packed(int64_t rows, int64_t cols) { return packed(random(rows, cols, 1)); }
   Tensor packed_activations(int64_t rows, int64_t cols) { return packed(random(rows, cols, 1), variant_.dtype); }
-  bool on_gpu() const { return on_gpu_; }
-  bool is_bf16_gpu() const { return on_gpu_ && variant_.dtype == DType::BF16; }
+  bool on_gpu() const { return is_tested_ && gpu_device() != "cpu"; }
+  bool is_bf16() const { return is_tested_ && variant_.dtype == DType::BF16; }
 
   Tensor ids(int64_t count, int32_t vocab) {
     std::vector<int32_t> values(count);
@@ -84,7 +84,7 @@ class Side {
     const int64_t stride = is_packed          ? values.cols
                            : variant_.aligned ? round_up(values.cols + 1, 8)
                                               : (values.cols + 1) | 1;
-    Tensor whole = Tensor::packed(nullptr, values.rows, stride, on_gpu_ ? dtype : DType::F32);
+    Tensor whole = Tensor::packed(nullptr, values.rows, stride, is_tested_ ? dtype : DType::F32);
     whole.data = memory_.emplace_back(backend_.allocate(whole.bytes(), "a test tensor")).get();
     Matrix padded = NAN * Matrix(values.rows, stride);
     padded.set_columns(0, rounded(values, dtype));
@@ -94,7 +94,7 @@ class Side {
 
   device::Backend& backend_;
   Variant variant_;
-  bool on_gpu_;
+  bool is_tested_;
   std::vector<device::Memory> memory_;
   std::vector<Tensor> whole_;
 };

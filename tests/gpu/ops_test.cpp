@@ -26,7 +26,7 @@ TEST_P(GpuOps, ActivationsAndBiases) {
 
 TEST_P(GpuOps, Products) {
   // The second has a ragged edge to split off on every side.
-  for (const auto& sizes : {std::array<int64_t, 3>{24, 40, 16}, {259, 263, 261}, {1, 7, 3}}) {
+  for (const auto& sizes : {std::array<int64_t, 3>{24, 40, 16}, {259, 263, 261}, {1, 7, 3}, {30, 50, 75}, {40, 1, 1}}) {
     compare(2, [&](Side& side) {
       const auto [tokens, outputs, inputs] = sizes;
       const Tensor x = side.activations(tokens, inputs);
@@ -98,6 +98,40 @@ TEST_P(GpuOps, Norm) {
   }
 }
 
+// The stream of a deep model keeps updates that bf16 would round away.
+TEST_P(GpuOps, AnF32StreamIsNeverRounded) {
+  for (const Box& shape : kShapes) {
+    const int64_t rows = shape.rows.end;
+    const int64_t cols = shape.cols.end;
+    compare(0, [&](Side& side) {
+      const Tensor stream = side.f32(rows, cols);
+      side.ops().embed({stream, side.activations(7, cols), side.ids(rows, 7), 0, 1.001F});
+      device::NormForward op{side.result(rows, cols),
+                             side.result(rows, cols),
+                             side.packed(rows, 1),
+                             stream,
+                             side.activations(1, cols),
+                             0.01F,
+                             stream,
+                             side.activations(rows, cols),
+                             1e-3F};
+      side.ignore(op.y);
+      side.ignore(op.normed);
+      side.ops().rms_norm(op);
+      op.y = stream;
+      op.gain = side.f32(1, cols);
+      side.ops().rms_norm(op);
+    });
+    compare(2, [&](Side& side) {
+      const device::NormBackward op{side.f32(rows, cols), side.activations(rows, cols),
+                                    side.f32(1, cols),    side.activations(rows, cols),
+                                    side.packed(rows, 1), side.activations(1, cols)};
+      side.ops().rms_norm_backward(op);
+      side.ops().rms_norm_backward({op.dx, op.dx, op.dgain, op.normed, op.rstd, side.f32(1, cols)});
+    });
+  }
+}
+
 TEST_P(GpuOps, NoRowsIsNoWork) {
   compare(0, [&](Side& side) {
     const Tensor gate_up = side.activations(2, 10).row_range({1, 1});
@@ -146,14 +180,14 @@ TEST_P(GpuOps, OptimizerSteps) {
       side.ops().sum_squares(update.squared_norm, update.gradient);
       if (count > 3001) return;
       const Tensor copy = run_of(side.packed(Matrix(1, count), GetParam().dtype));
-      if (side.is_bf16_gpu()) update.copy = copy;
+      if (side.is_bf16()) update.copy = copy;
       device::AdamW adamw{
           update, run_of(side.packed(Matrix(1, count))), run_of(side.packed(Matrix(1, count))), 0.9, 0.95, 1e-3};
       for (; adamw.step <= 2; ++adamw.step) side.ops().adamw(adamw);
       side.ops().sgd({update, run_of(side.packed(1, count)), 0.9, 0.25, false});
       side.ops().sgd({update, run_of(side.packed(1, count)), 0.9, 0, true});
       side.ops().sgd({update});
-      if (!side.is_bf16_gpu()) side.ops().copy(copy, update.weight, 1);
+      if (!side.is_bf16()) side.ops().copy(copy, update.weight, 1);
 
       adamw.update.squared_norm = side.packed(NAN * Matrix(1, 1));
       side.ops().adamw(adamw);

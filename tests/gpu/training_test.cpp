@@ -103,8 +103,10 @@ TEST(GpuTraining, MasterWeightsKeepWhatBf16Cannot) {
   for (size_t part = 0; part < optimizer.parts().size(); ++part) {
     const Matrix master = rig.download(optimizer.master(part));
     const Matrix weight = rig.download(optimizer.parts()[part].weight);
-    EXPECT_EQ(rounded(master, device::DType::BF16).values, weight.values);
-    EXPECT_NE(master.values, weight.values);
+    // The final norm multiplies the f32 stream.
+    const bool is_wide = optimizer.parts()[part].parameter->shape.name == "model.norm.weight";
+    EXPECT_EQ((is_wide ? master : rounded(master, device::DType::BF16)).values, weight.values);
+    EXPECT_EQ(master.values == weight.values, is_wide);
   }
 }
 

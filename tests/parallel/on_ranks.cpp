@@ -1,5 +1,7 @@
 #include "tests/parallel/on_ranks.h"
 
+#include <cmath>
+
 #include "core/text.h"
 #include "distributed/mpi/world.h"
 #include "tests/support/designs.h"
@@ -13,6 +15,23 @@ constexpr double kTolerance = 5e-5;
 
 Matrix box_of(const Tensors& tensors, const optim::Trainable& part) {
   return tensors.at(part.parameter->shape.name).columns(part.box.cols).transposed().columns(part.box.rows).transposed();
+}
+
+// A query's or key's gradient sums scale p (dout . v - dout . out) times the other. In a short sequence the two dot
+// products all but cancel, but their roundings do not: each has one for every value of a head, and `out` has its own.
+// The values' gradient sums p dout over the same tokens, and normed inputs make a projection as large as its rows.
+double rounding_in_scores(const model::ModelSettings& model, const Tensors& weights, const Tensors& gradients,
+                          const std::string& name) {
+  for (int64_t layer = 0; layer < model.layers(); ++layer) {
+    const auto of = [&](char kind) { return fmt::format("model.layers.{}.self_attn.{}_proj.weight", layer, kind); };
+    if (name != of('q') && name != of('k')) continue;
+    const auto rms = [&](char kind) { return weights.at(of(kind)).norm() / std::sqrt(weights.at(of(kind)).rows); };
+    const auto size = static_cast<double>(model.head_sizes[layer]);
+    const double terms = gradients.at(of('v')).norm() * rms('v') * model.scaling.score_scale(model.head_sizes[layer]) *
+                         std::sqrt(size) * rms(name == of('q') ? 'k' : 'q');
+    return (2 * size + 2) * 0x1p-24 * terms;
+  }
+  return 0;
 }
 
 // Compares the updates, and then takes over the one rank's weights. Otherwise the next step would measure how sharply
@@ -63,10 +82,13 @@ void expect_same_step(Rig& rig, Rig& one) {
   rig.device.backend->stream().finish();
   one.trainer.compute_gradients();
   const Tensors gradients = one.whole(parallel::kGradients);
+  const Tensors weights = one.whole(parallel::kWeights);
   for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
     const double error = (rig.download(part.gradient) + -1 * box_of(gradients, part)).norm();
-    EXPECT_LE(error, kTolerance * size_of_gradient(gradients, part.parameter->shape.name))
-        << part.parameter->shape.name;
+    const std::string& name = part.parameter->shape.name;
+    EXPECT_LE(error, kTolerance * size_of_gradient(gradients, name) +
+                         rounding_in_scores(one.plan.model, weights, gradients, name))
+        << name;
   }
   const train::StepResult got = rig.trainer.update();
   const train::StepResult wanted = one.trainer.update();

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "device/cpu/backend.h"
 #include "io/safetensors.h"
+#include "parallel/runtime/kv_cache.h"
 #include "tests/support/transfer.h"
 
 namespace cinch::test {
@@ -19,6 +20,7 @@ struct Passes {
     train::RunSettings run = settings_of("", overrides, world.size());
     run.execution.documents = documents;
     run.execution.cached_tokens = cached_tokens;
+    run.execution.cached_sequences = 3;
     plan = run.choose().plan;
     plan.forward_only = cached_tokens > 0;
     device = train::open_device(run.loop.device, true, train::gather_seats(world), world);
@@ -144,7 +146,7 @@ void expect_causal(const Overrides& recipe) {
 
 void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device, double tolerance) {
   SCOPED_TRACE(join(recipe + device, " "));
-  constexpr int64_t kLength = 50;
+  constexpr int64_t kLength = 72;
   const std::unique_ptr<distributed::World> solo = distributed::solo_world();
   const std::vector<int32_t> tokens = random_ids(kLength, "tokens");
   // Sequence v has the target v throughout, so that the losses hold every log-probability.
@@ -162,12 +164,19 @@ void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device
   losses.rows = kVocab;
   losses.cols = kLength;
 
-  Passes cached(recipe + device + Overrides{"data.sequence=12", "train.batch=1"}, *solo, false, kLength);
+  const Overrides decoding{"data.sequence=1", "train.batch=32", "train.micro_batch=32"};
+  Passes cached(recipe + device + decoding, *solo, false, kLength);
   EXPECT_EQ(cached.executor->rank_plan().region_sizes[parallel::kGradients], 0);
-  cached.executor->extend(0, random_ids(20, "overwritten"));
+  const auto extend = [&](const std::vector<parallel::Extension>& extensions) {
+    return parallel::extend_cache(*cached.executor, extensions).back();
+  };
+  const std::vector<int32_t> others = random_ids(35, "others");
   int64_t past = 0;
-  for (const int64_t count : {1, 1, 3, 29, 1, 12, 2, 1}) {
-    const Matrix logits = row_of(cached.executor->extend(past, std::span(tokens).subspan(past, count)));
+  for (const int64_t count : {1, 1, 66, 1, 3}) {
+    const std::span<const int32_t> latest = std::span(tokens).subspan(past, count);
+    const std::vector<float> alone = extend({{0, past, latest}});
+    EXPECT_EQ(extend({{1, 0, std::span(others).first(past > 60 ? 35 : 2)}, {2, past, latest}}), alone);
+    const Matrix logits = row_of(alone);
     past += count;
     Matrix got(kVocab, 1);
     for (int32_t id = 0; id < kVocab; ++id) got.values[id] = cross_entropy(logits, {id}).values[0];
