@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "train/run_tokenizer.h"
+#include "train/run_tokens.h"
 
 namespace cinch::analysis {
 namespace {
@@ -12,7 +13,8 @@ namespace fs = io::fs;
 
 constexpr const char* kDraftName = "partial-run";
 // In the order in which they appear, so that a checkpoint is never there without the rest.
-constexpr std::array kEntries{"config.yaml", "plan.json", "metrics.jsonl", train::kTokenizerFolder, "checkpoints"};
+constexpr std::array kEntries{"config.yaml",           "plan.json",      "metrics.jsonl",
+                              train::kTokenizerFolder, train::kHfFolder, "checkpoints"};
 
 // Whether publish() began to move the entries up, and did not finish.
 bool is_half_published(const fs::path& path) {
@@ -22,7 +24,7 @@ bool is_half_published(const fs::path& path) {
 
 void remove_entries(const fs::path& path) {
   std::error_code ignored;
-  fs::remove_all(path / train::kTokenizerFolder, ignored);
+  for (const char* name : {train::kTokenizerFolder, train::kHfFolder}) fs::remove_all(path / name, ignored);
   for (const char* name : kEntries) fs::remove(path / name, ignored);
 }
 

@@ -19,11 +19,15 @@ const char* type_of(const Preparation& job) { return job.is_wide ? "int32" : "ui
 }  // namespace
 
 std::vector<std::string> settings_to_train(const Preparation& job, const std::string& tokenizer) {
-  const int64_t vocab = std::max(job.tokenizer.size(), int64_t{job.eos.value_or(0)} + 1);
+  const io::TokenSpec& tokens = job.tokens;
+  const int64_t vocab = std::max(tokens.tokenizer.size(), int64_t{tokens.eos.value_or(0)} + 1);
   std::vector<std::string> settings{fmt::format("model.vocab={}", vocab), "data.train=" + train_file(job)};
   if (job.split > 0) settings.insert(settings.end(), {"data.valid=" + valid_file(job), "data.split=null"});
   settings.push_back("data.tokenizer=" + tokenizer);
-  if (job.eos) settings.push_back(fmt::format("data.eos={}", *job.eos));
+  if (tokens.bos || tokens.tokenizer.bos()) {
+    settings.push_back("data.bos=" + (tokens.bos ? std::to_string(*tokens.bos) : "none"));
+  }
+  if (tokens.eos) settings.push_back(fmt::format("data.eos={}", *tokens.eos));
   return settings;
 }
 

@@ -12,6 +12,7 @@
 #include "parallel/view/view.h"
 #include "train/run_data.h"
 #include "train/run_tokenizer.h"
+#include "train/run_tokens.h"
 
 namespace cinch::analysis {
 namespace {
@@ -156,6 +157,8 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   draft.start(manifest.settings, manifest.plan);
   copy_metrics(checkpoint_, draft.metrics_path(), log);
   copy_tokenizer(checkpoint_, run_.data.tokenizer, draft.metrics_path().parent_path(), log);
+  train::keep_hf_files(train::find_hf_files(checkpoint_.folder(), run_.model.init_from),
+                       draft.metrics_path().parent_path());
   const fs::path shards = draft.begin_checkpoint(manifest.position.step);
   Meter meter(log, "copied", bytes());
   manifest.pieces = write_shards(read, plan_, run_.optimizer, shards, meter);

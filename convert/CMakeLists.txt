@@ -1,5 +1,5 @@
 cinch_library(convert
-  SOURCES export.cpp export_config.cpp foreign_config.cpp hf_config.cpp hf_weights.cpp import.cpp lm_engine.cpp
+  SOURCES export.cpp export_config.cpp export_tokens.cpp foreign_config.cpp hf_config.cpp hf_weights.cpp import.cpp lm_engine.cpp
           new_folder.cpp weights.cpp
   USES cinch_analysis
   PRIVATE nlohmann_json::nlohmann_json)

@@ -1,8 +1,10 @@
 #include "convert/export.h"
 
+#include <algorithm>
 #include <set>
 
 #include "convert/export_config.h"
+#include "convert/hf_weights.h"
 #include "convert/new_folder.h"
 #include "convert/weights.h"
 #include "core/error.h"
@@ -43,6 +45,10 @@ void export_file(const ExportRequest& request, std::FILE* log) {
 
 std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, const train::StoredModel& stored,
                                               std::FILE* log) {
+  // One that cinch could not read, or that is bytes, is among the files of the import.
+  const auto is_tokenizer = [](const auto& file) { return !file.first.ends_with("config.json"); };
+  const bool is_named = !request.tokenizer.empty() || !stored.data().tokenizer.empty();
+  if (!is_named && std::ranges::any_of(stored.hf_files(), is_tokenizer)) return std::nullopt;
   if (request.tokenizer.empty() && !stored.has_tokenizer()) {
     fmt::print(log, "warning: {} names no tokenizer, so the folder holds none; --tokenizer adds one\n", request.run);
     return std::nullopt;
@@ -57,21 +63,25 @@ std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, cons
 
 void export_folder(const ExportRequest& request, std::FILE* log) {
   train::StoredModel stored(request.run);
-  const bool llama = is_llama(stored.model());
+  const std::string type = model_type(stored);
+  const bool llama = type != "cinch";
   NewFolder folder(request.output);
   const std::optional<io::Tokenizer> tokenizer = choose_tokenizer(request, stored, log);
-  write_weights(folder.draft() / "model.safetensors", stored.tensors(), stored_as(request), log,
-                [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
+  std::vector<TensorShape> tensors = stored.tensors();
+  for (TensorShape& tensor : tensors) tensor.name = type == "mixtral" ? mixtral_name(tensor.name) : tensor.name;
+  write_weights(folder.draft() / "model.safetensors", tensors, stored_as(request), log,
+                [&](TensorShape tensor, const Box& box, std::span<float> values) {
+                  tensor.name = our_name(tensor.name);
                   stored.read(tensor, box, values);
                   const double factor = llama ? llama_factor(stored.model(), tensor.name) : 1;
                   for (float& value : values) value = static_cast<float>(value * factor);
                 });
   if (!llama) io::write_atomically(folder.draft() / "modeling_cinch.py", kModeling);
-  write_configs(folder.draft(), stored, tokenizer, request.context > 0 ? request.context : stored.sequence(),
-                stored_as(request));
+  write_configs(folder.draft(), stored, tokenizer, request.context, stored_as(request));
   folder.publish();
-  fmt::print(log, "wrote the model{} to {}, {}\n", of_step(stored), request.output,
-             llama ? "as a plain Llama" : "with its modelling file; load it with trust_remote_code=True");
+  fmt::print(
+      log, "wrote the model{} to {}, {}\n", of_step(stored), request.output,
+      llama ? "as a plain " + family_name(type) : "with its modelling file; load it with trust_remote_code=True");
 }
 
 }  // namespace

@@ -1,21 +1,19 @@
 #include "convert/export_config.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
-#include <map>
 #include <set>
 
+#include "convert/export_tokens.h"
 #include "convert/hf_config.h"
-#include "io/json.h"
-#include "train/settings.h"
+#include "core/error.h"
 
 namespace cinch::convert {
 namespace {
 
 namespace fs = io::fs;
 using io::Json;
-
-void write_json(const fs::path& file, const Json& value) { io::write_atomically(file, value.dump(2) + "\n"); }
 
 // Every key of `model` that has no name in `transformers`, nested as in our settings.
 Json own_settings(const train::StoredModel& stored) {
@@ -34,32 +32,59 @@ Json own_settings(const train::StoredModel& stored) {
 
 // The keys of `data` that change the model's loss, and have no name in `transformers`.
 void add_data_settings(const train::StoredModel& stored, Json& config) {
-  Settings settings(stored.settings(), train::RunSettings::keys());
-  if (settings.flag("data.documents", false)) config["cinch_data"]["documents"] = true;
-  if (settings.has("data.pad")) config["cinch_data"]["pad"] = settings.integer("data.pad", {.min = 0});
+  config.erase("cinch_data");
+  if (stored.data().documents) config["cinch_data"]["documents"] = true;
+  if (stored.data().pad) config["cinch_data"]["pad"] = *stored.data().pad;
 }
 
-Json model_config(const train::StoredModel& stored, int64_t context, io::StoredAs type) {
+// The config.json that the model was imported with. If it has grown into another type since, only the ids of that.
+Json source_config(const train::StoredModel& stored, const std::string& type) {
+  const Json source = json_in(stored.hf_files(), "config.json");
+  Json kept = Json::object();
+  for (const auto& entry : source.items()) {
+    if (source["model_type"] == type || entry.key().ends_with("_token_id")) kept[entry.key()] = entry.value();
+  }
+  return kept;
+}
+
+// Under each name that the config has for it, or else the last.
+void set_any(Json& config, std::initializer_list<const char*> names, const Json& value) {
+  bool is_set = false;
+  for (const char* name : names) {
+    const Json::json_pointer key(name);
+    if (!config.contains(key) && (is_set || name != *std::rbegin(names))) continue;
+    config[key] = value;
+    is_set = true;
+  }
+}
+
+Json model_config(const train::StoredModel& stored, io::StoredAs dtype) {
   const model::ModelSettings& model = stored.model();
-  const bool llama = is_llama(model);
-  Json config = {{"architectures", Json::array({llama ? "LlamaForCausalLM" : "CinchForCausalLM"})},
-                 {"model_type", llama ? "llama" : "cinch"},
+  const std::string type = model_type(stored);
+  Json config = source_config(stored, type);
+  config.update({{"architectures", Json::array({family_name(type) + "ForCausalLM"})},
+                 {"model_type", type},
                  {"vocab_size", model.vocab},
                  {"hidden_size", model.width},
                  {"num_hidden_layers", model.layers()},
                  {"rms_norm_eps", model.norm_eps},
-                 {"tie_word_embeddings", model.tie_embeddings},
-                 {"max_position_embeddings", context},
-                 {"torch_dtype", type == io::StoredAs::F32 ? "float32" : "bfloat16"}};
+                 {"tie_word_embeddings", model.tie_embeddings}});
+  set_any(config, {"/dtype", "/torch_dtype"}, dtype == io::StoredAs::F32 ? "float32" : "bfloat16");
   if (model.has_attention()) {
-    config.update({{"num_attention_heads", model.heads.front()},
-                   {"num_key_value_heads", model.kv_heads.front()},
-                   {"rope_theta", model.rope_theta}});
+    config.update({{"num_attention_heads", model.heads.front()}, {"num_key_value_heads", model.kv_heads.front()}});
+    set_any(config, {"/rope_parameters/rope_theta", "/rope_scaling/rope_theta", "/rope_theta"}, model.rope_theta);
   }
-  if (llama) {
-    config.update({{"intermediate_size", model.inners.front()}, {"hidden_act", "silu"}});
+  if (type == "mixtral") {
+    set_any(config, {"/num_experts", "/num_local_experts"}, model.experts);
+    config["num_experts_per_tok"] = model.top_k;
+  }
+  if (type != "cinch") {
+    config["intermediate_size"] = model.inners.front();
+    config.emplace("hidden_act", "silu");
+    if (config.value("head_dim", Json()).is_number()) config["head_dim"] = model.head_sizes.front();
     return config;
   }
+  for (const char* key : {"score_scales", "attention_shapes"}) config.erase(key);
   config["auto_map"] = {{"AutoConfig", "modeling_cinch.CinchConfig"},
                         {"AutoModelForCausalLM", "modeling_cinch.CinchForCausalLM"}};
   config["intermediate_sizes"] = model.inners;
@@ -71,41 +96,49 @@ Json model_config(const train::StoredModel& stored, int64_t context, io::StoredA
   return config;
 }
 
-// Names the saved tokenizer's end and padding, without which it cannot make a batch. Returns the id of the padding.
-int64_t complete_tokenizer(const fs::path& folder, std::optional<int32_t> eos, int64_t context) {
-  // Json would take quadratic time over a vocabulary.
-  const auto tokenizer = nlohmann::json::parse(io::MappedFile(folder / "tokenizer.json").bytes());
-  std::map<std::string, int64_t> ids = tokenizer.at("model").at("vocab");
-  std::map<int64_t, std::string> marks;
-  for (const nlohmann::json& added : tokenizer.value("added_tokens", nlohmann::json::array())) {
-    const std::string text = added.value("content", "");
-    if (!text.empty()) marks[ids.try_emplace(text, std::ssize(ids)).first->second] = text;
-  }
-  Json config = Json::parse(io::MappedFile(folder / "tokenizer_config.json").bytes());
-  if (marks.empty()) {
-    // Ordinary tokens must serve, and their spelling in a text must not be taken for them.
-    config["split_special_tokens"] = true;
-    for (const auto& [text, id] : ids) marks[id] = text;
-  }
-  if (eos && marks.contains(*eos)) config["eos_token"] = marks[*eos];
-  if (!config.contains("pad_token")) config["pad_token"] = config.value("eos_token", marks.begin()->second);
-  config.update({{"padding_side", "left"}, {"model_max_length", context}});
-  write_json(folder / "tokenizer_config.json", config);
-  return ids.at(config["pad_token"]);
-}
-
-}  // namespace
-
-bool is_llama(const model::ModelSettings& model) {
+bool has_llamas_layers(const model::ModelSettings& model) {
   const auto all_are = [&](const std::vector<int64_t>& sizes, int64_t size) {
     return std::count(sizes.begin(), sizes.end(), size) == model.layers();
   };
-  const bool has_its_parts = model.has_attention() && model.residual == "pre_ln" && model.experts == 0 &&
-                             model.is_gated() && !model.bias && model.norm && model.final_norm;
+  const bool has_its_parts = model.has_attention() && model.residual == "pre_ln" && model.is_gated() && !model.bias &&
+                             model.norm && model.final_norm;
   return has_its_parts && all_are(model.widths, model.width) && all_are(model.inners, model.inners.front()) &&
          all_are(model.heads, model.heads.front()) && all_are(model.kv_heads, model.kv_heads.front()) &&
          all_are(model.head_sizes, model.head_sizes.front()) &&
          model.heads.front() * model.head_sizes.front() == model.width;
+}
+
+// An import may have stated more than cinch can take, as with a sliding window.
+int64_t imported_context(const train::StoredModel& stored, const std::string& type) {
+  const Json source = json_in(stored.hf_files(), "config.json");
+  if (source.value("model_type", Json()) != type) return 0;
+  const Json stated = source.value("max_position_embeddings", Json());
+  return stated.is_number_integer() ? stated.get<int64_t>() : default_context(type);
+}
+
+void restate_context(io::HfFiles& files, int64_t context) {
+  Json tokenizer = json_in(files, "tokenizer_config.json");
+  if (!tokenizer.contains("model_max_length")) return;
+  tokenizer["model_max_length"] = context;
+  files["tokenizer_config.json"] = tokenizer.dump(2) + "\n";
+}
+
+}  // namespace
+
+std::string model_type(const train::StoredModel& stored) {
+  if (!has_llamas_layers(stored.model())) return "cinch";
+  const Json source = json_in(stored.hf_files(), "config.json").value("model_type", Json());
+  if (stored.model().experts > 0) return source == "mixtral" ? "mixtral" : "cinch";
+  return source == "mistral" ? "mistral" : "llama";
+}
+
+std::string family_name(const std::string& type) { return static_cast<char>(std::toupper(type[0])) + type.substr(1); }
+
+Json json_in(const io::HfFiles& files, const std::string& name) {
+  const bool is_json = files.contains(name) && Json::accept(files.at(name));
+  Json value = is_json ? io::parse_json(files.at(name)) : files.contains(name) ? Json() : Json::object();
+  if (!value.is_object()) throw InputError("the model's {} is not a JSON object; copy it again", name);
+  return value;
 }
 
 double llama_factor(const model::ModelSettings& model, const std::string& tensor) {
@@ -123,26 +156,17 @@ double llama_factor(const model::ModelSettings& model, const std::string& tensor
 
 void write_configs(const fs::path& folder, const train::StoredModel& stored,
                    const std::optional<io::Tokenizer>& tokenizer, int64_t context, io::StoredAs type) {
-  const std::optional<int32_t> eos = stored.eos(tokenizer.value_or(io::Tokenizer()));
-  // Left out, these would be Llama's own. In training, a document begins after the end of another.
-  const Json end = eos ? Json(*eos) : Json();
-  Json generation = {{"bos_token_id", end}, {"eos_token_id", end}, {"pad_token_id", end}};
-  Json config = model_config(stored, context, type);
-  config.update(generation);
+  const io::TokenSpec tokens = stored.tokens(tokenizer.value_or(io::Tokenizer()), stored.data());
+  Json config = model_config(stored, type);
+  const int64_t imported = imported_context(stored, config["model_type"]);
+  if (context == 0) context = std::max(tokens.context, imported);
+  config["max_position_embeddings"] = context;
   add_data_settings(stored, config);
-  // A Llama would not train its padding's embedding, which may be a real token's.
-  config.erase("pad_token_id");
-  if (tokenizer) {
-    tokenizer->save(folder);
-    generation["pad_token_id"] = complete_tokenizer(folder, eos, context);
-    // As in `cinch generate`, ids that only pad the vocabulary are never drawn.
-    const Range unused{tokenizer->size(), stored.model().vocab};
-    for (int64_t id = unused.begin; id < unused.end && unused.size() <= kMostUnusedIds; ++id) {
-      if (id != eos) generation["suppress_tokens"].push_back(id);
-    }
-  }
-  write_json(folder / "generation_config.json", generation);
-  write_json(folder / "config.json", config);  // Last, so that a draft that was left behind does not load.
+  io::HfFiles files = token_files(stored, tokens, tokenizer.has_value(), config);
+  if (context != imported) restate_context(files, context);
+  io::write_hf_files(files, folder);
+  // Last, so that a draft that was left behind does not load.
+  io::write_atomically(folder / "config.json", config.dump(2) + "\n");
 }
 
 }  // namespace cinch::convert

@@ -22,10 +22,16 @@ struct Family {
   int64_t window = 0;  // Zero for none.
 };
 
+std::vector<Family> families() {
+  return {{"llama", 1e-6, 1e4, 0, 2048, 0},
+          {"mistral", 1e-6, 1e4, 8, 131072, 4096},
+          {"mixtral", 1e-5, 1e6, 8, 131072, 0},
+          {"cinch", 1e-5, 1e4, 0, 1024, 0}};
+}
+
 Family read_family(ForeignConfig& config) {
   const std::string name = config.text("model_type");
-  for (const Family& family : {Family{"llama", 1e-6, 1e4, 0, 2048, 0}, Family{"mistral", 1e-6, 1e4, 8, 131072, 4096},
-                               Family{"mixtral", 1e-5, 1e6, 8, 131072, 0}, Family{"cinch", 1e-5, 1e4, 0, 1024, 0}}) {
+  for (const Family& family : families()) {
     if (family.name == name) return family;
   }
   const std::map<std::string, std::string> near_misses{{"olmo", "norms that subtract the mean"},
@@ -122,16 +128,20 @@ void read_tokens(ForeignConfig& config, const Family& family, ResolvedSettings& 
     }
   }
   out.set("data.sequence", to_string(context));
-  const std::string eos = config.has("eos_token_id.0") ? "eos_token_id.0" : "eos_token_id";
-  if (config.has(eos)) out.set("data.eos", to_string(config.integer(eos)));
+  if (config.has("cinch_data.eos")) out.set("data.eos", to_string(config.integer("cinch_data.eos")));
   if (config.flag("cinch_data.documents", false)) out.set("data.documents", "true");
   if (config.has("cinch_data.pad")) out.set("data.pad", to_string(config.integer("cinch_data.pad")));
-  if (config.has("bos_token_id") && config.text("bos_token_id") != out.find("data.eos")) {
-    config.note("bos_token_id", "cinch puts no token before a text");
-  }
+  config.ignore("", {"bos_token_id", config.has("eos_token_id.0") ? "eos_token_id.0" : "eos_token_id"});
 }
 
 }  // namespace
+
+int64_t default_context(const std::string& model_type) {
+  for (const Family& family : families()) {
+    if (family.name == model_type) return family.context;
+  }
+  return 0;
+}
 
 ResolvedSettings from_hugging_face(ForeignConfig& config) {
   const Family family = read_family(config);

@@ -1,5 +1,6 @@
 #include "convert/hf_weights.h"
 
+#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -51,15 +52,12 @@ std::set<fs::path> weight_files(const fs::path& folder) {
                            : "download the weights too");
 }
 
-// Mixtral has names of its own for the router and the experts.
-std::string our_name(std::string name) {
-  for (const auto& [theirs, ours] : {std::pair<std::string_view, const char*>{".block_sparse_moe.", ".mlp."},
-                                     {".w1.", ".gate_proj."},
-                                     {".w2.", ".down_proj."},
-                                     {".w3.", ".up_proj."}}) {
-    if (const size_t at = name.find(theirs); at != std::string::npos) name.replace(at, theirs.size(), ours);
-  }
-  return name;
+using Rename = std::pair<std::string_view, std::string_view>;
+constexpr std::array<Rename, 4> kMixtralNames{
+    {{".block_sparse_moe.", ".mlp."}, {".w1.", ".gate_proj."}, {".w2.", ".down_proj."}, {".w3.", ".up_proj."}}};
+
+void rename_part(std::string& name, std::string_view from, std::string_view to) {
+  if (const size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
 }
 
 std::string why_not(const std::string& name) {
@@ -72,6 +70,16 @@ std::string why_not(const std::string& name) {
 }
 
 }  // namespace
+
+std::string our_name(std::string name) {
+  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, theirs, ours);
+  return name;
+}
+
+std::string mixtral_name(std::string name) {
+  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, ours, theirs);
+  return name;
+}
 
 HubWeights::HubWeights(const fs::path& folder, const std::vector<TensorShape>& wanted) : folder_(folder) {
   for (const fs::path& file : weight_files(folder)) open(file);

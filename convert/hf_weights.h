@@ -10,6 +10,10 @@
 
 namespace cinch::convert {
 
+// Mixtral has names of its own for the router and the experts.
+std::string our_name(std::string name);
+std::string mixtral_name(std::string name);
+
 // The tensors of a Hugging Face folder, in one safetensors file or in shards with an index, under our names.
 class HubWeights {
  public:

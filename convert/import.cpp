@@ -2,6 +2,7 @@
 
 #include <cerrno>
 
+#include "convert/export_config.h"
 #include "convert/hf_config.h"
 #include "convert/hf_weights.h"
 #include "convert/lm_engine.h"
@@ -10,6 +11,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
+#include "train/run_tokens.h"
 #include "train/stored_model.h"
 
 namespace cinch::convert {
@@ -17,9 +19,9 @@ namespace {
 
 namespace fs = io::fs;
 
-void list_left_behind(const ForeignConfig& config, std::FILE* log) {
+void list_left_behind(const ForeignConfig& config, const char* heading, std::FILE* log) {
   const std::vector<std::string> lines = config.left_behind();
-  if (!lines.empty()) fmt::print(log, "not carried over:\n  {}\n", join(lines, "\n  "));
+  if (!lines.empty()) fmt::print(log, "{}:\n  {}\n", heading, join(lines, "\n  "));
 }
 
 void import_settings(const ImportRequest& request, std::FILE* results, std::FILE* log) {
@@ -39,7 +41,7 @@ void import_settings(const ImportRequest& request, std::FILE* results, std::FILE
     io::write_atomically(request.output, yaml);
     fmt::print(log, "wrote the settings to {}\n", request.output);
   }
-  list_left_behind(config, log);
+  list_left_behind(config, "not carried over", log);
 }
 
 // A model whose tokenizer we cannot read still trains on token files.
@@ -51,6 +53,7 @@ std::optional<io::Tokenizer> read_tokenizer(const fs::path& folder, int64_t voca
   if (!io::is_present(folder / "tokenizer.json")) return without("the folder has no tokenizer.json");
   try {
     io::Tokenizer tokenizer(folder);
+    if (tokenizer.prefix().size() > 1) return without("it puts several tokens before a text, and cinch at most one");
     if (tokenizer.size() <= vocab) return tokenizer;
     return without(
         fmt::format("it has {}, and the model only {}", counted(tokenizer.size(), "id"), with_commas(vocab)));
@@ -59,9 +62,23 @@ std::optional<io::Tokenizer> read_tokenizer(const fs::path& folder, int64_t voca
   }
 }
 
-void note_sampling(const fs::path& file, ForeignConfig& config) {
-  if (!io::is_present(file) || io::MappedFile(file).bytes().find("\"do_sample\"") == std::string_view::npos) return;
-  config.note(file.filename(), "`cinch generate` takes its sampling settings as flags");
+// The tokenizer's own files are among them only if no `tokenizer` folder will hold those.
+io::HfFiles files_to_keep(const fs::path& source, bool has_tokenizer, ForeignConfig& config) {
+  io::HfFiles files = has_tokenizer ? io::read_config_files(source) : io::read_hf_files(source);
+  for (const char* name : {"config.json", "tokenizer_config.json"}) json_in(files, name);
+  if (json_in(files, "generation_config.json").contains("do_sample")) {
+    config.note("generation_config.json", "`cinch generate` takes its sampling settings as flags");
+  }
+  return files;
+}
+
+// The tokenizer's comes first, as `cinch data prepare` ends documents with that.
+void choose_eos(const std::optional<io::Tokenizer>& tokenizer, const io::HfFiles& files, int64_t vocab,
+                ResolvedSettings& settings) {
+  std::vector<int32_t> ids = io::end_ids(files);
+  if (tokenizer && tokenizer->eos()) ids = {*tokenizer->eos()};
+  std::erase_if(ids, [&](int32_t id) { return id >= vocab; });
+  if (!ids.empty() && !settings.find("data.eos")) settings.set("data.eos", std::to_string(ids.front()));
 }
 
 // A long context may be more than one pass can take, which must not keep the model out.
@@ -105,15 +122,18 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
   const std::vector<TensorShape> tensors = train::tensors_of(model);
   const HubWeights weights(source, tensors);
   const std::optional<io::Tokenizer> tokenizer = read_tokenizer(source, model.vocab, config);
-  note_sampling(source / "generation_config.json", config);
+  const bool has_tokenizer = tokenizer && !tokenizer->is_bytes();
+  const io::HfFiles kept = files_to_keep(source, has_tokenizer, config);
+  choose_eos(tokenizer, kept, model.vocab, settings);
+  settings.set("data.context", *settings.find("data.sequence"));
 
   NewFolder folder(request.output);
   settings.set("model.init_from", "weights.safetensors");
   write_weights(
       folder.draft() / "weights.safetensors", tensors, weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32, log,
       [&](const TensorShape& tensor, const Box& box, std::span<float> values) { weights.read(tensor, box, values); });
-  if (tokenizer && !tokenizer->is_bytes()) {
-    fs::create_directory(folder.draft() / "tokenizer");
+  io::write_hf_files(kept, folder.draft() / train::kHfFolder);
+  if (has_tokenizer) {
     tokenizer->save(folder.draft() / "tokenizer");
     settings.set("data.tokenizer", "tokenizer");
   }
@@ -124,7 +144,7 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
           settings.yaml());
   folder.publish();
   fmt::print(log, "wrote a model of {} to {}\n", counted(count_values(tensors), "parameter"), request.output);
-  list_left_behind(config, log);
+  list_left_behind(config, "not carried over", log);
 }
 
 }  // namespace

@@ -181,8 +181,9 @@ Sources read_sources(const SettingsNode& node, const std::string& key) {
 }
 
 Keys DataSettings::keys() {
-  return {"data.train", "data.valid", "data.split", "data.tokenizer", "data.sequence",       "data.shuffle",
-          "data.dtype", "data.eos",   "data.pad",   "data.documents", "data.valid_documents"};
+  return {"data.train",           "data.valid", "data.split",   "data.tokenizer", "data.sequence",
+          "data.shuffle",         "data.dtype", "data.eos",     "data.pad",       "data.documents",
+          "data.valid_documents", "data.bos",   "data.context", "data.boundaries"};
 }
 
 SettingsNode DataSettings::without_lists(SettingsNode tree) {
@@ -204,13 +205,18 @@ DataSettings DataSettings::read(Settings& settings, const SettingsNode& tree, in
   } else {
     settings.choice("data.tokenizer", {"bytes"});
   }
-  data.sequence = settings.integer("data.sequence", {.max = 1 << 24}, 1024);
+  data.sequence = settings.integer("data.sequence", {.max = kLongestSequence}, 1024);
+  if (settings.has("data.context")) data.context = settings.integer("data.context", {.max = kLongestSequence});
   data.shuffle = settings.flag("data.shuffle", true);
   if (settings.has("data.dtype")) data.dtype = settings.choice("data.dtype", raw_types());
   data.eos = id_at(settings, "data.eos", vocab);
+  data.names_bos = settings.has("data.bos");
+  if (data.names_bos && settings.integer_or("none", "data.bos", {.min = 0}))
+    data.bos = id_at(settings, "data.bos", vocab);
   data.pad = id_at(settings, "data.pad", vocab);
   data.documents = settings.flag("data.documents", false);
   data.valid_documents = settings.flag("data.valid_documents", false);
+  data.cuts_at_eos = settings.has("data.boundaries") && settings.choice("data.boundaries", {"index", "eos"}) == "eos";
   return data;
 }
 

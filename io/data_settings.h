@@ -24,18 +24,24 @@ using Sources = std::vector<Source>;
 // Reads data.train or data.valid in any of its forms, with absolute paths. `key` is for messages.
 Sources read_sources(const SettingsNode& node, const std::string& key);
 
+inline constexpr int64_t kLongestSequence = 1 << 24;
+
 struct DataSettings {
   Sources train;
   Sources valid;
   double split = 0;  // The share at the end of each source of `train` that is held out.
   int64_t sequence = 0;
+  int64_t context = 0;  // The longest sequence of earlier training, or zero.
   bool shuffle = true;
   std::string dtype;                // Of files without a header, if it is given.
   std::filesystem::path tokenizer;  // Empty for bytes.
   std::optional<int32_t> eos;       // Where it is not given, a job fills in the tokenizer's.
+  std::optional<int32_t> bos;
+  bool names_bos = false;  // As an id, or as none.
   std::optional<int32_t> pad;
   bool documents = false;
   bool valid_documents = false;
+  bool cuts_at_eos = false;  // Every `eos` ends a document, whatever an index says.
   // No key sets this. A run that began before files were screened keeps its batches, even if they hold JSON or
   // held-out files.
   bool is_unscreened = false;

@@ -15,16 +15,19 @@ namespace cinch::io {
 namespace {
 
 // Adds up to `most`, each cut to its first `longest` tokens. A document of one token has no target, and is left out.
-void find_documents(const TokenStream& stream, int32_t eos, int64_t longest, int64_t most, std::vector<Range>& found) {
+void find_documents(const TokenStream& stream, const Boundaries& rule, int64_t longest, int64_t most,
+                    std::vector<Range>& found) {
   constexpr int64_t kWindow = 1 << 16;
   std::vector<int32_t> ids;
+  std::vector<uint8_t> ends;
   int64_t begin = 0;
   for (int64_t first = 0; first < stream.size() && most > 0; first += kWindow) {
     ids.resize(std::min(kWindow, stream.size() - first));
     stream.read(first, ids);
+    stream.find_ends(first, ids, rule, ends);
     for (int64_t i = 0; i < std::ssize(ids) && most > 0; ++i) {
       const int64_t end = first + i + 1;
-      if (ids[i] != eos && ids[i] != ~eos && end < stream.size()) continue;
+      if (ends[i] == 0 && end < stream.size()) continue;
       if (end - begin > 1) {
         found.push_back({begin, std::min(end, begin + longest)});
         --most;
@@ -92,7 +95,7 @@ void choose_documents(const TokenStream& stream, const DataSettings& settings, i
     owed += shares[file];
     if (owed == 0) continue;
     std::vector<Range> own;
-    find_documents(stream.slice(files[file]), *settings.eos, settings.sequence + 1, owed, own);
+    find_documents(stream.slice(files[file]), {settings.eos, settings.cuts_at_eos}, settings.sequence + 1, owed, own);
     for (const Range document : own) found.push_back(document.shifted(files[file].begin));
     owed -= std::ssize(own);
   }
@@ -164,14 +167,14 @@ HeldOut::HeldOut(std::span<const SourceFiles> files, const DataSettings& setting
 HeldOut::HeldOut(std::vector<TokenStream> streams, std::vector<double> weights, const DataSettings& settings,
                  int64_t most)
     : streams_(std::move(streams)), weights_(std::move(weights)), length_(settings.sequence) {
-  ensure(!settings.valid_documents || settings.eos.has_value(), "documents have an id that ends them");
   int64_t sequences = 0;
   for (const TokenStream& stream : streams_) sequences += stream.sequences(length_);
   const bool is_capped = most > 0 && (most < sequences || settings.valid_documents);
   const std::vector<int64_t> quota = is_capped ? quotas(most) : std::vector<int64_t>();
   for (size_t i = 0; i < streams_.size(); ++i) {
     if (!is_capped && settings.valid_documents) {
-      find_documents(streams_[i], *settings.eos, length_ + 1, std::numeric_limits<int64_t>::max(), chosen_);
+      find_documents(streams_[i], {settings.eos, settings.cuts_at_eos}, length_ + 1,
+                     std::numeric_limits<int64_t>::max(), chosen_);
     } else if (settings.valid_documents) {
       choose_documents(streams_[i], settings, quota[i], chosen_);
     } else if (is_capped) {

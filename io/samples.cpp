@@ -7,9 +7,10 @@
 namespace cinch::io {
 
 Samples::Samples(const DataSettings& settings)
-    : length_(settings.sequence), documents_(settings.documents), eos_(settings.eos), pad_(settings.pad) {
-  ensure(!documents_ || eos_.has_value(), "documents have an id that ends them");
-}
+    : length_(settings.sequence),
+      documents_(settings.documents),
+      boundaries_{settings.eos, settings.cuts_at_eos},
+      pad_(settings.pad) {}
 
 void Samples::reset(int64_t rows) {
   tokens_.assign(rows * length_, 0);
@@ -27,8 +28,10 @@ void Samples::read(int64_t row, const TokenStream& stream, Range tokens) {
     tokens_[start + i] = ids_[i] < 0 ? ~ids_[i] : ids_[i];
     targets_[start + i] = ids_[i + 1] < 0 || ids_[i + 1] == pad_ ? kMasked : ids_[i + 1];
   }
-  for (int64_t at = start + 1; documents_ && at < start + length_; ++at) {
-    positions_[at] = at - start < tokens.size() && tokens_[at - 1] == eos_ ? 0 : positions_[at - 1] + 1;
+  if (!documents_) return;
+  stream.find_ends(tokens.begin, ids_, boundaries_, ends_);
+  for (int64_t at = start + 1; at < start + length_; ++at) {
+    positions_[at] = at - start < tokens.size() && ends_[at - start - 1] != 0 ? 0 : positions_[at - 1] + 1;
   }
 }
 

@@ -31,7 +31,9 @@ class Samples {
  private:
   int64_t length_;
   bool documents_;
-  std::optional<int32_t> eos_, pad_;
+  Boundaries boundaries_;
+  std::optional<int32_t> pad_;
+  std::vector<uint8_t> ends_;
   std::vector<int32_t> ids_, tokens_, targets_, positions_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
@@ -142,7 +143,42 @@ void TokenFile::apply_mask(int64_t first, std::span<int32_t> ids) const {
   }
 }
 
+const DocumentIndex& TokenFile::index() const {
+  if (!index_)
+    index_ = std::make_unique<DocumentIndex>(fs::path(path_).replace_extension(".idx"), size(), layout_.width);
+  return *index_;
+}
+
+// Some tools pack documents into sequences of one length, and call those the documents. They end in any id.
+bool TokenFile::lists_chunks(std::optional<int32_t> eos) const {
+  // Shorter records may well have one length by chance.
+  constexpr int64_t kLongChunk = 256;
+  const int64_t count = std::min<int64_t>(8, index().count() - 1);
+  if (!eos || count < 2) return false;
+  const int64_t length = index().start_of(1);
+  std::vector<int32_t> tail(std::min(length, kLongChunk));
+  std::set<int32_t> last_ids;
+  bool holds_eos = false;
+  for (int64_t chunk = 1; chunk <= count; ++chunk) {
+    if (length == 0 || index().start_of(chunk) != chunk * length) return false;
+    read(chunk * length - std::ssize(tail), tail, INT32_MAX);
+    last_ids.insert(tail.back());
+    holds_eos = holds_eos || std::find(tail.begin(), tail.end(), *eos) != tail.end();
+  }
+  return last_ids.size() > 1 && (holds_eos || length >= kLongChunk);
+}
+
+void TokenFile::find_ends(int64_t first, std::span<const int32_t> ids, const Boundaries& rule,
+                          std::span<uint8_t> ends) const {
+  if (layout_.is_indexed && !rule.cuts_at_eos) {
+    if (!lists_documents_) lists_documents_ = index().count() > 0 && !lists_chunks(rule.eos);
+    if (*lists_documents_) return index().find_ends(first, ends);
+  }
+  for (size_t i = 0; i < ids.size(); ++i) ends[i] = (ids[i] < 0 ? ~ids[i] : ids[i]) == rule.eos ? 1 : 0;
+}
+
 void TokenFile::close() const {
+  index_.reset();
   file_.reset();
   mask_.reset();
 }

@@ -194,7 +194,7 @@ TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path,
       index.load<uint64_t>(9) != 1) {
     throw InputError("{} is not a Megatron index (MMIDIDX, version 1); make it with preprocess_data.py", name);
   }
-  TokenLayout layout;
+  TokenLayout layout{.is_indexed = true};
   const int code = index.load<uint8_t>(17);
   constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};
   if (code >= std::ssize(kWidths) || kWidths.at(code) == 0) {

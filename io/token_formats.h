@@ -17,6 +17,7 @@ struct TokenLayout {
   bool is_signed = false;
   bool big_endian = false;
   bool is_text = false;
+  bool is_indexed = false;   // A Megatron index lists its documents.
   bool is_inferred = false;  // The file has no header, and no type was named.
 
   std::string type_name() const;  // As in NumPy: uint16.

@@ -34,6 +34,13 @@ std::string for_shell(const fs::path& path) {
       settings.eos ? fmt::format(" --eos {}", *settings.eos) : "", for_shell(prefix), prefix.string());
 }
 
+void check_boundaries(const TokenFile& file, const DataSettings& settings) {
+  const bool needs_eos = settings.cuts_at_eos || !file.layout().is_indexed;
+  if (settings.eos || !needs_eos || !(settings.documents || settings.valid_documents)) return;
+  throw InputError("{} needs the id that ends a document in {}, and data.tokenizer names none; set data.eos=ID",
+                   settings.documents ? "data.documents" : "data.valid_documents", file.path().string());
+}
+
 }  // namespace
 
 std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources, const DataSettings& settings,
@@ -49,6 +56,7 @@ std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources,
       const auto file = std::make_shared<const TokenFile>(path, raw, mask);
       if (!settings.is_unscreened) refuse_structured(path, file->layout());
       if (file->layout().is_text && !settings.tokenizer.empty()) refuse_text(file->path(), settings);
+      check_boundaries(*file, settings);
       stream.add({file, {0, file->size()}});
     }
   }
@@ -90,18 +98,32 @@ void TokenStream::make_room_for(const std::shared_ptr<const TokenFile>& file) co
   shared_->open_files.push_back(file);
 }
 
-void TokenStream::read(int64_t first, std::span<int32_t> ids) const {
-  ensure(Range{0, size()}.contains(Range{first, first + std::ssize(ids)}), "tokens are read within their stream");
-  for (auto at = std::upper_bound(starts_.begin(), starts_.end(), first) - starts_.begin() - 1; !ids.empty(); ++at) {
+template <typename Visit>
+void TokenStream::for_each_file(Range tokens, const Visit& visit) const {
+  ensure(Range{0, size()}.contains(tokens), "tokens are read within their stream");
+  auto at = std::upper_bound(starts_.begin(), starts_.end(), tokens.begin) - starts_.begin() - 1;
+  for (int64_t first = tokens.begin; first < tokens.end; first = starts_[++at]) {
     const Piece& piece = pieces_[at];
-    const int64_t in_file = piece.tokens.begin + first - starts_[at];
-    const std::span<int32_t> part = ids.first(std::min(std::ssize(ids), starts_[at + 1] - first));
     make_room_for(piece.file);
-    piece.file->read(in_file, part, shared_->vocab);
-    piece.file->apply_mask(in_file, part);
-    first += std::ssize(part);
-    ids = ids.subspan(part.size());
+    visit(*piece.file, piece.tokens.begin + first - starts_[at],
+          Range{first, std::min(tokens.end, starts_[at + 1])}.shifted(-tokens.begin));
   }
+}
+
+void TokenStream::read(int64_t first, std::span<int32_t> ids) const {
+  for_each_file({first, first + std::ssize(ids)}, [&](const TokenFile& file, int64_t in_file, Range part) {
+    file.read(in_file, ids.subspan(part.begin, part.size()), shared_->vocab);
+    file.apply_mask(in_file, ids.subspan(part.begin, part.size()));
+  });
+}
+
+void TokenStream::find_ends(int64_t first, std::span<const int32_t> ids, const Boundaries& rule,
+                            std::vector<uint8_t>& ends) const {
+  ends.resize(ids.size());
+  for_each_file({first, first + std::ssize(ids)}, [&](const TokenFile& file, int64_t in_file, Range part) {
+    file.find_ends(in_file, ids.subspan(part.begin, part.size()), rule,
+                   std::span(ends).subspan(part.begin, part.size()));
+  });
 }
 
 uint64_t TokenStream::scan(int64_t streams) const {

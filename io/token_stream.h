@@ -31,6 +31,8 @@ class TokenStream {
 
   // An id that a mask does not count as a target comes as its complement, which is negative.
   void read(int64_t first, std::span<int32_t> ids) const;
+  // Given those ids, sets for each whether it is the last of its document.
+  void find_ends(int64_t first, std::span<const int32_t> ids, const Boundaries& rule, std::vector<uint8_t>& ends) const;
 
   // Checks the ids and masks, and returns a checksum of them, whatever files hold them. Up to kFullScanTokens it reads
   // all; beyond, evenly spaced samples, so that start-up does not grow with the data. The `streams` of a mix share that
@@ -52,6 +54,9 @@ class TokenStream {
   };
 
   void add(Piece piece);
+  // Calls `visit` with each file that holds some of the tokens, their place in it, and their places among those.
+  template <typename Visit>
+  void for_each_file(Range tokens, const Visit& visit) const;
   void make_room_for(const std::shared_ptr<const TokenFile>& file) const;
 
   std::shared_ptr<Shared> shared_;

@@ -1,10 +1,12 @@
 #include "io/tokenizer.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "core/error.h"
 #include "io/bpe/added.h"
 #include "io/bpe/formats.h"
+#include "io/bpe/json_file.h"
 #include "io/bpe/merges.h"
 #include "io/bpe/pattern.h"
 #include "io/bpe/unicode.h"
@@ -15,6 +17,7 @@ namespace {
 
 constexpr int kBytes = 256;
 constexpr size_t kLargestFile = 64 << 20;
+constexpr std::span<const int32_t> kNoIds;
 
 fs::path file_of(const fs::path& path) {
   if (!is_present(path)) {
@@ -68,28 +71,30 @@ bool is_plain_bytes(const bpe::Recipe& recipe) {
   };
   return recipe.tokens.size() == kBytes && std::all_of(recipe.tokens.begin(), recipe.tokens.end(), is_itself) &&
          recipe.unreachable.empty() && recipe.added.empty() && recipe.splits.empty() && !recipe.composes &&
-         !recipe.space_before && !recipe.eos;
+         !recipe.space_before && !recipe.eos && !recipe.bos;
 }
 
 }  // namespace
 
 struct Tokenizer::Tables {
-  Tables(bpe::Recipe read, std::string_view original_json);
+  Tables(bpe::Recipe read, HfFiles own_files, std::vector<int32_t> stop_ids);
   void encode(std::string_view text, std::vector<int32_t>& ids) const;
   // The piece lies within the text.
   void split(std::string_view piece, std::string_view text, size_t step, std::vector<int32_t>& ids) const;
 
   bpe::Recipe recipe;
-  std::string json;  // Empty for a tiktoken file.
+  HfFiles files;  // None for a tiktoken file.
+  std::vector<int32_t> stops;
   bpe::AddedTokens raw_tokens{recipe, false};
   bpe::AddedTokens normalized_tokens{recipe, true};
   bpe::WordEncoder words{recipe};
   std::vector<bpe::Pattern> patterns;
   std::vector<std::string_view> bytes_by_id;
+  std::unordered_map<int32_t, const bpe::AddedToken*> added_by_id;
 };
 
-Tokenizer::Tables::Tables(bpe::Recipe read, std::string_view original_json)
-    : recipe(std::move(read)), json(original_json) {
+Tokenizer::Tables::Tables(bpe::Recipe read, HfFiles own_files, std::vector<int32_t> stop_ids)
+    : recipe(std::move(read)), files(std::move(own_files)), stops(std::move(stop_ids)) {
   patterns.reserve(recipe.splits.size());
   for (const bpe::Split& step : recipe.splits) patterns.emplace_back(step);
   const auto note = [&](int32_t id, std::string_view bytes) {
@@ -98,7 +103,13 @@ Tokenizer::Tables::Tables(bpe::Recipe read, std::string_view original_json)
   };
   for (const bpe::Token& token : recipe.tokens) note(token.id, token.bytes);
   for (const bpe::Token& token : recipe.unreachable) note(token.id, token.bytes);
-  for (const bpe::AddedToken& token : recipe.added) note(token.id, token.text);
+  for (const bpe::AddedToken& token : recipe.added) {
+    note(token.id, token.text);
+    added_by_id[token.id] = &token;
+  }
+  if (recipe.bos >= std::ssize(bytes_by_id)) {
+    throw InputError("its post_processor adds the id {}, which is not one of its tokens", *recipe.bos);
+  }
 }
 
 void Tokenizer::Tables::encode(std::string_view text, std::vector<int32_t>& ids) const {
@@ -136,7 +147,13 @@ Tokenizer::Tokenizer(const fs::path& path) {
     check_kind(text);
     const bool json = is_json(text);
     bpe::Recipe recipe = json ? bpe::read_tokenizer_json(text, name) : bpe::read_tiktoken(text, name);
-    if (!is_plain_bytes(recipe)) tables_ = std::make_shared<const Tables>(std::move(recipe), json ? text : "");
+    if (is_plain_bytes(recipe)) return;
+    const bool has_side_files = json && name.filename() == "tokenizer.json";
+    const fs::path folder = fs::absolute(name).parent_path();
+    HfFiles files = has_side_files ? read_tokenizer_files(folder) : HfFiles();
+    if (json) files["tokenizer.json"] = text;
+    tables_ = std::make_shared<const Tables>(std::move(recipe), std::move(files),
+                                             end_ids(has_side_files ? read_config_files(folder) : HfFiles()));
   } catch (const InputError& error) {
     throw InputError("cannot use the tokenizer {}: {}", name.string(), error.what());
   }
@@ -144,7 +161,33 @@ Tokenizer::Tokenizer(const fs::path& path) {
 
 int64_t Tokenizer::size() const { return is_bytes() ? kBytes : std::ssize(tables_->bytes_by_id); }
 
+std::optional<int32_t> Tokenizer::bos() const { return is_bytes() ? std::nullopt : tables_->recipe.bos; }
+
 std::optional<int32_t> Tokenizer::eos() const { return is_bytes() ? std::nullopt : tables_->recipe.eos; }
+
+std::span<const int32_t> Tokenizer::stops() const { return is_bytes() ? kNoIds : tables_->stops; }
+
+std::span<const int32_t> Tokenizer::prefix() const { return is_bytes() ? kNoIds : tables_->recipe.prefix; }
+
+std::span<const int32_t> Tokenizer::suffix() const { return is_bytes() ? kNoIds : tables_->recipe.suffix; }
+
+bool Tokenizer::is_added(int32_t id) const { return !is_bytes() && tables_->added_by_id.contains(id); }
+
+bool Tokenizer::is_special(int32_t id) const { return is_added(id) && tables_->added_by_id.at(id)->special; }
+
+bool Tokenizer::ends_text(int32_t id) const { return bpe::is_end_of_text(name_of(id)); }
+
+bool Tokenizer::ends_turns(int32_t id) const {
+  if (!is_special(id) || ends_text(id)) return false;
+  const auto writes = [&](const std::string& text) {
+    return tables_->recipe.chat_templates.find(text) != std::string::npos;
+  };
+  return writes(name_of(id)) || (id == eos() && writes("eos_token"));
+}
+
+std::string Tokenizer::name_of(int32_t id) const {
+  return is_added(id) ? decode({&id, 1}) : bpe::spelled(decode({&id, 1}));
+}
 
 void Tokenizer::encode(std::string_view text, std::vector<int32_t>& ids) const {
   if (!is_bytes()) return tables_->encode(text, ids);
@@ -165,12 +208,19 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   return bytes;
 }
 
-void Tokenizer::save(const fs::path& folder) const {
+HfFiles Tokenizer::files() const {
   const bpe::Recipe bytes = recipe_of_bytes();
   const bpe::Recipe& recipe = is_bytes() ? bytes : tables_->recipe;
-  const bool has_original = !is_bytes() && !tables_->json.empty();
-  write_atomically(folder / "tokenizer_config.json", bpe::tokenizer_config_json(recipe));
-  write_atomically(folder / "tokenizer.json", has_original ? tables_->json : bpe::tokenizer_json(recipe));
+  HfFiles files = is_bytes() ? HfFiles() : tables_->files;
+  if (files.empty()) files["tokenizer.json"] = bpe::tokenizer_json(recipe);
+  files.emplace("tokenizer_config.json", bpe::tokenizer_config_json(recipe));
+  return files;
+}
+
+void Tokenizer::save(const fs::path& folder) const {
+  HfFiles all = files();
+  if (!stops().empty()) all["generation_config.json"] = bpe::Tree{{"eos_token_id", tables_->stops}}.dump() + "\n";
+  write_hf_files(all, folder);
 }
 
 }  // namespace cinch::io

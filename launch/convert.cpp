@@ -28,7 +28,7 @@ void declare_export(CLI::App& app, convert::ExportRequest& request) {
       ->type_name("");
   command->add_option("--tokenizer", request.tokenizer, "A tokenizer's file or folder, or bytes (default: the run's)")
       ->type_name("PATH");
-  command->add_option("--context", request.context, "The context length to state (default: the run's data.sequence)")
+  command->add_option("--context", request.context, "The context length to state (default: the model's own)")
       ->check(CLI::Range(1, 1 << 24));
   command->add_option("--dtype", request.dtype, "Of the weights (default: fp32)")
       ->check(CLI::IsMember({"fp32", "bf16"}));

@@ -31,17 +31,31 @@ io::Tokenizer tokenizer_of(const DataArguments& arguments) {
   return arguments.tokenizer == "bytes" ? io::Tokenizer() : io::Tokenizer(arguments.tokenizer);
 }
 
-// The id just past the tokenizer's is allowed too, for one that has none to spare.
-std::optional<int32_t> eos_of(const std::string& word, const std::optional<io::Tokenizer>& tokenizer) {
-  if (word.empty()) return tokenizer ? tokenizer->eos() : std::nullopt;
+// `own` is the tokenizer's.
+std::optional<int32_t> id_of(const char* flag, const std::string& word, std::optional<int32_t> own, int64_t largest) {
+  if (word.empty()) return own;
   if (word == "none") return std::nullopt;
-  const int64_t largest = tokenizer ? tokenizer->size() : INT32_MAX;
   int32_t id = -1;
   if (std::from_chars(word.data(), word.data() + word.size(), id).ptr != word.data() + word.size() || id < 0 ||
       id > largest) {
-    throw InputError("--eos {}: give an id from 0 to {}, or none", printable(word), largest);
+    throw InputError("{} {}: give an id from 0 to {}, or none", flag, printable(word), largest);
   }
   return id;
+}
+
+// The id just past the tokenizer's is allowed too, for one that has none to spare.
+std::optional<int32_t> eos_of(const std::string& word, const std::optional<io::Tokenizer>& tokenizer) {
+  return id_of("--eos", word, tokenizer ? tokenizer->eos() : std::nullopt, tokenizer ? tokenizer->size() : INT32_MAX);
+}
+
+io::TokenSpec tokens_of(const DataArguments& arguments) {
+  const io::Tokenizer tokenizer = tokenizer_of(arguments);
+  io::TokenSpec tokens{tokenizer, id_of("--bos", arguments.bos, tokenizer.bos(), tokenizer.size() - 1),
+                       eos_of(arguments.eos, tokenizer)};
+  if (!tokens.eos && arguments.eos.empty() && !tokenizer.is_bytes()) {
+    throw InputError("{} names no token that ends a document; pass --eos ID, or --eos none", arguments.tokenizer);
+  }
+  return tokens;
 }
 
 std::vector<fs::path> corpus_files(const std::vector<std::string>& names) {
@@ -95,7 +109,7 @@ Preparation preparation_of(const DataArguments& arguments) {
   const char* usual_field = arguments.prompt_field.empty() ? "text" : "completion";
   Preparation job{.files = corpus_files(arguments.files),
                   .prefix = prefix_of(arguments.output),
-                  .tokenizer = tokenizer_of(arguments),
+                  .tokens = tokens_of(arguments),
                   .fields = {arguments.field.empty() ? usual_field : arguments.field, arguments.prompt_field},
                   .split = arguments.split,
                   .repairs = arguments.replace_invalid,
@@ -104,14 +118,10 @@ Preparation preparation_of(const DataArguments& arguments) {
   if (job.fields.text == job.fields.prompt) {
     throw InputError("--field and --prompt-field are both {}; name two fields", printable(job.fields.text));
   }
-  job.eos = eos_of(arguments.eos, job.tokenizer);
-  if (!job.eos && arguments.eos.empty() && !job.tokenizer.is_bytes()) {
-    throw InputError("{} names no token that ends a document; pass --eos ID, or --eos none", arguments.tokenizer);
-  }
   if (!arguments.format.empty()) job.is_json_lines = arguments.format == "jsonl";
   if (arguments.documents != "file")
     job.division = arguments.documents == "line" ? Division::kLine : Division::kParagraph;
-  const bool needs_width = std::max(job.tokenizer.size() - 1, int64_t{job.eos.value_or(0)}) > UINT16_MAX;
+  const bool needs_width = std::max(job.tokens.tokenizer.size() - 1, int64_t{job.tokens.eos.value_or(0)}) > UINT16_MAX;
   job.is_wide = arguments.dtype.empty() ? needs_width : arguments.dtype == "int32";
   return job;
 }

@@ -20,6 +20,7 @@ struct DataArguments {
   bool json = false;
 
   std::string output;
+  std::string bos;
   std::string format;
   std::string field;
   std::string prompt_field;

@@ -18,6 +18,8 @@ void declare_prepare(CLI::App& command, DataArguments& arguments) {
       ->type_name("PREFIX");
   command.add_option("-t,--tokenizer", arguments.tokenizer, kTokenizers)->required()->type_name("PATH");
   command.add_option("--split", arguments.split, "Hold out this part of the documents, such as 0.001, as PREFIX-valid");
+  command.add_option("--bos", arguments.bos, "The id that starts each document, or none (default: the tokenizer's)")
+      ->type_name("ID");
   command.add_option("--eos", arguments.eos, "The id that follows each document, or none (default: the tokenizer's)")
       ->type_name("ID");
   command.add_option("--field", arguments.field, "The records' text (default: text, or after a prompt, completion)")

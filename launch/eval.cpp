@@ -52,7 +52,8 @@ void declare_eval(CLI::App& app, EvalArguments& arguments) {
       ->type_name("[FORMAT=]FILE");
   command->add_option("--tokenizer", request.tokenizer, "In place of the model's own: a file, a folder or `bytes`")
       ->type_name("PATH");
-  command->add_option("--bos", request.bos, "Put this token before every prompt")->check(CLI::Range(0, INT32_MAX));
+  command->add_option("--bos", request.bos, "Put this token before every prompt (default: the model's)")
+      ->check(CLI::Range(0, INT32_MAX));
   command->add_option("--limit", request.limit, "Score only so many sequences of each file, and examples of each task")
       ->check(counts);
   CLI::Option* json = command->add_flag("--json", arguments.json, "Print one JSON value");

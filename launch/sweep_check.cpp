@@ -105,7 +105,7 @@ analysis::DataChecksums open_inputs(RunSettings run) {
   run.data.eos = train::end_of_document(run.data, tokenizer);
   const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
   analysis::DataChecksums checksums{data.scan(), data.scan_valid()};
-  train::check_tokenizer_fits(data, run.data, tokenizer.size());
+  train::check_tokenizer_fits(data, run.data, tokenizer);
   return checksums;
 }
 

@@ -60,7 +60,11 @@ std::string data_lines(const Job& job) {
     text += fmt::format("\n         tokenizer {}: {}", job.tokenizer.path.string(),
                         counted(job.tokenizer.tokenizer.size(), "id"));
   }
-  if (settings.documents) text += fmt::format("\n         attention stops after each id {}", *settings.eos);
+  if (settings.documents) {
+    text += job.run.resolved.find("data.boundaries") == "eos"
+                ? fmt::format("\n         attention stops after each id {}", *settings.eos)
+                : "\n         attention stops after each document";
+  }
   return text;
 }
 

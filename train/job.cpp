@@ -7,6 +7,7 @@
 #include "parallel/view/view.h"
 #include "train/memory.h"
 #include "train/run_data.h"
+#include "train/run_tokens.h"
 #include "train/tokenizer_fit.h"
 
 namespace cinch::train {
@@ -54,7 +55,7 @@ void scan_data(Job& job, distributed::World& world) {
   job.data_checksum = on_first_rank(world, [&] { return job.data->scan(); });
   job.data_record.valid_checksum = on_first_rank(world, [&] {
     std::string checksum = job.data->scan_valid();
-    if (!job.checkpoint) check_tokenizer_fits(*job.data, job.run.data, job.tokenizer.tokenizer.size());
+    if (!job.checkpoint) check_tokenizer_fits(*job.data, job.run.data, job.tokenizer.tokenizer);
     return checksum;
   });
   job.data_record.is_unscreened = job.run.data.is_unscreened;
@@ -178,6 +179,11 @@ Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pu
   });
   if (checkpoint) start = checkpoint->manifest().position;
   if (!checkpoint && !run.loop.resume_from.empty()) open_branch(*this, world);
+  together(world, [&] {
+    if (world.rank() != 0) return;
+    hf_files = find_hf_files(checkpoint ? checkpoint->folder() : "", run.model.init_from);
+    record_tokens(run, tokenizer.tokenizer, *data, checkpoint ? &*checkpoint : nullptr, checkpoint && !branch);
+  });
 
   settle_plan(*this, survey_site(device, seats, world), world);
   threads = choose_threads(seats, world.rank(), run.loop.threads);

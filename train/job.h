@@ -40,7 +40,8 @@ struct Job {
   std::vector<int64_t> rank_bytes;  // On rank 0, as is the next.
   std::string plan_json;
   Threads threads;
-  RunTokenizer tokenizer;  // On rank 0.
+  RunTokenizer tokenizer;  // On rank 0, as is the next.
+  io::HfFiles hf_files;
   std::optional<io::Dataset> data;
   std::string data_checksum;
   io::DataRecord data_record;                      // Without its streams, which `data` keeps.

@@ -6,6 +6,7 @@
 #include "io/divergence.h"
 #include "io/verify.h"
 #include "train/introduction.h"
+#include "train/run_tokens.h"
 #include "train/saver.h"
 #include "train/stop.h"
 #include "train/timing_report.h"
@@ -130,6 +131,7 @@ class Loop {
                                     job_.directory->set_aside(checkpoint)));
       }
       keep_tokenizer(job_.tokenizer.tokenizer, settings_.output);
+      keep_hf_files(job_.hf_files, settings_.output);
       metrics_.emplace(job_.directory->metrics_path(), job_.branch ? 0 : step());
       for (const std::string& line : lines) progress_.say(line);
     });

@@ -48,6 +48,8 @@ std::string precision_in(const SettingsNode& tree) {
 bool may_change(const std::string& key, const RunSettings& saved, const RunSettings& now) {
   if (key == "train.micro_batch") return saved.model.experts == 0;
   if (key == "data.eos") return !saved.data.documents;
+  if (key == "data.boundaries") return !saved.data.documents || !now.resolved.find(key);
+  if (key == "data.bos" || key == "data.context") return true;
   // It may move. Its content is compared with the run's copy.
   if (key == "data.tokenizer") return !saved.data.tokenizer.empty() && !now.data.tokenizer.empty();
   return is_free(key);
@@ -97,7 +99,17 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
 }  // namespace
 
 SettingsNode settings_in(const io::CheckpointReader& checkpoint) {
-  return parse_settings(checkpoint.manifest().settings, checkpoint.folder() / io::kManifestName);
+  SettingsNode tree = parse_settings(checkpoint.manifest().settings, checkpoint.folder() / io::kManifestName);
+  const auto is_on = [&](const char* key) { return tree.find(key) != nullptr && tree.find(key)->text == "true"; };
+  // Before there was this key, no index was read.
+  const bool lacks_rule =
+      (is_on("data.documents") || is_on("data.valid_documents")) && tree.find("data.boundaries") == nullptr;
+  return lacks_rule ? with(std::move(tree), {"data.boundaries=eos"}) : tree;
+}
+
+io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab) {
+  Settings settings(io::DataSettings::without_lists(tree), RunSettings::keys());
+  return io::DataSettings::read(settings, tree, vocab);
 }
 
 std::vector<Difference> differences(const RunSettings& saved, const RunSettings& now) {
@@ -156,6 +168,11 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
   if (given.find("checkpoint.keep_every") == nullptr && saved.loop.checkpoint_keep_every > 0) {
     run.loop.checkpoint_keep_every = saved.loop.checkpoint_keep_every;
     run.resolved.set("checkpoint.keep_every", std::to_string(saved.loop.checkpoint_keep_every));
+  }
+  if (given.find("data.boundaries") == nullptr && saved.data.cuts_at_eos) {
+    run.data.cuts_at_eos = true;
+    run.resolved.set("data.boundaries", "eos");
+    mark_as_planned("data.boundaries", run.resolved);
   }
   const std::vector<Difference> changed = differences(saved, run);
   if (changed.empty()) return run;

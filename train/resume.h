@@ -18,6 +18,9 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
 
 SettingsNode settings_in(const io::CheckpointReader& checkpoint);
 
+// The `data` section of a stored model's settings.
+io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab);
+
 struct Difference {
   std::string key;
   std::string text;  // Both values, for the user.

@@ -11,9 +11,9 @@ namespace {
 namespace fs = io::fs;
 
 // Token files stay valid as long as each id means the same.
-bool have_same_ids(const io::Tokenizer& a, const io::Tokenizer& b) {
-  if (a.size() != b.size() || a.eos() != b.eos()) return false;
-  for (int32_t id = 0; id < a.size(); ++id) {
+bool has_the_ids_of(const io::Tokenizer& a, const io::Tokenizer& b) {
+  if (a.size() < b.size() || a.eos() != b.eos()) return false;
+  for (int32_t id = 0; id < b.size(); ++id) {
     if (a.decode({&id, 1}) != b.decode({&id, 1})) return false;
   }
   return true;
@@ -29,15 +29,22 @@ fs::path locate(const RunSettings& run, bool resumes) {
 
 RunTokenizer open_checked(const RunSettings& run, bool resumes) {
   const fs::path path = locate(run, resumes);
-  const io::Tokenizer tokenizer(path);
+  io::Tokenizer tokenizer(path);
+  if (const fs::path copy = run.loop.output / kTokenizerFolder; path != copy && io::is_present(copy)) {
+    const io::Tokenizer kept(copy);
+    // A run goes on without tokens that it was not trained with.
+    if (!has_the_ids_of(tokenizer, kept) || (!resumes && tokenizer.size() > kept.size())) {
+      throw InputError("{} differs from the tokenizer in {}; name that one, or choose another `output`", path.string(),
+                       copy.string());
+    }
+    if (resumes) tokenizer = kept;
+  }
   if (tokenizer.size() > run.model.vocab) {
     throw InputError("{} has {}, which do not fit model.vocab = {}; set model.vocab={}", path.string(),
                      counted(tokenizer.size(), "id"), run.model.vocab, tokenizer.size());
   }
-  const fs::path copy = run.loop.output / kTokenizerFolder;
-  if (path != copy && io::is_present(copy) && !have_same_ids(tokenizer, io::Tokenizer(copy))) {
-    throw InputError("{} differs from the tokenizer in {}; name that one, or choose another `output`", path.string(),
-                     copy.string());
+  if (run.data.bos >= tokenizer.size()) {
+    throw InputError("{} has no token for data.bos = {}; name one of its ids, or none", path.string(), *run.data.bos);
   }
   return {tokenizer, path};
 }
@@ -53,18 +60,12 @@ RunTokenizer open_tokenizer(const RunSettings& run, bool resumes) {
 }
 
 std::optional<int32_t> end_of_document(const io::DataSettings& data, const io::Tokenizer& tokenizer) {
-  const std::optional<int32_t> eos = data.eos ? data.eos : tokenizer.eos();
-  if (eos || !(data.documents || data.valid_documents)) return eos;
-  throw InputError("{} needs the id that ends a document, and data.tokenizer names none; set data.eos=ID",
-                   data.documents ? "data.documents" : "data.valid_documents");
+  return data.eos ? data.eos : tokenizer.eos();
 }
 
 void keep_tokenizer(const io::Tokenizer& tokenizer, const fs::path& run) {
   if (tokenizer.is_bytes() || io::is_present(run / kTokenizerFolder)) return;
   const fs::path draft = run / fmt::format("partial-{}", kTokenizerFolder);
-  std::error_code error;
-  fs::create_directory(draft, error);
-  if (error) throw RunError("cannot create {}: {}", draft.string(), error.message());
   tokenizer.save(draft);
   io::rename_durably(draft, run / kTokenizerFolder);
 }

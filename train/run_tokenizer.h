@@ -17,7 +17,7 @@ struct RunTokenizer {
 // Refuses one that is larger than model.vocab, or that differs from a copy in the run's folder.
 RunTokenizer open_tokenizer(const RunSettings& run, bool resumes);
 
-// data.eos, or else the tokenizer's. Refuses settings that need one if there is none.
+// data.eos, or else the tokenizer's.
 std::optional<int32_t> end_of_document(const io::DataSettings& data, const io::Tokenizer& tokenizer);
 
 // Makes the copy, whole or not at all, unless the run has one.

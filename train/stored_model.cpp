@@ -5,11 +5,13 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/checkpoint.h"
+#include "io/dataset.h"
 #include "io/run_directory.h"
 #include "io/safetensors.h"
 #include "model/model.h"
 #include "train/resume.h"
 #include "train/run_tokenizer.h"
+#include "train/run_tokens.h"
 
 namespace cinch::train {
 namespace {
@@ -72,11 +74,8 @@ void StoredModel::read_settings() {
   model_ = model::ModelSettings::read(settings);
   model_keys_ = settings.resolved();
   tensors_ = tensors_of(model_);
-  sequence_ = settings.integer("data.sequence", {.max = 1 << 24}, 1024);
-  if (settings.has("data.eos")) {
-    eos_ = static_cast<int32_t>(settings.integer("data.eos", {.min = 0, .max = model_.vocab - 1}));
-  }
-  if (!settings.is("data.tokenizer", "bytes")) tokenizer_ = settings.input_path("data.tokenizer");
+  data_ = data_settings_in(settings_, model_.vocab);
+  tokenizer_ = data_.tokenizer;
 }
 
 std::optional<int64_t> StoredModel::step() const {
@@ -110,6 +109,38 @@ io::Tokenizer StoredModel::tokenizer(const fs::path& named) const {
   return found;
 }
 
-std::optional<int32_t> StoredModel::eos(const io::Tokenizer& tokenizer) const { return eos_ ? eos_ : tokenizer.eos(); }
+io::HfFiles StoredModel::hf_files() const {
+  return checkpoint_ ? find_hf_files(checkpoint_->folder(), model_.init_from) : io::read_hf_files(path_ / kHfFolder);
+}
+
+// A run that named no tokenizer has recorded no start token. Its data still tells, and without that none is assumed.
+std::optional<int32_t> StoredModel::start_token(const io::Tokenizer& tokenizer, const io::DataSettings& data) const {
+  if (data.names_bos) return data.bos;
+  if (!checkpoint_ || !tokenizer.bos()) return tokenizer.bos();
+  try {
+    const io::Dataset trained(data_, model_.vocab, 0);
+    const bool has_seen_it = starts_documents(trained.sources(), *tokenizer.bos(), end_of_document(data, tokenizer));
+    return has_seen_it ? tokenizer.bos() : std::nullopt;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+io::TokenSpec StoredModel::tokens(const io::Tokenizer& tokenizer, const io::DataSettings& data) const {
+  io::TokenSpec tokens{
+      .tokenizer = tokenizer,
+      .bos = start_token(tokenizer, data),
+      .eos = end_of_document(data, tokenizer),
+      .context = data.sequence != data_.sequence ? data.sequence : std::max(data.context, data.sequence),
+      .cuts_at_eos = data.documents && data.cuts_at_eos};
+  const auto add_stop = [&](std::optional<int32_t> id) {
+    if (id && id < model_.vocab && !tokens.stops_at(*id)) tokens.stops.push_back(*id);
+  };
+  add_stop(tokens.eos);
+  add_stop(tokenizer.eos());
+  for (const int32_t id : tokenizer.stops()) add_stop(id);
+  for (const int32_t id : io::end_ids(hf_files())) add_stop(id);
+  return tokens;
+}
 
 }  // namespace cinch::train

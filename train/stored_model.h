@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "core/settings.h"
-#include "io/tokenizer.h"
+#include "io/data_settings.h"
+#include "io/token_spec.h"
 #include "model/settings.h"
 
 namespace cinch::io {
@@ -35,8 +36,11 @@ class StoredModel {
   const model::ModelSettings& model() const { return model_; }
   // The keys under `model`, defaults included.
   const ResolvedSettings& model_keys() const { return model_keys_; }
-  // data.sequence: the context that it was trained with.
-  int64_t sequence() const { return sequence_; }
+  const io::DataSettings& data() const { return data_; }
+  // The length of the sequences that this run trained on.
+  int64_t sequence() const { return data_.sequence; }
+  // Those of the Hugging Face folder that it descends from, if any.
+  io::HfFiles hf_files() const;
   // Nothing for a model that was imported.
   std::optional<int64_t> step() const;
   // Null, likewise.
@@ -51,18 +55,19 @@ class StoredModel {
   // The one `named` by --tokenizer (a path, or "bytes"), or else the model's own. Refuses one with ids beyond the
   // vocabulary, and a model that has none.
   io::Tokenizer tokenizer(const std::filesystem::path& named = {}) const;
-  // data.eos, or else the tokenizer's.
-  std::optional<int32_t> eos(const io::Tokenizer& tokenizer) const;
+  // What its tokens mean. `data` is data(), or that with overrides.
+  io::TokenSpec tokens(const io::Tokenizer& tokenizer, const io::DataSettings& data) const;
+  std::optional<int32_t> eos(const io::Tokenizer& tokenizer) const { return tokens(tokenizer, data_).eos; }
 
  private:
   void read_settings();
+  std::optional<int32_t> start_token(const io::Tokenizer& tokenizer, const io::DataSettings& data) const;
 
   std::filesystem::path path_;
   SettingsNode settings_;
   model::ModelSettings model_;
   ResolvedSettings model_keys_;
-  int64_t sequence_ = 0;
-  std::optional<int32_t> eos_;
+  io::DataSettings data_;
   std::filesystem::path tokenizer_;  // Empty if the settings name none.
   std::vector<TensorShape> tensors_;
   // One of the two is open.

@@ -4,15 +4,17 @@
 #include <string_view>
 
 #include "io/dataset.h"
+#include "io/tokenizer.h"
 
 namespace cinch::train {
 
 // Refuses data with an id that the tokenizer lacks, other than data.eos and data.pad. It reads all of up to 2^24
 // tokens, which the streams share, and evenly spaced windows of more. `option` is how a tokenizer is named.
+// Also refuses to find documents by an id that ends the turns of a chat too.
 void check_tokenizer_fits(std::span<const io::TokenStream> streams, const io::DataSettings& settings,
-                          int64_t tokenizer_size, std::string_view option);
+                          const io::Tokenizer& tokenizer, std::string_view option);
 
 // The same for a run's training and held-out data, if it names a tokenizer.
-void check_tokenizer_fits(const io::Dataset& data, const io::DataSettings& settings, int64_t tokenizer_size);
+void check_tokenizer_fits(const io::Dataset& data, const io::DataSettings& settings, const io::Tokenizer& tokenizer);
 
 }  // namespace cinch::train

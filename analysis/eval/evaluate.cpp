@@ -17,6 +17,7 @@ using distributed::together;
 struct Exams {
   std::optional<TokenExam> tokens;
   TaskExam tasks;
+  int64_t context = 0;
   int64_t length = 0;  // Of a row.
   std::vector<std::vector<Window>> task_rows;
 
@@ -45,16 +46,19 @@ io::Sources sources_of(const EvalRequest& request, const train::Inference& model
 }
 
 void add_tasks(const EvalRequest& request, const train::Inference& model, const io::Tokenizer& tokenizer,
-               TaskExam& exam) {
+               Exams& exams) {
   const train::RunSettings& run = model.settings();
   if (request.bos >= run.model.vocab) {
     throw InputError("--bos {}: an id must be below model.vocab = {}", *request.bos, run.model.vocab);
   }
-  const Reading reading{tokenizer, request.bos, run.data.eos ? run.data.eos : tokenizer.eos(), run.data.sequence};
+  io::TokenSpec tokens = model.stored().tokens(tokenizer, run.data);
+  if (request.bos) tokens.bos = request.bos;
+  exams.context = tokens.context;
   for (const auto& [name, file] : request.tasks) {
     std::optional<io::TaskFormat> format;
     if (!name.empty()) format = io::TaskFormat::read(load_settings(name, request.presets));
-    exam.add(name.empty() ? file : name + "=" + file, io::read_task(expand_home(file), format, request.limit), reading);
+    exams.tasks.add(name.empty() ? file : name + "=" + file, io::read_task(expand_home(file), format, request.limit),
+                    tokens);
   }
 }
 
@@ -64,7 +68,7 @@ Exams prepare(const EvalRequest& request, const train::Inference& model, std::FI
       tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
   if (request.tasks.empty() || !request.sources.empty() || !held_out_key(request).empty()) {
     const TokenSources data(model, sources_of(request, model), tokenizer);
-    exams.tokens.emplace(data, tokenizer, request.limit);
+    exams.context = exams.tokens.emplace(data, tokenizer, request.limit).context();
     if (model.world().rank() == 0) {
       exams.tokens->scan();
       data.check_tokenizer(tokenizer, !request.tokenizer.empty());
@@ -75,9 +79,9 @@ Exams prepare(const EvalRequest& request, const train::Inference& model, std::FI
     }
   }
   if (!request.logits.empty() && !exams.tokens) throw InputError("--logits is for token files, not tasks; name one");
-  if (!request.tasks.empty()) add_tasks(request, model, *tokenizer, exams.tasks);
+  if (!request.tasks.empty()) add_tasks(request, model, *tokenizer, exams);
 
-  std::vector<Window> windows = cut_windows(exams.tasks.passages(), model.settings().data.sequence);
+  std::vector<Window> windows = cut_windows(exams.tasks.passages(), exams.context);
   exams.length = exams.tokens ? exams.tokens->longest() : row_length_for(windows);
   for (const Window& window : windows) exams.length = std::max(exams.length, window.inputs.size());
   exams.task_rows = pack(std::move(windows), exams.length);
@@ -118,7 +122,7 @@ Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE
   check_ranks_agree(exams, world);
   model.load({exams.length, exams.rows(), !exams.tasks.empty() || exams.tokens->has_documents()});
 
-  Scores scores{model.stored().step(), model.settings().data.sequence};
+  Scores scores{model.stored().step(), exams.context};
   std::optional<Meter> meter;
   if (world.rank() == 0) {
     fmt::print(log, "scoring {} of {} on {} in {}: {}\n", counted(exams.rows(), "sequence"),

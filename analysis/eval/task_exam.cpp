@@ -16,21 +16,29 @@ std::vector<int32_t> ids_of(std::string_view text, const io::Tokenizer& tokenize
 
 // A target is tokenized alone. A choice is what lm-evaluation-harness takes: the ids of prompt and choice together,
 // less as many as the prompt has without its last white space.
-Passage passage_of(const std::string& prompt, const std::string& ending, bool is_choice, const Reading& reading) {
-  Passage passage{ids_of(is_choice ? io::strip_right(prompt) : prompt, reading.tokenizer)};
-  const std::vector<int32_t> rest = ids_of(is_choice ? prompt + ending : ending, reading.tokenizer);
+Passage passage_of(const std::string& prompt, const std::string& ending, bool is_choice, const io::TokenSpec& tokens) {
+  Passage passage{tokens.encode(is_choice ? io::strip_right(prompt) : prompt)};
+  const std::vector<int32_t> rest = is_choice ? tokens.encode(prompt + ending) : ids_of(ending, tokens.tokenizer);
   passage.scored = std::ssize(rest) - (is_choice ? std::ssize(passage.ids) : 0);
   if (passage.scored <= 0) {
     throw InputError("the {} '{}' adds no token to the prompt, so there is nothing to score",
                      is_choice ? "choice" : "target", printable(ending));
   }
-  if (reading.bos) passage.ids.insert(passage.ids.begin(), *reading.bos);
-  if (passage.ids.empty() && reading.eos) passage.ids.push_back(*reading.eos);
+  if (passage.ids.empty() && tokens.eos) passage.ids.push_back(*tokens.eos);
   if (passage.ids.empty()) {
     throw InputError("the prompt is empty, and the model has no token to start from; name one with --bos ID");
   }
   passage.ids.insert(passage.ids.end(), rest.end() - passage.scored, rest.end());
   return passage;
+}
+
+// Of an ending, without the special tokens that it spells out.
+double text_bytes(const std::string& ending, const Passage& passage, const io::TokenSpec& tokens) {
+  int64_t bytes = std::ssize(ending);
+  for (const int32_t id : std::span(passage.ids).last(passage.scored)) {
+    bytes -= std::ssize(tokens.tokenizer.decode({&id, 1})) - tokens.text_bytes(id);
+  }
+  return static_cast<double>(std::max<int64_t>(bytes, 0));
 }
 
 // The first of equals.
@@ -48,7 +56,7 @@ void sum_in_parts(distributed::World& world, std::span<double> values) {
 
 }  // namespace
 
-void TaskExam::add(const std::string& name, const io::Task& task, const Reading& reading) {
+void TaskExam::add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens) {
   TaskScore& score = tasks_.emplace_back(TaskScore{name, task.is_multiple_choice});
   for (const io::Example& example : task.examples) {
     ExampleScore& own = score.examples.emplace_back(ExampleScore{.line = example.line, .answer = example.answer});
@@ -56,12 +64,12 @@ void TaskExam::add(const std::string& name, const io::Task& task, const Reading&
     for (size_t i = 0; i < example.endings.size(); ++i) {
       Passage passage;
       try {
-        passage = passage_of(example.prompt, example.endings[i], task.is_multiple_choice, reading);
+        passage = passage_of(example.prompt, example.endings[i], task.is_multiple_choice, tokens);
       } catch (const InputError& error) {
         throw InputError("{}, line {}: {}", task.file.string(), example.line, error.what());
       }
-      own.endings.push_back({0, static_cast<double>(passage.scored), static_cast<double>(example.endings[i].size())});
-      own.truncated = own.truncated || std::ssize(passage.ids) > reading.context + 1;
+      own.endings.push_back({0, static_cast<double>(passage.scored), text_bytes(example.endings[i], passage, tokens)});
+      own.truncated = own.truncated || std::ssize(passage.ids) > tokens.context + 1;
       // A choice that is repeated is scored once, so that rounding cannot break the tie.
       const size_t index = std::find(passages_.begin() + first, passages_.end(), passage) - passages_.begin();
       if (index == passages_.size()) passages_.push_back(std::move(passage));

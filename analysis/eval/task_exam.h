@@ -7,22 +7,15 @@
 #include "analysis/eval/rows.h"
 #include "analysis/eval/scores.h"
 #include "io/task.h"
+#include "io/token_spec.h"
 
 namespace cinch::analysis {
-
-// How text becomes what a model sees.
-struct Reading {
-  io::Tokenizer tokenizer;
-  std::optional<int32_t> bos;  // Goes before every prompt.
-  std::optional<int32_t> eos;  // Otherwise stands for a prompt that is empty.
-  int64_t context = 0;
-};
 
 // The examples of some tasks, tokenized.
 class TaskExam {
  public:
   // An example that cannot be scored is an InputError that names its file and line.
-  void add(const std::string& name, const io::Task& task, const Reading& reading);
+  void add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens);
 
   bool empty() const { return tasks_.empty(); }
   std::span<const Passage> passages() const { return passages_; }

@@ -8,12 +8,9 @@
 namespace cinch::analysis {
 namespace {
 
-// The mark that ends a document is no part of its text.
-std::vector<int32_t> bytes_by_id(const io::Tokenizer& tokenizer, std::optional<int32_t> eos) {
-  std::vector<int32_t> bytes(tokenizer.size());
-  for (int32_t id = 0; id < std::ssize(bytes); ++id) {
-    if (tokenizer.is_bytes() || id != eos) bytes[id] = static_cast<int32_t>(tokenizer.decode({&id, 1}).size());
-  }
+std::vector<int32_t> bytes_by_id(const io::TokenSpec& tokens) {
+  std::vector<int32_t> bytes(tokens.tokenizer.size());
+  for (int32_t id = 0; id < std::ssize(bytes); ++id) bytes[id] = static_cast<int32_t>(tokens.text_bytes(id));
   return bytes;
 }
 
@@ -34,7 +31,7 @@ TokenExam::TokenExam(const TokenSources& data, const std::optional<io::Tokenizer
     starts_.push_back(sequences() + (limit > 0 ? std::min(limit, count) : count));
   }
   if (sequences() == 0) throw InputError("{} holds no document of two tokens or more", sources_.front().name);
-  if (tokenizer) bytes_ = bytes_by_id(*tokenizer, settings_.eos);
+  if (tokenizer) bytes_ = bytes_by_id(data.tokens);
 }
 
 int64_t TokenExam::longest() const {

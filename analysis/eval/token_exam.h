@@ -17,6 +17,7 @@ class TokenExam {
   TokenExam(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit);
 
   int64_t sequences() const { return starts_.back(); }
+  int64_t context() const { return settings_.sequence; }
   // The most inputs that one has.
   int64_t longest() const;
   bool has_documents() const { return settings_.documents; }

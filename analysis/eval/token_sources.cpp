@@ -4,7 +4,6 @@
 #include "io/dataset.h"
 #include "train/inference.h"
 #include "train/run_data.h"
-#include "train/run_tokenizer.h"
 #include "train/tokenizer_fit.h"
 
 namespace cinch::analysis {
@@ -75,8 +74,12 @@ std::optional<io::Tokenizer> tokenizer_of(const train::Inference& model, const s
 
 TokenSources::TokenSources(const train::Inference& model, const io::Sources& named,
                            const std::optional<io::Tokenizer>& tokenizer)
-    : settings(model.settings().data), is_split(named.empty() && settings.valid.empty()) {
-  settings.eos = train::end_of_document(settings, tokenizer.value_or(io::Tokenizer()));
+    : settings(model.settings().data),
+      tokens(model.stored().tokens(tokenizer.value_or(io::Tokenizer()), settings)),
+      is_split(named.empty() && settings.valid.empty()) {
+  settings.eos = tokens.eos;
+  // The run's own held-out data is cut as it was for validation.
+  if (!named.empty()) settings.sequence = tokens.context;
   if (is_split && (settings.split == 0 || settings.train.empty())) {
     throw InputError("the model has no held-out data; name token files after the run, or for cinch eval a --task");
   }
@@ -97,7 +100,7 @@ TokenSources::TokenSources(const train::Inference& model, const io::Sources& nam
 
 void TokenSources::check_tokenizer(const std::optional<io::Tokenizer>& tokenizer, bool is_named) const {
   if (!tokenizer || (tokenizer->is_bytes() && !is_named)) return;
-  train::check_tokenizer_fits(streams, settings, tokenizer->size(), "--tokenizer");
+  train::check_tokenizer_fits(streams, settings, *tokenizer, "--tokenizer");
 }
 
 }  // namespace cinch::analysis

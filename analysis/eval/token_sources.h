@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "io/token_spec.h"
 #include "io/token_stream.h"
-#include "io/tokenizer.h"
 
 namespace cinch::train {
 class Inference;
@@ -31,6 +31,7 @@ struct TokenSources {
   void check_tokenizer(const std::optional<io::Tokenizer>& tokenizer, bool is_named) const;
 
   io::DataSettings settings;  // With the id that ends a document.
+  io::TokenSpec tokens;
   io::Sources sources;
   bool is_split = false;                        // Whether the streams are only the ends of the sources.
   std::vector<io::TokenStream> streams;         // One for each source.

@@ -84,7 +84,7 @@ uint64_t seed_for(uint64_t run_seed, int64_t step, const Blueprint& before) {
 Probe open_probe(const GrowRequest& request, train::RunSettings run, const train::StoredModel& stored,
                  const io::CheckpointReader& input) {
   try {
-    if ((run.data.documents || run.data.valid_documents) && !run.data.eos) {
+    if ((run.data.documents || run.data.valid_documents) && !run.data.eos && stored.has_tokenizer()) {
       run.data.eos = train::end_of_document(run.data, stored.tokenizer());
     }
     return {run, request.data, request.tokens, train::manifest_for(run, input)};

@@ -33,6 +33,13 @@ constexpr Alphabet kAlphabet;
 
 }  // namespace
 
+void refuse(const std::string& feature) {
+  throw InputError(
+      "{} is not supported. cinch reads byte-level BPE, as in GPT-2, GPT-NeoX, Llama 3 and Qwen; with another kind, "
+      "tokenize with its own library and train on the ids, saved as .npy",
+      feature);
+}
+
 Tree parse_object(std::string_view text) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     throw InputError("it is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`");
@@ -96,11 +103,11 @@ void add_token(Recipe& recipe, AddedToken token) {
   recipe.added.push_back(std::move(token));
 }
 
+bool is_end_of_text(std::string_view name) { return name == "<|endoftext|>" || name == "<|end_of_text|>"; }
+
 void find_end_of_text(Recipe& recipe) {
   for (const AddedToken& token : recipe.added) {
-    if (recipe.eos || (token.text != "<|endoftext|>" && token.text != "<|end_of_text|>")) continue;
-    recipe.eos = token.id;
-    recipe.names["eos_token"] = token.text;
+    if (!recipe.eos && is_end_of_text(token.text)) recipe.eos = token.id;
   }
 }
 

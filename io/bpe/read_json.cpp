@@ -1,25 +1,15 @@
 #include <algorithm>
 #include <array>
-#include <unordered_map>
 
 #include "core/text.h"
 #include "io/bpe/formats.h"
 #include "io/bpe/json_file.h"
 #include "io/bpe/pattern.h"
 #include "io/bpe/scanners.h"
+#include "io/bpe/side_files.h"
 
 namespace cinch::io::bpe {
 namespace {
-
-// By the texts that the tree holds.
-using Ids = std::unordered_map<std::string_view, int32_t>;
-
-[[noreturn]] void refuse(const std::string& feature) {
-  throw InputError(
-      "{} is not supported. cinch reads byte-level BPE, as in GPT-2, GPT-NeoX, Llama 3 and Qwen; with another kind, "
-      "tokenize with its own library and train on the ids, saved as .npy",
-      feature);
-}
 
 void check_model(const Tree& model) {
   if (!model.is_object())
@@ -143,34 +133,37 @@ void read_merges(const Tree& model, const Ids& ids, Recipe& recipe) {
 void read_added_tokens(const Tree& list, Ids& ids, Recipe& recipe) {
   if (!list.is_null() && !list.is_array()) throw InputError("added_tokens must be a list");
   for (const Tree& entry : list) {
-    const std::string text = text_of(entry, "content");
-    if (text.empty()) continue;
-    if (flag_of(entry, "single_word")) refuse(fmt::format("single_word, on the added token {},", printable(text)));
+    if (text_of(entry, "content").empty()) continue;
     const auto next = static_cast<int32_t>(ids.size());
     const int32_t id = ids.try_emplace(entry.at("content").get_ref<const std::string&>(), next).first->second;
-    add_token(recipe, {text, id, flag_of(entry, "normalized"), flag_of(entry, "lstrip"), flag_of(entry, "rstrip")});
+    add_token(recipe, added_token_of(entry, id));
   }
 }
 
-void read_names(const fs::path& folder, const Ids& ids, Recipe& recipe) {
-  for (const char* file : {"special_tokens_map.json", "tokenizer_config.json"}) {
-    const Tree config = read_side_file(folder / file);
-    for (const char* key : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
-      const Tree& value = member(config, key);
-      const std::string text = value.is_object() ? text_of(value, "content") : text_of(config, key);
-      if (ids.contains(text)) {
-        recipe.names[key] = text;
-      } else if (!text.empty() && key == std::string_view("eos_token")) {
-        throw InputError("{} beside it has the eos_token \"{}\", which is not one of its tokens", file,
-                         printable(text));
+// The ids that `tokenizers` puts around a single text. Each later step wraps the earlier ones.
+void read_post_processor(const Tree& post_processor, size_t count, Recipe& recipe) {
+  std::vector<const Tree*> steps;
+  flatten(post_processor, "processors", steps);
+  for (const Tree* step : steps) {
+    std::vector<int32_t> before;
+    std::vector<int32_t>* side = &before;
+    for (const Tree& piece : member(*step, "single")) {
+      if (piece.contains("Sequence")) side = &recipe.suffix;
+      const std::string name = text_of(member(piece, "SpecialToken"), "id");
+      for (const Tree& id : member(member(member(*step, "special_tokens"), name.c_str()), "ids")) {
+        side->push_back(checked_id(id, count, name));
+      }
+      if (side->size() > kMostSteps) throw InputError("its post_processor adds over {} tokens", kMostSteps);
+    }
+    // RoBERTa's and BERT's steps give each as its text and its id.
+    for (const auto& [key, ids] : {std::pair{"cls", &before}, std::pair{"sep", &recipe.suffix}}) {
+      if (const Tree& pair = member(*step, key); pair.is_array() && pair.size() == 2) {
+        ids->push_back(checked_id(pair[1], count, key));
       }
     }
-    if (member(config, "chat_template").is_string()) recipe.names["chat_template"] = text_of(config, "chat_template");
+    recipe.prefix.insert(recipe.prefix.begin(), before.begin(), before.end());
   }
-  if (is_present(folder / "chat_template.jinja")) {
-    recipe.names["chat_template"] = MappedFile(folder / "chat_template.jinja").bytes();
-  }
-  if (recipe.names.contains("eos_token")) recipe.eos = ids.at(recipe.names["eos_token"]);
+  if (recipe.prefix.size() == 1) recipe.bos = recipe.prefix.front();
 }
 
 }  // namespace
@@ -185,7 +178,8 @@ Recipe read_tokenizer_json(std::string_view text, const fs::path& path) {
   Ids ids = read_vocabulary(member(model, "vocab"), recipe);
   read_merges(model, ids, recipe);
   read_added_tokens(member(tree, "added_tokens"), ids, recipe);
-  if (path.filename() == "tokenizer.json") read_names(path.parent_path(), ids, recipe);
+  read_post_processor(member(tree, "post_processor"), ids.size(), recipe);
+  if (path.filename() == "tokenizer.json") read_side_files(path.parent_path(), ids, recipe);
   find_end_of_text(recipe);
   return recipe;
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,6 +29,7 @@ struct AddedToken {
   bool normalized = false;    // Sought in the normalized text.
   bool strips_left = false;   // Takes the white space before it along.
   bool strips_right = false;  // And that after it.
+  bool special = false;       // It is a mark, and no text.
 };
 
 // One step from text to words. It applies to each piece that the step before it left.
@@ -49,10 +49,10 @@ struct Recipe {
   std::vector<AddedToken> added;
   bool composes = false;  // To NFC.
   std::vector<Split> splits;
-  std::optional<size_t> space_before;  // Each piece is made to start with a space, after this many splits.
-  std::optional<int32_t> eos;
-  // For tokenizer_config.json: the texts of eos_token and the like, and chat_template.
-  std::map<std::string, std::string> names;
+  std::optional<size_t> space_before;   // Each piece is made to start with a space, after this many splits.
+  std::vector<int32_t> prefix, suffix;  // What the post-processor puts around a text.
+  std::optional<int32_t> bos, eos;
+  std::string chat_templates;  // Only to be searched.
 };
 
 }  // namespace cinch::io::bpe

@@ -151,7 +151,12 @@ Recipe read_tiktoken(std::string_view text, const fs::path& path) {
         counted(std::ssize(recipe.tokens), "token"), side.string());
   }
   recipe.splits.push_back({encoding->pattern, false});
-  for (const AddedToken& token : encoding->special) add_token(recipe, token);
+  for (AddedToken token : encoding->special) {
+    token.special = true;
+    // Llama 3's, which its tokenizer.json puts before every text.
+    if (token.text == "<|begin_of_text|>") recipe.prefix = {*(recipe.bos = token.id)};
+    add_token(recipe, std::move(token));
+  }
   check_tokens(recipe);
   find_end_of_text(recipe);
   recipe.merges = merges_from_ranks(recipe);

@@ -38,9 +38,21 @@ Tree model(const Recipe& recipe) {
 
 }  // namespace
 
+Tree start_processor(const std::string& token, int32_t id) {
+  const auto piece = [](const char* kind, const std::string& name, int type) {
+    return Tree{{kind, {{"id", name}, {"type_id", type}}}};
+  };
+  const Tree single = Tree::array({piece("SpecialToken", token, 0), piece("Sequence", "A", 0)});
+  const Tree pair = Tree::array({single[0], single[1], piece("SpecialToken", token, 1), piece("Sequence", "B", 1)});
+  const Tree entry{{"id", token}, {"ids", Tree::array({id})}, {"tokens", Tree::array({token})}};
+  return {{"type", "TemplateProcessing"}, {"single", single}, {"pair", pair}, {"special_tokens", {{token, entry}}}};
+}
+
 std::string tokenizer_json(const Recipe& recipe) {
   Tree added = Tree::array();
+  Tree post_processor;
   for (const AddedToken& token : recipe.added) {
+    if (token.id == recipe.bos) post_processor = start_processor(token.text, token.id);
     added.push_back({{"id", token.id},
                      {"content", token.text},
                      {"single_word", false},
@@ -49,9 +61,12 @@ std::string tokenizer_json(const Recipe& recipe) {
                      {"normalized", token.normalized},
                      {"special", true}});
   }
-  const Tree tree{{"version", "1.0"},          {"added_tokens", added},
-                  {"normalizer", nullptr},     {"pre_tokenizer", pre_tokenizer(recipe)},
-                  {"post_processor", nullptr}, {"decoder", byte_level()},
+  const Tree tree{{"version", "1.0"},
+                  {"added_tokens", added},
+                  {"normalizer", nullptr},
+                  {"pre_tokenizer", pre_tokenizer(recipe)},
+                  {"post_processor", post_processor},
+                  {"decoder", byte_level()},
                   {"model", model(recipe)}};
   return tree.dump() + "\n";
 }
@@ -61,7 +76,10 @@ std::string tokenizer_config_json(const Recipe& recipe) {
   Tree config{{"tokenizer_class", "PreTrainedTokenizerFast"},
               {"clean_up_tokenization_spaces", false},
               {"model_input_names", Tree::array({"input_ids", "attention_mask"})}};
-  for (const auto& [key, text] : recipe.names) config[key] = text;
+  for (const AddedToken& token : recipe.added) {
+    if (token.id == recipe.eos) config["eos_token"] = token.text;
+    if (token.id == recipe.bos) config["bos_token"] = token.text;
+  }
   return config.dump(2, ' ', false, Tree::error_handler_t::replace) + "\n";
 }
 

@@ -57,7 +57,7 @@ Batcher::Batcher(Tokenizer tokenizer, std::function<void(Batch)> deliver)
 void Batcher::append(std::string_view text, bool is_target) {
   if (text.empty()) return;
   if (in_document_ && is_target != is_target_) {
-    batch_.parts.push_back({batch_.text.size(), is_target_, false});
+    batch_.parts.push_back({batch_.text.size(), is_target_, false, is_undivided_});
     searched_ = 0;
   }
   is_target_ = is_target;
@@ -80,7 +80,7 @@ void Batcher::cut() {
   }
   const std::string rest(part.substr(at));
   batch_.text.resize(batch_.text.size() - rest.size());
-  batch_.parts.push_back({batch_.text.size(), is_target_, false});
+  batch_.parts.push_back({batch_.text.size(), is_target_, false, is_undivided_});
   flush();
   batch_.text = rest;
   searched_ = 0;
@@ -88,7 +88,7 @@ void Batcher::cut() {
 
 bool Batcher::end_document() {
   if (!std::exchange(in_document_, false)) return false;
-  batch_.parts.push_back({batch_.text.size(), is_target_, true});
+  batch_.parts.push_back({batch_.text.size(), is_target_, true, is_undivided_});
   searched_ = 0;
   if (batch_.text.size() >= kBatchBytes || batch_.parts.size() >= kMostParts) flush();
   return true;

@@ -14,6 +14,7 @@ struct Batch {
     size_t end;  // In the text; once that is tokenized, in the ids.
     bool is_target;
     bool ends_document;
+    bool is_undivided;  // It is of a plain file that is taken whole.
   };
   std::string text;
   std::vector<Part> parts;
@@ -25,6 +26,8 @@ class Batcher {
  public:
   Batcher(Tokenizer tokenizer, std::function<void(Batch)> deliver);
 
+  // Says whether the documents that follow are plain files that are taken whole.
+  void set_undivided(bool is_undivided) { is_undivided_ = is_undivided; }
   // Adds whole characters to the current document. Text is tokenized apart wherever `is_target` changes.
   void append(std::string_view text, bool is_target = true);
   // False if the document is empty, and so left out.
@@ -43,6 +46,7 @@ class Batcher {
   Batch batch_;
   bool is_target_ = true;
   bool in_document_ = false;
+  bool is_undivided_ = false;
   size_t searched_ = 0;  // The size of the current part when it was last found to have no place to cut.
   int64_t forced_cuts_ = 0;
 };

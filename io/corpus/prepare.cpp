@@ -1,6 +1,7 @@
 #include "io/corpus/prepare.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -73,11 +74,11 @@ class Output {
     for (const Batch::Part& part : batch.parts) {
       const bool is_held_out = held_out_of(documents_ + 1, job_.split) > held_out_of(documents_, job_.split);
       PairWriter& pair = is_held_out ? *valid_ : train_;
-      pair.append(std::span(batch.ids).subspan(begin, part.end - begin), part.is_target);
+      append(pair, std::span(batch.ids).subspan(begin, part.end - begin), part);
       begin = part.end;
       if (!part.ends_document) continue;
-      if (job_.eos) pair.append({&*job_.eos, 1}, true);
-      pair.end_document();
+      if (job_.tokens.eos) pair.append({&*job_.tokens.eos, 1}, true);
+      end_document(pair);
       ++documents_;
     }
   }
@@ -101,15 +102,38 @@ class Output {
  private:
   bool has_mask() const { return !job_.fields.prompt.empty(); }
 
+  // A whole file often holds many documents, with <|endoftext|> between them.
+  void append(PairWriter& pair, std::span<const int32_t> ids, const Batch::Part& part) {
+    const TokenSpec& tokens = job_.tokens;
+    const bool divides = part.is_undivided && tokens.eos && tokens.tokenizer.ends_text(*tokens.eos);
+    while (!ids.empty()) {
+      if (has_ended_) end_document(pair);
+      if (!std::exchange(has_started_, true) && tokens.lacks_start(ids)) pair.append({&*tokens.bos, 1}, !has_mask());
+      const auto end = divides ? std::find(ids.begin(), ids.end(), *tokens.eos) : ids.end();
+      has_ended_ = end != ids.end();
+      const size_t count = end - ids.begin() + (has_ended_ ? 1 : 0);
+      pair.append(ids.first(count), part.is_target);
+      ids = ids.subspan(count);
+    }
+  }
+
+  void end_document(PairWriter& pair) {
+    pair.end_document();
+    has_started_ = has_ended_ = false;
+  }
+
   const Preparation& job_;
   PairWriter train_;
   std::optional<PairWriter> valid_;
   int64_t documents_ = 0;
+  bool has_started_ = false;  // Whether the current document has any id, and whether its last one ends it.
+  bool has_ended_ = false;
 };
 
 // Returns how many records had no text.
 int64_t read_file(const Preparation& job, const fs::path& path, const Progress& progress, Batcher& documents) {
   TextInput input(path, job.repairs, progress);
+  documents.set_undivided(!is_json_lines(job, path) && job.division == Division::kFile);
   if (is_json_lines(job, path)) return read_json_lines(input, job.fields, documents);
   if (!job.is_json_lines && starts_like_json(input.peek())) {
     throw InputError("{} starts like JSON Lines but is not named so; pass --format jsonl or --format text",
@@ -131,8 +155,8 @@ Prepared prepare(const Preparation& job, const Progress& progress) {
   if (job.split == 0) refuse_old_held_out(job.prefix);
   make_room(job.prefix, job.overwrites);
   Output output(job);
-  Workers workers(job.tokenizer, job.threads, [&](const Batch& batch) { output.write(batch); });
-  Batcher documents(job.tokenizer, [&](Batch batch) { workers.submit(std::move(batch)); });
+  Workers workers(job.tokens.tokenizer, job.threads, [&](const Batch& batch) { output.write(batch); });
+  Batcher documents(job.tokens.tokenizer, [&](Batch batch) { workers.submit(std::move(batch)); });
   int64_t empty_records = 0;
   for (const fs::path& path : job.files) empty_records += read_file(job, path, progress, documents);
   documents.flush();

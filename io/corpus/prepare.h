@@ -5,6 +5,7 @@
 
 #include "io/corpus/documents.h"
 #include "io/corpus/pair_writer.h"
+#include "io/token_spec.h"
 
 namespace cinch::io::corpus {
 
@@ -12,8 +13,7 @@ namespace cinch::io::corpus {
 struct Preparation {
   std::vector<fs::path> files;
   fs::path prefix;
-  Tokenizer tokenizer;
-  std::optional<int32_t> eos;         // Follows each document.
+  TokenSpec tokens;                   // Its `bos` and `eos` go around each document.
   std::optional<bool> is_json_lines;  // By default, each file's name tells.
   Fields fields;
   Division division = Division::kFile;
