@@ -171,8 +171,8 @@ std::string shade(double share) {
 std::string escaped(std::string_view text) {
   std::string safe;
   while (!text.empty()) {
-    const auto [code, bytes] = io::first_character(text);
-    if (code == io::kNotUtf8 || code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t')) {
+    const auto [code, bytes] = first_character(text);
+    if (code == kNotUtf8 || code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t')) {
       safe += "&#xfffd;";
     } else {
       const bool is_markup = code == '<' || code == '>' || code == '&' || code == '"' || code == '\'';

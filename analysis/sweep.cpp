@@ -67,20 +67,6 @@ double number_at(const Json& line, const char* key, double fallback) {
   return found == line.end() ? fallback : found->is_number() ? found->get<double>() : NAN;
 }
 
-// That of the newest checkpoint whose manifest can be read.
-DataChecksums data_in(const fs::path& run) {
-  const std::vector<fs::path> saved = io::list_checkpoints(run);
-  for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint) {
-    try {
-      const io::Manifest manifest = io::read_manifest(*checkpoint);
-      return {manifest.data_checksum, manifest.data ? manifest.data->valid_checksum : ""};
-    } catch (const InputError&) {
-      continue;
-    }
-  }
-  return {};
-}
-
 // Of all its starts.
 std::vector<std::string> warnings_in_log(const fs::path& file) {
   if (!io::is_present(file)) return {};
@@ -171,6 +157,19 @@ std::string error_in_log(const fs::path& file) {
 const char* DataChecksums::difference_from(const DataChecksums& other) const {
   const auto differ = [](const std::string& a, const std::string& b) { return !a.empty() && !b.empty() && a != b; };
   return differ(train, other.train) ? "data.train" : differ(valid, other.valid) ? "the held-out data" : nullptr;
+}
+
+DataChecksums data_in(const fs::path& run) {
+  const std::vector<fs::path> saved = io::list_checkpoints(run);
+  for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint) {
+    try {
+      const io::Manifest manifest = io::read_manifest(*checkpoint);
+      return {manifest.data_checksum, manifest.data ? manifest.data->valid_checksum : ""};
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return {};
 }
 
 std::string kind_of_warning(std::string warning) {

@@ -25,6 +25,9 @@ struct DataChecksums {
   const char* difference_from(const DataChecksums& other) const;
 };
 
+// Those of a run's newest checkpoint whose manifest can be read.
+DataChecksums data_in(const std::filesystem::path& run);
+
 // What a run's folder says of it.
 struct Outcome {
   RunState state = RunState::Pending;

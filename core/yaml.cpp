@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/utf8.h"
 
 namespace cinch {
 namespace {
@@ -285,10 +286,17 @@ bool replaces(const SettingsNode& value, const SettingsNode& inherited) {
 
 std::string quote_yaml(const std::string& text) {
   std::string quoted = "\"";
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (letter == '"' || letter == '\\') quoted += '\\';
-    quoted += code < 0x20 || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, letter);
+  for (std::string_view rest = text; !rest.empty();) {
+    const auto [code, bytes] = first_character(rest);
+    if (code == '"' || code == '\\') quoted += '\\';
+    if (code == kNotUtf8) {
+      quoted += fmt::format("\\U0010FE{:02X}", static_cast<uint8_t>(rest[0]));  // Its carrier.
+    } else if (code < 0x20 || code == 0x7f) {
+      quoted += fmt::format("\\x{:02x}", static_cast<uint8_t>(code));
+    } else {
+      quoted += rest.substr(0, bytes);
+    }
+    rest.remove_prefix(bytes);
   }
   return quoted + '"';
 }

@@ -15,7 +15,7 @@ SettingsNode parse_yaml(const std::string& yaml, const std::string& name, bool n
 // other value such a key may mean either thing, and is refused.
 bool replaces(const SettingsNode& value, const SettingsNode& inherited);
 
-// A scalar that parses back to exactly `text`.
+// A scalar that parses back to exactly `text`. It is UTF-8 even if the text is not, so JSON can hold it.
 std::string quote_yaml(const std::string& text);
 
 // The shortest form that parses back to `value`, also in YAML 1.1 readers, which take 1e-4 for a string.

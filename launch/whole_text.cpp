@@ -13,7 +13,7 @@ namespace {
 bool is_unfinished(std::string_view bytes) {
   const int wanted = std::countl_one(static_cast<unsigned char>(bytes[0]));
   return wanted <= 4 && std::ssize(bytes) < wanted && wanted > 1 &&
-         std::all_of(bytes.begin() + 1, bytes.end(), io::continues_character);
+         std::all_of(bytes.begin() + 1, bytes.end(), continues_character);
 }
 
 bool is_control(char32_t code) {
@@ -28,11 +28,11 @@ std::string WholeText::add(std::string_view bytes, bool last) {
   std::string text;
   std::string_view rest = held_;
   while (!rest.empty() && (last || !is_unfinished(rest))) {
-    const io::Character character = io::first_character(rest);
+    const Character character = first_character(rest);
     if (for_terminal_ && is_control(character.code)) {
       text += fmt::format("\\x{:02x}", static_cast<unsigned>(character.code));
     } else {
-      io::append_character(character.code == io::kNotUtf8 ? kReplacement : character.code, text);
+      io::append_character(character.code == kNotUtf8 ? kReplacement : character.code, text);
     }
     rest.remove_prefix(character.bytes);
   }

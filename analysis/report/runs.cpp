@@ -4,6 +4,7 @@
 
 #include "analysis/charts.h"
 #include "analysis/report/sections.h"
+#include "analysis/sweep.h"
 #include "core/text.h"
 #include "parallel/plan/saved.h"
 #include "parallel/view/view.h"
@@ -115,6 +116,18 @@ std::string differences(const std::vector<Run>& runs) {
       row.push_back(is_blank ? "" : text_of(*node));
     }
     if (std::count(row.begin() + 1, row.end(), row[1]) < std::ssize(runs)) rows.push_back(std::move(row));
+  }
+  // Equal paths may have held other tokens.
+  std::array checksums{Cells{"checksum of data.train"}, Cells{"checksum of the held-out data"}};
+  for (const Run& run : runs) {
+    const DataChecksums data = data_in(run.folder);
+    checksums[0].push_back(data.train);
+    checksums[1].push_back(data.valid);
+  }
+  for (Cells& row : checksums) {
+    std::set<std::string> known(row.begin() + 1, row.end());
+    known.erase("");
+    if (known.size() > 1) rows.push_back(std::move(row));
   }
   return rows.size() == 1 ? "" : element("h3", "Settings that differ") + table(rows);
 }

@@ -142,6 +142,15 @@ def test_scoring_refuses_data_that_has_changed_and_takes_data_that_has_moved(cin
     assert score(cinch, "elsewhere") == before
 
 
+def test_a_report_shows_that_runs_with_equal_settings_had_other_data(cinch):
+    for seed in range(2):
+        letters(5, seed).tofile("valid.txt")
+        cinch.train(f"data.valid=valid.txt output=run{seed}")
+    cinch.run("report run0 run1 -o page.html")
+    page = Path("page.html").read_text()
+    assert "checksum of the held-out data" in page and "checksum of data.train" not in page
+
+
 SWEEP = "sweep tiny.yaml output=out data.valid=valid.txt --axis"
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from harness import (
     ROUNDING,
     SEQUENCE,
+    TIMEOUT,
     TINY,
     TOKENS,
     assert_mentions,
@@ -196,6 +198,24 @@ def test_a_broken_link_among_the_data_is_not_taken_for_absent(cinch, link):
     for pattern in ("[d/*/*.npy,d/*/*.bin]", "[d/**/*.npy,d/2]"):
         result = cinch.run(f"train tiny.yaml data.train={pattern} data.dtype=uint8", status=2)
         assert_mentions(result.stderr, link, "unmounted")
+
+
+def test_names_that_are_not_utf8_are_found_again(cinch):
+    name = os.fsdecode(b"caf\xe9 \xc3\xa9")
+    Path(name).mkdir()
+    for file in ("train.txt", os.fsdecode(b"\xff.txt"), os.fsdecode(b"\xfe.txt")):
+        TOKENS.tofile(Path(name, file))
+    Path(name, "job.yaml").write_bytes(TINY.encode().replace(b"data:", b"data:\n  valid: [\xff.txt, \xfe.txt]"))
+    job = f"'{name}/job.yaml'"
+    commands = [f"train {job} train.stop_after=2", "reshard run again", "train again/config.yaml", "eval again"]
+    for command in [*commands, f"sweep {job} output=out --axis train.seed=[0]"]:
+        with cinch.start(command) as process:
+            log = process.communicate(timeout=TIMEOUT)[1]
+        assert process.returncode == 0, log
+    assert yaml.safe_load(Path("again/config.yaml").read_text())["train"]["steps"] == 6
+    last = metrics("again")[-1]
+    assert last["valid_loss/%FF.txt"] == last["valid_loss/%FE.txt"] == last["valid_loss"]
+    assert history("again") == history("out/runs/lr=0.003,seed=0")
 
 
 def test_a_trillion_tokens_take_no_more_memory_than_a_few(cinch):
