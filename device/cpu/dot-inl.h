@@ -32,7 +32,8 @@ struct SplitBf16Dot : F32Dot {
   static HWY_INLINE Vector part(Vector words, int pass) {
     const hn::RebindToUnsigned<Wide> du;
     const auto bits = hn::BitCast(du, words);
-    return hn::BitCast(kWide, pass == 0 ? hn::And(bits, hn::Set(du, 0xffff0000U)) : hn::ShiftLeft<16>(bits));
+    // A mask would take a register.
+    return hn::BitCast(kWide, hn::ShiftLeft<16>(pass == 0 ? hn::ShiftRight<16>(bits) : bits));
   }
 };
 

@@ -28,10 +28,12 @@ T narrow(float value) {
   }
 }
 
+[[gnu::cold, gnu::noinline]] inline void refuse_type() { ensure(false, "a kernel's tensors have their types"); }
+
 template <typename T = float>
-T* row(const Tensor& tensor, int64_t index) {
+[[gnu::always_inline]] inline T* row(const Tensor& tensor, int64_t index) {
   constexpr DType kType = std::is_same_v<T, Bf16> ? DType::BF16 : std::is_same_v<T, float> ? DType::F32 : DType::I32;
-  ensure(tensor.dtype == kType, "a kernel's tensors have their types");
+  if (tensor.dtype != kType) refuse_type();
   return reinterpret_cast<T*>(tensor.data) + index * tensor.stride;
 }
 
