@@ -16,6 +16,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "io/outage.h"
 
 namespace cinch::io {
 namespace {
@@ -39,6 +40,15 @@ std::string first_line(const fs::path& file) {
   return line.data();
 }
 
+// Empty only if there is no claim. One that cannot be read may be a living job's.
+std::string claim_in(const fs::path& file) {
+  std::ifstream stream(file);
+  if (!stream && errno != ENOENT) fail_to_read("open", file, errno);
+  std::array<char, 512> line{};
+  if (stream.getline(line.data(), line.size()).bad()) fail_to_read("read", file, errno);
+  return line.data();
+}
+
 std::string boot() {
   const std::string id = first_line("/proc/sys/kernel/random/boot_id");
   return id.empty() ? "unknown" : id;
@@ -57,7 +67,7 @@ void overwrite(const fs::path& file, const std::string& line) {
 Claim::Claim(fs::path folder) : folder_(std::move(folder)), file_(folder_ / "claim") {
   if (!is_folder(folder_)) return;
   lock();
-  found_ = first_line(file_);
+  found_ = claim_in(file_);
   const Fields fields(found_);
   if (!found_.empty() && (fields.format != 1 || fields.boot.empty())) {
     close(std::exchange(lock_, -1));
@@ -71,7 +81,7 @@ Claim::Claim(fs::path folder) : folder_(std::move(folder)), file_(folder_ / "cla
                  printable(fields.host).c_str());
   for (int tenth = 0; tenth < 10 * lease && !found_.empty(); ++tenth) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    const std::string now = first_line(file_);
+    const std::string now = claim_in(file_);
     if (now.empty()) found_.clear();
     if (now == found_) continue;
     close(std::exchange(lock_, -1));
@@ -101,7 +111,7 @@ void Claim::refuse(const std::string& claim) const {
 
 void Claim::take() {
   if (lock_ < 0) lock();
-  if (const std::string now = first_line(file_); !now.empty() && now != found_) refuse(now);
+  if (const std::string now = claim_in(file_); !now.empty() && now != found_) refuse(now);
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   std::random_device entropy;

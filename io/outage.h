@@ -6,17 +6,17 @@
 
 namespace cinch::io {
 
-// A failure of the machine or of a network file system. It says nothing about the file, and another job may succeed.
-class Outage : public RunError {
+// A failure of the machine, of a network file system or of access. It says nothing about the file's content, and
+// another job may succeed.
+class Outage : public Error {
  public:
-  using RunError::RunError;
+  // `cause` is an errno, here and below. A job script restarts after any but a lack of permission.
+  Outage(int cause, const std::string& message);
 };
 
-// `cause` is an errno, here and below.
 bool is_outage(int cause);
 
-// Throws "cannot ACTION PATH: cause": an Outage, a RunError for EIO, which may be either that or damage, or else an
-// InputError. A job script restarts after the first two.
+// Throws "cannot ACTION PATH: cause": an Outage, or else an InputError.
 [[noreturn]] void fail_to_read(const char* action, const std::filesystem::path& path, int cause);
 
 }  // namespace cinch::io

@@ -92,12 +92,7 @@ std::string section_of(const fs::path& file) {
 
 // In a folder: its results, its analysis, or those of a run, by step.
 std::vector<fs::path> findings_in(const fs::path& folder) {
-  std::vector<fs::path> places;
-  std::error_code absent;
-  for (const fs::directory_entry& entry :
-       fs::directory_iterator(io::is_folder(folder / "analysis") ? folder / "analysis" : folder, absent)) {
-    places.push_back(entry.path());
-  }
+  std::vector<fs::path> places = io::list_folder(io::is_folder(folder / "analysis") ? folder / "analysis" : folder);
   std::sort(places.begin(), places.end(), [](const fs::path& a, const fs::path& b) {
     return std::pair(a.native().size(), a) < std::pair(b.native().size(), b);
   });
