@@ -21,6 +21,7 @@ using model::kMaxWidth;
 constexpr int64_t kInnerMultiple = 16;
 constexpr int64_t kLargestDenominator = 4;
 constexpr double kLargestMiss = 0.25;
+constexpr const char* kWaistKey = "model.widths.bottleneck_layer";
 
 // The inner size for a width: a fraction of it, rounded up to `multiple`, or without one to the nearest whole number.
 struct InnerRule {
@@ -151,6 +152,16 @@ SettingsNode only(SettingsNode tree, const std::string& section) {
   return tree;
 }
 
+// At the same share of `layers` as it had of the depth that it was given for.
+int64_t moved_waist(const SettingsNode& tree, const SettingsNode& start, int64_t layers) {
+  const auto number = [](const SettingsNode& from, const std::string& key) {
+    return static_cast<double>(Settings(only(from, "model"), train::RunSettings::keys()).integer(key, {}));
+  };
+  const bool is_inherited = tree.find(kWaistKey)->layer <= start.layer && start.find("model.layers") != nullptr;
+  const double depth = number(is_inherited ? start : tree, "model.layers");
+  return std::clamp<int64_t>(std::llrint(number(tree, kWaistKey) * static_cast<double>(layers) / depth), 2, layers - 1);
+}
+
 }  // namespace
 
 ParameterCount count_parameters(const model::ModelSettings& model) {
@@ -168,7 +179,7 @@ model::ModelSettings read_model(const SettingsNode& tree) {
   return model::ModelSettings::read(settings);
 }
 
-std::optional<Shape> take_shape(SettingsNode& tree) {
+std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start) {
   const SettingsNode section = only(tree, "shape");
   std::erase_if(tree.children, [](const SettingsNode& child) { return child.key == "shape"; });
   const Keys keys{"shape.parameters", "shape.backbone", "shape.aspect", "shape.quantum"};
@@ -195,12 +206,8 @@ std::optional<Shape> take_shape(SettingsNode& tree) {
                                      counted(shape.layers, "layer"), shape.width,
                                      with_commas(std::llround(solver.count(shape))), quantum));
   }
-  if (tree.find("model.widths.bottleneck_layer") != nullptr && shape.layers > 2) {
-    const int64_t waist = Settings(tree, train::RunSettings::keys()).integer("model.widths.bottleneck_layer", {});
-    const int64_t moved =
-        std::llrint(static_cast<double>(waist * shape.layers) / static_cast<double>(solver.model().layers()));
-    shape.overrides.push_back(
-        fmt::format("model.widths.bottleneck_layer={}", std::clamp<int64_t>(moved, 2, shape.layers - 1)));
+  if (tree.find(kWaistKey) != nullptr && shape.layers > 2) {
+    shape.overrides.push_back(fmt::format("{}={}", kWaistKey, moved_waist(tree, start, shape.layers)));
   }
   return shape;
 }

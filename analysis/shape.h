@@ -26,7 +26,8 @@ struct Shape {
 };
 
 // Takes the section `shape` out of a tree and solves it for the tree's model. Nothing if there is no such section.
-std::optional<Shape> take_shape(SettingsNode& tree);
+// `start` is the tree before its overrides: a waist that it gives is meant for its depth.
+std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start);
 
 // Reads the `model` section alone.
 model::ModelSettings read_model(const SettingsNode& tree);

@@ -16,7 +16,7 @@ int shape_command(const ShapeArguments& arguments) {
   if (tree.find("shape.parameters") == nullptr && tree.find("shape.backbone") == nullptr) {
     throw InputError("give a budget, as --parameters 400M or --backbone 300M; see `cinch shape --help`");
   }
-  const analysis::Shape shape = *analysis::take_shape(tree);
+  const analysis::Shape shape = *analysis::take_shape(tree, load_config(config.config));
   apply_overrides(tree, shape.overrides);
   const model::ModelSettings model = analysis::read_model(tree);
   const analysis::ParameterCount count = analysis::count_parameters(model);

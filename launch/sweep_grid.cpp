@@ -152,7 +152,8 @@ std::vector<SweepFile::Point> SweepFile::points() const {
 }
 
 SettingsNode SweepFile::settings_at(const Point& point) const {
-  SettingsNode tree = start_of(*this, point);
+  const SettingsNode start = start_of(*this, point);
+  SettingsNode tree = start;
   // A word that replaces a whole section must not erase what the point sets within it.
   Keys first;
   Keys last;
@@ -167,7 +168,7 @@ SettingsNode SweepFile::settings_at(const Point& point) const {
   apply_overrides(tree, first);
   for (const Assignments* settings : point.settings) assign_all(tree, *settings);
   apply_overrides(tree, last);
-  if (const std::optional<analysis::Shape> shape = analysis::take_shape(tree)) {
+  if (const std::optional<analysis::Shape> shape = analysis::take_shape(tree, start)) {
     if (tree.find("model.width")->origin == "command line") {
       throw InputError("command line: the shape solver chooses model.width; change its budget, or pass shape=null");
     }

@@ -174,3 +174,23 @@ def test_a_waist_keeps_its_share_of_the_depth(cinch):
 
 def test_a_depth_that_meets_the_budget_comes_before_a_nearer_aspect(cinch):
     assert "model.layers=" in cinch.run("shape demo model.widths=null --parameters 1M --aspect 8").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "waist"),
+    [
+        ("--layers 20", 15),
+        ("model.layers=80", 60),
+        ("--layers 60 model.widths.bottleneck_layer=20", 20),
+    ],
+)
+def test_a_waist_follows_a_depth_that_is_given(cinch, words, waist):
+    assert f"model.widths.bottleneck_layer={waist}\n" in cinch.run("shape 2b --parameters 8B", words).stdout
+
+
+def test_a_waist_follows_the_depth_in_a_sweep_of_shapes(cinch):
+    model = "{layers: 4, widths: {bottleneck_layer: 3, bottleneck_ratio: 0.5, quantum: 4}}"
+    Path("s.yaml").write_text(f"extends: tiny.yaml\nmodel: {model}\nshape: {{backbone: 130K, quantum: 4}}\noutput: s")
+    cinch.run("sweep s.yaml train.steps=1 --axis model.layers=8")
+    (config,) = Path("s/runs").glob("*/config.yaml")
+    assert "bottleneck_layer: 6" in config.read_text()
