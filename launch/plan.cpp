@@ -108,8 +108,8 @@ int plan_command(const PlanArguments& arguments) {
   std::signal(SIGXFSZ, SIG_IGN);
   if (!arguments.measure.empty()) {
     if (const int status = measure(arguments); status != 0) return status;
+    if (distributed::launch_info().rank != 0) return 0;
   }
-  if (distributed::launch_info().rank != 0) return 0;
   if (arguments.config.config.empty()) {
     if (arguments.measure.empty()) throw InputError("CONFIG is required; see `cinch plan --help`");
     return 0;

@@ -39,7 +39,7 @@ def test_a_task_works_though_no_other_runs_cinch(cinch):
 
 
 def test_results_are_printed_once_and_to_every_task_that_keeps_them(cinch):
-    show = "cinch shape --parameters 400M --json"
+    show = "cinch plan tiny.yaml --json"
     result = in_each_task(cinch, f'{show} > file$task; kept=$({show}); echo "$kept" > piped$task; {show}')
     for name in ("file0", "file1", "piped0", "piped1"):
         assert json.loads(Path(name).read_text()) == json.loads(result.stdout)
