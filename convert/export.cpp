@@ -9,6 +9,7 @@
 #include "convert/weights.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "train/initial_weights.h"
 
 namespace cinch::convert {
 namespace {
@@ -36,9 +37,10 @@ void export_file(const ExportRequest& request, std::FILE* log) {
   }
   check_parent(request.output);
   train::StoredModel stored(request.run);
-  write_weights(
-      request.output, stored.tensors(), stored_as(request), log,
-      [&](const TensorShape& tensor, const Box& box, std::span<float> values) { stored.read(tensor, box, values); });
+  write_weights(request.output, stored.tensors(), train::weights_metadata(stored.model(), stored.model_keys()),
+                stored_as(request), log, [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
+                  stored.read(tensor, box, values);
+                });
   fmt::print(log, "wrote {}{} to {}\n", counted(std::ssize(stored.tensors()), "tensor"), of_step(stored),
              request.output);
 }
@@ -69,8 +71,10 @@ void export_folder(const ExportRequest& request, std::FILE* log) {
   const std::optional<io::Tokenizer> tokenizer = choose_tokenizer(request, stored, log);
   std::vector<TensorShape> tensors = stored.tensors();
   for (TensorShape& tensor : tensors) tensor.name = type == "mixtral" ? mixtral_name(tensor.name) : tensor.name;
-  write_weights(folder.draft() / "model.safetensors", tensors, stored_as(request), log,
-                [&](TensorShape tensor, const Box& box, std::span<float> values) {
+  model::ModelSettings written = stored.model();
+  if (llama) written.scaling = {};  // The multipliers are folded into the weights.
+  write_weights(folder.draft() / "model.safetensors", tensors, train::weights_metadata(written, stored.model_keys()),
+                stored_as(request), log, [&](TensorShape tensor, const Box& box, std::span<float> values) {
                   tensor.name = our_name(tensor.name);
                   stored.read(tensor, box, values);
                   const double factor = llama ? llama_factor(stored.model(), tensor.name) : 1;

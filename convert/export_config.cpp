@@ -17,8 +17,9 @@ using io::Json;
 
 // Every key of `model` that has no name in `transformers`, nested as in our settings.
 Json own_settings(const train::StoredModel& stored) {
-  const std::set<std::string> elsewhere{"vocab",    "width",      "layers",         "scaling.stds",
-                                        "norm_eps", "rope_theta", "tie_embeddings", "init_from"};
+  const std::set<std::string> elsewhere{
+      "vocab",      "width",          "layers",    "scaling.stds",  "norm_eps",
+      "rope_theta", "tie_embeddings", "init_from", "init_checksum", "scaling.tuned_for"};
   Json settings = {{"format", kExportFormat}, {"widths", stored.model().widths}};
   for (const auto& [key, yaml] : stored.model_keys().entries()) {
     std::string name = key.substr(key.find('.') + 1);

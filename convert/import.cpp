@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
+#include "train/initial_weights.h"
 #include "train/run_tokens.h"
 #include "train/stored_model.h"
 
@@ -130,7 +131,8 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
   NewFolder folder(request.output);
   settings.set("model.init_from", "weights.safetensors");
   write_weights(
-      folder.draft() / "weights.safetensors", tensors, weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32, log,
+      folder.draft() / "weights.safetensors", tensors, train::weights_metadata(model, settings),
+      weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32, log,
       [&](const TensorShape& tensor, const Box& box, std::span<float> values) { weights.read(tensor, box, values); });
   io::write_hf_files(kept, folder.draft() / train::kHfFolder);
   if (has_tokenizer) {

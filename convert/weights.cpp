@@ -10,15 +10,15 @@ int64_t count_values(const std::vector<TensorShape>& tensors) {
   return count;
 }
 
-void write_weights(const io::fs::path& file, const std::vector<TensorShape>& tensors, io::StoredAs type, std::FILE* log,
-                   const io::FillBox& fill) {
+void write_weights(const io::fs::path& file, const std::vector<TensorShape>& tensors, io::Metadata metadata,
+                   io::StoredAs type, std::FILE* log, const io::FillBox& fill) {
   const int64_t value_bytes = type == io::StoredAs::F32 ? 4 : 2;
   analysis::Meter meter(log, "wrote", value_bytes * count_values(tensors));
   const auto fill_and_count = [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
     fill(tensor, box, values);
     meter.add(value_bytes * box.size());
   };
-  io::write_safetensors(file, tensors, fill_and_count, type);
+  io::write_safetensors(file, tensors, fill_and_count, type, std::move(metadata));
 }
 
 }  // namespace cinch::convert

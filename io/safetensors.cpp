@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "io/checksum.h"
 #include "io/json.h"
 
 namespace cinch::io {
@@ -32,9 +33,10 @@ std::string_view bytes_of(const std::vector<Value>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)};
 }
 
-std::string header_of(const std::vector<TensorShape>& tensors, StoredAs type) {
+std::string header_of(const std::vector<TensorShape>& tensors, StoredAs type, Metadata metadata) {
   const bool wide = type == StoredAs::F32;
-  std::string text = R"({"__metadata__":{"format":"pt"})";
+  metadata["format"] = "pt";
+  std::string text = R"({"__metadata__":)" + Json(metadata).dump();
   int64_t offset = 0;
   for (const TensorShape& tensor : tensors) {
     const int64_t end = offset + (wide ? 4 : 2) * tensor.whole().size();
@@ -63,7 +65,12 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path), file_(
   try {
     const auto header = parse_json<nlohmann::json>(file_.bytes().substr(8, header_bytes));
     for (const auto& [name, fields] : header.items()) {
-      if (name == "__metadata__") continue;
+      if (name == "__metadata__") {
+        for (const auto& [key, value] : fields.items()) {
+          if (value.is_string()) metadata_[key] = value;
+        }
+        continue;
+      }
       const Range bytes{integer_in(fields.at("data_offsets").at(0)), integer_in(fields.at("data_offsets").at(1))};
       if (bytes.begin > bytes.end || !Range{0, file_.size() - data_start}.contains(bytes)) {
         throw InputError("{} ends before its tensor {} does; copy it again", path.string(), printable(name));
@@ -73,6 +80,24 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path), file_(
   } catch (const Json::exception& error) {
     throw InputError("{} has a damaged safetensors header: {}", path.string(), printable(error.what()));
   }
+}
+
+uint64_t SafetensorsReader::digest() const {
+  constexpr int64_t kBlock = 1 << 20;
+  constexpr int64_t kMostBytes = 1 << 30;
+  int64_t total = 0;
+  for (const auto& [name, entry] : entries_) total += entry.bytes.size();
+  const int64_t stride = kBlock * std::max<int64_t>(1, ceil_div(total, kMostBytes));
+  const auto hash = [](std::string_view bytes) { return checksum(std::as_bytes(std::span(bytes))); };
+  std::string hashes;
+  for (const auto& [name, entry] : entries_) {
+    hashes += name;
+    for (int64_t at = entry.bytes.begin; at < entry.bytes.end; at += stride) {
+      hashes += hexadecimal(hash(file_.bytes().substr(at, std::min(kBlock, entry.bytes.end - at))));
+    }
+    file_.release_pages();
+  }
+  return hash(hashes);
 }
 
 void SafetensorsReader::expect(const TensorShape& tensor, const std::string& advice) const {
@@ -141,8 +166,8 @@ std::vector<Box> row_boxes(const TensorShape& tensor) {
 }
 
 void write_safetensors(const fs::path& path, const std::vector<TensorShape>& tensors, const FillBox& fill,
-                       StoredAs type) {
-  const std::string header = header_of(tensors, type);
+                       StoredAs type, Metadata metadata) {
+  const std::string header = header_of(tensors, type, std::move(metadata));
   const int64_t header_bytes = std::ssize(header);
   AtomicFile file(path);
   file.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "device/cpu/backend.h"
 #include "io/run_directory.h"
+#include "train/initial_weights.h"
 #include "train/memory.h"
 
 namespace cinch::train {
@@ -64,7 +65,10 @@ Inference::Inference(const std::filesystem::path& path, const std::vector<std::s
   const EarlySettings early = EarlySettings::read(tree_);
   device_ = open_device(early.device, early.deterministic, seats_, world);
   tree_ = with(std::move(tree_), {"device=" + device_.kind});
-  together(world, [&] { run_ = RunSettings::read(tree_, world.size(), Purpose::Plan); });
+  together(world, [&] {
+    run_ = RunSettings::read(tree_, world.size(), Purpose::Plan);
+    check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
+  });
   device::cpu::use_threads(choose_threads(seats_, world.rank(), run_.loop.threads).count);
 }
 

@@ -16,7 +16,7 @@ constexpr const char* kAddingATokenizer =
 
 // Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
 bool is_free(const std::string& key) {
-  constexpr std::array<std::string_view, 20> kFree{"parallel.",
+  constexpr std::array<std::string_view, 21> kFree{"parallel.",
                                                    "monitor.",
                                                    "train.resume_from",
                                                    "train.stop_after_minutes",
@@ -26,6 +26,7 @@ bool is_free(const std::string& key) {
                                                    "threads",
                                                    "output",
                                                    "model.init_from",
+                                                   "model.init_checksum",
                                                    "data.train",
                                                    "data.valid",
                                                    "data.valid_documents",
@@ -75,7 +76,7 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
   if (saved.model.experts == 0) keep("train.micro_batch");
   keep("train.recompute");
   // Measurements still hold where the device is the same.
-  if (io::is_present(saved.machine.file) && EarlySettings::read(given).device == saved.loop.device)
+  if (io::is_reachable(saved.machine.file) && EarlySettings::read(given).device == saved.loop.device)
     keep("parallel.machine");
   for (const std::string& key : MachineSettings::keys()) keys.push_back(key);
   try {

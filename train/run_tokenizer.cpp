@@ -20,7 +20,7 @@ bool has_the_ids_of(const io::Tokenizer& a, const io::Tokenizer& b) {
 }
 
 fs::path locate(const RunSettings& run, bool resumes) {
-  if (io::is_present(run.data.tokenizer)) return run.data.tokenizer;
+  if (io::is_reachable(run.data.tokenizer)) return run.data.tokenizer;
   std::optional<fs::path> keeper;
   if (resumes) keeper = run.loop.output;
   if (!resumes && !run.loop.resume_from.empty()) keeper = io::run_of(io::find_checkpoint(run.loop.resume_from));

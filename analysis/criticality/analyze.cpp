@@ -11,6 +11,7 @@
 #include "device/cpu/backend.h"
 #include "io/safetensors.h"
 #include "train/inference.h"
+#include "train/initial_weights.h"
 #include "train/memory.h"
 
 namespace cinch::analysis::criticality {
@@ -175,7 +176,8 @@ class Workshop {
     if (!request_.tune.empty() || !request_.coordinates.empty()) {
       throw InputError("--tune and --coordinates draw the weights; set model.init_from=null");
     }
-    file_.emplace(run_.model.init_from).expect(train::tensors_of(run_.model));
+    train::check_weights_fit(file_.emplace(run_.model.init_from), run_.model, run_.resolved);
+    train::check_within_window(run_.resolved, "--length", shape_.length);
     trials_.stored = [this](const Parameter& parameter, const Box& box, std::span<float> values) {
       file_->read(parameter.shape, box, values);
     };
@@ -243,6 +245,7 @@ std::string analyze_stored(const Request& request, distributed::World& world, st
   depth::Windows windows(model, request.common);
   Stack::Shape shape = shape_for(request, std::min(stored.sequence(), windows.most_tokens()));
   shape.documents = windows.has_documents();
+  train::check_within_window(stored.model_keys(), "--length", shape.length);
   if (shape.length > windows.most_tokens()) {
     throw InputError("--length {}: {} holds windows of {} at most", shape.length, windows.name(),
                      windows.most_tokens());

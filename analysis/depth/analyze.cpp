@@ -8,6 +8,7 @@
 #include "analysis/depth/windows.h"
 #include "analysis/meter.h"
 #include "train/inference.h"
+#include "train/initial_weights.h"
 
 namespace cinch::analysis::depth {
 namespace {
@@ -97,7 +98,10 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
       choose_analyses(request, stored.model(), stored.sequence(), windows.most_tokens());
   std::vector<int64_t> targets;
   targets.reserve(agenda.size());
-  for (const Analysis& analysis : agenda) targets.push_back(count_targets(analysis, windows));
+  for (const Analysis& analysis : agenda) {
+    train::check_within_window(stored.model_keys(), "--length", analysis.length);
+    targets.push_back(count_targets(analysis, windows));
+  }
   std::optional<FindingsFolder> folder;
   if (!request.dry_run) folder.emplace(request, stored.step());
 
