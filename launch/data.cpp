@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <charconv>
 #include <csignal>
+#include <map>
 
 #include "analysis/meter.h"
 #include "analysis/prepared_report.h"
@@ -14,6 +15,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "device/cpu/machine.h"
+#include "io/data_files.h"
 #include "io/glob.h"
 #include "launch/job_quoting.h"
 #include "launch/output.h"
@@ -76,6 +78,16 @@ std::vector<fs::path> corpus_files(const std::vector<std::string>& names) {
   return files;
 }
 
+void refuse_repeats(const std::vector<fs::path>& files) {
+  std::map<io::FileIdentity, fs::path> seen;
+  for (const fs::path& file : files) {
+    const auto [earlier, is_new] = seen.emplace(io::identity_of(file), file);
+    if (is_new) continue;
+    throw InputError("{} and {} are one file, so --split would hold out documents that are trained on; name it once",
+                     earlier->second.string(), file.string());
+  }
+}
+
 // Zero if one of them is a pipe.
 int64_t size_of(const std::vector<fs::path>& files) {
   int64_t total = 0;
@@ -118,6 +130,7 @@ Preparation preparation_of(const DataArguments& arguments) {
   if (job.fields.text == job.fields.prompt) {
     throw InputError("--field and --prompt-field are both {}; name two fields", printable(job.fields.text));
   }
+  if (job.split > 0) refuse_repeats(job.files);
   if (!arguments.format.empty()) job.is_json_lines = arguments.format == "jsonl";
   if (arguments.documents != "file")
     job.division = arguments.documents == "line" ? Division::kLine : Division::kParagraph;

@@ -90,6 +90,12 @@ def test_resuming_does_not_hold_out_a_file_that_was_trained_on(cinch):
     assert "less any files of data.valid" in cinch.refuse("train tiny.yaml data.train=s data.valid=s/b.npy")
 
 
+def test_preparing_with_split_refuses_a_file_that_is_named_twice(cinch):
+    os.symlink("train.txt", "latest.txt")
+    message = cinch.refuse("data prepare *.txt -t bytes -o web --split 0.5")
+    assert_mentions(message, "latest.txt and train.txt are one file", "--split")
+
+
 def test_preparing_without_split_leaves_no_stale_held_out_pair(cinch):
     prepare_pair(cinch)
     assert_mentions(cinch.refuse(PREPARE, "--overwrite"), "d/web-valid.bin", "--split", "delete or rename")
