@@ -30,10 +30,13 @@ void check(const GenerateArguments& arguments) {
   }
   for (const std::string& word : arguments.overrides) {
     const auto sets = [&](const char* key) { return word.starts_with(key); };
-    if (sets("device=") || sets("threads=") || sets("train.precision=") || sets("data.sequence=")) continue;
+    if (sets("device=") || sets("threads=") || sets("train.precision=") || sets("data.sequence=") ||
+        sets("data.bos=")) {
+      continue;
+    }
     throw InputError(
-        "'{}' is none of device=, threads=, train.precision= and data.sequence=; a prompt goes in quotes after "
-        "--prompt",
+        "'{}' is none of device=, threads=, train.precision=, data.sequence= and data.bos=; a prompt goes in quotes "
+        "after --prompt",
         printable(word));
   }
 }
@@ -45,20 +48,19 @@ std::vector<std::string> prompts_of(const GenerateArguments& arguments) {
 }
 
 // Without a prompt, the model starts a document, or else a line.
-std::vector<int32_t> ids_of(const std::string& prompt, const io::Tokenizer& tokenizer, std::optional<int32_t> eos) {
-  std::vector<int32_t> ids;
-  tokenizer.encode(prompt, ids);
-  if (ids.empty() && eos) return {*eos};
-  if (ids.empty()) tokenizer.encode("\n", ids);
+std::vector<int32_t> ids_of(const std::string& prompt, const io::TokenSpec& tokens) {
+  std::vector<int32_t> ids = tokens.encode(prompt);
+  if (ids.empty() && tokens.eos) return {*tokens.eos};
+  if (ids.empty()) ids = tokens.encode("\n");
   if (ids.empty()) throw InputError("the tokenizer has no id to start from; give --prompt");
   return ids;
 }
 
 // A vocabulary is often padded, and a tokenizer may have gaps.
-std::vector<int32_t> allowed_ids(const io::Tokenizer& tokenizer, std::optional<int32_t> eos, int64_t vocab) {
+std::vector<int32_t> allowed_ids(const io::TokenSpec& tokens, int64_t vocab) {
   std::vector<int32_t> ids;
   for (int32_t id = 0; id < vocab; ++id) {
-    if (id == eos || (id < tokenizer.size() && !tokenizer.decode({&id, 1}).empty())) ids.push_back(id);
+    if (tokens.stops_at(id) || !tokens.tokenizer.decode({&id, 1}).empty()) ids.push_back(id);
   }
   return ids;
 }
@@ -121,7 +123,8 @@ void declare_generate(CLI::App& app, GenerateArguments& arguments) {
   command->add_option("RUN", arguments.run, "A run's folder, one of its checkpoints, or an imported model")
       ->required()
       ->type_name("");
-  command->add_option("OVERRIDES", arguments.overrides, "device=, threads=, train.precision= or data.sequence=")
+  command
+      ->add_option("OVERRIDES", arguments.overrides, "device=, threads=, train.precision=, data.sequence= or data.bos=")
       ->type_name("");
   // Not bound to the optional, which an empty value would leave unset.
   CLI::Option* prompt = command->add_option_function<std::string>(
@@ -159,15 +162,16 @@ int generate_command(const GenerateArguments& arguments) {
   const std::unique_ptr<distributed::World> world = distributed::solo_world();
   train::Inference inference(arguments.run, arguments.overrides, *world);
   const io::Tokenizer tokenizer = inference.stored().tokenizer(arguments.tokenizer);
-  const std::optional<int32_t> eos = inference.stored().eos(tokenizer);
+  const io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
   const std::vector<std::string> prompts = prompts_of(arguments);
   std::vector<train::Decoder::Prompt> ids(prompts.size());
-  std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokenizer, eos); });
+  std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokens); });
   train::Decoding decoding{.tokens = arguments.tokens,
+                           .context = tokens.context,
                            .sampling = arguments.sampling,
-                           .allowed = allowed_ids(tokenizer, eos, inference.settings().model.vocab),
-                           .boundary = inference.settings().data.documents ? eos : std::nullopt};
-  if (eos) decoding.ends = {*eos};
+                           .allowed = allowed_ids(tokens, inference.settings().model.vocab),
+                           .ends = tokens.stops,
+                           .boundary = tokens.cuts_at_eos ? tokens.eos : std::nullopt};
   if (arguments.greedy) decoding.sampling.temperature = 0;
   train::Decoder decoder(inference, ids, std::move(decoding));
   note_long_prompts(decoder, ids);

@@ -12,11 +12,12 @@
 namespace cinch::train {
 
 struct Decoding {
-  int64_t tokens = 1;  // The most to draw for each prompt.
+  int64_t tokens = 1;   // The most to draw for each prompt.
+  int64_t context = 1;  // The most tokens that the model sees at once.
   Sampling sampling;
   std::vector<int32_t> allowed;  // The ids that may be drawn.
   std::vector<int32_t> ends;     // Those that end a completion.
-  // A model that was trained with data.documents sees nothing of a prompt up to the last of this id.
+  // A model whose attention stopped at this id in training sees nothing of a prompt up to the last of them.
   std::optional<int32_t> boundary;
 };
 
@@ -28,7 +29,7 @@ struct Completion {
 };
 
 // Continues prompts side by side, each as it would be alone: when one ends, the next takes its place in the KV cache.
-// A sequence's cache holds at most data.sequence tokens, so the model meets no position that it was not trained on.
+// A sequence's cache holds at most the model's context, so the model meets no position that it was not trained on.
 class Decoder {
  public:
   using Prompt = std::vector<int32_t>;

@@ -57,7 +57,6 @@ class StoredModel {
   io::Tokenizer tokenizer(const std::filesystem::path& named = {}) const;
   // What its tokens mean. `data` is data(), or that with overrides.
   io::TokenSpec tokens(const io::Tokenizer& tokenizer, const io::DataSettings& data) const;
-  std::optional<int32_t> eos(const io::Tokenizer& tokenizer) const { return tokens(tokenizer, data_).eos; }
 
  private:
   void read_settings();
