@@ -16,6 +16,7 @@
 #include "device/cpu/machine.h"
 #include "io/checkpoint.h"
 #include "io/divergence.h"
+#include "io/outage.h"
 #include "io/run_directory.h"
 
 namespace cinch::analysis {
@@ -87,7 +88,9 @@ Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
   double sum = 0;
   double count = 0;
   bool is_validation_cut = false;
-  std::ifstream file(sweep.folder_of(run) / "metrics.jsonl", std::ios::binary);
+  const fs::path path = sweep.folder_of(run) / "metrics.jsonl";
+  std::ifstream file(path, std::ios::binary);
+  if (!file && errno != ENOENT) io::fail_to_read("open", path, errno);
   for (std::string text; std::getline(file, text);) {
     const Json line = Json::parse(text, nullptr, false);
     const double step = number_at(line, "step", 0);
@@ -103,6 +106,7 @@ Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
       ++count;
     }
   }
+  if (file.bad()) io::fail_to_read("read", path, errno);
   const std::vector<fs::path> saved = io::list_checkpoints(sweep.folder_of(run));
   const bool is_over =
       !is_validation_cut && !saved.empty() && saved.back().filename().string() >= io::checkpoint_name(run.steps);
@@ -237,9 +241,8 @@ Sweep read_grid(const fs::path& folder) {
 
 std::vector<std::string> runs_left_out(const Sweep& sweep) {
   std::set<std::string> names;
-  std::error_code absent;
-  for (const fs::directory_entry& entry : fs::directory_iterator(sweep.folder / "runs", absent)) {
-    if (io::is_present(entry.path() / kRunSettingsName)) names.insert(entry.path().filename());
+  for (const fs::path& entry : io::list_folder(sweep.folder / "runs")) {
+    if (io::is_present(entry / kRunSettingsName)) names.insert(entry.filename());
   }
   for (const Configuration& configuration : sweep.configurations) {
     for (const SweepRun& run : configuration.runs) names.erase(run.name);
