@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/text.h"
+#include "device/cpu/isa.h"
 #include "parallel/view/view.h"
 #include "train/mistakes.h"
 
@@ -100,6 +101,11 @@ std::vector<std::string> introduction(const Job& job) {
                   device::precision_name(execution.dtype),
                   execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job.threads.count, "thread")))};
   for (const std::string& slow : info.slow_paths) lines.push_back("note: " + slow);
+  if (!execution.on_gpu && device::cpu::has_bf16() != (execution.dtype == device::DType::BF16)) {
+    lines.emplace_back(device::cpu::has_bf16()
+                           ? "note: this CPU has bf16 instructions, so train.precision=bf16 would be faster"
+                           : "note: this CPU has no bf16 instructions, so train.precision=fp32 would be faster");
+  }
   note_inferred_types("data.train", data.sources(), lines);
   if (!job.run.data.valid.empty()) note_inferred_types("data.valid", data.valid().parts(), lines);
   if (!job.threads.advice.empty() && !execution.on_gpu) lines.push_back("warning: " + job.threads.advice);

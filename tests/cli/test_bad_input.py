@@ -27,7 +27,7 @@ OVERRIDES = {
     "train.steps=25.000": ["train.steps = 25.000", "whole number"],
     "train.steps=99999999999999999999": ["train.steps", "whole number from 1 to"],
     "train.micro_batch=3": ["train.micro_batch = 3", "divide train.batch = 4"],
-    "train.precision=bf16": ["train.precision = bf16", "fp32"],
+    "train.precision=fp16": ["train.precision = fp16", "bf16"],
     "train=5": ["train = 5", "expected a map"],
     "optimizer.lr=-1": ["optimizer.lr = -1", "at least 0"],
     "optimizer.lr=1e39": ["optimizer.lr = 1e39", "at most"],
