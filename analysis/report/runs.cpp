@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <future>
 #include <map>
 #include <set>
+#include <thread>
 
 #include "analysis/charts.h"
 #include "analysis/report/sections.h"
@@ -202,7 +204,15 @@ std::string runs_section(const std::vector<io::fs::path>& runs) {
   const std::vector<std::string> names = names_of(runs);
   std::vector<Run> all;
   all.reserve(runs.size());
-  for (size_t i = 0; i < runs.size(); ++i) all.push_back(read_run(runs[i], names[i]));
+  // Parsing the metrics takes most of a report's time.
+  const size_t at_once = std::max(1U, std::thread::hardware_concurrency());
+  std::vector<std::future<Run>> started;
+  while (all.size() < runs.size()) {
+    for (size_t i = started.size(); i < std::min(runs.size(), all.size() + at_once); ++i) {
+      started.push_back(std::async(std::launch::async, read_run, runs[i], names[i]));
+    }
+    all.push_back(started[all.size()].get());
+  }
   std::string stages;
   for (const Run& run : all) stages += timelines(run);
   return element("h2", "Runs") + summary(all) + figures(charts(all)) + differences(all) +
