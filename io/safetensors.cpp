@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -138,19 +139,23 @@ std::vector<std::string> SafetensorsReader::names() const {
 
 void SafetensorsReader::read(const TensorShape& tensor, const Box& box, std::span<float> values) const {
   const Entry& entry = entries_.at(tensor.name);
-  const bool wide = entry.dtype == "F32";
-  const bool brain = entry.dtype == "BF16";
-  const auto value_at = [&](int64_t index) {
-    if (wide) return file_.load<float>(entry.bytes.begin + 4 * index);
-    const auto bits = file_.load<uint16_t>(entry.bytes.begin + 2 * index);
-    return brain ? std::bit_cast<float>(uint32_t{bits} << 16) : from_f16(bits);
+  const auto convert = [&]<typename Stored>(Stored /*type*/, const auto& widen) {
+    float* out = values.data();
+    for (int64_t row = box.rows.begin; row < box.rows.end; ++row, out += box.cols.size()) {
+      const char* from =
+          file_.bytes().data() + entry.bytes.begin + (row * tensor.dims.back() + box.cols.begin) * sizeof(Stored);
+      for (int64_t col = 0, count = box.cols.size(); col < count; ++col) {
+        Stored stored{};
+        std::memcpy(&stored, from + col * sizeof stored, sizeof stored);
+        out[col] = widen(stored);
+      }
+    }
   };
-  auto out = values.begin();
-  for (int64_t row = box.rows.begin; row < box.rows.end; ++row) {
-    for (int64_t col = box.cols.begin; col < box.cols.end; ++col) *out++ = value_at(row * tensor.dims.back() + col);
-  }
+  if (entry.dtype == "F32") convert(float{}, std::identity());
+  if (entry.dtype == "BF16") convert(uint16_t{}, [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+  if (entry.dtype == "F16") convert(uint16_t{}, from_f16);
   file_.release_pages();
-  if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
+  if (std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) > 0) {
     throw InputError("{}: {} holds NaN or infinity; start from other weights", path_.string(), tensor.name);
   }
 }
@@ -183,7 +188,7 @@ void write_safetensors(const fs::path& path, const std::vector<TensorShape>& ten
         continue;
       }
       halves.resize(values.size());
-      std::transform(values.begin(), values.end(), halves.begin(), to_bf16);
+      std::transform(values.begin(), values.end(), halves.begin(), [](float value) { return to_bf16(value); });
       file.write(bytes_of(halves));
     }
   }

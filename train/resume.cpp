@@ -143,7 +143,10 @@ std::string as_lines(const std::vector<Difference>& changes) {
 RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& saved_tree, RunSettings& saved,
                                const std::function<RunSettings(const SettingsNode&)>& read) {
   const bool automatic = precision_in(given) == "auto";
-  if (precision_in(saved_tree) == "fp32") return read(automatic ? with(given, {"train.precision=fp32"}) : given);
+  const std::string precision = precision_in(saved_tree);
+  if (precision == "fp32" || (precision == "bf16" && !saved.execution.on_gpu)) {
+    return read(automatic ? with(given, {"train.precision=" + precision}) : given);
+  }
   RunSettings run = read(given);
   const bool waits_for_gpu = automatic && !run.execution.on_gpu;
   if (waits_for_gpu) run.resolved.set("train.precision", "auto");

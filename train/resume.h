@@ -29,9 +29,9 @@ struct Difference {
 std::vector<Difference> differences(const RunSettings& saved, const RunSettings& now);
 std::string as_lines(const std::vector<Difference>& changes);
 
-// Has `read` read the given settings so that `train.precision: auto` keeps the run's precision. A CPU carries on a bf16
-// run in fp32, from its master weights, and records `auto`, so that the run is bf16 again on its next GPU. `saved`,
-// which was read from `saved_tree`, is made to compare with the result.
+// Has `read` read the given settings so that `train.precision: auto` keeps the run's precision. A CPU carries on a
+// GPU's bf16 run in fp32, from its master weights, and records `auto`, so that the run is bf16 again on its next GPU.
+// `saved`, which was read from `saved_tree`, is made to compare with the result.
 RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& saved_tree, RunSettings& saved,
                                const std::function<RunSettings(const SettingsNode&)>& read);
 

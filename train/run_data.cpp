@@ -103,11 +103,12 @@ Trunk trunk_of(const RunSettings& run, const io::Dataset& data, const std::strin
   const io::Manifest& manifest = checkpoint.manifest();
   const RunSettings saved = saved_settings(checkpoint);
   Progresses streams = manifest.data ? manifest.data->streams : recounted(saved, run, checksum, manifest);
-  if (run.data.split > saved.data.split && data.holds_out_any_of(streams)) {
+  if (data.holds_out_any_of(streams)) {
     throw InputError(
-        "data.split = {} holds out tokens that {} was trained on, with data.split = {}; keep that, or name other data "
-        "with data.valid",
-        run.data.split, checkpoint.folder().string(), saved.data.split);
+        "data.split = {} holds out tokens that {} was trained on, with data.split = {}; {}, or name other data with "
+        "data.valid",
+        run.data.split, checkpoint.folder().string(), saved.data.split,
+        run.data.split > saved.data.split ? "keep that" : "it is rounded to whole sequences, so lower it");
   }
   const bool has_same_length = run.data.sequence == saved.data.sequence;
   if (run.data.shuffle != saved.data.shuffle) return {};

@@ -78,3 +78,7 @@ def test_a_branch_does_not_hold_out_what_its_trunk_trained_on(cinch):
     branch = "train tiny.yaml train.resume_from=run train.steps=7 data.split=0.3 output=branch"
     assert_mentions(cinch.refuse(branch, "data.train=[a,b]"), "data.split = 0.3", "trained on", "data.valid")
     cinch.run(branch, "data.train=b")
+    # Two held-out sequences of 20 reach further back than two of 16.
+    longer = "train tiny.yaml train.resume_from=run train.steps=7 data.train=a data.sequence=20 output=longer"
+    assert_mentions(cinch.refuse(longer, "data.split=0.1"), "trained on", "lower it")
+    cinch.run(longer, "data.split=0.07")
