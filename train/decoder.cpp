@@ -45,13 +45,13 @@ void step(parallel::Executor& executor, Places& places, std::optional<int32_t> b
   }
   const std::vector<std::vector<float>> logits = parallel::extend_cache(executor, extensions);
   std::exception_ptr failure;
-  // pragma omp parallel for
+#pragma omp parallel for
   for (size_t i = 0; i < extensions.size(); ++i) {
     Sequence& sequence = places.at(extensions[i].sequence);
     try {
       sequence.latest = {sequence.sampler.draw(logits[i])};
     } catch (...) {
-      // pragma omp critical
+#pragma omp critical
       failure = std::current_exception();
     }
   }
