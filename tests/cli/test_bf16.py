@@ -17,7 +17,11 @@ ONE_ROUNDING = 2**-9 * np.log(256)
     [
         ("model.tie_embeddings=true", 6, "parallel.tensor=[2,1]"),
         ("model.residual=keel optimizer.kind=muon", 4, "parallel.pipeline=2 parallel.tensor=1 parallel.vocab=true"),
-        ("model.residual=moda data.documents=true data.eos=122", 4, "parallel.pipeline=2 parallel.tensor=2"),
+        (
+            "model.residual=moda model.widths=null data.documents=true data.eos=122",
+            4,
+            "parallel.pipeline=2 parallel.tensor=2",
+        ),
         ("model.residual=mhc train.stream_precision=bf16", 2, "parallel.pipeline=2"),
         (MOE, 4, "parallel.tensor=2 parallel.expert=2"),
     ],
