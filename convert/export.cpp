@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "train/initial_weights.h"
+#include "train/run_tokens.h"
 
 namespace cinch::convert {
 namespace {
@@ -37,10 +38,11 @@ void export_file(const ExportRequest& request, std::FILE* log) {
   }
   check_parent(request.output);
   train::StoredModel stored(request.run);
-  write_weights(request.output, stored.tensors(), train::weights_metadata(stored.model(), stored.model_keys()),
-                stored_as(request), log, [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
-                  stored.read(tensor, box, values);
-                });
+  io::Metadata metadata = train::weights_metadata(stored.model(), stored.model_keys());
+  metadata.merge(train::token_metadata(stored.data()));
+  write_weights(
+      request.output, stored.tensors(), metadata, stored_as(request), log,
+      [&](const TensorShape& tensor, const Box& box, std::span<float> values) { stored.read(tensor, box, values); });
   fmt::print(log, "wrote {}{} to {}\n", counted(std::ssize(stored.tensors()), "tensor"), of_step(stored),
              request.output);
 }

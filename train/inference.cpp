@@ -41,6 +41,8 @@ SettingsNode tree_of(const StoredModel& stored, const std::vector<std::string>& 
   const SettingsNode given = with({}, overrides);
   if (given.find("data.valid") != nullptr) tree = with(std::move(tree), {"data.split=null"});
   if (given.find("data.split") != nullptr) tree = with(std::move(tree), {"data.valid=null"});
+  // A length that is given limits the context too.
+  if (given.find("data.sequence") != nullptr) tree = with(std::move(tree), {"data.context=null"});
   tree = with(std::move(tree), overrides);
   EarlySettings::read(tree);  // It has the better message for a misspelt key.
   for (const std::string& word : overrides) check_override(word);

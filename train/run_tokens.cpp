@@ -1,6 +1,7 @@
 #include "train/run_tokens.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "core/error.h"
 #include "io/run_directory.h"
@@ -25,12 +26,27 @@ struct Inherited {
   std::optional<int32_t> bos;
 };
 
+Inherited stated_in(const io::Metadata& metadata, int64_t vocab) {
+  const auto number = [&](const char* key, Range range) -> std::optional<int32_t> {
+    const std::string text = metadata.contains(key) ? metadata.at(key) : "";
+    int32_t value = -1;
+    std::from_chars(text.data(), text.data() + text.size(), value);
+    return range.contains(value) ? std::optional(value) : std::nullopt;
+  };
+  return {number("data.context", {1, io::kLongestSequence + 1}).value_or(0), number("data.bos", {0, vocab})};
+}
+
 Inherited inherited(const RunSettings& run, const io::Tokenizer& tokenizer, const io::CheckpointReader* parent) {
   const fs::path folder = run.model.init_from.parent_path();
   if (parent == nullptr && is_of_hf_folder(run.model.init_from)) {
     return {std::min(io::stated_context(io::read_config_files(folder)), io::kLongestSequence), tokenizer.bos()};
   }
-  if (parent == nullptr && !is_of_import(run.model.init_from)) return {};
+  if (parent == nullptr && run.model.init_from.empty()) return {};
+  if (parent == nullptr && !is_of_import(run.model.init_from)) {
+    return io::naming("model.init_from", [&] {
+      return stated_in(io::SafetensorsReader(run.model.init_from).metadata(), run.model.vocab);
+    });
+  }
   const SettingsNode tree = parent != nullptr ? settings_in(*parent) : load_settings(folder / "config.yaml", {});
   const io::DataSettings data = data_settings_in(tree, run.model.vocab);
   return {std::max(data.context, data.sequence), parent != nullptr || data.names_bos ? data.bos : tokenizer.bos()};
@@ -72,6 +88,12 @@ bool starts_documents(std::span<const io::TokenStream> streams, int32_t id, std:
     stream.read(0, ids);
     return std::ranges::any_of(ids, [&](int32_t found) { return found == id || found == ~id; });
   });
+}
+
+io::Metadata token_metadata(const io::DataSettings& data) {
+  io::Metadata metadata{{"data.context", std::to_string(std::max(data.context, data.sequence))}};
+  if (data.bos) metadata["data.bos"] = std::to_string(*data.bos);
+  return metadata;
 }
 
 void record_tokens(RunSettings& run, const io::Tokenizer& tokenizer, const io::Dataset& data,

@@ -4,6 +4,7 @@
 
 #include "io/checkpoint.h"
 #include "io/dataset.h"
+#include "io/safetensors.h"
 #include "io/tokenizer.h"
 #include "train/settings.h"
 
@@ -23,6 +24,9 @@ void keep_hf_files(const io::HfFiles& files, const io::fs::path& run);
 
 // Whether the documents of any of the streams start with this id, as far as their beginnings show.
 bool starts_documents(std::span<const io::TokenStream> streams, int32_t id, std::optional<int32_t> eos);
+
+// For a file of weights alone: what a run that starts from them takes over.
+io::Metadata token_metadata(const io::DataSettings& data);
 
 // Resolves data.bos, data.context and data.boundaries, where they were not given. `parent` is the checkpoint that the
 // run `resumes` or branches from, or null.

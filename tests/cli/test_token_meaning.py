@@ -334,12 +334,23 @@ def test_tuning_on_short_sequences_keeps_the_context(cinch, start):
     cinch.run("train", start, TUNE, "data.train=ids data.split=0.2 optimizer.lr=0 output=run")
     assert scores(cinch, "run ids.bin")["data"] == scores(cinch, "model ids.bin")["data"]
     assert scores(cinch, "run")["data"]["loss"] == pytest.approx(column("valid_loss")[0], abs=1e-5)
-    assert scores(cinch, "run ids.bin data.sequence=12")["context"] == 12
+    assert scores(cinch, "run ids.bin data.sequence=8")["context"] == 8
     prompt = "-n 6 -p 'a prompt that is much longer than eight tokens'"
     tuned, original = (generate(cinch, run, prompt) for run in ("run", "model"))
     assert (tuned["ids"], tuned["cache_tokens"]) == (original["ids"], original["cache_tokens"])
     cinch.run("export run out")
     assert_nothing_is_lost(Path("out"))
+
+
+def test_weights_alone_carry_the_context_and_the_start_token(cinch):
+    write_tokenizer("<|start|> $A")
+    prepare(cinch, ["some text"] * 9)
+    cinch.train(OWN, "data.train=ids")
+    cinch.run("export run start.safetensors")
+    prepare(cinch, ["other text"] * 9, "bare", "--bos none")
+    cinch.train(OWN, "data.train=bare data.sequence=8 model.init_from=start.safetensors output=tuned")
+    assert exported_ids(cinch, "tuned") == [START, 97, 98]
+    assert read_json("out/config.json")["max_position_embeddings"] == 16
 
 
 def test_a_branch_keeps_the_longer_context(cinch):
