@@ -96,7 +96,8 @@ void verify_shards(Inspection& found, std::FILE* log) {
 }  // namespace
 
 Inspection inspect(const fs::path& run, bool verify, std::FILE* log) {
-  Inspection found{.checkpoint = io::find_checkpoint(run)};
+  const io::Pin pin = io::pin_checkpoint(run);
+  Inspection found{.checkpoint = pin.folder()};
   found.others = others_of(found.checkpoint);
   try {
     found.manifest = io::read_manifest(found.checkpoint);

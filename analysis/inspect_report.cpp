@@ -122,7 +122,7 @@ std::string inspection_json(const Inspection& inspection) {
   for (const io::fs::path& other : inspection.others) json["other_checkpoints"].push_back(other.string());
   if (inspection.manifest) {
     const io::Manifest& manifest = *inspection.manifest;
-    json.update({{"format", io::kCheckpointFormat},
+    json.update({{"format", io::format_of(manifest)},
                  {"step", manifest.position.step},
                  {"updates", manifest.position.updates},
                  {"sequences", manifest.position.sequences},

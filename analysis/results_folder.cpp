@@ -4,12 +4,15 @@
 
 #include "core/error.h"
 #include "io/checkpoint.h"
+#include "io/replace.h"
 #include "io/run_directory.h"
 
 namespace cinch::analysis {
 namespace {
 
 namespace fs = io::fs;
+
+constexpr std::string_view kResultsMark = R"({"format":"cinch-)";
 
 bool is_among_checkpoints(const fs::path& folder) {
   std::error_code unknown;
@@ -27,7 +30,12 @@ ResultsFolder::ResultsFolder(fs::path path, std::vector<std::string> names, bool
     : path_(std::move(path)), names_(std::move(names)) {
   if (is_among_checkpoints(path_)) throw InputError("-o {}: that is for checkpoints; choose another", path_.string());
   for (const std::string& name : names_) {
-    if (force || !io::is_present(path_ / name)) continue;
+    if (!io::is_present(path_ / name)) continue;
+    if (!io::has_mark(path_ / names_.front(), kResultsMark)) {
+      throw InputError("{} is not from cinch analyze; move it, or name another folder with -o",
+                       (path_ / name).string());
+    }
+    if (force) return;
     throw InputError("{} exists; name another folder with -o, or replace these results with --force",
                      (path_ / name).string());
   }
@@ -42,7 +50,7 @@ void ResultsFolder::create() const {
 
 void ResultsFolder::remove_results() const {
   std::error_code ignored;
-  for (const std::string& name : names_) fs::remove(path_ / name, ignored);
+  for (auto name = names_.rbegin(); name != names_.rend(); ++name) fs::remove(path_ / *name, ignored);
 }
 
 fs::path usual_results_folder(const fs::path& model, std::optional<int64_t> step) {

@@ -11,7 +11,8 @@ namespace cinch::analysis {
 // Where an analysis puts its files.
 class ResultsFolder {
  public:
-  // Changes nothing. Refuses a folder within a checkpoint, and without `force`, one that holds a file of these names.
+  // Changes nothing. Refuses a folder within a checkpoint, and one that holds a file of these names. `force`
+  // allows those of an earlier analysis, which its JSON file shows: the first name, and the first to be written.
   ResultsFolder(std::filesystem::path path, std::vector<std::string> names, bool force);
 
   const std::filesystem::path& path() const { return path_; }

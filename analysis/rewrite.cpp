@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/metrics.h"
+#include "io/virtual_file.h"
 #include "parallel/view/view.h"
 #include "train/run_data.h"
 #include "train/run_tokenizer.h"
@@ -119,7 +120,8 @@ std::vector<io::Piece> write_shards(const ReadBox& read, const parallel::Plan& p
 }  // namespace
 
 std::unique_ptr<io::CheckpointReader> open_to_rewrite(const fs::path& run, const fs::path& new_run) {
-  const fs::path folder = io::find_checkpoint(run);
+  const io::Pin pin = io::pin_checkpoint(run);
+  const fs::path& folder = pin.folder();
   check_apart(folder, new_run);
   std::unique_ptr<io::CheckpointReader> checkpoint;
   io::with_way_out(folder, [&] { checkpoint = std::make_unique<io::CheckpointReader>(folder); });
@@ -163,6 +165,7 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   Meter meter(log, "copied", bytes());
   manifest.pieces = write_shards(read, plan_, run_.optimizer, shards, meter);
   seconds_ = meter.seconds();
+  io::write_virtual_file(shards, manifest);
   fs::path written = draft.commit_checkpoint(manifest);
   name_ = written.filename();
   return written;

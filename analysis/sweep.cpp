@@ -17,6 +17,7 @@
 #include "io/checkpoint.h"
 #include "io/divergence.h"
 #include "io/outage.h"
+#include "io/replace.h"
 #include "io/run_directory.h"
 
 namespace cinch::analysis {
@@ -278,9 +279,10 @@ void prepare_run(const Sweep& sweep, const SweepRun& run) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) throw RunError("cannot create {}: {}", folder.string(), error.message());
+  constexpr const char* kMark = "# Written by `cinch sweep` at each start.\n";
+  io::check_replaceable("output:", folder / kRunSettingsName, kMark);
   fs::remove(folder / kOutcomeName, error);
-  write_shared(folder / kRunSettingsName,
-               "# Written by `cinch sweep` at each start.\n" + sweep.settings_of(run).yaml());
+  write_shared(folder / kRunSettingsName, kMark + sweep.settings_of(run).yaml());
   std::ofstream(folder / kRunLogName, std::ios::app) << kLogMark;
 }
 

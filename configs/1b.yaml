@@ -20,5 +20,3 @@ optimizer:
   weight_decay: 0.1
   clip: 1.0
   schedule: {kind: power, warmup: 1907, a: 2048, b: -0.566, c: 2097152}
-checkpoint:
-  minutes: 20

@@ -20,5 +20,3 @@ optimizer:
   weight_decay: 0.1
   clip: 1.0
   schedule: {kind: power, warmup: 1526, a: 512, b: -0.566, c: 524288}
-checkpoint:
-  minutes: 20

@@ -20,5 +20,3 @@ optimizer:
   weight_decay: 0.1
   clip: 1.0
   schedule: {kind: power, warmup: 2000, a: 4096, b: -0.566, c: 4194304}
-checkpoint:
-  minutes: 20

@@ -20,5 +20,3 @@ optimizer:
   weight_decay: 0.1
   clip: 1.0
   schedule: {kind: power, warmup: 1908, a: 1024, b: -0.566, c: 1048576}
-checkpoint:
-  minutes: 20

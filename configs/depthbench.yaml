@@ -25,5 +25,3 @@ optimizer:
   decay_norms: true
   clip: 1.0
   schedule: {kind: cosine, warmup: 760, final_ratio: 0.1}
-checkpoint:
-  minutes: 20

@@ -9,6 +9,7 @@
 #include "convert/weights.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "io/replace.h"
 #include "train/initial_weights.h"
 #include "train/run_tokens.h"
 
@@ -37,9 +38,11 @@ void export_file(const ExportRequest& request, std::FILE* log) {
     throw InputError("{} holds only weights; for --tokenizer and --context, name a folder", request.output);
   }
   check_parent(request.output);
+  io::check_replaceable("cannot export to", request.output, R"("by":"cinch export FILE")");
   train::StoredModel stored(request.run);
   io::Metadata metadata = train::weights_metadata(stored.model(), stored.model_keys());
   metadata.merge(train::token_metadata(stored.data()));
+  metadata["by"] = "cinch export FILE";  // The keys are sorted, so it starts the header.
   write_weights(
       request.output, stored.tensors(), metadata, stored_as(request), log,
       [&](const TensorShape& tensor, const Box& box, std::span<float> values) { stored.read(tensor, box, values); });

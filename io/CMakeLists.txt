@@ -9,6 +9,7 @@ cinch_library(io
           data_files.cpp data_order.cpp data_record.cpp
           divergence.cpp outage.cpp record_template.cpp task.cpp verify.cpp
           document_index.cpp hf_files.cpp token_spec.cpp
+          blow_ups.cpp pin.cpp replace.cpp retention.cpp
   USES cinch_core
   PRIVATE Boost::headers found::pcre2-8 found::utf8proc found::xxhash found::z found::zstd HDF5::HDF5
           nlohmann_json::nlohmann_json)

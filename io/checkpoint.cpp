@@ -33,32 +33,56 @@ int64_t size_of(const fs::path& file) {
 }  // namespace
 
 ShardWriter::ShardWriter(const fs::path& folder, int rank)
-    : file_(folder / fmt::format("rank-{:05}.h5", rank), Hdf5File::Mode::Create) {}
+    : file_(folder / fmt::format("rank-{:05}.h5", rank), Hdf5File::Mode::Create), name_(file_.path().filename()) {}
 
 void ShardWriter::write(const std::string& state, const TensorShape& tensor, const Box& box,
                         std::span<const float> values) {
   ensure(std::ssize(values) == box.size(), "a piece fills its box");
-  Piece piece{state, tensor.name, box, file_.path().filename(), checksum_of(values)};
+  const bool packs = std::ssize(pieces_) >= kUnpackedPieces && is_packed(box.size());
+  Piece& piece = pieces_.emplace_back(Piece{state, tensor.name, box, name_, checksum_of(values)});
+  if (packs) {
+    if (std::ssize(pack_) + box.size() > kPackValues) write_pack();
+    piece.pack = packs_written_;
+    piece.offset = std::ssize(pack_);
+    pack_.insert(pack_.end(), values.begin(), values.end());
+    return;
+  }
   std::vector<int64_t> dims{box.cols.size()};
   if (tensor.dims.size() == 2) dims.insert(dims.begin(), box.rows.size());
   file_.write(piece.dataset(), dims, values);
-  pieces_.push_back(std::move(piece));
+}
+
+void ShardWriter::write_pack() {
+  pack_.resize(kPackValues);
+  file_.write(pack_name(packs_written_++), {kPackValues}, pack_);
+  pack_.clear();
 }
 
 std::vector<Piece> ShardWriter::finish() {
+  if (!pack_.empty()) write_pack();
   file_.finish();
   return std::move(pieces_);
 }
 
 ShardReader::ShardReader(const fs::path& path) : bytes_(size_of(path)), file_(path, Hdf5File::Mode::Read) {}
 
-void ShardReader::read(const Piece& piece, std::span<float> values) const {
-  file_.read(piece.dataset(), values);
-  if (checksum_of(values) != piece.checksum) throw RunError("{} in {} fails its checksum", piece.dataset(), piece.file);
+void ShardReader::read(const Piece& piece, std::span<float> values) {
+  if (piece.is_packed()) {
+    if (pack_number_ != piece.pack) {
+      pack_number_ = -1;  // In case it fails half way.
+      pack_.resize(kPackValues);
+      file_.read(piece.dataset(), pack_);
+      pack_number_ = piece.pack;
+    }
+    std::copy_n(pack_.begin() + piece.offset, values.size(), values.begin());
+  } else {
+    file_.read(piece.dataset(), values);
+  }
+  if (checksum_of(values) != piece.checksum) throw RunError("{} in {} fails its checksum", piece.name(), piece.file);
 }
 
-std::span<const float> ShardReader::read_into(const Piece& piece, std::vector<float>& buffer) const {
-  if (piece.bytes() > bytes_) throw RunError("{} is too short to hold {}", piece.file, piece.dataset());
+std::span<const float> ShardReader::read_into(const Piece& piece, std::vector<float>& buffer) {
+  if (piece.bytes() > bytes_) throw RunError("{} is too short to hold {}", piece.file, piece.name());
   if (std::ssize(buffer) < piece.box.size()) {
     buffer = std::vector<float>();  // First, so that the two never take memory together.
     buffer.resize(piece.box.size());
@@ -72,22 +96,22 @@ Manifest read_manifest(const fs::path& folder) {
   return manifest_from_json(MappedFile(folder / kManifestName).bytes(), kManifestName);
 }
 
-CheckpointReader::CheckpointReader(fs::path folder) : folder_(std::move(folder)) {
+CheckpointReader::CheckpointReader(fs::path checkpoint) : pin_(std::move(checkpoint)) {
   try {
-    manifest_ = read_manifest(folder_);
+    manifest_ = read_manifest(folder());
   } catch (const Outage&) {
     throw;
   } catch (const NewerFormatError& error) {
-    refuse_checkpoint<NewerFormatError>(folder_, error.what());
+    refuse_checkpoint<NewerFormatError>(folder(), error.what());
   } catch (const Error& error) {
-    refuse_checkpoint(folder_, error.what());
+    refuse_checkpoint(folder(), error.what());
   }
   pieces_ = index_pieces(manifest_);
 }
 
-const ShardReader& CheckpointReader::shard_of(const Piece& piece) {
+ShardReader& CheckpointReader::shard_of(const Piece& piece) {
   if (shards_.size() == kMostOpenShards && !shards_.contains(piece.file)) shards_.clear();
-  return shards_.try_emplace(piece.file, folder_ / piece.file).first->second;
+  return shards_.try_emplace(piece.file, folder() / piece.file).first->second;
 }
 
 const float* CheckpointReader::hold(const Piece& piece, const Box& wanted) {
@@ -139,10 +163,10 @@ void CheckpointReader::read(const std::string& state, const std::string& tensor,
   } catch (const Outage&) {
     throw;
   } catch (const Error& error) {
-    refuse_checkpoint(folder_, error.what());
+    refuse_checkpoint(folder(), error.what());
   }
   if (covered != box.size()) {
-    refuse_checkpoint(folder_,
+    refuse_checkpoint(folder(),
                       fmt::format("it {} {} of {}", covered < box.size() ? "lacks" : "repeats", state, tensor));
   }
 }

@@ -9,6 +9,7 @@
 
 #include "io/hdf5.h"
 #include "io/manifest.h"
+#include "io/pin.h"
 
 // A checkpoint is a folder with one HDF5 shard per rank, and a manifest of the boxes in them.
 namespace cinch::io {
@@ -16,8 +17,13 @@ namespace cinch::io {
 inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr const char* kWeightsState = "weights";
 
+// HDF5 takes as long to make a dataset as to write tens of kilobytes, so a shard of many pieces packs the small ones.
 class ShardWriter {
  public:
+  static constexpr int64_t kUnpackedPieces = 2048;
+  // Of any piece after those.
+  static bool is_packed(int64_t values) { return values <= kPackValues / 4; }
+
   ShardWriter(const fs::path& folder, int rank);
 
   void write(const std::string& state, const TensorShape& tensor, const Box& box, std::span<const float> values);
@@ -25,8 +31,13 @@ class ShardWriter {
   std::vector<Piece> finish();
 
  private:
+  void write_pack();
+
   Hdf5File file_;
+  std::string name_;
   std::vector<Piece> pieces_;
+  std::vector<float> pack_;
+  int64_t packs_written_ = 0;
 };
 
 // Damage is an Error that names the file and the cause.
@@ -35,12 +46,14 @@ class ShardReader {
   explicit ShardReader(const fs::path& path);
 
   // Both verify the piece. The second grows `buffer` if need be, and returns the part of it that it filled.
-  void read(const Piece& piece, std::span<float> values) const;
-  std::span<const float> read_into(const Piece& piece, std::vector<float>& buffer) const;
+  void read(const Piece& piece, std::span<float> values);
+  std::span<const float> read_into(const Piece& piece, std::vector<float>& buffer);
 
  private:
   int64_t bytes_;
   Hdf5File file_;
+  std::vector<float> pack_;  // The last that was read.
+  int64_t pack_number_ = -1;
 };
 
 // Damage is an InputError that gives the cause alone.
@@ -50,11 +63,11 @@ Manifest read_manifest(const fs::path& folder);
 // cause.
 class CheckpointReader {
  public:
-  explicit CheckpointReader(fs::path folder);
+  explicit CheckpointReader(fs::path checkpoint);
   CheckpointReader(const CheckpointReader&) = delete;
   CheckpointReader& operator=(const CheckpointReader&) = delete;
 
-  const fs::path& folder() const { return folder_; }
+  const fs::path& folder() const { return pin_.folder(); }
   const Manifest& manifest() const { return manifest_; }
   // Fills packed `values`, reading and verifying only the pieces that the box touches. If a tensor's boxes come in the
   // order of their first rows, a piece that several of them share is read once.
@@ -66,11 +79,11 @@ class CheckpointReader {
     std::vector<float> values;
   };
 
-  const ShardReader& shard_of(const Piece& piece);
+  ShardReader& shard_of(const Piece& piece);
   const float* hold(const Piece& piece, const Box& wanted);
   void copy(const Piece& piece, const Box& box, std::span<float> values);
 
-  fs::path folder_;
+  Pin pin_;
   Manifest manifest_;
   PieceIndex pieces_;
   std::map<std::string, ShardReader> shards_;  // Those that are open.

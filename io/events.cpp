@@ -84,8 +84,6 @@ int64_t cut_after(const fs::path& path, int64_t step) {
   return kept_step;
 }
 
-std::vector<fs::path> files_in(const fs::path& folder) { return glob(folder / fmt::format("{}*{}", kPrefix, kSuffix)); }
-
 // Readers take the files in the order of their names, so the time in them never stands still or goes back.
 fs::path next_name(const fs::path& folder, const std::vector<fs::path>& earlier) {
   auto time = static_cast<int64_t>(now());
@@ -100,7 +98,11 @@ fs::path next_name(const fs::path& folder, const std::vector<fs::path>& earlier)
 
 }  // namespace
 
-EventLog::EventLog(const fs::path& folder, int64_t step) : EventLog(folder, files_in(folder), step) {}
+std::vector<fs::path> event_files(const fs::path& folder) {
+  return glob(folder / fmt::format("{}*{}", kPrefix, kSuffix));
+}
+
+EventLog::EventLog(const fs::path& folder, int64_t step) : EventLog(folder, event_files(folder), step) {}
 
 EventLog::EventLog(const fs::path& folder, const std::vector<fs::path>& earlier, int64_t step)
     : file_(next_name(folder, earlier)) {

@@ -10,6 +10,9 @@
 
 namespace cinch::io {
 
+// Those that cinch wrote.
+std::vector<fs::path> event_files(const fs::path& folder);
+
 // TensorBoard's event files in a run's folder: one for each job, since a reader that is running only looks ahead.
 class EventLog {
  public:

@@ -90,7 +90,7 @@ void OutputFile::sync() {
   if (!synced(descriptor_)) fail("write", path_, errno);
 }
 
-AtomicFile::AtomicFile(const fs::path& path) : path_(path), draft_(path.string() + ".partial"), file_(draft_) {}
+AtomicFile::AtomicFile(const fs::path& path) : path_(path), draft_(path.string() + ".cinch.partial"), file_(draft_) {}
 
 AtomicFile::~AtomicFile() {
   if (!draft_.empty()) unlink(draft_.c_str());

@@ -139,9 +139,15 @@ void Hdf5File::write_virtual(const std::string& dataset, const std::vector<int64
     const auto pair = [](int64_t row, int64_t col) { return std::array{hsize_t(row), hsize_t(col)}; };
     const std::array start = pair(source.box.rows.begin, source.box.cols.begin);
     const std::array count = pair(source.box.rows.size(), source.box.cols.size());
-    const Handle whole(check(H5Screate_simple(static_cast<int>(dims.size()), &count.at(first), nullptr)));
+    const Handle from(check(source.length > 0
+                                ? make_space({source.length})
+                                : H5Screate_simple(static_cast<int>(dims.size()), &count.at(first), nullptr)));
+    if (source.length > 0) {
+      const auto [offset, size] = pair(source.offset, source.box.size());
+      check(H5Sselect_hyperslab(from, H5S_SELECT_SET, &offset, nullptr, &size, nullptr));
+    }
     check(H5Sselect_hyperslab(space, H5S_SELECT_SET, &start.at(first), nullptr, &count.at(first), nullptr));
-    check(H5Pset_virtual(properties, space, source.file.c_str(), source.dataset.c_str(), whole));
+    check(H5Pset_virtual(properties, space, source.file.c_str(), source.dataset.c_str(), from));
   }
   check(H5Dclose(create_dataset(dataset, space, properties)));
 }

@@ -17,11 +17,13 @@ class Hdf5File {
  public:
   enum class Mode { Read, Create };
 
-  // A whole dataset of another file, and where it lies in a virtual one.
+  // A dataset of another file, and where it lies in a virtual one.
   struct Source {
     std::string file;
     std::string dataset;
     Box box;
+    int64_t length = 0;  // Unless zero, the dataset is a vector this long, and the box starts at `offset` in it.
+    int64_t offset = 0;
   };
 
   Hdf5File(fs::path path, Mode mode);

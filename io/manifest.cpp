@@ -1,6 +1,8 @@
 #include "io/manifest.h"
 
 #include <algorithm>
+#include <functional>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -20,16 +22,22 @@ std::string sealed(std::string_view members) {
   return fmt::format("{}{}{}\"}}\n", members, kChecksumKey, hexadecimal(checksum(std::as_bytes(std::span(members)))));
 }
 
-Json encode(const std::vector<Piece>& pieces) {
-  Json list = Json::array();
+// As text: a tree of a hundred thousand pieces takes seconds to build.
+std::string encode(const std::vector<Piece>& pieces) {
+  const auto quoted = [](const std::string& text) {
+    const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\'; };
+    return std::all_of(text.begin(), text.end(), is_plain) ? '"' + text + '"' : compact(text);
+  };
+  std::string list;
   for (const Piece& piece : pieces) {
-    list.push_back({{"state", piece.state},
-                    {"tensor", piece.tensor},
-                    {"rows", {piece.box.rows.begin, piece.box.rows.end}},
-                    {"cols", {piece.box.cols.begin, piece.box.cols.end}},
-                    {"file", piece.file},
-                    {"dataset", piece.dataset()},
-                    {"checksum", piece.checksum}});
+    const auto& [rows, cols] = piece.box;
+    fmt::format_to(
+        std::back_inserter(list),
+        R"({}{{"state":{},"tensor":{},"rows":[{},{}],"cols":[{},{}],"file":{},"dataset":{},{}"checksum":{}}})",
+        list.empty() ? "" : ",", quoted(piece.state), quoted(piece.tensor), rows.begin, rows.end, cols.begin, cols.end,
+        quoted(piece.file), quoted(piece.dataset()),
+        piece.is_packed() ? fmt::format(R"("pack":{},"offset":{},)", piece.pack, piece.offset) : "",
+        quoted(piece.checksum));
   }
   return list;
 }
@@ -40,6 +48,9 @@ std::vector<Piece> decode_pieces(const Json& list) {
   for (const Json& piece : list) {
     pieces.push_back({piece.at("state"), piece.at("tensor"), Box{range(piece.at("rows")), range(piece.at("cols"))},
                       piece.at("file"), piece.at("checksum")});
+    if (!piece.contains("pack")) continue;
+    pieces.back().pack = integer_in(piece.at("pack"));
+    pieces.back().offset = integer_in(piece.at("offset"));
   }
   return pieces;
 }
@@ -82,7 +93,10 @@ void check_pieces(const Manifest& manifest, const std::string& source) {
   for (const Piece& piece : manifest.pieces) {
     const auto whole = wholes.find(piece.tensor);
     if (whole == wholes.end() || piece.box.empty() || !whole->second.contains(piece.box)) {
-      throw InputError("{} is damaged: {} is no part of a tensor", source, printable(piece.dataset()));
+      throw InputError("{} is damaged: {} is no part of a tensor", source, printable(piece.name()));
+    }
+    if (piece.is_packed() && (piece.offset < 0 || piece.offset > kPackValues - piece.box.size())) {
+      throw InputError("{} is damaged: {} lies outside its pack", source, printable(piece.name()));
     }
     values += piece.box.size();
     if (values > 256 * kMostValues) throw InputError("{} is damaged: its pieces are larger than any disk", source);
@@ -94,9 +108,9 @@ void check_pieces(const Manifest& manifest, const std::string& source) {
 
 }  // namespace
 
-std::string Piece::dataset() const {
-  return fmt::format("/{}/{}/{}_{}", state, tensor, box.rows.begin, box.cols.begin);
-}
+std::string pack_name(int64_t pack) { return fmt::format("/packs/{}", pack); }
+
+std::string Piece::name() const { return fmt::format("/{}/{}/{}_{}", state, tensor, box.rows.begin, box.cols.begin); }
 
 PieceIndex index_pieces(const Manifest& manifest) {
   PieceIndex index;
@@ -110,11 +124,15 @@ int64_t stored_bytes(const Manifest& manifest) {
   return bytes;
 }
 
+int format_of(const Manifest& manifest) {
+  return std::any_of(manifest.pieces.begin(), manifest.pieces.end(), std::mem_fn(&Piece::is_packed)) ? 2 : 1;
+}
+
 std::string to_json(const Manifest& manifest) {
   Json tensors = Json::array();
   for (const TensorShape& tensor : manifest.tensors) tensors.push_back({{"name", tensor.name}, {"shape", tensor.dims}});
   const Position& position = manifest.position;
-  Json json = {{"format", kCheckpointFormat},
+  Json json = {{"format", format_of(manifest)},
                {"step", position.step},
                {"updates", position.updates},
                {"skipped_in_a_row", position.skipped_in_a_row},
@@ -124,26 +142,26 @@ std::string to_json(const Manifest& manifest) {
                {"ranks", manifest.ranks},
                {"settings", manifest.settings},
                {"plan", parse_json(manifest.plan)},
-               {"tensors", std::move(tensors)},
-               {"pieces", encode(manifest.pieces)}};
+               {"tensors", std::move(tensors)}};
   if (manifest.data) json["data"] = parse_json(to_json(*manifest.data));
   std::string members = compact(json);
   members.pop_back();
-  return sealed(members);
+  return sealed(members + R"(,"pieces":[)" + encode(manifest.pieces) + "]");
 }
 
 Manifest manifest_from_json(std::string_view text, const std::string& source) {
   try {
     const Json json = parse_json(text);
     const int64_t format = integer_in(json.at("format"));
+    const bool is_known = format >= 1 && format <= kCheckpointFormat;
     // A flipped bit in the format's number is damage too, so a checksum counts in any format that has one.
     const size_t seal = text.rfind(kChecksumKey);
-    if ((seal != std::string_view::npos || format == kCheckpointFormat) && text != sealed(text.substr(0, seal))) {
+    if ((seal != std::string_view::npos || is_known) && text != sealed(text.substr(0, seal))) {
       throw InputError("{} is damaged or was edited: it fails its checksum", source);
     }
-    if (format != kCheckpointFormat) {
-      throw NewerFormatError("{} is in checkpoint format {}, and this cinch reads format {}; use a newer cinch", source,
-                             format, kCheckpointFormat);
+    if (!is_known) {
+      throw NewerFormatError("{} is in checkpoint format {}, and this cinch reads formats up to {}; use a newer cinch",
+                             source, format, kCheckpointFormat);
     }
     Manifest manifest = decode(json);
     check_counts(manifest, source);
@@ -154,8 +172,24 @@ Manifest manifest_from_json(std::string_view text, const std::string& source) {
   }
 }
 
-std::string to_json(const std::vector<Piece>& pieces) { return compact(encode(pieces)); }
+// None of the names that cinch gives holds a space.
+std::string to_text(const std::vector<Piece>& pieces) {
+  std::string text;
+  for (const auto& [state, tensor, box, file, checksum, pack, offset] : pieces) {
+    fmt::format_to(std::back_inserter(text), "{} {} {} {} {} {} {} {} {} {}\n", state, tensor, box.rows.begin,
+                   box.rows.end, box.cols.begin, box.cols.end, file, checksum, pack, offset);
+  }
+  return text;
+}
 
-std::vector<Piece> pieces_from_json(std::string_view text) { return decode_pieces(parse_json(text)); }
+void append_from_text(const std::string& text, std::vector<Piece>& pieces) {
+  std::istringstream words(text);
+  for (Piece piece; words >> piece.state;) {
+    auto& [rows, cols] = piece.box;
+    words >> piece.tensor >> rows.begin >> rows.end >> cols.begin >> cols.end >> piece.file >> piece.checksum >>
+        piece.pack >> piece.offset;
+    pieces.push_back(piece);
+  }
+}
 
 }  // namespace cinch::io

@@ -14,7 +14,10 @@
 // What a checkpoint holds and where. docs/runs.md describes the stored form.
 namespace cinch::io {
 
-inline constexpr int kCheckpointFormat = 1;
+// A checkpoint with no packed piece is written in format 1.
+inline constexpr int kCheckpointFormat = 2;
+// The size of a dataset that holds small pieces end to end, and zeros after them.
+inline constexpr int64_t kPackValues = 1 << 16;
 
 // A later release's checkpoint, which is no damaged one.
 class NewerFormatError : public InputError {
@@ -22,15 +25,21 @@ class NewerFormatError : public InputError {
   using InputError::InputError;
 };
 
-// A box of one state of one logical tensor, stored as one HDF5 dataset.
+std::string pack_name(int64_t pack);
+
+// A box of one state of one logical tensor, stored as one HDF5 dataset, or row by row within a pack.
 struct Piece {
   std::string state;  // "weights", or a state of the optimizer.
   std::string tensor;
   Box box;
   std::string file;
   std::string checksum;
+  int64_t pack = -1;
+  int64_t offset = 0;  // In values.
 
-  std::string dataset() const;
+  bool is_packed() const { return pack >= 0; }
+  std::string name() const;
+  std::string dataset() const { return is_packed() ? pack_name(pack) : name(); }
   int64_t bytes() const { return box.size() * static_cast<int64_t>(sizeof(float)); }
 };
 
@@ -61,13 +70,14 @@ using PieceIndex = std::map<std::pair<std::string, std::string>, std::vector<con
 PieceIndex index_pieces(const Manifest& manifest);
 
 int64_t stored_bytes(const Manifest& manifest);
+int format_of(const Manifest& manifest);
 
 std::string to_json(const Manifest& manifest);
 // Throws an InputError that names `source` if the text is damaged, and a NewerFormatError for another format.
 Manifest manifest_from_json(std::string_view text, const std::string& source);
 
 // For passing pieces between ranks.
-std::string to_json(const std::vector<Piece>& pieces);
-std::vector<Piece> pieces_from_json(std::string_view text);
+std::string to_text(const std::vector<Piece>& pieces);
+void append_from_text(const std::string& text, std::vector<Piece>& pieces);
 
 }  // namespace cinch::io

@@ -10,11 +10,11 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/settings_tree.h"
 #include "io/checkpoint.h"
 #include "io/divergence.h"
+#include "io/events.h"
 #include "io/outage.h"
-#include "io/virtual_file.h"
+#include "io/pin.h"
 
 namespace cinch::io {
 namespace {
@@ -24,13 +24,6 @@ constexpr std::string_view kRunMark = "# cinch run, format ";
 constexpr int kRunFormat = 1;
 constexpr std::string_view kStepPrefix = "step-";
 constexpr std::string_view kPartialPrefix = "partial-";
-
-// -1 for any name but a checkpoint's own.
-int64_t step_of(const std::string& name) {
-  int64_t step = -1;
-  if (name.starts_with(kStepPrefix)) std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
-  return name == checkpoint_name(step) ? step : -1;
-}
 
 fs::path partial_path(const fs::path& checkpoint) {
   return checkpoint.parent_path() / (std::string(kPartialPrefix) + checkpoint.filename().string());
@@ -56,8 +49,8 @@ void remove_folder(const fs::path& folder) {
 bool discard(const fs::path& folder) {
   try {
     // Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
-    const bool is_whole = step_of(folder.filename()) >= 0;
-    if (is_whole) rename_durably(folder, partial_path(folder));
+    const bool is_whole = checkpoint_step(folder) >= 0;
+    if (is_whole && !unless_pinned(folder, [&] { rename_durably(folder, partial_path(folder)); })) return false;
     remove_folder(is_whole ? partial_path(folder) : folder);
     return true;
   } catch (const RunError& error) {
@@ -95,33 +88,21 @@ void check_is_run(const fs::path& path) {
     if (*format <= kRunFormat) return;
     throw InputError("output: {} was written by a newer cinch; use that one", path.string());
   }
-  if (is_present(path / kManifestName) && step_of(path.filename()) >= 0) {
+  if (is_present(path / kManifestName) && checkpoint_step(path) >= 0) {
     throw InputError("output: {} is a checkpoint; name its run, two folders up", path.string());
   }
   for (const fs::path& entry : entries_of(path)) {
-    if (step_of(entry.filename()) < 0 || !is_present(entry / kManifestName)) continue;
+    if (checkpoint_step(entry) < 0 || !is_present(entry / kManifestName)) continue;
     throw InputError("output: {} holds a run's checkpoints; name the run, one folder up", path.string());
   }
-  if (!list_checkpoints(path).empty()) return;
+  // Checkpoints vouch for the rest of a run that has lost its config.yaml, but not for another file of that name.
+  if (!is_present(path / "config.yaml") && !list_checkpoints(path).empty()) return;
   for (const char* name : {"config.yaml", "plan.json", "metrics.jsonl", kDivergenceName}) {
     if (!is_present(path / name)) continue;
     throw InputError(
-        "output: {} holds a {} that is not from a cinch run, and training would overwrite it; choose "
-        "another output",
+        "output: {} holds a {} that is not from a cinch run, and training would overwrite it; move it, or "
+        "choose another output",
         path.string(), name);
-  }
-}
-
-// One that cannot be read, perhaps only for the moment, may be.
-bool may_be_milestone(const fs::path& checkpoint) {
-  try {
-    const Manifest manifest = read_manifest(checkpoint);
-    const SettingsNode settings = parse_settings(manifest.settings, kManifestName);
-    const SettingsNode* node = settings.find("checkpoint.keep_every");
-    const int64_t every = node == nullptr ? 0 : std::strtoll(node->text.c_str(), nullptr, 10);
-    return every > 0 && manifest.position.step % every == 0;
-  } catch (const Error&) {
-    return true;
   }
 }
 
@@ -134,10 +115,17 @@ fs::path as_run(fs::path path) {
 
 std::string checkpoint_name(int64_t step) { return fmt::format("{}{:08}", kStepPrefix, step); }
 
+int64_t checkpoint_step(const fs::path& checkpoint) {
+  const std::string name = checkpoint.filename();
+  int64_t step = -1;
+  if (name.starts_with(kStepPrefix)) std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
+  return name == checkpoint_name(step) ? step : -1;
+}
+
 std::vector<fs::path> list_checkpoints(const fs::path& run) {
   std::map<int64_t, fs::path> by_step;
   for (const fs::path& entry : entries_of(run / "checkpoints")) {
-    if (const int64_t step = step_of(entry.filename()); step >= 0) by_step[step] = entry;
+    if (const int64_t step = checkpoint_step(entry); step >= 0) by_step[step] = entry;
   }
   std::vector<fs::path> checkpoints;
   checkpoints.reserve(by_step.size());
@@ -183,17 +171,38 @@ std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, c
         "output",
         path_.string());
   }
+  std::vector<std::string> lines;
+  if (found_.empty() && is_present(metrics_path()) && MappedFile(metrics_path()).size() > 0) {
+    lines.push_back(fmt::format("an earlier job left no checkpoint; its metrics are kept in {}", set_aside_attempt()));
+  }
   write_atomically(path_ / "config.yaml", fmt::format("{}{}\n{}", kRunMark, kRunFormat, settings_yaml));
   write_atomically(path_ / "plan.json", plan_json);
   fs::remove(path_ / kDivergenceName, error);
 
-  std::vector<std::string> removed;
   for (const fs::path& entry : entries_of(checkpoints)) {
     const std::string name = entry.filename();
-    if (!name.starts_with(kPartialPrefix) || step_of(name.substr(kPartialPrefix.size())) < 0) continue;
-    if (discard(entry)) removed.push_back(name);
+    if (!name.starts_with(kPartialPrefix) || checkpoint_step(name.substr(kPartialPrefix.size())) < 0) continue;
+    if (discard(entry)) lines.push_back(fmt::format("removed {}, which an earlier job left unfinished", name));
   }
-  return removed;
+  return lines;
+}
+
+// Nothing records the data that it trained on, so even one with the same settings may have been another recipe.
+std::string RunDirectory::set_aside_attempt() {
+  fs::path attempt;
+  for (int count = 1; attempt.empty() || is_present(attempt); ++count)
+    attempt = path_ / fmt::format("attempt-{}", count);
+  if (const std::error_code error = create_durably(attempt)) {
+    throw RunError("cannot create {}: {}", attempt.string(), error.message());
+  }
+  // A copy, and the metrics last, so that a kill leaves a folder that is still a run.
+  write_atomically(attempt / "config.yaml", MappedFile(path_ / "config.yaml").bytes());
+  std::vector<fs::path> files = event_files(path_);
+  files.insert(files.end(), {path_ / "plan.json", path_ / kDivergenceName, metrics_path()});
+  for (const fs::path& file : files) {
+    if (is_present(file)) rename_durably(file, attempt / file.filename());
+  }
+  return attempt;
 }
 
 std::string RunDirectory::set_aside(const fs::path& checkpoint) {
@@ -218,21 +227,15 @@ fs::path RunDirectory::begin_checkpoint(int64_t step) {
 fs::path RunDirectory::commit_checkpoint(const Manifest& manifest) {
   fs::path checkpoint = path_ / "checkpoints" / checkpoint_name(manifest.position.step);
   claim_.check();
-  write_virtual_file(partial_path(checkpoint), manifest);
   write_atomically(partial_path(checkpoint) / kManifestName, to_json(manifest));
   sync_path(path_);  // For the name of metrics.jsonl.
   rename_durably(partial_path(checkpoint), checkpoint);
   return checkpoint;
 }
 
-std::vector<std::string> RunDirectory::prune(int64_t keep, int64_t keep_every) {
-  const std::vector<fs::path> all = list_checkpoints(path_);
-  std::vector<std::string> removed;
-  for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
-    if ((keep_every > 0 && step_of(all[i].filename()) % keep_every == 0) || may_be_milestone(all[i])) continue;
-    if (discard(all[i])) removed.push_back(all[i].filename());
-  }
-  return removed;
+bool RunDirectory::remove_checkpoint(const fs::path& checkpoint) {
+  claim_.check();
+  return discard(checkpoint);
 }
 
 }  // namespace cinch::io

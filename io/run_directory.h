@@ -12,6 +12,8 @@
 namespace cinch::io {
 
 std::string checkpoint_name(int64_t step);  // step-00000012
+// -1 for a path of any other name.
+int64_t checkpoint_step(const fs::path& checkpoint);
 
 // A run's committed checkpoints, oldest first.
 std::vector<fs::path> list_checkpoints(const fs::path& run);
@@ -29,7 +31,7 @@ class RunDirectory {
   explicit RunDirectory(fs::path path);
 
   // Creates the folder and records the settings and plan in force. Removes any checkpoint that was left half written
-  // or half deleted, and returns their names.
+  // or half deleted, and sets aside the metrics of an attempt that left no checkpoint. Returns lines for the log.
   std::vector<std::string> start(const std::string& settings_yaml, const std::string& plan_json);
 
   // Gives a checkpoint a name that no job reads or removes, so that its step can be saved again, and returns it.
@@ -37,17 +39,19 @@ class RunDirectory {
   // Throws if another job has taken the folder over.
   void check_claim() const { claim_.check(); }
 
+  const fs::path& path() const { return path_; }
   fs::path metrics_path() const { return path_ / "metrics.jsonl"; }
 
   // Makes the folder that the ranks write their shards to, under a name that no reader takes for a checkpoint.
   fs::path begin_checkpoint(int64_t step);
   // Once all shards are on the disk: adds the manifest, and gives the folder its name.
   fs::path commit_checkpoint(const Manifest& manifest);
-  // Removes all checkpoints but the newest `keep`, those at multiples of `keep_every`, and those that were at a
-  // multiple of checkpoint.keep_every when they were saved. Returns their names.
-  std::vector<std::string> prune(int64_t keep, int64_t keep_every = 0);
+  // False if it stays: while a command is reading it, or with a warning if it cannot be deleted.
+  bool remove_checkpoint(const fs::path& checkpoint);
 
  private:
+  std::string set_aside_attempt();
+
   fs::path path_;
   bool is_new_;
   Claim claim_;

@@ -2,8 +2,7 @@
 
 #include <csignal>
 
-#include "core/text.h"
-#include "io/files.h"
+#include "io/replace.h"
 #include "launch/job_values.h"
 #include "launch/output.h"
 
@@ -14,17 +13,6 @@ namespace fs = std::filesystem;
 
 // The second line of every script, whatever its template.
 constexpr std::string_view kMark = "# Written by `cinch job`, which may replace this file while this line is here.\n";
-
-void check_replaceable(const fs::path& file) {
-  if (io::is_folder(file) || !io::is_folder(fs::absolute(file).parent_path())) {
-    throw InputError("-o {}: name a file in a folder that exists", printable(file.string()));
-  }
-  if (!io::is_present(file)) return;
-  const io::MappedFile present(file);
-  const std::string_view start = present.bytes().substr(0, 4096);
-  if (start.empty() || start.substr(start.find('\n') + 1).starts_with(kMark)) return;
-  throw InputError("-o {}: that file holds something else; name another, or remove it", printable(file.string()));
-}
 
 // By a rename, since bash may still be reading the old script.
 void write_script(const fs::path& file, const std::string& script) {
@@ -38,7 +26,7 @@ void write_script(const fs::path& file, const std::string& script) {
 }  // namespace
 
 void check_script_file(const JobArguments& job) {
-  if (!job.script.empty()) check_replaceable(job.script);
+  if (!job.script.empty()) io::check_replaceable("-o", job.script, kMark);
 }
 
 void write_job_script(const JobArguments& job, const TemplateValues& values, const std::string& usual_template) {

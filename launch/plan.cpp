@@ -6,7 +6,7 @@
 #include "core/yaml.h"
 #include "device/cpu/isa.h"
 #include "distributed/launcher.h"
-#include "io/files.h"
+#include "io/replace.h"
 #include "launch/commands.h"
 #include "launch/output.h"
 #include "parallel/view/view.h"
@@ -18,18 +18,6 @@ namespace cinch::launch {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Before any work, so that a slip of the hand costs neither time nor a file.
-void check_output(const char* flag, const fs::path& file, std::string_view own_start) {
-  if (file.empty()) return;
-  if (io::is_folder(file) || !io::is_folder(fs::absolute(file).parent_path())) {
-    throw InputError("{} {}: name a file in a folder that exists", flag, file.string());
-  }
-  if (!io::is_present(file)) return;
-  const io::MappedFile present(file);
-  if (present.size() == 0 || present.bytes().substr(0, 64).find(own_start) != std::string_view::npos) return;
-  throw InputError("{} {}: that file holds something else; name another, or remove it", flag, file.string());
-}
 
 SettingsNode load_for_plan(const PlanArguments& arguments) {
   ConfigArguments config = arguments.config;
@@ -56,7 +44,7 @@ int measure(const PlanArguments& arguments) {
             train::Purpose::Plan);
         bf16 = bf16 || run.execution.dtype == device::DType::BF16;
       }
-      if (world.rank() == 0) check_output("--measure", arguments.measure, "cinch_machine_format");
+      if (world.rank() == 0) io::check_replaceable("--measure", arguments.measure, R"("cinch_machine_format":)");
     });
     survey = train::survey_links(device, world);
     survey.bf16 = bf16;
@@ -116,8 +104,8 @@ int plan_command(const PlanArguments& arguments) {
   }
   if (!arguments.svg.empty() && arguments.svg == arguments.trace)
     throw InputError("--svg and --trace both name {}; give each a file", arguments.svg);
-  check_output("--svg", arguments.svg, "<svg");
-  check_output("--trace", arguments.trace, "traceEvents");
+  if (!arguments.svg.empty()) io::check_replaceable("--svg", arguments.svg, parallel::kScheduleSvgMark);
+  if (!arguments.trace.empty()) io::check_replaceable("--trace", arguments.trace, parallel::kPredictedTraceMark);
   show_plan(arguments);
   return 0;
 }

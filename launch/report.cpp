@@ -3,8 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "analysis/report/report.h"
-#include "core/error.h"
-#include "io/files.h"
+#include "io/replace.h"
 
 namespace cinch::launch {
 
@@ -17,12 +16,7 @@ void declare_report(CLI::App& app, ReportArguments& arguments) {
 
 int report_command(const ReportArguments& arguments) {
   const io::fs::path page = arguments.page;
-  if (page.empty() || io::is_folder(page) || !io::is_folder(io::fs::absolute(page).parent_path())) {
-    throw InputError("-o {}: name a file in a folder that exists", page.string());
-  }
-  if (io::is_present(page) && !io::MappedFile(page).bytes().starts_with(analysis::kReportMark)) {
-    throw InputError("-o {}: that file is not a report of cinch's; name another, or remove it", page.string());
-  }
+  io::check_replaceable("-o", page, analysis::kReportMark);
   io::write_atomically(page,
                        analysis::report_page({arguments.inputs.begin(), arguments.inputs.end()}, arguments.title));
   std::fprintf(stderr, "wrote %s\n", page.c_str());

@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "device/cpu/backend.h"
+#include "io/pin.h"
 #include "io/run_directory.h"
 #include "train/initial_weights.h"
 #include "train/memory.h"
@@ -50,10 +51,10 @@ SettingsNode tree_of(const StoredModel& stored, const std::vector<std::string>& 
 }
 
 // Rank 0 names it, since the run may still be saving newer ones.
-std::string newest_checkpoint(const io::fs::path& path, distributed::World& world) {
+std::string newest_checkpoint(const io::fs::path& path, std::optional<io::Pin>& pin, distributed::World& world) {
   return on_first_rank(world, [&] {
     const bool is_run = world.size() > 1 && !io::list_checkpoints(path).empty();
-    return (is_run ? io::find_checkpoint(path) : path).string();
+    return (is_run ? pin.emplace(io::pin_checkpoint(path)).folder() : path).string();
   });
 }
 
@@ -62,7 +63,8 @@ std::string newest_checkpoint(const io::fs::path& path, distributed::World& worl
 Inference::Inference(const std::filesystem::path& path, const std::vector<std::string>& overrides,
                      distributed::World& world)
     : world_(world), seats_(gather_seats(world)) {
-  const std::string folder = newest_checkpoint(path, world);
+  std::optional<io::Pin> pin;
+  const std::string folder = newest_checkpoint(path, pin, world);
   together(world, [&] { tree_ = tree_of(stored_.emplace(folder), overrides); });
   const EarlySettings early = EarlySettings::read(tree_);
   device_ = open_device(early.device, early.deterministic, seats_, world);

@@ -110,8 +110,10 @@ void open_branch(Job& job, distributed::World& world) {
       throw InputError("train.resume_from: {}", error.what());
     }
   };
-  const std::string folder = on_first_rank(
-      world, [&] { return named([&] { return io::find_checkpoint(job.run.loop.resume_from).string(); }); });
+  std::optional<io::Pin> pin;
+  const std::string folder = on_first_rank(world, [&] {
+    return pin.emplace(named([&] { return io::pin_checkpoint(job.run.loop.resume_from); })).folder().string();
+  });
   together(world, [&] {
     named([&] { job.checkpoint.emplace(folder); });
     job.branch = branch_from(job.run, *job.checkpoint);

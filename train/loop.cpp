@@ -81,7 +81,7 @@ class Loop {
         stop_rule_(monitor, settings_.grace_seconds, start, settings_.budget_seconds),
         trainer_(job.run, job.plan, *job.data, job.device, world_),
         tensor_bytes_(distributed::max_over_ranks(world_, backend_.allocated_bytes())),
-        saver_(job, trainer_, world_, progress, [this] { metrics_->sync(); }) {
+        saver_(job, trainer_, world_, progress, stop_rule_, [this] { metrics_->sync(); }) {
     trainer_.watch(job.pulse, [this] { return stop_rule_.must_abandon(); });
   }
 
@@ -93,6 +93,7 @@ class Loop {
       trainer_.initialize();
     }
     job_.checkpoint.reset();
+    timing_report_.check_files();
     open_run();
     // The other run may move on, or go away.
     if (job_.branch) saver_.save_now();
@@ -123,8 +124,8 @@ class Loop {
     together(world_, [&] {
       if (job_.directory == nullptr) return;
       std::vector<std::string> lines = introduction(job_);
-      for (const std::string& name : job_.directory->start(job_.run.resolved.yaml(), job_.plan_json)) {
-        lines.push_back(fmt::format("removed {}, which an earlier job left unfinished", name));
+      for (const std::string& line : job_.directory->start(job_.run.resolved.yaml(), job_.plan_json)) {
+        lines.push_back(line);
       }
       for (const auto& [checkpoint, cause] : job_.damaged) {
         lines.push_back(fmt::format("warning: {}. It is passed over, and kept as {}", cause,
@@ -282,12 +283,10 @@ class Loop {
     return is_due(at, settings_.checkpoint_every) || is_due(at, settings_.checkpoint_keep_every);
   }
 
-  // Rank 0's clock decides.
   void save_if_due(bool skipped) {
     saver_.poll();
     const bool by_time = settings_.checkpoint_seconds > 0 &&
-                         distributed::on_any_rank(
-                             world_, world_.rank() == 0 && seconds_since(last_save_) >= settings_.checkpoint_seconds);
+                         distributed::on_any_rank(world_, seconds_since(last_save_) >= settings_.checkpoint_seconds);
     if (skipped || step() == settings_.last_step() || !(by_time || saves_at(step()))) return;
     saver_.save_behind();
     last_save_ = Clock::now();

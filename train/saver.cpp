@@ -1,11 +1,13 @@
 #include "train/saver.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <sstream>
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
+#include "io/virtual_file.h"
 
 namespace cinch::train {
 namespace {
@@ -15,6 +17,12 @@ using distributed::together;
 
 // Until one has been timed.
 constexpr double kAssumedBytesPerSecond = 100e6;
+constexpr double kAssumedSecondsPerDataset = 100e-6;
+constexpr double kAssumedSecondsPerPiece = 6e-6;
+
+double seconds_since(std::chrono::steady_clock::time_point time) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - time).count();
+}
 
 template <typename Result>
 bool is_ready(const std::future<Result>& future) {
@@ -42,12 +50,13 @@ bool fits_everywhere(int64_t bytes, distributed::World& world) {
 
 }  // namespace
 
-Saver::Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress,
+Saver::Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress, const StopRule& stop_rule,
              std::function<void()> sync_metrics)
     : job_(job),
       trainer_(trainer),
       world_(world),
       progress_(progress),
+      stop_rule_(stop_rule),
       sync_metrics_(std::move(sync_metrics)),
       states_(trainer.owned_states()),
       saved_step_(job.branch ? 0 : job.start.step) {
@@ -55,7 +64,19 @@ Saver::Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& pr
   const int64_t bytes = values_ * device::kF32Bytes;
   const int64_t tensors = job.plan.execution.on_gpu ? 0 : job.device.backend->allocated_bytes();
   can_save_behind_ = job.run.loop.checkpoint_background && fits_everywhere(bytes + tensors, world);
-  likely_seconds_ = 0.1 + static_cast<double>(bytes) / kAssumedBytesPerSecond;
+  const auto datasets = std::count_if(states_.begin(), states_.end(), [&](const Trainer::State& state) {
+    return &state - states_.data() < io::ShardWriter::kUnpackedPieces ||
+           !io::ShardWriter::is_packed(state.values.size());
+  });
+  std::array pieces{static_cast<double>(states_.size())};
+  distributed::sum_over_ranks(world, pieces);
+  likely_write_seconds_ =
+      static_cast<double>(bytes) / kAssumedBytesPerSecond + static_cast<double>(datasets) * kAssumedSecondsPerDataset;
+  likely_commit_seconds_ = 0.1 + pieces[0] * kAssumedSecondsPerPiece;
+  together(world, [&] {
+    const io::KeepRule rule{job.run.loop.checkpoint_keep, job.run.loop.checkpoint_keep_every};
+    if (job.directory != nullptr) retention_.emplace(*job.directory, rule, saved_step_);
+  });
 }
 
 void Saver::prepare() {
@@ -80,8 +101,7 @@ void Saver::begin(bool behind) {
   finish();
   position_ = trainer_.position();
   job_.pulse.enter(position_.step, "saving");
-  const io::fs::path draft =
-      on_first_rank(world_, [&] { return job_.directory->begin_checkpoint(position_.step).string(); });
+  draft_ = on_first_rank(world_, [&] { return job_.directory->begin_checkpoint(position_.step).string(); });
   together(world_, [&] {
     if (!behind) return;
     prepare();
@@ -96,15 +116,15 @@ void Saver::begin(bool behind) {
     }
   });
   // A deferred task runs on this thread, when its result is asked for.
-  writing_ = std::async(behind ? std::launch::async : std::launch::deferred,
-                        [this, draft, behind] { return write_shard(draft, behind); });
+  writing_ =
+      std::async(behind ? std::launch::async : std::launch::deferred, [this, behind] { return write_shard(behind); });
   phase_ = Phase::Writing;
-  stall_ = behind ? std::chrono::duration<double>(Clock::now() - start).count() : 0;
+  stall_ = behind ? seconds_since(start) : 0;
 }
 
-std::vector<io::Piece> Saver::write_shard(const io::fs::path& folder, bool from_copy) {
+std::vector<io::Piece> Saver::write_shard(bool from_copy) {
   const Clock::time_point start = Clock::now();
-  io::ShardWriter shard(folder, world_.rank());
+  io::ShardWriter shard(draft_, world_.rank());
   std::vector<float> streamed;
   int64_t offset = 0;
   for (const auto& [name, part, tensor] : states_) {
@@ -123,28 +143,34 @@ std::vector<io::Piece> Saver::write_shard(const io::fs::path& folder, bool from_
     job_.pulse.beat();
   }
   std::vector<io::Piece> pieces = shard.finish();
-  write_seconds_ = std::chrono::duration<double>(Clock::now() - start).count();
+  write_seconds_ = seconds_since(start);
   return pieces;
 }
 
 std::string Saver::commit(const std::vector<std::string>& pieces) {
+  const Clock::time_point start = Clock::now();
   io::Manifest manifest{position_,      world_.size(),      job_.run.resolved.yaml(),
                         job_.plan_json, job_.data_checksum, job_.plan.tensor_shapes()};
   manifest.data = job_.data_record_at(position_);
-  for (const std::string& text : pieces) {
-    for (io::Piece& piece : io::pieces_from_json(text)) manifest.pieces.push_back(std::move(piece));
-  }
+  for (const std::string& text : pieces) io::append_from_text(text, manifest.pieces);
+  const double listing_seconds = seconds_since(start);
+  const bool has_view = io::write_virtual_file(draft_, manifest, [&] {
+    job_.pulse.beat();
+    return !stop_rule_.cause().empty();
+  });
+  const Clock::time_point after_view = Clock::now();
   // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
   sync_metrics_();
   const std::string folder = job_.directory->commit_checkpoint(manifest).string();
   job_.pulse.beat();
   // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
-  const LoopSettings& settings = job_.run.loop;
-  const bool prunes = settings.checkpoint_keep > 0 && position_.skipped_in_a_row == 0;
-  const std::string removed =
-      prunes ? join(job_.directory->prune(settings.checkpoint_keep, settings.checkpoint_keep_every), ", ") : "";
-  return "saved " + folder + (stall_ > 0 ? fmt::format(" (training waited {})", with_seconds(stall_)) : "") +
-         (removed.empty() ? "" : "; removed " + removed);
+  Keys clauses = position_.skipped_in_a_row == 0 ? retention_->prune(position_.step) : Keys{};
+  commit_seconds_ = listing_seconds + seconds_since(after_view);
+  if (!has_view)
+    clauses.push_back(fmt::format("there was no time for {}, which `cinch reshard` adds", io::kVirtualFileName));
+  clauses.insert(clauses.begin(),
+                 "saved " + folder + (stall_ > 0 ? fmt::format(" (training waited {})", with_seconds(stall_)) : ""));
+  return join(clauses, "; ");
 }
 
 void Saver::advance(bool waits) {
@@ -152,8 +178,8 @@ void Saver::advance(bool waits) {
     if (!waits && distributed::on_any_rank(world_, !is_ready(writing_))) return;
     phase_ = Phase::Idle;
     std::string own;
-    together(world_, [&] { own = io::to_json(writing_.get()); });
-    likely_seconds_ = 0.1 + write_seconds_;
+    together(world_, [&] { own = io::to_text(writing_.get()); });
+    likely_write_seconds_ = write_seconds_;
     std::vector<std::string> pieces = world_.all_gather(own);
     if (world_.rank() == 0) {
       committing_ = std::async(waits ? std::launch::deferred : std::launch::async,
@@ -165,6 +191,8 @@ void Saver::advance(bool waits) {
     if (!waits && distributed::on_any_rank(world_, world_.rank() == 0 && !is_ready(committing_))) return;
     phase_ = Phase::Idle;
     progress_.say(on_first_rank(world_, [&] { return committing_.get(); }));
+    likely_commit_seconds_ = 0.1 + 1e-3 * static_cast<double>(distributed::max_over_ranks(
+                                              world_, static_cast<int64_t>(1e3 * commit_seconds_)));
     saved_step_ = position_.step;
   }
 }

@@ -3,11 +3,14 @@
 #include <chrono>
 #include <functional>
 #include <future>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "io/retention.h"
 #include "train/job.h"
 #include "train/progress.h"
+#include "train/stop.h"
 #include "train/trainer.h"
 
 namespace cinch::train {
@@ -21,13 +24,15 @@ inline constexpr int kDiverged = 4;
 class Saver {
  public:
   // Call it before the trainer has touched its memory. All arguments must outlive it.
-  Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress, std::function<void()> sync_metrics);
+  Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress, const StopRule& stop_rule,
+        std::function<void()> sync_metrics);
 
   // Whether a copy of the state fits beside it. If not, every save blocks and streams.
   bool can_save_behind() const { return can_save_behind_; }
   // The newest whole checkpoint.
   int64_t saved_step() const { return saved_step_; }
-  double likely_seconds() const { return likely_seconds_; }
+  // For a save in a hurry.
+  double likely_seconds() const { return likely_write_seconds_ + likely_commit_seconds_; }
 
   // Readies the memory for save_behind(), on another thread: fresh pages take many times as long as the copy.
   void prepare();
@@ -45,24 +50,29 @@ class Saver {
 
   void begin(bool behind);
   void advance(bool waits);
-  std::vector<io::Piece> write_shard(const io::fs::path& folder, bool from_copy);
+  std::vector<io::Piece> write_shard(bool from_copy);
   std::string commit(const std::vector<std::string>& pieces);
 
   Job& job_;
   Trainer& trainer_;
   distributed::World& world_;
   Progress& progress_;
+  const StopRule& stop_rule_;
   std::function<void()> sync_metrics_;
+  std::optional<io::Retention> retention_;  // On rank 0.
   std::vector<Trainer::State> states_;
   int64_t values_ = 0;
   bool can_save_behind_ = false;
   int64_t saved_step_ = 0;
-  double likely_seconds_ = 0;
+  double likely_write_seconds_ = 0;
+  double likely_commit_seconds_ = 0;
 
   Phase phase_ = Phase::Idle;
   io::Position position_;  // Of the save under way.
+  io::fs::path draft_;
   double stall_ = 0;
   double write_seconds_ = 0;
+  double commit_seconds_ = 0;
   std::vector<float> copy_;
   // These come last, since their threads use the rest.
   std::future<void> preparing_;

@@ -72,7 +72,7 @@ void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_keep = settings.integer_or("all", "checkpoint.keep", {}, 3).value_or(0);
   if (settings.has("checkpoint.keep_every"))
     loop.checkpoint_keep_every = settings.integer("checkpoint.keep_every", {.min = 0});
-  loop.checkpoint_seconds = read_minutes(settings, "checkpoint.minutes");
+  loop.checkpoint_seconds = 60 * settings.real("checkpoint.minutes", {.max = kMaxSeconds / 60}, 20);
   loop.checkpoint_background = settings.flag("checkpoint.background", true);
   loop.grace_seconds = settings.real("monitor.grace", {.max = kMaxSeconds}, 30);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);

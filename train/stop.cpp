@@ -10,7 +10,7 @@ void StopRule::expect(double step_seconds, double save_seconds) {
   reserve_ = 2 * save_seconds;
 }
 
-double StopRule::likely_end() const { return std::max(step_end_, since_start(Clock::now())); }
+double StopRule::likely_end() const { return std::max(step_end_.load(), since_start(Clock::now())); }
 
 std::string StopRule::cause() const {
   if (const auto request = monitor_.stop_request()) return request->cause;
@@ -21,7 +21,8 @@ std::string StopRule::cause() const {
 bool StopRule::must_abandon() const {
   const auto request = monitor_.stop_request();
   if (request && request->is_urgent) return true;
-  if (request && likely_end() + std::max(reserve_, grace_ / 2) > since_start(request->since) + grace_) return true;
+  if (request && likely_end() + std::max(reserve_.load(), grace_ / 2) > since_start(request->since) + grace_)
+    return true;
   return budget_ > 0 && likely_end() + reserve_ > budget_;
 }
 

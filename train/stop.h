@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <optional>
 #include <string>
@@ -19,7 +20,7 @@ class StopRule {
 
   // Before each step: how long it is likely to take, or zero, and how long a save.
   void expect(double step_seconds, double save_seconds);
-  // Why no further step should begin. Empty if one should.
+  // Why no further step should begin. Empty if one should. Any thread may ask.
   std::string cause() const;
   // During a step.
   bool must_abandon() const;
@@ -32,8 +33,8 @@ class StopRule {
   double grace_;
   Clock::time_point start_;
   double budget_;
-  double step_end_ = 0;
-  double reserve_ = 0;
+  std::atomic<double> step_end_ = 0;
+  std::atomic<double> reserve_ = 0;
 };
 
 inline constexpr const char* kBudgetCause = "train.stop_after_minutes";

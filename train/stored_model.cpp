@@ -52,7 +52,8 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
   if (io::is_present(path / "config.json") && io::list_checkpoints(path).empty()) {
     throw InputError("{0} is a Hugging Face folder; convert it first, with `cinch import {0} FOLDER`", path.string());
   }
-  const fs::path folder = io::find_checkpoint(path);
+  const io::Pin pin = io::pin_checkpoint(path);
+  const fs::path& folder = pin.folder();
   io::with_way_out(folder, [&] {
     checkpoint_ = std::make_unique<io::CheckpointReader>(folder);
     settings_ = settings_in(*checkpoint_);

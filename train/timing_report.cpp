@@ -3,9 +3,26 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "io/replace.h"
 #include "parallel/view/view.h"
 
 namespace cinch::train {
+namespace {
+
+constexpr const char* kTraceName = "trace.json";
+constexpr const char* kProfileName = "profile.json";
+constexpr const char* kProfileStart = R"({"format": 1, "ops": [)";
+
+}  // namespace
+
+void TimingReport::check_files() const {
+  const LoopSettings& loop = job_.run.loop;
+  distributed::together(world_, [&] {
+    if (world_.rank() != 0 || !io::is_folder(loop.output)) return;
+    if (loop.trace_step > 0) io::check_replaceable("log.trace:", loop.output / kTraceName, parallel::kTraceMark);
+    if (loop.profile) io::check_replaceable("log.profile:", loop.output / kProfileName, kProfileStart);
+  });
+}
 
 void TimingReport::report_slow_ranks(int64_t step, const std::vector<parallel::Span>& spans) {
   double own = 0;
@@ -24,7 +41,7 @@ void TimingReport::write_trace(int64_t step, const std::vector<parallel::Span>& 
   const bool shown = world_.rank() < std::max(kFewRanks, job_.plan.layout.ranks_per_replica());
   const std::vector<std::string> events =
       world_.all_gather(shown ? parallel::trace_events(job_.plan, world_.rank(), spans) : "");
-  const io::fs::path file = job_.run.loop.output / "trace.json";
+  const io::fs::path file = job_.run.loop.output / kTraceName;
   distributed::together(world_, [&] {
     if (world_.rank() == 0) io::write_atomically(file, parallel::chrome_trace(job_.plan, events));
   });
@@ -39,8 +56,8 @@ void TimingReport::write_profile() {
                                   op.calls, op.seconds, op.flops, op.bytes));
     }
     if (world_.rank() != 0) return;
-    io::write_atomically(job_.run.loop.output / "profile.json",
-                         fmt::format("{{\"format\": 1, \"ops\": [\n{}\n]}}\n", join(lines, ",\n")));
+    io::write_atomically(job_.run.loop.output / kProfileName,
+                         fmt::format("{}\n{}\n]}}\n", kProfileStart, join(lines, ",\n")));
   });
 }
 

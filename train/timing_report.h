@@ -17,6 +17,8 @@ class TimingReport {
   TimingReport(const Job& job, distributed::World& world, Progress& progress)
       : job_(job), world_(world), progress_(progress) {}
 
+  // Refuses to trace or profile over a file that cinch did not write.
+  void check_files() const;
   void report_slow_ranks(int64_t step, const std::vector<parallel::Span>& spans);
   // trace.json, in which the first replica, or as many as make a few ranks, stand for all.
   void write_trace(int64_t step, const std::vector<parallel::Span>& spans);

@@ -9,6 +9,7 @@
 #include "analysis/results_folder.h"
 #include "core/text.h"
 #include "device/cpu/backend.h"
+#include "io/replace.h"
 #include "io/safetensors.h"
 #include "train/inference.h"
 #include "train/initial_weights.h"
@@ -111,12 +112,7 @@ std::string conclude(const Request& request, const Findings& findings, const std
 
 void check_tuning(const Request& request, const model::ModelSettings& model) {
   const fs::path file = expand_home(request.tune);
-  if (io::is_folder(file) || !io::is_folder(fs::absolute(file).parent_path())) {
-    throw InputError("--tune {}: name a file in a folder that exists", request.tune);
-  }
-  if (io::is_present(file) && !io::MappedFile(file).bytes().starts_with(kTunedMark)) {
-    throw InputError("--tune {}: that file holds something else; name another", request.tune);
-  }
+  io::check_replaceable("--tune", file, kTunedMark);
   if (io::is_present(file) && !request.common.force) {
     throw InputError("--tune {}: it exists; name another, or replace it with --force", request.tune);
   }

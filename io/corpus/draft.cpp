@@ -29,7 +29,9 @@ bool replace_entry(const char* from, const char* to) {
 }  // namespace
 
 Draft::Draft(const fs::path& path)
-    : path_(path), draft_(path.string() + ".partial"), lock_(open(draft_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+    : path_(path),
+      draft_(path.string() + ".cinch.partial"),
+      lock_(open(draft_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
   if (lock_ < 0) throw InputError("cannot create {}: {}; choose another --output", path.string(), std::strerror(errno));
   try {
     // Any other failure is a file system without locks.

@@ -7,8 +7,8 @@
 
 namespace cinch::io::corpus {
 
-// A buffered file that is called PATH.partial until commit(), and is removed if that never comes. Unlike an AtomicFile,
-// it refuses a path that another process is writing, and a signal handler can remove it.
+// A buffered file that is called PATH.cinch.partial until commit(), and is removed if that never comes. Unlike an
+// AtomicFile, it refuses a path that another process is writing, and a signal handler can remove it.
 class Draft {
  public:
   explicit Draft(const fs::path& path);

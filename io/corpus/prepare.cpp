@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "io/corpus/workers.h"
 #include "io/data_files.h"
+#include "io/replace.h"
 #include "io/token_formats.h"
 
 namespace cinch::io::corpus {
@@ -43,6 +44,9 @@ void check_inputs(const Preparation& job) {
 void make_room(const fs::path& prefix, bool overwrites) {
   for (const fs::path& path : PairWriter::files_of(prefix)) {
     if (is_folder(path)) throw InputError("{} is a folder; choose another --output", path.string());
+    if (is_present(path) && !has_mark(prefix.string() + ".idx", "MMIDIDX")) {
+      throw InputError("{} is not part of a prepared pair; remove it, or choose another --output", path.string());
+    }
     if (!overwrites && is_present(path)) {
       throw InputError("{} exists; choose another --output, or pass --overwrite", path.string());
     }

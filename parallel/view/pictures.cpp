@@ -109,6 +109,7 @@ std::string schedule_svg(const Plan& plan) {
       fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0:.0f}" height="{1}" viewBox="0 0 {0:.0f} {1}">)"
                   "\n",
                   kLeft + width + 50, bottom + 26);
+  svg += kScheduleSvgMark;
   svg +=
       "<style>text{font:12px sans-serif;fill:#222;pointer-events:none}.mid{text-anchor:middle;font-size:10px}"
       "rect{stroke:#fff;stroke-width:.4}.F{fill:#7fb2e5}.B{fill:#f2a65a}.W{fill:#8fcf8a}.f{fill:#c3dcf4}"

@@ -72,7 +72,8 @@ std::string chrome_trace(const Plan& plan, const std::vector<std::string>& measu
   std::string events = predicted_events(plan);
   if (!measured.empty()) events += name_event("process", kMeasured, 0, "measured") + join(measured, "");
   events.resize(events.size() - 2);
-  return "{\"format\":1,\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n" + events + "\n]}\n";
+  return fmt::format("{}{}\"traceEvents\":[\n{}\n]}}\n", kTraceMark, measured.empty() ? kPredictedTraceMark : "",
+                     events);
 }
 
 }  // namespace cinch::parallel

@@ -11,6 +11,11 @@
 // A plan as people and their programs read it.
 namespace cinch::parallel {
 
+// What tells a picture, a trace, and a trace without measurements from other programs' files.
+inline constexpr const char* kScheduleSvgMark = "<!-- cinch plan -->";
+inline constexpr const char* kTraceMark = R"({"format":1,"displayTimeUnit":"ms",)";
+inline constexpr const char* kPredictedTraceMark = R"("otherData":{"source":"cinch plan"},)";
+
 // facts.cpp
 
 // Bytes in one step of one replica.

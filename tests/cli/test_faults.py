@@ -197,7 +197,7 @@ def test_a_job_that_is_suspended_whole_carries_on(cinch):
 def test_a_rank_that_is_stuck_in_a_call_is_named(cinch):
     # Opening a pipe that nobody reads never returns.
     Path("run").mkdir()
-    os.mkfifo("run/trace.json.partial")
+    os.mkfifo("run/trace.json.cinch.partial")
     log = cinch.train(f"log.trace=2 monitor.timeout={PATIENCE}", ranks=2, status=1)
     assert re.match(r"rank 0 on \S+ hangs in step 2 ", error_in(log)), log
     assert "waiting for all ranks" in log

@@ -244,7 +244,7 @@ def test_an_interrupted_run_leaves_the_old_files_and_nothing_that_looks_finished
     before = set(os.listdir())
     with cinch.start("data prepare /dev/stdin -t bytes -o out --overwrite --threads 1", stdin=subprocess.PIPE) as job:
         job.stdin.write(b"words " * 1_000_000)
-        wait_for(lambda: os.path.getsize("out.bin.partial") > 0, job)
+        wait_for(lambda: os.path.getsize("out.bin.cinch.partial") > 0, job)
         rival = cinch.run("data prepare train.txt -t bytes -o out --overwrite", status=2)
         assert_mentions(error_in(rival.stderr), "another process is writing out.bin")
         job.send_signal(number)

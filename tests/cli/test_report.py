@@ -113,7 +113,7 @@ def test_a_long_curve_stays_small_and_keeps_its_spike_and_gap(cinch):
         ("run/checkpoints", ["holds no plan.json"]),
         ("run/plan.json", ["name its folder"]),
         ("train.txt", ["train.txt is not as cinch wrote it"]),
-        ("run -o tiny.yaml", ["not a report"]),
+        ("run -o tiny.yaml", ["something else"]),
         ("run -o missing/page.html", ["folder that exists"]),
     ],
 )

@@ -282,8 +282,8 @@ def test_only_the_newest_checkpoints_are_kept(cinch):
     cinch.train("train.steps=7 checkpoint.every=2")
     assert saved_steps() == [4, 6, 7]
     Path("run/checkpoints/notes.txt").touch()
-    cinch.train("train.steps=11 checkpoint.every=2 checkpoint.keep=2")
-    assert sorted(os.listdir("run/checkpoints")) == ["notes.txt", checkpoint(10).name, checkpoint(11).name]
+    cinch.train("train.steps=11 checkpoint.every=2")
+    assert sorted(os.listdir("run/checkpoints")) == ["notes.txt", *(checkpoint(step).name for step in (8, 10, 11))]
 
 
 def file_size_limit(size):

@@ -24,7 +24,7 @@ from harness import (
     snapshot,
     wait_for,
 )
-from shims import preload
+from shims import LOSE_AN_HOUR, preload, watched
 
 SLOW_DISK = "#include <unistd.h>\nint fsync(int file) { return usleep(40000); }"
 FULL_FOR_RANK_1 = r"""#include <errno.h>
@@ -81,6 +81,13 @@ def test_a_background_save_to_a_slow_disk_holds_its_own_step(cinch, ranks):
             assert_same_bits(behind[state], blocking[state])
 
 
+@pytest.mark.parametrize(("setting", "saved"), [("", [3, 6]), ("checkpoint.minutes=0", [6])])
+def test_a_run_saves_by_the_clock_unless_told_not_to(cinch, setting, saved):
+    with watched(cinch, after=2, action=LOSE_AN_HOUR):
+        cinch.train("parallel.pipeline=2", setting, ranks=2)
+    assert saved_steps() == saved
+
+
 def test_saves_by_the_clock(cinch):
     cinch.train("checkpoint.minutes=1e-9 checkpoint.keep=all", ranks=2)
     assert saved_steps() == [1, 2, 3, 4, 5, 6]
@@ -95,18 +102,18 @@ def test_every_mth_is_kept_also_by_a_job_that_forgets_to_say_so(cinch):
     assert saved_steps() == [5, 10, 15, 17]
 
 
-def test_another_keep_every_leaves_the_earlier_milestones(cinch):
+def test_another_keep_every_leaves_what_was_saved_before(cinch):
     cinch.train("train.steps=8 checkpoint.keep=1 checkpoint.keep_every=3")
     cinch.train("train.steps=17 checkpoint.keep_every=5")
-    assert saved_steps() == [3, 6, 10, 15, 17]
+    assert saved_steps() == [3, 6, 8, 10, 15, 17]
 
 
 def test_a_checkpoint_that_cannot_be_read_is_not_pruned(cinch):
-    cinch.train("train.steps=7 checkpoint.every=2 checkpoint.keep=all checkpoint.keep_every=3")
-    os.rename(checkpoint(3) / "manifest.json", "away.json")
+    cinch.train("train.steps=7 checkpoint.every=2 checkpoint.keep=4")
+    os.rename(checkpoint(2) / "manifest.json", "away.json")
     cut_short(checkpoint(4) / "manifest.json")
-    cinch.train("train.steps=9 checkpoint.keep=1 checkpoint.keep_every=100")
-    assert saved_steps() == [3, 4, 6, 9]
+    cinch.train("train.steps=14 checkpoint.every=2")
+    assert saved_steps() == [2, 4, 8, 10, 12, 14]
 
 
 def test_a_run_whose_last_checkpoint_is_damaged_is_not_done(cinch):

@@ -65,10 +65,15 @@ TEST_F(Checkpoint, ExistsOnlyOnceCommitted) {
   const fs::path first = save(*job, 10);
   io::ShardWriter(job->begin_checkpoint(20), 0).finish();
   EXPECT_EQ(io::find_checkpoint(scratch / "killed"), first);
-  EXPECT_EQ(job.emplace(scratch / "killed").start("", ""), std::vector<std::string>{"partial-step-00000020"});
+  EXPECT_EQ(job.emplace(scratch / "killed").start("", ""),
+            std::vector<std::string>{"removed partial-step-00000020, which an earlier job left unfinished"});
   const fs::path second = save(*job, 20);
   const fs::path third = save(*job, 100000000);
-  EXPECT_EQ(job->prune(2), std::vector<std::string>{"step-00000010"});
+  {
+    const io::CheckpointReader reader(first);
+    EXPECT_FALSE(job->remove_checkpoint(first));
+  }
+  EXPECT_TRUE(job->remove_checkpoint(first));
   EXPECT_EQ(io::list_checkpoints(scratch / "killed"), (std::vector{second, third}));
   EXPECT_FALSE(fs::exists(first));
 }
@@ -144,7 +149,7 @@ TEST_F(Checkpoint, AnyFlipOrCutIsRefusedOrHarmless) {
 
 TEST_F(Checkpoint, ABoxNeedsOnlyItsOwnPieces) {
   const fs::path folder = save(run, 1);
-  for (const char* name : {"rank-00000.h5", "rank-00002.h5", "rank-00003.h5", "model.h5"}) {
+  for (const char* name : {"rank-00000.h5", "rank-00002.h5", "rank-00003.h5"}) {
     ASSERT_TRUE(fs::remove(folder / name));
   }
   EXPECT_EQ(load(folder, {{3, 5}, {0, 3}}), indices_in({{3, 5}, {0, 3}}));
