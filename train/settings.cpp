@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
+#include "model/residual/design.h"
 #include "parallel/view/view.h"
 
 namespace cinch::train {
@@ -32,7 +33,9 @@ model::Execution read_execution(Settings& settings, const model::ModelSettings& 
   model::Execution execution{.on_gpu = device != "cpu"};
   const std::string precision = settings.choice("train.precision", {"auto", "fp32", "bf16"});
   if (precision == "bf16" || (precision == "auto" && execution.on_gpu)) execution.dtype = device::DType::BF16;
-  if (settings.choice("train.stream_precision", {"fp32", "bf16"}) == "bf16") execution.stream_dtype = execution.dtype;
+  const std::string stream = settings.choice("train.stream_precision", {"auto", "fp32", "bf16"});
+  if (stream == "bf16" || (stream == "auto" && !model::needs_f32_stream(model)))
+    execution.stream_dtype = execution.dtype;
   if (execution.on_gpu && *std::max_element(model.head_sizes.begin(), model.head_sizes.end()) > kLargestGpuHead) {
     settings.refuse(settings.has("model.head_size") ? "model.head_size" : "model.heads",
                     fmt::format("gives heads of over {} values, the limit on a GPU; use more", kLargestGpuHead));

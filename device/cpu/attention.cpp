@@ -266,9 +266,9 @@ void backward_job_by(const AttentionJob& job) {
   const int64_t size = job.q.cols;
   const int64_t padded = round_up(size, kLanes);
   Scratch scratch(job.scratch);
-  float* k = scratch.take(length * size);
-  float* v = scratch.take(length * size);
-  float* k_columns = kPairs ? scratch.take(length * size) : k;
+  float* k = scratch.take(length * size / Dot::kPerWord);
+  float* v = scratch.take(length * size / Dot::kPerWord);
+  float* k_columns = kPairs ? scratch.take(Tile<Dot>::words(length) * size) : k;
   float* q_transposed = scratch.take(size * kQueryTile);
   float* dout_transposed = scratch.take(size * kQueryTile);
   float* dq = scratch.take(size * kQueryTile);
@@ -374,7 +374,7 @@ class Jobs {
     return std::max(op_.heads.sequence, longest_cache_) * round_up(op_.heads.size, kWidestVector);
   }
   int64_t scratch_floats() const {
-    return 3 * padded_head() + (5 * round_up(op_.heads.size, kWidestVector) + 3 * kKeyTile + 2) * kQueryTile;
+    return 2 * padded_head() + (5 * round_up(op_.heads.size, kWidestVector) + 3 * kKeyTile + 3) * kQueryTile;
   }
 
   // The [S, C] view of the `head`th head within the columns `among`.

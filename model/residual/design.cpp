@@ -22,4 +22,9 @@ const Design& design_of(const ModelSettings& model) {
                         [&](const Design* one) { return one->name == model.residual; });
 }
 
+bool needs_f32_stream(const ModelSettings& model) {
+  constexpr int64_t kMostBf16Layers = 16;
+  return model.layers() > kMostBf16Layers || design_of(model).multiplies_stream;
+}
+
 }  // namespace cinch::model

@@ -53,6 +53,7 @@ struct Design {
   void (*add_sublayer)(Unit& unit, const ModelSettings& model, const Sublayer& sublayer);
   void (*finish)(Unit& unit, const ModelSettings& model, const Parameter& gain);
   Depth depth = {};
+  bool multiplies_stream = false;  // By weights of its own, in every half layer.
 };
 
 extern const Design kPreLn, kSandwich, kLns, kDeepNorm, kKeel, kModa, kHc, kMhc, kBlockAttnRes, kFullAttnRes;
@@ -60,5 +61,7 @@ extern const Design kPreLn, kSandwich, kLns, kDeepNorm, kKeel, kModa, kHc, kMhc,
 // The first is the default.
 Keys design_names();
 const Design& design_of(const ModelSettings& model);
+// Whether a bf16 stream would cost accuracy. docs/precision.md has the measurements.
+bool needs_f32_stream(const ModelSettings& model);
 
 }  // namespace cinch::model

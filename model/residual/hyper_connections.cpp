@@ -235,7 +235,15 @@ constexpr Depth kDepth{.start = start_streams, .state = all_streams};
 
 }  // namespace
 
-const Design kHc{"hc", add_connected<hc_router>, finish_hc, kDepth};
-const Design kMhc{"mhc", add_connected<mhc_router>, finish_mhc, kDepth};
+const Design kHc{.name = "hc",
+                 .add_sublayer = add_connected<hc_router>,
+                 .finish = finish_hc,
+                 .depth = kDepth,
+                 .multiplies_stream = true};
+const Design kMhc{.name = "mhc",
+                  .add_sublayer = add_connected<mhc_router>,
+                  .finish = finish_mhc,
+                  .depth = kDepth,
+                  .multiplies_stream = true};
 
 }  // namespace cinch::model

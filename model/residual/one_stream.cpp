@@ -79,7 +79,8 @@ void add_deepnorm(Unit& unit, const ModelSettings& model, const Sublayer& sublay
 const Design kPreLn{"pre_ln", add_pre_ln, finish_stream};
 const Design kSandwich{"sandwich", add_sandwich, finish_stream};
 const Design kLns{"lns", add_lns, finish_stream};
-const Design kDeepNorm{"deepnorm", add_deepnorm, finish_stream};
-const Design kKeel{"keel", add_keel, finish_stream};
+const Design kDeepNorm{
+    .name = "deepnorm", .add_sublayer = add_deepnorm, .finish = finish_stream, .multiplies_stream = true};
+const Design kKeel{.name = "keel", .add_sublayer = add_keel, .finish = finish_stream, .multiplies_stream = true};
 
 }  // namespace cinch::model

@@ -15,10 +15,10 @@ ONE_ROUNDING = 2**-9 * np.log(256)
 @pytest.mark.parametrize(
     ("recipe", "ranks", "layout"),
     [
-        ("model.tie_embeddings=true", 6, "parallel.tensor=[2,1]"),
+        ("model.tie_embeddings=true train.stream_precision=fp32", 6, "parallel.tensor=[2,1]"),
         ("model.residual=keel optimizer.kind=muon", 4, "parallel.pipeline=2 parallel.tensor=1 parallel.vocab=true"),
         (
-            "model.residual=moda model.widths=null data.documents=true data.eos=122",
+            "model.residual=moda model.widths=null model.layers=17 data.documents=true data.eos=122",
             4,
             "parallel.pipeline=2 parallel.tensor=2",
         ),

@@ -63,13 +63,16 @@ TEST(GpuTraining, DesignsAndKindsMatchTheCpu) {
       EXPECT_LT((gradient + -1 * wanted.at(name)).norm() / size_of_gradient(wanted, name), 5e-5) << name;
     }
     // So few tokens do not average out bf16's roundings in a small tensor, so its bound is for the whole gradient.
-    double error = 0;
-    double size = 0;
-    for (const auto& [name, gradient] : gradients({"device=" + gpu_device(), "train.precision=bf16"})) {
-      error = std::hypot(error, (gradient + -1 * wanted.at(name)).norm());
-      size = std::hypot(size, wanted.at(name).norm());
+    for (const std::string stream : {"fp32", "bf16"}) {
+      double error = 0;
+      double size = 0;
+      for (const auto& [name, gradient] :
+           gradients({"device=" + gpu_device(), "train.precision=bf16", "train.stream_precision=" + stream})) {
+        error = std::hypot(error, (gradient + -1 * wanted.at(name)).norm());
+        size = std::hypot(size, wanted.at(name).norm());
+      }
+      EXPECT_LT(error / size, 6e-2) << stream;
     }
-    EXPECT_LT(error / size, 6e-2);
   }
 }
 
@@ -97,7 +100,7 @@ TEST(GpuTraining, DeterministicRunsRepeatWithAnyRecomputation) {
 
 TEST(GpuTraining, MasterWeightsKeepWhatBf16Cannot) {
   const Scratch scratch;
-  Rig rig(tiny_run(scratch, on_gpu("bf16") + Overrides{"optimizer.lr=1e-5"}));
+  Rig rig(tiny_run(scratch, on_gpu("bf16") + Overrides{"optimizer.lr=1e-5", "train.stream_precision=fp32"}));
   rig.step();
   const optim::Optimizer& optimizer = rig.trainer.optimizer();
   for (size_t part = 0; part < optimizer.parts().size(); ++part) {

@@ -7,6 +7,7 @@
 #include "device/cpu/backend.h"
 #include "io/safetensors.h"
 #include "parallel/runtime/kv_cache.h"
+#include "tests/support/designs.h"
 #include "tests/support/transfer.h"
 
 namespace cinch::test {
@@ -121,7 +122,9 @@ void expect_packed_equals_alone(const Overrides& recipe, const Overrides& layout
     if (block.owner != world.rank()) continue;
     const Matrix& whole = gradients.at(packed.name_of(block));
     const Matrix wanted = whole.columns(block.box.cols).transposed().columns(block.box.rows).transposed();
-    EXPECT_LE((packed.gradient(block) + -1 * wanted).norm(), tolerance * whole.norm()) << packed.name_of(block);
+    EXPECT_LE((packed.gradient(block) + -1 * wanted).norm(),
+              tolerance * size_of_gradient(gradients, packed.name_of(block)))
+        << packed.name_of(block);
   }
 }
 
