@@ -120,6 +120,7 @@ void read_tokens(ForeignConfig& config, const Family& family, ResolvedSettings& 
   int64_t context = config.integer("max_position_embeddings", family.context);
   if (family.name != "llama" && !config.is_null("sliding_window")) {
     const int64_t window = config.integer("sliding_window", family.window);
+    if (window > 0) out.set("model.window", to_string(window));
     if (window > 0 && window < context) {
       config.note("sliding_window", fmt::format("cinch has no window, so the context is cut from {} to {}, within "
                                                 "which the model is the same",

@@ -5,7 +5,6 @@
 #include <cerrno>
 #include <charconv>
 #include <cstdio>
-#include <fstream>
 #include <map>
 #include <utility>
 
@@ -27,16 +26,6 @@ constexpr std::string_view kPartialPrefix = "partial-";
 
 fs::path partial_path(const fs::path& checkpoint) {
   return checkpoint.parent_path() / (std::string(kPartialPrefix) + checkpoint.filename().string());
-}
-
-// A folder that cannot be listed must not pass for an empty one, or a run would start afresh over its checkpoints.
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::error_code error;
-  const fs::directory_iterator listing(folder, error);
-  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
-    fail_to_read("list", folder, error.value());
-  }
-  return {begin(listing), end(listing)};
 }
 
 void remove_folder(const fs::path& folder) {
@@ -75,8 +64,8 @@ std::error_code create_durably(const fs::path& folder) {
 
 // Nothing for a file that is not a run's config.yaml.
 std::optional<int64_t> run_format_of(const fs::path& config) {
-  std::string first_line;
-  std::getline(std::ifstream(config), first_line);
+  if (!is_present(config)) return std::nullopt;
+  const std::string first_line(MappedFile(config).bytes().substr(0, kRunMark.size() + 20));
   if (!first_line.starts_with(kRunMark)) return std::nullopt;
   return std::strtoll(first_line.c_str() + kRunMark.size(), nullptr, 10);
 }
@@ -91,7 +80,7 @@ void check_is_run(const fs::path& path) {
   if (is_present(path / kManifestName) && checkpoint_step(path) >= 0) {
     throw InputError("output: {} is a checkpoint; name its run, two folders up", path.string());
   }
-  for (const fs::path& entry : entries_of(path)) {
+  for (const fs::path& entry : list_folder(path)) {
     if (checkpoint_step(entry) < 0 || !is_present(entry / kManifestName)) continue;
     throw InputError("output: {} holds a run's checkpoints; name the run, one folder up", path.string());
   }
@@ -124,7 +113,7 @@ int64_t checkpoint_step(const fs::path& checkpoint) {
 
 std::vector<fs::path> list_checkpoints(const fs::path& run) {
   std::map<int64_t, fs::path> by_step;
-  for (const fs::path& entry : entries_of(run / "checkpoints")) {
+  for (const fs::path& entry : list_folder(run / "checkpoints")) {
     if (const int64_t step = checkpoint_step(entry); step >= 0) by_step[step] = entry;
   }
   std::vector<fs::path> checkpoints;
@@ -179,7 +168,7 @@ std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, c
   write_atomically(path_ / "plan.json", plan_json);
   fs::remove(path_ / kDivergenceName, error);
 
-  for (const fs::path& entry : entries_of(checkpoints)) {
+  for (const fs::path& entry : list_folder(checkpoints)) {
     const std::string name = entry.filename();
     if (!name.starts_with(kPartialPrefix) || checkpoint_step(name.substr(kPartialPrefix.size())) < 0) continue;
     if (discard(entry)) lines.push_back(fmt::format("removed {}, which an earlier job left unfinished", name));

@@ -32,16 +32,21 @@ void check_same_command(distributed::World& world) {
 
 }  // namespace
 
-std::string stale_scales(const SettingsNode& tree) {
+void check_scales(const SettingsNode& tree) {
   const SettingsNode* stds = tree.find("model.scaling.stds");
-  if (stds == nullptr || stds->origin == "command line") return "";
-  for (const char* key : {"model.width", "model.widths", "model.layers", "model.mlp_ratio", "model.mlp_inner"}) {
-    const SettingsNode* size = tree.find(key);
+  if (stds == nullptr || stds->origin == "command line" || tree.find("model.scaling.tuned_for") != nullptr) return;
+  // A run that has saved draws no more weights.
+  const SettingsNode* output = tree.find("output");
+  if (output != nullptr && !io::list_checkpoints(expand_home(output->text)).empty()) return;
+  for (const char* name :
+       {"width", "widths", "layers", "heads", "kv_heads", "head_size", "mlp_ratio", "mlp_inner", "moe", "recipe"}) {
+    const SettingsNode* size = tree.find(std::string("model.") + name);
     if (size == nullptr || size->layer <= stds->layer) continue;
-    return fmt::format(
-        "{} is changed, but model.scaling.stds suits one shape; tune again, or set model.scaling.stds=null", key);
+    throw InputError(
+        "{}: model.{} is changed, but model.scaling.stds ({}) suits one shape; give it again after the change, or set "
+        "model.scaling.stds=null",
+        size->origin, name, stds->origin);
   }
-  return "";
 }
 
 fs::path presets_folder() {
@@ -68,10 +73,9 @@ SettingsNode load(const ConfigArguments& arguments) {
   if (const SettingsNode* sweep = tree.find("sweep")) {
     throw InputError("{}: this is a sweep; run it with `cinch sweep`", sweep->origin);
   }
-  if (const std::string warning = stale_scales(tree); !warning.empty() && distributed::launch_info().rank == 0)
-    std::fprintf(stderr, "warning: %s\n", warning.c_str());
   if (tree.find("output") == nullptr)
     apply_overrides(tree, std::vector{"output=runs/" + config_name(arguments.config)});
+  check_scales(tree);
   return tree;
 }
 

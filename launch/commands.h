@@ -37,8 +37,9 @@ std::filesystem::path presets_folder();
 SettingsNode load_config(const std::string& config);
 std::string config_name(const std::string& config);
 
-// A warning, or nothing. Tuned deviations go by a tensor's name, and would silently replace those of a new shape.
-std::string stale_scales(const SettingsNode& tree);
+// Refuses a change of shape on top of model.scaling.stds, where model.scaling.tuned_for does not say which shape they
+// suit. They go by a tensor's name, and would silently replace the new shape's own.
+void check_scales(const SettingsNode& tree);
 
 // For one run, with the overrides and an `output`.
 SettingsNode load(const ConfigArguments& arguments);

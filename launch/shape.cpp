@@ -18,6 +18,7 @@ int shape_command(const ShapeArguments& arguments) {
   }
   const analysis::Shape shape = *analysis::take_shape(tree, load_config(config.config));
   apply_overrides(tree, shape.overrides);
+  check_scales(tree);
   const model::ModelSettings model = analysis::read_model(tree);
   const analysis::ParameterCount count = analysis::count_parameters(model);
   const double aspect = static_cast<double>(shape.width) / static_cast<double>(shape.layers);

@@ -18,6 +18,7 @@
 #include "launch/sweep.h"
 #include "launch/sweep_file.h"
 #include "train/device.h"
+#include "train/initial_weights.h"
 #include "train/run_tokenizer.h"
 #include "train/settings.h"
 #include "train/tokenizer_fit.h"
@@ -78,10 +79,23 @@ uint64_t digest(const ResolvedSettings& settings, const Test& counts) {
   return io::checksum(std::as_bytes(std::span(text)));
 }
 
+void check_same_start(const fs::path& folder, RunSettings run) {
+  if (run.model.init_from.empty()) return;
+  const std::vector<fs::path> saved = io::list_checkpoints(folder);
+  std::optional<io::CheckpointReader> checkpoint;
+  try {
+    if (!saved.empty()) checkpoint.emplace(saved.back());
+  } catch (const InputError&) {
+    return;  // The run passes over a damaged one, and checks the one before.
+  }
+  if (checkpoint) train::settle_initial_weights(run, &*checkpoint);
+}
+
 // A result must not appear under settings that did not give it.
 void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const RunSettings& run) {
   const fs::path file = folder / analysis::kRunSettingsName;
   if (!io::is_present(file)) return;
+  check_same_start(folder, run);
   const SettingsNode tree = train::with(load_config(file), {"parallel=null", "train.recompute=null"});
   const ResolvedSettings before = to_store(tree, RunSettings::read(tree, std::nullopt));
   std::string lines;
@@ -266,6 +280,9 @@ class Checker {
     if (!job_.container.empty()) return;
     const uint64_t key = digest(stored, is_input);
     if (!inputs_.contains(key)) inputs_[key] = open_inputs(run);
+    if (job_.container.empty() && !run.model.init_from.empty() && run.loop.resume_from.empty()) {
+      train::check_weights_fit(io::SafetensorsReader(run.model.init_from), run.model, run.resolved);
+    }
     entry.data = inputs_[key];
     if (const char* changed = outcome.data.difference_from(entry.data)) {
       throw InputError(
@@ -276,10 +293,11 @@ class Checker {
 
   void add(const SweepFile::Point& point) {
     SettingsNode tree = placed(file_.settings_at(point));
-    if (const std::string warning = stale_scales(tree); !warning.empty()) warnings_.emplace("scales", warning);
+    check_scales(tree);
     const bool lacks_data = arguments_.dry_run && tree.find("data.train") == nullptr;
     if (lacks_data) apply_overrides(tree, Keys{"data.train=unnamed", "data.valid_documents=null"});
     const RunSettings run = RunSettings::read(tree, sweep_.ranks);
+    train::check_within_window(run.resolved, "data.sequence", run.data.sequence);
     if (!arguments_.is_local()) check_grace(job_, tree, run.loop.grace_seconds);
     const ResolvedSettings stored = to_store(tree, run);
     on_gpus_ = on_gpus_ || run.loop.device == "cuda";

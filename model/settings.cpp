@@ -6,10 +6,12 @@
 
 #include "core/box.h"
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
 #include "model/model.h"
 #include "model/residual/design.h"
 #include "model/sizing.h"
+#include "model/tuned_shape.h"
 #include "model/widths.h"
 
 namespace cinch::model {
@@ -164,6 +166,15 @@ void check_plain(const Settings& settings, const ModelSettings& model) {
   }
 }
 
+void check_tuned_shape(Settings& settings, const ModelSettings& model) {
+  const std::string key = "model.scaling.tuned_for";
+  if (!settings.has(key) || settings.integer(key, {.min = 0}) == shape_digest(model) || model.scaling.stds.empty())
+    return;
+  settings.refuse(key,
+                  "model.scaling.stds was tuned for a model of another shape; set model.scaling.stds=null, and tune "
+                  "again with `cinch analyze --tune`");
+}
+
 void check_stds(const Settings& settings, const ModelSettings& model) {
   std::map<std::string, double> unmet = model.scaling.stds;
   Keys drawn;
@@ -190,7 +201,8 @@ Keys ModelSettings::keys() {
         Keys{"moe.experts", "moe.top_k", "moe.inner", "moe.aux_weight", "moe.balance"},
         Keys{"residual", "residual.kind", "residual.block", "residual.sum_before_norm"},
         Keys{"activation", "bias", "norm", "final_norm", "skip"},
-        Keys{"norm_eps", "rope_theta", "tie_embeddings", "init_from"}}) {
+        Keys{"norm_eps", "rope_theta", "window", "tie_embeddings", "init_from", "init_checksum",
+             "scaling.tuned_for"}}) {
     for (const std::string& name : names) keys.push_back("model." + name);
   }
   return keys;
@@ -213,9 +225,22 @@ ModelSettings ModelSettings::read(Settings& settings) {
   model.tie_embeddings = settings.flag("model.tie_embeddings", false);
   if (model.kind == Kind::PlainMlp) check_plain(settings, model);
   model.scaling = Scaling::read(settings, model, sizing);
+  check_tuned_shape(settings, model);
   if (!model.scaling.stds.empty()) check_stds(settings, model);
   model.init_from = settings.input_path("model.init_from");
+  // These two do not enter the computation. Runs check them, in train/initial_weights.h.
+  if (settings.has("model.window")) settings.integer("model.window", {});
+  if (settings.has("model.init_checksum")) settings.integer("model.init_checksum", {.min = 0, .max = INT64_MAX});
   return model;
+}
+
+int64_t shape_digest(const ModelSettings& model) {
+  std::string shape = fmt::format("{} {} {} {} {} {}", static_cast<int>(model.kind), model.width, model.experts,
+                                  model.top_k, model.activation, model.residual);
+  for (const auto* sizes : {&model.widths, &model.inners, &model.heads, &model.kv_heads, &model.head_sizes}) {
+    shape += as_list(*sizes);
+  }
+  return static_cast<int64_t>(Random(0, shape).bits(0) >> 33);
 }
 
 }  // namespace cinch::model

@@ -5,6 +5,7 @@
 #include "device/cpu/backend.h"
 #include "io/checksum.h"
 #include "parallel/view/view.h"
+#include "train/initial_weights.h"
 #include "train/memory.h"
 #include "train/run_data.h"
 #include "train/run_tokens.h"
@@ -168,6 +169,7 @@ Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pu
   together(world, [&] {
     if (!origin.checkpoint.empty()) open_own(*this, origin.checkpoint);
     run = checkpoint ? resumed_settings(tree, world.size(), *checkpoint) : RunSettings::read(tree, world.size());
+    check_within_window(run.resolved, "data.sequence", run.data.sequence);
     machine = run.machine.describe(run.execution.on_gpu, {});
   });
   open_data(*this, world);
@@ -183,6 +185,7 @@ Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pu
   if (!checkpoint && !run.loop.resume_from.empty()) open_branch(*this, world);
   together(world, [&] {
     if (world.rank() != 0) return;
+    settle_initial_weights(run, checkpoint ? &*checkpoint : nullptr);
     hf_files = find_hf_files(checkpoint ? checkpoint->folder() : "", run.model.init_from);
     record_tokens(run, tokenizer.tokenizer, *data, checkpoint ? &*checkpoint : nullptr, checkpoint && !branch);
   });

@@ -92,9 +92,11 @@ class Loop {
     } else {
       trainer_.initialize();
     }
+    const std::string jump = job_.checkpoint ? learning_rate_jump(job_) : "";
     job_.checkpoint.reset();
     timing_report_.check_files();
     open_run();
+    if (!jump.empty()) progress_.say(jump);
     // The other run may move on, or go away.
     if (job_.branch) saver_.save_now();
     if (step() == settings_.last_step()) return validate_again();

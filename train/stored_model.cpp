@@ -9,6 +9,7 @@
 #include "io/run_directory.h"
 #include "io/safetensors.h"
 #include "model/model.h"
+#include "train/initial_weights.h"
 #include "train/resume.h"
 #include "train/run_tokenizer.h"
 #include "train/run_tokens.h"
@@ -46,7 +47,7 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
     }
     read_settings();
     weights_ = std::make_unique<io::SafetensorsReader>(model_.init_from);
-    weights_->expect(tensors_);
+    check_weights_fit(*weights_, model_, model_keys_);
     return;
   }
   if (io::is_present(path / "config.json") && io::list_checkpoints(path).empty()) {
@@ -132,7 +133,7 @@ io::TokenSpec StoredModel::tokens(const io::Tokenizer& tokenizer, const io::Data
       .tokenizer = tokenizer,
       .bos = start_token(tokenizer, data),
       .eos = end_of_document(data, tokenizer),
-      .context = data.sequence != data_.sequence ? data.sequence : std::max(data.context, data.sequence),
+      .context = std::max(data.context, data.sequence),
       .cuts_at_eos = data.documents && data.cuts_at_eos};
   const auto add_stop = [&](std::optional<int32_t> id) {
     if (id && id < model_.vocab && !tokens.stops_at(*id)) tokens.stops.push_back(*id);

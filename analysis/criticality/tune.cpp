@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 #include "model/critical_point.h"
+#include "model/tuned_shape.h"
 
 namespace cinch::analysis::criticality {
 namespace {
@@ -194,6 +195,7 @@ std::string tuned_settings(const SettingsNode& given, const train::RunSettings& 
   for (const auto& [name, deviation] : stds) {
     lines += fmt::format("\n      {}: {}", name, number_yaml(std::stod(fmt::format("{:.6g}", deviation))));
   }
+  kept.set("model.scaling.tuned_for", std::to_string(model::shape_digest(run.model)));
   kept.set("model.scaling.stds", lines);
   std::string yaml = kept.yaml();
   yaml.erase(yaml.find(lines) - 1, 1);  // The space after the colon.

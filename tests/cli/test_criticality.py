@@ -233,13 +233,28 @@ def test_sgd_transfers_across_width_with_the_default_settings(cinch):
     assert analyze(cinch, words, "--coordinates width")["coordinates"][0]["transfers"]
 
 
-def test_tuned_scales_warn_on_another_shape(cinch):
+def test_tuned_scales_are_refused_on_another_shape(cinch):
     cinch.run("analyze tiny.yaml model.widths=null --tune tuned.yaml --draws 2")
-    assert "warning" not in cinch.run("train tuned.yaml output=same").stderr
-    log = cinch.run("train tuned.yaml output=deeper model.widths=null model.layers=6").stderr
-    assert_mentions(log, "model.layers is changed", "model.scaling.stds=null")
-    log = cinch.run("sweep tuned.yaml --axis model.width=16,32 model.widths=null --dry-run").stderr
-    assert log.count("model.width is changed") == 1
+    assert "warning" not in cinch.run("train tuned.yaml output=same model.layers=4").stderr
+    Path("edited.yaml").write_text(Path("tuned.yaml").read_text().replace("  layers: 4", "  layers: 6"))
+    for command in (
+        "train tuned.yaml model.layers=6",
+        "train tuned.yaml model.heads=4 model.kv_heads=4",
+        "train edited.yaml",
+        "train same/config.yaml model.width=32 output=wider",
+        "sweep tuned.yaml --axis model.width=16,32",
+        "shape tuned.yaml --parameters 1M",
+    ):
+        assert_mentions(cinch.refuse(command), "another shape", "model.scaling.stds=null")
+    cinch.run("train edited.yaml model.scaling.stds=null")
+
+
+def test_scales_that_name_no_shape_are_refused_under_a_later_change_of_it(cinch):
+    Path("own.yaml").write_text("extends: tiny.yaml\nmodel: {widths: null, scaling: {stds: {lm_head.weight: 0.5}}}")
+    for command in ("train own.yaml model.width=32", "sweep own.yaml --axis model.width=16,32"):
+        assert_mentions(cinch.refuse(command), "model.width is changed", "model.scaling.stds=null")
+    cinch.run("train own.yaml model.width=32 'model.scaling.stds={lm_head.weight: 0.5}' train.stop_after=2")
+    assert "resuming after step 2" in cinch.run("train own.yaml model.width=32").stderr
 
 
 def test_a_critical_model_is_not_told_to_become_critical(cinch):

@@ -181,6 +181,19 @@ def test_newer_spellings_and_a_window_are_read(cinch):
     assert_mentions(cinch.run("import hub long").stderr, "max_position_embeddings", "one pass takes only")
 
 
+def test_a_windowed_model_takes_no_sequence_longer_than_its_window(cinch):
+    write_hub(cinch, LLAMA)
+    edit_config(model_type="mistral", sliding_window=8)
+    cinch.run("import hub back")
+    tune = "train back/config.yaml data.train=train.txt threads=1"
+    cinch.run(tune, "train.steps=1 output=tuned")
+    for command in (tune, f"{tune} train.resume_from=tuned", "eval back train.txt", "eval tuned train.txt"):
+        assert_mentions(cinch.refuse(command, "data.sequence=9"), "data.sequence = 9", "model.window = 8")
+    assert "model.window: was 8" in cinch.refuse(
+        f"train tiny.yaml {LLAMA} output=own model.init_from=back/weights.safetensors"
+    )
+
+
 def test_a_tied_head_may_be_stored_if_it_is_the_embedding(cinch):
     weights = write_hub(cinch, LLAMA, "model.tie_embeddings=true")
     embedding = weights["model.embed_tokens.weight"]

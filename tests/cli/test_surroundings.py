@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from harness import error_in, history, saved_steps
+from harness import assert_mentions, error_in, history, saved_steps
 from shims import preload
 
 # The call after the first $SKIPPED that look at, open or read a path with $PART in it fails, once, with $CAUSE.
@@ -61,6 +61,15 @@ def test_no_single_failure_to_read_marks_a_checkpoint_damaged(cinch, steps, caus
         assert status == 0 or os.strerror(cause) in error_in(log)
         assert 2 in saved_steps()
     assert history() == history("whole")
+
+
+def test_a_broken_link_to_the_checkpoints_does_not_start_a_run_afresh(cinch):
+    cinch.train("train.steps=2")
+    os.rename("run/checkpoints", "elsewhere")
+    os.symlink("unmounted/checkpoints", "run/checkpoints")
+    for command in ("train tiny.yaml", "eval run train.txt"):
+        assert_mentions(error_in(cinch.run(command, status=2).stderr), "run/checkpoints is a link", "unmounted")
+    assert len(history()) == 2
 
 
 def test_a_broken_link_does_not_give_way_to_a_preset(cinch):
