@@ -13,3 +13,6 @@ cinch_library(io
   USES cinch_core
   PRIVATE Boost::headers found::pcre2-8 found::utf8proc found::xxhash found::z found::zstd HDF5::HDF5
           nlohmann_json::nlohmann_json)
+
+# Only at this level does g++ 12 vectorise the conversion of weights.
+set_source_files_properties(safetensors.cpp PROPERTIES COMPILE_OPTIONS -O3)

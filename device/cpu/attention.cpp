@@ -86,10 +86,12 @@ struct Tile {
 
   static int64_t words(int64_t values) { return ceil_div(values, Dot::kPerWord); }
 
-  // out [keys, kQueryTile] = rows [keys, C] * columns [C, kQueryTile]. Rows of `filler` follow, up to a whole word.
-  void per_key(float* out, const float* rows, const float* columns, float filler) const {
+  // out [keys, kQueryTile] = scale * rows [keys, C] * columns [C, kQueryTile]. Rows of `filler` follow, up to a whole
+  // word.
+  void per_key(float* out, const float* rows, const float* columns, float scale, float filler) const {
     const int64_t depth = words(size);
-    tile_product<Dot>({out, rows + keys.begin * depth, columns, keys.size(), kQueryTile, depth, depth, 1, false});
+    tile_product<Dot>(
+        {out, rows + keys.begin * depth, columns, keys.size(), kQueryTile, depth, depth, 1, false, scale});
     std::fill_n(out + keys.size() * kQueryTile, keys.size() % Dot::kPerWord * kQueryTile, filler);
   }
   // out [C, kQueryTile] += columns [keys, C] transposed * weights [keys, kQueryTile]
@@ -139,18 +141,16 @@ struct Running {
 
 // Turns a tile's scores into weights, and brings the running softmax up to date.
 template <typename Dot>
-void fold_softmax(const Tile<Dot>& tile, float* scores, float scale, const Running& running) {
+void fold_softmax(const Tile<Dot>& tile, float* scores, const Running& running) {
   const int64_t keys = tile.keys.size();
-  const Vector factor = hn::Set(kWide, scale);
   for (int64_t q = 0; q < kQueryTile; q += kLanes) {
     const Vector before = hn::Load(kWide, running.largest + q);
-    Vector now = hn::Load(kWide, scores + q);
-    for (int64_t k = 1; k < keys; ++k) now = hn::Max(now, hn::Load(kWide, scores + k * kQueryTile + q));
-    now = hn::Max(before, now * factor);
+    Vector now = before;
+    for (int64_t k = 0; k < keys; ++k) now = hn::Max(now, hn::Load(kWide, scores + k * kQueryTile + q));
     const Vector shrink = fast_exp(kWide, before - now);
     Vector sum = hn::Zero(kWide);
     rewrite_as_words<Dot>(scores, keys, q, [&](int64_t at) HWY_ATTR {
-      const Vector weight = fast_exp(kWide, hn::MulSub(hn::Load(kWide, scores + at), factor, now));
+      const Vector weight = fast_exp(kWide, hn::Load(kWide, scores + at) - now);
       sum += weight;
       return weight;
     });
@@ -186,9 +186,9 @@ void forward_job_by(const AttentionJob& job) {
     const int64_t start = first_key(job.positions, first) / Dot::kPerWord * Dot::kPerWord;
     for (int64_t key = start; key < among_keys.end; key += kKeyTile) {
       const Tile<Dot> tile{{key, std::min(key + kKeyTile, among_keys.end)}, size};
-      tile.per_key(scores, k, q, -INFINITY);
+      tile.per_key(scores, k, q, job.scale, -INFINITY);
       mask(scores, tile.keys, among_keys, job.positions);
-      fold_softmax(tile, scores, job.scale, running);
+      fold_softmax(tile, scores, running);
       tile.sum_over_keys(running.out, v, scores);
     }
     for (int64_t i = 0; i < queries.size(); ++i) {
@@ -243,13 +243,12 @@ struct Gradients {
 };
 
 template <typename Dot, typename T = typename Dot::Element>
-void softmax_backward(const Gradients g, int64_t keys, float scale) {
-  const Vector factor = hn::Set(kWide, scale);
+void softmax_backward(const Gradients g, int64_t keys) {
   for (int64_t q = 0; q < kQueryTile; q += kLanes) {
     const Vector log_sum = hn::Load(kWide, g.log_sums + q);
     const Vector dot = hn::Load(kWide, g.dots + q);
     rewrite_as_words<Dot>(g.dweights, keys, q, [&](int64_t at) HWY_ATTR {
-      const Vector weight = fast_exp(kWide, hn::MulSub(hn::Load(kWide, g.scores + at), factor, log_sum));
+      const Vector weight = fast_exp(kWide, hn::Load(kWide, g.scores + at) - log_sum);
       const Vector dscore = weight * (hn::Load(kWide, g.dweights + at) - dot);
       store(weight, kWide, reinterpret_cast<T*>(g.weights) + at);
       if constexpr (Dot::kPerWord > 1) store(dscore, kWide, reinterpret_cast<T*>(g.dscores) + at);
@@ -305,10 +304,10 @@ void backward_job_by(const AttentionJob& job) {
     const int64_t start = first_key(job.positions, first) / Dot::kPerWord * Dot::kPerWord;
     for (int64_t key = start; key < queries.end; key += kKeyTile) {
       const Tile<Dot> tile{{key, std::min(key + kKeyTile, queries.end)}, size};
-      tile.per_key(scores, k, q_transposed, -INFINITY);
-      tile.per_key(dweights, v, dout_transposed, 0);
+      tile.per_key(scores, k, q_transposed, job.scale, -INFINITY);
+      tile.per_key(dweights, v, dout_transposed, 1, 0);
       mask(scores, tile.keys, queries, job.positions);
-      softmax_backward<Dot>(g, tile.keys.size(), job.scale);
+      softmax_backward<Dot>(g, tile.keys.size());
       tile.sum_over_queries(dv, g.weights, dout_columns, queries.size());
       tile.sum_over_queries(dk, g.dscores, q_columns, queries.size());
       tile.sum_over_keys(dq, k_columns, dweights);

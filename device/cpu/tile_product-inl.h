@@ -23,6 +23,7 @@ struct TileProduct {
   int64_t rows, cols, depth;
   int64_t a_row_step, a_depth_step;
   bool accumulate;
+  float scale = 1;  // Of the result, with what it accumulates.
 };
 
 // One block of the result, held in registers for the whole sum.
@@ -52,9 +53,10 @@ HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t 
       end_pass<Dot>();
     }
   }
+  const Vector scale = hn::Set(kWide, op.scale);
 #pragma GCC unroll 16
   for (int i = 0; i < kRows * kVectors; ++i) {
-    hn::Store(sums[i / kVectors][i % kVectors], kWide, out + i / kVectors * cols + i % kVectors * kLanes);
+    hn::Store(sums[i / kVectors][i % kVectors] * scale, kWide, out + i / kVectors * cols + i % kVectors * kLanes);
   }
 }
 

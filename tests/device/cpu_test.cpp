@@ -211,6 +211,17 @@ TEST_P(CpuOps, Attention) {
   }
 }
 
+// A rounding of such a score is more than the exponential's whole range.
+TEST_P(CpuOps, AttentionWithHugeScores) {
+  const device::Heads heads{40, 8, {0, 1}, 1, 0.3F};
+  const device::Attention op{heads, put(random(40, 24, 1e6)), output(40, 8), output(40, 1)};
+  const Tensor dqkv = output(40, 24);
+  ops().attend(op);
+  ops().attend_backward(op, dqkv, put(random(40, 8)));
+  EXPECT_NEAR(get(op.out).at(0, 0) / get(op.qkv).at(0, 16), 1, kTolerance);
+  EXPECT_TRUE(std::isfinite(get(op.out).norm() + get(dqkv).norm()));
+}
+
 Matrix rows_of(const Matrix& x, Range rows) { return x.transposed().columns(rows).transposed(); }
 
 // Applies `alone` to each document's rows.
