@@ -16,7 +16,7 @@ constexpr const char* kAddingATokenizer =
 
 // Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
 bool is_free(const std::string& key) {
-  constexpr std::array<std::string_view, 21> kFree{"parallel.",
+  constexpr std::array<std::string_view, 22> kFree{"parallel.",
                                                    "monitor.",
                                                    "train.resume_from",
                                                    "train.stop_after_minutes",
@@ -33,6 +33,7 @@ bool is_free(const std::string& key) {
                                                    "data.dtype",
                                                    "train.steps",
                                                    "train.recompute",
+                                                   "train.stream_precision",
                                                    "train.valid_every",
                                                    "train.valid_sequences",
                                                    "train.stop_after",
