@@ -16,9 +16,8 @@ constexpr const char* kAddingATokenizer =
 
 // Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
 bool is_free(const std::string& key) {
-  constexpr std::array<std::string_view, 22> kFree{"parallel.",
+  constexpr std::array<std::string_view, 21> kFree{"parallel.",
                                                    "monitor.",
-                                                   "train.resume_from",
                                                    "train.stop_after_minutes",
                                                    "checkpoint.",
                                                    "log.",
@@ -47,8 +46,15 @@ std::string precision_in(const SettingsNode& tree) {
   return node == nullptr ? "auto" : node->text;
 }
 
+// The run that it branched from may move or go away, but no other may take its place.
+bool has_same_trunk(const io::fs::path& saved, const io::fs::path& now) {
+  if (now.empty() || !io::is_reachable(now)) return true;
+  return !saved.empty() && (!io::is_reachable(saved) || io::is_same_file(saved, now));
+}
+
 bool may_change(const std::string& key, const RunSettings& saved, const RunSettings& now) {
   if (key == "train.micro_batch") return saved.model.experts == 0;
+  if (key == "train.resume_from") return has_same_trunk(saved.loop.resume_from, now.loop.resume_from);
   if (key == "data.eos") return !saved.data.documents;
   if (key == "data.boundaries") return !saved.data.documents || !now.resolved.find(key);
   if (key == "data.bos" || key == "data.context") return true;

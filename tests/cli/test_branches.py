@@ -82,3 +82,17 @@ def test_a_branch_does_not_hold_out_what_its_trunk_trained_on(cinch):
     longer = "train tiny.yaml train.resume_from=run train.steps=7 data.train=a data.sequence=20 output=longer"
     assert_mentions(cinch.refuse(longer, "data.split=0.1"), "trained on", "lower it")
     cinch.run(longer, "data.split=0.07")
+
+
+def test_a_run_does_not_pass_for_a_branch_of_another_trunk(cinch):
+    for seed in (1, 2):
+        cinch.train(f"train.seed={seed} train.steps=2 output=trunk{seed}")
+    cinch.train("train.resume_from=trunk1 train.stop_after=4")
+    for output in ("run", "trunk1"):
+        message = cinch.refuse(
+            f"train tiny.yaml train.seed={int(output != 'run')} train.resume_from=trunk2 output={output}"
+        )
+        assert_mentions(message, "train.resume_from", "trunk2")
+    shutil.move("trunk1", "moved")
+    cinch.train("train.resume_from=moved")
+    assert column("step") == [3, 4, 5, 6]
