@@ -17,19 +17,19 @@ Matrix box_of(const Tensors& tensors, const optim::Trainable& part) {
   return tensors.at(part.parameter->shape.name).columns(part.box.cols).transposed().columns(part.box.rows).transposed();
 }
 
-// A query's or key's gradient sums scale p (dout . v - dout . out) times the other. In a short sequence the two dot
-// products all but cancel, but their roundings do not: each has one for every value of a head, and `out` has its own.
-// The values' gradient sums p dout over the same tokens, and normed inputs make a projection as large as its rows.
-double rounding_in_scores(const model::ModelSettings& model, const Tensors& weights, const Tensors& gradients,
-                          const std::string& name) {
+// The size of what a query's or key's gradient is summed from, and zero for other tensors. That gradient sums
+// scale p (dout . v - dout . out) times the other of the two. In a short sequence the two dot products all but cancel,
+// but the errors that v brings from earlier layers do not. The values' gradient sums p dout over the same tokens, and
+// normed inputs make a projection as large as its rows.
+double size_of_score_terms(const model::ModelSettings& model, const Tensors& weights, const Tensors& gradients,
+                           const std::string& name) {
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
     const auto of = [&](char kind) { return fmt::format("model.layers.{}.self_attn.{}_proj.weight", layer, kind); };
     if (name != of('q') && name != of('k')) continue;
     const auto rms = [&](char kind) { return weights.at(of(kind)).norm() / std::sqrt(weights.at(of(kind)).rows); };
-    const auto size = static_cast<double>(model.head_sizes[layer]);
-    const double terms = gradients.at(of('v')).norm() * rms('v') * model.scaling.score_scale(model.head_sizes[layer]) *
-                         std::sqrt(size) * rms(name == of('q') ? 'k' : 'q');
-    return (2 * size + 2) * 0x1p-24 * terms;
+    const int64_t size = model.head_sizes[layer];
+    return gradients.at(of('v')).norm() * rms('v') * model.scaling.score_scale(size) * std::sqrt(size) *
+           rms(name == of('q') ? 'k' : 'q');
   }
   return 0;
 }
@@ -86,9 +86,9 @@ void expect_same_step(Rig& rig, Rig& one) {
   for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
     const double error = (rig.download(part.gradient) + -1 * box_of(gradients, part)).norm();
     const std::string& name = part.parameter->shape.name;
-    EXPECT_LE(error, kTolerance * size_of_gradient(gradients, name) +
-                         rounding_in_scores(one.plan.model, weights, gradients, name))
-        << name;
+    const double size =
+        std::max(size_of_gradient(gradients, name), size_of_score_terms(one.plan.model, weights, gradients, name));
+    EXPECT_LE(error, kTolerance * size) << name;
   }
   const train::StepResult got = rig.trainer.update();
   const train::StepResult wanted = one.trainer.update();
