@@ -50,7 +50,7 @@ void ResultsFolder::create() const {
 
 void ResultsFolder::remove_results() const {
   std::error_code ignored;
-  for (auto name = names_.rbegin(); name != names_.rend(); ++name) fs::remove(path_ / *name, ignored);
+  for (size_t i = names_.size(); i-- > 0;) fs::remove(path_ / names_[i], ignored);
 }
 
 fs::path usual_results_folder(const fs::path& model, std::optional<int64_t> step) {

@@ -11,6 +11,7 @@
 #include "io/metrics.h"
 #include "io/virtual_file.h"
 #include "parallel/view/view.h"
+#include "train/resume.h"
 #include "train/run_data.h"
 #include "train/run_tokenizer.h"
 #include "train/run_tokens.h"
@@ -158,6 +159,7 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   io::RunDirectory& draft = folder_.draft();
   draft.start(manifest.settings, manifest.plan);
   copy_metrics(checkpoint_, draft.metrics_path(), log);
+  if (const std::string jump = train::learning_rate_jump(run_, checkpoint_); !jump.empty()) say(log, jump);
   copy_tokenizer(checkpoint_, run_.data.tokenizer, draft.metrics_path().parent_path(), log);
   train::keep_hf_files(train::find_hf_files(checkpoint_.folder(), run_.model.init_from),
                        draft.metrics_path().parent_path());

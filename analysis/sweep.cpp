@@ -165,10 +165,9 @@ const char* DataChecksums::difference_from(const DataChecksums& other) const {
 }
 
 DataChecksums data_in(const fs::path& run) {
-  const std::vector<fs::path> saved = io::list_checkpoints(run);
-  for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint) {
+  for (std::vector<fs::path> saved = io::list_checkpoints(run); !saved.empty(); saved.pop_back()) {
     try {
-      const io::Manifest manifest = io::read_manifest(*checkpoint);
+      const io::Manifest manifest = io::read_manifest(saved.back());
       return {manifest.data_checksum, manifest.data ? manifest.data->valid_checksum : ""};
     } catch (const InputError&) {
       continue;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <map>
+#include <set>
 
 #include "core/text.h"
 #include "io/checksum.h"
@@ -25,20 +26,22 @@ fs::path behind_links(const fs::path& path) {
   return target;
 }
 
-// Whether the file is PREFIX + `own`, and PREFIX + `other` lies beside it.
-bool has_partner(const fs::path& file, std::string_view own, std::string_view other) {
+using Names = std::set<fs::path>;
+
+// Whether the file is PREFIX + `own`, and PREFIX + `other` lies beside it, or is among the names found with it.
+bool has_partner(const fs::path& file, const Names& found, std::string_view own, std::string_view other) {
   std::string stem = file.stem();
   if (!stem.ends_with(own)) return false;
-  return is_present(file.parent_path() /
-                    (stem.replace(stem.size() - own.size(), own.size(), other) + file.extension().string()));
+  const std::string name = stem.replace(stem.size() - own.size(), own.size(), other) + file.extension().string();
+  return found.contains(name) || is_present(file.parent_path() / name);
 }
 
-bool is_held_out_half(const fs::path& file) {
-  return has_partner(file, kHeldOutSuffix, "") || has_partner(file, kHeldOutSuffix, kTrainingSuffix);
+bool is_held_out_half(const fs::path& file, const Names& found) {
+  return has_partner(file, found, kHeldOutSuffix, "") || has_partner(file, found, kHeldOutSuffix, kTrainingSuffix);
 }
 
-bool is_training_half(const fs::path& file) {
-  return has_partner(file, "", kHeldOutSuffix) || has_partner(file, kTrainingSuffix, kHeldOutSuffix);
+bool is_training_half(const fs::path& file, const Names& found) {
+  return has_partner(file, found, "", kHeldOutSuffix) || has_partner(file, found, kTrainingSuffix, kHeldOutSuffix);
 }
 
 // The name that found a file. Of two lists that have the file, the one with the narrower name keeps it.
@@ -56,17 +59,20 @@ struct Candidate {
   bool is_others_half = false;
 };
 using Candidates = std::vector<Candidate>;
-using HalfTest = bool (*)(const fs::path&);
+using HalfTest = bool (*)(const fs::path&, const Names&);
 
 Candidates candidates_of(const fs::path& name, HalfTest is_others_half) {
   const std::vector<fs::path> paths = find_token_files(name);
   const bool is_named = paths.front() == name;
+  Names names;
+  for (const fs::path& path : paths) names.insert(tokens_path(path).filename());
   Candidates found;
   for (const fs::path& path : paths) {
     const fs::path file = tokens_path(path);
-    found.push_back({.file = {file},
-                     .identity = identity_of(file),
-                     .is_others_half = !is_named && (is_others_half(file) || is_others_half(behind_links(file)))});
+    found.push_back(
+        {.file = {file},
+         .identity = identity_of(file),
+         .is_others_half = !is_named && (is_others_half(file, names) || is_others_half(behind_links(file), names))});
   }
   if (is_named) return found;
   // A pattern that finds nothing else means them.

@@ -53,10 +53,13 @@ StreamProgress decode_stream(const Json& json) {
 std::string to_json(const DataRecord& record) {
   Json streams = Json::array();
   for (const StreamProgress& stream : record.streams) streams.push_back(encode(stream));
+  Json files = Json::array();
+  for (const auto& [fingerprint, tokens] : record.files) files.push_back(encode(SourceIdentity{fingerprint, tokens}));
   return Json{{"valid_checksum", record.valid_checksum},
               {"first_step", record.first_step},
               {"unscreened", record.is_unscreened},
-              {"streams", std::move(streams)}}
+              {"streams", std::move(streams)},
+              {"files", std::move(files)}}
       .dump();
 }
 
@@ -64,6 +67,7 @@ DataRecord data_record_from_json(std::string_view text) {
   const Json json = parse_json(text);
   DataRecord record{json.at("valid_checksum"), count_at(json, "first_step"), json.at("unscreened")};
   for (const Json& stream : json.at("streams")) record.streams.push_back(decode_stream(stream));
+  for (const Json& file : json.at("files")) record.files[file.at("fingerprint")] = count_at(file, "tokens");
   return record;
 }
 

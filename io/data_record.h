@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -37,12 +38,16 @@ struct StreamProgress {
   std::vector<SourceIdentity> parts;  // If it is a list of several sources.
 };
 
+// By each file's fingerprint: how many of its first tokens are trained on.
+using TrainedFiles = std::map<std::string, int64_t>;
+
 struct DataRecord {
   std::string valid_checksum;  // Empty if it is not known.
   int64_t first_step = 0;      // The step that the run branched from.
   bool is_unscreened = false;  // As in DataSettings.
   // Also those of the runs that it branched from, so that a source that returns carries on.
   std::vector<StreamProgress> streams;
+  TrainedFiles files;  // Likewise.
 };
 
 std::string to_json(const DataRecord& record);

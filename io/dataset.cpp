@@ -75,6 +75,21 @@ std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentit
   return progress;
 }
 
+// Calls visit(path, fingerprint, tokens) for each whole file of a stream.
+template <typename Visit>
+void for_each_file(const TokenStream& stream, const Visit& visit) {
+  Range tokens;
+  for (const TokenStream::Piece& piece : stream.pieces()) {
+    tokens = {tokens.end, tokens.end + piece.tokens.size()};
+    visit(piece.file->path(), hexadecimal(stream.fingerprint(tokens)), tokens);
+  }
+}
+
+int64_t trained_in(const TrainedFiles& files, const std::string& fingerprint) {
+  const auto found = files.find(fingerprint);
+  return found == files.end() ? 0 : found->second;
+}
+
 }  // namespace
 
 Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid)
@@ -146,10 +161,39 @@ void Dataset::mix_by_size() {
   streams_ = sources_;
 }
 
-std::vector<bool> Dataset::carry_on(std::vector<StreamProgress> earlier, int64_t position) {
+// Nearly the same tokens under the same permutation would be the same batches again.
+StreamProgress Dataset::first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const {
+  StreamProgress progress{identity, is_mixed() ? static_cast<int64_t>(stream) : StreamProgress::kUnmixed};
+  if (earlier.streams.empty()) return progress;
+  fs::path seen;
+  for_each_file(is_mixed() ? wholes_[stream] : joined(wholes_),
+                [&](const fs::path& path, const std::string& file, Range) {
+                  if (seen.empty() && trained_in(earlier.files, file) > 0) seen = path;
+                });
+  if (seen.empty()) return progress;
+  const StreamProgress* resplit = nullptr;
+  int64_t unused = std::ssize(sources_);
+  for (const StreamProgress& one : earlier.streams) {
+    unused = std::max(unused, one.permutation + 1);
+    if (one.identity.fingerprint == identity.fingerprint && one.parts.empty() && !one.joined) resplit = &one;
+  }
+  progress.permutation = unused + static_cast<int64_t>(stream);
+  if (resplit != nullptr) {
+    progress.joined = {resplit->permutation, std::max<int64_t>(1, (resplit->identity.tokens - 1) / length_),
+                       resplit->read};
+  } else if (!random_) {
+    throw InputError(
+        "data.train: {} was trained on before, among other files, and without shuffling would be read again from its "
+        "start; name the earlier sources as they were and new files as sources of their own, or set data.shuffle=true",
+        seen.string());
+  }
+  return progress;
+}
+
+std::vector<bool> Dataset::carry_on(const DataRecord& earlier, int64_t position) {
   const auto is_known = [&](const SourceIdentity& source) {
     return std::ranges::any_of(
-        earlier, [&](const StreamProgress& one) { return one.identity == source || has_part(one, source); });
+        earlier.streams, [&](const StreamProgress& one) { return one.identity == source || has_part(one, source); });
   };
   const std::vector<SourceIdentity> sources = identities();
   std::vector<SourceIdentity> streams = sources;
@@ -159,18 +203,17 @@ std::vector<bool> Dataset::carry_on(std::vector<StreamProgress> earlier, int64_t
     if (!is_mixed()) streams = {list};
   }
   std::vector<bool> known;
+  unused_ = earlier.streams;
   orders_.clear();
   offsets_.clear();
   for (size_t i = 0; i < streams.size(); ++i) {
-    const std::optional<StreamProgress> found = take_progress(earlier, streams[i], length_);
-    StreamProgress progress =
-        found.value_or(StreamProgress{streams[i], is_mixed() ? static_cast<int64_t>(i) : StreamProgress::kUnmixed});
+    const std::optional<StreamProgress> found = take_progress(unused_, streams[i], length_);
+    StreamProgress progress = found ? *found : first_progress(i, streams[i], earlier);
     if (streams.size() < sources.size()) progress.parts = sources;
-    known.push_back(found.has_value());
+    known.push_back(found || progress.joined);
     offsets_.push_back(found ? progress.read - drawn(i, position) : 0);
     orders_.emplace_back(std::move(progress), length_, random_);
   }
-  unused_ = std::move(earlier);
   return known;
 }
 
@@ -183,15 +226,25 @@ std::vector<StreamProgress> Dataset::progress_at(int64_t position) const {
   return all;
 }
 
-bool Dataset::holds_out_any_of(std::span<const StreamProgress> earlier) const {
-  std::map<std::string, int64_t> trained;
-  for (const SourceIdentity& source : identities()) trained[source.fingerprint] = source.tokens;
-  const auto had_more = [&](const SourceIdentity& source) {
-    return trained.contains(source.fingerprint) && source.tokens > trained[source.fingerprint];
-  };
-  return std::ranges::any_of(earlier, [&](const StreamProgress& one) {
-    return had_more(one.identity) || std::ranges::any_of(one.parts, had_more);
-  });
+TrainedFiles Dataset::trained_files() const {
+  TrainedFiles files;
+  for (size_t i = 0; i < wholes_.size(); ++i) {
+    for_each_file(wholes_[i], [&](const fs::path& /*path*/, const std::string& file, Range tokens) {
+      files[file] = std::max(files[file], intersect(tokens, {0, sources_[i].size()}).size());
+    });
+  }
+  return files;
+}
+
+std::optional<fs::path> Dataset::held_out_among(const TrainedFiles& earlier) const {
+  const TrainedFiles own = trained_files();
+  std::optional<fs::path> found;
+  for (const TokenStream& stream : has_split_ ? std::span<const TokenStream>(wholes_) : valid_.parts()) {
+    for_each_file(stream, [&](const fs::path& path, const std::string& file, Range /*tokens*/) {
+      if (trained_in(earlier, file) > trained_in(own, file)) found = path;
+    });
+  }
+  return found;
 }
 
 std::string Dataset::scan() const {

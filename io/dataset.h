@@ -41,16 +41,19 @@ class Dataset {
   Sequence sequence_at(int64_t position) const;
   void read(int64_t position, Samples& samples, int64_t row) const;
 
-  // Has each source that `earlier` knows carry on from there at `position`. The others have their usual order. A list
-  // without weights that `earlier` knows only in part becomes a mix, weighted by the sources' sizes. It reads tokens
-  // at the sources' ends, and returns whether each stream was known.
-  std::vector<bool> carry_on(std::vector<StreamProgress> earlier, int64_t position);
+  // Has each source that `earlier` knows carry on from there at `position`. The others have their usual order, or
+  // a new one if they have files that `earlier` trained on. A list without weights that `earlier` knows only in part
+  // becomes a mix, weighted by the sources' sizes. It reads tokens at the sources' ends, and returns whether each
+  // stream was known.
+  std::vector<bool> carry_on(const DataRecord& earlier, int64_t position);
   // After carry_on(): each stream's, and then what else `earlier` had. It may be called from any thread.
   std::vector<StreamProgress> progress_at(int64_t position) const;
   // The epochs of a stream that lay before carry_on().
   double earlier_epochs(size_t stream) const { return orders_[stream].epochs(); }
-  // Whether data.split holds out tokens of a source that `earlier` trained on more of.
-  bool holds_out_any_of(std::span<const StreamProgress> earlier) const;
+  // It reads tokens at every file's ends.
+  TrainedFiles trained_files() const;
+  // A file with held-out tokens that `earlier` has, unless this run trains on them too, on purpose.
+  std::optional<fs::path> held_out_among(const TrainedFiles& earlier) const;
 
   // Checks the ids of training as TokenStream::scan does, and returns a checksum of them. A mix with weights adds a
   // hyphen and a checksum of those.
@@ -63,6 +66,7 @@ class Dataset {
   int64_t drawn(size_t stream, int64_t position) const { return is_mixed() ? mix_.drawn(stream, position) : position; }
   std::vector<SourceIdentity> identities() const;
   void mix_by_size();
+  StreamProgress first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const;
 
   int64_t length_;
   bool has_split_;

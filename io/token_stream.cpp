@@ -143,10 +143,10 @@ uint64_t TokenStream::scan(int64_t streams) const {
   return sum;
 }
 
-uint64_t TokenStream::fingerprint() const {
-  auto sum = static_cast<uint64_t>(size());
-  std::vector<int32_t> ids(std::min<int64_t>(1 << 12, size()));
-  for (const int64_t first : {int64_t{0}, size() - std::ssize(ids)}) {
+uint64_t TokenStream::fingerprint(Range tokens) const {
+  auto sum = static_cast<uint64_t>(tokens.size());
+  std::vector<int32_t> ids(std::min<int64_t>(1 << 12, tokens.size()));
+  for (const int64_t first : {tokens.begin, tokens.end - std::ssize(ids)}) {
     read(first, ids);
     for (int32_t& id : ids) id = id < 0 ? ~id : id;
     sum = checksum(std::as_bytes(std::span(ids)), sum);

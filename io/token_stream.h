@@ -40,7 +40,8 @@ class TokenStream {
   uint64_t scan(int64_t streams = 1) const;
   static constexpr int64_t kFullScanTokens = int64_t{1} << 28;
   // Of the size and the ids at both ends, which scan() reads too. Stored runs rely on the result.
-  uint64_t fingerprint() const;
+  uint64_t fingerprint() const { return fingerprint({0, size()}); }
+  uint64_t fingerprint(Range tokens) const;
 
   // A stream for each source. It reads the files' headers alone.
   static std::vector<TokenStream> open(std::span<const SourceFiles> sources, const DataSettings& settings,

@@ -30,8 +30,8 @@ void check(const GenerateArguments& arguments) {
   }
   for (const std::string& word : arguments.overrides) {
     const auto sets = [&](const char* key) { return word.starts_with(key); };
-    if (sets("device=") || sets("threads=") || sets("train.precision=") || sets("data.sequence=") ||
-        sets("data.bos=")) {
+    if (sets("device=") || sets("threads=") || sets("train.precision=") || sets("train.stream_precision=") ||
+        sets("data.sequence=") || sets("data.bos=")) {
       continue;
     }
     throw InputError(
@@ -42,7 +42,7 @@ void check(const GenerateArguments& arguments) {
 }
 
 std::vector<std::string> prompts_of(const GenerateArguments& arguments) {
-  if (arguments.prompts) return io::read_prompts(*arguments.prompts);
+  if (arguments.prompts) return io::read_prompts(*arguments.prompts == "-" ? "/dev/stdin" : *arguments.prompts);
   if (arguments.prompt) return {*arguments.prompt};
   return {arguments.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(arguments.prompt_file.value_or("-")) : ""};
 }

@@ -21,14 +21,20 @@ using distributed::together;
 constexpr int64_t kMostMicroBatchesPerRank = 8;
 
 void check_override(const std::string& word) {
-  constexpr std::array<std::string_view, 7> kAllowed{
-      "device", "threads", "parallel", "data", "train.precision", "train.micro_batch", "train.deterministic"};
+  constexpr std::array<std::string_view, 8> kAllowed{"device",
+                                                     "threads",
+                                                     "parallel",
+                                                     "data",
+                                                     "train.precision",
+                                                     "train.stream_precision",
+                                                     "train.micro_batch",
+                                                     "train.deterministic"};
   const std::string key = word.substr(0, word.find('='));
   const auto covers = [&](std::string_view allowed) { return (key + ".").starts_with(std::string(allowed) + "."); };
   if (std::any_of(kAllowed.begin(), kAllowed.end(), covers)) return;
   throw InputError(
       "command line: {} cannot be set for a stored model; these can: device, threads, parallel.*, data.*, "
-      "train.precision, train.micro_batch and train.deterministic",
+      "train.precision, train.stream_precision, train.micro_batch and train.deterministic",
       printable(key));
 }
 

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
+#include "io/json.h"
 #include "train/resume.h"
 #include "train/stored_model.h"
 
@@ -32,6 +33,26 @@ bool widens_again(const model::ModelSettings& model) {
     widest = std::max(widest, before = width);
   }
   return model.head_width() > before;
+}
+
+// What the config.json of a Hugging Face folder says of the weights beside it, in the terms of weights_metadata().
+io::Metadata metadata_beside(const io::fs::path& weights) {
+  const io::fs::path path = weights.parent_path() / "config.json";
+  if (!io::is_present(path)) return {};
+  const auto config = nlohmann::json::parse(io::MappedFile(path).bytes(), nullptr, false);
+  if (!config.contains("model_type") || config["model_type"] == "cinch") return {};
+  io::Metadata metadata;
+  for (const auto& [key, place] :
+       std::initializer_list<std::pair<const char*, const char*>>{{"model.heads", "/num_attention_heads"},
+                                                                  {"model.rope_theta", "/rope_theta"},
+                                                                  {"model.rope_theta", "/rope_parameters/rope_theta"},
+                                                                  {"model.norm_eps", "/rms_norm_eps"},
+                                                                  {"model.moe.top_k", "/num_experts_per_tok"},
+                                                                  {"model.window", "/sliding_window"}}) {
+    const nlohmann::json::json_pointer pointer(place);
+    if (config.contains(pointer) && config[pointer].is_number()) metadata[key] = number(config[pointer]);
+  }
+  return metadata;
 }
 
 struct Start {
@@ -102,9 +123,9 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
 void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSettings& model,
                        const ResolvedSettings& keys) {
   file.expect(tensors_of(model));
-  const io::Metadata& stored = file.metadata();
-  if (!stored.contains(kFormatKey)) return;
-  if (stored.at(kFormatKey) != std::to_string(kFormat)) {
+  const bool is_ours = file.metadata().contains(kFormatKey);
+  const io::Metadata stored = is_ours ? file.metadata() : metadata_beside(file.path());
+  if (is_ours && stored.at(kFormatKey) != std::to_string(kFormat)) {
     throw InputError("{} was written by a newer cinch; use that one", file.path().string());
   }
   std::vector<Difference> changes;
@@ -114,8 +135,9 @@ void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSett
     changes.push_back({key, fmt::format("was {}, now {}", printable(found->second), value)});
   }
   if (changes.empty()) return;
-  throw InputError("{} holds the weights of a model that computes something else:{}\nRestore these settings.{}",
-                   file.path().string(), as_lines(changes),
+  throw InputError("{} holds the weights of a model that computes something else:{}\n{}{}", file.path().string(),
+                   as_lines(changes),
+                   is_ours ? "Restore these settings." : "`cinch import` writes the settings of that folder.",
                    std::ranges::count(changes, "model.rope_theta", &Difference::key) == 0
                        ? ""
                        : " To change model.rope_theta on purpose, branch from a run with train.resume_from, or edit "

@@ -56,6 +56,8 @@ void scan_data(Job& job, distributed::World& world) {
   job.data_checksum = on_first_rank(world, [&] { return job.data->scan(); });
   job.data_record.valid_checksum = on_first_rank(world, [&] {
     std::string checksum = job.data->scan_valid();
+    const bool is_recorded = job.checkpoint && job.checkpoint->manifest().data;
+    job.data_record.files = is_recorded ? job.checkpoint->manifest().data->files : job.data->trained_files();
     if (!job.checkpoint) check_tokenizer_fits(*job.data, job.run.data, job.tokenizer.tokenizer);
     return checksum;
   });
@@ -73,12 +75,15 @@ void branch_data(Job& job, distributed::World& world) {
   const std::string record = on_first_rank(world, [&] {
     Trunk trunk = trunk_of(job.run, *job.data, job.data_checksum, *job.checkpoint);
     has_same_data = trunk.has_same_data;
-    return io::to_json(io::DataRecord{.streams = std::move(trunk.streams)});
+    for (const auto& [file, tokens] : trunk.record.files) {
+      job.data_record.files[file] = std::max(job.data_record.files[file], tokens);
+    }
+    return io::to_json(trunk.record);
   });
   if (!distributed::on_any_rank(world, has_same_data)) job.start.sequences = 0;
   job.data_record.first_step = job.start.step;
   together(world, [&] {
-    const std::vector<bool> known = job.data->carry_on(io::data_record_from_json(record).streams, job.start.sequences);
+    const std::vector<bool> known = job.data->carry_on(io::data_record_from_json(record), job.start.sequences);
     for (size_t i = 0; i < known.size(); ++i) {
       if (known[i]) continue;
       job.branch->notes.push_back(fmt::format("{} or its order is new, so it is read from its start",

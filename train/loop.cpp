@@ -58,19 +58,6 @@ bool lacks_last_validation(const Job& job, distributed::World& world) {
           }).empty();
 }
 
-// A schedule that is laid out over train.steps moves with it, and a branch may have another. Empty if neither happened.
-std::string learning_rate_jump(const Job& job) {
-  const int ranks = static_cast<int>(job.checkpoint->manifest().ranks);
-  const RunSettings saved = RunSettings::read(settings_in(*job.checkpoint), ranks);
-  const int64_t step = job.start.step;
-  const double next = job.run.schedule.rate(step);
-  if (step == 0 || next == saved.schedule.rate(step)) return "";
-  return fmt::format(
-      "{}the learning rate goes from {:.3g} in step {} to {:.3g} in step {}",
-      job.branch ? "" : fmt::format("train.steps was {} and is now {}, so ", saved.loop.steps, job.run.loop.steps),
-      saved.schedule.rate(step - 1), step, next, step + 1);
-}
-
 // The record is for sweeps, and a failure to write it must not hide the cause.
 SharedError recorded_divergence(const Job& job, const std::string& cause, Progress& progress) {
   try {
@@ -105,7 +92,7 @@ class Loop {
     } else {
       trainer_.initialize();
     }
-    const std::string jump = job_.checkpoint ? learning_rate_jump(job_) : "";
+    const std::string jump = job_.checkpoint ? learning_rate_jump(job_.run, *job_.checkpoint) : "";
     job_.checkpoint.reset();
     timing_report_.check_files();
     open_run();

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "io/run_directory.h"
 #include "parallel/plan/saved.h"
 
 namespace cinch::train {
@@ -46,15 +47,15 @@ std::string precision_in(const SettingsNode& tree) {
   return node == nullptr ? "auto" : node->text;
 }
 
-// The run that it branched from may move or go away, but no other may take its place.
-bool has_same_trunk(const io::fs::path& saved, const io::fs::path& now) {
-  if (now.empty() || !io::is_reachable(now)) return true;
+// The run that it branched from may move or go away, but no other may take its place. It may name itself.
+bool has_same_trunk(const io::fs::path& saved, const io::fs::path& now, const io::fs::path& output) {
+  if (now.empty() || !io::is_reachable(now) || io::is_same_file(io::run_of(now).value_or(now), output)) return true;
   return !saved.empty() && (!io::is_reachable(saved) || io::is_same_file(saved, now));
 }
 
 bool may_change(const std::string& key, const RunSettings& saved, const RunSettings& now) {
   if (key == "train.micro_batch") return saved.model.experts == 0;
-  if (key == "train.resume_from") return has_same_trunk(saved.loop.resume_from, now.loop.resume_from);
+  if (key == "train.resume_from") return has_same_trunk(saved.loop.resume_from, now.loop.resume_from, now.loop.output);
   if (key == "data.eos") return !saved.data.documents;
   if (key == "data.boundaries") return !saved.data.documents || !now.resolved.find(key);
   if (key == "data.bos" || key == "data.context") return true;
@@ -159,6 +160,18 @@ RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& sa
   if (waits_for_gpu) run.resolved.set("train.precision", "auto");
   saved.resolved.set("train.precision", waits_for_gpu ? "auto" : "bf16");
   return run;
+}
+
+std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReader& checkpoint) {
+  const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(checkpoint.manifest().ranks));
+  const int64_t step = checkpoint.manifest().position.step;
+  const double next = run.schedule.rate(step);
+  if (step == 0 || next == saved.schedule.rate(step)) return "";
+  return fmt::format("{}the learning rate goes from {:.3g} in step {} to {:.3g} in step {}",
+                     saved.loop.steps == run.loop.steps
+                         ? ""
+                         : fmt::format("train.steps was {} and is now {}, so ", saved.loop.steps, run.loop.steps),
+                     saved.schedule.rate(step - 1), step, next, step + 1);
 }
 
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {

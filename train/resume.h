@@ -35,6 +35,10 @@ std::string as_lines(const std::vector<Difference>& changes);
 RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& saved_tree, RunSettings& saved,
                                const std::function<RunSettings(const SettingsNode&)>& read);
 
+// A schedule that is laid out over train.steps moves with it, and a branch may have another. This gives the learning
+// rates on both sides of the checkpoint, or nothing if the next step's is as it would have been.
+std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReader& checkpoint);
+
 // How a new run takes over another's checkpoint.
 struct Branch {
   io::Position position;

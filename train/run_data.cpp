@@ -18,8 +18,8 @@ RunSettings saved_settings(const io::CheckpointReader& checkpoint) {
 }
 
 // For a checkpoint without a record of its data: from the files of its settings, or the branch's if those are the same.
-Progresses recounted(const RunSettings& saved, const RunSettings& run, const std::string& checksum,
-                     const io::Manifest& manifest) {
+io::DataRecord recounted(const RunSettings& saved, const RunSettings& run, const std::string& checksum,
+                         const io::Manifest& manifest) {
   io::DataSettings settings = saved.data;
   if (content_of(checksum) == content_of(manifest.data_checksum)) {
     settings.train = run.data.train;
@@ -35,7 +35,7 @@ Progresses recounted(const RunSettings& saved, const RunSettings& run, const std
     io::Dataset data(settings, saved.model.vocab, saved.loop.seed);
     if (data.scan() != manifest.data_checksum) return {};
     data.carry_on({}, 0);
-    return data.progress_at(manifest.position.sequences);
+    return {.streams = data.progress_at(manifest.position.sequences), .files = data.trained_files()};
   } catch (const InputError&) {
     return {};
   }
@@ -59,8 +59,7 @@ void change_length(Progresses& streams, int64_t before, int64_t after) {
 bool is_unscreened(const io::Manifest& manifest) { return !manifest.data || manifest.data->is_unscreened; }
 
 bool resume_order(io::Dataset& data, const io::Manifest& manifest) {
-  const std::vector<bool> known =
-      data.carry_on(manifest.data ? manifest.data->streams : Progresses{}, manifest.position.sequences);
+  const std::vector<bool> known = data.carry_on(manifest.data.value_or(io::DataRecord{}), manifest.position.sequences);
   return !manifest.data || std::ranges::count(known, false) == 0;
 }
 
@@ -102,20 +101,22 @@ Trunk trunk_of(const RunSettings& run, const io::Dataset& data, const std::strin
                const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
   const RunSettings saved = saved_settings(checkpoint);
-  Progresses streams = manifest.data ? manifest.data->streams : recounted(saved, run, checksum, manifest);
-  if (data.holds_out_any_of(streams)) {
-    throw InputError(
-        "data.split = {} holds out tokens that {} was trained on, with data.split = {}; {}, or name other data with "
-        "data.valid",
-        run.data.split, checkpoint.folder().string(), saved.data.split,
-        run.data.split > saved.data.split ? "keep that" : "it is rounded to whole sequences, so lower it");
+  Trunk trunk{manifest.data ? *manifest.data : recounted(saved, run, checksum, manifest)};
+  if (const std::optional<io::fs::path> file = data.held_out_among(trunk.record.files)) {
+    throw InputError("{} holds out tokens of {} that {} was trained on; {}",
+                     run.data.split > 0 ? fmt::format("data.split = {}", run.data.split) : "data.valid", file->string(),
+                     checkpoint.folder().string(),
+                     run.data.split > 0
+                         ? "it is rounded to whole sequences, so lower it, or name other data with data.valid"
+                         : "name only other files there");
   }
   const bool has_same_length = run.data.sequence == saved.data.sequence;
-  if (run.data.shuffle != saved.data.shuffle) return {};
-  if (run.data.shuffle && (run.loop.seed != saved.loop.seed || !has_same_length)) return {};
-  change_length(streams, saved.data.sequence, run.data.sequence);
-  const bool has_same_data = has_same_length && checksum == manifest.data_checksum && !streams.empty();
-  return {std::move(streams), has_same_data};
+  const bool has_same_order = run.data.shuffle == saved.data.shuffle &&
+                              (!run.data.shuffle || (run.loop.seed == saved.loop.seed && has_same_length));
+  if (!has_same_order) trunk.record.streams.clear();
+  change_length(trunk.record.streams, saved.data.sequence, run.data.sequence);
+  trunk.has_same_data = has_same_length && checksum == manifest.data_checksum && !trunk.record.streams.empty();
+  return trunk;
 }
 
 }  // namespace cinch::train

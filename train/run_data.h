@@ -30,11 +30,12 @@ io::Manifest manifest_for(const RunSettings& run, const io::CheckpointReader& ch
 
 // What a branch's data carries on from.
 struct Trunk {
-  // Empty if the branch orders its data in another way, or if the checkpoint does not say and its data is gone.
-  std::vector<io::StreamProgress> streams;
+  // It has no streams if the branch orders its data in another way, or if the checkpoint does not say and its data is
+  // gone.
+  io::DataRecord record;
   bool has_same_data = false;  // And the same order, so that the branch goes on to the trunk's next batches.
 };
-// `checksum` is that of `data`. Refuses a data.split that holds out what the trunk trained on.
+// `checksum` is that of `data`. Refuses to hold out what the trunk trained on.
 Trunk trunk_of(const RunSettings& run, const io::Dataset& data, const std::string& checksum,
                const io::CheckpointReader& checkpoint);
 

@@ -81,24 +81,24 @@ Tensor widened(const Tensor& tensor, Workspace& workspace) {
 
 }  // namespace
 
-void bf16_matmul(const Matmul& given) {
+void bf16_matmul(const Matmul& op) {
   thread_local Workspace a, b, out;
-  Matmul op = given;
+  Matmul summed = op;
   if (!has_bf16()) {
-    op.a = widened(op.a, a);
-    op.b = widened(op.b, b);
+    summed.a = widened(summed.a, a);
+    summed.b = widened(summed.b, b);
   }
-  const bool rounds = op.out.dtype != DType::F32;
-  if (rounds) op.out = f32_like(op.out, out);
-  op.accumulate = op.accumulate && !rounds;
+  const bool rounds = summed.out.dtype != DType::F32;
+  if (rounds) summed.out = f32_like(summed.out, out);
+  summed.accumulate = summed.accumulate && !rounds;
   try {
     thread_local Primitives primitives;
-    primitives.run(op);
+    primitives.run(summed);
   } catch (const dnnl::error& error) {
     throw RunError("oneDNN failed in a matmul: {}",
                    error.status == dnnl_out_of_memory ? "out of memory" : error.what());
   }
-  if (rounds) scaled_copy(given.out, op.out, 1, given.accumulate);
+  if (rounds) scaled_copy(op.out, summed.out, 1, op.accumulate);
 }
 
 }  // namespace cinch::device::cpu

@@ -96,3 +96,28 @@ def test_a_run_does_not_pass_for_a_branch_of_another_trunk(cinch):
     shutil.move("trunk1", "moved")
     cinch.train("train.resume_from=moved")
     assert column("step") == [3, 4, 5, 6]
+
+
+def test_a_source_finishes_its_epoch_when_its_split_is_dropped(cinch):
+    seen = read(cinch, "trunk", "a", 10, "data.split=0.1")
+    seen += read(cinch, "branch", "a", 21, trunk="trunk")
+    assert len(set(seen)) == 21
+
+
+def test_a_folder_that_gains_a_file_does_not_replay_the_trunk(cinch):
+    Path("folder").mkdir()
+    shutil.copy("a", "folder/a.txt")
+    for shuffle in ("true", "false"):
+        read(cinch, f"trunk-{shuffle}", "folder", 6, f"data.shuffle={shuffle}")
+    Path("folder/z.txt").write_text("z")
+    again = read(cinch, "branch", "folder", 12, trunk="trunk-true")
+    assert sum(a == b for a, b in zip(again, column("loss", "trunk-true"), strict=True)) <= 1
+    unshuffled = "train tiny.yaml data.train=folder data.shuffle=false train.steps=9 train.resume_from=trunk-false"
+    assert_mentions(cinch.refuse(unshuffled, FROZEN), "a.txt was trained on before", "data.shuffle=true")
+
+
+def test_no_descendant_validates_on_a_file_that_was_trained_on(cinch):
+    cinch.train("'data.train={path: [a, b]}' train.steps=2 output=trunk")
+    cinch.train("data.train=c train.steps=4 train.resume_from=trunk output=child")
+    for data in ("data.train=b data.split=0.5", "data.train=c 'data.valid=[a]'"):
+        assert_mentions(cinch.refuse("train tiny.yaml train.resume_from=child", data), "holds out", "trained on")

@@ -183,3 +183,12 @@ def test_a_sweep_shows_each_warning_of_its_runs_once(cinch):
     for table in (cinch.run(command).stdout, cinch.run("sweep out").stdout):
         (line,) = [line for line in table.splitlines() if "warm-up" in line]
         assert_mentions(line, "warning: runs/lr=0.001", "1 more run")
+
+
+def test_the_halves_of_a_pair_stay_apart_in_folders_of_their_own(cinch):
+    for name, seed in (("all/train/web.txt", 1), ("all/valid/web-valid.txt", 2)):
+        Path(name).parent.mkdir(parents=True)
+        letters(20, seed).tofile(name)
+    cinch.train("data.train=all/train/web.txt output=named")
+    cinch.train("data.train=all/*/*.txt")
+    assert outcome("run") == outcome("named")

@@ -40,7 +40,7 @@ def test_weights_are_refused_by_a_model_that_computes_something_else(cinch, befo
 
 def test_every_command_that_opens_weights_checks_them(cinch):
     export(cinch, "w")
-    for command in ("analyze tiny.yaml", "sweep tiny.yaml --axis train.seed=1,2"):
+    for command in ("analyze tiny.yaml --measure", "sweep tiny.yaml --axis train.seed=1,2"):
         assert "model.heads: was 2, now 4" in cinch.refuse(command, FROM_W, "model.heads=4")
     cinch.run("export of-w hub")
     cinch.run("import hub back")
@@ -103,3 +103,14 @@ def test_a_sweep_does_not_rank_runs_from_different_starts(cinch):
     cinch.run(sweep, "optimizer.lr=0.01")
     shutil.copy("v.safetensors", "w.safetensors")
     assert "holds other weights" in cinch.refuse(sweep, "optimizer.lr=0.01,0.02")
+
+
+def test_weights_in_a_hugging_face_folder_are_held_to_its_config(cinch):
+    Path("hf").mkdir()
+    cinch.train("output=base")
+    write_safetensors("hf/model.safetensors", cinch.weights("base"))
+    Path("hf/config.json").write_text('{"model_type": "llama", "num_attention_heads": 2, "rope_theta": 10000.0}')
+    start = "model.init_from=hf/model.safetensors"
+    message = cinch.refuse("train tiny.yaml model.heads=4 model.rope_theta=500", start)
+    assert_mentions(message, "model.heads: was 2, now 4", "model.rope_theta: was 10000, now 500", "cinch import")
+    cinch.train(start)
