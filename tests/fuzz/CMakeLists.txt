@@ -9,8 +9,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 file(GLOB parsers CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/io/bpe/*.cpp)
 list(FILTER parsers EXCLUDE REGEX /core/parameter.cpp)
 foreach(name checksum corpus/batcher corpus/json_lines corpus/json_scanner corpus/plain_text corpus/source
-             corpus/text_input data_settings files input_file manifest outage record_template safetensors task
-             token_file token_formats tokenizer utf8)
+             corpus/text_input data_record data_settings document_index files hf_files input_file manifest outage
+             record_template safetensors task token_file token_formats tokenizer utf8)
   list(APPEND parsers ${root}/io/${name}.cpp)
 endforeach()
 
