@@ -132,7 +132,7 @@ void read_tokens(ForeignConfig& config, const Family& family, ResolvedSettings& 
   if (config.has("cinch_data.eos")) out.set("data.eos", to_string(config.integer("cinch_data.eos")));
   if (config.flag("cinch_data.documents", false)) out.set("data.documents", "true");
   if (config.has("cinch_data.pad")) out.set("data.pad", to_string(config.integer("cinch_data.pad")));
-  config.ignore("", {"bos_token_id", config.has("eos_token_id.0") ? "eos_token_id.0" : "eos_token_id"});
+  config.ignore("", {"bos_token_id", "eos_token_id"});
 }
 
 }  // namespace

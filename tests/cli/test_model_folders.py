@@ -174,7 +174,9 @@ def test_newer_spellings_and_a_window_are_read(cinch):
     rope = {"rope_type": "default", "rope_theta": 500.0}
     edit_config(model_type="mistral", rope_theta=None, rope_parameters=rope, head_dim=8, sliding_window=8)
     edit_config(eos_token_id=[10, 13])
-    assert_mentions(cinch.run("import hub back").stderr, "sliding_window = 8", "from 16 to 8", "eos_token_id.1 = 13")
+    log = cinch.run("import hub back").stderr
+    assert_mentions(log, "sliding_window = 8", "from 16 to 8")
+    assert "eos_token_id" not in log
     settings = settings_of("back")
     assert (settings["model"]["rope_theta"], settings["data"]["sequence"], settings["data"]["eos"]) == (500, 8, 10)
     edit_config(sliding_window=None, max_position_embeddings=1 << 30)

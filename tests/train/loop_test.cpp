@@ -134,8 +134,12 @@ TEST(Loop, ResumingKeepsAsManyCheckpointsAsBefore) {
   train(scratch, tiny_run(scratch, {"checkpoint={every: 1, keep: all}", "train.stop_after=5"}));
   train(scratch, tiny_run(scratch, {"train.stop_after=6"}));
   EXPECT_EQ(io::list_checkpoints(scratch / "run").size(), 6);
-  EXPECT_NE(train(scratch, tiny_run(scratch, {"checkpoint.keep=6"})).find("removed step-00000001\n"),
-            std::string::npos);
+  // A new rule binds only what is saved under it.
+  train(scratch, tiny_run(scratch, {"checkpoint={every: 1, keep: 2}"}));
+  const std::vector<fs::path> kept = io::list_checkpoints(scratch / "run");
+  ASSERT_EQ(kept.size(), 6 + 2);
+  EXPECT_EQ(kept[5].filename(), "step-00000006");
+  EXPECT_EQ(kept[6].filename(), "step-00000019");
 }
 
 TEST(Loop, ARunThatEndsDivergedFailsEveryTime) {
