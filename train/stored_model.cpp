@@ -129,12 +129,11 @@ std::optional<int32_t> StoredModel::start_token(const io::Tokenizer& tokenizer, 
 }
 
 io::TokenSpec StoredModel::tokens(const io::Tokenizer& tokenizer, const io::DataSettings& data) const {
-  io::TokenSpec tokens{
-      .tokenizer = tokenizer,
-      .bos = start_token(tokenizer, data),
-      .eos = end_of_document(data, tokenizer),
-      .context = std::max(data.context, data.sequence),
-      .cuts_at_eos = data.documents && data.cuts_at_eos};
+  io::TokenSpec tokens{.tokenizer = tokenizer,
+                       .bos = start_token(tokenizer, data),
+                       .eos = end_of_document(data, tokenizer),
+                       .context = std::max(data.context, data.sequence),
+                       .cuts_at_eos = data.documents && data.cuts_at_eos};
   const auto add_stop = [&](std::optional<int32_t> id) {
     if (id && id < model_.vocab && !tokens.stops_at(*id)) tokens.stops.push_back(*id);
   };
