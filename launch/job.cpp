@@ -2,9 +2,9 @@
 
 #include <csignal>
 
-#include "io/replace.h"
+#include "core/output.h"
+#include "io/file/replace.h"
 #include "launch/job_values.h"
-#include "launch/output.h"
 
 namespace cinch::launch {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/commands.h"
+#include "cli/commands.h"
 
 namespace CLI {
 class App;

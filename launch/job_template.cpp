@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/files.h"
+#include "io/file/files.h"
 #include "launch/job_quoting.h"
 
 namespace cinch::launch {

@@ -8,13 +8,13 @@
 #include "core/text.h"
 #include "core/yaml.h"
 #include "distributed/mpi/world.h"
-#include "io/files.h"
-#include "io/run_directory.h"
+#include "io/file/files.h"
+#include "io/run/run_directory.h"
 #include "launch/job_quoting.h"
 #include "parallel/plan/layout.h"
-#include "train/resume.h"
-#include "train/run_tokenizer.h"
 #include "train/settings.h"
+#include "train/setup/resume.h"
+#include "train/setup/run_tokenizer.h"
 
 namespace cinch::launch {
 namespace {

@@ -10,8 +10,8 @@
 #include "core/text.h"
 #include "model/model.h"
 #include "model/residual/design.h"
+#include "model/scaling/tuned_shape.h"
 #include "model/sizing.h"
-#include "model/tuned_shape.h"
 #include "model/widths.h"
 
 namespace cinch::model {
@@ -228,7 +228,7 @@ ModelSettings ModelSettings::read(Settings& settings) {
   check_tuned_shape(settings, model);
   if (!model.scaling.stds.empty()) check_stds(settings, model);
   model.init_from = settings.input_path("model.init_from");
-  // These two do not enter the computation. Runs check them, in train/initial_weights.h.
+  // These two do not enter the computation. Runs check them, in train/setup/initial_weights.h.
   if (settings.has("model.window")) settings.integer("model.window", {});
   if (settings.has("model.init_checksum")) settings.integer("model.init_checksum", {.min = 0, .max = INT64_MAX});
   return model;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/settings.h"
-#include "model/scaling.h"
+#include "model/scaling/scaling.h"
 
 namespace cinch::model {
 

@@ -1,10 +1,10 @@
 #include "model/steps.h"
 
-#include "model/expand.h"
-#include "model/experts.h"
-#include "model/plain.h"
+#include "model/layers/expand.h"
+#include "model/layers/experts.h"
+#include "model/layers/plain.h"
+#include "model/layers/vocabulary.h"
 #include "model/residual/design.h"
-#include "model/vocabulary.h"
 
 namespace cinch::model {
 namespace {

@@ -3,13 +3,13 @@
 #include <cmath>
 
 #include "distributed/launcher.h"
-#include "io/divergence.h"
-#include "io/verify.h"
-#include "train/introduction.h"
-#include "train/run_tokens.h"
+#include "io/checkpoint/verify.h"
+#include "io/run/divergence.h"
+#include "train/log/startup.h"
+#include "train/log/timing_report.h"
 #include "train/saver.h"
+#include "train/setup/run_tokens.h"
 #include "train/stop.h"
-#include "train/timing_report.h"
 
 namespace cinch::train {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "distributed/monitor/monitor.h"
-#include "train/job.h"
+#include "train/setup/job.h"
 
 namespace cinch::train {
 

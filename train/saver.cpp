@@ -7,7 +7,7 @@
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
-#include "io/virtual_file.h"
+#include "io/checkpoint/virtual_file.h"
 
 namespace cinch::train {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "io/retention.h"
-#include "train/job.h"
-#include "train/progress.h"
+#include "io/checkpoint/retention.h"
+#include "train/log/progress.h"
+#include "train/setup/job.h"
 #include "train/stop.h"
 #include "train/trainer.h"
 

@@ -7,13 +7,13 @@
 #include <string>
 
 #include "core/settings.h"
-#include "io/data_settings.h"
-#include "io/files.h"
+#include "io/data/data_settings.h"
+#include "io/file/files.h"
 #include "model/settings.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "parallel/plan/choice.h"
-#include "train/machine.h"
+#include "train/setup/machine.h"
 
 namespace cinch::train {
 

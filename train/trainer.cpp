@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "io/safetensors.h"
-#include "train/routers.h"
+#include "io/checkpoint/safetensors.h"
+#include "train/log/routers.h"
 
 namespace cinch::train {
 namespace {

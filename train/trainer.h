@@ -5,13 +5,13 @@
 #include <optional>
 #include <vector>
 
-#include "io/checkpoint.h"
-#include "io/dataset.h"
-#include "io/metrics.h"
+#include "io/checkpoint/checkpoint.h"
+#include "io/data/dataset.h"
+#include "io/run/metrics.h"
 #include "optim/optimizer.h"
 #include "parallel/runtime/executor.h"
-#include "train/device.h"
 #include "train/settings.h"
+#include "train/setup/device.h"
 
 namespace cinch::train {
 

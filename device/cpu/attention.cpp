@@ -17,7 +17,7 @@
 #define HWY_TARGET_INCLUDE "device/cpu/attention.cpp"
 #include <hwy/foreach_target.h>  // NOLINT(bugprone-suspicious-include)
 
-#include "device/cpu/tile_product-inl.h"
+#include "device/cpu/tile_matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {

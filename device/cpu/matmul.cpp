@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "device/cpu/kernels.h"
-#include "device/cpu/panel_product.h"
+#include "device/cpu/panel_matmul.h"
 
 namespace cinch::device::cpu {
 namespace {

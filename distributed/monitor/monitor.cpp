@@ -1,6 +1,6 @@
 #include "distributed/monitor/monitor.h"
 
-#include "distributed/monitor/door.h"
+#include "distributed/monitor/listener.h"
 // clang-format off
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
@@ -14,7 +14,7 @@
 #include <sstream>
 #include <thread>
 
-#include "distributed/monitor/vigil.h"
+#include "distributed/monitor/watchdog.h"
 
 namespace cinch::distributed {
 namespace {

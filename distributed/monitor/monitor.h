@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "distributed/pulse.h"
+#include "distributed/heartbeat.h"
 #include "distributed/world.h"
 
 namespace cinch::distributed {

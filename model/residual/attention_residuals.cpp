@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "device/residual.h"
-#include "model/linear.h"
+#include "model/layers/linear.h"
 #include "model/residual/parts.h"
 
 namespace cinch::model {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "device/residual.h"
-#include "model/linear.h"
+#include "model/layers/linear.h"
 #include "model/residual/parts.h"
 
 namespace cinch::model {

@@ -1,6 +1,6 @@
 #include "model/residual/parts.h"
 
-#include "model/linear.h"
+#include "model/layers/linear.h"
 
 namespace cinch::model {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/vocabulary.h"
+#include "model/layers/vocabulary.h"
 #include "parallel/plan/costs.h"
 #include "parallel/plan/routes.h"
 

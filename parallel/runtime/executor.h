@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/backend.h"
-#include "distributed/pulse.h"
+#include "distributed/heartbeat.h"
 #include "distributed/world.h"
 #include "parallel/plan/program.h"
 #include "parallel/runtime/tracer.h"

@@ -5,11 +5,11 @@
 #include <thread>
 
 #include "distributed/deadline.h"
-#include "distributed/monitor/door.h"
-#include "distributed/monitor/vigil.h"
+#include "distributed/monitor/listener.h"
+#include "distributed/monitor/watchdog.h"
 #include "tests/support/runs.h"
+#include "train/log/stragglers.h"
 #include "train/stop.h"
-#include "train/stragglers.h"
 
 namespace cinch::test {
 namespace {

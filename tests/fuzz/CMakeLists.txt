@@ -20,5 +20,5 @@ set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 target_compile_options(fuzz PRIVATE -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${sanitizers})
 target_link_options(fuzz PRIVATE ${sanitizers})
 target_link_libraries(fuzz PRIVATE fmt pcre2-8 utf8proc xxhash yaml z zstd)
-set_source_files_properties(${root}/io/files.cpp PROPERTIES
+set_source_files_properties(${root}/io/file/files.cpp PROPERTIES
   COMPILE_DEFINITIONS "mmap=fuzz_mmap;munmap=fuzz_munmap;madvise=fuzz_madvise")

@@ -9,7 +9,7 @@
 #include <map>
 
 #include "core/error.h"
-#include "io/files.h"
+#include "io/file/files.h"
 
 namespace cinch::fuzz {
 namespace {
@@ -77,7 +77,7 @@ int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   return 0;
 }
 
-// io/files.cpp is compiled to call these. A file then lies on the heap, where a read past its end is seen.
+// io/file/files.cpp is compiled to call these. A file then lies on the heap, where a read past its end is seen.
 void* fuzz_mmap(void* /*address*/, size_t size, int /*protection*/, int /*flags*/, int descriptor, off_t offset) {
   void* bytes = std::malloc(size);
   cinch::ensure(pread(descriptor, bytes, size, offset) == static_cast<ssize_t>(size), "a file is read whole");

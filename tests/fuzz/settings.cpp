@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "core/yaml.h"
-#include "io/data_settings.h"
+#include "io/data/data_settings.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace cinch::fuzz {

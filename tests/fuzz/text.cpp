@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "io/corpus/documents.h"
-#include "io/task.h"
-#include "io/tokenizer.h"
+#include "io/tokenizer/tokenizer.h"
 #include "tests/fuzz/fuzz.h"
+#include "tools/eval/task.h"
+#include "tools/prepare/documents.h"
 
 namespace cinch::fuzz {
 

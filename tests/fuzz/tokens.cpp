@@ -2,7 +2,7 @@
 #include <array>
 
 #include "core/error.h"
-#include "io/token_file.h"
+#include "io/data/token_file.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace cinch::fuzz {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "io/checksum.h"
-#include "io/manifest.h"
-#include "io/safetensors.h"
+#include "io/checkpoint/manifest.h"
+#include "io/checkpoint/safetensors.h"
+#include "io/file/checksum.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace cinch::fuzz {

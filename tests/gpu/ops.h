@@ -9,7 +9,7 @@
 #include "device/cpu/backend.h"
 #include "tests/gpu/test_device.h"
 #include "tests/support/transfer.h"
-#include "train/device.h"
+#include "train/setup/device.h"
 
 // Each case runs on the CPU back end in f32 and on the device under test, which may be the CPU in bf16, from the same
 // values. Then every tensor is compared: outputs, inputs, and the padding between rows.

@@ -1,11 +1,11 @@
-#include "io/checkpoint.h"
+#include "io/checkpoint/checkpoint.h"
 
 #include <numeric>
 #include <random>
 
 #include "core/error.h"
-#include "io/run_directory.h"
-#include "io/safetensors.h"
+#include "io/checkpoint/safetensors.h"
+#include "io/run/run_directory.h"
 #include "tests/support/files.h"
 
 namespace cinch::test {

@@ -1,11 +1,11 @@
-#include "io/tokenizer.h"
+#include "io/tokenizer/tokenizer.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "io/bpe/pattern.h"
-#include "io/bpe/unicode.h"
+#include "io/tokenizer/bpe/pattern.h"
+#include "io/tokenizer/bpe/unicode.h"
 #include "tests/support/files.h"
 
 // What the command cannot reach, as it refuses text that is not UTF-8. tests/cli compares the ids with other

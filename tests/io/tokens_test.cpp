@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/error.h"
-#include "io/dataset.h"
+#include "io/data/dataset.h"
 #include "tests/support/files.h"
 
 namespace cinch::test {

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "analysis/depth/runner.h"
 #include "device/cpu/backend.h"
 #include "model/model.h"
 #include "tests/support/runs.h"
+#include "tools/analyze/depth/runner.h"
 
 namespace cinch::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "tests/gpu/test_device.h"
 #include "tests/support/muon.h"
 #include "tests/support/transfer.h"
-#include "train/device.h"
+#include "train/setup/device.h"
 
 namespace cinch::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "io/safetensors.h"
+#include "io/checkpoint/safetensors.h"
 
 namespace cinch::test {
 

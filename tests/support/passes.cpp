@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 #include "device/cpu/backend.h"
-#include "io/safetensors.h"
+#include "io/checkpoint/safetensors.h"
 #include "parallel/runtime/kv_cache.h"
 #include "tests/support/designs.h"
 #include "tests/support/transfer.h"

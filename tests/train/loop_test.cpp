@@ -3,10 +3,10 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "io/run_directory.h"
+#include "io/run/run_directory.h"
 #include "tests/support/runs.h"
-#include "train/memory.h"
-#include "train/resources.h"
+#include "train/setup/memory.h"
+#include "train/setup/resources.h"
 
 namespace cinch::test {
 namespace {

@@ -1,0 +1,90 @@
+#include "cli/tasks.h"
+
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdlib>
+#include <fstream>
+#include <thread>
+
+#include "core/settings_tree.h"
+#include "device/cpu/machine.h"
+#include "distributed/launcher.h"
+#include "io/file/checksum.h"
+#include "io/file/files.h"
+
+// MPI cannot tell tasks of each other's commands: it starts once in a task, and waits for all of them. So a task claims
+// its command by making a link, which is atomic on network file systems too, in a folder of the launch.
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::chrono::seconds kHeadStart(2);
+constexpr std::chrono::days kClaimsKept(7);
+
+std::string digest(const std::string& text) { return io::hexadecimal(io::checksum(std::as_bytes(std::span(text)))); }
+
+fs::path launches_folder() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  const bool has_home = std::getenv("HOME") != nullptr;
+  return (cache != nullptr && *cache != '\0' ? cache : expand_home(has_home ? "~/.cache" : "/tmp")) / "cinch/launches";
+}
+
+// There, one name is another file on each machine.
+bool is_on_local_disk(const fs::path& output) {
+  constexpr std::array<int64_t, 5> kLocal{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, TMPFS_MAGIC,
+                                          OVERLAYFS_SUPER_MAGIC};
+  struct statfs system {};
+  fs::path path = fs::absolute(output);
+  while (statfs(path.c_str(), &system) != 0 && path.has_relative_path()) path = path.parent_path();
+  return std::find(kLocal.begin(), kLocal.end(), system.f_type) != kLocal.end();
+}
+
+void remove_old_launches(const fs::path& launches) {
+  std::error_code raced;
+  for (const fs::path& launch : io::list_folder(launches)) {
+    const fs::file_time_type time = fs::last_write_time(launch, raced);
+    if (!raced && time < fs::file_time_type::clock::now() - kClaimsKept) fs::remove_all(launch, raced);
+  }
+}
+
+// Launchers give rank 0 the standard input, so it has the first claim.
+void wait_for(const fs::path& file) {
+  const auto end = std::chrono::steady_clock::now() + kHeadStart;
+  while (!io::is_reachable(file) && std::chrono::steady_clock::now() < end) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+}  // namespace
+
+std::string command_line() {
+  std::ifstream file("/proc/self/cmdline", std::ios::binary);
+  const std::string words(std::istreambuf_iterator<char>(file), {});
+  return words.substr(words.find('\0') + 1);
+}
+
+bool is_own_work(const fs::path& output) {
+  const distributed::LaunchInfo launch = distributed::launch_info();
+  if (!launch.launched || launch.tasks == 1 || (output.empty() && distributed::has_own_streams())) return true;
+  const std::string host = !output.empty() && is_on_local_disk(output) ? device::cpu::host_name() : "";
+  const fs::path folder = launches_folder() / digest(distributed::launch_name());
+  const fs::path claim = folder / digest(host + '\0' + fs::current_path().string() + '\0' + command_line());
+  const std::string rank = std::to_string(launch.rank);
+  std::error_code failure;
+  const bool is_new = fs::create_directories(folder, failure);
+  // Without claims, work may be done twice, but none is left undone.
+  if (failure) return true;
+  if (is_new) remove_old_launches(folder.parent_path());
+  if (launch.rank != 0) wait_for(folder / "begun");
+  fs::create_symlink(rank, claim, failure);
+  fs::create_directory(folder / "begun", failure);
+  const fs::path owner = fs::read_symlink(claim, failure);
+  return failure || owner == rank;
+}
+
+}  // namespace cinch::launch

@@ -1,0 +1,122 @@
+#include "inference/decoder.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <map>
+
+#include "parallel/runtime/kv_cache.h"
+
+namespace cinch::train {
+namespace {
+
+// A prompt on its way.
+struct Sequence {
+  size_t index;
+  Sampler sampler;
+  std::vector<int32_t> latest;  // Not yet in the cache.
+  std::vector<int32_t> context;
+  Completion completion;
+
+  // Where the latest tokens do not fit, the cache starts again from the end of the text: with as many tokens as are
+  // new, up to all that fit, and at least half of that.
+  parallel::Extension extend(int64_t place, int64_t capacity, std::optional<int32_t> boundary) {
+    int64_t past = std::ssize(context);
+    context.insert(context.end(), latest.begin(), latest.end());
+    if (const auto end = std::find(context.rbegin() + 1, context.rend(), boundary); end != context.rend()) {
+      context.erase(context.begin(), end.base());
+      past = 0;
+    }
+    if (std::ssize(context) > capacity) {
+      context.erase(context.begin(), context.end() - std::clamp(std::ssize(latest), ceil_div(capacity, 2), capacity));
+      past = 0;
+    }
+    return {place, past, std::span(context).subspan(past)};
+  }
+};
+
+using Places = std::map<int64_t, Sequence>;  // By their place in the cache.
+
+// Leaves each sequence's next token in `latest`.
+void step(parallel::Executor& executor, Places& places, std::optional<int32_t> boundary) {
+  std::vector<parallel::Extension> extensions;
+  for (auto& [place, sequence] : places) {
+    extensions.push_back(sequence.extend(place, executor.plan().execution.cached_tokens, boundary));
+  }
+  const std::vector<std::vector<float>> logits = parallel::extend_cache(executor, extensions);
+  std::exception_ptr failure;
+#pragma omp parallel for
+  for (size_t i = 0; i < extensions.size(); ++i) {
+    Sequence& sequence = places.at(extensions[i].sequence);
+    try {
+      sequence.latest = {sequence.sampler.draw(logits[i])};
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure != nullptr) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+Decoder::Decoder(Inference& inference, std::span<const Prompt> prompts, Decoding decoding)
+    : inference_(inference), prompts_(prompts), decoding_(std::move(decoding)) {
+  Inference::Shape shape{.sequences = std::min(std::ssize(prompts), device::kFewRows)};
+  for (const Prompt& prompt : prompts) shape.cached_tokens = std::max(shape.cached_tokens, capacity(prompt));
+  inference.load(shape);
+}
+
+void Decoder::run(const std::function<void(int32_t)>& drawn,
+                  const std::function<void(size_t, const Completion&)>& done) {
+  Places places;
+  std::map<size_t, Completion> finished;
+  for (size_t started = 0, given = 0; given < prompts_.size();) {
+    for (int64_t place = 0; place < batch() && started < prompts_.size(); ++place) {
+      if (places.contains(place)) continue;
+      places.emplace(place, Sequence{started, {decoding_.sampling, decoding_.allowed}, prompts_[started]});
+      ++started;
+    }
+    const auto start = std::chrono::steady_clock::now();
+    step(inference_.executor(), places, decoding_.boundary);
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    for (auto next = places.begin(); next != places.end();) {
+      Completion& completion = next->second.completion;
+      const int32_t id = next->second.latest.front();
+      (completion.ids.empty() ? completion.prompt_seconds : completion.seconds) += seconds;
+      completion.ended = std::ranges::count(decoding_.ends, id) > 0;
+      if (!completion.ended) drawn(completion.ids.emplace_back(id));
+      const bool is_done = completion.ended || std::ssize(completion.ids) == decoding_.tokens;
+      if (is_done) finished.emplace(next->second.index, std::move(completion));
+      next = is_done ? places.erase(next) : std::next(next);
+    }
+    for (; finished.contains(given); ++given) done(given, finished.extract(given).mapped());
+  }
+}
+
+int64_t Decoder::capacity(const Prompt& prompt) const {
+  return std::min(std::ssize(prompt) + decoding_.tokens - 1, decoding_.context);
+}
+
+int64_t Decoder::token_bytes() const {
+  int64_t bytes = 0;
+  for (const parallel::PlacedTable& placed : inference_.executor().rank_plan().tables) {
+    const model::Table& table = placed.table;
+    if (table.name.ends_with(model::kCacheTable)) bytes += table.cols * device::size_of(table.dtype);
+  }
+  return bytes;
+}
+
+int64_t Decoder::twin_token_bytes() const {
+  const parallel::Plan& plan = inference_.plan();
+  const model::ModelSettings& model = plan.model;
+  int64_t values = 0;
+  for (int64_t layer = 0; layer < model.layers(); ++layer) {
+    const int64_t size = model.head_sizes[layer];
+    const int64_t head = model.fixes_attention ? size : ceil_div(size * model.width, model.widths[layer]);
+    values += 2 * model.kv_heads[layer] * round_up(head, plan.execution.head_multiple());
+  }
+  return values * device::size_of(plan.execution.dtype);
+}
+
+}  // namespace cinch::train

@@ -1,0 +1,208 @@
+#include "io/checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "io/file/checksum.h"
+#include "io/file/transient_error.h"
+#include "io/run/run_directory.h"
+
+namespace cinch::io {
+namespace {
+
+// A checkpoint may have more shards than a process may open.
+constexpr size_t kMostOpenShards = 128;
+// Eight of the largest pieces, as a matrix that eight GPUs split by columns has side by side.
+constexpr size_t kMostHeldValues = size_t{1} << 27;
+
+std::string checksum_of(std::span<const float> values) { return hexadecimal(checksum(std::as_bytes(values))); }
+
+template <typename Refusal = InputError>
+[[noreturn]] void refuse_checkpoint(const fs::path& folder, const std::string& cause) {
+  throw Refusal("cannot load the checkpoint {}: {}", folder.string(), cause);
+}
+
+// It fails for anything but a regular file, such as a pipe, which HDF5 would wait on.
+int64_t size_of(const fs::path& file) {
+  std::error_code error;
+  const auto bytes = static_cast<int64_t>(fs::file_size(file, error));
+  if (error) fail_to_read("read", file, error.value());
+  return bytes;
+}
+
+}  // namespace
+
+ShardWriter::ShardWriter(const fs::path& folder, int rank)
+    : file_(folder / fmt::format("rank-{:05}.h5", rank), Hdf5File::Mode::Create), name_(file_.path().filename()) {}
+
+void ShardWriter::write(const std::string& state, const TensorShape& tensor, const Box& box,
+                        std::span<const float> values) {
+  ensure(std::ssize(values) == box.size(), "a piece fills its box");
+  const bool packs = std::ssize(pieces_) >= kUnpackedPieces && is_packed(box.size());
+  Piece& piece = pieces_.emplace_back(Piece{state, tensor.name, box, name_, checksum_of(values)});
+  if (packs) {
+    if (std::ssize(pack_) + box.size() > kPackValues) write_pack();
+    piece.pack = packs_written_;
+    piece.offset = std::ssize(pack_);
+    pack_.insert(pack_.end(), values.begin(), values.end());
+    return;
+  }
+  std::vector<int64_t> dims{box.cols.size()};
+  if (tensor.dims.size() == 2) dims.insert(dims.begin(), box.rows.size());
+  file_.write(piece.dataset(), dims, values);
+}
+
+void ShardWriter::write_pack() {
+  pack_.resize(kPackValues);
+  file_.write(pack_name(packs_written_++), {kPackValues}, pack_);
+  pack_.clear();
+}
+
+std::vector<Piece> ShardWriter::finish() {
+  if (!pack_.empty()) write_pack();
+  file_.finish();
+  return std::move(pieces_);
+}
+
+ShardReader::ShardReader(const fs::path& path) : bytes_(size_of(path)), file_(path, Hdf5File::Mode::Read) {}
+
+void ShardReader::read(const Piece& piece, std::span<float> values) {
+  if (piece.is_packed()) {
+    if (pack_number_ != piece.pack) {
+      pack_number_ = -1;  // In case it fails half way.
+      pack_.resize(kPackValues);
+      file_.read(piece.dataset(), pack_);
+      pack_number_ = piece.pack;
+    }
+    std::copy_n(pack_.begin() + piece.offset, values.size(), values.begin());
+  } else {
+    file_.read(piece.dataset(), values);
+  }
+  if (checksum_of(values) != piece.checksum) throw RunError("{} in {} fails its checksum", piece.name(), piece.file);
+}
+
+std::span<const float> ShardReader::read_into(const Piece& piece, std::vector<float>& buffer) {
+  if (piece.bytes() > bytes_) throw RunError("{} is too short to hold {}", piece.file, piece.name());
+  if (std::ssize(buffer) < piece.box.size()) {
+    buffer = std::vector<float>();  // First, so that the two never take memory together.
+    buffer.resize(piece.box.size());
+  }
+  const std::span<float> values = std::span(buffer).first(piece.box.size());
+  read(piece, values);
+  return values;
+}
+
+Manifest read_manifest(const fs::path& folder) {
+  return manifest_from_json(MappedFile(folder / kManifestName).bytes(), kManifestName);
+}
+
+CheckpointReader::CheckpointReader(fs::path checkpoint) : pin_(std::move(checkpoint)) {
+  try {
+    manifest_ = read_manifest(folder());
+  } catch (const Outage&) {
+    throw;
+  } catch (const NewerFormatError& error) {
+    refuse_checkpoint<NewerFormatError>(folder(), error.what());
+  } catch (const Error& error) {
+    refuse_checkpoint(folder(), error.what());
+  }
+  pieces_ = index_pieces(manifest_);
+}
+
+ShardReader& CheckpointReader::shard_of(const Piece& piece) {
+  if (shards_.size() == kMostOpenShards && !shards_.contains(piece.file)) shards_.clear();
+  return shards_.try_emplace(piece.file, folder() / piece.file).first->second;
+}
+
+const float* CheckpointReader::hold(const Piece& piece, const Box& wanted) {
+  for (const Held& held : held_) {
+    if (held.piece == &piece) return held.values.data();
+  }
+  // A piece that the boxes have passed hands on its memory, which is faster to fill than new pages.
+  std::vector<float> buffer;
+  const auto passed = std::find_if(held_.begin(), held_.end(), [&](const Held& held) {
+    return held.piece->state != piece.state || held.piece->tensor != piece.tensor ||
+           held.piece->box.rows.end <= wanted.rows.begin;
+  });
+  if (passed != held_.end()) {
+    buffer = std::move(passed->values);
+    held_.erase(passed);
+  }
+  size_t total = std::max<size_t>(buffer.size(), piece.box.size());
+  for (const Held& held : held_) total += held.values.size();
+  for (; total > kMostHeldValues && !held_.empty(); held_.pop_back()) total -= held_.back().values.size();
+  shard_of(piece).read_into(piece, buffer);
+  return held_.emplace_back(Held{&piece, std::move(buffer)}).values.data();
+}
+
+void CheckpointReader::copy(const Piece& piece, const Box& box, std::span<float> values) {
+  const Box common = intersect(piece.box, box);
+  const Box from = common.within(piece.box);
+  const Box to = common.within(box);
+  if (common == piece.box && common.cols == box.cols) {
+    return shard_of(piece).read(piece, values.subspan(to.rows.begin * box.cols.size(), common.size()));
+  }
+  const float* source = hold(piece, box);
+  for (int64_t row = 0; row < common.rows.size(); ++row) {
+    std::copy_n(&source[(from.rows.begin + row) * piece.box.cols.size() + from.cols.begin], common.cols.size(),
+                &values[(to.rows.begin + row) * box.cols.size() + to.cols.begin]);
+  }
+}
+
+void CheckpointReader::read(const std::string& state, const std::string& tensor, const Box& box,
+                            std::span<float> values) {
+  ensure(std::ssize(values) == box.size(), "a box is read whole");
+  int64_t covered = 0;
+  try {
+    for (const Piece* piece : pieces_[{state, tensor}]) {
+      const Box common = intersect(piece->box, box);
+      if (common.empty()) continue;
+      copy(*piece, box, values);
+      covered += common.size();
+    }
+  } catch (const Outage&) {
+    throw;
+  } catch (const Error& error) {
+    refuse_checkpoint(folder(), error.what());
+  }
+  if (covered != box.size()) {
+    refuse_checkpoint(folder(),
+                      fmt::format("it {} {} of {}", covered < box.size() ? "lacks" : "repeats", state, tensor));
+  }
+}
+
+std::optional<fs::path> run_of(const fs::path& checkpoint) {
+  std::error_code unknown;
+  // As the user spelt it, if that shows the run.
+  for (const fs::path& path : {(checkpoint / "").parent_path(), fs::canonical(checkpoint, unknown)}) {
+    if (path.parent_path().filename() != "checkpoints") continue;
+    const fs::path run = path.parent_path().parent_path();
+    return run.empty() ? "." : run;
+  }
+  return std::nullopt;
+}
+
+std::string way_out_of_damage(const fs::path& checkpoint) {
+  const std::optional<fs::path> run = run_of(checkpoint);
+  const std::vector<fs::path> all = run ? list_checkpoints(*run) : std::vector<fs::path>();
+  // By the step in its name, which one that was set aside has too.
+  std::error_code unknown;
+  const std::string name = fs::canonical(checkpoint, unknown).filename();
+  const size_t step = name.find("step-");
+  const auto own = std::find_if(all.begin(), all.end(), [&](const fs::path& other) {
+    return step == std::string::npos || name.substr(step).starts_with(other.filename().string()) ||
+           other.filename() > name.substr(step);
+  });
+  if (own == all.begin()) return "Restore it from a copy; there is no checkpoint before it";
+  return fmt::format("Restore it, or name the one before it, {}", std::prev(own)->string());
+}
+
+void with_way_out(const fs::path& checkpoint, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const InputError& error) {
+    throw InputError("{}. {}", error.what(), way_out_of_damage(checkpoint));
+  }
+}
+
+}  // namespace cinch::io

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/checkpoint/hdf5.h"
+#include "io/checkpoint/manifest.h"
+#include "io/checkpoint/pin.h"
+
+// A checkpoint is a folder with one HDF5 shard per rank, and a manifest of the boxes in them.
+namespace cinch::io {
+
+inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr const char* kWeightsState = "weights";
+
+// HDF5 takes as long to make a dataset as to write tens of kilobytes, so a shard of many pieces packs the small ones.
+class ShardWriter {
+ public:
+  static constexpr int64_t kUnpackedPieces = 2048;
+  // Of any piece after those.
+  static bool is_packed(int64_t values) { return values <= kPackValues / 4; }
+
+  ShardWriter(const fs::path& folder, int rank);
+
+  void write(const std::string& state, const TensorShape& tensor, const Box& box, std::span<const float> values);
+  // Returns once the shard is on the disk, with its part of the manifest.
+  std::vector<Piece> finish();
+
+ private:
+  void write_pack();
+
+  Hdf5File file_;
+  std::string name_;
+  std::vector<Piece> pieces_;
+  std::vector<float> pack_;
+  int64_t packs_written_ = 0;
+};
+
+// Damage is an Error that names the file and the cause.
+class ShardReader {
+ public:
+  explicit ShardReader(const fs::path& path);
+
+  // Both verify the piece. The second grows `buffer` if need be, and returns the part of it that it filled.
+  void read(const Piece& piece, std::span<float> values);
+  std::span<const float> read_into(const Piece& piece, std::vector<float>& buffer);
+
+ private:
+  int64_t bytes_;
+  Hdf5File file_;
+  std::vector<float> pack_;  // The last that was read.
+  int64_t pack_number_ = -1;
+};
+
+// Damage is an InputError that gives the cause alone.
+Manifest read_manifest(const fs::path& folder);
+
+// Reads any box of any tensor, whatever layout wrote it. Damage is an InputError that names the checkpoint and the
+// cause.
+class CheckpointReader {
+ public:
+  explicit CheckpointReader(fs::path checkpoint);
+  CheckpointReader(const CheckpointReader&) = delete;
+  CheckpointReader& operator=(const CheckpointReader&) = delete;
+
+  const fs::path& folder() const { return pin_.folder(); }
+  const Manifest& manifest() const { return manifest_; }
+  // Fills packed `values`, reading and verifying only the pieces that the box touches. If a tensor's boxes come in the
+  // order of their first rows, a piece that several of them share is read once.
+  void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
+
+ private:
+  struct Held {
+    const Piece* piece = nullptr;
+    std::vector<float> values;
+  };
+
+  ShardReader& shard_of(const Piece& piece);
+  const float* hold(const Piece& piece, const Box& wanted);
+  void copy(const Piece& piece, const Box& box, std::span<float> values);
+
+  Pin pin_;
+  Manifest manifest_;
+  PieceIndex pieces_;
+  std::map<std::string, ShardReader> shards_;  // Those that are open.
+  std::vector<Held> held_;                     // Pieces that later boxes may need.
+};
+
+// The run that a checkpoint lies in, unless it was taken out of it.
+std::optional<fs::path> run_of(const fs::path& checkpoint);
+
+// For a command that was given a damaged checkpoint: a sentence that names the one before it, if there is one.
+std::string way_out_of_damage(const fs::path& checkpoint);
+
+// Runs `action`, which reads the checkpoint, and adds that sentence to an InputError.
+void with_way_out(const fs::path& checkpoint, const std::function<void()>& action);
+
+}  // namespace cinch::io

@@ -1,0 +1,265 @@
+#include "io/data/dataset.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/file/checksum.h"
+
+namespace cinch::io {
+namespace {
+
+// Takes whole sequences, and at least one, off the stream's end. The two parts share no token.
+TokenStream split_off(TokenStream& stream, const std::string& name, const DataSettings& settings) {
+  const int64_t length = settings.sequence;
+  const double sequences = settings.split * static_cast<double>(stream.size()) / static_cast<double>(length);
+  const int64_t end = stream.size() - std::max<int64_t>(1, std::llround(sequences)) * length - 1;
+  if (end <= length) {
+    throw InputError(
+        "data.split = {} leaves no training sequence of {} tokens among the {} of {}; give more data, or "
+        "lower data.split or data.sequence",
+        settings.split, length + 1, with_commas(stream.size()), name);
+  }
+  TokenStream held_out = stream.slice({end, stream.size()});
+  stream = stream.slice({0, end});
+  return held_out;
+}
+
+// Sources may share a file, and one may train on what the other holds out.
+void check_apart(std::span<const TokenStream> train, std::span<const TokenStream> held_out) {
+  std::multimap<FileIdentity, Range> held;
+  for (const TokenStream& stream : held_out) {
+    for (const auto& [file, tokens] : stream.pieces()) held.emplace(identity_of(file->path()), tokens);
+  }
+  for (const TokenStream& stream : train) {
+    for (const auto& [file, tokens] : stream.pieces()) {
+      for (auto [one, end] = held.equal_range(identity_of(file->path())); one != end; ++one) {
+        if (intersect(tokens, one->second).empty()) continue;
+        throw InputError(
+            "data.train has {} more than once, so what data.split holds out of it would be trained on; name it once, "
+            "or hold out other files with data.valid",
+            file->path().string());
+      }
+    }
+  }
+}
+
+using Progresses = std::vector<StreamProgress>;
+
+bool has_part(const StreamProgress& list, const SourceIdentity& source) {
+  return std::ranges::find(list.parts, source) != list.parts.end();
+}
+
+// Replaces a list by its sources, each with what is left of it in the list's epoch.
+void take_apart(Progresses& all, Progresses::iterator at, int64_t length) {
+  const StreamProgress list = std::move(*at);
+  all.erase(at);
+  JoinedOrder order{list.permutation, std::max<int64_t>(1, (list.identity.tokens - 1) / length), list.read};
+  for (size_t i = 0; i < list.parts.size(); ++i) {
+    all.push_back({.identity = list.parts[i], .permutation = static_cast<int64_t>(i), .joined = order});
+    order.first_token = std::min(order.first_token + list.parts[i].tokens, list.identity.tokens);
+  }
+}
+
+std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentity& source, int64_t length) {
+  if (std::ranges::find(all, source, &StreamProgress::identity) == all.end()) {
+    const auto list = std::ranges::find_if(all, [&](const StreamProgress& one) { return has_part(one, source); });
+    if (list == all.end()) return std::nullopt;
+    take_apart(all, list, length);
+  }
+  const auto found = std::ranges::find(all, source, &StreamProgress::identity);
+  StreamProgress progress = std::move(*found);
+  all.erase(found);
+  return progress;
+}
+
+// Calls visit(path, fingerprint, tokens) for each whole file of a stream.
+template <typename Visit>
+void for_each_file(const TokenStream& stream, const Visit& visit) {
+  Range tokens;
+  for (const TokenStream::Piece& piece : stream.pieces()) {
+    tokens = {tokens.end, tokens.end + piece.tokens.size()};
+    visit(piece.file->path(), hexadecimal(stream.fingerprint(tokens)), tokens);
+  }
+}
+
+int64_t trained_in(const TrainedFiles& files, const std::string& fingerprint) {
+  const auto found = files.find(fingerprint);
+  return found == files.end() ? 0 : found->second;
+}
+
+}  // namespace
+
+Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid)
+    : length_(settings.sequence),
+      has_split_(settings.split > 0),
+      has_weights_(!weights_of(settings.train).empty()),
+      mix_(weights_of(settings.train)),
+      masks_targets_(settings.pad.has_value()) {
+  if (settings.shuffle) random_.emplace(seed, "data order");
+  for (const Source& source : settings.train) names_.push_back(source.name());
+  const DataFiles files = find_data_files(settings);
+  left_out_of_train_ = left_out_of(files.train);
+  left_out_of_valid_ = left_out_of(files.valid);
+  sources_ = wholes_ = naming("data.train", [&] { return TokenStream::open(files.train, settings, vocab); });
+  if (has_split_) hold_out_ends(settings, most_valid);
+  streams_ = has_weights_ ? sources_ : std::vector{joined(sources_)};
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    naming("data.train", [&] { check_holds_a_sequence(streams_[i], names_[i], length_); });
+    tokens_ += streams_[i].size();
+    masks_targets_ = masks_targets_ || streams_[i].has_masks();
+    const int64_t permutation = has_weights_ ? static_cast<int64_t>(i) : StreamProgress::kUnmixed;
+    orders_.emplace_back(StreamProgress{{.tokens = streams_[i].size()}, permutation}, length_, random_);
+  }
+  offsets_.resize(streams_.size());
+  if (!settings.valid.empty()) {
+    valid_ = naming("data.valid", [&] { return HeldOut(files.valid, settings, vocab, most_valid); });
+  }
+}
+
+void Dataset::hold_out_ends(const DataSettings& settings, int64_t most_valid) {
+  std::vector<TokenStream> held_out;
+  held_out.reserve(sources_.size());
+  for (size_t i = 0; i < sources_.size(); ++i) held_out.push_back(split_off(sources_[i], names_[i], settings));
+  if (!settings.is_unscreened) check_apart(sources_, held_out);
+  valid_ = naming("data.train", [&] { return HeldOut(held_out, weights_of(settings.train), settings, most_valid); });
+}
+
+double Dataset::share_of(size_t source) const {
+  if (!is_mixed()) return static_cast<double>(sources_[source].size()) / static_cast<double>(tokens_);
+  const std::span<const int64_t> bounds = mix_.bounds();
+  return static_cast<double>(bounds[source + 1] - bounds[source]) / static_cast<double>(bounds.back());
+}
+
+Dataset::Sequence Dataset::sequence_at(int64_t position) const {
+  const auto [stream, index] = is_mixed() ? mix_.at(position) : Mix::Draw{0, position};
+  return {stream, orders_[stream].first_token(index + offsets_[stream])};
+}
+
+void Dataset::read(int64_t position, Samples& samples, int64_t row) const {
+  const auto [stream, first_token] = sequence_at(position);
+  samples.read(row, streams_[stream], Range{0, length_ + 1}.shifted(first_token));
+}
+
+std::vector<SourceIdentity> Dataset::identities() const {
+  std::vector<SourceIdentity> all;
+  all.reserve(sources_.size());
+  for (size_t i = 0; i < sources_.size(); ++i)
+    all.push_back({hexadecimal(wholes_[i].fingerprint()), sources_[i].size()});
+  return all;
+}
+
+void Dataset::mix_by_size() {
+  std::vector<double> sizes;
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    check_holds_a_sequence(sources_[i], names_[i], length_);
+    sizes.push_back(static_cast<double>(sources_[i].sequences(length_)));
+  }
+  mix_ = Mix(sizes);
+  streams_ = sources_;
+}
+
+// Nearly the same tokens under the same permutation would be the same batches again.
+StreamProgress Dataset::first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const {
+  StreamProgress progress{identity, is_mixed() ? static_cast<int64_t>(stream) : StreamProgress::kUnmixed};
+  if (earlier.streams.empty()) return progress;
+  fs::path seen;
+  for_each_file(is_mixed() ? wholes_[stream] : joined(wholes_),
+                [&](const fs::path& path, const std::string& file, Range) {
+                  if (seen.empty() && trained_in(earlier.files, file) > 0) seen = path;
+                });
+  if (seen.empty()) return progress;
+  const StreamProgress* resplit = nullptr;
+  int64_t unused = std::ssize(sources_);
+  for (const StreamProgress& one : earlier.streams) {
+    unused = std::max(unused, one.permutation + 1);
+    if (one.identity.fingerprint == identity.fingerprint && one.parts.empty() && !one.joined) resplit = &one;
+  }
+  progress.permutation = unused + static_cast<int64_t>(stream);
+  if (resplit != nullptr) {
+    progress.joined = {resplit->permutation, std::max<int64_t>(1, (resplit->identity.tokens - 1) / length_),
+                       resplit->read};
+  } else if (!random_) {
+    throw InputError(
+        "data.train: {} was trained on before, among other files, and without shuffling would be read again from its "
+        "start; name the earlier sources as they were and new files as sources of their own, or set data.shuffle=true",
+        seen.string());
+  }
+  return progress;
+}
+
+std::vector<bool> Dataset::carry_on(const DataRecord& earlier, int64_t position) {
+  const auto is_known = [&](const SourceIdentity& source) {
+    return std::ranges::any_of(
+        earlier.streams, [&](const StreamProgress& one) { return one.identity == source || has_part(one, source); });
+  };
+  const std::vector<SourceIdentity> sources = identities();
+  std::vector<SourceIdentity> streams = sources;
+  if (!has_weights_ && sources.size() > 1) {
+    const SourceIdentity list{hexadecimal(joined(wholes_).fingerprint()), tokens_};
+    if (!is_known(list) && std::ranges::any_of(sources, is_known)) mix_by_size();
+    if (!is_mixed()) streams = {list};
+  }
+  std::vector<bool> known;
+  unused_ = earlier.streams;
+  orders_.clear();
+  offsets_.clear();
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const std::optional<StreamProgress> found = take_progress(unused_, streams[i], length_);
+    StreamProgress progress = found ? *found : first_progress(i, streams[i], earlier);
+    if (streams.size() < sources.size()) progress.parts = sources;
+    known.push_back(found || progress.joined);
+    offsets_.push_back(found ? progress.read - drawn(i, position) : 0);
+    orders_.emplace_back(std::move(progress), length_, random_);
+  }
+  return known;
+}
+
+std::vector<StreamProgress> Dataset::progress_at(int64_t position) const {
+  Progresses all;
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    all.emplace_back(orders_[i].progress()).read = drawn(i, position) + offsets_[i];
+  }
+  all.insert(all.end(), unused_.begin(), unused_.end());
+  return all;
+}
+
+TrainedFiles Dataset::trained_files() const {
+  TrainedFiles files;
+  for (size_t i = 0; i < wholes_.size(); ++i) {
+    for_each_file(wholes_[i], [&](const fs::path& /*path*/, const std::string& file, Range tokens) {
+      files[file] = std::max(files[file], intersect(tokens, {0, sources_[i].size()}).size());
+    });
+  }
+  return files;
+}
+
+std::optional<fs::path> Dataset::held_out_among(const TrainedFiles& earlier) const {
+  const TrainedFiles own = trained_files();
+  std::optional<fs::path> found;
+  for (const TokenStream& stream : has_split_ ? std::span<const TokenStream>(wholes_) : valid_.parts()) {
+    for_each_file(stream, [&](const fs::path& path, const std::string& file, Range /*tokens*/) {
+      if (trained_in(earlier, file) > trained_in(own, file)) found = path;
+    });
+  }
+  return found;
+}
+
+std::string Dataset::scan() const {
+  return naming("data.train", [&] {
+    if (!has_weights_) return hexadecimal(joined(sources_).scan());
+    std::vector<uint64_t> sums;
+    sums.reserve(sources_.size());
+    for (const TokenStream& source : sources_) sums.push_back(source.scan(std::ssize(sources_)));
+    return hexadecimal(checksum(std::as_bytes(std::span(sums)))) + "-" +
+           hexadecimal(checksum(std::as_bytes(mix_.bounds())));
+  });
+}
+
+std::string Dataset::scan_valid() const {
+  return naming(has_split_ ? "data.train" : "data.valid", [&] { return held_out_checksum(valid_.parts()); });
+}
+
+}  // namespace cinch::io

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/data/data_order.h"
+#include "io/data/held_out.h"
+#include "io/data/mix.h"
+
+namespace cinch::io {
+
+// The training and validation sequences, and the order of training. Its size grows with the files, not their tokens.
+class Dataset {
+ public:
+  // `most_valid` caps the held-out sequences, unless it is zero.
+  Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid = 0);
+
+  // What is trained on of each source.
+  std::span<const TokenStream> sources() const { return sources_; }
+  // The share of the training sequences that a source gives.
+  double share_of(size_t source) const;
+  // Whether the sources take turns, each in epochs of its own.
+  bool is_mixed() const { return streams_.size() > 1; }
+  int64_t tokens() const { return tokens_; }
+  // Whether any target of training may be masked.
+  bool masks_targets() const { return masks_targets_; }
+  const HeldOut& valid() const { return valid_; }
+
+  // The files that a folder or a pattern found, but that belong to the other list.
+  const std::vector<fs::path>& left_out_of_train() const { return left_out_of_train_; }
+  const std::vector<fs::path>& left_out_of_valid() const { return left_out_of_valid_; }
+
+  struct Sequence {
+    size_t stream = 0;
+    int64_t first_token = 0;
+  };
+  // That which a run reads after `position` others. Each epoch of a stream is a permutation of its own, which depends
+  // on nothing but the seed and the number of sequences.
+  Sequence sequence_at(int64_t position) const;
+  void read(int64_t position, Samples& samples, int64_t row) const;
+
+  // Has each source that `earlier` knows carry on from there at `position`. The others have their usual order, or
+  // a new one if they have files that `earlier` trained on. A list without weights that `earlier` knows only in part
+  // becomes a mix, weighted by the sources' sizes. It reads tokens at the sources' ends, and returns whether each
+  // stream was known.
+  std::vector<bool> carry_on(const DataRecord& earlier, int64_t position);
+  // After carry_on(): each stream's, and then what else `earlier` had. It may be called from any thread.
+  std::vector<StreamProgress> progress_at(int64_t position) const;
+  // The epochs of a stream that lay before carry_on().
+  double earlier_epochs(size_t stream) const { return orders_[stream].epochs(); }
+  // It reads tokens at every file's ends.
+  TrainedFiles trained_files() const;
+  // A file with held-out tokens that `earlier` has, unless this run trains on them too, on purpose.
+  std::optional<fs::path> held_out_among(const TrainedFiles& earlier) const;
+
+  // Checks the ids of training as TokenStream::scan does, and returns a checksum of them. A mix with weights adds a
+  // hyphen and a checksum of those.
+  std::string scan() const;
+  // Likewise those that are held out.
+  std::string scan_valid() const;
+
+ private:
+  void hold_out_ends(const DataSettings& settings, int64_t most_valid);
+  int64_t drawn(size_t stream, int64_t position) const { return is_mixed() ? mix_.drawn(stream, position) : position; }
+  std::vector<SourceIdentity> identities() const;
+  void mix_by_size();
+  StreamProgress first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const;
+
+  int64_t length_;
+  bool has_split_;
+  bool has_weights_;
+  std::optional<Random> random_;  // Nothing without shuffling.
+  std::vector<std::string> names_;
+  std::vector<TokenStream> wholes_;  // The sources before data.split.
+  std::vector<TokenStream> sources_;
+  std::vector<TokenStream> streams_;  // One for each source of a mix, or else one of them all.
+  std::vector<StreamOrder> orders_;
+  std::vector<int64_t> offsets_;  // For each stream, the sequences read less those that the mix has drawn.
+  std::vector<StreamProgress> unused_;
+  Mix mix_;
+  int64_t tokens_ = 0;
+  bool masks_targets_;
+  HeldOut valid_;
+  std::vector<fs::path> left_out_of_train_, left_out_of_valid_;
+};
+
+}  // namespace cinch::io

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "io/file/input_file.h"
+
+namespace cinch::io {
+
+// Where the documents of a Megatron pair lie, looked up in its .idx file. Its memory does not grow with them.
+class DocumentIndex {
+ public:
+  // For an index that megatron_layout() has accepted, of so many `tokens` of `width` bytes.
+  DocumentIndex(const fs::path& path, int64_t tokens, int width);
+
+  int64_t count() const { return documents_; }
+  // The first token of a document. That of count() is the end of all.
+  int64_t start_of(int64_t document) const;
+  // For each token from `first` on, sets whether it is the last of its document.
+  void find_ends(int64_t first, std::span<uint8_t> ends) const;
+
+ private:
+  int64_t load(int64_t offset) const;
+
+  fs::path path_;
+  int64_t tokens_;
+  int width_;
+  int64_t sequences_ = 0;
+  int64_t documents_ = 0;
+  std::optional<InputFile> file_;
+};
+
+}  // namespace cinch::io

@@ -1,0 +1,223 @@
+#include "io/data/held_out.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/file/checksum.h"
+#include "io/file/utf8.h"
+
+namespace cinch::io {
+namespace {
+
+// Adds up to `most`, each cut to its first `longest` tokens. A document of one token has no target, and is left out.
+void find_documents(const TokenStream& stream, const Boundaries& rule, int64_t longest, int64_t most,
+                    std::vector<Range>& found) {
+  constexpr int64_t kWindow = 1 << 16;
+  std::vector<int32_t> ids;
+  std::vector<uint8_t> ends;
+  int64_t begin = 0;
+  for (int64_t first = 0; first < stream.size() && most > 0; first += kWindow) {
+    ids.resize(std::min(kWindow, stream.size() - first));
+    stream.read(first, ids);
+    stream.find_ends(first, ids, rule, ends);
+    for (int64_t i = 0; i < std::ssize(ids) && most > 0; ++i) {
+      const int64_t end = first + i + 1;
+      if (ends[i] == 0 && end < stream.size()) continue;
+      if (end - begin > 1) {
+        found.push_back({begin, std::min(end, begin + longest)});
+        --most;
+      }
+      begin = end;
+    }
+  }
+}
+
+// Divides `total` in proportion to the sizes.
+std::vector<int64_t> apportion(int64_t total, std::span<const double> sizes) {
+  const double whole = std::accumulate(sizes.begin(), sizes.end(), 0.0);
+  std::vector<int64_t> shares;
+  double sum = 0;
+  int64_t given = 0;
+  for (const double size : sizes) {
+    sum += size;
+    shares.push_back(std::llround(sum / whole * static_cast<double>(total)) - given);
+    given += shares.back();
+  }
+  return shares;
+}
+
+// For each of the stream's files, the sequences that start in it.
+std::vector<Range> sequences_by_file(const TokenStream& stream, int64_t length) {
+  std::vector<Range> ranges;
+  int64_t end = 0;
+  for (const TokenStream::Piece& piece : stream.pieces()) {
+    end += piece.tokens.size();
+    ranges.push_back(
+        {ranges.empty() ? 0 : ranges.back().end, std::min(ceil_div(end, length), stream.sequences(length))});
+  }
+  return ranges;
+}
+
+std::vector<int64_t> shares_of(int64_t total, std::span<const Range> ranges) {
+  std::vector<double> sizes;
+  sizes.reserve(ranges.size());
+  for (const Range range : ranges) sizes.push_back(static_cast<double>(range.size()));
+  return apportion(total, sizes);
+}
+
+void choose_sequences(const TokenStream& stream, int64_t length, int64_t most, std::vector<Range>& found) {
+  if (stream.sequences(length) == 0) return;
+  const std::vector<Range> files = sequences_by_file(stream, length);
+  const std::vector<int64_t> shares = shares_of(std::min(most, stream.sequences(length)), files);
+  for (size_t file = 0; file < files.size(); ++file) {
+    for (int64_t i = 0; i < std::min(shares[file], files[file].size()); ++i) {
+      found.push_back(Range{0, length + 1}.shifted((files[file].begin + i) * length));
+    }
+  }
+}
+
+// What a file lacks of its share falls to the next.
+void choose_documents(const TokenStream& stream, const DataSettings& settings, int64_t most,
+                      std::vector<Range>& found) {
+  std::vector<Range> files;
+  for (const TokenStream::Piece& piece : stream.pieces()) {
+    const int64_t begin = files.empty() ? 0 : files.back().end;
+    files.push_back({begin, begin + piece.tokens.size()});
+  }
+  const std::vector<int64_t> shares = shares_of(std::min(most, stream.size()), files);
+  int64_t owed = 0;
+  for (size_t file = 0; file < files.size(); ++file) {
+    owed += shares[file];
+    if (owed == 0) continue;
+    std::vector<Range> own;
+    find_documents(stream.slice(files[file]), {settings.eos, settings.cuts_at_eos}, settings.sequence + 1, owed, own);
+    for (const Range document : own) found.push_back(document.shifted(files[file].begin));
+    owed -= std::ssize(own);
+  }
+}
+
+std::vector<TokenStream> open_sets(std::span<const SourceFiles> files, const DataSettings& settings, int64_t vocab) {
+  std::vector<TokenStream> streams = TokenStream::open(files, settings, vocab);
+  for (size_t i = 0; i < streams.size(); ++i) {
+    check_holds_a_sequence(streams[i], files[i].source.name(), settings.valid_documents ? 1 : settings.sequence);
+  }
+  return streams;
+}
+
+std::string as_utf8(std::string_view name) {
+  std::string text;
+  while (!name.empty()) {
+    const auto [code, bytes] = first_character(name);
+    text += code == kNotUtf8 || code < ' ' ? fmt::format("%{:02X}", static_cast<uint8_t>(name[0]))
+                                           : std::string(name.substr(0, bytes));
+    name.remove_prefix(bytes);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string held_out_checksum(std::span<const TokenStream> parts) {
+  std::vector<uint64_t> sums;
+  sums.reserve(parts.size());
+  for (const TokenStream& part : parts) sums.push_back(part.scan(std::ssize(parts)));
+  return parts.empty() ? "" : hexadecimal(checksum(std::as_bytes(std::span(sums))));
+}
+
+std::vector<std::string> short_names(const Sources& sources) {
+  fs::path common = sources.front().paths.front().parent_path();
+  for (const Source& source : sources) {
+    const fs::path folder = source.paths.front().parent_path();
+    while (std::mismatch(common.begin(), common.end(), folder.begin(), folder.end()).first != common.end() &&
+           common.has_relative_path()) {
+      common = common.parent_path();
+    }
+  }
+  std::vector<std::string> names;
+  std::map<std::string, int> uses;
+  for (const Source& source : sources) {
+    const std::string name = as_utf8(source.paths.front().lexically_proximate(common).string());
+    names.push_back(++uses[name] == 1 ? name : fmt::format("{}#{}", name, uses[name]));
+  }
+  return names;
+}
+
+void check_holds_a_sequence(const TokenStream& stream, const std::string& name, int64_t length) {
+  if (stream.size() > length) return;
+  throw InputError("{} holds {}, but one sequence needs {}; give more data, or lower data.sequence", name,
+                   counted(stream.size(), "token"), with_commas(length + 1));
+}
+
+std::vector<double> weights_of(const Sources& sources) {
+  std::vector<double> weights;
+  for (const Source& source : sources) {
+    if (sources.size() > 1 && source.weight > 0) weights.push_back(source.weight);
+  }
+  return weights;
+}
+
+HeldOut::HeldOut(std::span<const SourceFiles> files, const DataSettings& settings, int64_t vocab, int64_t most)
+    : HeldOut(open_sets(files, settings, vocab), weights_of(settings.valid), settings, most) {}
+
+HeldOut::HeldOut(std::vector<TokenStream> streams, std::vector<double> weights, const DataSettings& settings,
+                 int64_t most)
+    : streams_(std::move(streams)), weights_(std::move(weights)), length_(settings.sequence) {
+  int64_t sequences = 0;
+  for (const TokenStream& stream : streams_) sequences += stream.sequences(length_);
+  const bool is_capped = most > 0 && (most < sequences || settings.valid_documents);
+  const std::vector<int64_t> quota = is_capped ? quotas(most) : std::vector<int64_t>();
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    if (!is_capped && settings.valid_documents) {
+      find_documents(streams_[i], {settings.eos, settings.cuts_at_eos}, length_ + 1,
+                     std::numeric_limits<int64_t>::max(), chosen_);
+    } else if (settings.valid_documents) {
+      choose_documents(streams_[i], settings, quota[i], chosen_);
+    } else if (is_capped) {
+      choose_sequences(streams_[i], length_, quota[i], chosen_);
+    }
+    starts_.push_back(is_capped || settings.valid_documents ? std::ssize(chosen_)
+                                                            : count() + streams_[i].sequences(length_));
+  }
+}
+
+std::vector<int64_t> HeldOut::quotas(int64_t most) const {
+  std::vector<double> sizes = weights_;
+  for (size_t i = sizes.size(); i < streams_.size(); ++i) sizes.push_back(static_cast<double>(streams_[i].size()));
+  std::vector<int64_t> quota = apportion(most, sizes);
+  for (int64_t& own : quota) {
+    if (own > 0) continue;
+    int64_t& largest = *std::max_element(quota.begin(), quota.end());
+    largest -= largest > 1 ? 1 : 0;
+    own = 1;
+  }
+  return quota;
+}
+
+size_t HeldOut::part_of(int64_t index) const {
+  return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
+}
+
+void HeldOut::read(int64_t index, Samples& samples, int64_t row) const {
+  ensure(Range{0, count()}.contains(index), "a held-out sequence exists");
+  const size_t part = part_of(index);
+  const Range sequence = Range{0, length_ + 1}.shifted((index - starts_[part]) * length_);
+  samples.read(row, streams_[part], chosen_.empty() ? sequence : chosen_[index]);
+}
+
+double HeldOut::mean(std::span<const double> losses, std::span<const double> targets) const {
+  double sum = 0;
+  double whole = 0;
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    if (targets[i] == 0) continue;
+    sum += weights_.empty() ? losses[i] : weights_[i] * losses[i] / targets[i];
+    whole += weights_.empty() ? targets[i] : weights_[i];
+  }
+  return whole > 0 ? sum / whole : 0;
+}
+
+}  // namespace cinch::io

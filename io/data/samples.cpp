@@ -1,0 +1,43 @@
+#include "io/data/samples.h"
+
+#include <algorithm>
+
+#include "core/ensure.h"
+
+namespace cinch::io {
+
+Samples::Samples(const DataSettings& settings)
+    : length_(settings.sequence),
+      documents_(settings.documents),
+      boundaries_{settings.eos, settings.cuts_at_eos},
+      pad_(settings.pad) {}
+
+void Samples::reset(int64_t rows) {
+  tokens_.assign(rows * length_, 0);
+  targets_.assign(tokens_.size(), kMasked);
+  positions_.resize(documents_ ? tokens_.size() : 0);
+  for (int64_t i = 0; i < std::ssize(positions_); ++i) positions_[i] = static_cast<int32_t>(i % length_);
+}
+
+void Samples::read(int64_t row, const TokenStream& stream, Range tokens) {
+  ensure(tokens.size() <= length_ + 1 && (row + 1) * length_ <= std::ssize(tokens_), "a sequence fits its row");
+  ids_.resize(tokens.size());
+  stream.read(tokens.begin, ids_);
+  const int64_t start = row * length_;
+  for (int64_t i = 0; i + 1 < tokens.size(); ++i) {
+    tokens_[start + i] = ids_[i] < 0 ? ~ids_[i] : ids_[i];
+    targets_[start + i] = ids_[i + 1] < 0 || ids_[i + 1] == pad_ ? kMasked : ids_[i + 1];
+  }
+  if (!documents_) return;
+  stream.find_ends(tokens.begin, ids_, boundaries_, ends_);
+  for (int64_t at = start + 1; at < start + length_; ++at) {
+    positions_[at] = at - start < tokens.size() && ends_[at - start - 1] != 0 ? 0 : positions_[at - 1] + 1;
+  }
+}
+
+int64_t Samples::counted(Range rows) const {
+  const std::span<const int32_t> part = targets().subspan(rows.begin * length_, rows.size() * length_);
+  return std::ssize(part) - std::count(part.begin(), part.end(), kMasked);
+}
+
+}  // namespace cinch::io

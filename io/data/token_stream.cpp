@@ -1,0 +1,163 @@
+#include "io/data/token_stream.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/file/checksum.h"
+
+namespace cinch::io {
+namespace {
+
+constexpr size_t kMostOpenFiles = 64;
+
+void check_any_file_is_left(const SourceFiles& found) {
+  if (!found.files.empty()) return;
+  throw InputError(
+      "{} has no file of its own: {} is in both data.train and data.valid. Hold out other data, as with data.split, or "
+      "name that file by itself in both",
+      found.source.name(), found.left_out.front().string());
+}
+
+std::string for_shell(const fs::path& path) {
+  std::string word = "'";
+  for (const char letter : path.native()) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return word + "'";
+}
+
+[[noreturn]] void refuse_text(const fs::path& file, const DataSettings& settings) {
+  const fs::path prefix = fs::path(file).replace_extension().concat("-tokens");
+  throw InputError(
+      "{} is text, which training reads only as bytes. To use data.tokenizer, run\n  cinch data prepare {} "
+      "--tokenizer {}{} -o {}\nand name {} in its place",
+      file.string(), for_shell(file), for_shell(settings.tokenizer),
+      settings.eos ? fmt::format(" --eos {}", *settings.eos) : "", for_shell(prefix), prefix.string());
+}
+
+void check_boundaries(const TokenFile& file, const DataSettings& settings) {
+  const bool needs_eos = settings.cuts_at_eos || !file.layout().is_indexed;
+  if (settings.eos || !needs_eos || !(settings.documents || settings.valid_documents)) return;
+  throw InputError("{} needs the id that ends a document in {}, and data.tokenizer names none; set data.eos=ID",
+                   settings.documents ? "data.documents" : "data.valid_documents", file.path().string());
+}
+
+}  // namespace
+
+std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources, const DataSettings& settings,
+                                           int64_t vocab) {
+  const auto shared = std::make_shared<Shared>(Shared{.vocab = vocab});
+  std::vector<TokenStream> streams;
+  for (const SourceFiles& found : sources) {
+    check_any_file_is_left(found);
+    TokenStream& stream = streams.emplace_back();
+    stream.shared_ = shared;
+    const RawIds raw{found.source.dtype.empty() ? settings.dtype : found.source.dtype, vocab};
+    for (const auto& [path, mask] : found.files) {
+      const auto file = std::make_shared<const TokenFile>(path, raw, mask);
+      if (!settings.is_unscreened) refuse_structured(path, file->layout());
+      if (file->layout().is_text && !settings.tokenizer.empty()) refuse_text(file->path(), settings);
+      check_boundaries(*file, settings);
+      stream.add({file, {0, file->size()}});
+    }
+  }
+  return streams;
+}
+
+void TokenStream::add(Piece piece) {
+  if (piece.tokens.empty()) return;
+  starts_.push_back(size() + piece.tokens.size());
+  pieces_.push_back(std::move(piece));
+}
+
+bool TokenStream::has_masks() const {
+  return std::any_of(pieces_.begin(), pieces_.end(),
+                     [](const Piece& piece) { return !piece.file->mask_path().empty(); });
+}
+
+TokenStream TokenStream::slice(Range tokens) const {
+  TokenStream part;
+  part.shared_ = shared_;
+  for (size_t i = 0; i < pieces_.size(); ++i) {
+    const Range common = intersect(tokens, {starts_[i], starts_[i + 1]});
+    part.add({pieces_[i].file, common.shifted(pieces_[i].tokens.begin - starts_[i])});
+  }
+  return part;
+}
+
+void TokenStream::append(const TokenStream& other) {
+  if (!shared_) shared_ = other.shared_;
+  for (const Piece& piece : other.pieces_) add(piece);
+}
+
+void TokenStream::make_room_for(const std::shared_ptr<const TokenFile>& file) const {
+  if (file->is_open()) return;
+  if (shared_->open_files.size() == kMostOpenFiles) {
+    shared_->open_files.front()->close();
+    shared_->open_files.pop_front();
+  }
+  shared_->open_files.push_back(file);
+}
+
+template <typename Visit>
+void TokenStream::for_each_file(Range tokens, const Visit& visit) const {
+  ensure(Range{0, size()}.contains(tokens), "tokens are read within their stream");
+  auto at = std::upper_bound(starts_.begin(), starts_.end(), tokens.begin) - starts_.begin() - 1;
+  for (int64_t first = tokens.begin; first < tokens.end; first = starts_[++at]) {
+    const Piece& piece = pieces_[at];
+    make_room_for(piece.file);
+    visit(*piece.file, piece.tokens.begin + first - starts_[at],
+          Range{first, std::min(tokens.end, starts_[at + 1])}.shifted(-tokens.begin));
+  }
+}
+
+void TokenStream::read(int64_t first, std::span<int32_t> ids) const {
+  for_each_file({first, first + std::ssize(ids)}, [&](const TokenFile& file, int64_t in_file, Range part) {
+    file.read(in_file, ids.subspan(part.begin, part.size()), shared_->vocab);
+    file.apply_mask(in_file, ids.subspan(part.begin, part.size()));
+  });
+}
+
+void TokenStream::find_ends(int64_t first, std::span<const int32_t> ids, const Boundaries& rule,
+                            std::vector<uint8_t>& ends) const {
+  ends.resize(ids.size());
+  for_each_file({first, first + std::ssize(ids)}, [&](const TokenFile& file, int64_t in_file, Range part) {
+    file.find_ends(in_file, ids.subspan(part.begin, part.size()), rule,
+                   std::span(ends).subspan(part.begin, part.size()));
+  });
+}
+
+uint64_t TokenStream::scan(int64_t streams) const {
+  constexpr int64_t kWindow = 1 << 14;
+  const int64_t samples = std::max<int64_t>(2, (1 << 10) / streams);
+  const bool whole = size() <= kFullScanTokens / streams;
+  const int64_t windows = whole ? ceil_div(size(), kWindow) : samples;
+  auto sum = static_cast<uint64_t>(size());
+  std::vector<int32_t> ids;
+  for (int64_t window = 0; window < windows; ++window) {
+    // The last sample ends where the data does.
+    const int64_t first = whole ? window * kWindow : share(size() - kWindow, samples - 1, window).begin;
+    ids.resize(std::min(kWindow, size() - first));
+    read(first, ids);
+    sum = checksum(std::as_bytes(std::span(ids)), sum);
+  }
+  return sum;
+}
+
+uint64_t TokenStream::fingerprint(Range tokens) const {
+  auto sum = static_cast<uint64_t>(tokens.size());
+  std::vector<int32_t> ids(std::min<int64_t>(1 << 12, tokens.size()));
+  for (const int64_t first : {tokens.begin, tokens.end - std::ssize(ids)}) {
+    read(first, ids);
+    for (int32_t& id : ids) id = id < 0 ? ~id : id;
+    sum = checksum(std::as_bytes(std::span(ids)), sum);
+  }
+  return sum;
+}
+
+TokenStream joined(std::span<const TokenStream> streams) {
+  TokenStream all;
+  for (const TokenStream& stream : streams) all.append(stream);
+  return all;
+}
+
+}  // namespace cinch::io

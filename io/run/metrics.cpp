@@ -1,0 +1,124 @@
+#include "io/run/metrics.h"
+
+#include <cerrno>
+#include <cmath>
+#include <fstream>
+#include <string>
+
+#include "io/file/json.h"
+#include "io/file/transient_error.h"
+
+namespace cinch::io {
+namespace {
+
+// Up to the end of the last whole line of a step no later than `step`. A stray line before that one stays. The caller
+// cuts off the rest, so a file that cannot be read must not pass for a short one.
+int64_t bytes_through(const fs::path& path, int64_t step) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file && errno != ENOENT) fail_to_read("open", path, errno);
+  int64_t keep = 0;
+  int64_t offset = 0;
+  for (std::string line; std::getline(file, line) && !file.eof();) {
+    offset += std::ssize(line) + 1;
+    try {
+      if (parse_json(line).at("step").get<int64_t>() > step) break;
+      keep = offset;
+    } catch (const Json::exception&) {
+      continue;
+    }
+  }
+  if (file.bad()) fail_to_read("read", path, errno);
+  return keep;
+}
+
+// The last line that bytes_through() keeps, with its newline, after all before it.
+std::pair<std::string_view, std::string_view> split_at_step(const MappedFile& file, const fs::path& path,
+                                                            int64_t step) {
+  const std::string_view kept = file.bytes().substr(0, bytes_through(path, step));
+  const size_t start = kept.empty() ? 0 : kept.rfind('\n', kept.size() - 2) + 1;
+  return {kept.substr(0, start), kept.substr(start)};
+}
+
+// An empty step's zeros would only be a dip in the curves.
+void add_events(const Json& line, EventLog& events) {
+  std::vector<EventLog::Scalar> scalars;
+  for (const auto& item : line.items()) {
+    const bool is_shown = item.key() != "step" &&
+                          (!line.contains("empty") || item.key() == "targets" || item.key().starts_with("valid_loss"));
+    if (!is_shown || !item.value().is_number() || !std::isfinite(item.value().get<double>())) continue;
+    scalars.emplace_back(item.key(), item.value().get<float>());
+  }
+  events.append(line.at("step"), scalars);
+}
+
+void add_validation(double loss, const SetLosses& sets, Json& line) {
+  line["valid_loss"] = loss;
+  for (const auto& [name, own] : sets) line["valid_loss/" + name] = own;
+}
+
+}  // namespace
+
+void trim_metrics(const fs::path& path, int64_t step) { OutputFile(path, bytes_through(path, step)).sync(); }
+
+bool is_validation_cut(const fs::path& path, int64_t step) {
+  if (!is_present(path)) return false;
+  const MappedFile file(path);
+  const std::string_view text = split_at_step(file, path, step).second;
+  const Json line = text.empty() ? Json() : parse_json(text);
+  return line.contains("valid_cut") && line.at("step") == step;
+}
+
+void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss, const SetLosses& sets) {
+  const EventLog without_the_step(path.parent_path(), step - 1);
+  const MappedFile file(path);
+  const auto [before, text] = split_at_step(file, path, step);
+  Json line = parse_json(text);
+  line.erase("valid_cut");
+  if (loss) add_validation(*loss, sets, line);
+  AtomicFile whole(path);
+  whole.write(before);
+  whole.write(line.dump() + "\n");
+  whole.commit();
+}
+
+MetricsLog::MetricsLog(const fs::path& path, int64_t step)
+    : file_(path, bytes_through(path, step)), events_(path.parent_path(), step) {
+  std::ifstream file(path, std::ios::binary);
+  for (std::string text; events_.kept_step() < step && std::getline(file, text);) {
+    try {
+      const Json line = parse_json(text);
+      if (line.at("step").get<int64_t>() > events_.kept_step()) add_events(line, events_);
+    } catch (const Json::exception&) {
+      continue;
+    }
+  }
+}
+
+void MetricsLog::append(const StepMetrics& metrics) {
+  Json line = {{"step", metrics.step},
+               {"loss", metrics.loss},
+               {"grad_norm", metrics.grad_norm},
+               {"lr", metrics.lr},
+               {"tokens", metrics.tokens},
+               {"step_seconds", metrics.step_seconds},
+               {"tokens_per_second", metrics.tokens_per_second},
+               {"flops_per_second", metrics.flops_per_second},
+               {"peak_memory_bytes", metrics.peak_memory_bytes},
+               {"tensor_memory_bytes", metrics.tensor_memory_bytes},
+               {"targets", metrics.targets}};
+  if (metrics.targets == 0) line["empty"] = true;
+  if (metrics.skipped) line["skipped"] = true;
+  if (metrics.valid_cut) line["valid_cut"] = true;
+  if (metrics.valid_loss) add_validation(*metrics.valid_loss, metrics.set_losses, line);
+  if (const std::optional<ExpertMetrics>& experts = metrics.experts) {
+    line.update({{"aux_loss", experts->aux_loss},
+                 {"router_entropy", experts->router_entropy},
+                 {"expert_imbalance", experts->imbalance},
+                 {"unused_experts", experts->unused},
+                 {"expert_load", experts->load}});
+  }
+  file_.write(line.dump() + "\n");
+  add_events(line, events_);
+}
+
+}  // namespace cinch::io

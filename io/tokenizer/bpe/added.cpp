@@ -1,0 +1,95 @@
+#include "io/tokenizer/bpe/added.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "io/file/utf8.h"
+#include "io/tokenizer/bpe/unicode.h"
+
+namespace cinch::io::bpe {
+namespace {
+
+std::string_view without_trailing_space(std::string_view text) {
+  while (!text.empty()) {
+    const size_t last = character_start(text, text.size() - 1);
+    const Character character = first_character(text.substr(last));
+    if (last + character.bytes != text.size() || !is_white_space(character.code)) break;
+    text = text.substr(0, last);
+  }
+  return text;
+}
+
+size_t skip_space(std::string_view text, size_t at) {
+  while (at < text.size()) {
+    const Character character = first_character(text.substr(at));
+    if (!is_white_space(character.code)) break;
+    at += character.bytes;
+  }
+  return at;
+}
+
+}  // namespace
+
+AddedTokens::AddedTokens(const Recipe& recipe, bool normalized) {
+  for (const AddedToken& token : recipe.added) {
+    if (token.normalized != normalized) continue;
+    std::string& text = tokens_.emplace_back(token).text;
+    std::string copy;
+    if (normalized && recipe.composes) text = std::string(composed(text, copy));
+    for (int second = 0; second < 256; ++second) {
+      if (text.size() == 1 || static_cast<uint8_t>(text[1]) == second)
+        starts_[second << 8 | static_cast<uint8_t>(text[0])] = 1;
+    }
+  }
+  std::stable_sort(tokens_.begin(), tokens_.end(), [](const auto& a, const auto& b) { return a.text < b.text; });
+}
+
+size_t AddedTokens::next_candidate(std::string_view text, size_t at) const {
+  if (tokens_.empty()) return text.size();
+  const char first = tokens_.front().text[0];
+  if (first == tokens_.back().text[0]) return std::min(text.find(first, at), text.size());
+  for (uint16_t pair = 0; at + 1 < text.size(); ++at) {
+    std::memcpy(&pair, text.data() + at, sizeof pair);
+    if (starts_[pair] != 0) break;
+  }
+  return at;
+}
+
+// The sorted list serves as a trie: each byte narrows the range of tokens that start like the text.
+const AddedToken* AddedTokens::longest_at_start(std::string_view text) const {
+  const AddedToken* longest = nullptr;
+  auto begin = tokens_.begin();
+  auto end = tokens_.end();
+  for (size_t at = 0; at < text.size() && begin != end; ++at) {
+    const int byte = static_cast<uint8_t>(text[at]);
+    const auto byte_of = [&](const AddedToken& token) {
+      return at < token.text.size() ? static_cast<uint8_t>(token.text[at]) : -1;
+    };
+    begin = std::partition_point(begin, end, [&](const AddedToken& token) { return byte_of(token) < byte; });
+    end = std::partition_point(begin, end, [&](const AddedToken& token) { return byte_of(token) == byte; });
+    if (begin != end && begin->text.size() == at + 1) longest = &*begin;
+  }
+  return longest;
+}
+
+void AddedTokens::encode(std::string_view text, std::vector<int32_t>& ids,
+                         const std::function<void(std::string_view)>& encode_rest) const {
+  size_t done = 0;
+  // As in `tokenizers`, the search goes on right after a token, even within the white space that it took along.
+  for (size_t at = 0; (at = next_candidate(text, at)) < text.size();) {
+    const AddedToken* token = longest_at_start(text.substr(at));
+    if (token == nullptr) {
+      ++at;
+      continue;
+    }
+    std::string_view before = text.substr(done, at - std::min(at, done));
+    if (token->strips_left) before = without_trailing_space(before);
+    if (!before.empty()) encode_rest(before);
+    ids.push_back(token->id);
+    at += token->text.size();
+    done = token->strips_right ? skip_space(text, std::max(at, done)) : at;
+  }
+  if (done < text.size()) encode_rest(text.substr(done));
+}
+
+}  // namespace cinch::io::bpe

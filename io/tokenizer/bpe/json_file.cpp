@@ -1,0 +1,131 @@
+#include "io/tokenizer/bpe/json_file.h"
+
+#include <array>
+
+#include "core/text.h"
+#include "io/file/json.h"
+#include "io/file/utf8.h"
+
+namespace cinch::io::bpe {
+namespace {
+
+constexpr int kDeepest = 16;
+constexpr int64_t kLargestSideFile = 16 << 20;
+constexpr int64_t kMostGaps = 1 << 16;
+constexpr int64_t kMostIds = 1 << 23;
+constexpr size_t kLongestAddedToken = 1024;
+
+// GPT-2's table: a printable byte of Latin-1 is itself, and the others count up from U+0100.
+struct Alphabet {
+  constexpr Alphabet() {
+    bytes.fill(-1);
+    char32_t spare = 0x100;
+    for (int byte = 0; byte < 256; ++byte) {
+      const bool is_printable = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+      letters[byte] = is_printable ? byte : spare++;
+      bytes[letters[byte]] = byte;
+    }
+  }
+  std::array<char32_t, 256> letters{};
+  std::array<int, 512> bytes{};
+};
+constexpr Alphabet kAlphabet;
+
+}  // namespace
+
+void refuse(const std::string& feature) {
+  throw InputError(
+      "{} is not supported. cinch reads byte-level BPE, as in GPT-2, GPT-NeoX, Llama 3 and Qwen; with another kind, "
+      "tokenize with its own library and train on the ids, saved as .npy",
+      feature);
+}
+
+Tree parse_object(std::string_view text) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    throw InputError("it is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`");
+  }
+  if (nests_deeper(text, kDeepest)) throw InputError("it nests deeper than the limit of {}", kDeepest);
+  try {
+    Tree tree = Tree::parse(text);
+    if (!tree.is_object()) throw InputError("it is not a JSON object");
+    return tree;
+  } catch (const Tree::exception& error) {
+    const std::string_view problem = error.what();
+    throw InputError("it is not valid JSON ({}); copy it again", printable(problem.substr(problem.find(']') + 2)));
+  }
+}
+
+Tree read_side_file(const fs::path& path) {
+  if (!is_present(path)) return Tree::object();
+  const MappedFile file(path);
+  try {
+    if (file.size() > kLargestSideFile) throw InputError("it is larger than the limit of 16 MiB");
+    return parse_object(file.bytes());
+  } catch (const InputError& error) {
+    throw InputError("{} beside it: {}", path.filename().string(), error.what());
+  }
+}
+
+const Tree& member(const Tree& node, const char* key) {
+  static const Tree nothing;
+  const auto found = node.find(key);
+  return found == node.end() ? nothing : *found;
+}
+
+bool flag_of(const Tree& node, const char* key) {
+  const Tree& value = member(node, key);
+  if (!value.is_null() && !value.is_boolean()) throw InputError("\"{}\" must be true or false", key);
+  return value.is_boolean() && value.get<bool>();
+}
+
+std::string text_of(const Tree& node, const char* key) {
+  const Tree& value = member(node, key);
+  if (!value.is_null() && !value.is_string()) throw InputError("\"{}\" must be a string", key);
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+int32_t checked_id(int64_t id, size_t count, std::string_view token) {
+  const int64_t limit = std::min(static_cast<int64_t>(count) + kMostGaps, kMostIds);
+  if (id < 0 || id >= limit) {
+    throw InputError("the id of the token \"{}\" must be a whole number from 0 to {}", printable(token), limit - 1);
+  }
+  return static_cast<int32_t>(id);
+}
+
+int32_t checked_id(const Tree& id, size_t count, std::string_view token) {
+  return checked_id(id.is_number_integer() ? id.get<int64_t>() : int64_t{-1}, count, token);
+}
+
+void add_token(Recipe& recipe, AddedToken token) {
+  if (token.text.empty() || token.text.size() > kLongestAddedToken) {
+    throw InputError("the added token \"{}\" must have 1 to {} bytes", printable(token.text), kLongestAddedToken);
+  }
+  recipe.added.push_back(std::move(token));
+}
+
+bool is_end_of_text(std::string_view name) { return name == "<|endoftext|>" || name == "<|end_of_text|>"; }
+
+void find_end_of_text(Recipe& recipe) {
+  for (const AddedToken& token : recipe.added) {
+    if (!recipe.eos && is_end_of_text(token.text)) recipe.eos = token.id;
+  }
+}
+
+std::string spelled(std::string_view bytes) {
+  std::string text;
+  for (const char byte : bytes) append_character(kAlphabet.letters[static_cast<uint8_t>(byte)], text);
+  return text;
+}
+
+std::optional<std::string> unspelled(std::string_view text) {
+  std::string bytes;
+  while (!text.empty()) {
+    const Character letter = first_character(text);
+    if (letter.code >= kAlphabet.bytes.size() || kAlphabet.bytes[letter.code] < 0) return std::nullopt;
+    bytes += static_cast<char>(kAlphabet.bytes[letter.code]);
+    text.remove_prefix(letter.bytes);
+  }
+  return bytes;
+}
+
+}  // namespace cinch::io::bpe

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "io/file/files.h"
+#include "io/tokenizer/bpe/recipe.h"
+
+// What the readers and the writer of the formats share.
+namespace cinch::io::bpe {
+
+// Not io::Json, which takes time quadratic in the number of an object's keys.
+using Tree = nlohmann::json;
+
+// Of a kind of tokenizer that cinch lacks.
+[[noreturn]] void refuse(const std::string& feature);
+
+// Refuses what is not a JSON object, or nests too deep.
+Tree parse_object(std::string_view text);
+// The same for a file beside the main one; empty if there is none.
+Tree read_side_file(const fs::path& path);
+
+// Null if it is missing, or if `node` is no object.
+const Tree& member(const Tree& node, const char* key);
+// False and empty if they are missing or null.
+bool flag_of(const Tree& node, const char* key);
+std::string text_of(const Tree& node, const char* key);
+
+// Ids index a table, so they may leave only so many gaps among the `count` tokens that a file holds.
+int32_t checked_id(int64_t id, size_t count, std::string_view token);
+int32_t checked_id(const Tree& id, size_t count, std::string_view token);
+
+void add_token(Recipe& recipe, AddedToken token);
+// Whether a token has a name such as <|endoftext|>.
+bool is_end_of_text(std::string_view name);
+// Takes the added token of such a name to end documents, unless another does already.
+void find_end_of_text(Recipe& recipe);
+
+// A post_processor that puts this token before a text.
+Tree start_processor(const std::string& token, int32_t id);
+
+// tokenizer.json spells each byte as a printable character.
+std::string spelled(std::string_view bytes);
+std::optional<std::string> unspelled(std::string_view text);
+
+}  // namespace cinch::io::bpe

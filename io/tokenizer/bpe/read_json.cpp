@@ -1,0 +1,187 @@
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+#include "io/tokenizer/bpe/formats.h"
+#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/pattern.h"
+#include "io/tokenizer/bpe/scanners.h"
+#include "io/tokenizer/bpe/side_files.h"
+
+namespace cinch::io::bpe {
+namespace {
+
+void check_model(const Tree& model) {
+  if (!model.is_object())
+    throw InputError("it has no \"model\" section, so it is not a tokenizer.json; name that file");
+  // Old files leave out the type.
+  std::string type = text_of(model, "type");
+  if (type.empty() && member(model, "vocab").is_array()) type = "Unigram";
+  if (type.empty() && model.contains("max_input_chars_per_word")) type = "WordPiece";
+  if (type.empty()) type = model.contains("merges") ? "BPE" : "WordLevel";
+  if (type != "BPE") refuse(fmt::format("a {} model", printable(type)));
+  if (flag_of(model, "byte_fallback")) refuse("SentencePiece's BPE (byte_fallback)");
+  for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!text_of(model, key).empty()) refuse(fmt::format("BPE with {}", key));
+  }
+  const Tree& dropout = member(model, "dropout");
+  if (!dropout.is_null() && dropout != 0) refuse("BPE with dropout");
+}
+
+// A step, or all those of a Sequence.
+void flatten(const Tree& step, const char* key, std::vector<const Tree*>& steps) {
+  if (step.is_null()) return;
+  if (text_of(step, "type") == "Sequence") {
+    for (const Tree& part : member(step, key)) flatten(part, key, steps);
+  } else {
+    steps.push_back(&step);
+  }
+  if (steps.size() > kMostSteps) throw InputError("it has more than the limit of {} {}", kMostSteps, key);
+}
+
+void read_normalizer(const Tree& normalizer, Recipe& recipe) {
+  std::vector<const Tree*> steps;
+  flatten(normalizer, "normalizers", steps);
+  for (const Tree* step : steps) {
+    const std::string type = text_of(*step, "type");
+    if (type != "NFC") refuse(fmt::format("the normalizer {}", printable(type)));
+    recipe.composes = true;
+  }
+}
+
+Split read_split(const Tree& step) {
+  const std::string behavior = text_of(step, "behavior");
+  const bool keeps_only_matches = behavior == "Removed" && flag_of(step, "invert");
+  if (behavior != "Isolated" && !keeps_only_matches) {
+    refuse(fmt::format("the pre-tokenizer Split with the behavior {}", printable(behavior)));
+  }
+  const Tree& pattern = member(step, "pattern");
+  const std::string source =
+      pattern.contains("String") ? escaped(text_of(pattern, "String")) : text_of(pattern, "Regex");
+  if (source.empty()) throw InputError("its pre-tokenizer Split has no pattern");
+  return {source, !keeps_only_matches};
+}
+
+void read_pre_tokenizer(const Tree& pre_tokenizer, Recipe& recipe) {
+  std::vector<const Tree*> steps;
+  flatten(pre_tokenizer, "pretokenizers", steps);
+  bool is_byte_level = false;
+  for (const Tree* step : steps) {
+    const std::string type = text_of(*step, "type");
+    if (is_byte_level) refuse(fmt::format("the pre-tokenizer {} after ByteLevel", printable(type)));
+    if (type == "Split") {
+      recipe.splits.push_back(read_split(*step));
+    } else if (type == "Digits") {
+      recipe.splits.push_back({std::string(kDigitPattern) + (flag_of(*step, "individual_digits") ? "" : "+")});
+    } else if (type == "ByteLevel") {
+      is_byte_level = true;
+      if (flag_of(*step, "add_prefix_space")) recipe.space_before = recipe.splits.size();
+      if (!step->contains("use_regex") || flag_of(*step, "use_regex")) recipe.splits.push_back({kGpt2Pattern});
+    } else {
+      refuse(fmt::format("the pre-tokenizer {}{}", printable(type), type == "Metaspace" ? " (SentencePiece's)" : ""));
+    }
+  }
+  if (!is_byte_level) refuse("BPE over characters, without the pre-tokenizer ByteLevel,");
+}
+
+Ids read_vocabulary(const Tree& vocabulary, Recipe& recipe) {
+  if (!vocabulary.is_object() || vocabulary.empty()) throw InputError("model.vocab must map tokens to ids");
+  Ids ids(vocabulary.size());
+  for (const auto& [text, value] : vocabulary.get_ref<const Tree::object_t&>()) {
+    const int32_t id = ids[text] = checked_id(value, vocabulary.size(), text);
+    const std::optional<std::string> bytes = unspelled(text);
+    (bytes ? recipe.tokens : recipe.unreachable).push_back({bytes.value_or(text), id});
+  }
+  return ids;
+}
+
+// Either "a b" or ["a", "b"].
+std::array<std::string_view, 2> parts_of(const Tree& merge) {
+  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
+    return {merge[0].get_ref<const std::string&>(), merge[1].get_ref<const std::string&>()};
+  }
+  const std::string_view text = merge.is_string() ? merge.get_ref<const std::string&>() : std::string_view();
+  const size_t space = text.find(' ');
+  if (space == std::string_view::npos) throw InputError("the merge {} is not two tokens", printable(merge.dump()));
+  return {text.substr(0, space), text.substr(space + 1)};
+}
+
+void read_merges(const Tree& model, const Ids& ids, Recipe& recipe) {
+  const auto id_of = [&](std::string_view token, const char* user) {
+    const auto found = ids.find(token);
+    if (found == ids.end()) throw InputError("{} needs \"{}\", which is not in model.vocab", user, printable(token));
+    return found->second;
+  };
+  const Tree& merges = member(model, "merges");
+  if (!merges.is_array()) throw InputError("model.merges must be a list");
+  recipe.merges.reserve(merges.size());
+  for (const Tree& merge : merges) {
+    const auto [left, right] = parts_of(merge);
+    if (merge.is_string() && left == "#version:") continue;
+    recipe.merges.push_back(
+        {id_of(left, "a merge"), id_of(right, "a merge"), id_of(std::string(left).append(right), "a merge")});
+  }
+  recipe.whole_words_first = flag_of(model, "ignore_merges");
+  recipe.fuses_unknown = flag_of(model, "fuse_unk");
+  const auto is_byte = [](const Token& token) { return token.bytes.size() == 1; };
+  const bool lacks_bytes = std::count_if(recipe.tokens.begin(), recipe.tokens.end(), is_byte) < 256;
+  const std::string unknown = text_of(model, "unk_token");
+  if (lacks_bytes && !unknown.empty()) recipe.unknown = id_of(unknown, "unk_token");
+}
+
+// As in `tokenizers`, the ids written beside them do not count: each has its id in the vocabulary, or the next one.
+void read_added_tokens(const Tree& list, Ids& ids, Recipe& recipe) {
+  if (!list.is_null() && !list.is_array()) throw InputError("added_tokens must be a list");
+  for (const Tree& entry : list) {
+    if (text_of(entry, "content").empty()) continue;
+    const auto next = static_cast<int32_t>(ids.size());
+    const int32_t id = ids.try_emplace(entry.at("content").get_ref<const std::string&>(), next).first->second;
+    add_token(recipe, added_token_of(entry, id));
+  }
+}
+
+// The ids that `tokenizers` puts around a single text. Each later step wraps the earlier ones.
+void read_post_processor(const Tree& post_processor, size_t count, Recipe& recipe) {
+  std::vector<const Tree*> steps;
+  flatten(post_processor, "processors", steps);
+  for (const Tree* step : steps) {
+    std::vector<int32_t> before;
+    std::vector<int32_t>* side = &before;
+    for (const Tree& piece : member(*step, "single")) {
+      if (piece.contains("Sequence")) side = &recipe.suffix;
+      const std::string name = text_of(member(piece, "SpecialToken"), "id");
+      for (const Tree& id : member(member(member(*step, "special_tokens"), name.c_str()), "ids")) {
+        side->push_back(checked_id(id, count, name));
+      }
+      if (side->size() > kMostSteps) throw InputError("its post_processor adds over {} tokens", kMostSteps);
+    }
+    // RoBERTa's and BERT's steps give each as its text and its id.
+    for (const auto& [key, ids] : {std::pair{"cls", &before}, std::pair{"sep", &recipe.suffix}}) {
+      if (const Tree& pair = member(*step, key); pair.is_array() && pair.size() == 2) {
+        ids->push_back(checked_id(pair[1], count, key));
+      }
+    }
+    recipe.prefix.insert(recipe.prefix.begin(), before.begin(), before.end());
+  }
+  if (recipe.prefix.size() == 1) recipe.bos = recipe.prefix.front();
+}
+
+}  // namespace
+
+Recipe read_tokenizer_json(std::string_view text, const fs::path& path) {
+  const Tree tree = parse_object(text);
+  const Tree& model = member(tree, "model");
+  check_model(model);
+  Recipe recipe;
+  read_normalizer(member(tree, "normalizer"), recipe);
+  read_pre_tokenizer(member(tree, "pre_tokenizer"), recipe);
+  Ids ids = read_vocabulary(member(model, "vocab"), recipe);
+  read_merges(model, ids, recipe);
+  read_added_tokens(member(tree, "added_tokens"), ids, recipe);
+  read_post_processor(member(tree, "post_processor"), ids.size(), recipe);
+  if (path.filename() == "tokenizer.json") read_side_files(path.parent_path(), ids, recipe);
+  find_end_of_text(recipe);
+  return recipe;
+}
+
+}  // namespace cinch::io::bpe

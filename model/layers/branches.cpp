@@ -1,0 +1,177 @@
+#include "model/layers/branches.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "model/layers/linear.h"
+#include "model/layers/pointwise.h"
+
+namespace cinch::model {
+namespace {
+
+using device::Tensor;
+
+Table rotary_angles(int64_t sequence, int64_t head_size, double theta) {
+  const int64_t half = head_size / 2;
+  return {fmt::format("rotary angles of {}", head_size), sequence, head_size, [=](int64_t position, int64_t col) {
+            const double angle = static_cast<double>(position) *
+                                 std::pow(theta, -static_cast<double>(col % half) / static_cast<double>(half));
+            return static_cast<float>(col < half ? std::cos(angle) : std::sin(angle));
+          }};
+}
+
+// A phase whose op takes the tokens' positions last. They are empty unless there are documents or a cache.
+template <typename Op, typename... Refs>
+Phase with_positions(const Unit& unit, Op op, const Refs&... refs) {
+  const Execution& execution = unit.placement.execution;
+  if (execution.documents || execution.cached_tokens > 0)
+    return phase(op, refs..., unit.per_token(Ref::Space::Positions));
+  return phase([op](const Pass& pass, auto... tensors) { op(pass, tensors..., Tensor{}); }, refs...);
+}
+
+// Forward moves heads from `in` to `out`, turning the first `turned`; backward moves their gradients back.
+void add_rotation(Unit& unit, const Activation& in, const Activation& out, const Ref& angles, int64_t heads,
+                  int64_t turned) {
+  const auto rotation = [&](const Ref& to, const Ref& from, bool inverse) {
+    return with_positions(
+        unit,
+        [=](const Pass& pass, Tensor y, Tensor x, Tensor table, Tensor positions) {
+          pass.stream.rotate({y, x, table, heads, turned, inverse, positions});
+        },
+        to, from, angles);
+  };
+  unit.forward.push_back(rotation(out.value, in.value, false));
+  unit.prepend_backward(rotation(in.gradient, out.gradient, true));
+}
+
+void add_mixing(Unit& unit, const device::Heads& heads, const Activation& qkv, const Activation& mixed,
+                const Ref& log_sums) {
+  unit.forward.push_back(with_positions(
+      unit,
+      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor positions) {
+        pass.stream.attend({heads, x, y, sums, positions, pass.documents});
+      },
+      qkv.value, mixed.value, log_sums));
+  unit.prepend_backward(with_positions(
+      unit,
+      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor dx, Tensor dy, Tensor positions) {
+        pass.stream.attend_backward({heads, x, y, sums, positions, pass.documents}, dx, dy);
+      },
+      qkv.value, mixed.value, log_sums, qkv.gradient, mixed.gradient));
+}
+
+// The pass appends its keys and values to the layer's cache, and attends to all that is there.
+void add_cached_mixing(Unit& unit, const device::Heads& heads, const Activation& qkv, const Activation& mixed,
+                       const Ref& log_sums) {
+  const Execution& execution = unit.placement.execution;
+  const Ref fresh = qkv.value.cols({heads.k_cols().begin, heads.v_cols().end});
+  const Ref cache = unit.table(
+      {fmt::format("{} {}", unit.name, kCacheTable), execution.cache_rows(), fresh.width(), {}, execution.dtype});
+  unit.forward.push_back(phase(
+      [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor latest, Tensor all, Tensor positions,
+              Tensor rows) {
+        pass.stream.dispatch(all, latest, rows);
+        pass.stream.attend({heads, x, y, sums, positions, 0, all, rows});
+      },
+      qkv.value, mixed.value, log_sums, fresh, cache, unit.per_token(Ref::Space::Positions),
+      unit.per_token(Ref::Space::CacheRows)));
+}
+
+Activation new_activation(Unit& unit, int64_t cols) {
+  const Ref value = unit.buffer(cols);
+  return {value, unit.buffer(cols), value};
+}
+
+// Nothing has written beyond the embedding when the first layer reads the stream, unless a projection did.
+int64_t live_inputs(const ModelSettings& model, int64_t layer) {
+  const bool projected = model.expand == Expand::Project || model.expand == Expand::ProjectAll;
+  return layer == 0 && !projected ? std::min(model.width, model.widths[0]) : model.widths[layer];
+}
+
+}  // namespace
+
+std::string layer_prefix(int64_t layer) { return fmt::format("model.layers.{}.", layer); }
+
+void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out,
+                   const AttentionTap& tap) {
+  const int64_t width = model.widths[layer];
+  const int64_t size = model.head_sizes[layer];
+  const int64_t channels = model.channels(BranchType::Attention, layer);
+  const int64_t kv_channels = model.kv_heads[layer] * size;
+  const device::Heads heads{.sequence = unit.placement.sequence,
+                            .size = round_up(size, unit.placement.execution.head_multiple()),
+                            .queries = tap.queries.value_or(unit.placement.part_of(model.heads[layer])),
+                            .group = model.heads[layer] / model.kv_heads[layer],
+                            .scale = static_cast<float>(model.scaling.score_scale(size))};
+  const auto matrix = [&](const char* name, int64_t rows, int64_t cols, Role role) {
+    return model.scaling.matrix(fmt::format("{}self_attn.{}_proj.weight", layer_prefix(layer), name), rows, cols, role,
+                                model.block_of(BranchType::Attention, layer));
+  };
+  const Activation qkv_weight =
+      unit.weight({{rows_of(matrix("q", channels, width, Role::BranchInput), heads.queries.scaled(size)),
+                    rows_of(matrix("k", kv_channels, width, Role::BranchInput), heads.keys().scaled(size)),
+                    rows_of(matrix("v", kv_channels, width, Role::BranchInput), heads.keys().scaled(size))}});
+  const Activation o_weight =
+      unit.weight({{cols_of(matrix("o", width, channels, Role::BranchOutput), heads.queries.scaled(size))}});
+
+  // Zeros in the padding change no score and no output.
+  const bool padded = heads.size != size;
+  const int64_t queries = heads.queries.size();
+  const int64_t turned = queries + heads.keys().size();
+  const int64_t all = turned + heads.keys().size();
+  const Activation projected = new_activation(unit, all * size);
+  const Activation qkv = padded ? new_activation(unit, all * heads.size) : projected;
+  const Activation mixed = new_activation(unit, queries * heads.size);
+  const Activation merged = padded ? new_activation(unit, queries * size) : mixed;
+  const Ref log_sums = unit.statistics(queries);
+  const int64_t cached = unit.placement.execution.cached_tokens;
+  const Ref angles = unit.table(rotary_angles(std::max(heads.sequence, cached), size, model.rope_theta));
+
+  add_linear(unit, {qkv_weight, in, projected}, live_inputs(model, layer));
+  if (tap.projected)
+    tap.projected(projected.cols(Range{queries, turned}.scaled(size)), projected.cols(Range{turned, all}.scaled(size)));
+  if (padded) {
+    add_rotation(unit, projected, qkv, angles, all, turned);
+  } else {
+    add_rotation(unit, qkv.cols({0, turned * size}), qkv.cols({0, turned * size}), angles, turned, turned);
+  }
+  const auto add_core = [&] { (cached > 0 ? add_cached_mixing : add_mixing)(unit, heads, qkv, mixed, log_sums); };
+  tap.around ? tap.around({heads, qkv, mixed, log_sums}, add_core) : add_core();
+  unit.flops += 2 * heads.sequence * queries * size;
+  if (padded) add_rotation(unit, mixed, merged, angles, queries, 0);
+  add_linear(unit, {o_weight, merged, out});
+}
+
+Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  const int64_t width = model.widths[layer];
+  const int64_t all = model.inners[layer];
+  const Range mine = unit.placement.part_of(all);
+  const Scaling& scaling = model.scaling;
+  const Block block = model.block_of(BranchType::Mlp, layer);
+  const std::string prefix = layer_prefix(layer) + "mlp.";
+  Weight ups;
+  Weight up_biases;
+  for (const std::string& name : model.is_gated() ? Keys{"gate_proj.", "up_proj."} : Keys{"up_proj."}) {
+    ups.parts.push_back(rows_of(scaling.matrix(prefix + name + "weight", all, width, Role::BranchInput, block), mine));
+    up_biases.parts.push_back(cols_of(scaling.vector(prefix + name + "bias", all, Role::InputBias, block), mine));
+  }
+  const Activation up_weight = unit.weight(ups);
+  const Activation down_weight = unit.weight(
+      {{cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::BranchOutput, block), mine)}});
+  const Ref inputs = unit.buffer(ups.rows());
+  const Activation projected{.value = inputs, .gradient = inputs};
+
+  add_linear(unit, {up_weight, in, projected});
+  for (int64_t part = 0; model.bias && part < std::ssize(up_biases.parts); ++part) {
+    add_bias(unit, unit.weight({{up_biases.parts[part]}}), projected.cols(Range{part, part + 1}.scaled(mine.size())));
+  }
+  const Activation hidden = add_activation(unit, model.activation, inputs);
+  add_linear(unit, {down_weight, hidden, out});
+  if (model.bias) {
+    const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::OutputBias, block);
+    add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.share == 0);
+  }
+  return {.values = hidden.value, .inputs = inputs};
+}
+
+}  // namespace cinch::model

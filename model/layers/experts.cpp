@@ -1,0 +1,263 @@
+#include "model/layers/experts.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "model/layers/branches.h"
+#include "model/layers/expert_loads.h"
+#include "model/layers/linear.h"
+
+namespace cinch::model {
+namespace {
+
+using device::Tensor;
+using Phases = std::vector<Phase>;
+
+void append(Phases& to, const Phases& more) { to.insert(to.end(), more.begin(), more.end()); }
+
+Phase dispatch_phase(const Ref& rows, const Ref& x, const Ref& slots) {
+  return phase([](const Pass& pass, Tensor to, Tensor from, Tensor at) { pass.stream.dispatch(to, from, at); }, rows, x,
+               slots);
+}
+
+// The experts of one wave, on as many rows as a micro-batch gives them.
+struct Wave {
+  ExpertLoads loads;
+  Ref counts;
+  Activation gate_up_weight, down_weight;  // Stacked by expert.
+
+  Phase product(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) const {
+    return phase(
+        [form, own = loads](const Pass& pass, Tensor result, Tensor left, Tensor right, Tensor known) {
+          const std::vector<int64_t> rows = own.rows(pass, known);
+          device::Matmul op = form;
+          op.out = result;
+          op.a = left;
+          op.b = right;
+          pass.stream.grouped_matmul({op, rows});
+        },
+        out, a, b, counts);
+  }
+  Phase forward(const Ref& out, const Ref& in, const Activation& weight) const {
+    return product({.transpose_b = true}, out, in, weight.value);
+  }
+  Phase input_gradient(const Ref& din, const Ref& dout, const Activation& weight) const {
+    return product({}, din, dout, weight.value);
+  }
+  Phase weight_gradient(const Ref& in, const Ref& dout, const Activation& weight) const {
+    return product({.transpose_a = true, .accumulate = true}, weight.gradient, dout, in);
+  }
+
+  // Backward works in place: gate_up turns into its gradient, and the gradient of hidden into hidden.
+  Phase swiglu(const Ref& hidden, const Ref& gate_up, bool backward) const {
+    return phase(
+        [backward, own = loads](const Pass& pass, Tensor y, Tensor x, Tensor known) {
+          const std::vector<int64_t> rows = own.rows(pass, known);
+          const Range used{0, std::accumulate(rows.begin(), rows.end(), int64_t{0})};
+          backward ? pass.stream.swiglu_backward(x.row_range(used), y.row_range(used))
+                   : pass.stream.swiglu(y.row_range(used), x.row_range(used));
+        },
+        hidden, gate_up, counts);
+  }
+
+  Phase exchange(const Ref& to, const Ref& from, bool homeward) const {
+    return {.operands = {to, from, counts},
+            .exchange = Exchange::Deal,
+            .pieces = [homeward, own = loads](const Pass& pass, std::span<const Tensor> t, std::vector<Piece>& pieces) {
+              own.list_pieces(pass, t[2], t[homeward ? 0 : 1], t[homeward ? 1 : 0], homeward, pieces);
+            }};
+  }
+};
+
+// Builds an expert layer. Forward phases go straight to the unit; backward ones are gathered in their own order.
+class Builder {
+ public:
+  Builder(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in)
+      : unit_(unit),
+        model_(model),
+        layer_(layer),
+        width_(model.widths[layer]),
+        inner_(
+            round_up(unit.placement.part_of(model.inners[layer]).size(), unit.placement.execution.extent_multiple())),
+        loads_{model.experts, unit.placement.tokens * model.top_k, unit.placement.member, unit.placement.members},
+        in_(in),
+        // Every share of a tensor group routes alike, and has a term of the router's gradient, as of the output.
+        router_{unit.weight({{whole_of(matrix("gate", model.experts, width_, Role::Router))}}),
+                in,
+                {.value = unit.statistics(model.experts), .gradient = unit.buffer(model.experts)}},
+        choices_(unit.indices(model.top_k)),
+        weights_(unit.statistics(model.top_k)),
+        slots_(unit.indices(model.top_k)),
+        counts_(unit.statistics(model.experts, loads_.members)),
+        balance_(model.balance_over_replicas ? unit.statistics(model.experts, 1) : own_counts()) {
+    declare_experts();
+  }
+
+  Hidden build(const Activation& out) {
+    const Ref rows = home_rows();
+    const Ref outputs = home_rows();  // Backward turns them into their gradient.
+    const Ref drows = home_rows();
+    const Ref dweights = unit_.statistics(model_.top_k);
+    add_routing(rows);
+    backward_.push_back(phase([](const Pass& pass, Tensor y, Tensor dw, Tensor dout, Tensor slots,
+                                 Tensor w) { pass.stream.combine_backward(y, dw, dout, slots, w); },
+                              outputs, dweights, out.gradient, slots_, weights_));
+    loads_.members == 1 ? add_at_home(rows, outputs, drows) : add_away(rows, outputs, drows);
+    unit_.forward.push_back(
+        phase([](const Pass& pass, Tensor y, Tensor x, Tensor slots, Tensor w) { pass.stream.combine(y, x, slots, w); },
+              out.value, outputs, slots_, weights_));
+
+    backward_.push_back(routing_backward(dweights));
+    backward_.push_back(
+        phase([](const Pass& pass, Tensor dx, Tensor dy, Tensor slots) { pass.stream.combine(dx, dy, slots, {}); },
+              in_.gradient, drows, slots_));
+    backward_.push_back(router_.input_gradient(true));
+    unit_.backward.insert(unit_.backward.begin(), backward_.begin(), backward_.end());
+    unit_.weight_gradient.push_back(router_.weight_gradient());
+    unit_.flops +=
+        2 * width_ * (model_.experts + 3 * model_.top_k * unit_.placement.part_of(model_.inners[layer_]).size());
+    return {hidden_, counts_};
+  }
+
+ private:
+  Parameter matrix(const std::string& name, int64_t out, int64_t in, Role role) const {
+    return model_.scaling.matrix(fmt::format("{}mlp.{}.weight", layer_prefix(layer_), name), out, in, role,
+                                 model_.block_of(BranchType::Mlp, layer_));
+  }
+  Ref own_counts() const { return counts_.rows({loads_.member, loads_.member + 1}); }
+  Ref home_rows() { return unit_.buffer(width_, loads_.assignments); }
+
+  // Zeros in the padding give zero hidden values and get zero gradients, so they stay zero.
+  void declare_experts() {
+    const int64_t inner = model_.inners[layer_];
+    const Range mine = unit_.placement.part_of(inner);
+    const int64_t multiple = unit_.placement.execution.extent_multiple();
+    Weight gate_up{.of_experts = true, .row_multiple = multiple};
+    Weight down{.of_experts = true, .col_multiple = multiple};
+    for (int64_t expert = loads_.held_by(loads_.member).begin; expert < loads_.held_by(loads_.member).end; ++expert) {
+      const auto name = [&](const char* part) { return fmt::format("experts.{}.{}_proj", expert, part); };
+      gate_up.parts.push_back(rows_of(matrix(name("gate"), inner, width_, Role::BranchInput), mine));
+      gate_up.parts.push_back(rows_of(matrix(name("up"), inner, width_, Role::BranchInput), mine));
+      down.parts.push_back(cols_of(matrix(name("down"), width_, inner, Role::BranchOutput), mine));
+    }
+    gate_up_weight_ = unit_.weight(std::move(gate_up));
+    down_weight_ = unit_.weight(std::move(down));
+  }
+
+  Wave wave(int index, int count) const {
+    ExpertLoads loads = loads_;
+    loads.waves = count;
+    loads.wave = index;
+    const Range own = loads.wave_of(loads.member).shifted(-loads.held_by(loads.member).begin);
+    return {loads, counts_, gate_up_weight_.rows(own.scaled(2 * inner_)), down_weight_.rows(own.scaled(width_))};
+  }
+
+  // The host waits for the counts last, so that the device has all the rest queued by then.
+  void add_routing(const Ref& rows) {
+    Phases& forward = unit_.forward;
+    const Ref logits = router_.out.value;
+    forward.push_back(router_.forward());
+    forward.push_back(phase(
+        [](const Pass& pass, Tensor n, Tensor x, Tensor e, Tensor w, Tensor slots) {
+          pass.stream.route({x, e, w, slots, n});
+        },
+        own_counts(), logits, choices_, weights_, slots_));
+    forward.back().sizes_exchanges = true;
+    if (loads_.members > 1) forward.push_back({.operands = {counts_}, .exchange = Exchange::Gather});
+    if (model_.balance_over_replicas) {
+      forward.push_back(for_training(copy_phase(balance_, own_counts())));
+      forward.push_back(for_training({.operands = {balance_}, .exchange = Exchange::SumOverReplicas}));
+    }
+    const Ref sums{Ref::Space::RouterSums, 0, {{layer_, layer_ + 1}, {0, device::kRouterSums + model_.experts}}};
+    if (unit_.placement.share == 0) {
+      forward.push_back(for_training(phase(
+          [](const Pass& pass, Tensor to, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor n, Tensor balance) {
+            pass.stream.router_statistics(to, {x, e, w, slots, n}, balance);
+          },
+          sums, logits, choices_, weights_, slots_, own_counts(), balance_)));
+    }
+    forward.push_back(dispatch_phase(rows, in_.value, slots_));
+    forward.push_back(phase([](const Pass& pass, Tensor counts) { pass.read_back(counts); }, counts_));
+    forward.back().sizes_exchanges = true;
+  }
+
+  Phase routing_backward(const Ref& dweights) const {
+    const auto weight = static_cast<float>(unit_.placement.share == 0 ? model_.aux_weight : 0);
+    return phase(
+        [weight](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
+          pass.stream.route_backward({x, e, w}, balance, dx, dw, weight * pass.mean_scale);
+        },
+        router_.out.gradient, dweights, router_.out.value, choices_, weights_, balance_);
+  }
+
+  // All experts are here. The sorted inputs are cheaper to make again than to keep.
+  void add_at_home(const Ref& rows, const Ref& outputs, const Ref& drows) {
+    const Wave all = wave(0, 1);
+    const Ref gate_up = unit_.buffer(2 * inner_, loads_.assignments);
+    hidden_ = unit_.buffer(inner_, loads_.assignments);
+    const Ref dhidden = unit_.buffer(inner_, loads_.assignments);
+    const Ref again = home_rows();
+    append(unit_.forward, {all.forward(gate_up, rows, all.gate_up_weight), all.swiglu(hidden_, gate_up, false),
+                           all.forward(outputs, hidden_, all.down_weight)});
+    append(backward_, {all.input_gradient(dhidden, outputs, all.down_weight), all.swiglu(dhidden, gate_up, true),
+                       all.input_gradient(drows, gate_up, all.gate_up_weight)});
+    append(unit_.weight_gradient,
+           {all.weight_gradient(dhidden, outputs, all.down_weight), dispatch_phase(again, in_.saved, slots_),
+            all.weight_gradient(again, gate_up, all.gate_up_weight)});
+  }
+
+  // Every member's tokens may come here, in every layer. So that this worst case is held only once, nothing outlives
+  // the pass away from home: backward sends the inputs again, repeats the first product, and cannot defer its weights.
+  void add_away(const Ref& rows, const Ref& outputs, const Ref& drows) {
+    const int waves = model_.experts >= 2 * loads_.members ? 2 : 1;
+    const Ref again = home_rows();
+    backward_.push_back(dispatch_phase(again, in_.value, slots_));
+    Phases forward;
+    Phases backward;
+    for (int index = 0; index < waves; ++index) {
+      const Wave own = wave(index, waves);
+      const int64_t most =
+          loads_.members * unit_.placement.tokens * std::min(model_.top_k, own.loads.wave_of(loads_.member).size());
+      const Ref x = unit_.buffer(width_, most);  // And then the outputs.
+      const Ref gate_up = unit_.buffer(2 * inner_, most);
+      const Ref hidden = unit_.buffer(inner_, most);
+      unit_.forward.push_back(own.exchange(x, rows, false));
+      append(forward, {own.forward(gate_up, x, own.gate_up_weight), own.swiglu(hidden, gate_up, false),
+                       own.forward(x, hidden, own.down_weight), own.exchange(outputs, x, true)});
+
+      const Ref x_again = unit_.buffer(width_, most);
+      const Ref dy = unit_.buffer(width_, most);  // And then the gradient of x.
+      const Ref dgate_up = unit_.buffer(2 * inner_, most);
+      const Ref dhidden = unit_.buffer(inner_, most);
+      append(backward_, {own.exchange(x_again, again, false), own.exchange(dy, outputs, false)});
+      append(backward,
+             {own.forward(dgate_up, x_again, own.gate_up_weight), own.input_gradient(dhidden, dy, own.down_weight),
+              own.swiglu(dhidden, dgate_up, true), own.weight_gradient(dhidden, dy, own.down_weight),
+              own.input_gradient(dy, dgate_up, own.gate_up_weight), own.exchange(drows, dy, true),
+              own.weight_gradient(x_again, dgate_up, own.gate_up_weight)});
+    }
+    append(unit_.forward, forward);
+    append(backward_, backward);
+  }
+
+  Unit& unit_;
+  const ModelSettings& model_;
+  int64_t layer_;
+  int64_t width_;
+  int64_t inner_;  // This share's, padded.
+  ExpertLoads loads_;
+  Activation in_;
+  Linear router_;
+  Ref choices_, weights_, slots_, counts_, balance_;
+  Ref hidden_;  // Only with all experts at home.
+  Activation gate_up_weight_, down_weight_;
+  Phases backward_;
+};
+
+}  // namespace
+
+Hidden add_experts(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  return Builder(unit, model, layer, in).build(out);
+}
+
+}  // namespace cinch::model

@@ -1,0 +1,46 @@
+#include "model/layers/linear.h"
+
+namespace cinch::model {
+namespace {
+
+using device::Tensor;
+
+Phase product(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) {
+  return phase(
+      [form](const Pass& pass, Tensor result, Tensor left, Tensor right) {
+        device::Matmul op = form;
+        op.out = result;
+        op.a = left;
+        op.b = right;
+        pass.stream.matmul(op);
+      },
+      out, a, b);
+}
+
+}  // namespace
+
+Phase Linear::forward(bool accumulate) const {
+  return product({.transpose_b = true, .scale = scale, .accumulate = accumulate}, out.value, in.value, weight.value);
+}
+
+Phase Linear::input_gradient(bool accumulate) const {
+  return product({.scale = scale, .accumulate = accumulate}, in.gradient, out.gradient, weight.value);
+}
+
+Phase Linear::weight_gradient() const {
+  return product({.transpose_a = true, .scale = scale, .accumulate = true}, weight.gradient, out.gradient, in.saved);
+}
+
+void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs) {
+  const Range live{0, live_inputs};
+  const Range dead{live_inputs, linear.in.value.width()};
+  const Linear narrowed{linear.weight.cols(live), linear.in.cols(live), linear.out, linear.scale};
+  unit.forward.push_back(narrowed.forward());
+  if (!dead.empty()) unit.prepend_backward(zero_phase(linear.in.gradient.cols(dead)));
+  unit.prepend_backward(narrowed.input_gradient());
+  unit.weight_gradient.push_back(narrowed.weight_gradient());
+  unit.flops += 2 * linear.weight.value.box.size();
+  unit.skipped_flops += 2 * linear.out.value.width() * dead.size();
+}
+
+}  // namespace cinch::model

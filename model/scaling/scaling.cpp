@@ -1,0 +1,133 @@
+#include "model/scaling/scaling.h"
+
+#include <cmath>
+
+#include "model/scaling/critical_point.h"
+#include "model/scaling/sliding.h"
+#include "model/settings.h"
+
+namespace cinch::model {
+namespace {
+
+Scaling::Kind read_kind(Settings& settings, const ModelSettings& model) {
+  const std::string name =
+      model.kind == Kind::PlainMlp
+          ? settings.choice("model.scaling.kind", {"critical", "standard"}, " in a plain_mlp")
+          : settings.choice("model.scaling.kind", {"standard", "mup", "sliding"}, ", and in a plain_mlp critical");
+  return name == "standard"  ? Scaling::Kind::Standard
+         : name == "mup"     ? Scaling::Kind::Mup
+         : name == "sliding" ? Scaling::Kind::Sliding
+                             : Scaling::Kind::Critical;
+}
+
+BranchTotals totals_of(const ModelSettings& model, BranchType type) {
+  double channels = 0;
+  for (int64_t layer = 0; layer < model.layers(); ++layer) channels += model.block_of(type, layer).channels;
+  return {channels};
+}
+
+void read_mup(Settings& settings, Scaling& scaling) {
+  scaling.init_std = settings.real("model.scaling.init_std", kPositive, 0.1);
+  scaling.width_mult = settings.real("model.scaling.width_mult", kPositive, 8);
+  scaling.embedding_mult = settings.real("model.scaling.embedding_mult", kPositive, 12);
+  scaling.residual_mult = settings.real("model.scaling.residual_mult", kPositive, 0.22);
+}
+
+void read_critical(Settings& settings, const ModelSettings& model, Scaling& scaling) {
+  const std::optional<CriticalPoint> point = critical_point(model.activation, model.skip);
+  if (!point && !settings.has("model.scaling.weight_variance")) {
+    settings.refuse("model.skip", "leaves no critical point; lower it, or give model.scaling.weight_variance");
+  }
+  const CriticalPoint usual = point.value_or(CriticalPoint{});
+  // Where K* is zero, any start falls towards it.
+  const double kernel = usual.kernel.value_or(0);
+  scaling.init_std = settings.real("model.scaling.init_std", kPositive, kernel > 0 ? std::sqrt(kernel) : 1);
+  scaling.weight_variance = settings.real("model.scaling.weight_variance", kPositive, usual.weight_variance);
+  scaling.bias_variance = settings.real("model.scaling.bias_variance", kNonNegative, usual.bias_variance);
+  if (scaling.bias_variance > 0 && !model.bias) {
+    settings.refuse("model.scaling.bias_variance", "needs biases; set it to 0, or model.bias=true");
+  }
+}
+
+void apply_mup(const Scaling& scaling, Role role, const Block& block, Parameter& parameter) {
+  if (role != Role::BranchInput && role != Role::BranchOutput && role != Role::Router) return;
+  parameter.init_scale *= std::sqrt(static_cast<double>(scaling.reference_width) / (block.width * scaling.width_mult));
+  if (role == Role::BranchOutput) parameter.init_scale /= std::sqrt(2 * static_cast<double>(scaling.layers));
+  parameter.rate_factor = 1 / scaling.width_mult;
+}
+
+}  // namespace
+
+Keys Scaling::keys() {
+  Keys keys;
+  for (const char* name : {"kind", "init_std", "width_mult", "embedding_mult", "residual_mult", "truncate", "stds",
+                           "weight_variance", "bias_variance"}) {
+    keys.push_back(std::string("model.scaling.") + name);
+  }
+  const Keys more = sliding_keys();
+  keys.insert(keys.end(), more.begin(), more.end());
+  return keys;
+}
+
+Scaling Scaling::read(Settings& settings, const ModelSettings& model, const Sizing& sizing) {
+  Scaling scaling{.kind = read_kind(settings, model),
+                  .reference_width = model.width,
+                  .layers = model.layers(),
+                  .branches = {totals_of(model, BranchType::Attention), totals_of(model, BranchType::Mlp)}};
+  if (scaling.kind == Kind::Standard) scaling.init_std = settings.real("model.scaling.init_std", kPositive, 0.02);
+  if (scaling.kind == Kind::Mup) read_mup(settings, scaling);
+  if (scaling.kind == Kind::Sliding) read_sliding(settings, model, sizing, scaling);
+  if (scaling.kind == Kind::Critical) read_critical(settings, model, scaling);
+  if (settings.has("model.scaling.truncate")) scaling.truncate = settings.real("model.scaling.truncate", {.min = 1});
+  scaling.stds = settings.named_reals("model.scaling.stds", kNonNegative);
+  return scaling;
+}
+
+double Scaling::score_scale(int64_t head_size) const {
+  const auto size = static_cast<double>(head_size);
+  return 1 / (kind == Kind::Mup ? size : std::sqrt(size));
+}
+
+Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const Block& block) const {
+  const bool is_hidden = role != Role::Embedding && role != Role::Head && role != Role::Router;
+  Parameter parameter{.shape = {std::move(name), {out, in}},
+                      .init = Init::Normal,
+                      .init_scale = init_std,
+                      .truncate = truncate,
+                      .hidden_matrices = is_hidden ? 1 : 0};
+  const auto fan_in = static_cast<double>(in);
+  if (kind == Kind::Sliding) {
+    apply_sliding(*this, role, block.width > 0 ? block : Block{.width = fan_in, .channels = static_cast<double>(out)},
+                  parameter);
+  } else if (role == Role::Expansion) {
+    parameter.init = Init::Uniform;
+    parameter.init_scale = 1 / std::sqrt(fan_in);
+  } else if (kind == Kind::Mup) {
+    apply_mup(*this, role, block, parameter);
+  } else if (kind == Kind::Critical && role != Role::Embedding) {
+    parameter.init_scale = std::sqrt((role == Role::Head ? 1 : weight_variance) / fan_in);
+  }
+  if (const auto given = stds.find(parameter.shape.name); given != stds.end()) {
+    parameter.init_scale = given->second * (parameter.init == Init::Uniform ? std::sqrt(3.0) : 1);
+  }
+  return parameter;
+}
+
+Parameter Scaling::vector(std::string name, int64_t size, Role role, const Block& block) const {
+  Parameter parameter = gain(std::move(name), size);
+  if (kind == Kind::Sliding) {
+    apply_sliding(*this, role, block.width > 0 ? block : Block{.width = static_cast<double>(size)}, parameter);
+  }
+  if (role == Role::Gain || role == Role::FinalGain) return parameter;
+  const auto given = stds.find(parameter.shape.name);
+  parameter.init_scale = given != stds.end() ? given->second : std::sqrt(bias_variance);
+  parameter.truncate = truncate;
+  if (given != stds.end() || bias_variance > 0) parameter.init = Init::Normal;
+  return parameter;
+}
+
+Parameter Scaling::gain(std::string name, int64_t width) {
+  return {.shape = {std::move(name), {width}}, .decay = Decay::OnRequest};
+}
+
+}  // namespace cinch::model

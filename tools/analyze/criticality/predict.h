@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cmath>
+#include <span>
+
+#include "tools/analyze/criticality/stack.h"
+
+namespace cinch::analysis::criticality {
+
+// As in Measurement, at initialization and to first order in one over the widths. NaN where there is no prediction.
+struct Prediction {
+  double variance = NAN;
+  double least = NAN, most = NAN;  // Its bounds, which differ once a branch depends on the data.
+  // Bounds on the variance over the embedding's, within the embedding's coordinates: the others start as zeros.
+  double least_growth = NAN, most_growth = NAN;
+  double added = NAN;
+  double parallel = NAN, perpendicular = NAN, product = NAN;
+  double fluctuation = NAN;  // Without the part of attention and experts.
+};
+
+// What attention and experts add depends on the data. `added` holds it, row by row, if it has been measured.
+std::vector<Prediction> predict(const Stack& stack, std::span<const double> added = {});
+
+// Of a plain MLP's layers, with the embedding first.
+std::vector<Prediction> predict_plain(const Stack& stack);
+
+// c: a branch's part of the diffusion rate, which is beta^2 alpha under the sliding rules. NaN behind a norm.
+double diffusion_rate(const Stack& stack, const Row& row);
+
+// The variance that the tensor of this name gives an output whose inputs have a mean square of 1. Zero if it is absent.
+double gain_of(const Row& row, std::string_view ending);
+
+}  // namespace cinch::analysis::criticality

@@ -1,0 +1,195 @@
+#include <algorithm>
+
+#include "tools/analyze/criticality/findings.h"
+#include "tools/analyze/criticality/plain.h"
+
+namespace cinch::analysis::criticality {
+namespace {
+
+using ScalingKind = model::Scaling::Kind;
+
+constexpr double kMostGain = 100;
+constexpr double kMostFluctuation = 0.25;
+constexpr double kMostCosine = 0.95;
+
+bool is_stored(const Findings& findings) { return !findings.measured.empty() && findings.method->is_stored; }
+
+// What makes the branches smaller beside the stream, or larger.
+std::string scale_advice(const Stack& stack, const Row& row, bool lower) {
+  const model::ModelSettings& model = stack.model;
+  const char* verb = lower ? "lower" : "raise";
+  if (row.last_matrix() != nullptr && model.scaling.stds.contains(row.last_matrix()->shape.name)) {
+    return fmt::format("{} {} in model.scaling.stds", verb, row.last_matrix()->shape.name);
+  }
+  if (!row.is_branch() && row.kind != Kind::Linear) return "choose another model.expand";
+  if (stack.is_plain()) {
+    const std::optional<model::CriticalPoint> critical = advise(stack).critical;
+    if (!critical) return "no scale is critical at this model.skip; lower it";
+    const auto is_near = [](double a, double b) { return std::abs(a - b) <= 1e-4 * b; };
+    if (model.scaling.kind == ScalingKind::Critical &&
+        is_near(model.scaling.weight_variance, critical->weight_variance) &&
+        is_near(model.scaling.bias_variance, critical->bias_variance)) {
+      return "the scales are critical already, so lower model.layers, or raise model.skip";
+    }
+    return fmt::format(
+        "the critical values are {}model.scaling.weight_variance={:.6g} model.scaling.bias_variance={:.6g}",
+        model.scaling.kind == ScalingKind::Critical ? "" : "model.scaling.kind=critical ", critical->weight_variance,
+        critical->bias_variance);
+  }
+  if (model.scaling.kind == ScalingKind::Sliding) {
+    return fmt::format("{} model.scaling.{}", verb, row.kind == Kind::Attention ? "attention_beta" : "beta");
+  }
+  // A norm of the whole stream divides by the embedding's scale, which init_std is.
+  const bool rescales = row.shown.law && (row.shown.law->stream_norm || row.shown.law->output_norm);
+  if (rescales) {
+    return fmt::format("{} model.scaling.{}, or use --tune", lower ? "raise" : "lower",
+                       model.scaling.kind == ScalingKind::Mup ? "embedding_mult" : "init_std");
+  }
+  return fmt::format("{} model.scaling.{}, or use --tune", verb,
+                     model.scaling.kind == ScalingKind::Mup ? "residual_mult" : "init_std");
+}
+
+std::string width_advice(const Stack& stack, size_t last) {
+  if (!stack.is_plain()) {
+    return fmt::format("raise model.{}, or {}", stack.model.experts > 0 ? "moe.inner" : "mlp_inner",
+                       scale_advice(stack, stack.rows[last], true));
+  }
+  const auto narrowest = std::min_element(stack.rows.begin(), stack.rows.begin() + std::max<size_t>(last, 1),
+                                          [](const Row& a, const Row& b) { return a.width < b.width; });
+  const std::string wider = narrowest == stack.rows.begin() ? "raise model.width"
+                                                            : fmt::format("widen {} from {} in model.widths",
+                                                                          narrowest->unit.name, narrowest->width);
+  return wider + ", lower model.layers, or raise model.skip";
+}
+
+class Warnings {
+ public:
+  explicit Warnings(const Findings& findings) : findings_(findings), stack_(findings.stack) {}
+
+  // At the first row that has the fault, since the later ones inherit it.
+  void check(Estimate Measurement::*measured, double Prediction::*predicted,
+             const std::function<bool(const Estimate&)>& is_bad,
+             const std::function<std::string(size_t, double)>& say) {
+    const bool is_measured = !findings_.measured.empty();
+    if (!is_measured && predicted == nullptr) return;
+    for (size_t row = 1; row < stack_.rows.size(); ++row) {
+      const Estimate value =
+          is_measured ? findings_.measured[row].*measured : Estimate{findings_.predicted[row].*predicted, 0};
+      if (!is_bad(value)) continue;
+      all.push_back(fmt::format("{}: {}", stack_.rows[row].unit.name, say(row, value.mean)));
+      return;
+    }
+  }
+
+  // Initial scales no longer matter to stored weights.
+  std::string advice(size_t row, bool lower) const {
+    return is_stored(findings_) ? "compare an earlier checkpoint, and consider optimizer.lr and optimizer.weight_decay"
+                                : scale_advice(stack_, stack_.rows[row], lower);
+  }
+
+  std::vector<std::string> all;
+
+ private:
+  const Findings& findings_;
+  const Stack& stack_;
+};
+
+void check_stream(const Findings& findings, Warnings& warnings) {
+  const Stack& stack = findings.stack;
+  warnings.check(
+      &Measurement::variance, nullptr, [](const Estimate& value) { return !std::isnormal(value.mean); },
+      [&](size_t row, double value) {
+        return fmt::format("the stream is {} in f32; {}", value == 0 ? "zero" : "not finite",
+                           warnings.advice(row, value != 0));
+      });
+  warnings.check(
+      &Measurement::product, &Prediction::product,
+      [](const Estimate& value) { return value.mean > kMostGain || value.mean < 1 / kMostGain; },
+      [&](size_t row, double value) {
+        return fmt::format("the product of chi_perp reaches {:.3g}, so gradients {} on their way to the embedding; {}",
+                           value, value > 1 ? "grow" : "vanish", warnings.advice(row, value > 1));
+      });
+  // Few draws give a rough F, which must not raise an alarm by chance.
+  warnings.check(
+      &Measurement::fluctuation, &Prediction::fluctuation,
+      [](const Estimate& value) { return value.mean - value.error > kMostFluctuation; },
+      [&](size_t row, double value) {
+        return fmt::format("F reaches {:.3g}, so one initialization differs much from another; {}", value,
+                           width_advice(stack, row));
+      });
+  // Data of few distinct tokens starts out alike.
+  if (findings.measured.empty() || findings.measured.front().cosine.mean > kMostCosine) return;
+  warnings.check(
+      &Measurement::cosine, nullptr, [](const Estimate& value) { return value.mean > kMostCosine; },
+      [&](size_t row, double value) {
+        return fmt::format("the mean cosine between tokens reaches {:.3f}, so they are hard to tell apart; {}", value,
+                           stack.is_plain() ? "lower model.layers, or raise model.skip" : warnings.advice(row, true));
+      });
+}
+
+}  // namespace
+
+std::vector<std::string> warnings_of(const Findings& findings) {
+  const Stack& stack = findings.stack;
+  const model::ModelSettings& model = stack.model;
+  Warnings warnings(findings);
+  if (findings.tuning) warnings.all = findings.tuning->warnings;
+  const auto first_mlp = std::find_if(stack.rows.begin(), stack.rows.end(),
+                                      [](const Row& row) { return row.is_branch() && row.kind != Kind::Attention; });
+  if (first_mlp != stack.rows.end() && !model.norm && !model::critical_point(model.activation)) {
+    warnings.all.push_back(fmt::format(
+        "{}: {} has no critical point, and no norm holds its input; set model.norm=true, or another model.activation",
+        first_mlp->unit.name, model.activation));
+  }
+  check_stream(findings, warnings);
+  if (findings.tuning && stack.is_plain() && model.activation != "tanh") {
+    warnings.check(
+        &Measurement::parallel, nullptr,
+        [](const Estimate& value) { return std::abs(value.mean - 1) > 0.1 + 3 * value.error; },
+        [](size_t /*row*/, double value) {
+          return fmt::format("after tuning, chi_par is {:.3g}; use more --draws, or another model.activation", value);
+        });
+  }
+  return warnings.all;
+}
+
+std::vector<std::string> notes_of(const Findings& findings) {
+  const Stack& stack = findings.stack;
+  const model::ModelSettings& model = stack.model;
+  const bool is_fed = !findings.measured.empty() && !is_stored(findings);
+  const std::string open = model.experts == 0      ? "attention"
+                           : model.has_attention() ? "attention and experts"
+                                                   : "experts";
+  std::vector<std::string> notes;
+  if (is_stored(findings)) notes.emplace_back("The predictions are for initialization. One set of weights has no F.");
+  if (model.has_attention() || model.experts > 0) {
+    notes.push_back(fmt::format(
+        "There is no prediction for {}, which the data decides: {}. The predicted F counts dense MLPs alone.", open,
+        is_fed ? "the predicted C takes that part as measured"
+               : "C lies between its values with nothing added there, and with the most that can be"));
+  }
+  if (is_fed && model.has_attention()) {
+    notes.emplace_back(
+        "Attention leaves early tokens larger than late ones, so chi_perp can well exceed its prediction.");
+  }
+  const auto is_negative = [](const Prediction& row) { return row.fluctuation < 0; };
+  if (!is_stored(findings) && std::any_of(findings.predicted.begin(), findings.predicted.end(), is_negative)) {
+    notes.emplace_back("F can be negative where a layer's coordinates differ in variance, as after a widening.");
+  }
+  if (model.scaling.group > 1) notes.emplace_back("Grouped channels have a prediction for neither chi_perp nor F.");
+  if (std::isnan(findings.predicted.back().fluctuation) && model.scaling.group == 1) {
+    notes.emplace_back(stack.is_plain()
+                           ? "With a skip, F has a prediction only for linear, tanh, and ReLU without biases."
+                           : "F has no prediction after a projection, a post-norm, or unequal widths without norms.");
+  }
+  if (stack.is_plain() && model.vocab > 100) {
+    notes.push_back(
+        fmt::format("r* is a heuristic for a few outputs, and says little of model.vocab = {}.", model.vocab));
+  }
+  if (stack.is_plain() && model.activation == "relu" && (model.skip > 0 || advise(stack).best_skip > 0)) {
+    notes.emplace_back("For ReLU with a skip, the book's nu is too low, and so r* too high. F is corrected for that.");
+  }
+  return notes;
+}
+
+}  // namespace cinch::analysis::criticality

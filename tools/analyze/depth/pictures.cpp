@@ -1,0 +1,89 @@
+#include "tools/analyze/depth/pictures.h"
+
+#include <cmath>
+
+#include "io/file/json.h"
+#include "tools/charts/charts.h"
+
+namespace cinch::analysis {
+namespace {
+
+using io::Json;
+
+// A matrix gives a heat map, and vectors give curves.
+struct Drawing {
+  const char* name;
+  const char* analysis;
+  const char* title;
+  const char* x_label;
+  const char* y_label;
+  std::vector<std::pair<const char*, const char*>> keys;  // With their legends.
+};
+
+std::vector<Drawing> drawings() {
+  return {{"angular", "angular", "Angular distance, over π", "later state", "state", {{"matrix", ""}}},
+          {"causal", "causal", "Causal score", "layer that is affected", "layer that is skipped", {{"matrix", ""}}},
+          {"permutation", "permutation", "Permutation score", "later layer", "layer", {{"matrix", ""}}},
+          {"pruning", "pruning", "Layer pruning", "layer that is skipped", "rise in loss", {{"increase", ""}}},
+          {"lens",
+           "lens",
+           "Logit lens",
+           "state",
+           "nats",
+           {{"cross_entropy", "cross-entropy"}, {"kl", "KL from the final"}}},
+          {"lens-top5", "lens", "Logit lens: the final top 5", "state", "share already in the top 5", {{"top5", ""}}},
+          {"routing", "routing", "AttnRes routing weights", "source", "mixer", {{"weights", ""}}},
+          {"mixing",
+           "mixing",
+           "Effective rank of the streams' mixing",
+           "last half layer",
+           "first half layer",
+           {{"rank", ""}}},
+          {"entropy",
+           "entropy",
+           "Matrix entropy",
+           "state",
+           "entropy",
+           {{"entropy", "whole stream"}, {"written", "written part"}}},
+          {"units", "units", "Use of the MLP's units", "layer", "share", {{"evenness", "evenness"}, {"idle", "idle"}}},
+          {"experts", "units", "The experts' shares", "expert", "layer", {{"expert_shares", ""}}}};
+}
+
+double number(const Json& value) { return value.is_null() ? NAN : value.get<double>(); }
+
+std::string draw(const Drawing& drawing, const Json& found) {
+  const Json& first = found.at(drawing.keys[0].first);
+  if (!first.empty() && first.front().is_array()) {
+    HeatMap map{drawing.title, drawing.x_label, drawing.y_label};
+    for (const Json& row : first)
+      std::transform(row.begin(), row.end(), std::back_inserter(map.rows.emplace_back()), number);
+    return svg_of(map);
+  }
+  LineChart chart{drawing.title, drawing.x_label, drawing.y_label};
+  for (const auto& [key, legend] : drawing.keys) {
+    std::vector<Point>& points = chart.series.emplace_back(Series{legend}).points;
+    for (const Json& value : found.at(key)) points.push_back({static_cast<double>(points.size()), number(value)});
+  }
+  return svg_of(chart);
+}
+
+}  // namespace
+
+std::vector<Picture> analysis_pictures(std::string_view json) {
+  const Json analyses = io::parse_json(json).at("analyses");
+  std::vector<Picture> pictures;
+  for (const Drawing& drawing : drawings()) {
+    const auto found = analyses.find(drawing.analysis);
+    if (found != analyses.end() && found->contains(drawing.keys[0].first))
+      pictures.push_back({drawing.name, draw(drawing, *found)});
+  }
+  return pictures;
+}
+
+std::vector<std::string> analysis_picture_names() {
+  std::vector<std::string> names;
+  for (const Drawing& drawing : drawings()) names.emplace_back(drawing.name);
+  return names;
+}
+
+}  // namespace cinch::analysis

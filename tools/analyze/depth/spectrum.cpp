@@ -1,0 +1,36 @@
+#include "tools/analyze/depth/spectrum.h"
+
+// Callers already run one matrix on each thread.
+#define EIGEN_DONT_PARALLELIZE
+#include <Eigen/Eigenvalues>
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+namespace cinch::analysis::depth {
+
+double entropy_of(std::span<const double> parts) {
+  const double whole = std::accumulate(parts.begin(), parts.end(), 0.0);
+  if (!std::isfinite(whole) || whole <= 0) return NAN;
+  double entropy = 0;
+  for (const double part : parts) entropy -= part > 0 ? part / whole * std::log(part / whole) : 0;
+  return entropy;
+}
+
+// From the eigenvalues of the smaller Gram matrix. In doubles, they give singular values to 1e-8 of the largest.
+double spectral_entropy(std::span<const double> matrix, int64_t rows, double power) {
+  const int64_t cols = std::ssize(matrix) / rows;
+  Eigen::MatrixXd wide = Eigen::Map<const Eigen::MatrixXd>(matrix.data(), cols, rows);
+  if (!wide.allFinite()) return NAN;
+  if (cols > rows) wide = wide.transpose().eval();
+  Eigen::MatrixXd gram = Eigen::MatrixXd::Zero(wide.rows(), wide.rows());
+  gram.selfadjointView<Eigen::Lower>().rankUpdate(wide);
+  const Eigen::SelfAdjointEigenSolver<Eigen::MatrixXd> solver(gram, Eigen::EigenvaluesOnly);
+  if (solver.info() != Eigen::Success) return NAN;
+  std::vector<double> parts(gram.rows());
+  for (int64_t i = 0; i < gram.rows(); ++i) parts[i] = std::pow(std::max(solver.eigenvalues()[i], 0.0), power / 2);
+  return entropy_of(parts);
+}
+
+}  // namespace cinch::analysis::depth

@@ -1,0 +1,63 @@
+#include "tools/analyze/results_folder.h"
+
+#include <unistd.h>
+
+#include "core/error.h"
+#include "io/checkpoint/checkpoint.h"
+#include "io/file/replace.h"
+#include "io/run/run_directory.h"
+
+namespace cinch::analysis {
+namespace {
+
+namespace fs = io::fs;
+
+constexpr std::string_view kResultsMark = R"({"format":"cinch-)";
+
+bool is_among_checkpoints(const fs::path& folder) {
+  std::error_code unknown;
+  fs::path path = fs::weakly_canonical(fs::absolute(folder), unknown);
+  const bool is_checkpoint = io::is_present(path / io::kManifestName) && io::is_present(path / "rank-00000.h5");
+  for (; path.has_relative_path(); path = path.parent_path()) {
+    if (path.filename() == "checkpoints" && io::is_present(path.parent_path() / "plan.json")) return true;
+  }
+  return is_checkpoint;
+}
+
+}  // namespace
+
+ResultsFolder::ResultsFolder(fs::path path, std::vector<std::string> names, bool force)
+    : path_(std::move(path)), names_(std::move(names)) {
+  if (is_among_checkpoints(path_)) throw InputError("-o {}: that is for checkpoints; choose another", path_.string());
+  for (const std::string& name : names_) {
+    if (!io::is_present(path_ / name)) continue;
+    if (!io::has_mark(path_ / names_.front(), kResultsMark)) {
+      throw InputError("{} is not from cinch analyze; move it, or name another folder with -o",
+                       (path_ / name).string());
+    }
+    if (force) return;
+    throw InputError("{} exists; name another folder with -o, or replace these results with --force",
+                     (path_ / name).string());
+  }
+}
+
+void ResultsFolder::create() const {
+  std::error_code error;
+  fs::create_directories(path_, error);
+  if (!error && access(path_.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
+  if (error) throw InputError("cannot write to {}: {}; name another folder with -o", path_.string(), error.message());
+}
+
+void ResultsFolder::remove_results() const {
+  std::error_code ignored;
+  for (size_t i = names_.size(); i-- > 0;) fs::remove(path_ / names_[i], ignored);
+}
+
+fs::path usual_results_folder(const fs::path& model, std::optional<int64_t> step) {
+  if (!step) return model / "analysis";
+  const std::optional<fs::path> run = io::run_of(io::find_checkpoint(model));
+  if (!run) throw InputError("the checkpoint {} lies in no run; name a folder for the results with -o", model.string());
+  return *run / "analysis" / io::checkpoint_name(*step);
+}
+
+}  // namespace cinch::analysis

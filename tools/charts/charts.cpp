@@ -1,0 +1,306 @@
+#include "tools/charts/charts.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/box.h"
+#include "io/file/utf8.h"
+
+namespace cinch::analysis {
+namespace {
+
+constexpr double kWidth = 520;
+constexpr double kLeft = 62;
+constexpr double kTop = 30;
+constexpr double kPlotHeight = 230;
+constexpr double kRight = kWidth - 20;
+constexpr double kBottom = kTop + kPlotHeight;
+
+// Okabe and Ito's, which most colour-blind readers tell apart. Further series repeat them with dashes.
+constexpr std::array kColors{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"};
+
+std::string text_at(double x, double y, std::string_view text, std::string_view anchor = "middle",
+                    std::string_view more = "") {
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" {}>{}</text>)", x, y, anchor, more, escaped(text));
+}
+
+std::string box(double x, double y, double width, double height, std::string_view color, std::string_view tip = "") {
+  return fmt::format(R"(<rect x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" fill="{}"{})", x, y, width, height,
+                     color, tip.empty() ? "/>" : fmt::format("><title>{}</title></rect>", escaped(tip)));
+}
+
+std::string document(std::string_view title, double width, double height, std::string_view body) {
+  return fmt::format(
+      R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} {1}" width="{0}" height="{1}" )"
+      R"(role="img" aria-label="{2}" font-family="sans-serif" font-size="11" fill="#222">{3}{4}{5}</svg>)"
+      "\n",
+      width, height, escaped(title), box(0, 0, width, height, "#fff"),
+      text_at(kLeft, 18, title, "start", R"(font-size="13" font-weight="bold")"), body);
+}
+
+std::string axis_labels(double middle, std::string_view x_label, std::string_view y_label) {
+  return text_at(middle, kBottom + 32, x_label) +
+         text_at(-(kTop + kBottom) / 2, 14, y_label, "middle", R"svg(transform="rotate(-90)")svg");
+}
+
+std::string tick_text(double value) {
+  const double size = std::abs(value);
+  if (size >= 1e4 && size < 1e6) return fmt::format("{:.5g}k", value / 1e3);
+  return size >= 1e6 && size < 1e9 ? fmt::format("{:.5g}M", value / 1e6) : fmt::format("{:.5g}", value);
+}
+
+// Maps values to pixels.
+struct Axis {
+  double from = 0, to = 0;
+  bool log = false;
+  double low = INFINITY, high = -INFINITY;  // After the logarithm.
+  bool whole = true;
+
+  // Beyond this, differences overflow.
+  bool shows(double value) const { return std::abs(value) < 1e300 && (!log || value > 0); }
+  double scaled(double value) const { return log ? std::log10(value) : value; }
+  void cover(double value) {
+    low = std::min(low, scaled(value));
+    high = std::max(high, scaled(value));
+    whole = whole && value == std::floor(value);
+  }
+  void pad(double share) {
+    if (low > high) low = high = 0;
+    const double alone = log || whole || high == 0 ? 0.5 : std::abs(high) / 10;
+    const double margin =
+        high - low > 1e-6 * std::abs(high) ? share * (high - low) : std::max(alone, 1e-6 * std::abs(high));
+    low -= margin;
+    high += margin;
+  }
+  double pixel(double value) const { return from + (to - from) * (scaled(value) - low) / (high - low); }
+
+  std::vector<double> ticks() const {
+    std::vector<double> found;
+    if (log && high - low > 0.8) {
+      for (int power = static_cast<int>(std::floor(low)); power <= high;
+           power += 1 + static_cast<int>((high - low) / 7)) {
+        for (const double digit : {1.0, 2.0, 5.0}) {
+          const double value = digit * std::pow(10, power);
+          if ((digit == 1 || high - low < 2.5) && low <= scaled(value) && scaled(value) <= high) found.push_back(value);
+        }
+      }
+      return found;
+    }
+    const double first = log ? std::pow(10, low) : low;
+    const double last = log ? std::pow(10, high) : high;
+    double step = std::pow(10, std::floor(std::log10((last - first) / 6)));
+    for (const double factor : {2.0, 2.5, 2.0}) step *= (last - first) / step > 6.5 ? factor : 1;
+    if (whole) step = std::max(step, 1.0);
+    for (int i = 0; i < 12 && (std::ceil(first / step) + i) * step <= last; ++i) {
+      found.push_back((std::ceil(first / step) + i) * step + 0.0);
+    }
+    return found;
+  }
+};
+
+// Keeps each pixel's lowest and highest point, and so every spike, and its gap if it has one.
+std::vector<Point> thinned(const std::vector<Point>& points, const Axis& x, const Axis& y) {
+  std::vector<Point> kept;
+  for (size_t first = 0, end = 0; first < points.size(); first = end) {
+    const auto column = [&](size_t i) { return std::floor(x.pixel(points[i].x)); };
+    std::array<size_t, 3> picks{SIZE_MAX, SIZE_MAX, SIZE_MAX};
+    for (end = first; end < points.size() && (end == first || column(end) == column(first)); ++end) {
+      if (!x.shows(points[end].x) || !y.shows(points[end].y)) {
+        picks[2] = end;
+        continue;
+      }
+      if (picks[0] == SIZE_MAX || points[end].y < points[picks[0]].y) picks[0] = end;
+      if (picks[1] == SIZE_MAX || points[end].y > points[picks[1]].y) picks[1] = end;
+    }
+    std::sort(picks.begin(), picks.end());
+    for (size_t i = 0; i < picks.size(); ++i) {
+      if (picks.at(i) != SIZE_MAX && (i == 0 || picks.at(i) != picks.at(i - 1))) kept.push_back(points[picks.at(i)]);
+    }
+  }
+  return kept;
+}
+
+std::string stroke_of(const Series& series, size_t color) {
+  constexpr std::array kDashes{"none", "6 3", "2 2", "8 3 2 3"};
+  return fmt::format(R"(fill="none" stroke="{}" stroke-width="1.5" stroke-linejoin="round" stroke-dasharray="{}")",
+                     kColors.at(color % kColors.size()),
+                     series.dashed ? "4 4" : kDashes.at(color / kColors.size() % kDashes.size()));
+}
+
+std::string curve(const Series& series, size_t color, const Axis& x, const Axis& y) {
+  constexpr size_t kMostMarks = 48;
+  std::string path;
+  std::string marks;
+  bool joins = false;
+  for (const Point& point : thinned(series.points, x, y)) {
+    const bool shown = x.shows(point.x) && y.shows(point.y);
+    if (shown) path += fmt::format("{}{:.1f} {:.1f}", joins ? 'L' : 'M', x.pixel(point.x), y.pixel(point.y));
+    joins = shown;
+    if (!shown || series.dashed || (series.line && series.points.size() > kMostMarks)) continue;
+    if (point.error > 0) {
+      const double top = std::max(y.pixel(point.y + point.error), y.to);
+      const double bottom = y.shows(point.y - point.error) ? std::min(y.pixel(point.y - point.error), y.from) : y.from;
+      marks += box(x.pixel(point.x) - 0.5, top, 1, bottom - top, kColors.at(color % kColors.size()));
+    }
+    marks += fmt::format(
+        R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.6" fill="{}"><title>{} ({:.5g}, {:.5g})</title></circle>)",
+        x.pixel(point.x), y.pixel(point.y), kColors.at(color % kColors.size()), escaped(series.name), point.x, point.y);
+  }
+  return (series.line ? fmt::format(R"(<path d="{}" {}/>)", path, stroke_of(series, color)) : "") + marks;
+}
+
+// Light to dark, evenly enough in lightness to be read in grey.
+std::string shade(double share) {
+  constexpr std::array<std::array<double, 3>, 5> kStops{
+      {{253, 246, 196}, {150, 214, 170}, {52, 160, 180}, {38, 86, 158}, {16, 24, 76}}};
+  const double place = std::clamp(share, 0.0, 1.0) * 4;
+  const size_t stop = std::min<size_t>(3, static_cast<size_t>(place));
+  std::string color = "#";
+  for (size_t part = 0; part < 3; ++part) {
+    const double value = std::lerp(kStops.at(stop).at(part), kStops.at(stop + 1).at(part), place - stop);
+    color += fmt::format("{:02x}", std::lround(value));
+  }
+  return color;
+}
+
+}  // namespace
+
+std::string escaped(std::string_view text) {
+  std::string safe;
+  while (!text.empty()) {
+    const auto [code, bytes] = first_character(text);
+    if (code == kNotUtf8 || code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t')) {
+      safe += "&#xfffd;";
+    } else {
+      const bool is_markup = code == '<' || code == '>' || code == '&' || code == '"' || code == '\'';
+      safe += is_markup ? fmt::format("&#{};", static_cast<int>(code)) : std::string(text.substr(0, bytes));
+    }
+    text.remove_prefix(bytes);
+  }
+  return safe;
+}
+
+std::string svg_of(const LineChart& chart) {
+  Axis x{kLeft, kRight, chart.log_x};
+  Axis y{kBottom, kTop, chart.log_y};
+  for (const Series& series : chart.series) {
+    for (const Point& point : series.points) {
+      if (!x.shows(point.x) || !y.shows(point.y)) continue;
+      x.cover(point.x);
+      y.cover(point.y);
+      for (const double end : {point.y - point.error, point.y + point.error}) {
+        if (!y.log && y.shows(end)) y.cover(end);
+      }
+    }
+  }
+  x.pad(0.02);
+  y.pad(0.05);
+  std::string body = axis_labels((kLeft + kRight) / 2, chart.x_label, chart.y_label);
+  for (const double tick : x.ticks()) {
+    body += box(x.pixel(tick), kTop, 0.6, kPlotHeight, "#ddd") + text_at(x.pixel(tick), kBottom + 15, tick_text(tick));
+  }
+  for (const double tick : y.ticks()) {
+    body += box(kLeft, y.pixel(tick), kRight - kLeft, 0.6, "#ddd") +
+            text_at(kLeft - 5, y.pixel(tick) + 4, tick_text(tick), "end");
+  }
+  double left = kRight;
+  double line = kBottom + 36;
+  for (size_t index = 0; index < chart.series.size(); ++index) {
+    const Series& series = chart.series[index];
+    const size_t color = series.color < 0 ? index : series.color;
+    body += curve(series, color, x, y);
+    if (series.name.empty()) continue;
+    const double room = 38 + 6.2 * static_cast<double>(series.name.size());
+    if (left + room > kRight) {
+      left = kLeft;
+      line += 15;
+    }
+    body += fmt::format(R"(<path d="M{:.0f} {}h20" {}/>)", left, line - 4, stroke_of(series, color)) +
+            text_at(left + 25, line, series.name, "start");
+    left += room;
+  }
+  return document(chart.title, kWidth, line + 8, body);
+}
+
+std::string svg_of(const HeatMap& map) {
+  constexpr int64_t kMostCells = 144;  // On a side. Beyond, a cell shows the mean of several values.
+  constexpr double kMapRight = kRight - 64;
+  const auto rows = std::ssize(map.rows);
+  int64_t cols = 0;
+  Axis value{kBottom, kTop};
+  for (const std::vector<double>& row : map.rows) {
+    cols = std::max(cols, std::ssize(row));
+    for (const double one : row) {
+      if (value.shows(one)) value.cover(one);
+    }
+  }
+  // Differences in the fifth digit must not fill the scale.
+  if (value.low <= value.high) value.low = std::min(value.low, value.high - std::abs(value.high) / 100);
+  value.pad(0);
+  const Axis x{kLeft, kMapRight, false, -0.5, std::max<double>(cols, 1) - 0.5};
+  const Axis y{kTop, kBottom, false, -0.5, std::max<double>(rows, 1) - 0.5};
+  const int64_t across = std::min(cols, kMostCells);
+  const int64_t down = std::min(rows, kMostCells);
+  std::string body =
+      box(kLeft, kTop, kMapRight - kLeft, kPlotHeight, "#f4f4f4") + R"(<g shape-rendering="crispEdges">)";
+  for (int64_t cell = 0; cell < across * down; ++cell) {
+    const Box part{share(rows, down, cell / across), share(cols, across, cell % across)};
+    double sum = 0;
+    double count = 0;
+    for (int64_t i = 0; i < part.size(); ++i) {
+      const std::vector<double>& row = map.rows[part.rows.begin + i / part.cols.size()];
+      const int64_t col = part.cols.begin + i % part.cols.size();
+      if (col >= std::ssize(row) || !value.shows(row[col])) continue;
+      sum += row[col];
+      ++count;
+    }
+    if (count == 0) continue;
+    const double mean = sum / count;
+    const double left = x.pixel(part.cols.begin - 0.5);
+    const double top = y.pixel(part.rows.begin - 0.5);
+    body += box(left, top, x.pixel(part.cols.end - 0.5) - left, y.pixel(part.rows.end - 0.5) - top,
+                shade((mean - value.low) / (value.high - value.low)),
+                rows * cols > 2500 ? "" : fmt::format("{}, {}: {:.4g}", part.rows.begin, part.cols.begin, mean));
+  }
+  for (int step = 0; step < 46; ++step)
+    body += box(kMapRight + 12, kBottom - 5 * (step + 1), 12, 5, shade(step / 45.0));
+  body += "</g>" + axis_labels((kLeft + kMapRight) / 2, map.x_label, map.y_label);
+  for (const double tick : x.ticks()) body += text_at(x.pixel(tick), kBottom + 15, tick_text(tick));
+  for (const double tick : y.ticks()) body += text_at(kLeft - 5, y.pixel(tick) + 4, tick_text(tick), "end");
+  for (const double tick : value.ticks())
+    body += text_at(kMapRight + 28, value.pixel(tick) + 4, tick_text(tick), "start");
+  return document(map.title, kWidth, kBottom + 44, body);
+}
+
+std::string svg_of(const Timeline& timeline) {
+  constexpr double kLane = 22;
+  Axis x{kLeft, 2 * kWidth - 20};
+  x.cover(0);
+  for (const auto& [name, spans] : timeline.lanes) {
+    for (const Timeline::Span& span : spans) x.cover(x.shows(span.end) ? span.end : 0);
+  }
+  x.pad(0);
+  std::string body;
+  double top = kTop;
+  for (const auto& [name, spans] : timeline.lanes) {
+    body += text_at(kLeft - 5, top + 13, name, "end") + box(x.from, top, x.to - x.from, kLane - 4, "#f4f4f4");
+    // A span shows if it reaches the next half pixel, which bounds their number.
+    for (const Timeline::Span& span : spans) {
+      const double left = std::round(2 * x.pixel(span.start)) / 2;
+      const double width = std::round(2 * x.pixel(span.end)) / 2 - left;
+      if (width > 0) body += box(left, top, width > 4 ? width - 0.7 : width, kLane - 4, kColors.at(span.kind));
+    }
+    top += kLane;
+  }
+  for (const double tick : x.ticks()) body += text_at(x.pixel(tick), top + 10, tick_text(tick) + " s");
+  for (size_t kind = 0; kind < timeline.kinds.size(); ++kind) {
+    const double left = kLeft + 130 * static_cast<double>(kind);
+    body += box(left, top + 20, 12, 12, kColors.at(kind)) + text_at(left + 17, top + 30, timeline.kinds[kind], "start");
+  }
+  return document(timeline.title, 2 * kWidth, top + 40, body);
+}
+
+}  // namespace cinch::analysis

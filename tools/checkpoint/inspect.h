@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdio>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/checkpoint/manifest.h"
+#include "io/file/files.h"
+
+namespace cinch::analysis {
+
+struct Inspection {
+  io::fs::path checkpoint;
+  std::vector<io::fs::path> others;      // Of the same run, oldest first.
+  std::optional<io::Manifest> manifest;  // Unless it is damaged.
+  std::vector<std::string> states;
+  bool verified = false;            // Whether the shards were read.
+  std::vector<std::string> damage;  // All that was found.
+};
+
+// Of a run's newest checkpoint, or of one checkpoint. Damage is part of the result, not an error.
+Inspection inspect(const io::fs::path& run, bool verify, std::FILE* log);
+
+// A layer's experts share their lines in the text, and not in the JSON.
+std::string inspection_text(const Inspection& inspection);
+std::string inspection_json(const Inspection& inspection);
+
+}  // namespace cinch::analysis

@@ -1,0 +1,185 @@
+#include "tools/checkpoint/rewrite.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <fstream>
+
+#include "core/error.h"
+#include "core/progress_bar.h"
+#include "core/text.h"
+#include "io/checkpoint/virtual_file.h"
+#include "io/run/metrics.h"
+#include "parallel/view/view.h"
+#include "train/setup/resume.h"
+#include "train/setup/run_data.h"
+#include "train/setup/run_tokenizer.h"
+#include "train/setup/run_tokens.h"
+
+namespace cinch::analysis {
+namespace {
+
+namespace fs = io::fs;
+using parallel::Block;
+
+// Shards that are written side by side. A larger job takes several passes, each over the pieces that its ranks need.
+constexpr int kRanksPerPass = 128;
+
+void say(std::FILE* log, const std::string& line) { std::fprintf(log, "%s\n", line.c_str()); }
+
+void check_apart(const fs::path& checkpoint, const fs::path& new_run) {
+  if (new_run.empty()) throw InputError("NEW_RUN is empty; name a new folder");
+  const std::optional<fs::path> run = io::run_of(checkpoint);
+  const fs::path input = run ? *run / "checkpoints" : checkpoint;
+  std::error_code absent;
+  for (fs::path folder = fs::weakly_canonical(fs::absolute(new_run), absent); folder.has_relative_path();
+       folder = folder.parent_path()) {
+    if (!fs::equivalent(folder, input, absent)) continue;
+    throw InputError("{} lies in {}, which is being read; name a folder outside it", new_run.string(), input.string());
+  }
+}
+
+// Some file systems give no sizes.
+void check_room(const fs::path& folder, int64_t bytes) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder, unknown);
+  if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(bytes)) return;
+  throw RunError("cannot write to {}: the checkpoint takes {}, and {} is free", folder.string(), as_bytes(bytes),
+                 as_bytes(static_cast<int64_t>(space.available)));
+}
+
+// A checkpoint that was taken out of its run has none, and the new run's begin with its next step.
+void copy_metrics(const io::CheckpointReader& checkpoint, const fs::path& target, std::FILE* log) {
+  const std::optional<fs::path> run = io::run_of(checkpoint.folder());
+  if (run && io::is_present(*run / target.filename())) {
+    const fs::path path = *run / target.filename();
+    std::ifstream source(path, std::ios::binary);
+    io::OutputFile file(target);
+    for (std::array<char, 1 << 16> bytes{}; source.read(bytes.data(), bytes.size()).gcount() > 0;) {
+      file.write({bytes.data(), static_cast<size_t>(source.gcount())});
+    }
+    if (!source.eof()) throw InputError("cannot read {}: {}", path.string(), std::strerror(errno));
+  } else {
+    say(log, "note: the checkpoint has no metrics.jsonl two folders up, so the new run's starts empty");
+  }
+  io::trim_metrics(target, checkpoint.manifest().position.step);
+}
+
+void copy_tokenizer(const io::CheckpointReader& checkpoint, const fs::path& named, const fs::path& target,
+                    std::FILE* log) {
+  if (named.empty()) return;
+  const std::optional<fs::path> run = io::run_of(checkpoint.folder());
+  const fs::path path = run && io::is_folder(*run / train::kTokenizerFolder) ? *run / train::kTokenizerFolder : named;
+  if (io::is_present(path)) return train::keep_tokenizer(io::Tokenizer(path), target);
+  say(log, fmt::format("note: the tokenizer is neither in the checkpoint's run nor at {}; name it to train on",
+                       named.string()));
+}
+
+// Tensor by tensor and from the top down, which is the order that reads each piece once, and each shard from its start
+// to its end.
+std::vector<const Block*> blocks_of(const parallel::Plan& plan, Range ranks) {
+  std::vector<const Block*> blocks;
+  for (const Block& block : plan.blocks) {
+    if (ranks.contains(block.owner)) blocks.push_back(&block);
+  }
+  std::sort(blocks.begin(), blocks.end(), [](const Block* a, const Block* b) {
+    return std::tie(a->parameter, a->box) < std::tie(b->parameter, b->box);
+  });
+  return blocks;
+}
+
+std::vector<io::Piece> write_shards(const ReadBox& read, const parallel::Plan& plan,
+                                    const optim::OptimizerSettings& optimizer, const fs::path& folder, Meter& meter) {
+  std::vector<std::string> states = optimizer.state_names();
+  states.insert(states.begin(), io::kWeightsState);
+  int64_t largest = 0;
+  for (const Block& block : plan.blocks) largest = std::max(largest, block.box.size());
+  std::vector<float> buffer(largest);
+  std::vector<io::Piece> pieces;
+  for (int first = 0; first < plan.layout.ranks(); first += kRanksPerPass) {
+    const Range ranks{first, std::min(first + kRanksPerPass, plan.layout.ranks())};
+    std::deque<io::ShardWriter> shards;
+    for (int rank = first; rank < ranks.end; ++rank) shards.emplace_back(folder, rank);
+    const std::vector<const Block*> blocks = blocks_of(plan, ranks);
+    for (const std::string& state : states) {
+      for (const Block* block : blocks) {
+        if (state != io::kWeightsState && !optimizer.keeps(state, plan.parameters[block->parameter])) continue;
+        const TensorShape& tensor = plan.parameters[block->parameter].shape;
+        const std::span<float> values = std::span(buffer).first(block->box.size());
+        read(state, tensor.name, block->box, values);
+        shards[block->owner - first].write(state, tensor, block->box, values);
+        meter.add(static_cast<int64_t>(values.size_bytes()));
+      }
+    }
+    for (io::ShardWriter& shard : shards) {
+      for (io::Piece& piece : shard.finish()) pieces.push_back(std::move(piece));
+    }
+  }
+  return pieces;
+}
+
+}  // namespace
+
+std::unique_ptr<io::CheckpointReader> open_to_rewrite(const fs::path& run, const fs::path& new_run) {
+  const io::Pin pin = io::pin_checkpoint(run);
+  const fs::path& folder = pin.folder();
+  check_apart(folder, new_run);
+  std::unique_ptr<io::CheckpointReader> checkpoint;
+  io::with_way_out(folder, [&] { checkpoint = std::make_unique<io::CheckpointReader>(folder); });
+  return checkpoint;
+}
+
+ReadBox reader_of(io::CheckpointReader& checkpoint) {
+  return [&checkpoint](const auto&... arguments) {
+    io::with_way_out(checkpoint.folder(), [&] { checkpoint.read(arguments...); });
+  };
+}
+
+Rewrite::Rewrite(const io::CheckpointReader& checkpoint, train::RunSettings run, const fs::path& new_run)
+    : checkpoint_(checkpoint), run_(std::move(run)), new_run_(new_run), plan_(run_.choose().plan), folder_(new_run) {
+  run_.record(plan_);
+}
+
+int64_t Rewrite::bytes() const {
+  int64_t values = 0;
+  for (const Parameter& parameter : plan_.parameters) {
+    values += parameter.shape.whole().size() * (1 + std::ssize(run_.optimizer.state_names(parameter)));
+  }
+  return values * device::kF32Bytes;
+}
+
+fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
+  check_room(new_run_, bytes());
+  io::Manifest manifest = train::manifest_for(run_, checkpoint_);
+  manifest.ranks = plan_.layout.ranks();
+  manifest.settings = run_.resolved.yaml();
+  manifest.plan = parallel::plan_json(plan_, parallel::rank_bytes(plan_), run_.loop.device);
+  manifest.tensors = plan_.tensor_shapes();
+
+  io::RunDirectory& draft = folder_.draft();
+  draft.start(manifest.settings, manifest.plan);
+  copy_metrics(checkpoint_, draft.metrics_path(), log);
+  if (const std::string jump = train::learning_rate_jump(run_, checkpoint_); !jump.empty()) say(log, jump);
+  copy_tokenizer(checkpoint_, run_.data.tokenizer, draft.metrics_path().parent_path(), log);
+  train::keep_hf_files(train::find_hf_files(checkpoint_.folder(), run_.model.init_from),
+                       draft.metrics_path().parent_path());
+  const fs::path shards = draft.begin_checkpoint(manifest.position.step);
+  Meter meter(log, "copied", bytes());
+  manifest.pieces = write_shards(read, plan_, run_.optimizer, shards, meter);
+  seconds_ = meter.seconds();
+  io::write_virtual_file(shards, manifest);
+  fs::path written = draft.commit_checkpoint(manifest);
+  name_ = written.filename();
+  return written;
+}
+
+fs::path Rewrite::publish(std::FILE* log) {
+  folder_.publish();
+  fs::path published = new_run_ / "checkpoints" / name_;
+  say(log,
+      fmt::format("wrote {} in {}; to carry on, run `cinch train {}` on {}", published.string(), as_duration(seconds_),
+                  (new_run_ / "config.yaml").string(), counted(plan_.layout.ranks(), "rank")));
+  return published;
+}
+
+}  // namespace cinch::analysis

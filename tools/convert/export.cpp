@@ -1,0 +1,109 @@
+#include "tools/convert/export.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "io/file/new_folder.h"
+#include "io/file/replace.h"
+#include "tools/convert/export_config.h"
+#include "tools/convert/hf_weights.h"
+#include "tools/convert/weights.h"
+#include "train/setup/initial_weights.h"
+#include "train/setup/run_tokens.h"
+
+namespace cinch::convert {
+namespace {
+
+namespace fs = io::fs;
+
+constexpr std::string_view kModeling =
+#include "modeling_cinch.inc"
+    ;
+
+io::StoredAs stored_as(const ExportRequest& request) {
+  return request.dtype == "bf16" ? io::StoredAs::BF16 : io::StoredAs::F32;
+}
+
+std::string of_step(const train::StoredModel& stored) {
+  return stored.step() ? fmt::format(" of step {}", *stored.step()) : "";
+}
+
+void export_file(const ExportRequest& request, std::FILE* log) {
+  if (io::is_folder(request.output)) {
+    throw InputError("cannot export to {}, a folder; a name that ends in .safetensors is a file's", request.output);
+  }
+  if (!request.tokenizer.empty() || request.context != 0) {
+    throw InputError("{} holds only weights; for --tokenizer and --context, name a folder", request.output);
+  }
+  check_parent(request.output);
+  io::check_replaceable("cannot export to", request.output, R"("by":"cinch export FILE")");
+  train::StoredModel stored(request.run);
+  io::Metadata metadata = train::weights_metadata(stored.model(), stored.model_keys());
+  metadata.merge(train::token_metadata(stored.data()));
+  metadata["by"] = "cinch export FILE";  // The keys are sorted, so it starts the header.
+  write_weights(
+      request.output, stored.tensors(), metadata, stored_as(request), log,
+      [&](const TensorShape& tensor, const Box& box, std::span<float> values) { stored.read(tensor, box, values); });
+  fmt::print(log, "wrote {}{} to {}\n", counted(std::ssize(stored.tensors()), "tensor"), of_step(stored),
+             request.output);
+}
+
+std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, const train::StoredModel& stored,
+                                              std::FILE* log) {
+  // One that cinch could not read, or that is bytes, is among the files of the import.
+  const auto is_tokenizer = [](const auto& file) { return !file.first.ends_with("config.json"); };
+  const bool is_named = !request.tokenizer.empty() || !stored.data().tokenizer.empty();
+  if (!is_named && std::ranges::any_of(stored.hf_files(), is_tokenizer)) return std::nullopt;
+  if (request.tokenizer.empty() && !stored.has_tokenizer()) {
+    fmt::print(log, "warning: {} names no tokenizer, so the folder holds none; --tokenizer adds one\n", request.run);
+    return std::nullopt;
+  }
+  io::Tokenizer tokenizer = stored.tokenizer(request.tokenizer);
+  if (stored.model().vocab - tokenizer.size() > kMostUnusedIds) {
+    fmt::print(log, "warning: the tokenizer has only {} of the model's {}; is it the one that it was trained with?\n",
+               with_commas(tokenizer.size()), counted(stored.model().vocab, "id"));
+  }
+  return tokenizer;
+}
+
+void export_folder(const ExportRequest& request, std::FILE* log) {
+  train::StoredModel stored(request.run);
+  const std::string type = model_type(stored);
+  const bool llama = type != "cinch";
+  NewFolder folder(request.output);
+  const std::optional<io::Tokenizer> tokenizer = choose_tokenizer(request, stored, log);
+  std::vector<TensorShape> tensors = stored.tensors();
+  for (TensorShape& tensor : tensors) tensor.name = type == "mixtral" ? mixtral_name(tensor.name) : tensor.name;
+  model::ModelSettings written = stored.model();
+  if (llama) written.scaling = {};  // The multipliers are folded into the weights.
+  write_weights(folder.draft() / "model.safetensors", tensors, train::weights_metadata(written, stored.model_keys()),
+                stored_as(request), log, [&](TensorShape tensor, const Box& box, std::span<float> values) {
+                  tensor.name = our_name(tensor.name);
+                  stored.read(tensor, box, values);
+                  const double factor = llama ? llama_factor(stored.model(), tensor.name) : 1;
+                  for (float& value : values) value = static_cast<float>(value * factor);
+                });
+  if (!llama) io::write_atomically(folder.draft() / "modeling_cinch.py", kModeling);
+  write_configs(folder.draft(), stored, tokenizer, request.context, stored_as(request));
+  folder.publish();
+  fmt::print(
+      log, "wrote the model{} to {}, {}\n", of_step(stored), request.output,
+      llama ? "as a plain " + family_name(type) : "with its modelling file; load it with trust_remote_code=True");
+}
+
+}  // namespace
+
+void export_model(const ExportRequest& request, std::FILE* log) {
+  const fs::path output = request.output;
+  if (output.extension() == ".safetensors") return export_file(request, log);
+  const std::set<fs::path> other_formats{".bin",  ".ckpt", ".gguf", ".h5",        ".npz",
+                                         ".onnx", ".pt",   ".pth",  ".safetensor"};
+  if (!io::is_folder(output) && (io::is_present(output) || other_formats.contains(output.extension()))) {
+    throw InputError("cannot export to {}; name a file that ends in .safetensors, or a new folder", request.output);
+  }
+  export_folder(request, log);
+}
+
+}  // namespace cinch::convert

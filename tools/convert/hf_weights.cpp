@@ -1,0 +1,135 @@
+#include "tools/convert/hf_weights.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace cinch::convert {
+namespace {
+
+namespace fs = io::fs;
+
+constexpr int64_t kMaxIndexBytes = 32 << 20;
+constexpr const char* kHead = "lm_head.weight";
+constexpr const char* kAdvice = "its config.json describes another model";
+
+std::set<fs::path> shards_in(const fs::path& index) {
+  const io::MappedFile file(index);
+  if (file.size() > kMaxIndexBytes) throw InputError("{} is over 32 MiB, too large for an index", index.string());
+  std::set<fs::path> shards;
+  bool in_map = false;
+  // Keeps nothing but the values in weight_map.
+  const auto visit = [&](int depth, nlohmann::json::parse_event_t event, nlohmann::json& value) {
+    if (depth == 1 && event == nlohmann::json::parse_event_t::key) in_map = value == "weight_map";
+    if (depth > 16) throw InputError("{} may nest 16 deep at most", index.string());
+    if (!in_map || depth != 2 || event != nlohmann::json::parse_event_t::value) return depth < 2 || in_map;
+    const fs::path name = value.get<std::string>();
+    if (name != name.filename()) {
+      throw InputError("{} names the shard {}; shards must lie beside it", index.string(), printable(name.string()));
+    }
+    shards.insert(index.parent_path() / name);
+    return false;
+  };
+  try {
+    const nlohmann::json rest = nlohmann::json::parse(file.bytes(), visit);
+  } catch (const nlohmann::json::exception& error) {
+    throw InputError("{} is damaged: {}; download it again", index.string(), printable(error.what()));
+  }
+  if (shards.empty()) throw InputError("{} names no shard in a weight_map; download it again", index.string());
+  return shards;
+}
+
+std::set<fs::path> weight_files(const fs::path& folder) {
+  if (io::is_present(folder / "model.safetensors")) return {folder / "model.safetensors"};
+  if (const fs::path index = folder / "model.safetensors.index.json"; io::is_present(index)) return shards_in(index);
+  const bool pickled =
+      io::is_present(folder / "pytorch_model.bin") || io::is_present(folder / "pytorch_model.bin.index.json");
+  throw InputError("{} holds no model.safetensors or model.safetensors.index.json; {}", folder.string(),
+                   pickled ? "its weights are pickled, so load it in `transformers` and save_pretrained() it again"
+                           : "download the weights too");
+}
+
+using Rename = std::pair<std::string_view, std::string_view>;
+constexpr std::array<Rename, 4> kMixtralNames{
+    {{".block_sparse_moe.", ".mlp."}, {".w1.", ".gate_proj."}, {".w2.", ".down_proj."}, {".w3.", ".up_proj."}}};
+
+void rename_part(std::string& name, std::string_view from, std::string_view to) {
+  if (const size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
+}
+
+std::string why_not(const std::string& name) {
+  if (name.ends_with(".bias")) return "no biases are imported";
+  if (name.ends_with("q_norm.weight") || name.ends_with("k_norm.weight")) return "cinch has no q/k norms";
+  if (name.ends_with(".experts.down_proj") || name.ends_with(".experts.gate_up_proj")) {
+    return "cinch reads a tensor per expert; save the model with save_original_format=True";
+  }
+  return kAdvice;
+}
+
+}  // namespace
+
+std::string our_name(std::string name) {
+  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, theirs, ours);
+  return name;
+}
+
+std::string mixtral_name(std::string name) {
+  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, ours, theirs);
+  return name;
+}
+
+HubWeights::HubWeights(const fs::path& folder, const std::vector<TensorShape>& wanted) : folder_(folder) {
+  for (const fs::path& file : weight_files(folder)) open(file);
+  std::set<std::string> names;
+  for (const TensorShape& tensor : wanted) names.insert(tensor.name);
+  for (const auto& [name, source] : sources_) {
+    if (names.contains(name) || name == kHead || name.ends_with(".rotary_emb.inv_freq")) continue;
+    throw InputError("cannot import {}: it holds {}, but {}", folder.string(), printable(source.name), why_not(name));
+  }
+  const bool tied = !names.contains(kHead);
+  // safetensors keeps one name of a shared tensor, and that may be the head's.
+  if (tied && sources_.contains(kHead)) sources_.try_emplace(wanted.front().name, sources_.at(kHead));
+  for (const TensorShape& tensor : wanted) {
+    const auto found = sources_.find(tensor.name);
+    if (found == sources_.end()) throw InputError("{} has no tensor {}; {}", folder.string(), tensor.name, kAdvice);
+    const Source& source = found->second;
+    source.file->expect({source.name, tensor.dims}, kAdvice);
+    all_bf16_ &= source.file->is_bf16(source.name);
+  }
+  if (tied && sources_.contains(kHead)) check_tied_head(wanted.front());
+}
+
+void HubWeights::open(const fs::path& file) {
+  const io::SafetensorsReader& reader = files_.emplace_back(file);
+  for (const std::string& name : reader.names()) {
+    if (sources_.try_emplace(our_name(name), Source{&reader, name}).second) continue;
+    throw InputError("{} holds {} twice; download it again", folder_.string(), printable(name));
+  }
+}
+
+void HubWeights::check_tied_head(const TensorShape& embedding) const {
+  const TensorShape head{kHead, embedding.dims};
+  sources_.at(kHead).file->expect(head, kAdvice);
+  std::vector<float> ours;
+  std::vector<float> theirs;
+  for (const Box& box : io::row_boxes(embedding)) {
+    ours.resize(box.size());
+    theirs.resize(box.size());
+    read(embedding, box, ours);
+    read(head, box, theirs);
+    if (ours == theirs) continue;
+    throw InputError(
+        "{}: tie_word_embeddings is true, but {} differs from the embedding; set it to false in config.json",
+        folder_.string(), kHead);
+  }
+}
+
+void HubWeights::read(const TensorShape& tensor, const Box& box, std::span<float> values) const {
+  const Source& source = sources_.at(tensor.name);
+  source.file->read({source.name, tensor.dims}, box, values);
+}
+
+}  // namespace cinch::convert

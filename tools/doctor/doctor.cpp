@@ -1,0 +1,199 @@
+#include "tools/doctor/doctor.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+
+#include "core/text.h"
+#include "device/cpu/backend.h"
+#include "distributed/mpi/world.h"
+#include "train/trainer.h"
+
+namespace cinch::train {
+namespace {
+
+using distributed::Exchange;
+using distributed::World;
+
+// Heads of 30 and 134 need padding, and on some cards the second attention path.
+constexpr const char* kTinyModel = R"(
+model: {vocab: 259, width: 32, layers: 3, heads: 2, widths: [60, 16, 268], mlp_ratio: 1, scaling: {init_std: 0.1}}
+train: {steps: 3}
+optimizer: {lr: 0.001}
+)";
+
+// Some text in a file of the rank's own, which its descriptor outlives.
+io::Dataset sample_data(io::DataSettings settings, int64_t vocab) {
+  std::string path = io::fs::temp_directory_path() / "cinch-doctor-XXXXXX";
+  if (mkdtemp(path.data()) == nullptr) throw RunError("cannot create {}; set TMPDIR to a writable folder", path);
+  const io::fs::path file = io::fs::path(path) / "text";
+  settings.train = {{.paths = {file}}};
+  std::string text;
+  for (int line = 0; line < 400; ++line) text += fmt::format("{} squared is {}. ", line, line * line);
+  io::OutputFile(file).write(text);
+  io::Dataset data(settings, vocab, 0);
+  data.scan();
+  std::error_code ignored;
+  io::fs::remove_all(path, ignored);
+  return data;
+}
+
+std::vector<StepResult> train_tiny(const std::vector<std::string>& overrides, Device& device, World& world) {
+  const auto run =
+      RunSettings::read(with(parse_settings(kTinyModel, "self-test"), overrides), world.size(), Purpose::Plan);
+  const parallel::Plan plan = run.choose().plan;
+  std::optional<io::Dataset> data;
+  distributed::together(world, [&] { data = sample_data(run.data, run.model.vocab); });
+  Trainer trainer(run, plan, *data, device, world);
+  trainer.initialize();
+  std::vector<StepResult> steps;
+  while (trainer.position().step < run.loop.steps) {
+    trainer.compute_gradients();
+    steps.push_back(trainer.update());
+  }
+  return steps;
+}
+
+class Doctor {
+ public:
+  Doctor(const std::string& device, World& world, std::FILE* out)
+      : world_(world), out_(out), seats_(gather_seats(world)), device_(open_device(device, false, seats_, world)) {
+    device::cpu::use_threads(choose_threads(seats_, world.rank(), 0).count);
+  }
+
+  void examine() {
+    describe();
+    if (world_.size() > 1) check_links();
+    check_numerics();
+    if (failures_ > 0) {
+      throw distributed::SharedError(kExitFailure,
+                                     counted(failures_, "check") + " failed; do not train on this set-up");
+    }
+    say("all checks passed");
+  }
+
+ private:
+  void say(const std::string& line) const {
+    if (world_.rank() != 0) return;
+    std::fprintf(out_, "%s\n", line.c_str());
+    std::fflush(out_);
+  }
+
+  const char* verdict(bool passed) {
+    failures_ += passed ? 0 : 1;
+    return passed ? "ok" : "FAILED";
+  }
+
+  void describe() {
+    const device::DeviceInfo info = device_.backend->info();
+    say(fmt::format("libraries  {}, {}, {}{}", distributed::mpi::library(), io::hdf5_library(), info.libraries,
+                    device_.gpu == nullptr ? "" : ", " + device_.gpu->library()));
+    say(fmt::format("device     {}{}", device_.kind, device_.reason));
+    const std::vector<std::string> cards =
+        world_.all_gather(fmt::format("{}{}, {} free", info.name, info.address.empty() ? "" : " at " + info.address,
+                                      as_bytes(info.free_bytes.value_or(0))));
+    for (size_t rank = 0; rank < cards.size(); ++rank) {
+      say(fmt::format("rank {:<5} {}: {}; {} allowed", rank, seats_[rank].host, cards[rank],
+                      counted(std::ssize(seats_[rank].cpus), "CPU")));
+    }
+  }
+
+  // Each rank sends to the next, one link at a time, and then all sum. Messages are too large to hide in a buffer.
+  void check_links() {
+    constexpr int64_t kValues = 12 << 20;
+    const int ranks = world_.size();
+    distributed::Group everyone(ranks);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    const auto communicator = device_.connect(world_, {everyone});
+    const device::Memory memory = device_.backend->allocate(kValues * device::kF32Bytes, "the link test");
+    const auto message = device::Tensor::packed(memory.get(), 1, kValues);
+    device::Stream& stream = device_.backend->stream();
+    std::vector<float> values(kValues);
+    const auto pattern = [](int64_t index) { return static_cast<float>(index % 251); };
+
+    // Rank r brings r + 1 times the pattern. The first round connects, and the second is timed.
+    const auto measure = [&](const std::string& label, const std::optional<Exchange>& exchange, int64_t wanted) {
+      std::array<double, 2> seconds_and_wrong{};
+      for (int round = 0; round < 2; ++round) {
+        for (int64_t i = 0; i < kValues && exchange; ++i) {
+          values[i] = static_cast<float>(world_.rank() + 1) * pattern(i);
+        }
+        if (exchange) stream.upload(message, values.data());
+        stream.finish();
+        world_.all_gather("");
+        const auto start = std::chrono::steady_clock::now();
+        if (!exchange) continue;
+        communicator->wait(communicator->post(*exchange, message, std::nullopt));
+        stream.finish();
+        seconds_and_wrong[0] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        stream.download(values.data(), message);
+        for (int64_t i = 0; i < kValues; ++i) {
+          seconds_and_wrong[1] += std::abs(values[i] / static_cast<float>(wanted) - pattern(i)) < 0.01F ? 0 : 1;
+        }
+      }
+      const int64_t microseconds = distributed::max_over_ranks(world_, 1 + std::llround(seconds_and_wrong[0] * 1e6));
+      distributed::sum_over_ranks(world_, seconds_and_wrong);
+      say(fmt::format(
+          "link       {}: {}, {}", label,
+          with_prefix(static_cast<double>(message.bytes()) * 1e6 / static_cast<double>(microseconds), "B/s"),
+          verdict(seconds_and_wrong[1] == 0)));
+    };
+    for (int from = 0; from < ranks; ++from) {
+      const int to = (from + 1) % ranks;
+      std::optional<Exchange> own;
+      if (world_.rank() == from) own = {Exchange::Kind::Send, to};
+      if (world_.rank() == to) own = {Exchange::Kind::Receive, from};
+      measure(fmt::format("rank {} to {}", from, to), own, from + 1);
+    }
+    measure("sum over all ranks", Exchange{.kind = Exchange::Kind::AllReduce, .group = 0},
+            int64_t{ranks} * (ranks + 1) / 2);
+  }
+
+  void check_numerics() {
+    const int ranks = world_.size();
+    const std::string stages = fmt::format("parallel.pipeline={}", ranks % 2 == 0 ? 2 : 1);
+    const std::string degree = fmt::format("parallel.tensor={}", ranks % 4 == 0 ? 2 : 1);
+    const std::string batch = fmt::format("train.batch={}", 2 * ranks);
+    // On a card, several of cuDNN's tiles and of ours.
+    const std::string length = fmt::format("data.sequence={}", device_.kind == "cuda" ? 300 : 40);
+    Device cpu{.backend = device::cpu::make_backend()};
+    const std::vector<StepResult> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
+    // The other micro-batch makes this a comparison of two computations even on one CPU.
+    for (const auto& [precision, tolerance] : {std::pair("fp32", 1e-4), std::pair("bf16", 3e-2)}) {
+      if (device_.gpu == nullptr && tolerance > 1e-4) continue;
+      const std::vector<StepResult> got =
+          train_tiny({batch, length, stages, degree, "train.micro_batch=2", "device=" + device_.kind,
+                      fmt::format("train.precision={}", precision)},
+                     device_, world_);
+      double error = 0;
+      for (size_t i = 0; i < got.size(); ++i) {
+        const double off =
+            std::abs(got[i].loss / wanted[i].loss - 1) + std::abs(got[i].grad_norm / wanted[i].grad_norm - 1);
+        error = std::isfinite(off) ? std::max(error, off) : INFINITY;
+      }
+      const bool passed =
+          distributed::max_over_ranks(world_, error <= tolerance && got.back().loss < got.front().loss ? 0 : 1) == 0;
+      say(fmt::format("self-test  {}: loss and gradient norm of {} are within {:.1e} of one CPU's (limit {:.0e}), {}",
+                      precision, counted(std::ssize(got), "step"), error, tolerance, verdict(passed)));
+    }
+    for (const std::string& slow : device_.backend->info().slow_paths) say("note       " + slow);
+  }
+
+  World& world_;
+  std::FILE* out_;
+  std::vector<Seat> seats_;
+  Device device_;
+  int failures_ = 0;
+};
+
+}  // namespace
+
+void doctor(const std::string& device, World& world, std::FILE* out) {
+  distributed::together(world, [&] { EarlySettings::read(with({}, {"device=" + device})); });
+  Doctor(device, world, out).examine();
+}
+
+}  // namespace cinch::train

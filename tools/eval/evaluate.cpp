@@ -1,0 +1,143 @@
+#include "tools/eval/evaluate.h"
+
+#include <algorithm>
+
+#include "core/progress_bar.h"
+#include "core/text.h"
+#include "parallel/view/view.h"
+#include "tools/eval/logits.h"
+#include "tools/eval/task_set.h"
+#include "tools/eval/token_set.h"
+
+namespace cinch::analysis {
+namespace {
+
+using distributed::together;
+
+struct Exams {
+  std::optional<TokenExam> tokens;
+  TaskExam tasks;
+  int64_t context = 0;
+  int64_t length = 0;  // Of a row.
+  std::vector<std::vector<Window>> task_rows;
+
+  int64_t rows() const { return (tokens ? tokens->sequences() : 0) + std::ssize(task_rows); }
+};
+
+// The key of data.valid or data.split, if an override sets one.
+std::string held_out_key(const EvalRequest& request) {
+  const SettingsNode given = train::with({}, request.overrides);
+  for (const char* key : {"data.valid", "data.split"}) {
+    if (given.find(key) != nullptr) return key;
+  }
+  return "";
+}
+
+io::Sources sources_of(const EvalRequest& request, const train::Inference& model) {
+  if (!request.sources.empty() && !held_out_key(request).empty()) {
+    throw InputError("both {} and {} say what to score; keep one of them", printable(request.sources.front()),
+                     held_out_key(request));
+  }
+  if (held_out_key(request) == "data.valid") return model.settings().data.valid;
+  io::Sources sources;
+  sources.reserve(request.sources.size());
+  for (const std::string& path : request.sources) sources.push_back({.paths = {expand_home(path)}});
+  return sources;
+}
+
+void add_tasks(const EvalRequest& request, const train::Inference& model, const io::Tokenizer& tokenizer,
+               Exams& exams) {
+  const train::RunSettings& run = model.settings();
+  if (request.bos >= run.model.vocab) {
+    throw InputError("--bos {}: an id must be below model.vocab = {}", *request.bos, run.model.vocab);
+  }
+  io::TokenSpec tokens = model.stored().tokens(tokenizer, run.data);
+  if (request.bos) tokens.bos = request.bos;
+  exams.context = tokens.context;
+  for (const auto& [name, file] : request.tasks) {
+    std::optional<io::TaskFormat> format;
+    if (!name.empty()) format = io::TaskFormat::read(load_settings(name, request.presets));
+    exams.tasks.add(name.empty() ? file : name + "=" + file, io::read_task(expand_home(file), format, request.limit),
+                    tokens);
+  }
+}
+
+Exams prepare(const EvalRequest& request, const train::Inference& model, std::FILE* log) {
+  Exams exams;
+  const std::optional<io::Tokenizer> tokenizer =
+      tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
+  if (request.tasks.empty() || !request.sources.empty() || !held_out_key(request).empty()) {
+    const TokenSources data(model, sources_of(request, model), tokenizer);
+    exams.context = exams.tokens.emplace(data, tokenizer, request.limit).context();
+    if (model.world().rank() == 0) {
+      exams.tokens->scan();
+      data.check_tokenizer(tokenizer, !request.tokenizer.empty());
+      if (!data.left_out.empty()) {
+        fmt::print(log, "leaving out {}, such as {}; name one by itself to score it\n",
+                   counted(std::ssize(data.left_out), "training file"), data.left_out.front().string());
+      }
+    }
+  }
+  if (!request.logits.empty() && !exams.tokens) throw InputError("--logits is for token files, not tasks; name one");
+  if (!request.tasks.empty()) add_tasks(request, model, *tokenizer, exams);
+
+  std::vector<Window> windows = cut_windows(exams.tasks.passages(), exams.context);
+  exams.length = exams.tokens ? exams.tokens->longest() : row_length_for(windows);
+  for (const Window& window : windows) exams.length = std::max(exams.length, window.inputs.size());
+  exams.task_rows = pack(std::move(windows), exams.length);
+  return exams;
+}
+
+// Ranks that read different files under the same name would hang.
+void check_ranks_agree(const Exams& exams, distributed::World& world) {
+  const std::vector<std::string> seen =
+      world.all_gather(fmt::format("{} {} {}", exams.rows(), exams.task_rows.size(), exams.tasks.passages().size()));
+  if (std::count(seen.begin(), seen.end(), seen[0]) == world.size()) return;
+  throw distributed::SharedError(kExitBadInput,
+                                 "the ranks find different data; all need the same files and working directory");
+}
+
+void check_finite(const Scores& scores) {
+  double sum = 0;
+  for (const SourceScore& source : scores.sources) sum += source.sum.nats;
+  for (const TaskScore& task : scores.tasks) {
+    for (const ExampleScore& example : task.examples) {
+      for (const LossSum& ending : example.endings) sum += ending.nats;
+    }
+  }
+  if (std::isfinite(sum)) return;
+  throw distributed::SharedError(kExitFailure,
+                                 "the model's losses are not finite; if its run diverged, name an earlier checkpoint");
+}
+
+}  // namespace
+
+Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE* log) {
+  together(world, [&] {
+    if (!request.logits.empty()) check_logits_file(request.logits, world.size());
+  });
+  train::Inference model(request.run, request.overrides, world);
+  Exams exams;
+  together(world, [&] { exams = prepare(request, model, log); });
+  check_ranks_agree(exams, world);
+  model.load({exams.length, exams.rows(), !exams.tasks.empty() || exams.tokens->has_documents()});
+
+  Scores scores{model.stored().step(), exams.context};
+  std::optional<Meter> meter;
+  if (world.rank() == 0) {
+    fmt::print(log, "scoring {} of {} on {} in {}: {}\n", counted(exams.rows(), "sequence"),
+               counted(exams.length, "token"), model.settings().loop.device,
+               device::precision_name(model.plan().execution.dtype), parallel::summary(model.plan().layout));
+    meter.emplace(log, "scored", exams.rows() * exams.length, [](int64_t tokens) { return counted(tokens, "token"); });
+  }
+  const auto advance = [&](int64_t rows) {
+    if (meter) meter->add(rows * exams.length);
+  };
+  if (exams.tokens) scores.sources = exams.tokens->score(model, advance);
+  scores.tasks = exams.tasks.score(model, exams.task_rows, advance);
+  check_finite(scores);
+  if (!request.logits.empty()) write_logits(request.logits, request.logits_sequences, *exams.tokens, model);
+  return scores;
+}
+
+}  // namespace cinch::analysis

@@ -1,0 +1,146 @@
+#include "tools/eval/record_template.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace cinch::io {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::array<std::string_view, 29> kSpaces{
+    " ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\x1c",   "\x1d",   "\x1e",   "\x1f",
+    "\u0085", "\u00a0", "\u1680", "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006",
+    "\u2007", "\u2008", "\u2009", "\u200a", "\u2028", "\u2029", "\u202f", "\u205f", "\u3000"};
+// In the order of RecordTemplate::Filter.
+constexpr std::array<std::string_view, 5> kFilterNames{"", "strip", "lstrip", "capitalize", "line"};
+
+std::string_view strip(std::string_view text) { return strip_left(strip_right(text)); }
+
+const json* child_of(const json& parent, std::string_view name) {
+  if (parent.is_object()) {
+    const auto found = parent.find(std::string(name));
+    return found != parent.end() ? &*found : nullptr;
+  }
+  size_t index = 0;
+  const auto [end, error] = std::from_chars(name.begin(), name.end(), index);
+  const bool is_index = error == std::errc() && end == name.end();
+  return parent.is_array() && is_index && index < parent.size() ? &parent[index] : nullptr;
+}
+
+const json& look_up(const json& record, std::string_view path) {
+  if (const json* whole = child_of(record, path)) return *whole;
+  const json* value = &record;
+  for (size_t start = 0, end = 0; value != nullptr && start < path.size(); start = end + 1) {
+    end = std::min(path.find_first_of(".[]", start), path.size());
+    if (end > start) value = child_of(*value, path.substr(start, end - start));
+  }
+  if (value == nullptr) throw InputError("there is no field '{}' (it has {})", printable(path), field_names(record));
+  return *value;
+}
+
+std::string capitalized(std::string text) {
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto letter = static_cast<unsigned char>(text[at]);
+    text[at] = static_cast<char>(at == 0 ? std::toupper(letter) : std::tolower(letter));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string_view strip_left(std::string_view text) {
+  for (;;) {
+    const auto* space = std::find_if(kSpaces.begin(), kSpaces.end(), [&](auto one) { return text.starts_with(one); });
+    if (space == kSpaces.end()) return text;
+    text.remove_prefix(space->size());
+  }
+}
+
+std::string_view strip_right(std::string_view text) {
+  for (;;) {
+    const auto* space = std::find_if(kSpaces.begin(), kSpaces.end(), [&](auto one) { return text.ends_with(one); });
+    if (space == kSpaces.end()) return text;
+    text.remove_suffix(space->size());
+  }
+}
+
+std::string field_names(const json& record) {
+  std::vector<std::string> names;
+  names.reserve(record.size());
+  for (const auto& item : record.items()) names.push_back(item.key());
+  return names.empty() ? "none" : printable(join(names, ", "));
+}
+
+RecordTemplate::RecordTemplate(std::string_view text) {
+  for (size_t open = 0; (open = text.find("{{")) != std::string_view::npos;) {
+    const size_t close = text.find("}}", open);
+    if (close == std::string_view::npos) throw InputError("a {{{{ is never closed; write a field as {{{{name}}}}");
+    const std::string_view inside = text.substr(open + 2, close - open - 2);
+    const size_t bar = inside.find('|');
+    const std::string_view path = strip(inside.substr(0, bar));
+    const std::string_view name = bar == std::string_view::npos ? "" : strip(inside.substr(bar + 1));
+    const auto* filter = std::find(kFilterNames.begin(), kFilterNames.end(), name);
+    if (path.empty()) throw InputError("{{{{{}}}}} names no field", printable(inside));
+    if (filter == kFilterNames.end()) {
+      throw InputError("there is no filter '{}'; use one of strip, lstrip, capitalize and line", printable(name));
+    }
+    fields_.push_back(
+        {std::string(text.substr(0, open)), std::string(path), static_cast<Filter>(filter - kFilterNames.begin())});
+    text.remove_prefix(close + 2);
+  }
+  end_ = text;
+}
+
+std::string RecordTemplate::Field::text_of(const json& value) const {
+  if (value.is_structured() || value.is_null()) {
+    throw InputError("the field '{}' holds {}, where text is needed", printable(path),
+                     value.is_null()    ? "null"
+                     : value.is_array() ? "a list"
+                                        : "an object");
+  }
+  std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+  switch (filter) {
+    case Filter::Strip:
+      return std::string(strip(text));
+    case Filter::LeftStrip:
+      return std::string(strip_left(text));
+    case Filter::Capitalize:
+      return capitalized(std::move(text));
+    case Filter::Line:
+      return text.ends_with('\n') ? text : text + '\n';
+    default:
+      return text;
+  }
+}
+
+std::string RecordTemplate::text(const json& record) const {
+  std::string filled;
+  for (const Field& field : fields_) filled += field.before + field.text_of(look_up(record, field.path));
+  return filled + end_;
+}
+
+const json* RecordTemplate::only_field(const json& record) const {
+  return fields_.size() == 1 && fields_[0].before.empty() && end_.empty() ? &look_up(record, fields_[0].path) : nullptr;
+}
+
+std::vector<std::string> RecordTemplate::texts(const json& record) const {
+  const json* list = only_field(record);
+  if (list == nullptr || !list->is_array()) return {text(record)};
+  std::vector<std::string> items;
+  items.reserve(list->size());
+  for (const json& item : *list) items.push_back(fields_[0].text_of(item));
+  return items;
+}
+
+bool RecordTemplate::is_number(const json& record) const {
+  const json* value = only_field(record);
+  return fields_.empty() || (value != nullptr && (value->is_number() || value->is_boolean()));
+}
+
+}  // namespace cinch::io

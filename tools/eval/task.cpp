@@ -1,0 +1,245 @@
+#include "tools/eval/task.h"
+
+#include <algorithm>
+#include <charconv>
+#include <functional>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/settings.h"
+#include "core/text.h"
+#include "io/file/json.h"
+#include "io/file/text_input.h"
+#include "io/file/utf8.h"
+
+namespace cinch::io {
+namespace {
+
+using nlohmann::json;
+using Texts = std::vector<std::string>;
+
+constexpr int64_t kMostLineBytes = 16 << 20;
+constexpr int64_t kMostChoices = 1024;
+constexpr int64_t kLetters = 26;
+constexpr int kMostDepth = 64;
+
+RecordTemplate template_of(const Settings& settings, const std::string& key, const SettingsNode* node) {
+  if (node == nullptr || node->kind != SettingsNode::Kind::Scalar) {
+    settings.refuse(key, "expected text in quotes, such as \"{{question}}\"");
+  }
+  try {
+    return RecordTemplate(node->text);
+  } catch (const InputError& error) {
+    settings.refuse(key, error.what());
+  }
+}
+
+TaskFormat plain_format(const json& first) {
+  const bool has_choices = first.contains("choices");
+  if (!first.contains("prompt") || (!has_choices && !first.contains("target"))) {
+    throw InputError(
+        "a record needs a prompt, and a target or choices and an answer, but this has {}; for other fields name a "
+        "format, as in --task gsm8k=FILE or --task FORMAT.yaml=FILE. To score a corpus, tokenize it with `cinch data "
+        "prepare`",
+        field_names(first));
+  }
+  TaskFormat format{.prompt = RecordTemplate("{{prompt}}"), .delimiter = has_choices ? " " : ""};
+  if (has_choices) {
+    format.choices.emplace_back("{{choices}}");
+    format.answer.emplace("{{answer}}");
+  } else {
+    format.target.emplace("{{target}}");
+  }
+  return format;
+}
+
+// Appends the next line, without its end. False if there is none.
+bool read_line(corpus::TextInput& input, std::string& line) {
+  for (std::string_view part; !(part = input.peek()).empty();) {
+    const size_t end = part.find('\n');
+    line += part.substr(0, end);
+    if (std::ssize(line) > kMostLineBytes) input.fail("the line is over the limit of " + as_bytes(kMostLineBytes));
+    input.skip(end == std::string_view::npos ? part.size() : end + 1);
+    if (end != std::string_view::npos) return true;
+  }
+  return !line.empty();
+}
+
+json record_in(std::string_view line) {
+  if (!strip_left(line).starts_with('{')) {
+    throw InputError("expected one JSON object on each line, not '{}'{}", printable(line),
+                     strip_left(line).starts_with('[') ? "; `jq -c '.[]'` converts a list of them" : "");
+  }
+  if (nests_deeper(line, kMostDepth)) throw InputError("the record nests over {} deep", kMostDepth);
+  try {
+    return json::parse(line);
+  } catch (const json::exception& error) {
+    // The library counts lines within the record.
+    const std::string_view cause = error.what();
+    const size_t column = cause.find("column ");
+    throw InputError("not one whole JSON object: {}",
+                     printable(cause.substr(column != std::string_view::npos ? column : cause.find(' ') + 1)));
+  }
+}
+
+std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size())) {
+    result.append(text.substr(0, at)).append(to);
+  }
+  return result.append(text);
+}
+
+// As lm-evaluation-harness cleans HellaSwag: a title ends a sentence, and other marks in brackets go.
+std::string without_wikihow_marks(std::string_view marked) {
+  std::string text;
+  size_t open = std::string::npos;
+  for (const char letter : replaced(strip_left(strip_right(marked)), " [title]", ". ")) {
+    if (letter == '[' && open == std::string::npos) open = text.size();
+    text += letter;
+    if (letter == ']' && open != std::string::npos) text.resize(open);
+    if (letter == ']' || letter == '\n') open = std::string::npos;
+  }
+  return replaced(text, "  ", " ");
+}
+
+Texts choices_in(const json& record, const TaskFormat& format) {
+  Texts choices;
+  for (const RecordTemplate& part : format.choices) {
+    for (const std::string& text : part.texts(record)) {
+      choices.push_back(format.wikihow ? without_wikihow_marks(text) : text);
+    }
+  }
+  if (!format.choices.empty() && !Range{2, kMostChoices + 1}.contains(std::ssize(choices))) {
+    throw InputError("the record has {}; give a list of 2 to {}", counted(std::ssize(choices), "choice"),
+                     with_commas(kMostChoices));
+  }
+  return choices;
+}
+
+int64_t answer_in(const json& record, const TaskFormat& format, const Texts& choices) {
+  const std::string answer = format.answer->text(record);
+  const int64_t count = std::ssize(choices);
+  const auto place_in = [&](const Texts& texts) {
+    return std::find(texts.begin(), texts.end(), answer) - texts.begin();
+  };
+  if (format.labels) {
+    const Texts labels = format.labels->texts(record);
+    if (labels.size() == choices.size() && place_in(labels) < count) return place_in(labels);
+    throw InputError("the answer '{}' must be among the labels ({}), and those be one for each of the {}",
+                     printable(answer), printable(join(labels, ", ")), counted(count, "choice"));
+  }
+  if (!format.answer->is_number(record) && place_in(choices) < count) return place_in(choices);
+  int64_t index = -1;
+  const char* end = answer.data() + answer.size();
+  if (std::from_chars(answer.data(), end, index).ptr != end) index = -1;
+  if (answer == "false" || answer == "true") index = answer == "true" ? 1 : 0;
+  if (answer.size() == 1 && Range{'A', 'A' + kLetters}.contains(answer[0])) index = answer[0] - 'A';
+  if (Range{0, count}.contains(index)) return index;
+  throw InputError("the answer '{}' names none of the {}; give its number from 0, its letter from A, or its text",
+                   printable(answer), counted(count, "choice"));
+}
+
+std::string lettered(const Texts& choices) {
+  std::string lines;
+  for (int64_t i = 0; i < std::ssize(choices); ++i) {
+    lines += fmt::format("{}{}. {}", i > 0 ? "\n" : "", static_cast<char>('A' + i), choices[i]);
+  }
+  return lines;
+}
+
+Example example_of(json record, const TaskFormat& format, int64_t index) {
+  const Texts choices = choices_in(record, format);
+  Texts shown = choices;
+  const Random order = Random(0, "choices").fork(index);
+  for (int64_t i = 0; i < std::ssize(shown) && format.shuffle; ++i)
+    shown[i] = choices[order.permuted(i, std::ssize(shown))];
+  // Among more choices than there are letters, a prompt that wants the list does not find it.
+  if (!shown.empty() && std::ssize(shown) <= kLetters) record["@choices"] = lettered(shown);
+
+  Example example{.prompt = format.prompt.text(record)};
+  if (format.wikihow) example.prompt = without_wikihow_marks(example.prompt);
+  if (format.target) {
+    const std::string target = format.target->text(record);
+    example.endings.push_back(target.starts_with(format.delimiter) ? target : format.delimiter + target);
+    return example;
+  }
+  example.answer = answer_in(record, format, choices);
+  for (const std::string& choice : choices) {
+    example.endings.push_back(format.delimiter + choice);
+    example.characters.push_back(std::count_if(choice.begin(), choice.end(), std::not_fn(continues_character)));
+  }
+  return example;
+}
+
+// Calls visit(record, line) for the first `limit` records, or for all if that is zero.
+void for_each_record(const std::filesystem::path& file, int64_t limit,
+                     const std::function<void(json, int64_t)>& visit) {
+  corpus::TextInput input(file, false, [](int64_t /*bytes*/) {});
+  int64_t records = 0;
+  std::string line;
+  for (int64_t number = 1; (limit == 0 || records < limit) && read_line(input, line); ++number, line.clear()) {
+    if (strip_left(line).empty()) continue;
+    try {
+      visit(record_in(line), number);
+      ++records;
+    } catch (const InputError& error) {
+      throw InputError("{}, line {}: {}", file.string(), number, error.what());
+    }
+  }
+  if (records == 0) throw InputError("{} holds no records; give one on each line", file.string());
+}
+
+}  // namespace
+
+TaskFormat TaskFormat::read(const SettingsNode& tree) {
+  Settings settings(tree, {"prompt", "target", "choices", "answer", "labels", "delimiter", "shuffle", "wikihow"});
+  const auto given = [&](const std::string& key) {
+    return settings.has(key) ? std::optional(template_of(settings, key, tree.find(key))) : std::nullopt;
+  };
+  TaskFormat format{.prompt = template_of(settings, "prompt", tree.find("prompt")),
+                    .target = given("target"),
+                    .answer = given("answer"),
+                    .labels = given("labels"),
+                    .delimiter = settings.has("target") ? "" : " ",
+                    .shuffle = settings.flag("shuffle", false),
+                    .wikihow = settings.flag("wikihow", false)};
+  if (settings.is_list("choices")) {
+    for (const SettingsNode& item : tree.find("choices")->children) {
+      format.choices.push_back(template_of(settings, "choices", &item));
+    }
+  } else if (settings.has("choices")) {
+    format.choices.push_back(*given("choices"));
+  }
+  if (given("delimiter")) format.delimiter = tree.find("delimiter")->text;
+  if (!format.target && (format.choices.empty() || !format.answer)) {
+    throw InputError("{}: a format needs a `target`, or `choices` and an `answer`", tree.origin);
+  }
+  if (format.target && format.answer) settings.refuse("answer", "`target` is given too; keep one of them");
+  if (format.labels && !format.answer) settings.refuse("labels", "has no effect without an `answer`; remove it");
+  if (format.shuffle && !format.target) settings.refuse("shuffle", "is only for the choices shown before a `target`");
+  return format;
+}
+
+Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit) {
+  Task task{file};
+  for_each_record(file, limit, [&](json record, int64_t line) {
+    if (!format) format = plain_format(record);
+    task.examples.push_back(example_of(std::move(record), *format, std::ssize(task.examples)));
+    task.examples.back().line = line;
+  });
+  task.is_multiple_choice = !format->target;
+  return task;
+}
+
+std::vector<std::string> read_prompts(const std::filesystem::path& file) {
+  std::vector<std::string> prompts;
+  for_each_record(file, 0, [&](json record, int64_t /*line*/) {
+    if (!record["prompt"].is_string())
+      throw InputError(R"(the record has no text "prompt"; write it as {{"prompt": "..."}})");
+    prompts.push_back(record["prompt"]);
+  });
+  return prompts;
+}
+
+}  // namespace cinch::io

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/settings_tree.h"
+#include "tools/eval/record_template.h"
+
+// Evaluation tasks: files of JSON Lines, and the formats that turn their records into text. docs/eval.md has the keys.
+namespace cinch::io {
+
+struct TaskFormat {
+  RecordTemplate prompt;
+  std::optional<RecordTemplate> target;  // With one, the choices serve only the prompt.
+  std::vector<RecordTemplate> choices;
+  std::optional<RecordTemplate> answer;
+  std::optional<RecordTemplate> labels;
+  std::string delimiter;
+  bool shuffle = false;
+  bool wikihow = false;
+
+  static TaskFormat read(const SettingsNode& tree);
+};
+
+struct Example {
+  int64_t line = 0;
+  std::string prompt;
+  std::vector<std::string> endings;  // The target, or each choice, after its delimiter.
+  std::vector<int64_t> characters;   // Of each choice, without the delimiter.
+  int64_t answer = 0;
+};
+
+struct Task {
+  std::filesystem::path file;
+  bool is_multiple_choice = false;
+  std::vector<Example> examples;  // Never empty.
+};
+
+// Without a format, records have a prompt, and either a target or choices and an answer. A bad one is an InputError
+// that names the file and the line. `limit` caps the examples, unless it is zero.
+Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit = 0);
+
+// The text `prompt` of each record. There is at least one.
+std::vector<std::string> read_prompts(const std::filesystem::path& file);
+
+}  // namespace cinch::io

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "io/tokenizer/token_spec.h"
+#include "tools/eval/packing.h"
+#include "tools/eval/rows.h"
+#include "tools/eval/scores.h"
+#include "tools/eval/task.h"
+
+namespace cinch::analysis {
+
+// The examples of some tasks, tokenized.
+class TaskExam {
+ public:
+  // An example that cannot be scored is an InputError that names its file and line.
+  void add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens);
+
+  bool empty() const { return tasks_.empty(); }
+  std::span<const Passage> passages() const { return passages_; }
+  // Collective. `rows` holds every window of the passages.
+  std::vector<TaskScore> score(train::Inference& model, const std::vector<std::vector<Window>>& rows,
+                               const std::function<void(int64_t)>& advance) const;
+
+ private:
+  struct Ending {
+    size_t passage = 0;
+    int64_t characters = 0;
+  };
+
+  std::vector<TaskScore> tasks_;  // But for what the model gives.
+  std::vector<Ending> endings_;   // In their order there.
+  std::vector<Passage> passages_;
+};
+
+}  // namespace cinch::analysis

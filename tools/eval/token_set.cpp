@@ -1,0 +1,85 @@
+#include "tools/eval/token_set.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+
+namespace cinch::analysis {
+namespace {
+
+std::vector<int32_t> bytes_by_id(const io::TokenSpec& tokens) {
+  std::vector<int32_t> bytes(tokens.tokenizer.size());
+  for (int32_t id = 0; id < std::ssize(bytes); ++id) bytes[id] = static_cast<int32_t>(tokens.text_bytes(id));
+  return bytes;
+}
+
+}  // namespace
+
+TokenExam::TokenExam(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit)
+    : settings_(data.settings), sample_(settings_) {
+  const std::vector<io::TokenStream>& streams = data.streams;
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const io::Source& source = data.sources[i];
+    sources_.push_back({(data.is_split ? "the end of " : "") + source.name(), source.weight});
+    if (streams[i].size() < 2) {
+      throw InputError("{} holds {}, and a loss needs two", source.name(), counted(streams[i].size(), "token"));
+    }
+    parts_.emplace_back(std::vector{streams[i]}, std::vector<double>(), settings_, limit);
+    const int64_t count =
+        settings_.valid_documents ? parts_.back().count() : ceil_div(streams[i].size() - 1, settings_.sequence);
+    starts_.push_back(sequences() + (limit > 0 ? std::min(limit, count) : count));
+  }
+  if (sequences() == 0) throw InputError("{} holds no document of two tokens or more", sources_.front().name);
+  if (tokenizer) bytes_ = bytes_by_id(data.tokens);
+}
+
+int64_t TokenExam::longest() const {
+  int64_t most = 0;
+  for (const io::HeldOut& part : parts_) most = std::max(most, part.parts().front().size() - 1);
+  return std::min(most, settings_.sequence);
+}
+
+void TokenExam::scan() const {
+  for (const io::HeldOut& part : parts_) part.parts().front().scan(std::ssize(parts_));
+}
+
+size_t TokenExam::source_of(int64_t index) const {
+  return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
+}
+
+void TokenExam::fill(int64_t index, const Row& row) {
+  const io::HeldOut& part = parts_[source_of(index)];
+  const io::TokenStream& stream = part.parts().front();
+  const int64_t own = index - starts_[source_of(index)];
+  sample_.reset(1);
+  if (own < part.count()) {
+    part.read(own, sample_, 0);
+  } else {
+    sample_.read(0, stream, {own * settings_.sequence, stream.size()});
+  }
+  const size_t length = std::min(row.tokens.size(), sample_.tokens().size());
+  std::copy_n(sample_.tokens().begin(), length, row.tokens.begin());
+  std::copy_n(sample_.targets().begin(), length, row.targets.begin());
+  if (settings_.documents) std::copy_n(sample_.positions().begin(), length, row.positions.begin());
+}
+
+std::vector<SourceScore> TokenExam::score(train::Inference& model, const std::function<void(int64_t)>& advance) {
+  std::vector<SourceScore> scores = sources_;
+  const auto take = [&](int64_t index, const Row& row, std::span<const float> losses) {
+    LossSum& sum = scores[source_of(index)].sum;
+    for (size_t at = 0; at < losses.size(); ++at) {
+      const int32_t id = row.targets[at];
+      if (id != device::kMasked) sum.add({losses[at], 1, id < std::ssize(bytes_) ? bytes_[id] : 0.0});
+    }
+  };
+  score_rows(model, {sequences(), [&](int64_t index, const Row& row) { fill(index, row); }, take}, advance);
+  for (SourceScore& score : scores) {
+    std::array sums{score.sum.nats, score.sum.tokens, score.sum.bytes};
+    distributed::sum_over_ranks(model.world(), sums);
+    score.sum = {sums[0], sums[1], sums[2]};
+  }
+  return scores;
+}
+
+}  // namespace cinch::analysis

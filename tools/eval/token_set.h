@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "io/data/held_out.h"
+#include "tools/eval/rows.h"
+#include "tools/eval/scores.h"
+#include "tools/eval/token_sources.h"
+
+namespace cinch::analysis {
+
+// Token files, cut into the sequences of validation and a last, shorter one for each source.
+class TokenExam {
+ public:
+  // `limit` caps each source's sequences. Without a tokenizer, no bytes are counted.
+  TokenExam(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit);
+
+  int64_t sequences() const { return starts_.back(); }
+  int64_t context() const { return settings_.sequence; }
+  // The most inputs that one has.
+  int64_t longest() const;
+  bool has_documents() const { return settings_.documents; }
+  // Reads the ids once, or samples of them if they are many, to refuse bad ones early.
+  void scan() const;
+
+  // Into a cleared row, of at least longest().
+  void fill(int64_t index, const Row& row);
+  // Collective.
+  std::vector<SourceScore> score(train::Inference& model, const std::function<void(int64_t)>& advance);
+
+ private:
+  size_t source_of(int64_t index) const;
+
+  io::DataSettings settings_;
+  io::Samples sample_;
+  std::vector<SourceScore> sources_;
+  std::vector<io::HeldOut> parts_;  // One for each source.
+  std::vector<int64_t> starts_{0};  // The index of each source's first sequence, and then the count.
+  std::vector<int32_t> bytes_;      // By id.
+};
+
+}  // namespace cinch::analysis

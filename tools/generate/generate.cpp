@@ -1,0 +1,205 @@
+#include "tools/generate/generate.h"
+
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <chrono>
+#include <cmath>
+#include <cstdio>
+
+#include "core/output.h"
+#include "core/text.h"
+#include "inference/decoder.h"
+#include "io/file/json.h"
+#include "tools/eval/task.h"
+#include "tools/generate/prompt.h"
+#include "tools/generate/whole_text.h"
+
+namespace cinch::launch {
+namespace {
+
+constexpr int64_t kMostTokens = 1 << 24;
+
+void check(const GenerateArguments& arguments) {
+  const train::Sampling& sampling = arguments.sampling;
+  if (!std::isfinite(sampling.temperature) || sampling.temperature < 0) {
+    throw InputError("--temperature is {}, and must be a finite number from 0 on", sampling.temperature);
+  }
+  if (std::isnan(sampling.top_p) || sampling.top_p <= 0 || sampling.top_p > 1) {
+    throw InputError("--top-p is {}, and must be over 0 and at most 1", sampling.top_p);
+  }
+  for (const std::string& word : arguments.overrides) {
+    const auto sets = [&](const char* key) { return word.starts_with(key); };
+    if (sets("device=") || sets("threads=") || sets("train.precision=") || sets("train.stream_precision=") ||
+        sets("data.sequence=") || sets("data.bos=")) {
+      continue;
+    }
+    throw InputError(
+        "'{}' is none of device=, threads=, train.precision=, data.sequence= and data.bos=; a prompt goes in quotes "
+        "after --prompt",
+        printable(word));
+  }
+}
+
+std::vector<std::string> prompts_of(const GenerateArguments& arguments) {
+  if (arguments.prompts) return io::read_prompts(*arguments.prompts == "-" ? "/dev/stdin" : *arguments.prompts);
+  if (arguments.prompt) return {*arguments.prompt};
+  return {arguments.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(arguments.prompt_file.value_or("-")) : ""};
+}
+
+// Without a prompt, the model starts a document, or else a line.
+std::vector<int32_t> ids_of(const std::string& prompt, const io::TokenSpec& tokens) {
+  std::vector<int32_t> ids = tokens.encode(prompt);
+  if (ids.empty() && tokens.eos) return {*tokens.eos};
+  if (ids.empty()) ids = tokens.encode("\n");
+  if (ids.empty()) throw InputError("the tokenizer has no id to start from; give --prompt");
+  return ids;
+}
+
+// A vocabulary is often padded, and a tokenizer may have gaps.
+std::vector<int32_t> allowed_ids(const io::TokenSpec& tokens, int64_t vocab) {
+  std::vector<int32_t> ids;
+  for (int32_t id = 0; id < vocab; ++id) {
+    if (tokens.stops_at(id) || !tokens.tokenizer.decode({&id, 1}).empty()) ids.push_back(id);
+  }
+  return ids;
+}
+
+// Each draw but the first took one pass.
+std::optional<double> tokens_per_second(const train::Completion& completion) {
+  const int64_t passes = std::ssize(completion.ids) - (completion.ended ? 0 : 1);
+  return passes > 0 ? std::optional(static_cast<double>(passes) / completion.seconds) : std::nullopt;
+}
+
+std::string speed_of(const train::Completion& completion, int64_t prompt_tokens) {
+  const std::optional<double> speed = tokens_per_second(completion);
+  return fmt::format("Read {} in {}, and wrote {}{}{}.\n", counted(prompt_tokens, "token"),
+                     with_seconds(completion.prompt_seconds), with_commas(std::ssize(completion.ids)),
+                     speed ? fmt::format(" at {:.1f} tokens/s", *speed) : "",
+                     completion.ended ? ", to the end of a document" : "");
+}
+
+std::string size_of_cache(const train::Decoder& decoder, int64_t tokens) {
+  if (decoder.token_bytes() == 0) return "";
+  return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n", counted(tokens, "token"),
+                     as_bytes(tokens * decoder.token_bytes()),
+                     100 * static_cast<double>(decoder.token_bytes()) / static_cast<double>(decoder.twin_token_bytes()),
+                     as_bytes(tokens * decoder.twin_token_bytes()));
+}
+
+void note_long_prompts(const train::Decoder& decoder, const std::vector<train::Decoder::Prompt>& prompts) {
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    if (decoder.capacity(prompts[i]) >= std::ssize(prompts[i])) continue;
+    fmt::print(stderr, "{} has {}, of which the model sees the last {} (data.sequence).\n",
+               prompts.size() == 1 ? "The prompt" : fmt::format("Prompt {}", i + 1),
+               counted(std::ssize(prompts[i]), "token"), with_commas(decoder.capacity(prompts[i])));
+  }
+}
+
+std::string as_json(const train::Completion& completion, const std::string& prompt,
+                    const std::vector<int32_t>& prompt_ids, const io::Tokenizer& tokenizer,
+                    const train::Decoder& decoder) {
+  const std::optional<double> speed = tokens_per_second(completion);
+  const int64_t cached = decoder.capacity(prompt_ids);
+  const io::Json json{{"format", 1},
+                      {"prompt", WholeText(false).add(prompt, true)},
+                      {"prompt_ids", prompt_ids},
+                      {"text", WholeText(false).add(tokenizer.decode(completion.ids), true)},
+                      {"ids", completion.ids},
+                      {"stop", completion.ended ? "eos" : "tokens"},
+                      {"prompt_seconds", completion.prompt_seconds},
+                      {"tokens_per_second", speed ? io::Json(*speed) : io::Json()},
+                      {"cache_tokens", cached},
+                      {"cache_bytes", cached * decoder.token_bytes()},
+                      {"twin_cache_bytes", cached * decoder.twin_token_bytes()}};
+  // In ASCII, which is harmless on a terminal.
+  return json.dump(-1, ' ', true) + "\n";
+}
+
+}  // namespace
+
+void declare_generate(CLI::App& app, GenerateArguments& arguments) {
+  CLI::App* command = app.add_subcommand("generate", "Continue a prompt with a trained model");
+  command->add_option("RUN", arguments.run, "A run's folder, one of its checkpoints, or an imported model")
+      ->required()
+      ->type_name("");
+  command
+      ->add_option("OVERRIDES", arguments.overrides, "device=, threads=, train.precision=, data.sequence= or data.bos=")
+      ->type_name("");
+  // Not bound to the optional, which an empty value would leave unset.
+  CLI::Option* prompt = command->add_option_function<std::string>(
+      "-p,--prompt", [&](const std::string& text) { arguments.prompt = text; },
+      "The text to continue (default: standard input, unless that is a terminal)");
+  CLI::Option* prompt_file =
+      command->add_option("--prompt-file", arguments.prompt_file, "A file that holds it; - is standard input")
+          ->type_name("FILE")
+          ->excludes(prompt);
+  command
+      ->add_option("--prompts", arguments.prompts, "JSON Lines, each with a prompt; prints a line of --json for each")
+      ->type_name("FILE")
+      ->excludes(prompt, prompt_file);
+  command->add_option("-n,--tokens", arguments.tokens, "The most tokens to write (default: 256)")
+      ->check(CLI::Range(int64_t{1}, kMostTokens));
+  train::Sampling& sampling = arguments.sampling;
+  CLI::Option* greedy = command->add_flag("--greedy", arguments.greedy, "Always take the likeliest token");
+  command->add_option("--temperature", sampling.temperature, "Divides the logits; 0 is greedy (default: 1)")
+      ->excludes(greedy);
+  command->add_option("--top-k", sampling.top_k, "Draw from so many of the likeliest tokens (default: 0, for all)")
+      ->check(CLI::Range(int64_t{0}, int64_t{INT32_MAX}))
+      ->excludes(greedy);
+  command
+      ->add_option("--top-p", sampling.top_p, "Draw from the fewest tokens that are this likely together (default: 1)")
+      ->excludes(greedy);
+  command->add_option("--seed", sampling.seed, "The same seed gives the same text (default: 0)")
+      ->check(CLI::Range(int64_t{0}, int64_t{INT64_MAX}));
+  command->add_option("--tokenizer", arguments.tokenizer, "A tokenizer's file or folder, or bytes (default: the run's)")
+      ->type_name("PATH");
+  command->add_flag("--json", arguments.json, "Print one JSON value, with the ids");
+}
+
+int generate_command(const GenerateArguments& arguments) {
+  check(arguments);
+  const std::unique_ptr<distributed::World> world = distributed::solo_world();
+  train::Inference inference(arguments.run, arguments.overrides, *world);
+  const io::Tokenizer tokenizer = inference.stored().tokenizer(arguments.tokenizer);
+  const io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
+  const std::vector<std::string> prompts = prompts_of(arguments);
+  std::vector<train::Decoder::Prompt> ids(prompts.size());
+  std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokens); });
+  train::Decoding decoding{.tokens = arguments.tokens,
+                           .context = tokens.context,
+                           .sampling = arguments.sampling,
+                           .allowed = allowed_ids(tokens, inference.settings().model.vocab),
+                           .ends = tokens.stops,
+                           .boundary = tokens.cuts_at_eos ? tokens.eos : std::nullopt};
+  if (arguments.greedy) decoding.sampling.temperature = 0;
+  train::Decoder decoder(inference, ids, std::move(decoding));
+  note_long_prompts(decoder, ids);
+
+  const bool json = arguments.json || arguments.prompts;
+  WholeText text(isatty(STDOUT_FILENO) == 1);
+  if (!json) print(text.add(prompts.front()), "the text");
+  const auto start = std::chrono::steady_clock::now();
+  int64_t written = 0;
+  std::string summary;
+  decoder.run(
+      [&](int32_t id) {
+        ++written;
+        if (!json) print(text.add(tokenizer.decode({&id, 1})), "the text");
+      },
+      [&](size_t i, const train::Completion& completion) {
+        print(json ? as_json(completion, prompts[i], ids[i], tokenizer, decoder) : text.add("\n", true), "the text");
+        summary = speed_of(completion, std::min(std::ssize(ids[i]), decoder.capacity(ids[i])));
+      });
+  if (prompts.size() > 1) {
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    summary = fmt::format("Wrote {} for {}, {} at once, in {}: {:.1f} tokens/s.\n", counted(written, "token"),
+                          counted(std::ssize(prompts), "prompt"), decoder.batch(), with_seconds(seconds),
+                          static_cast<double>(written) / seconds);
+  }
+  summary += size_of_cache(decoder, decoder.batch() * inference.plan().execution.cached_tokens);
+  std::fputs(summary.c_str(), stderr);
+  return 0;
+}
+
+}  // namespace cinch::launch

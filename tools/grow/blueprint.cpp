@@ -1,0 +1,111 @@
+#include "tools/grow/blueprint.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/text.h"
+#include "model/layers/branches.h"
+#include "model/model.h"
+#include "train/settings.h"
+
+namespace cinch::analysis::grow {
+namespace {
+
+template <typename Test>
+bool in_all_layers(const Shape& shape, const Test& test) {
+  return std::all_of(shape.layers.begin(), shape.layers.end(), test);
+}
+
+// Values are spelt as briefly as they can be, so that a model of a usual shape keeps the usual settings.
+std::string number_or_list(const Shape& shape, int64_t Layer::*which) {
+  const int64_t first = shape.layers.front().*which;
+  const bool is_even = in_all_layers(shape, [&](const Layer& layer) { return layer.*which == first; });
+  return is_even ? std::to_string(first) : as_list(shape.sizes(which));
+}
+
+// One number is the size at the reference width.
+std::string inner_sizes(const Shape& shape) {
+  const auto scaled = [](int64_t size, int64_t to, int64_t from) {
+    return std::llrint(static_cast<double>(size * to) / static_cast<double>(from));
+  };
+  const int64_t inner = scaled(shape.layers.front().units, shape.width, shape.layers.front().width);
+  const bool follows =
+      in_all_layers(shape, [&](const Layer& layer) { return layer.units == scaled(inner, layer.width, shape.width); });
+  return follows ? std::to_string(inner) : as_list(shape.sizes(&Layer::units));
+}
+
+std::vector<std::string> size_overrides(const model::ModelSettings& model, const Shape& shape) {
+  const bool is_constant = in_all_layers(shape, [&](const Layer& layer) { return layer.width == shape.width; });
+  std::vector<std::string> words{fmt::format("model.width={}", shape.width),
+                                 fmt::format("model.layers={}", shape.layers.size()),
+                                 "model.widths=" + (is_constant ? "null" : as_list(shape.sizes(&Layer::width))),
+                                 "model.recipe=null", "model.mlp_ratio=null"};
+  if (model.kind == model::Kind::PlainMlp) return words;
+  words.push_back((model.experts > 0 ? "model.moe.inner=" : "model.mlp_inner=") + inner_sizes(shape));
+  if (!model.has_attention()) return words;
+  const bool fill =
+      in_all_layers(shape, [](const Layer& layer) { return layer.heads * layer.head_size == layer.width; });
+  words.push_back("model.heads=" + number_or_list(shape, &Layer::heads));
+  words.push_back("model.kv_heads=" + number_or_list(shape, &Layer::kv_heads));
+  words.push_back("model.head_size=" + (fill ? "null" : number_or_list(shape, &Layer::head_size)));
+  return words;
+}
+
+// What gave the first values of the old shape would now be wrong, or refused. `sliding` finds its own new rates.
+std::vector<std::string> scaling_overrides(const model::ModelSettings& model, const Shape& shape) {
+  const model::Scaling& scaling = model.scaling;
+  std::vector<std::string> words{"model.init_from=null", "train.resume_from=null", "model.scaling.stds=null"};
+  if (!in_all_layers(shape, [&](const Layer& layer) { return layer.units % scaling.group == 0; })) {
+    words.emplace_back("model.scaling.group=null");
+  }
+  if (scaling.kind == model::Scaling::Kind::Mup) {
+    const double growth = static_cast<double>(shape.width) / static_cast<double>(model.width);
+    words.push_back(fmt::format("model.scaling.width_mult={}", scaling.width_mult * growth));
+  }
+  return words;
+}
+
+}  // namespace
+
+std::vector<int64_t> Shape::sizes(int64_t Layer::*which) const {
+  std::vector<int64_t> values(layers.size());
+  std::transform(layers.begin(), layers.end(), values.begin(), [&](const Layer& layer) { return layer.*which; });
+  return values;
+}
+
+Blueprint::Blueprint(SettingsNode tree) : tree_(std::move(tree)) {
+  Settings settings(tree_, train::RunSettings::keys());
+  model_ = model::ModelSettings::read(settings);
+  for (const Parameter& parameter : model::list_parameters(model::build_units(model_, {}))) {
+    parameters_[parameter.shape.name] = parameter;
+  }
+}
+
+Shape Blueprint::shape() const {
+  Shape found{model_.width, std::vector<Layer>(model_.layers())};
+  for (int64_t i = 0; i < model_.layers(); ++i) {
+    found.layers[i] = {model_.widths[i], model_.kind == model::Kind::PlainMlp ? 0 : model_.inners[i], model_.heads[i],
+                       model_.kv_heads[i], model_.head_sizes[i]};
+  }
+  return found;
+}
+
+Blueprint Blueprint::reshaped(const Shape& shape) const {
+  std::vector<std::string> words = size_overrides(model_, shape);
+  for (std::string& word : scaling_overrides(model_, shape)) words.push_back(std::move(word));
+  Blueprint next(train::with(tree_, words));
+  next.overrides_ = overrides_;
+  next.overrides_.insert(next.overrides_.end(), words.begin(), words.end());
+  return next;
+}
+
+Place Place::of(const std::string& name) {
+  constexpr std::string_view kPrefix = "model.layers.";
+  if (!name.starts_with(kPrefix)) return {-1, name};
+  const int64_t layer = std::stoll(name.substr(kPrefix.size()));
+  return {layer, name.substr(model::layer_prefix(layer).size())};
+}
+
+std::string Place::in_layer(int64_t other) const { return model::layer_prefix(other) + rest; }
+
+}  // namespace cinch::analysis::grow

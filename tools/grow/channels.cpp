@@ -1,0 +1,147 @@
+// The operations that keep the layers. Which axes of a tensor they widen follows from its two shapes: rows are outputs,
+// and the columns of any matrix but the embedding are inputs.
+#include "core/error.h"
+#include "tools/grow/surgery.h"
+
+namespace cinch::analysis::grow {
+namespace {
+
+constexpr const char* kEmbedding = "model.embed_tokens.weight";
+
+bool is_matrix(const Parameter& parameter) { return parameter.shape.dims.size() == 2; }
+
+void require_heads(const Shape& shape, const Operation& operation) {
+  if (shape.layers.front().heads == 0) operation.refuse("the model has no attention; grow its MLP units instead");
+}
+
+// The copies lie one after the other. MoDA's list holds keys and then values, which double each on their own.
+std::vector<Patch> cloned_channels(const Parameter& parameter, const Box& old, double noise) {
+  const std::string& name = parameter.shape.name;
+  const Box whole = parameter.shape.whole();
+  if (whole == old) return {{old, name, old}};
+  if (whole.cols != old.cols) {
+    const Scales scales = Scales::of_copies(2, is_matrix(parameter) ? 0.5 : 1);
+    const double deviation = is_matrix(parameter) ? noise : 0;
+    return {{.to = old, .source = name, .from = old, .scales = scales, .noise = deviation},
+            {.to = {old.rows, old.cols.shifted(old.cols.end)},
+             .source = name,
+             .from = old,
+             .scales = scales,
+             .noise = -deviation}};
+  }
+  const int64_t parts = name.ends_with("depth_kv.weight") ? 2 : 1;
+  std::vector<Patch> patches(2 * parts);
+  for (int64_t i = 0; i < 2 * parts; ++i) {
+    patches[i] = {{share(whole.rows.end, 2 * parts, i), old.cols},
+                  name,
+                  {share(old.rows.end, parts, i / 2), old.cols},
+                  Scales::of_copies(2, 1)};
+  }
+  return patches;
+}
+
+// What the clone of the stream multiplies a tensor by. The logits' multiplier may make up for the doubled sum, and
+// `head` is the factor that it leaves.
+double stream_factor(const Parameter& parameter, const Box& old, const model::ModelSettings& model, double head) {
+  const std::string& name = parameter.shape.name;
+  if (name == (model.tie_embeddings ? "model.norm.weight" : "lm_head.weight")) return head;
+  const bool sums = is_matrix(parameter) ? name != kEmbedding : name.ends_with("depth.query");
+  return sums && parameter.shape.whole().cols != old.cols ? 0.5 : 1;
+}
+
+}  // namespace
+
+Growth start_growth(const Blueprint& before, const Operation& operation, const Shape& shape) {
+  try {
+    return {before.reshaped(shape)};
+  } catch (const InputError& error) {
+    constexpr std::string_view kOrigin = "command line: ";
+    const std::string_view cause = error.what();
+    operation.refuse(
+        fmt::format("the result is no valid model: {}", cause.substr(cause.starts_with(kOrigin) ? kOrigin.size() : 0)));
+  }
+}
+
+void require_branches(const Blueprint& before, const Operation& operation) {
+  if (before.model().kind != model::Kind::PlainMlp) return;
+  operation.refuse(
+      "model.kind = plain_mlp has no residual branches; only --clone-stream applies, and doubles its widths");
+}
+
+Growth append_channels(const Blueprint& before, const Operation& operation) {
+  require_branches(before, operation);
+  Shape shape = before.shape();
+  const int64_t amount = operation.amounts().front();
+  const std::vector<bool> named = operation.layers(std::ssize(shape.layers));
+  const bool of_heads = operation.kind == Kind::AppendHeads;
+  if (of_heads) require_heads(shape, operation);
+  if (of_heads && before.model().residual == "moda") {
+    operation.refuse("under model.residual = moda all layers share their heads' keys; use --clone-heads");
+  }
+  for (size_t index = 0; index < named.size(); ++index) {
+    Layer& layer = shape.layers[index];
+    if (!named[index]) continue;
+    if (of_heads && amount % layer.group() != 0) {
+      operation.refuse(fmt::format("in layer {0}, {1} query heads share each key/value head; add a multiple of {1}",
+                                   index, layer.group()));
+    }
+    if (of_heads) layer.kv_heads += amount / layer.group();
+    (of_heads ? layer.heads : layer.units) += amount;
+  }
+  Growth growth = start_growth(before, operation, shape);
+  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
+    const Box old = before.whole(name);
+    const Box whole = parameter.shape.whole();
+    growth.patches[name] = {
+        {old, name, old},
+        {.to = {{old.rows.end, whole.rows.end}, whole.cols}, .source = name},
+        {.to = {old.rows, {old.cols.end, whole.cols.end}}, .source = name, .scales = {.weights = 0}}};
+  }
+  return growth;
+}
+
+Growth clone_channels(const Blueprint& before, const Operation& operation, double noise) {
+  require_branches(before, operation);
+  Shape shape = before.shape();
+  if (operation.kind == Kind::CloneHeads) require_heads(shape, operation);
+  for (Layer& layer : shape.layers) {
+    if (operation.kind != Kind::CloneHeads) layer.units *= 2;
+    if (operation.kind == Kind::CloneUnits) continue;
+    layer.heads *= 2;
+    layer.kv_heads *= 2;
+  }
+  Growth growth = start_growth(before, operation, shape);
+  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
+    growth.patches[name] = cloned_channels(parameter, before.whole(name), noise);
+  }
+  return growth;
+}
+
+// Coordinate i becomes 2i and 2i + 1, so that a narrow layer still reads the first ones.
+Growth clone_stream(const Blueprint& before, const Operation& operation, double noise) {
+  Shape shape = before.shape();
+  shape.width *= 2;
+  for (Layer& layer : shape.layers) layer.width *= 2;
+  Growth growth = start_growth(before, operation, shape);
+  const model::ModelSettings& model = growth.blueprint.model();
+  const double head = 0.5 * model.scaling.width_mult / before.model().scaling.width_mult;
+  if (model.tie_embeddings && head != 1 && !(model.final_norm && model.widths.back() >= model.width)) {
+    operation.refuse(
+        "with model.tie_embeddings only the final norm can halve the logits, and it is absent or narrower than "
+        "model.width; clone the channels instead, or train with untied embeddings or under mup or sliding");
+  }
+  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
+    const Box old = before.whole(name);
+    const Box whole = parameter.shape.whole();
+    const bool reads_both = is_matrix(parameter) && whole.cols != old.cols && name != kEmbedding;
+    growth.patches[name] = {
+        {.to = whole,
+         .source = name,
+         .from = old,
+         .scales = Scales::of_copies(whole.size() / old.size(), stream_factor(parameter, old, model, head)),
+         .noise = reads_both ? noise : 0}};
+  }
+  return growth;
+}
+
+}  // namespace cinch::analysis::grow

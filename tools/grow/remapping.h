@@ -1,0 +1,86 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "tools/checkpoint/rewrite.h"
+#include "tools/grow/blueprint.h"
+
+namespace cinch::analysis::grow {
+
+// Cuts a whole tensor into boxes of a few MiB, from the top down.
+std::vector<Box> row_blocks(const Box& whole);
+
+// A model, and a way to read any box of it.
+struct Source {
+  const Blueprint& blueprint;
+  ReadBox read;
+
+  double mean(const std::string& state, const std::string& tensor, bool of_squares) const;
+  bool have_same_weights(const std::string& first, const std::string& second) const;
+};
+
+// Factors on the weights, on the first moment or momentum, and on Adam's second moment.
+struct Scales {
+  double weights = 1;
+  double mean = 1;
+  double variance = 1;
+
+  // For a value that is replaced by so many copies, each `factor` times as large, in a way that keeps the function.
+  // Their gradients, times that factor, add up to its own.
+  static Scales of_copies(int64_t copies, double factor) {
+    const double gradient = 1 / (static_cast<double>(copies) * factor);
+    return {factor, gradient, gradient * gradient};
+  }
+};
+
+// One term of a box of a new tensor.
+struct Patch {
+  Box to;
+  std::string source;
+  // Where `to` is a multiple of this, each row or column repeats in place. If it is empty, the term is new: it has the
+  // tensor's initial weights, a zero first moment, and the mean of the second moment of `source`.
+  Box from;
+  Scales scales;
+  // If it is named, each column's weights are multiplied by its entry g of this vector, and the moments by 1 / g and
+  // 1 / g^2. Where `inverted`, g stands for its reciprocal.
+  std::string gain;
+  bool inverted = false;
+  // The deviation of normal noise on the weights, over their RMS. Repeated columns get it with opposite signs, as do
+  // two patches of one source with opposite deviations.
+  double noise = 0;
+};
+
+// What an operation makes of a model. Each new tensor is the sum of its patches.
+struct Growth {
+  Blueprint blueprint;
+  std::map<std::string, std::vector<Patch>> patches;
+};
+
+// The grown model, computed as it is read. It holds little more than the box that is asked for.
+class Patchwork {
+ public:
+  Patchwork(Source before, Growth growth, uint64_t seed);
+  Patchwork(const Patchwork&) = delete;
+  Patchwork& operator=(const Patchwork&) = delete;
+
+  Source source();
+
+ private:
+  void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
+  // These leave a patch's term in term_. `box` is part of `to` for the first, and of `from` for the others.
+  void make_new(const std::string& state, const std::string& tensor, const Patch& patch, const Box& box);
+  void fetch(const std::string& state, const Patch& patch, const Box& box);
+  void draw_noise(const Patch& patch, const Box& box);
+  double mean(const std::string& state, const std::string& tensor);
+
+  Source before_;
+  Growth growth_;
+  uint64_t seed_;
+  std::vector<float> term_;
+  // Of the squares of the weights, or of the second moment. By state and tensor.
+  std::map<std::pair<std::string, std::string>, double> means_;
+};
+
+}  // namespace cinch::analysis::grow

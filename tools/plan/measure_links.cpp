@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <chrono>
+#include <set>
+
+#include "device/cpu/machine.h"
+#include "tools/plan/measure.h"
+#include "train/setup/device.h"
+
+namespace cinch::train {
+namespace {
+
+using distributed::Exchange;
+using distributed::World;
+
+// Between rank 0 and `peer`, on blocks like a run's, and more of them than a cache holds.
+parallel::Link time_link(const Device& device, World& world, int peer) {
+  constexpr int64_t kValues = 24 << 20;
+  const int64_t block = device.gpu != nullptr ? 8 << 20 : 1 << 20;
+  const auto communicator = device.connect(world, {{0, peer}});
+  const bool takes_part = world.rank() == 0 || world.rank() == peer;
+  const device::Memory memory = device.backend->allocate(takes_part ? kValues * device::kF32Bytes : 0, "timing links");
+  const auto seconds_each = [&](const Exchange& exchange, int64_t values, int64_t count) {
+    double seconds = 0;
+    for (int round = 0; round < 4; ++round) {  // The first connects, and touches the memory.
+      world.all_gather("");
+      const auto start = std::chrono::steady_clock::now();
+      for (int64_t index = 0; index < count && takes_part; ++index) {
+        const auto message = device::Tensor::packed(memory.get() + index * values * device::kF32Bytes, 1, values);
+        communicator->wait(communicator->post(exchange, message, std::nullopt));
+      }
+      device.backend->stream().finish();
+      if (round > 0) seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+    return std::max(seconds, 1e-9) / static_cast<double>(3 * count);
+  };
+  const auto rate = [&](const Exchange& exchange) {
+    return static_cast<double>(block * device::kF32Bytes) / seconds_each(exchange, block, kValues / block);
+  };
+  return {seconds_each({Exchange::Kind::AllReduce, 0, 0}, 64, 200) / 2,
+          rate(world.rank() == 0 ? Exchange{Exchange::Kind::Receive, peer} : Exchange{Exchange::Kind::Send, 0}),
+          rate({Exchange::Kind::Broadcast, peer, 0}), rate({Exchange::Kind::Reduce, 0, 0})};
+}
+
+}  // namespace
+
+Survey survey_links(const std::string& device, World& world) {
+  const std::vector<Seat> seats = gather_seats(world);
+  const Device opened = open_device(device, false, seats, world);
+  const device::DeviceInfo info = opened.backend->info();
+  const bool on_gpu = opened.gpu != nullptr;
+  Survey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_card(info.name) : "cpu"), opened.kind};
+  parallel::Machine& machine = survey.machine;
+  machine.name = info.name;
+  machine.measured = true;
+
+  std::set<int> cpus;
+  std::vector<int> near;
+  std::vector<int> far;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    (seats[rank].host == seats[0].host ? near : far).push_back(rank);
+    if (seats[rank].host == seats[0].host) cpus.insert(seats[rank].cpus.begin(), seats[rank].cpus.end());
+  }
+  survey.cpus.assign(cpus.begin(), cpus.end());
+  if (on_gpu) {
+    constexpr int64_t kLibraries = int64_t{2} << 30;
+    machine.memory = std::max(info.free_bytes.value_or(machine.memory) - kLibraries, kLibraries / 2);
+  } else {
+    machine.cores =
+        std::max(1, std::min(device::cpu::count_cores(survey.cpus), device::cpu::cpu_quota().value_or(INT32_MAX)));
+  }
+  survey.timed_inside = near.size() > 1;
+  survey.timed_between = !far.empty();
+  if (survey.timed_inside) machine.inside = time_link(opened, world, near[1]);
+  if (survey.timed_between) {
+    machine.between = time_link(opened, world, far[0]);
+    machine.ranks_per_node = static_cast<int>(near.size());
+  }
+  return survey;
+}
+
+}  // namespace cinch::train

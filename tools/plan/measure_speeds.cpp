@@ -1,0 +1,159 @@
+#include <algorithm>
+#include <future>
+#include <map>
+#include <set>
+
+#include "core/random.h"
+#include "core/text.h"
+#include "device/cpu/backend.h"
+#include "device/cpu/machine.h"
+#include "parallel/plan/fit.h"
+#include "parallel/plan/recorder.h"
+#include "tools/plan/measure.h"
+#include "train/trainer.h"
+
+namespace cinch::train {
+namespace {
+
+using parallel::Activity;
+using parallel::Timing;
+using Timings = std::array<std::vector<Timing>, parallel::kOpKinds>;
+
+struct Probe {
+  std::string model;
+  int tokens;
+  int steps;
+};
+
+// Layers of many widths, with more weights than a cache holds, at two sizes of micro-batch; and then experts.
+std::vector<Probe> probes_for(const std::string& device) {
+  if (device == "cpu") {
+    const std::string dense =
+        "vocab: 8192, width: 320, layers: 9, heads: 4, widths: [608, 480, 352, 272, 192, 144, 96, 224, 544]";
+    const std::string sparse =
+        "vocab: 256, width: 256, layers: 3, heads: 4, widths: [448, 256, 96], moe: {experts: 12, top_k: 2, inner: 256}";
+    return {{dense, 128, 12}, {dense, 512, 2}, {sparse, 128, 2}, {sparse, 768, 1}};
+  }
+  if (device == "cuda") {
+    const std::string dense = "vocab: 50304, width: 1600, layers: 5, heads: 16, widths: [3040, 1600, 960, 480, 2048]";
+    const std::string sparse = dense + ", moe: {experts: 22, top_k: 3, inner: 512}";
+    return {{dense, 1024, 4}, {dense, 4096, 4}, {sparse, 4096, 2}, {sparse, 8192, 2}};
+  }
+  return {{"vocab: 64, width: 32, layers: 2, heads: 2, widths: [32, 16], moe: {experts: 2, top_k: 1, inner: 8}", 8, 1}};
+}
+
+// Zeros would draw less power, and so run at a higher clock.
+void fill_with_noise(const parallel::Plan& plan, parallel::Executor& executor, optim::Optimizer& optimizer,
+                     device::Stream& stream) {
+  std::vector<float> values;
+  for (size_t part = 0; part < optimizer.parts().size(); ++part) {
+    values.resize(optimizer.parts()[part].box.size());
+    initial_values(*optimizer.parts()[part].parameter, 0, optimizer.parts()[part].box, values);
+    stream.upload(optimizer.master(part), values.data());
+  }
+  optimizer.refresh_weights();
+  const Random random(0, "probe");
+  std::vector<int32_t> ids(plan.batch.tokens());
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(random.bits(i) % plan.model.vocab);
+  executor.set_tokens(ids, ids);
+}
+
+// Each op's mean time over the steps, with the work that the planner would count for it.
+void add_timings(const parallel::Plan& plan, const parallel::Program& program, const parallel::Machine& machine,
+                 const std::map<int, double>& op_seconds, Timings& timings) {
+  for (const auto& [index, seconds] : op_seconds) {
+    if (index < 0) {
+      const double bytes = parallel::update_bytes(plan.optimizer_copies, plan.execution.dtype) + device::kF32Bytes;
+      timings[parallel::kUpdate].push_back({{0, 0, bytes * static_cast<double>(plan.parameter_count())}, seconds});
+      continue;
+    }
+    std::vector<device::Tensor> tensors;
+    for (const parallel::Operand& operand : program.ops[index].operands) {
+      tensors.push_back({nullptr, operand.rows, operand.cols, operand.stride, operand.dtype});
+    }
+    parallel::Recorder recorder(machine);
+    program.ops[index].run({recorder}, tensors);
+    for (int kind = 0; kind < parallel::kOpKinds; ++kind) {
+      if (recorder.work().at(kind).calls > 0) timings.at(kind).push_back({recorder.work().at(kind), seconds});
+    }
+  }
+}
+
+Timings time_probe(const Survey& survey, device::Backend& backend, const char* precision) {
+  const auto world = distributed::solo_world();
+  Timings timings;
+  for (const auto& [model, length, steps] : probes_for(survey.device)) {
+    const RunSettings run = RunSettings::read(
+        with({}, {"model={" + model + "}", fmt::format("data.sequence={}", length), "train.batch=1",
+                  "train.recompute=none", fmt::format("train.precision={}", precision), "device=" + survey.device}),
+        1, Purpose::Plan);
+    const parallel::Plan plan = run.choose().plan;
+    parallel::Executor executor(plan, backend, *world, world->connect({}));
+    optim::Optimizer optimizer(run.optimizer, updated_parts(plan, executor, 0), plan.execution.dtype, backend);
+    fill_with_noise(plan, executor, optimizer, backend.stream());
+    std::map<int, double> op_seconds;  // The update counts as op -1.
+    for (int step = 0; step <= steps; ++step) {
+      parallel::Tracer tracer(backend, true);
+      executor.trace(&tracer);
+      executor.train(1.0F / static_cast<float>(length));
+      executor.enter({Activity::kUpdate});
+      optimizer.measure_gradient();
+      optimizer.step(1e-5, step + 1);
+      executor.trace(nullptr);
+      for (const parallel::Span& span : tracer.finish())
+        op_seconds[span.activity.op] += step > 0 ? span.seconds / steps : 0;
+    }
+    add_timings(plan, executor.rank_plan().train, survey.machine, op_seconds, timings);
+  }
+  return timings;
+}
+
+parallel::Speed fit_speed(parallel::Speed speed, const Timings& timings) {
+  for (int kind = 0; kind < parallel::kOpKinds; ++kind)
+    speed.seconds.at(kind) = parallel::fit_seconds(timings.at(kind));
+  return speed;
+}
+
+// Neighbours share the caches, the memory's bandwidth and the power.
+parallel::Speed cpu_speed(const Survey& survey, device::DType dtype, int threads, int ranks) {
+  std::vector<std::future<Timings>> workers;
+  workers.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    workers.push_back(std::async(std::launch::async, [&] {
+      device::cpu::use_threads(threads);
+      return time_probe(survey, *device::cpu::make_backend(), device::precision_name(dtype));
+    }));
+  }
+  Timings all;
+  for (std::future<Timings>& worker : workers) {
+    const Timings own = worker.get();
+    for (size_t kind = 0; kind < all.size(); ++kind)
+      all.at(kind).insert(all.at(kind).end(), own.at(kind).begin(), own.at(kind).end());
+  }
+  return fit_speed({.dtype = dtype, .threads = threads, .neighbours = ranks - 1}, all);
+}
+
+}  // namespace
+
+void measure_speeds(Survey& survey) {
+  constexpr int kMostWorkers = 8;  // Each takes 0.6 GiB.
+  parallel::Machine& machine = survey.machine;
+  machine.speeds.clear();
+  if (machine.on_gpu) {
+    const auto world = distributed::solo_world();
+    const Device device = open_device(survey.device, false, gather_seats(*world), *world);
+    machine.speeds = {fit_speed({device::DType::BF16}, time_probe(survey, *device.backend, "bf16")),
+                      fit_speed({device::DType::F32}, time_probe(survey, *device.backend, "fp32"))};
+    return;
+  }
+  device::cpu::allow_cpus(survey.cpus);
+  for (const int threads : std::set{1, 2, 4, 16, machine.cores}) {
+    if (threads > machine.cores) break;
+    for (const int ranks : std::set{1, std::min(kMostWorkers, machine.cores / threads)}) {
+      machine.speeds.push_back(cpu_speed(survey, device::DType::F32, threads, ranks));
+      if (survey.bf16) machine.speeds.push_back(cpu_speed(survey, device::DType::BF16, threads, ranks));
+    }
+  }
+}
+
+}  // namespace cinch::train

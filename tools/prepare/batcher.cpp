@@ -1,0 +1,101 @@
+#include "tools/prepare/batcher.h"
+
+#include <utility>
+
+#include "io/file/utf8.h"
+#include "io/tokenizer/bpe/unicode.h"
+
+namespace cinch::io::corpus {
+namespace {
+
+constexpr size_t kBatchBytes = 1 << 19;
+constexpr size_t kMostParts = 1 << 14;
+constexpr size_t kLongestPart = 1 << 20;
+// Longer than any added token.
+constexpr size_t kContextBytes = 1100;
+constexpr int kMostTrials = 64;
+
+// The first letter of the general category, but Z for all white space.
+char kind_at(std::string_view text, size_t at) {
+  const char32_t code = first_character(text.substr(at)).code;
+  return is_white_space(code) ? 'Z' : bpe::major_category(code);
+}
+
+bool keeps_ids(const Tokenizer& tokenizer, std::string_view text, size_t cut) {
+  const size_t begin = character_start(text, cut - kContextBytes);
+  const size_t end = character_start(text, cut + kContextBytes);
+  std::vector<int32_t> whole;
+  std::vector<int32_t> halves;
+  tokenizer.encode(text.substr(begin, end - begin), whole);
+  tokenizer.encode(text.substr(begin, cut - begin), halves);
+  tokenizer.encode(text.substr(cut, end - cut), halves);
+  return whole == halves;
+}
+
+// The last place up to `at` where a run of one kind of character ends, and where a trial shows that a cut keeps the
+// ids, whatever the tokenizer's patterns are. Zero if there is none.
+size_t find_cut(const Tokenizer& tokenizer, std::string_view text, size_t at) {
+  if (tokenizer.is_bytes()) return at;
+  for (int trials = 0; at > kContextBytes && trials < kMostTrials;) {
+    const size_t previous = character_start(text, at - 1);
+    const char before = kind_at(text, previous);
+    const char after = kind_at(text, at);
+    if (before != after && before != 'Z' && after != 'M') {
+      if (keeps_ids(tokenizer, text, at)) return at;
+      ++trials;
+    }
+    at = previous;
+  }
+  return 0;
+}
+
+}  // namespace
+
+Batcher::Batcher(Tokenizer tokenizer, std::function<void(Batch)> deliver)
+    : tokenizer_(std::move(tokenizer)), deliver_(std::move(deliver)) {}
+
+void Batcher::append(std::string_view text, bool is_target) {
+  if (text.empty()) return;
+  if (in_document_ && is_target != is_target_) {
+    batch_.parts.push_back({batch_.text.size(), is_target_, false, is_undivided_});
+    searched_ = 0;
+  }
+  is_target_ = is_target;
+  in_document_ = true;
+  batch_.text += text;
+  if (batch_.text.size() - part_start() >= searched_ + kBatchBytes) cut();
+}
+
+void Batcher::cut() {
+  const std::string_view part = std::string_view(batch_.text).substr(part_start());
+  const size_t latest = character_start(part, part.size() - kContextBytes - 1);
+  size_t at = find_cut(tokenizer_, part, latest);
+  if (at == 0 && part.size() < kLongestPart) {
+    searched_ = part.size();
+    return;
+  }
+  if (at == 0) {
+    at = latest;
+    ++forced_cuts_;
+  }
+  const std::string rest(part.substr(at));
+  batch_.text.resize(batch_.text.size() - rest.size());
+  batch_.parts.push_back({batch_.text.size(), is_target_, false, is_undivided_});
+  flush();
+  batch_.text = rest;
+  searched_ = 0;
+}
+
+bool Batcher::end_document() {
+  if (!std::exchange(in_document_, false)) return false;
+  batch_.parts.push_back({batch_.text.size(), is_target_, true, is_undivided_});
+  searched_ = 0;
+  if (batch_.text.size() >= kBatchBytes || batch_.parts.size() >= kMostParts) flush();
+  return true;
+}
+
+void Batcher::flush() {
+  if (!batch_.parts.empty()) deliver_(std::exchange(batch_, {}));
+}
+
+}  // namespace cinch::io::corpus

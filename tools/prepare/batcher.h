@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "io/tokenizer/tokenizer.h"
+
+namespace cinch::io::corpus {
+
+// Text for one thread to tokenize, a part at a time.
+struct Batch {
+  struct Part {
+    size_t end;  // In the text; once that is tokenized, in the ids.
+    bool is_target;
+    bool ends_document;
+    bool is_undivided;  // It is of a plain file that is taken whole.
+  };
+  std::string text;
+  std::vector<Part> parts;
+  std::vector<int32_t> ids;
+};
+
+// Packs documents into batches of bounded size. A long document is cut where that changes none of its ids.
+class Batcher {
+ public:
+  Batcher(Tokenizer tokenizer, std::function<void(Batch)> deliver);
+
+  // Says whether the documents that follow are plain files that are taken whole.
+  void set_undivided(bool is_undivided) { is_undivided_ = is_undivided; }
+  // Adds whole characters to the current document. Text is tokenized apart wherever `is_target` changes.
+  void append(std::string_view text, bool is_target = true);
+  // False if the document is empty, and so left out.
+  bool end_document();
+  void flush();
+
+  // How many cuts had to be made at a place that may change the ids beside it.
+  int64_t forced_cuts() const { return forced_cuts_; }
+
+ private:
+  size_t part_start() const { return batch_.parts.empty() ? 0 : batch_.parts.back().end; }
+  void cut();
+
+  Tokenizer tokenizer_;
+  std::function<void(Batch)> deliver_;
+  Batch batch_;
+  bool is_target_ = true;
+  bool in_document_ = false;
+  bool is_undivided_ = false;
+  size_t searched_ = 0;  // The size of the current part when it was last found to have no place to cut.
+  int64_t forced_cuts_ = 0;
+};
+
+}  // namespace cinch::io::corpus

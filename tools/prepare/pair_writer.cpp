@@ -1,0 +1,110 @@
+#include "tools/prepare/pair_writer.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+
+namespace cinch::io::corpus {
+namespace {
+
+// A longer document is stored as several sequences.
+constexpr int64_t kLongestSequence = std::numeric_limits<int32_t>::max();
+constexpr uint8_t kInt32Code = 4;
+constexpr uint8_t kUint16Code = 8;
+
+int64_t sequences_in(int64_t length) { return (length + kLongestSequence - 1) / kLongestSequence; }
+
+template <typename Visit>
+void for_each_length(const MappedFile& lengths, Visit visit) {
+  for (int64_t at = 0; at < lengths.size(); at += sizeof(int64_t)) {
+    if (at % (1 << 20) == 0) lengths.release_pages();
+    visit(lengths.load<int64_t>(at));
+  }
+}
+
+}  // namespace
+
+PairWriter::PairWriter(const fs::path& prefix, bool is_wide, bool has_mask)
+    : prefix_(prefix),
+      is_wide_(is_wide),
+      data_(prefix.string() + ".bin"),
+      index_(prefix.string() + ".idx"),
+      lengths_(prefix.string() + ".lengths") {
+  if (has_mask) mask_.emplace(prefix.string() + ".mask");
+}
+
+std::vector<fs::path> PairWriter::files_of(const fs::path& prefix) {
+  return {prefix.string() + ".idx", prefix.string() + ".bin", prefix.string() + ".mask"};
+}
+
+void PairWriter::append(std::span<const int32_t> ids, bool is_target) {
+  if (is_wide_) {
+    data_.write({reinterpret_cast<const char*>(ids.data()), ids.size_bytes()});
+  } else {
+    bytes_.resize(ids.size() * sizeof(uint16_t));
+    char* next = bytes_.data();
+    for (const int32_t id : ids) {
+      const auto narrow = static_cast<uint16_t>(id);
+      if (narrow != id) {
+        throw InputError("the id {} does not fit the 16 bits of {}.bin; leave out --dtype", id, prefix_.string());
+      }
+      std::memcpy(next, &narrow, sizeof narrow);
+      next += sizeof narrow;
+    }
+    data_.write(bytes_);
+  }
+  if (mask_) mask_->write(bytes_.assign(ids.size(), is_target ? 1 : 0));
+  counts_.tokens += std::ssize(ids);
+  counts_.targets += is_target ? std::ssize(ids) : 0;
+}
+
+void PairWriter::end_document() {
+  const int64_t length = counts_.tokens - document_start_;
+  if (length == 0) return;
+  lengths_.put(length);
+  document_start_ = counts_.tokens;
+  sequences_ += sequences_in(length);
+  ++counts_.documents;
+}
+
+// megatron_layout() describes the format.
+void PairWriter::write_index() {
+  const MappedFile lengths(lengths_.flush());
+  index_.write({"MMIDIDX\0\0", 9});
+  index_.put<int64_t>(1);
+  index_.put(is_wide_ ? kInt32Code : kUint16Code);
+  index_.put(sequences_);
+  index_.put(counts_.documents + 1);
+  for_each_length(lengths, [&](int64_t length) {
+    for (; length > 0; length -= kLongestSequence) index_.put(static_cast<int32_t>(std::min(length, kLongestSequence)));
+  });
+  int64_t start = 0;
+  for_each_length(lengths, [&](int64_t length) {
+    for (int64_t at = 0; at < length; at += kLongestSequence) index_.put((start + at) * (is_wide_ ? 4 : 2));
+    start += length;
+  });
+  int64_t sequence = 0;
+  index_.put(sequence);
+  for_each_length(lengths, [&](int64_t length) { index_.put(sequence += sequences_in(length)); });
+}
+
+void PairWriter::finish() {
+  write_index();
+  data_.sync();
+  index_.sync();
+  if (mask_) mask_->sync();
+}
+
+void PairWriter::commit() {
+  for (const fs::path& old : files_of(prefix_)) {
+    std::error_code error;
+    fs::remove(old, error);
+    if (error) throw RunError("cannot replace {}: {}", old.string(), error.message());
+  }
+  if (mask_) mask_->commit();
+  data_.commit();
+  index_.commit();
+}
+
+}  // namespace cinch::io::corpus

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "io/file/draft.h"
+
+namespace cinch::io::corpus {
+
+struct Counts {
+  int64_t documents = 0;
+  int64_t tokens = 0;
+  int64_t targets = 0;
+};
+
+// Writes Megatron's PREFIX.bin and PREFIX.idx, and perhaps PREFIX.mask, in memory that does not grow with them.
+class PairWriter {
+ public:
+  // The ids are int32 if `is_wide`, and otherwise uint16.
+  PairWriter(const fs::path& prefix, bool is_wide, bool has_mask);
+
+  // All that a prefix may have, the index first.
+  static std::vector<fs::path> files_of(const fs::path& prefix);
+
+  // An id that the type cannot hold is an InputError.
+  void append(std::span<const int32_t> ids, bool is_target);
+  void end_document();
+  const Counts& counts() const { return counts_; }
+
+  // Puts everything on the disk, still as drafts.
+  void finish();
+  // Replaces whatever the prefix had. The index goes first and comes last, so a pair is never half new.
+  void commit();
+
+ private:
+  void write_index();
+
+  fs::path prefix_;
+  bool is_wide_;
+  Draft data_;
+  Draft index_;
+  Draft lengths_;  // Each document's, as int64, since the index needs them three times over.
+  std::optional<Draft> mask_;
+  std::string bytes_;
+  Counts counts_;
+  int64_t document_start_ = 0;
+  int64_t sequences_ = 0;
+};
+
+}  // namespace cinch::io::corpus

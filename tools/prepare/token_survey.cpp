@@ -1,0 +1,186 @@
+#include "tools/prepare/token_survey.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/progress_bar.h"
+#include "core/text.h"
+#include "io/data/token_file.h"
+#include "io/file/json.h"
+
+namespace cinch::analysis {
+namespace {
+
+using io::Json;
+using Files = std::vector<io::TokenFile>;
+using Visit = std::function<void(const io::TokenFile&, int64_t first, std::span<int32_t> ids)>;
+
+constexpr int64_t kTokensPerRead = 1 << 16;
+constexpr int64_t kShownTokens = 32;
+constexpr int64_t kMostShownTokens = 1 << 20;
+constexpr int64_t kAnyId = std::numeric_limits<int32_t>::max();
+
+// The last three may be unknown.
+struct Counts {
+  int64_t tokens = 0;
+  std::optional<int64_t> documents;
+  std::optional<int64_t> targets;
+  std::optional<int64_t> largest_id;
+};
+
+Files open_files(const SurveyRequest& request) {
+  Files files;
+  files.reserve(request.files.size());
+  int64_t tokens = 0;
+  for (const io::fs::path& path : request.files) tokens += files.emplace_back(path, request.raw).size();
+  if (request.first > 0 && request.first >= tokens) {
+    throw InputError("--from {} is past the end: there are {}", request.first, counted(tokens, "token"));
+  }
+  return files;
+}
+
+// Up to `count` tokens from `first` on, a piece at a time.
+void read_range(std::span<const io::TokenFile> files, int64_t first, int64_t count, const Visit& visit) {
+  std::vector<int32_t> ids;
+  for (const io::TokenFile& file : files) {
+    for (; first < file.size() && count > 0; first += std::ssize(ids), count -= std::ssize(ids)) {
+      ids.resize(std::min({kTokensPerRead, file.size() - first, count}));
+      file.read(first, ids, kAnyId);
+      visit(file, first, ids);
+    }
+    first -= file.size();
+    file.close();
+  }
+}
+
+// Text is read as bytes, whatever the tokenizer.
+std::optional<io::Tokenizer> decoder_of(const io::TokenFile& file, const SurveyRequest& request) {
+  return file.layout().is_text ? io::Tokenizer() : request.tokenizer;
+}
+
+void check_fits(const io::TokenFile& file, int64_t id, const SurveyRequest& request) {
+  const std::optional<io::Tokenizer> decoder = decoder_of(file, request);
+  if (!decoder || id < decoder->size() || request.eos == id) return;
+  throw InputError(
+      "{} holds the id {}, but the tokenizer has only {}; name the one that made it, or give --eos if that id ends the "
+      "documents",
+      file.path().string(), id, counted(decoder->size(), "id"));
+}
+
+std::optional<int64_t> indexed_documents(const io::TokenFile& file) {
+  const io::fs::path path = io::fs::path(file.path()).replace_extension(".idx");
+  if (file.path().extension() != ".bin" || !io::is_present(path)) return std::nullopt;
+  return io::megatron_documents(io::MappedFile(path), path);
+}
+
+Counts count(const io::TokenFile& file, const SurveyRequest& request, Meter& meter) {
+  Counts counts{.tokens = file.size(), .documents = indexed_documents(file)};
+  if (file.mask_path().empty()) counts.targets = file.size();
+  if (!request.scans || file.size() == 0) return counts;
+  const int32_t eos = request.eos.value_or(-1);
+  int64_t ends = 0;
+  int64_t targets = 0;
+  int32_t largest = 0;
+  bool is_open_ended = false;
+  read_range({&file, 1}, 0, file.size(), [&](const io::TokenFile& /*file*/, int64_t first, std::span<int32_t> ids) {
+    ends += std::count(ids.begin(), ids.end(), eos);
+    is_open_ended = ids.back() != eos;
+    largest = std::max(largest, *std::max_element(ids.begin(), ids.end()));
+    file.apply_mask(first, ids);
+    targets += std::count_if(ids.begin(), ids.end(), [](int32_t id) { return id >= 0; });
+    meter.add(std::ssize(ids) * file.layout().width);
+  });
+  check_fits(file, largest, request);
+  if (!counts.documents && request.eos) counts.documents = ends + (is_open_ended ? 1 : 0);
+  return {counts.tokens, counts.documents, targets, largest};
+}
+
+void add(const Counts& part, Counts& total) {
+  const auto sum = [](std::optional<int64_t> a, std::optional<int64_t> b) {
+    return a && b ? std::optional(*a + *b) : std::nullopt;
+  };
+  total = {total.tokens + part.tokens, sum(total.documents, part.documents), sum(total.targets, part.targets),
+           std::max(total.largest_id, part.largest_id)};
+}
+
+void describe(const Counts& counts, Json& json) {
+  const auto or_null = [](std::optional<int64_t> value) { return value ? Json(*value) : Json(); };
+  json["tokens"] = counts.tokens;
+  json["documents"] = or_null(counts.documents);
+  json["targets"] = or_null(counts.targets);
+  json["largest_id"] = or_null(counts.largest_id);
+}
+
+Json sample(const Files& files, const SurveyRequest& request) {
+  const int64_t count = request.count.value_or(kShownTokens);
+  if (count > kMostShownTokens) {
+    throw InputError("--count {} is above the limit of {}; for more, add --decode", count, kMostShownTokens);
+  }
+  std::vector<int32_t> shown;
+  std::optional<std::string> text = "";
+  read_range(files, request.first, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
+    shown.insert(shown.end(), ids.begin(), ids.end());
+    const std::optional<io::Tokenizer> decoder = decoder_of(file, request);
+    if (!decoder) text.reset();
+    if (text) *text += decoder->decode(ids);
+  });
+  return {{"from", request.first}, {"ids", shown}, {"text", text ? Json(*text) : Json()}};
+}
+
+// A token may end within a character.
+std::string dumped(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+std::string survey_text(const Json& survey) {
+  constexpr const char* kRow = "{:>17} {:>13} {:>17} {:>10}  {:<6}  {}\n";
+  const auto row = [&](const Json& counts, const std::string& type, const std::string& name) {
+    const auto cell = [&](const char* key) { return counts[key].is_null() ? "?" : with_commas(counts[key]); };
+    return fmt::format(kRow, cell("tokens"), cell("documents"), cell("targets"), cell("largest_id"), type, name);
+  };
+  std::string text = fmt::format(kRow, "tokens", "documents", "targets", "largest id", "type", "file");
+  for (const Json& file : survey["files"]) text += row(file, file["type"], file["path"]);
+  if (survey["files"].size() > 1) text += row(survey, "", "in all");
+  const Json& shown = survey["sample"];
+  text += fmt::format("\nFrom token {}: {}\n", with_commas(shown["from"]),
+                      as_list(shown["ids"].get<std::vector<int64_t>>()));
+  return text + (shown["text"].is_null() ? "To decode them, add --tokenizer." : dumped(shown["text"])) + "\n";
+}
+
+}  // namespace
+
+std::string survey_tokens(const SurveyRequest& request, bool as_json, std::FILE* log) {
+  const Files files = open_files(request);
+  const Json shown = sample(files, request);
+  int64_t bytes = 0;
+  for (const io::TokenFile& file : files) bytes += file.size() * file.layout().width;
+  Meter meter(log, "read", bytes);
+  Counts total{.documents = 0, .targets = 0};
+  Json rows = Json::array();
+  for (const io::TokenFile& file : files) {
+    const Counts counts = count(file, request, meter);
+    add(counts, total);
+    Json row{{"path", file.path().string()}, {"type", file.layout().is_text ? "text" : file.layout().type_name()}};
+    describe(counts, row);
+    rows.push_back(std::move(row));
+  }
+  Json survey;
+  describe(total, survey);
+  survey["files"] = std::move(rows);
+  survey["sample"] = shown;
+  return as_json ? dumped(survey) + "\n" : survey_text(survey);
+}
+
+void decode_tokens(const SurveyRequest& request, const std::function<void(std::string_view)>& write) {
+  const Files files = open_files(request);
+  for (const io::TokenFile& file : files) {
+    if (decoder_of(file, request)) continue;
+    throw InputError("to decode {}, name its --tokenizer: a file, a folder, or bytes", file.path().string());
+  }
+  const int64_t count = request.count.value_or(std::numeric_limits<int64_t>::max());
+  read_range(files, request.first, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
+    check_fits(file, *std::max_element(ids.begin(), ids.end()), request);
+    write(decoder_of(file, request)->decode(ids));
+  });
+}
+
+}  // namespace cinch::analysis

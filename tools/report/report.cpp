@@ -1,0 +1,128 @@
+#include "tools/report/report.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "tools/analyze/criticality/view.h"
+#include "tools/analyze/depth/pictures.h"
+#include "tools/report/sections.h"
+
+namespace cinch::analysis {
+namespace {
+
+namespace fs = io::fs;
+
+constexpr const char* kHead = R"(<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1080px; margin: 2em auto; padding: 0 1em }
+h1, h2, td { overflow-wrap: break-word }
+h2 { margin-top: 1.8em; border-bottom: 1px solid #ccc }
+svg { max-width: 100%; height: auto }
+aside { margin: .6em 0; padding: .3em .8em; border-left: 3px solid #e69f00; background: #fdf6e6 }
+.figures { display: flex; flex-wrap: wrap; align-items: flex-start; gap: 16px; margin: 1.2em 0 }
+.table { overflow-x: auto; margin: 1em 0 }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #e4e4e4 }
+summary { cursor: pointer; font-weight: 600; margin-top: .6em }
+details td { white-space: nowrap }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+</style>
+)";
+
+void check_version(const io::Json& version, const fs::path& file) {
+  if (version.get<double>() > 1) throw InputError("{} was written by a newer cinch; use that one", file.string());
+}
+
+std::string analysis_section(const io::Json& json, std::string_view text) {
+  const io::Json& model = json.at("model");
+  const std::string step = model.at("step").is_null() ? "" : ", step " + count_cell(number_in(model, "step"));
+  std::string html =
+      element("h2", "Analysis of " + model.at("path").get<std::string>() + step) +
+      element("p", fmt::format("{}, {} layers, on {}.", model.at("residual").get<std::string>(),
+                               count_cell(number_in(model, "layers")), json.at("data").get<std::string>()));
+  std::vector<Cells> shares{{"Score", "Threshold", "Share of later pairs above it"}};
+  for (const auto& one : json.at("analyses").items()) {
+    const double share = number_in(one.value(), "share");
+    if (std::isnan(share)) continue;
+    shares.push_back(
+        {one.key(), fmt::format("{:g}", number_in(one.value(), "threshold")), fmt::format("{:.0f}%", 100 * share)});
+  }
+  std::vector<std::string> svgs;
+  for (Picture& picture : analysis_pictures(text)) svgs.push_back(std::move(picture.svg));
+  return html + (shares.size() > 1 ? table(shares) : "") + figures(svgs);
+}
+
+// A long table is folded away, so that the pictures stay in view.
+std::string criticality_section(std::string_view json) {
+  constexpr size_t kMostOpenRows = 14;
+  const CriticalityView view = criticality_view(json);
+  std::string html = element("h2", view.title);
+  for (const std::string& line : view.summary) html += element("p", line);
+  for (const std::string& warning : view.warnings) html += element("aside", warning);
+  std::vector<std::string> svgs;
+  for (Picture& picture : criticality_pictures(json)) svgs.push_back(std::move(picture.svg));
+  html += figures(svgs);
+  for (const auto& [caption, rows] : view.tables) {
+    html += fmt::format("<details{}>{}{}</details>\n", rows.size() > kMostOpenRows ? "" : " open",
+                        element("summary", caption), table(rows));
+  }
+  for (const std::string& note : view.notes) html += element("p", note);
+  return html;
+}
+
+std::string section_of(const fs::path& file) {
+  std::string html;
+  reading(file, [&](std::string_view text) {
+    const io::Json json = io::parse_json(text);
+    const bool is_sweep = json.contains("cinch_sweep_format");
+    const auto has_format = [&](const char* name) { return json.contains("format") && json.at("format") == name; };
+    if (!is_sweep && !has_format("cinch-analysis") && !has_format(kCriticalityFormat)) {
+      throw InputError("{} is neither a sweep's results nor an analysis; for a run, name its folder", file.string());
+    }
+    check_version(json.at(is_sweep ? "cinch_sweep_format" : "version"), file);
+    html = is_sweep                         ? sweep_section(json)
+           : has_format(kCriticalityFormat) ? criticality_section(text)
+                                            : analysis_section(json, text);
+  });
+  return html;
+}
+
+// In a folder: its results, its analysis, or those of a run, by step.
+std::vector<fs::path> findings_in(const fs::path& folder) {
+  std::vector<fs::path> places = io::list_folder(io::is_folder(folder / "analysis") ? folder / "analysis" : folder);
+  std::sort(places.begin(), places.end(), [](const fs::path& a, const fs::path& b) {
+    return std::pair(a.native().size(), a) < std::pair(b.native().size(), b);
+  });
+  places.insert(places.begin(), {folder, folder / "analysis"});
+  std::vector<fs::path> files{folder / "results.json"};
+  for (const fs::path& place : places) files.insert(files.end(), {place / "analysis.json", place / kCriticalityFile});
+  std::erase_if(files, [](const fs::path& file) { return !io::is_present(file); });
+  return files;
+}
+
+}  // namespace
+
+std::string report_page(const std::vector<fs::path>& inputs, const std::string& title) {
+  std::set<fs::path> seen;
+  const auto is_new = [&](const fs::path& path) { return seen.insert(fs::canonical(path)).second; };
+  std::vector<fs::path> runs;
+  std::string sections;
+  for (const fs::path& input : inputs) {
+    const bool is_run = io::is_present(input / "plan.json");
+    const std::vector<fs::path> files = io::is_folder(input) ? findings_in(input) : std::vector{input};
+    if (!io::is_present(input) || (!is_run && files.empty())) {
+      throw InputError("{} {}; name the folder of a run, a sweep or an analysis", input.string(),
+                       io::is_present(input) ? "holds no plan.json, results.json, analysis.json or criticality.json"
+                                             : "does not exist");
+    }
+    if (is_run && is_new(input)) runs.push_back(input);
+    for (const fs::path& file : files) sections += is_new(file) ? section_of(file) : "";
+  }
+  return fmt::format("{}{}{}</head>\n<body>{}\n{}{}</body></html>\n", kReportMark, kHead, element("title", title),
+                     element("h1", title), runs.empty() ? "" : runs_section(runs), sections);
+}
+
+}  // namespace cinch::analysis

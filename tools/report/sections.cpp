@@ -1,0 +1,50 @@
+#include "tools/report/sections.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "tools/charts/charts.h"
+
+namespace cinch::analysis {
+namespace {
+
+constexpr const char* kDash = "–";
+
+bool is_count(double value) { return value >= 0 && value < 9e18; }
+
+}  // namespace
+
+std::string element(std::string_view tag, std::string_view text) {
+  return fmt::format("<{0}>{1}</{0}>", tag, escaped(text));
+}
+
+std::string table(const std::vector<Cells>& rows) {
+  std::string html = R"(<div class="table"><table>)";
+  for (const Cells& row : rows) {
+    html += "<tr>";
+    for (const std::string& cell : row) html += element(&row == rows.data() ? "th" : "td", cell);
+    html += "</tr>\n";
+  }
+  return html + "</table></div>\n";
+}
+
+std::string figures(const std::vector<std::string>& svgs) {
+  return R"(<div class="figures">)" + join(svgs, "") + "</div>\n";
+}
+
+std::string loss_cell(double loss) { return std::isnan(loss) ? kDash : fmt::format("{:#.5g}", loss); }
+std::string count_cell(double count) { return is_count(count) ? with_commas(std::llround(count)) : kDash; }
+std::string bytes_cell(double bytes) { return is_count(bytes) ? as_bytes(std::llround(bytes)) : kDash; }
+std::string duration_cell(double seconds) {
+  return !is_count(seconds) ? kDash : seconds < 60 ? with_seconds(seconds) : as_duration(seconds);
+}
+
+void reading(const io::fs::path& file, const std::function<void(std::string_view text)>& read) {
+  try {
+    read(io::MappedFile(file).bytes());
+  } catch (const io::Json::exception& error) {
+    throw InputError("{} is not as cinch wrote it ({}); restore it, or leave its folder out", file.string(),
+                     printable(error.what()));
+  }
+}
+
+}  // namespace cinch::analysis

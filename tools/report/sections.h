@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cmath>
+#include <functional>
+
+#include "io/file/files.h"
+#include "io/file/json.h"
+
+// The parts of a report, as HTML. Text from files goes through escaped() exactly once, in the functions here.
+namespace cinch::analysis {
+
+std::string runs_section(const std::vector<io::fs::path>& runs);
+std::string sweep_section(const io::Json& results);
+
+using Cells = std::vector<std::string>;
+
+std::string element(std::string_view tag, std::string_view text);
+// The first row holds the headings.
+std::string table(const std::vector<Cells>& rows);
+std::string figures(const std::vector<std::string>& svgs);
+
+// NaN for null, or a key that is absent.
+inline double number_in(const io::Json& object, const char* key) {
+  const auto found = object.find(key);
+  return found == object.end() || found->is_null() ? NAN : found->get<double>();
+}
+// These give a dash for NaN.
+std::string loss_cell(double loss);
+std::string count_cell(double count);
+std::string bytes_cell(double bytes);
+std::string duration_cell(double seconds);
+
+// Turns an exception of the JSON library into an InputError that names the file.
+void reading(const io::fs::path& file, const std::function<void(std::string_view text)>& read);
+
+}  // namespace cinch::analysis

@@ -1,0 +1,358 @@
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "device/cpu/machine.h"
+#include "io/checkpoint/checkpoint.h"
+#include "io/data/dataset.h"
+#include "io/file/checksum.h"
+#include "io/run/run_directory.h"
+#include "launch/job_values.h"
+#include "tools/shape/shape.h"
+#include "tools/sweep/command.h"
+#include "tools/sweep/sweep_file.h"
+#include "train/settings.h"
+#include "train/setup/device.h"
+#include "train/setup/initial_weights.h"
+#include "train/setup/run_tokenizer.h"
+#include "train/setup/tokenizer_fit.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+using train::RunSettings;
+
+// Where and how a run is carried out. These may differ between the runs in a table, and all other keys may not.
+bool is_placement(const std::string& key, const RunSettings& run) {
+  constexpr std::array<std::string_view, 10> kStarts{"parallel.",
+                                                     "monitor.",
+                                                     "checkpoint.",
+                                                     "log.",
+                                                     "device",
+                                                     "threads",
+                                                     "train.recompute",
+                                                     "train.valid_every",
+                                                     "train.max_skipped",
+                                                     "train.stop_after_minutes"};
+  return (key == "train.micro_batch" && run.model.experts == 0) ||
+         std::any_of(kStarts.begin(), kStarts.end(), [&](std::string_view start) { return key.starts_with(start); });
+}
+
+// With absolute paths. What the run's own job settles stays open.
+ResolvedSettings to_store(const SettingsNode& tree, const RunSettings& run) {
+  ResolvedSettings stored;
+  for (const auto& [key, value] : run.resolved.entries()) {
+    const SettingsNode* given = tree.find(key);
+    if (key == "train.precision") {
+      stored.set(key, given != nullptr ? given->text : "auto");
+    } else if (key != "output" && (given != nullptr || !is_placement(key, run))) {
+      stored.set(key, value);
+    }
+  }
+  return stored;
+}
+
+// Those of `now` that differ, with an empty value for a key that it lacks.
+std::vector<ResolvedSettings::Entry> changes(const ResolvedSettings& before, const ResolvedSettings& now) {
+  std::vector<ResolvedSettings::Entry> found;
+  for (const auto& [key, value] : before.entries()) {
+    if (!now.find(key)) found.emplace_back(key, "");
+  }
+  for (const auto& [key, value] : now.entries()) {
+    if (before.find(key) != value) found.emplace_back(key, value);
+  }
+  return found;
+}
+
+template <typename Test>
+uint64_t digest(const ResolvedSettings& settings, const Test& counts) {
+  std::string text;
+  for (const auto& [key, value] : settings.entries()) text += counts(key) ? key + ": " + value + "\n" : "";
+  return io::checksum(std::as_bytes(std::span(text)));
+}
+
+void check_same_start(const fs::path& folder, RunSettings run) {
+  if (run.model.init_from.empty()) return;
+  const std::vector<fs::path> saved = io::list_checkpoints(folder);
+  std::optional<io::CheckpointReader> checkpoint;
+  try {
+    if (!saved.empty()) checkpoint.emplace(saved.back());
+  } catch (const InputError&) {
+    return;  // The run passes over a damaged one, and checks the one before.
+  }
+  if (checkpoint) train::settle_initial_weights(run, &*checkpoint);
+}
+
+// A result must not appear under settings that did not give it.
+void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const RunSettings& run) {
+  const fs::path file = folder / analysis::kRunSettingsName;
+  if (!io::is_present(file)) return;
+  check_same_start(folder, run);
+  const SettingsNode tree = train::with(load_config(file), {"parallel=null", "train.recompute=null"});
+  const ResolvedSettings before = to_store(tree, RunSettings::read(tree, std::nullopt));
+  std::string lines;
+  for (const auto& [key, value] : changes(before, now)) {
+    if (is_placement(key, run)) continue;
+    lines += fmt::format("\n  {}: was {}, now {}", key, printable(before.find(key).value_or("not set")),
+                         value.empty() ? "not set" : printable(value));
+  }
+  if (lines.empty()) return;
+  throw InputError(
+      "{} was trained with other settings:{}\nRestore them, remove that folder, or choose another `output`.",
+      folder.string(), lines);
+}
+
+analysis::DataChecksums open_inputs(RunSettings run) {
+  if (!run.loop.resume_from.empty()) io::find_checkpoint(run.loop.resume_from);
+  if (!run.model.init_from.empty() && !io::is_present(run.model.init_from)) {
+    throw InputError("model.init_from: there is no file {}", run.model.init_from.string());
+  }
+  const io::Tokenizer tokenizer = train::open_tokenizer(run, false).tokenizer;
+  run.data.eos = train::end_of_document(run.data, tokenizer);
+  const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
+  analysis::DataChecksums checksums{data.scan(), data.scan_valid()};
+  train::check_tokenizer_fits(data, run.data, tokenizer);
+  return checksums;
+}
+
+bool validates_last_step(const RunSettings& run) {
+  const train::LoopSettings& loop = run.loop;
+  const bool is_due =
+      loop.last_step() == loop.steps || (loop.valid_every > 0 && loop.last_step() % loop.valid_every == 0);
+  return is_due && (!run.data.valid.empty() || run.data.split > 0);
+}
+
+int share_of_cores(int64_t sharers) {
+  int cores = device::cpu::count_cores(device::cpu::allowed_cpus());
+  if (const auto quota = device::cpu::cpu_quota()) cores = std::min(cores, *quota);
+  return static_cast<int>(std::max<int64_t>(1, cores / sharers));
+}
+
+class Checker {
+ public:
+  explicit Checker(const SweepArguments& arguments)
+      : arguments_(arguments), job_(arguments.job), file_(SweepFile::read(job_.config, arguments.axes)) {
+    sweep_ = {.folder = file_.output,
+              .name = file_.name,
+              .metric = file_.metric == "loss" ? "loss" : "valid_loss",
+              .seeds = file_.seeds,
+              .along = file_.along,
+              .ranks = arguments.is_local() ? arguments.ranks : static_cast<int>(job_.ranks())};
+    for (const SweepFile::Axis& axis : file_.axes) {
+      if (axis.name != kRateAxis && axis.name != kSeedAxis) sweep_.axes.push_back({axis.name});
+    }
+  }
+
+  CheckedSweep run() {
+    const std::vector<SweepFile::Point> points = file_.points();
+    analysis::check_sweep_folder(sweep_.folder);
+    Clock::time_point shown = Clock::now();
+    for (size_t i = 0; i < points.size(); ++i) {
+      try {
+        add(points[i]);
+      } catch (const InputError& error) {
+        throw InputError("in the run {}: {}", file_.name_of(points[i].values), error.what());
+      }
+      if (Clock::now() - shown < std::chrono::seconds(5)) continue;
+      std::fprintf(stderr, "checked %zu of %zu runs\n", i + 1, points.size());
+      shown = Clock::now();
+    }
+    for (analysis::Configuration& configuration : sweep_.configurations) {
+      // With one rate there is nothing to wait for.
+      std::vector<analysis::SweepRun>& runs = configuration.runs;
+      if (std::all_of(runs.begin(), runs.end(), [&](const auto& run) { return run.rate == runs.front().rate; })) {
+        for (analysis::SweepRun& run : runs) run.task = run.name;
+      }
+      analysis::read_outcomes(sweep_, configuration);
+    }
+    if (!sweep_.along.empty()) choose_baseline();
+    sweep_.left_out = analysis::runs_left_out(sweep_);
+    for (const auto& [kind, text] : warnings_) std::fprintf(stderr, "warning: %s\n", text.c_str());
+    return {std::move(sweep_), cores_, on_gpus_};
+  }
+
+ private:
+  struct Forecast {
+    double step_seconds = 0;
+    int64_t flops_per_token = 0;
+  };
+
+  // Settles the device and the threads.
+  SettingsNode placed(SettingsNode tree) {
+    if (!arguments_.gpu.empty()) apply_overrides(tree, Keys{"device=cuda", "parallel.machine=" + arguments_.gpu});
+    const auto threads =
+        Settings(io::DataSettings::without_lists(tree), RunSettings::keys()).integer_or("auto", "threads", {});
+    Keys words;
+    if (!arguments_.is_local()) {
+      const int cores = cores_of(job_, static_cast<int>(threads.value_or(0)));
+      cores_ = std::max(cores_, cores);
+      words.push_back("device=" + device_of(job_, tree));
+      if (!threads) words.push_back(fmt::format("threads={}", cores));
+      const SettingsNode* grace = tree.find("monitor.grace");
+      if (grace == nullptr || grace->origin != "command line")
+        words.push_back(fmt::format("monitor.grace={}", job_.warning));
+      return train::with(std::move(tree), words);
+    }
+    if (train::EarlySettings::read(tree).device == "auto") {
+      if (own_device_.empty()) own_device_ = train::likely_device();
+      words.push_back("device=" + own_device_);
+    }
+    if (!threads && arguments_.jobs > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
+      words.push_back(fmt::format("threads={}", share_of_cores(int64_t{arguments_.jobs} * sweep_.ranks)));
+    }
+    return train::with(std::move(tree), words);
+  }
+
+  const Forecast& forecast(const RunSettings& run, const std::string& name) {
+    const uint64_t key =
+        digest(run.resolved, [](const std::string& one) { return one != kRateAxis && one != kSeedAxis; });
+    if (const auto found = forecasts_.find(key); found != forecasts_.end()) return found->second;
+    const parallel::Choice choice = run.choose({.ranks_per_node = job_.nodes > 1 ? job_.tasks_per_node() : 0});
+    if (!choice.candidates.front().fits) {
+      warnings_.emplace("memory", fmt::format("{} needs {} on a rank, more than {} has; give each run more ranks", name,
+                                              as_bytes(static_cast<int64_t>(choice.candidates.front().bytes)),
+                                              choice.plan.machine.name));
+    }
+    if (forecasts_.empty()) {
+      sweep_.device = run.loop.device;
+      sweep_.machine = choice.plan.machine.name;
+    }
+    return forecasts_[key] = {choice.plan.forecast.seconds, choice.plan.flops_per_token};
+  }
+
+  std::string name_or_all(const analysis::AxisValues& values) const {
+    return values.empty() ? "all" : file_.name_of(values);
+  }
+
+  void add_configuration(analysis::AxisValues values, const RunSettings& run) {
+    const model::ModelSettings& model = run.model;
+    const std::string name = name_or_all(values);
+    const analysis::ParameterCount count = analysis::count_parameters(model);
+    const int64_t all_widths = std::accumulate(model.widths.begin(), model.widths.end(), int64_t{0});
+    const int64_t kv_values =
+        2 * std::inner_product(model.kv_heads.begin(), model.kv_heads.end(), model.head_sizes.begin(), int64_t{0});
+    const int64_t tokens = run.batch.tokens() * run.loop.last_step();
+    for (analysis::SweepAxis& axis : sweep_.axes) {
+      const auto found = values.find(axis.name);
+      if (found == values.end() || std::count(axis.values.begin(), axis.values.end(), found->second) > 0) continue;
+      axis.values.push_back(found->second);
+    }
+    analysis::AxisValues family = values;
+    family.erase(sweep_.along);
+    sweep_.configurations.push_back(
+        {.name = name,
+         .values = std::move(values),
+         .family = name_or_all(family),
+         .layers = model.layers(),
+         .width = model.width,
+         .mean_width = static_cast<double>(all_widths) / static_cast<double>(model.layers()),
+         .parameters = count.total,
+         .backbone_parameters = count.backbone,
+         .tokens = tokens,
+         .flops = static_cast<double>(tokens) * static_cast<double>(forecast(run, name).flops_per_token),
+         .kv_values_per_token = kv_values,
+         .kv_bytes = kv_values * run.batch.sequence * device::size_of(run.execution.dtype)});
+  }
+
+  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, analysis::SweepRun& entry) {
+    if (!validates_last_step(run) && sweep_.metric == "valid_loss") {
+      if (file_.metric != "auto") {
+        throw InputError(
+            "sweep.metric is valid_loss, but its last step does not validate; give data.valid or data.split");
+      }
+      sweep_.metric = "loss";
+    }
+    const fs::path folder = sweep_.folder_of(entry);
+    const analysis::Outcome outcome = analysis::read_outcome(sweep_, entry);
+    if (!io::list_checkpoints(folder).empty() || outcome.has_ended()) check_unchanged(folder, stored, run);
+    const auto is_input = [](const std::string& key) {
+      return key.starts_with("data.") || key == "model.vocab" || key.ends_with("_from");
+    };
+    // A container may have paths of its own.
+    if (!job_.container.empty()) return;
+    const uint64_t key = digest(stored, is_input);
+    if (!inputs_.contains(key)) inputs_[key] = open_inputs(run);
+    if (job_.container.empty() && !run.model.init_from.empty() && run.loop.resume_from.empty()) {
+      train::check_weights_fit(io::SafetensorsReader(run.model.init_from), run.model, run.resolved);
+    }
+    entry.data = inputs_[key];
+    if (const char* changed = outcome.data.difference_from(entry.data)) {
+      throw InputError(
+          "{} has changed since {} was trained; restore the data, remove that folder, or choose another `output`",
+          changed, folder.string());
+    }
+  }
+
+  void add(const SweepFile::Point& point) {
+    SettingsNode tree = placed(file_.settings_at(point));
+    check_scales(tree);
+    const bool lacks_data = arguments_.dry_run && tree.find("data.train") == nullptr;
+    if (lacks_data) apply_overrides(tree, Keys{"data.train=unnamed", "data.valid_documents=null"});
+    const RunSettings run = RunSettings::read(tree, sweep_.ranks);
+    train::check_within_window(run.resolved, "data.sequence", run.data.sequence);
+    if (!arguments_.is_local()) check_grace(job_, tree, run.loop.grace_seconds);
+    const ResolvedSettings stored = to_store(tree, run);
+    on_gpus_ = on_gpus_ || run.loop.device == "cuda";
+    if (sweep_.configurations.empty()) sweep_.settings = (first_ = stored).entries();
+
+    analysis::AxisValues values = point.values;
+    values.erase(kRateAxis);
+    values.erase(kSeedAxis);
+    const std::string start = values.empty() ? "" : file_.name_of(values) + ",";
+    if (sweep_.configurations.empty() || sweep_.configurations.back().values != values) add_configuration(values, run);
+    // Always with both, so that an axis of either can be added later.
+    const std::string name = fmt::format("{}lr={},seed={}", start, run.schedule.peak, run.loop.seed);
+    const bool tunes = sweep_.seeds == "all" || point.has_first_seed;
+    analysis::SweepRun& entry = sweep_.configurations.back().runs.emplace_back(analysis::SweepRun{
+        .name = name,
+        .task = tunes ? name : fmt::format("{}lr=best,seed={}", start, run.loop.seed),
+        .rate = run.schedule.peak,
+        .seed = static_cast<int64_t>(run.loop.seed),
+        .steps = run.loop.last_step(),
+        .planned_seconds = forecast(run, name).step_seconds * static_cast<double>(run.loop.last_step()),
+        .changes = changes(first_, stored)});
+    if (!names_.insert(name).second)
+      throw InputError("another run has the folder {} too; remove one of the values", name);
+    const auto [twin, is_new] = recipes_.emplace(digest(stored, [](const std::string& /*key*/) { return true; }), name);
+    if (!is_new) warnings_.emplace("twins", fmt::format("{} and {} have the same settings", twin->second, name));
+    if (!lacks_data) check_inputs(run, stored, entry);
+  }
+
+  void choose_baseline() {
+    for (const analysis::Configuration& one : sweep_.configurations) {
+      if (!std::includes(one.values.begin(), one.values.end(), file_.baseline.begin(), file_.baseline.end())) continue;
+      sweep_.baseline = one.family;
+      return;
+    }
+    throw InputError("sweep.fit.baseline: no run has {}; name values that the axes have, or set it to null",
+                     file_.name_of(file_.baseline));
+  }
+
+  const SweepArguments& arguments_;
+  const JobArguments& job_;
+  SweepFile file_;
+  analysis::Sweep sweep_;
+  ResolvedSettings first_;
+  std::string own_device_;
+  int cores_ = 1;
+  bool on_gpus_ = false;
+  std::map<uint64_t, Forecast> forecasts_;
+  std::map<uint64_t, analysis::DataChecksums> inputs_;
+  std::set<std::string> names_;
+  std::map<uint64_t, std::string> recipes_;
+  std::map<std::string, std::string> warnings_;  // The first of each kind.
+};
+
+}  // namespace
+
+CheckedSweep check_sweep(const SweepArguments& arguments) { return Checker(arguments).run(); }
+
+}  // namespace cinch::launch

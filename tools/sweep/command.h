@@ -1,0 +1,75 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/job.h"
+#include "tools/sweep/sweep.h"
+
+// `cinch sweep` and `cinch shape`.
+namespace cinch::launch {
+
+struct SweepArguments {
+  JobArguments job;  // Without a scheduler, the runs start here.
+  std::vector<std::string> axes;
+  bool dry_run = false;
+  bool json = false;
+  std::string gpu;
+  int jobs = 0;  // Zero if it was not given.
+  int ranks = 1;
+  // For the tasks of an array.
+  std::string task;
+  std::optional<int> status;
+
+  bool is_local() const { return job.scheduler.empty(); }
+};
+
+struct ShapeArguments {
+  ConfigArguments config{"depthbench"};
+  std::vector<std::string> wishes;  // The flags, as overrides.
+  bool json = false;
+};
+
+// sweep_flags.cpp
+
+void declare_sweep(CLI::App& app, SweepArguments& arguments);
+void declare_shape(CLI::App& app, ShapeArguments& arguments);
+
+// These return the exit status, or throw.
+int sweep_command(const SweepArguments& arguments);
+int shape_command(const ShapeArguments& arguments);
+
+// To standard output.
+void print_result(const std::string& text);
+
+// sweep_check.cpp
+
+struct CheckedSweep {
+  analysis::Sweep sweep;
+  int cores = 1;         // The most that a rank needs, under a scheduler.
+  bool on_gpus = false;  // Whether any run is.
+};
+
+// Reads, checks and plans every run, and looks up those that have begun. It writes nothing.
+CheckedSweep check_sweep(const SweepArguments& arguments);
+
+// sweep_local.cpp
+
+// For each run that goes at once, its CUDA_VISIBLE_DEVICES or empty text. Refuses what this machine cannot start.
+std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gpus);
+// Trains what is left of a sweep whose folder is ours, and returns the exit status.
+int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, analysis::Sweep& sweep);
+
+// "done, with valid_loss 2.7591", or the like.
+std::string outcome_text(const analysis::Sweep& sweep, const analysis::SweepRun& run);
+
+// sweep_slurm.cpp
+
+// Writes the script, and returns how many tasks it has. With none, it writes nothing.
+size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked);
+// Without a status, readies the task's run and prints its folder, unless there is nothing to train. With one, records
+// how the run ended and prints its state.
+void serve_task(const SweepArguments& arguments, analysis::Sweep& sweep);
+
+}  // namespace cinch::launch

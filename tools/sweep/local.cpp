@@ -1,0 +1,254 @@
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <sstream>
+#include <thread>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "distributed/gpu_module.h"
+#include "io/file/files.h"
+#include "launch/job_values.h"
+#include "tools/sweep/command.h"
+#include "tools/sweep/results.h"
+
+namespace cinch::launch {
+namespace {
+
+namespace fs = std::filesystem;
+using analysis::Configuration;
+using analysis::RunState;
+using analysis::SweepRun;
+using Clock = std::chrono::steady_clock;
+
+constexpr const char* kCardsVariable = "CUDA_VISIBLE_DEVICES";
+constexpr int kCannotStart = 127;
+// A launcher loses a signal that comes before its ranks are up, so it is repeated.
+constexpr std::chrono::seconds kRepeatSignal(5);
+
+std::atomic<bool> stopping = false;
+std::atomic<int> interrupts = 0;
+
+void on_signal(int number) {
+  stopping = true;
+  if (number == SIGINT) ++interrupts;
+}
+
+void catch_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, on_signal);
+  // Under nohup it stays ignored.
+  if (std::signal(SIGHUP, on_signal) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);
+}
+
+Keys split(const std::string& text, char separator) {
+  Keys parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+// The words before a run's settings file.
+Keys train_command_words(const SweepArguments& arguments) {
+  Keys words;
+  if (arguments.ranks > 1) {
+    words = mpirun_words(arguments.job);
+    const Keys folders = words[0].find('/') == std::string::npos ? split(variable("PATH"), ':') : Keys{""};
+    const auto folder = std::find_if(folders.begin(), folders.end(), [&](const fs::path& one) {
+      return access((one / words[0]).c_str(), X_OK) == 0 && !io::is_folder(one / words[0]);
+    });
+    if (folder == folders.end())
+      throw InputError("--mpirun: there is no program {}; --ranks needs one", printable(words[0]));
+    words[0] = fs::path(*folder) / words[0];
+    // By default, the launchers of several runs would all bind to the first cores.
+    if (arguments.job.mpirun == "mpirun") words.insert(words.end(), {"--bind-to", "none"});
+    words.insert(words.end(), {"-n", std::to_string(arguments.ranks)});
+  }
+  words.insert(words.end(), {fs::read_symlink("/proc/self/exe"), "train"});
+  return words;
+}
+
+std::vector<char*> pointers_to(Keys& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::transform(words.begin(), words.end(), pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+// In a process group of its own, which Ctrl-C does not reach. It saves and stops if this process is killed.
+pid_t spawn(Keys words, const std::string& cards, const fs::path& log) {
+  Keys environment;
+  if (!cards.empty()) environment.push_back(fmt::format("{}={}", kCardsVariable, cards));
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (cards.empty() || text.substr(0, text.find('=')) != kCardsVariable) environment.emplace_back(text);
+  }
+  const std::vector<char*> argv = pointers_to(words);
+  const std::vector<char*> envp = pointers_to(environment);
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) throw RunError("cannot start a run: {}", std::strerror(errno));
+  if (child > 0) return child;
+  setpgid(0, 0);
+  std::signal(SIGUSR1, SIG_DFL);
+  prctl(PR_SET_PDEATHSIG, SIGUSR1);
+  const int input = open("/dev/null", O_RDONLY | O_CLOEXEC);
+  const int output = open(log.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+  if (getppid() == parent && dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0 &&
+      dup2(output, STDERR_FILENO) >= 0) {
+    execve(argv[0], argv.data(), envp.data());
+  }
+  _exit(kCannotStart);
+}
+
+class Runner {
+ public:
+  Runner(const SweepArguments& arguments, const Keys& seats, analysis::Sweep& sweep)
+      : arguments_(arguments), sweep_(sweep), command_(train_command_words(arguments)) {
+    seats_.reserve(seats.size());
+    for (const std::string& cards : seats) seats_.push_back({cards});
+    for (Configuration& configuration : sweep.configurations) enqueue(configuration);
+  }
+
+  int run() {
+    catch_signals();
+    const analysis::SweepResults results = analysis::results_of(sweep_);
+    std::fprintf(
+        stderr, "%s\n",
+        fmt::format("{} in {}, {} to train", counted(results.runs, "run"), sweep_.folder.string(), results.runs_left)
+            .c_str());
+    while (true) {
+      for (Seat& seat : seats_) {
+        if (seat.pid != 0) collect(seat);
+        if (seat.pid == 0 && !stopping && !queue_.empty()) start(seat);
+      }
+      const bool is_idle = std::all_of(seats_.begin(), seats_.end(), [](const Seat& seat) { return seat.pid == 0; });
+      if (is_idle && (stopping || queue_.empty())) break;
+      if (stopping) pass_signal_on();
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    if (analysis::results_of(sweep_).runs_left == 0) return 0;
+    const bool has_failed = failed_ > 0 && !stopping;
+    std::fprintf(stderr, "%s; run the same command again to carry on\n",
+                 has_failed ? (counted(failed_, "run") + " failed").c_str() : "the sweep is unfinished");
+    return has_failed ? kExitFailure : kExitUnfinished;
+  }
+
+ private:
+  struct Turn {
+    Configuration* configuration = nullptr;
+    SweepRun* run = nullptr;
+    int restarts = 0;
+  };
+  struct Seat {
+    std::string cards;
+    pid_t pid = 0;
+    Turn turn;
+  };
+
+  void enqueue(Configuration& configuration) {
+    for (const size_t place : analysis::standing_of(sweep_, configuration).wanted) {
+      SweepRun& run = configuration.runs[place];
+      if (!run.outcome.has_ended()) queue_.push_back({&configuration, &run});
+    }
+  }
+
+  void start(Seat& seat) {
+    seat.turn = queue_.front();
+    queue_.pop_front();
+    const fs::path folder = sweep_.folder_of(*seat.turn.run);
+    analysis::prepare_run(sweep_, *seat.turn.run);
+    Keys words = command_;
+    words.push_back(folder / analysis::kRunSettingsName);
+    seat.pid = spawn(std::move(words), seat.cards, folder / analysis::kRunLogName);
+    std::fprintf(stderr, "%s: %s\n", seat.turn.run->name.c_str(),
+                 seat.turn.restarts > 0 ? "starting again" : "starting");
+  }
+
+  void collect(Seat& seat) {
+    int code = 0;
+    if (waitpid(seat.pid, &code, WNOHANG) != seat.pid) return;
+    seat.pid = 0;
+    // The signal may have come before the run could catch it.
+    const int status = stopping ? kExitUnfinished : WIFEXITED(code) ? WEXITSTATUS(code) : 128 + WTERMSIG(code);
+    SweepRun& run = *seat.turn.run;
+    run.outcome = analysis::record_outcome(sweep_, run, status);
+    analysis::write_results(sweep_);
+    std::fprintf(stderr, "%s: %s (%s left)\n", run.name.c_str(), outcome_text(sweep_, run).c_str(),
+                 with_commas(analysis::results_of(sweep_).runs_left).c_str());
+    if (run.tunes() && run.outcome.has_ended() && analysis::standing_of(sweep_, *seat.turn.configuration).tuned) {
+      enqueue(*seat.turn.configuration);
+    }
+    if (run.outcome.state != RunState::Failed) return;
+    if (status != 0 && status != kExitBadInput && seat.turn.restarts++ < arguments_.job.restarts) {
+      queue_.push_back(seat.turn);
+    } else {
+      ++failed_;
+    }
+  }
+
+  // As SIGUSR1, which launchers pass on. After a SIGTERM of their own they kill.
+  void pass_signal_on() {
+    const bool kills = interrupts > 1 && !has_killed_;
+    if (!kills && signalled_ && Clock::now() - *signalled_ < kRepeatSignal) return;
+    if (!signalled_) std::fprintf(stderr, "stopping once the runs have saved; a second Ctrl-C does not wait\n");
+    signalled_ = Clock::now();
+    has_killed_ = has_killed_ || kills;
+    for (const Seat& seat : seats_) {
+      if (seat.pid != 0) kill(seat.pid, !kills ? SIGUSR1 : arguments_.ranks > 1 ? SIGTERM : SIGKILL);
+    }
+  }
+
+  const SweepArguments& arguments_;
+  analysis::Sweep& sweep_;
+  Keys command_;
+  std::vector<Seat> seats_;
+  std::deque<Turn> queue_;
+  int64_t failed_ = 0;
+  std::optional<Clock::time_point> signalled_;
+  bool has_killed_ = false;
+};
+
+}  // namespace
+
+std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gpus) {
+  train_command_words(arguments);
+  Keys seats(std::max(1, arguments.jobs));
+  if (!on_gpus) return seats;
+  if (const auto reason = distributed::why_no_card()) {
+    throw InputError("device = cuda, but {}; set device=cpu, or use --dry-run or --scheduler slurm", *reason);
+  }
+  // One run may span several hosts.
+  if (seats.size() == 1 || variable("CINCH_SHARE_GPU") == "1") return seats;
+  const int count = distributed::load_gpu_module("cuda").count_devices();
+  if (count < int64_t{arguments.jobs} * arguments.ranks) {
+    throw InputError("--jobs {} of {} each need more than this machine's {}; run fewer at once", arguments.jobs,
+                     counted(arguments.ranks, "rank"), counted(count, "GPU"));
+  }
+  const Keys visible = split(variable(kCardsVariable), ',');
+  for (int card = 0; card < arguments.jobs * arguments.ranks; ++card) {
+    std::string& seat = seats[card / arguments.ranks];
+    seat += (seat.empty() ? "" : ",") + (card < std::ssize(visible) ? visible[card] : std::to_string(card));
+  }
+  return seats;
+}
+
+int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, analysis::Sweep& sweep) {
+  return Runner(arguments, seats, sweep).run();
+}
+
+}  // namespace cinch::launch

@@ -1,0 +1,216 @@
+#include "tools/sweep/results.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace cinch::analysis {
+namespace {
+
+using Values = std::vector<double>;
+
+double mean_of(const Values& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+// The sum of the products of the distances from the means.
+double comoment(const Values& x, const Values& y) {
+  const double mean_x = mean_of(x);
+  const double mean_y = mean_of(y);
+  double sum = 0;
+  for (size_t i = 0; i < x.size(); ++i) sum += (x[i] - mean_x) * (y[i] - mean_y);
+  return sum;
+}
+
+AtRate at_rate(const Sweep& sweep, const Configuration& configuration, double rate, bool tuning_only) {
+  AtRate result{.rate = rate};
+  Values losses;
+  Values seconds;
+  for (const SweepRun& run : configuration.runs) {
+    if (run.rate != rate || (tuning_only && !run.tunes())) continue;
+    result.diverged += run.outcome.state == RunState::Diverged ? 1 : 0;
+    if (run.outcome.state != RunState::Done) continue;
+    losses.push_back(sweep.loss_of(run));
+    seconds.push_back(run.outcome.seconds);
+    result.peak_memory_bytes = std::max(result.peak_memory_bytes, run.outcome.peak_memory_bytes);
+  }
+  if (losses.empty()) return result;
+  result.seeds = std::ssize(losses);
+  result.loss = mean_of(losses);
+  result.least = *std::min_element(losses.begin(), losses.end());
+  result.most = *std::max_element(losses.begin(), losses.end());
+  result.seconds = mean_of(seconds);
+  if (result.seeds > 1) result.deviation = std::sqrt(comoment(losses, losses) / static_cast<double>(result.seeds - 1));
+  return result;
+}
+
+// Least squares on the logarithms. Nothing unless the sizes differ, and all values are positive.
+std::optional<PowerLaw> fit(const Family& family, double Configuration::*size) {
+  Values x;
+  Values y;
+  x.reserve(family.points.size());
+  y.reserve(family.points.size());
+  for (const Family::Point& point : family.points) {
+    x.push_back(std::log(point.configuration->*size));
+    y.push_back(std::log(point.loss));
+  }
+  if (std::adjacent_find(x.begin(), x.end(), std::not_equal_to()) == x.end()) return std::nullopt;
+  const double exponent = comoment(x, y) / comoment(x, x);
+  const double scale = std::exp(mean_of(y) - exponent * mean_of(x));
+  if (!std::isnormal(scale)) return std::nullopt;
+  return PowerLaw{scale, exponent, comoment(y, y) > 0 ? exponent * comoment(x, y) / comoment(y, y) : 1};
+}
+
+// The size at which a falling curve reaches a loss.
+std::optional<double> size_for(const std::optional<PowerLaw>& law, double loss) {
+  if (!law || law->exponent >= 0) return std::nullopt;
+  const double size = std::pow(loss / law->scale, 1 / law->exponent);
+  return std::isnormal(size) ? std::optional(size) : std::nullopt;
+}
+
+void match(Family& family, const Family::Point& target) {
+  const std::optional<double> flops = size_for(family.law, target.loss);
+  if (!flops) return;
+  family.match = Family::Match{.loss = target.loss,
+                               .flops = *flops,
+                               .flops_ratio = *flops / target.configuration->flops,
+                               .extrapolated = *flops < family.points.front().configuration->flops ||
+                                               *flops > family.points.back().configuration->flops};
+  if (const std::optional<double> width = size_for(fit(family, &Configuration::mean_width), target.loss)) {
+    family.match->mean_width_ratio = *width / target.configuration->mean_width;
+  }
+}
+
+std::vector<Family> fit_families(const Sweep& sweep, const std::vector<Standing>& standings) {
+  std::vector<Family> families;
+  const auto named = [&](const std::string& name) {
+    return std::find_if(families.begin(), families.end(), [&](const Family& family) { return family.name == name; });
+  };
+  for (size_t i = 0; i < standings.size(); ++i) {
+    const Configuration& configuration = sweep.configurations[i];
+    if (named(configuration.family) == families.end()) families.push_back({configuration.family});
+    if (standings[i].best) named(configuration.family)->points.push_back({&configuration, *standings[i].best->loss});
+  }
+  for (Family& family : families) {
+    std::sort(family.points.begin(), family.points.end(), [](const Family::Point& a, const Family::Point& b) {
+      return a.configuration->flops < b.configuration->flops;
+    });
+    family.law = fit(family, &Configuration::flops);
+  }
+  const auto baseline = named(sweep.baseline);
+  if (baseline == families.end() || baseline->points.empty()) return families;
+  for (Family& family : families) {
+    if (family.name != sweep.baseline) match(family, baseline->points.back());
+  }
+  return families;
+}
+
+void add_warnings(const Configuration& configuration, const Standing& standing, std::vector<std::string>& warnings) {
+  const auto warn = [&](const std::string& text) { warnings.push_back(configuration.name + ": " + text); };
+  if (!standing.edge.empty()) {
+    warn(fmt::format("the best rate, {}, is the {} of the grid; add a {} one", standing.best->rate, standing.edge,
+                     standing.edge == "lowest" ? "lower" : "higher"));
+  }
+  if (standing.tuned && !standing.best) warn("it diverged at every rate; add a lower one");
+  if (standing.best && standing.best->diverged > 0) {
+    warn(fmt::format("at the best rate, the loss leaves out {} that diverged",
+                     counted(standing.best->diverged, "seed")));
+  }
+  for (const size_t place : standing.wanted) {
+    const SweepRun& run = configuration.runs[place];
+    if (run.outcome.state != RunState::Failed) continue;
+    warnings.push_back(fmt::format("runs/{} failed: {}", run.name, run.outcome.message));
+  }
+}
+
+// One for each kind.
+void add_warnings_of_runs(const Sweep& sweep, std::vector<std::string>& warnings) {
+  struct Kind {
+    std::string first;
+    int64_t runs = 0;
+  };
+  std::map<std::string, Kind> kinds;
+  for (const Configuration& configuration : sweep.configurations) {
+    for (const SweepRun& run : configuration.runs) {
+      for (const std::string& warning : run.outcome.warnings) {
+        Kind& kind = kinds[kind_of_warning(warning)];
+        if (kind.runs++ == 0) kind.first = fmt::format("runs/{}: {}", run.name, warning);
+      }
+    }
+  }
+  for (const auto& [key, kind] : kinds) {
+    warnings.push_back(kind.first +
+                       (kind.runs > 1 ? fmt::format(" (and in {})", counted(kind.runs - 1, "more run")) : ""));
+  }
+}
+
+void add_hours(const Sweep& sweep, const SweepRun& run, const Outcome& outcome, SweepResults& results) {
+  const double hours = run.planned_seconds * sweep.ranks / 3600;
+  results.runs += 1;
+  results.rank_hours += hours;
+  if (outcome.has_ended()) return;
+  results.runs_left += 1;
+  results.rank_hours_left += hours * (1 - static_cast<double>(outcome.step) / static_cast<double>(run.steps));
+}
+
+}  // namespace
+
+Standing standing_of(const Sweep& sweep, const Configuration& configuration) {
+  Standing standing{.tuned = true};
+  std::set<double> rates;
+  for (const SweepRun& run : configuration.runs) {
+    if (!run.tunes()) continue;
+    rates.insert(run.rate);
+    standing.tuned = standing.tuned && run.outcome.has_ended();
+  }
+  standing.rates.reserve(rates.size());
+  for (const double rate : rates) standing.rates.push_back(at_rate(sweep, configuration, rate, true));
+  // A rate must not gain by a seed that diverged.
+  const auto best = std::min_element(
+      standing.rates.begin(), standing.rates.end(),
+      [](const AtRate& a, const AtRate& b) { return a.seeds != b.seeds ? a.seeds > b.seeds : a.loss < b.loss; });
+  if (best != standing.rates.end() && best->loss) standing.best = at_rate(sweep, configuration, best->rate, false);
+  if (standing.best && standing.tuned && rates.size() > 1) {
+    standing.edge = best->rate == *rates.begin() ? "lowest" : best->rate == *rates.rbegin() ? "highest" : "";
+  }
+  std::set<std::string> open_tasks;
+  for (size_t place = 0; place < configuration.runs.size(); ++place) {
+    const SweepRun& run = configuration.runs[place];
+    if (run.tunes() || (standing.tuned && standing.best && run.rate == standing.best->rate)) {
+      standing.wanted.push_back(place);
+    } else if (!standing.tuned && open_tasks.insert(run.task).second) {
+      standing.waiting.push_back(place);
+    }
+  }
+  return standing;
+}
+
+SweepResults results_of(const Sweep& sweep) {
+  SweepResults results;
+  for (const Configuration& configuration : sweep.configurations) {
+    const Standing& standing = results.standings.emplace_back(standing_of(sweep, configuration));
+    const std::vector<SweepRun>& runs = configuration.runs;
+    for (const size_t place : standing.wanted) add_hours(sweep, runs[place], runs[place].outcome, results);
+    for (const size_t place : standing.waiting) add_hours(sweep, runs[place], {}, results);
+    add_warnings(configuration, standing, results.warnings);
+  }
+  add_warnings_of_runs(sweep, results.warnings);
+  if (!sweep.along.empty()) results.families = fit_families(sweep, results.standings);
+  for (const Family& family : results.families) {
+    if (!family.law || family.law->exponent < 0) continue;
+    results.warnings.push_back(family.name + ": the loss does not fall with compute, so the fit says nothing");
+  }
+  if (!sweep.left_out.empty()) {
+    results.warnings.push_back(fmt::format(
+        "the table leaves out {} of an earlier grid, such as runs/{}; with those values on the axes again, they are "
+        "back without training",
+        counted(std::ssize(sweep.left_out), "run"), printable(sweep.left_out.front())));
+  }
+  return results;
+}
+
+}  // namespace cinch::analysis

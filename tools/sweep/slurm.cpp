@@ -1,0 +1,94 @@
+#include <algorithm>
+#include <cstdio>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "launch/job_values.h"
+#include "tools/sweep/command.h"
+#include "tools/sweep/results.h"
+
+namespace cinch::launch {
+namespace {
+
+using analysis::Configuration;
+using analysis::SweepRun;
+
+constexpr int kUsualJobs = 8;
+constexpr size_t kUsualArraySize = 1001;  // Slurm's default MaxArraySize.
+
+void start_task(const analysis::Sweep& sweep, const SweepRun& run) {
+  if (run.outcome.has_ended()) {
+    std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
+    return;
+  }
+  analysis::prepare_run(sweep, run);
+  std::fprintf(stderr, "%s: starting\n", run.name.c_str());
+  print_result(sweep.folder_of(run).string() + "\n");
+}
+
+void end_task(analysis::Sweep& sweep, SweepRun& run, int status) {
+  run.outcome = analysis::record_outcome(sweep, run, status);
+  std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
+  print_result(fmt::format("{}\n", name_of(run.outcome.state)));
+  if (run.outcome.state == analysis::RunState::Unfinished) return;  // The job may be about to be killed.
+  for (Configuration& configuration : sweep.configurations) analysis::read_outcomes(sweep, configuration);
+  analysis::write_results(sweep);
+}
+
+}  // namespace
+
+size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked) {
+  const analysis::Sweep& sweep = checked.sweep;
+  Keys tasks;
+  Keys later;
+  for (const Configuration& configuration : sweep.configurations) {
+    const analysis::Standing standing = analysis::standing_of(sweep, configuration);
+    for (const size_t place : standing.wanted) {
+      if (!configuration.runs[place].outcome.has_ended()) tasks.push_back(configuration.runs[place].task);
+    }
+    for (const size_t place : standing.waiting) later.push_back(configuration.runs[place].task);
+  }
+  const size_t first = tasks.size();
+  tasks.insert(tasks.end(), later.begin(), later.end());
+  if (tasks.empty()) return 0;
+  const auto range = [&](size_t begin, size_t end) {
+    return begin == end ? ""
+                        : fmt::format("{}-{}%{}", begin, end - 1, arguments.jobs > 0 ? arguments.jobs : kUsualJobs);
+  };
+  TemplateValues values = site_values(arguments.job, sweep.folder, checked.cores);
+  values.placeholders.insert({{"config", {sweep.folder.string(), "output"}},
+                              {"settings", {Keys{}}},
+                              {"tasks", {tasks}},
+                              {"array", {range(0, first)}},
+                              {"later_array", {range(first, tasks.size())}}});
+  write_job_script(arguments.job, values, "slurm-array.in");
+  if (tasks.size() > kUsualArraySize) {
+    std::fprintf(
+        stderr,
+        "warning: unless MaxArraySize has been raised, Slurm takes only %zu tasks; split the sweep with --axis\n",
+        kUsualArraySize);
+  }
+  return tasks.size();
+}
+
+void serve_task(const SweepArguments& arguments, analysis::Sweep& sweep) {
+  const auto is_task = [&](const SweepRun& run) { return run.task == arguments.task; };
+  const auto configuration =
+      std::find_if(sweep.configurations.begin(), sweep.configurations.end(),
+                   [&](const Configuration& one) { return std::any_of(one.runs.begin(), one.runs.end(), is_task); });
+  if (configuration == sweep.configurations.end()) {
+    throw InputError("{} has no run {}; the sweep has changed since its script was written", sweep.folder.string(),
+                     printable(arguments.task));
+  }
+  analysis::read_outcomes(sweep, *configuration);
+  const analysis::Standing standing = analysis::standing_of(sweep, *configuration);
+  for (const size_t place : standing.wanted) {
+    SweepRun& run = configuration->runs[place];
+    if (!is_task(run)) continue;
+    return arguments.status ? end_task(sweep, run, *arguments.status) : start_task(sweep, run);
+  }
+  std::fprintf(stderr, "%s: not run, as %s\n", arguments.task.c_str(),
+               standing.tuned ? "every rate has diverged" : "some rates have not been tried to the end");
+}
+
+}  // namespace cinch::launch

@@ -1,0 +1,121 @@
+#include "train/log/startup.h"
+
+#include <set>
+
+#include "core/text.h"
+#include "device/cpu/isa.h"
+#include "parallel/view/view.h"
+#include "train/setup/config_checks.h"
+
+namespace cinch::train {
+namespace {
+
+std::string epochs(double count) { return fmt::format("{:.{}f} epochs", count, count < 0.1 ? 4 : 2); }
+
+// Those of a stream in this run. A branch does not count its trunk's.
+double own_epochs(const Job& job, size_t stream) {
+  const io::Dataset& data = *job.data;
+  const int64_t sequences = (job.run.loop.steps - job.data_record.first_step) * job.run.batch.sequences;
+  const int64_t tokens = data.is_mixed() ? data.sources()[stream].size() : data.tokens();
+  const int64_t per_epoch = (tokens - 1) / job.run.data.sequence;
+  return static_cast<double>(sequences) * (data.is_mixed() ? data.share_of(stream) : 1) /
+         static_cast<double>(per_epoch);
+}
+
+std::string epochs_text(const Job& job, size_t stream) {
+  const double earlier = job.branch ? job.data->earlier_epochs(stream) : 0;
+  return epochs(own_epochs(job, stream)) + (earlier > 0 ? " after the trunk's " + epochs(earlier) : "");
+}
+
+std::string left_out_line(const char* key, const std::vector<io::fs::path>& files, const char* reason) {
+  if (files.empty()) return "";
+  return fmt::format("\n         {} leaves out {}{}, as {}", key, files.front().string(),
+                     files.size() > 1 ? " and " + counted(std::ssize(files) - 1, "more file") : "", reason);
+}
+
+std::string describe(const io::Source& source, const io::TokenStream& stream) {
+  const std::vector<io::TokenStream::Piece>& pieces = stream.pieces();
+  const bool is_text = !pieces.empty() && pieces.front().file->layout().is_text;
+  return fmt::format("{}: {}{}{}", pieces.size() == 1 ? pieces.front().file->path().string() : source.name(),
+                     counted(stream.size(), is_text ? "byte token" : "token"),
+                     pieces.size() > 1 ? " in " + counted(std::ssize(pieces), "file") : "",
+                     stream.has_masks() ? " with masks" : "");
+}
+
+std::string data_lines(const Job& job) {
+  const io::Dataset& data = *job.data;
+  const io::DataSettings& settings = job.run.data;
+  const std::span<const io::TokenStream> sources = data.sources();
+  std::string text =
+      fmt::format("data     {}, {} held out",
+                  sources.size() == 1 ? describe(settings.train.front(), sources.front())
+                                      : counted(std::ssize(sources), "source") + ": " + counted(data.tokens(), "token"),
+                  counted(data.valid().count(), settings.valid_documents ? "document" : "sequence"));
+  for (size_t i = 0; i < sources.size() && sources.size() > 1; ++i) {
+    text += fmt::format("\n         {:6.2f}%  {}  {}", 100 * data.share_of(i),
+                        epochs_text(job, data.is_mixed() ? i : 0), describe(settings.train[i], sources[i]));
+  }
+  text += left_out_line("data.train", data.left_out_of_train(), "held-out data");
+  text += left_out_line("data.valid", data.left_out_of_valid(), "training data");
+  if (!job.tokenizer.tokenizer.is_bytes()) {
+    text += fmt::format("\n         tokenizer {}: {}", job.tokenizer.path.string(),
+                        counted(job.tokenizer.tokenizer.size(), "id"));
+  }
+  if (settings.documents) {
+    text += job.run.resolved.find("data.boundaries") == "eos"
+                ? fmt::format("\n         attention stops after each id {}", *settings.eos)
+                : "\n         attention stops after each document";
+  }
+  return text;
+}
+
+// Once for each list and type.
+void note_inferred_types(const char* key, std::span<const io::TokenStream> streams, std::vector<std::string>& lines) {
+  std::set<int> widths;
+  for (const io::TokenStream& stream : streams) {
+    for (const auto& [file, tokens] : stream.pieces()) {
+      if (!file->layout().is_inferred || !widths.insert(file->layout().width).second) continue;
+      lines.push_back(fmt::format(
+          "note: {}: {} has no header, and is read as {}, the only type that suits its ids and model.vocab; data.dtype "
+          "names one",
+          key, file->path().string(), file->layout().type_name()));
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> introduction(const Job& job) {
+  const LoopSettings& settings = job.run.loop;
+  const io::Dataset& data = *job.data;
+  const int64_t first_step = job.data_record.first_step;
+  const device::DeviceInfo info = job.device.backend->info();
+  const model::Execution& execution = job.plan.execution;
+  std::vector<std::string> lines{
+      parallel::plan_text(job.plan, job.rank_bytes), data_lines(job),
+      fmt::format("run      {}{}, {}{}; in {}", counted(settings.steps - first_step, "step"),
+                  first_step > 0 ? " after the trunk's " + with_commas(first_step) : "",
+                  counted((settings.steps - first_step) * job.run.batch.tokens(), "token"),
+                  data.is_mixed() ? "" : ", " + epochs_text(job, 0), settings.output.string()),
+      fmt::format("device   {}{}: {}, {}{}\n", settings.device, job.device.reason, info.name,
+                  device::precision_name(execution.dtype),
+                  execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job.threads.count, "thread")))};
+  for (const std::string& slow : info.slow_paths) lines.push_back("note: " + slow);
+  if (!execution.on_gpu && device::cpu::has_bf16() != (execution.dtype == device::DType::BF16)) {
+    lines.emplace_back(device::cpu::has_bf16()
+                           ? "note: this CPU has bf16 instructions, so train.precision=bf16 would be faster"
+                           : "note: this CPU has no bf16 instructions, so train.precision=fp32 would be faster");
+  }
+  note_inferred_types("data.train", data.sources(), lines);
+  if (!job.run.data.valid.empty()) note_inferred_types("data.valid", data.valid().parts(), lines);
+  if (!job.threads.advice.empty() && !execution.on_gpu) lines.push_back("warning: " + job.threads.advice);
+  for (const std::string& warning : likely_mistakes(job.run, data)) lines.push_back("warning: " + warning);
+  const Range steps{job.start.step + 1, settings.last_step() + 1};
+  if (settings.trace_step > 0 && !steps.contains(settings.trace_step)) {
+    lines.push_back(fmt::format("warning: log.trace = {} is not among this job's steps, {} to {}", settings.trace_step,
+                                steps.begin, steps.end - 1));
+  }
+  return lines;
+}
+
+}  // namespace cinch::train

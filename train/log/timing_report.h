@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "parallel/runtime/executor.h"
+#include "train/log/progress.h"
+#include "train/log/stragglers.h"
+#include "train/setup/job.h"
+
+namespace cinch::train {
+
+// What a job reports of a step that it has timed. All methods are collective.
+class TimingReport {
+ public:
+  // All arguments must outlive it.
+  TimingReport(const Job& job, distributed::World& world, Progress& progress)
+      : job_(job), world_(world), progress_(progress) {}
+
+  // Refuses to trace or profile over a file that cinch did not write.
+  void check_files() const;
+  void report_slow_ranks(int64_t step, const std::vector<parallel::Span>& spans);
+  // trace.json, in which the first replica, or as many as make a few ranks, stand for all.
+  void write_trace(int64_t step, const std::vector<parallel::Span>& spans);
+  // profile.json, from the profile that the device has begun.
+  void write_profile();
+
+ private:
+  const Job& job_;
+  distributed::World& world_;
+  Progress& progress_;
+  Stragglers stragglers_;
+};
+
+}  // namespace cinch::train

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/data/dataset.h"
+#include "train/settings.h"
+
+namespace cinch::train {
+
+// Warnings about a run that is valid, but probably not what was meant.
+std::vector<std::string> likely_mistakes(const RunSettings& run, const io::Dataset& data);
+
+}  // namespace cinch::train

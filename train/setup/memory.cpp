@@ -1,0 +1,126 @@
+#include "train/setup/memory.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include "core/text.h"
+#include "device/cpu/machine.h"
+
+namespace cinch::train {
+namespace {
+
+using Overrides = std::vector<std::string>;
+
+// What a GPU's libraries and scratch take beyond the plan. NCCL's part is a guess that no card has confirmed.
+int64_t gpu_allowance(const RunSettings& run, const parallel::Layout& layout) {
+  if (!run.execution.on_gpu) return 0;
+  constexpr int64_t kLibraries = int64_t{512} << 20;
+  const int64_t heads = ceil_div(*std::max_element(run.model.heads.begin(), run.model.heads.end()),
+                                 *std::min_element(layout.tensor.begin(), layout.tensor.end()));
+  // cuDNN's deterministic backward keeps all scores of a micro-batch.
+  const bool keeps_scores = run.loop.deterministic && run.execution.dtype == device::DType::BF16;
+  const double scores = 2.0 * static_cast<double>(layout.micro_batch * heads) *
+                        static_cast<double>(run.batch.sequence * run.batch.sequence);
+  const int64_t for_documents = run.execution.documents ? layout.micro_batch * (int64_t{256} << 20) : 0;
+  return kLibraries * (layout.ranks() > 1 ? 3 : 1) + for_documents +
+         (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0);
+}
+
+struct Shortage {
+  MemoryPool pool;
+  int64_t needed = 0;
+};
+
+// Ranks beyond the job's are taken to have further pools like these.
+std::optional<Shortage> find_shortage(const RunSettings& run, const parallel::Plan& plan,
+                                      const std::vector<int64_t>& rank_bytes, const std::vector<MemoryPool>& pools) {
+  std::map<std::pair<size_t, std::string>, Shortage> uses;
+  for (size_t rank = 0; rank < rank_bytes.size(); ++rank) {
+    const MemoryPool& pool = pools[rank % pools.size()];
+    uses.try_emplace({rank / pools.size(), pool.name}, Shortage{pool}).first->second.needed +=
+        rank_bytes[rank] + gpu_allowance(run, plan.layout);
+  }
+  for (const auto& [key, use] : uses) {
+    if (use.needed > use.pool.free_bytes) return use;
+  }
+  return std::nullopt;
+}
+
+// The values that the planner would give those keys in order to fit, where they differ from the run's.
+std::optional<Overrides> fitting_values(const RunSettings& run, const Keys& keys, int ranks,
+                                        const std::vector<MemoryPool>& pools) {
+  SettingsNode tree = parse_settings(run.resolved.yaml(), "settings");
+  for (const std::string& key : keys) tree = with(tree, {key + "=null"});
+  try {
+    RunSettings other = RunSettings::read(with(tree, {"parallel.memory=null"}), ranks);
+    const parallel::Plan changed = other.choose({.memory = fair_share(run, {.replicas = ranks}, pools)}).plan;
+    if (!fits(other, changed, parallel::rank_bytes(changed), pools)) return std::nullopt;
+    other.record(changed);
+    Overrides values;
+    for (const std::string& key : keys) {
+      const std::string value = other.resolved.find(key).value_or("null");
+      if (value == run.resolved.find(key).value_or("null")) continue;
+      values.push_back(fmt::format(fmt::runtime(value.starts_with('[') ? "'{}={}'" : "{}={}"), key, value));
+    }
+    return values;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// From the changes that cost least speed to those that need more machines.
+std::string what_would_fit(const RunSettings& run, const parallel::Plan& plan, const std::vector<MemoryPool>& pools) {
+  constexpr int kMostRanks = 64;
+  const int ranks = plan.layout.ranks();
+  Keys keys;
+  for (const char* key : {"train.micro_batch", "train.recompute"}) {
+    keys.emplace_back(key);
+    const std::optional<Overrides> values = fitting_values(run, keys, ranks, pools);
+    if (values && !values->empty()) return "It would fit with " + join(*values, " ");
+  }
+  for (const std::string& key : parallel::Request::keys()) keys.push_back(key);
+  for (int job = ranks; job <= std::max(2 * ranks, kMostRanks); job *= 2) {
+    const std::optional<Overrides> values = fitting_values(run, keys, job, pools);
+    if (!values || (values->empty() && job == ranks)) continue;
+    return fmt::format("It would fit{}{}", values->empty() ? "" : " with " + join(*values, " "),
+                       job == ranks ? "" : fmt::format(" on {} ranks with as much memory each", job));
+  }
+  return "Neither recomputation nor a deeper pipeline is enough; lower data.sequence, or take a smaller model";
+}
+
+}  // namespace
+
+std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed::World& world) {
+  const device::DeviceInfo info = backend.info();
+  const std::string host = device::cpu::host_name();
+  const std::string name = info.address.empty() ? host : fmt::format("the GPU {} of {}", info.address, host);
+  std::vector<MemoryPool> pools;
+  for (const std::string& text : world.all_gather(fmt::format("{} {}", info.free_bytes.value_or(INT64_MAX), name))) {
+    pools.push_back({text.substr(text.find(' ') + 1), std::stoll(text)});
+  }
+  return pools;
+}
+
+int64_t fair_share(const RunSettings& run, const parallel::Layout& layout, const std::vector<MemoryPool>& pools) {
+  std::map<std::string, int64_t> sharers;
+  for (const MemoryPool& pool : pools) ++sharers[pool.name];
+  int64_t least = INT64_MAX;
+  for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes / sharers[pool.name]);
+  return std::max<int64_t>(1, least - gpu_allowance(run, layout));
+}
+
+bool fits(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
+          const std::vector<MemoryPool>& pools) {
+  return !find_shortage(run, plan, rank_bytes, pools);
+}
+
+void check_memory(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
+                  const std::vector<MemoryPool>& pools) {
+  const std::optional<Shortage> shortage = find_shortage(run, plan, rank_bytes, pools);
+  if (!shortage) return;
+  throw InputError("the plan needs {} on {}, which has {} free. {}", as_bytes(shortage->needed), shortage->pool.name,
+                   as_bytes(shortage->pool.free_bytes), what_would_fit(run, plan, pools));
+}
+
+}  // namespace cinch::train

@@ -1,0 +1,62 @@
+#include "train/setup/resources.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <sstream>
+
+#include "core/text.h"
+#include "device/cpu/machine.h"
+
+namespace cinch::train {
+
+std::vector<Seat> gather_seats(distributed::World& world) {
+  std::string mine = device::cpu::host_name() + "\n";
+  for (const int cpu : device::cpu::allowed_cpus()) mine += fmt::format(" {}", cpu);
+  std::vector<Seat> seats;
+  for (const std::string& text : world.all_gather(mine)) {
+    std::istringstream words(text);
+    Seat& seat = seats.emplace_back();
+    std::getline(words, seat.host);
+    for (int cpu = 0; words >> cpu;) seat.cpus.push_back(cpu);
+  }
+  return seats;
+}
+
+Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested) {
+  const Seat& own = seats[rank];
+  int neighbours = 0;  // The ranks on this machine, and those of them that compete for this rank's CPUs.
+  int rivals = 0;
+  for (const Seat& seat : seats) {
+    if (seat.host != own.host) continue;
+    ++neighbours;
+    rivals +=
+        std::find_first_of(seat.cpus.begin(), seat.cpus.end(), own.cpus.begin(), own.cpus.end()) != seat.cpus.end() ? 1
+                                                                                                                    : 0;
+  }
+  const char* from_environment = std::getenv("OMP_NUM_THREADS");
+  if (requested == 0 && from_environment != nullptr) {
+    requested = static_cast<int>(std::clamp(std::strtol(from_environment, nullptr, 10), 0L, 1024L));
+  }
+  const int allowed = std::max(1, static_cast<int>(own.cpus.size()) / rivals);
+  if (requested > allowed) {
+    return {requested,
+            fmt::format("{} share {}, which is slow; lower `threads`, or give each rank more cores (mpirun "
+                        "--bind-to none, srun --cpus-per-task)",
+                        counted(int64_t{requested} * rivals, "thread"), counted(std::ssize(own.cpus), "CPU"))};
+  }
+  if (requested > 0) return {requested};
+
+  int count = device::cpu::count_cores(own.cpus) / rivals;
+  if (const auto quota = device::cpu::cpu_quota()) count = std::min(count, *quota / neighbours);
+  const auto present = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  const bool mostly_idle = seats.size() > 1 && 2 * allowed * neighbours <= present;
+  return {std::max(1, count), mostly_idle
+                                  ? fmt::format("the ranks are bound to {} of this machine's {} CPUs; to use more, try "
+                                                "mpirun --bind-to none or srun --cpus-per-task",
+                                                allowed * neighbours, present)
+                                  : ""};
+}
+
+}  // namespace cinch::train

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "io/checkpoint/checkpoint.h"
+#include "train/settings.h"
+
+namespace cinch::train {
+
+inline constexpr const char* kWayToANewRun =
+    "To start a new run, choose another `output`, with train.resume_from to keep the weights";
+
+// The settings for carrying on from a checkpoint. Refuses, with the differences, any change that would make it another
+// run. Keeps the saved layout if the rank count and every `parallel` key that is given agree with it.
+RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint);
+
+SettingsNode settings_in(const io::CheckpointReader& checkpoint);
+
+// The `data` section of a stored model's settings.
+io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab);
+
+struct Difference {
+  std::string key;
+  std::string text;  // Both values, for the user.
+};
+// The changes that would make it another run, and a list of them, indented, one to a line.
+std::vector<Difference> differences(const RunSettings& saved, const RunSettings& now);
+std::string as_lines(const std::vector<Difference>& changes);
+
+// Has `read` read the given settings so that `train.precision: auto` keeps the run's precision. A CPU carries on a
+// GPU's bf16 run in fp32, from its master weights, and records `auto`, so that the run is bf16 again on its next GPU.
+// `saved`, which was read from `saved_tree`, is made to compare with the result.
+RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& saved_tree, RunSettings& saved,
+                               const std::function<RunSettings(const SettingsNode&)>& read);
+
+// A schedule that is laid out over train.steps moves with it, and a branch may have another. This gives the learning
+// rates on both sides of the checkpoint, or nothing if the next step's is as it would have been.
+std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReader& checkpoint);
+
+// How a new run takes over another's checkpoint.
+struct Branch {
+  io::Position position;
+  bool keeps_optimizer = true;
+  std::vector<std::string> notes;  // For the log.
+};
+
+// Refuses another model.
+Branch branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
+
+}  // namespace cinch::train
