@@ -3,15 +3,15 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 
-#include "cli/commands.h"
 #include "core/output.h"
 #include "core/text.h"
 #include "io/file/files.h"
+#include "launch/commands.h"
 
 namespace cinch::launch {
 namespace {
 
-namespace criticality = analysis::criticality;
+namespace criticality = tools::criticality;
 
 constexpr int kMostCount = 65'536;
 
@@ -63,7 +63,7 @@ std::optional<int64_t> one_count(const char* flag, const std::vector<std::string
   return count;
 }
 
-void check_flags(const AnalyzeArguments& arguments, const analysis::depth::AnalyzeRequest& common, bool of_settings) {
+void check_flags(const AnalyzeArguments& arguments, const tools::depth::AnalyzeRequest& common, bool of_settings) {
   const criticality::Request& own = arguments.criticality;
   const auto refuse = [&](std::initializer_list<const char*> flags, const std::string& reason) {
     for (const char* flag : flags) {
@@ -87,14 +87,14 @@ void check_flags(const AnalyzeArguments& arguments, const analysis::depth::Analy
     throw InputError("{} is not key=value, and data {}", printable(common.sources[0]), reason);
 }
 
-std::string analyze(const AnalyzeArguments& arguments, const analysis::depth::AnalyzeRequest& common,
+std::string analyze(const AnalyzeArguments& arguments, const tools::depth::AnalyzeRequest& common,
                     distributed::World& world) {
   if (world.size() > 1) {
     throw distributed::SharedError(kExitBadInput, "cinch analyze runs on one rank; start it without mpirun or srun");
   }
   const bool of_settings = names_settings(common.run);
   check_flags(arguments, common, of_settings);
-  if (!of_settings && !arguments.criticality.measure) return analysis::depth::analyze(common, world, stderr);
+  if (!of_settings && !arguments.criticality.measure) return tools::depth::analyze(common, world, stderr);
   criticality::Request request = arguments.criticality;
   request.common = common;
   request.windows = one_count("--windows", common.windows);
@@ -106,7 +106,7 @@ std::string analyze(const AnalyzeArguments& arguments, const analysis::depth::An
 }  // namespace
 
 void declare_analyze(CLI::App& app, AnalyzeArguments& arguments) {
-  analysis::depth::AnalyzeRequest& request = arguments.request;
+  tools::depth::AnalyzeRequest& request = arguments.request;
   CLI::App* command = app.add_subcommand(
       "analyze", "Measure how a model uses its depth and width, or predict and tune its initialization");
   arguments.command = command;
@@ -142,7 +142,7 @@ void declare_analyze(CLI::App& app, AnalyzeArguments& arguments) {
 }
 
 int analyze_command(const AnalyzeArguments& arguments) {
-  analysis::depth::AnalyzeRequest request = arguments.request;
+  tools::depth::AnalyzeRequest request = arguments.request;
   for (const std::string& word : arguments.words) {
     // A path may hold '=', as in split=test/part.bin.
     const bool has_key = word.find('=') < word.find('/') && !io::is_present(word);

@@ -10,9 +10,9 @@ class App;
 namespace cinch::launch {
 
 struct AnalyzeArguments {
-  analysis::depth::AnalyzeRequest request;
-  std::vector<std::string> words;              // Files and overrides.
-  analysis::criticality::Request criticality;  // Its own flags alone.
+  tools::depth::AnalyzeRequest request;
+  std::vector<std::string> words;           // Files and overrides.
+  tools::criticality::Request criticality;  // Its own flags alone.
   const CLI::App* command = nullptr;
 };
 

@@ -29,9 +29,9 @@ void prepare_to_write(const std::string& new_run) {
 }
 
 // They apply in the order in which they were typed.
-void declare_operations(CLI::App& command, std::vector<analysis::grow::Operation>& operations) {
-  std::map<const CLI::Option*, analysis::grow::Spelling> declared;
-  for (const analysis::grow::Spelling& spelling : analysis::grow::spellings()) {
+void declare_operations(CLI::App& command, std::vector<tools::grow::Operation>& operations) {
+  std::map<const CLI::Option*, tools::grow::Spelling> declared;
+  for (const tools::grow::Spelling& spelling : tools::grow::spellings()) {
     CLI::Option* option = *spelling.form == '\0' ? command.add_flag(spelling.flag)->disable_flag_override()
                                                  : command.add_option(spelling.flag)->type_name(spelling.form);
     option->description(spelling.help)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group("Operations");
@@ -62,7 +62,7 @@ void declare_reshard(CLI::App& app, ReshardArguments& arguments) {
 }
 
 void declare_grow(CLI::App& app, GrowArguments& arguments) {
-  analysis::grow::GrowRequest& request = arguments.request;
+  tools::grow::GrowRequest& request = arguments.request;
   CLI::App* command =
       app.add_subcommand("grow", "Glue, split, append or clone layers and channels, as a new run that carries on");
   add_run(*command, request.run);
@@ -93,20 +93,20 @@ void declare_inspect(CLI::App& app, InspectArguments& arguments) {
 
 int reshard_command(const ReshardArguments& arguments) {
   prepare_to_write(arguments.new_run);
-  analysis::reshard({arguments.run, arguments.new_run, arguments.ranks, arguments.overrides}, stderr);
+  tools::reshard({arguments.run, arguments.new_run, arguments.ranks, arguments.overrides}, stderr);
   return 0;
 }
 
 int grow_command(const GrowArguments& arguments) {
   prepare_to_write(arguments.request.new_run);
-  const analysis::grow::GrowResult result = analysis::grow::grow(arguments.request, stderr);
+  const tools::grow::GrowResult result = tools::grow::grow(arguments.request, stderr);
   print(arguments.json ? result_json(result) : result_text(result), "the results");
   return 0;
 }
 
 int inspect_command(const InspectArguments& arguments) {
-  const analysis::Inspection found = analysis::inspect(arguments.run, !arguments.no_verify, stderr);
-  print(arguments.json ? analysis::inspection_json(found) : analysis::inspection_text(found), "the listing");
+  const tools::Inspection found = tools::inspect(arguments.run, !arguments.no_verify, stderr);
+  print(arguments.json ? tools::inspection_json(found) : tools::inspection_text(found), "the listing");
   if (found.damage.empty()) return 0;
   const std::string more = found.damage.size() > 1 ? fmt::format(", and {} more", found.damage.size() - 1) : "";
   throw InputError("cannot load the checkpoint {}: {}{}. {}", found.checkpoint.string(), found.damage.front(), more,

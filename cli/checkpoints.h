@@ -20,7 +20,7 @@ struct ReshardArguments {
 };
 
 struct GrowArguments {
-  analysis::grow::GrowRequest request;
+  tools::grow::GrowRequest request;
   bool json = false;
 };
 

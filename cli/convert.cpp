@@ -7,7 +7,7 @@
 
 namespace cinch::launch {
 
-void declare_import(CLI::App& app, convert::ImportRequest& request) {
+void declare_import(CLI::App& app, tools::convert::ImportRequest& request) {
   CLI::App* command = app.add_subcommand("import", "Convert a Hugging Face model's folder, or an lm-engine YAML file");
   command->add_option("SOURCE", request.source, "The folder or the file")->required()->type_name("");
   command
@@ -18,7 +18,7 @@ void declare_import(CLI::App& app, convert::ImportRequest& request) {
       ->check(CLI::Range(1, parallel::kMaxRanks));
 }
 
-void declare_export(CLI::App& app, convert::ExportRequest& request) {
+void declare_export(CLI::App& app, tools::convert::ExportRequest& request) {
   CLI::App* command = app.add_subcommand("export", "Write a folder for `transformers`, or the weights alone");
   command->add_option("RUN", request.run, "A run's folder, one of its checkpoints, or an imported model")
       ->required()
@@ -34,15 +34,15 @@ void declare_export(CLI::App& app, convert::ExportRequest& request) {
       ->check(CLI::IsMember({"fp32", "bf16"}));
 }
 
-int import_command(const convert::ImportRequest& request) {
+int import_command(const tools::convert::ImportRequest& request) {
   let_writes_fail();
-  convert::import_model(request, stdout, stderr);
+  tools::convert::import_model(request, stdout, stderr);
   return 0;
 }
 
-int export_command(const convert::ExportRequest& request) {
+int export_command(const tools::convert::ExportRequest& request) {
   let_writes_fail();
-  convert::export_model(request, stderr);
+  tools::convert::export_model(request, stderr);
   return 0;
 }
 

@@ -2,23 +2,23 @@
 
 #include <CLI/CLI.hpp>
 
-#include "cli/commands.h"
 #include "core/output.h"
 #include "io/data/token_formats.h"
 #include "io/file/files.h"
+#include "launch/commands.h"
 
 namespace cinch::launch {
 namespace {
 
 // A path may hold '=', as in split=test/part.jsonl.
-analysis::TaskName task_named(const std::string& word) {
+tools::TaskName task_named(const std::string& word) {
   const size_t equals = word.find('=');
   if (equals == std::string::npos || io::is_present(word)) return {"", word};
   return {word.substr(0, equals), word.substr(equals + 1)};
 }
 
-analysis::EvalRequest request_of(const EvalArguments& arguments) {
-  analysis::EvalRequest request = arguments.request;
+tools::EvalRequest request_of(const EvalArguments& arguments) {
+  tools::EvalRequest request = arguments.request;
   for (const std::string& word : arguments.words) {
     const bool has_key = word.find('=') < word.find('/') && !io::is_present(word);
     const bool is_setting = has_key && (word.starts_with("data.") || word.starts_with("parallel."));
@@ -36,7 +36,7 @@ analysis::EvalRequest request_of(const EvalArguments& arguments) {
 }  // namespace
 
 void declare_eval(CLI::App& app, EvalArguments& arguments) {
-  analysis::EvalRequest& request = arguments.request;
+  tools::EvalRequest& request = arguments.request;
   const CLI::Range counts(1, INT32_MAX);
   CLI::App* command = app.add_subcommand("eval", "Score a model on token files and tasks; under mpirun, on all ranks");
   command->add_option("RUN", request.run, "A run's folder, one of its checkpoints, or an imported model")
@@ -67,9 +67,9 @@ void declare_eval(CLI::App& app, EvalArguments& arguments) {
 
 int eval_command(const EvalArguments& arguments) {
   return on_all_ranks([&](distributed::World& world) {
-    const analysis::Scores scores = analysis::evaluate(request_of(arguments), world, stderr);
+    const tools::Scores scores = tools::evaluate(request_of(arguments), world, stderr);
     if (world.rank() != 0) return;
-    print(arguments.json ? analysis::scores_json(scores, arguments.per_example) : analysis::scores_text(scores),
+    print(arguments.json ? tools::scores_json(scores, arguments.per_example) : tools::scores_text(scores),
           "the scores");
   });
 }

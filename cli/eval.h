@@ -12,7 +12,7 @@ class App;
 namespace cinch::launch {
 
 struct EvalArguments {
-  analysis::EvalRequest request;
+  tools::EvalRequest request;
   std::vector<std::string> words;  // Files and overrides.
   std::vector<std::string> tasks;
   bool json = false;

@@ -3,21 +3,23 @@
 
 #include "cli/analyze.h"
 #include "cli/checkpoints.h"
-#include "cli/commands.h"
 #include "cli/convert.h"
 #include "cli/eval.h"
 #include "cli/manual.h"
 #include "cli/report.h"
-#include "cli/tasks.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "device/cpu/machine.h"
+#include "launch/commands.h"
 #include "launch/job.h"
+#include "launch/tasks.h"
 #include "parallel/plan/layout.h"
 #include "parallel/plan/machine.h"
+#include "tools/doctor/doctor.h"
 #include "tools/generate/generate.h"
 #include "tools/prepare/command.h"
 #include "tools/sweep/command.h"
+#include "train/train.h"
 
 namespace cinch::launch {
 namespace {
@@ -34,8 +36,8 @@ struct Arguments {
   JobArguments job;
   SweepArguments sweep;
   ShapeArguments shape;
-  convert::ImportRequest to_import;
-  convert::ExportRequest to_export;
+  tools::convert::ImportRequest to_import;
+  tools::convert::ExportRequest to_export;
   DataArguments data;
   std::string device = "auto";
   GenerateArguments generate;
@@ -145,6 +147,20 @@ std::filesystem::path output_of(const CLI::App& app, const Arguments& arguments)
     if (!output.empty()) return output;
   }
   return {};
+}
+
+int train_command(const ConfigArguments& arguments) {
+  int status = 0;
+  const int failure = on_all_ranks([&](distributed::World& world) {
+    SettingsNode tree;
+    distributed::together(world, [&] { tree = load(arguments); });
+    status = train::train(tree, world, stderr);
+  });
+  return failure != 0 ? failure : status;
+}
+
+int doctor_command(const std::string& device) {
+  return on_all_ranks([&](distributed::World& world) { train::doctor(device, world, stdout); });
 }
 
 int run_alone(const CLI::App& app, const Arguments& arguments) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "cli/commands.h"
+#include "launch/commands.h"
 #include "train/settings.h"
 
 namespace cinch::launch {

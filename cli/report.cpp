@@ -16,9 +16,8 @@ void declare_report(CLI::App& app, ReportArguments& arguments) {
 
 int report_command(const ReportArguments& arguments) {
   const io::fs::path page = arguments.page;
-  io::check_replaceable("-o", page, analysis::kReportMark);
-  io::write_atomically(page,
-                       analysis::report_page({arguments.inputs.begin(), arguments.inputs.end()}, arguments.title));
+  io::check_replaceable("-o", page, tools::kReportMark);
+  io::write_atomically(page, tools::report_page({arguments.inputs.begin(), arguments.inputs.end()}, arguments.title));
   std::fprintf(stderr, "wrote %s\n", page.c_str());
   return 0;
 }

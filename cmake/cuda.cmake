@@ -45,15 +45,13 @@ set(CMAKE_CUDA_EXTENSIONS OFF)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 include(${CMAKE_CURRENT_LIST_DIR}/cudnn.cmake)
 
-set(CINCH_KERNEL_SOURCES dispatch.cu elementwise.cu norm.cu optimizer.cu rotation.cu router.cu softmax.cu)
-list(APPEND CINCH_KERNEL_SOURCES cached_attention.cu documents.cu residual.cu)
-list(TRANSFORM CINCH_KERNEL_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/device/cuda/)
+file(GLOB CINCH_KERNEL_SOURCES CONFIGURE_DEPENDS device/cuda/*.cu)
 
 # Compiled once, for this module and for the tests' emulated one.
-add_library(cinch_gpu_host OBJECT
-  device/cuda/attention.cpp device/cuda/backend.cpp device/cuda/blas.cpp device/cuda/profiler.cpp
-  device/cuda/runtime.cpp device/cuda/staging.cpp device/cuda/stream.cpp device/cuda/tiled_attention.cpp
-  device/cuda/grouped.cpp device/cuda/muon.cpp distributed/nccl/communicator.cpp distributed/nccl/module.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS device/cuda/*.cpp distributed/nccl/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "_sdpa\\.cpp$")
+add_library(cinch_gpu_host OBJECT ${host_sources})
+set_target_properties(cinch_gpu_host PROPERTIES UNITY_BUILD ${CINCH_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(cinch_gpu_host PUBLIC cinch_distributed)
 target_include_directories(cinch_gpu_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 

@@ -47,17 +47,16 @@ cinch_find_cudnn()
 
 if(CINCH_HAS_CUDNN)
   # The frontend calls NVRTC. It is linked by file, as CUDA::nvrtc brings in libcuda under some versions of CMake.
-  cinch_library(sdpa
-    SOURCES ${PROJECT_SOURCE_DIR}/device/cuda/cudnn_sdpa.cpp
-    USES cinch_core CUDA::cudart_static
-    PRIVATE ${CUDNN_LIBRARY} ${CUDA_nvrtc_LIBRARY})
+  add_library(cinch_sdpa STATIC device/cuda/cudnn_sdpa.cpp)
+  target_link_libraries(cinch_sdpa PRIVATE ${CUDNN_LIBRARY} ${CUDA_nvrtc_LIBRARY})
   target_include_directories(cinch_sdpa SYSTEM PRIVATE ${CINCH_CUDNN_FRONTEND}/include ${CUDNN_INCLUDE_DIR})
   target_compile_definitions(cinch_sdpa PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
   # The frontend is large and only describes graphs: optimising or instrumenting it buys nothing but build time.
   target_compile_options(cinch_sdpa PRIVATE -O0 -g0 -fno-sanitize=all -ffunction-sections -fdata-sections)
   target_link_options(cinch_sdpa INTERFACE LINKER:--gc-sections)
 else()
-  cinch_library(sdpa SOURCES ${PROJECT_SOURCE_DIR}/device/cuda/no_sdpa.cpp USES cinch_core CUDA::cudart_static)
+  add_library(cinch_sdpa STATIC device/cuda/no_sdpa.cpp)
 endif()
+target_link_libraries(cinch_sdpa PUBLIC cinch_core CUDA::cudart_static)
 set_target_properties(cinch_sdpa PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

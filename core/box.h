@@ -25,9 +25,9 @@ inline Range intersect(Range a, Range b) {
   return {begin, std::max(begin, std::min(a.end, b.end))};
 }
 
-// Share `index` of `count` items dealt into `shares` runs whose sizes differ by one at most.
-inline Range share(int64_t count, int64_t shares, int64_t index) {
-  const auto start = [&](int64_t i) { return count / shares * i + std::min(i, count % shares); };
+// Shard `index` of `count` items, split into `shards` ranges whose sizes differ by one at most.
+inline Range shard(int64_t count, int64_t shards, int64_t index) {
+  const auto start = [&](int64_t i) { return count / shards * i + std::min(i, count % shards); };
   return {start(index), start(index + 1)};
 }
 

@@ -44,12 +44,12 @@ struct ChannelGroups {
 struct Parameter {
   TensorShape shape;
   Init init = Init::Ones;
-  double init_scale = 1;   // The value of Ones, the deviation of Normal, the bound of Uniform.
-  double rate_factor = 1;  // Multiplies the schedule's learning rate.
+  double init_scale = 1;  // The value of Ones, the deviation of Normal, the bound of Uniform.
+  double lr_factor = 1;   // Multiplies the schedule's learning rate.
   Decay decay = Decay::Always;
   double truncate = 0;         // Normal draws again beyond this many deviations. Zero for never.
   std::vector<float> pattern;  // If not empty, it takes the place of the ones, row by row.
-  Factors factors;             // On top of rate_factor.
+  Factors factors;             // On top of lr_factor.
   ChannelGroups groups;
   int64_t hidden_matrices = 0;  // How many, of equal size, it stacks by rows. Muon updates these, and no other tensor.
 };

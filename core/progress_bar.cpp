@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 constexpr double kRedrawSeconds = 0.2;
@@ -14,18 +14,18 @@ constexpr const char* kClearLine = "\r\x1b[K";
 
 }  // namespace
 
-Meter::Meter(std::FILE* log, std::string verb, int64_t total, std::string (*amount)(int64_t))
+ProgressBar::ProgressBar(std::FILE* log, std::string verb, int64_t total, std::string (*amount)(int64_t))
     : log_(log), verb_(std::move(verb)), total_(total), amount_(amount), redraws_(isatty(fileno(log)) != 0) {}
 
-Meter::~Meter() {
+ProgressBar::~ProgressBar() {
   if (redraws_ && shown_at_ > 0) std::fputs(kClearLine, log_);
 }
 
-double Meter::seconds() const {
+double ProgressBar::seconds() const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
 }
 
-void Meter::add(int64_t bytes) {
+void ProgressBar::add(int64_t bytes) {
   done_ += bytes;
   const double now = seconds();
   if (done_ == 0 || now - shown_at_ < (redraws_ ? kRedrawSeconds : kLineSeconds)) return;
@@ -41,4 +41,4 @@ void Meter::add(int64_t bytes) {
   std::fflush(log_);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

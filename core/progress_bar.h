@@ -7,17 +7,17 @@
 
 #include "core/text.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // Progress through many bytes: a line that redraws itself on a terminal, and one every few seconds in a file.
-class Meter {
+class ProgressBar {
  public:
   // `verb` starts each line, as in "copied 1.00 GiB of ...". With `amount`, it counts something else than bytes.
   // A `total` of zero is not known.
-  Meter(std::FILE* log, std::string verb, int64_t total, std::string (*amount)(int64_t) = as_bytes);
-  Meter(const Meter&) = delete;
-  Meter& operator=(const Meter&) = delete;
-  ~Meter();
+  ProgressBar(std::FILE* log, std::string verb, int64_t total, std::string (*amount)(int64_t) = as_bytes);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
 
   void add(int64_t bytes);
   double seconds() const;
@@ -33,4 +33,4 @@ class Meter {
   double shown_at_ = 0;
 };
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

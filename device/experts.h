@@ -46,7 +46,7 @@ struct GroupedMatmul {
     ensure(!op.transpose_a || (op.accumulate && !op.transpose_b), "a grouped product has one of its three forms");
     ensure(stack.rows % std::ssize(rows) == 0, "the groups' matrices are of one size");
     const Range tokens{first, first + rows[index]};
-    stack = stack.row_range(share(stack.rows, std::ssize(rows), index));
+    stack = stack.row_range(shard(stack.rows, std::ssize(rows), index));
     token_side = token_side.row_range(tokens);
     op.a = op.a.row_range(tokens);
     return op;

@@ -54,7 +54,7 @@ struct NormBackward {
 // Moves `heads` heads between rows where each takes C columns and rows where each is padded with zeros, and applies
 // RoPE to the first `turned` of them: coordinates i and i + C/2 turn by the angle whose cosine and sine are columns i
 // and i + C/2 of `angles`. The backward pass is the inverse turn, the other way.
-struct Rotation {
+struct Rope {
   Tensor to, from;  // [T, heads C] or wider by the padding. They may be the same.
   Tensor angles;    // [S, C] f32
   int64_t heads = 0;
@@ -109,7 +109,7 @@ struct CrossEntropy {
   Tensor statistics;  // [T, kLossStatistics R] f32: per share its largest logit, sum of exponentials and target logit
   Tensor targets;     // [T, 1] i32, packed
   int64_t first_row = 0;
-  int64_t share = 0;
+  int64_t tensor_rank = 0;
 };
 
 // What every optimizer step takes: packed tensors of one shape, all f32 but `copy`. The step clips and decides on the
@@ -180,11 +180,11 @@ class Stream {
   virtual void rms_norm(const NormForward& op) = 0;
   virtual void rms_norm_backward(const NormBackward& op) = 0;
   // y = normed * gain, with the bits that rms_norm gave.
-  virtual void apply_gain(Tensor y, Tensor normed, Tensor gain) = 0;
+  virtual void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) = 0;
   // Any op of residual.h.
   virtual void residual(const ResidualOp& op) = 0;
 
-  virtual void rotate(const Rotation& op) = 0;
+  virtual void rope(const Rope& op) = 0;
   virtual void attend(const Attention& op) = 0;
   virtual void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) = 0;
 

@@ -13,12 +13,12 @@ namespace cinch::distributed {
 using Group = std::vector<int>;
 
 // What to do with a packed tensor. Collectives work in place.
-struct Exchange {
+struct Collective {
   enum class Kind {
     Send,       // To `peer`.
     Receive,    // From `peer`.
     AllReduce,  // Every member gets the sum.
-    AllGather,  // Member i of n brings the rows share(rows, n, i), and gets all.
+    AllGather,  // Member i of n brings the rows shard(rows, n, i), and gets all.
     Reduce,     // `peer` gets the sum.
     Broadcast,  // Every member gets the values of `peer`.
     AllToAll,   // Of pieces, whose sizes are known only when it is posted.
@@ -30,8 +30,8 @@ struct Exchange {
 };
 
 // A packed tensor that goes to, or comes from, a member of a group, which may be the rank itself.
-struct Piece {
-  int member = 0;
+struct AllToAllPart {
+  int peer = 0;  // Its index in the group.
   device::Tensor tensor;
   bool outgoing = false;
 };
@@ -46,9 +46,9 @@ class Communicator {
 
   // Starts an exchange after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
   // With a `mark`, which it uses up, the exchange waits only for the ops before that, and may overlap the later ones.
-  virtual Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> mark) = 0;
+  virtual Ticket post(const Collective& collective, device::Tensor tensor, std::optional<Ticket> mark) = 0;
   // All members post it, also with no pieces. Those between two members pair up in order.
-  virtual Ticket post_all_to_all(int group, std::span<const Piece> pieces) = 0;
+  virtual Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) = 0;
   virtual Ticket mark() { return 0; }
   // Holds back the ops issued from now on. On a GPU the host itself does not wait.
   virtual void wait(Ticket ticket) = 0;

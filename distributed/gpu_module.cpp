@@ -54,7 +54,7 @@ GpuModule& load_gpu_module(const std::string& name) {
   return *find<decltype(cinch_gpu_module)>(module, "cinch_gpu_module")();
 }
 
-std::optional<std::string> why_no_card() {
+std::optional<std::string> why_no_gpu() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   // NoDevFiles is Slurm's word for a job without cards.
   const std::string_view given = visible == nullptr ? "" : visible;

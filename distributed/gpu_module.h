@@ -33,6 +33,6 @@ GpuModule& load_gpu_module(const std::string& name);
 
 // Asks the NVIDIA driver, with no module. Returns why the machine has no card for this process, or nothing if it has.
 // A card behind a driver that does not work is an InputError.
-std::optional<std::string> why_no_card();
+std::optional<std::string> why_no_gpu();
 
 }  // namespace cinch::distributed

@@ -7,7 +7,7 @@
 namespace cinch::distributed {
 
 // What a rank is doing, written as it works and read by the monitor's thread. All text is static.
-class Pulse {
+class Heartbeat {
  public:
   void enter(int64_t step, const char* phase) {
     step_ = step;

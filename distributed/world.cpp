@@ -13,10 +13,10 @@ namespace {
 
 class SoloCommunicator final : public Communicator {
  public:
-  Ticket post(const Exchange& /*exchange*/, device::Tensor /*tensor*/, std::optional<Ticket> /*mark*/) override {
+  Ticket post(const Collective& /*collective*/, device::Tensor /*tensor*/, std::optional<Ticket> /*mark*/) override {
     throw std::logic_error("internal error: one rank has nothing to exchange");
   }
-  Ticket post_all_to_all(int /*group*/, std::span<const Piece> /*pieces*/) override { return post({}, {}, {}); }
+  Ticket post_all_to_all(int /*group*/, std::span<const AllToAllPart> /*parts*/) override { return post({}, {}, {}); }
   void wait(Ticket /*ticket*/) override {}
   void poll() override {}
 };

@@ -68,18 +68,18 @@ std::string newest_checkpoint(const io::fs::path& path, std::optional<io::Pin>& 
 
 Inference::Inference(const std::filesystem::path& path, const std::vector<std::string>& overrides,
                      distributed::World& world)
-    : world_(world), seats_(gather_seats(world)) {
+    : world_(world), affinities_(gather_affinities(world)) {
   std::optional<io::Pin> pin;
   const std::string folder = newest_checkpoint(path, pin, world);
   together(world, [&] { tree_ = tree_of(stored_.emplace(folder), overrides); });
   const EarlySettings early = EarlySettings::read(tree_);
-  device_ = open_device(early.device, early.deterministic, seats_, world);
+  device_ = open_device(early.device, early.deterministic, affinities_, world);
   tree_ = with(std::move(tree_), {"device=" + device_.kind});
   together(world, [&] {
     run_ = RunSettings::read(tree_, world.size(), Purpose::Plan);
     check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
   });
-  device::cpu::use_threads(choose_threads(seats_, world.rank(), run_.loop.threads).count);
+  device::cpu::use_threads(choose_threads(affinities_, world.rank(), run_.loop.threads).count);
 }
 
 // A batch with the same count for every rank suits any number of replicas.
@@ -103,7 +103,7 @@ RunSettings Inference::settings_for(const Shape& shape) const {
 void Inference::settle_plan(RunSettings run) {
   const std::vector<MemoryPool> pools = gather_pools(backend(), world_);
   const std::optional<int64_t> limit = std::exchange(run.machine.memory, std::nullopt);
-  Site site = survey_site(device_, seats_, world_);
+  Site site = survey_site(device_, affinities_, world_);
   site.memory = limit;
   std::vector<int64_t> bytes;
   const auto plan_fits = [&] {
@@ -167,10 +167,10 @@ void Inference::load(const Shape& shape) {
       executor_->warm_up_ops();
       backend().stream().finish();
     });
-    executor_->warm_up_exchanges();
+    executor_->warm_up_collectives();
   }
   together(world_, [&] { read_weights(); });
-  executor_->publish_weights();
+  executor_->all_gather_weights();
   backend().stream().finish();
 }
 

@@ -47,7 +47,7 @@ class Inference {
   void read_weights();
 
   distributed::World& world_;
-  std::vector<Seat> seats_;
+  std::vector<Affinity> affinities_;
   std::optional<StoredModel> stored_;
   SettingsNode tree_;
   Device device_;

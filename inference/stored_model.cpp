@@ -30,14 +30,6 @@ bool is_imported(const fs::path& path) {
 
 }  // namespace
 
-std::vector<TensorShape> tensors_of(const model::ModelSettings& model) {
-  std::vector<Parameter> parameters = model::list_parameters(model::build_units(model, {}));
-  std::vector<TensorShape> tensors;
-  tensors.reserve(parameters.size());
-  for (Parameter& parameter : parameters) tensors.push_back(std::move(parameter.shape));
-  return tensors;
-}
-
 StoredModel::StoredModel(const fs::path& path) : path_(path) {
   if (is_imported(path)) {
     settings_ = load_settings(path / "config.yaml", {});
@@ -75,7 +67,7 @@ void StoredModel::read_settings() {
   Settings settings(settings_, RunSettings::keys());
   model_ = model::ModelSettings::read(settings);
   model_keys_ = settings.resolved();
-  tensors_ = tensors_of(model_);
+  tensors_ = model::tensors_of(model_);
   data_ = data_settings_in(settings_, model_.vocab);
   tokenizer_ = data_.tokenizer;
 }

@@ -20,9 +20,6 @@ struct Manifest;
 
 namespace cinch::train {
 
-// Every logical tensor of a model, in order of first use.
-std::vector<TensorShape> tensors_of(const model::ModelSettings& model);
-
 // A trained model to read from, without its data or optimizer. Every fault in it is an InputError.
 class StoredModel {
  public:

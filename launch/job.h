@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/commands.h"
+#include "launch/commands.h"
 
 namespace CLI {
 class App;

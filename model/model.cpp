@@ -32,4 +32,12 @@ std::vector<Parameter> list_parameters(const std::vector<Unit>& units) {
   return parameters;
 }
 
+std::vector<TensorShape> tensors_of(const ModelSettings& model) {
+  std::vector<Parameter> parameters = list_parameters(build_units(model, {}));
+  std::vector<TensorShape> tensors;
+  tensors.reserve(parameters.size());
+  for (Parameter& parameter : parameters) tensors.push_back(std::move(parameter.shape));
+  return tensors;
+}
+
 }  // namespace cinch::model

@@ -12,5 +12,6 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
 
 // Every logical tensor once, in order of first use.
 std::vector<Parameter> list_parameters(const std::vector<Unit>& units);
+std::vector<TensorShape> tensors_of(const ModelSettings& model);
 
 }  // namespace cinch::model

@@ -56,7 +56,7 @@ struct ModelSettings {
   int64_t channels(BranchType type, int64_t layer) const {
     return type == BranchType::Mlp ? inners[layer] : heads[layer] * head_sizes[layer];
   }
-  Block block_of(BranchType type, int64_t layer) const {
+  BranchShape branch_shape(BranchType type, int64_t layer) const {
     return {type, static_cast<double>(widths[layer]), static_cast<double>(channels(type, layer))};
   }
 };

@@ -10,7 +10,7 @@ namespace cinch::model {
 namespace {
 
 Parameter final_gain(const ModelSettings& model) {
-  return model.scaling.vector("model.norm.weight", model.widths.back(), Role::FinalGain);
+  return model.scaling.vector("model.norm.weight", model.widths.back(), Role::FinalNormWeight);
 }
 
 }  // namespace
@@ -38,16 +38,17 @@ void Steps::add_half(std::vector<Step>& steps, int64_t index) const {
     if (!is_mlp) return add_attention(step.unit, model_, layer, in, out, tap);
     step.shown.hidden = (model_.experts > 0 ? add_experts : add_mlp)(step.unit, model_, layer, in, out);
   };
-  const Sublayer sublayer{.index = index,
-                          .width = width,
-                          .prefix = step.unit.name + ".",
-                          .gain = model_.scaling.vector(
-                              prefix + (is_mlp ? "post_attention_layernorm.weight" : "input_layernorm.weight"), width,
-                              Role::Gain, model_.block_of(is_mlp ? BranchType::Mlp : BranchType::Attention, layer)),
-                          .recompute = is_mlp ? recompute != Recompute::None : recompute == Recompute::Full,
-                          .branch = branch,
-                          .surgery = surgery_,
-                          .shown = &step.shown};
+  const Sublayer sublayer{
+      .index = index,
+      .width = width,
+      .prefix = step.unit.name + ".",
+      .gain = model_.scaling.vector(prefix + (is_mlp ? "post_attention_layernorm.weight" : "input_layernorm.weight"),
+                                    width, Role::NormWeight,
+                                    model_.branch_shape(is_mlp ? BranchType::Mlp : BranchType::Attention, layer)),
+      .recompute = is_mlp ? recompute != Recompute::None : recompute == Recompute::Full,
+      .branch = branch,
+      .surgery = surgery_,
+      .shown = &step.shown};
   design_of(model_).add_sublayer(step.unit, model_, sublayer);
 }
 

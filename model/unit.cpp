@@ -104,11 +104,11 @@ Activation Unit::as_stream(const Activation& weight) {
 }
 
 void Unit::sum_forward(const Ref& partial) {
-  if (placement.shares > 1) forward.push_back({.operands = {partial}});
+  if (placement.tensor_size > 1) forward.push_back({.operands = {partial}});
 }
 
 void Unit::sum_backward(const Ref& partial) {
-  if (placement.shares > 1) prepend_backward({.operands = {partial}});
+  if (placement.tensor_size > 1) prepend_backward({.operands = {partial}});
 }
 
 void Unit::recompute(std::vector<Phase> phases, const Ref& kept) {

@@ -53,13 +53,13 @@ struct Placement {
   Execution execution;
   int64_t tokens = 1;
   int64_t sequence = 1;
-  int share = 0;
-  int shares = 1;
+  int tensor_rank = 0;
+  int tensor_size = 1;
   Spread spread = Spread::None;
-  int member = 0;
-  int members = 1;
+  int expert_rank = 0;
+  int expert_size = 1;
 
-  Range part_of(int64_t count) const { return cinch::share(count, shares, share); }
+  Range part_of(int64_t count) const { return cinch::shard(count, tensor_size, tensor_rank); }
 };
 
 // Names a box of a tensor that has no address yet. The plan gives it one, for as long as phases name it.
@@ -111,16 +111,16 @@ struct Pass {
   void read_back(const device::Tensor& tensor) const;
 };
 
-enum class Exchange {
+enum class Collective {
   Sum,              // Of the one operand, over the tensor group.
   SumOverReplicas,  // Likewise, over the ranks of this place.
   Gather,           // Each member of the expert group brings one row.
-  Deal,             // Pieces of the second operand become pieces of the first, on members of the expert group.
+  AllToAll,         // Pieces of the second operand become pieces of the first, on members of the expert group.
 };
 
 // Whole rows that go to, or come from, one member.
-struct Piece {
-  int member = 0;
+struct AllToAllPart {
+  int peer = 0;
   device::Tensor rows;
   bool outgoing = false;
 };
@@ -131,11 +131,11 @@ struct Phase {
   std::function<void(const Pass&, std::span<const device::Tensor>)> run;
   bool training_only = false;  // In the forward part, but of no use to evaluation.
 
-  bool sizes_exchanges = false;  // It must run even where a pass is abandoned, and only the exchanges go on.
+  bool sizes_collectives = false;  // It must run even where a pass is abandoned, and only the exchanges go on.
 
-  Exchange exchange = Exchange::Sum;
-  // Of a Deal, which runs behind later ops until one of them names its first or second operand.
-  std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<Piece>&)> pieces;
+  Collective collective = Collective::Sum;
+  // Of a AllToAll, which runs behind later ops until one of them names its first or second operand.
+  std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<AllToAllPart>&)> parts;
 
   // Within a stage, a unit's last phase may fuse into the next unit's first. The former is then operands[0] +=
   // *residual_scale * operands[1], and `with_residual` gives the latter's `run` for its own operands followed by those.

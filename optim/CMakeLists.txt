@@ -1,1 +1,1 @@
-cinch_library(optim SOURCES optimizer.cpp schedule.cpp settings.cpp USES cinch_device)
+cinch_library(optim USES cinch_device)

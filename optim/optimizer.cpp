@@ -59,7 +59,7 @@ Rule rule_for(const OptimizerSettings& settings, const Parameter& parameter) {
   const double factor = kind == Kind::Muon  ? muon_scale(parameter, settings.muon_scale)
                         : kind == Kind::Sgd ? parameter.factors.sgd
                                             : parameter.factors.adam;
-  Rule rule{kind, parameter.rate_factor * factor};
+  Rule rule{kind, parameter.lr_factor * factor};
   if (factor > 0 && decays(parameter.decay, settings)) rule.decay = settings.weight_decay / factor;
   if (kind == Kind::AdamW) {
     rule.rate *= settings.adamw_ratio;

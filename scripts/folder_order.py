@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # Each may use only those before it,
-ORDER = ("core", "device", "distributed", "io", "optim", "model", "parallel", "train", "analysis", "convert", "launch")
+ORDER = "core device distributed io optim model parallel train inference launch tools cli".split()  # noqa: SIM905
 # and of those, not these.
 BARRED = {
     "io": {"device", "distributed"},

@@ -3,7 +3,7 @@ find_package(GTest REQUIRED)
 add_library(test_support STATIC
   support/designs.cpp support/files.cpp support/muon.cpp support/oracle.cpp support/passes.cpp
   support/reference_designs.cpp support/reference_model.cpp support/runs.cpp support/transfer.cpp)
-target_link_libraries(test_support PUBLIC cinch_train GTest::gtest)
+target_link_libraries(test_support PUBLIC cinch_inference GTest::gtest)
 target_compile_definitions(test_support PUBLIC CINCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 add_executable(unit_tests
@@ -16,7 +16,7 @@ add_executable(unit_tests
   parallel/machine_test.cpp parallel/partition_test.cpp parallel/plan_test.cpp parallel/program_test.cpp
   parallel/schedule_test.cpp parallel/search_test.cpp
   train/loop_test.cpp)
-target_link_libraries(unit_tests PRIVATE cinch_depth test_support GTest::gtest_main nlohmann_json::nlohmann_json)
+target_link_libraries(unit_tests PRIVATE cinch_tools test_support GTest::gtest_main nlohmann_json::nlohmann_json)
 if(CINCH_SANITIZE)
   # These repeat the same code on many inputs, which takes minutes there.
   set(fewer_units --gtest_filter=-Sliding.T*:Search.ThePresets*:Search.NoLayout*:Search.Plain*:Search.Less*:Search.Experts*:Memory.ARefusal*:Program.EveryDrawn*)
@@ -28,15 +28,15 @@ set_tests_properties(unit PROPERTIES ENVIRONMENT LSAN_OPTIONS=suppressions=${CMA
 # scripts/fuzz builds these. They are listed here for clang-tidy.
 add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL fuzz/fuzz.cpp fuzz/settings.cpp fuzz/text.cpp fuzz/tokens.cpp
   fuzz/weights.cpp)
-target_link_libraries(fuzz_targets PRIVATE cinch_io nlohmann_json::nlohmann_json)
+target_link_libraries(fuzz_targets PRIVATE cinch_tools nlohmann_json::nlohmann_json)
 
 # On its own, because it replaces operator new.
 add_executable(allocation_tests train/allocation_test.cpp)
 target_link_libraries(allocation_tests PRIVATE test_support GTest::gtest_main)
 add_test(NAME allocation COMMAND allocation_tests --gtest_brief=1)
 
-add_executable(grow_tests analysis/grow_test.cpp)
-target_link_libraries(grow_tests PRIVATE cinch_grow GTest::gtest_main)
+add_executable(grow_tests tools/grow/grow_test.cpp)
+target_link_libraries(grow_tests PRIVATE cinch_tools GTest::gtest_main)
 add_test(NAME grow COMMAND grow_tests --gtest_brief=1)
 set_tests_properties(grow PROPERTIES
   ENVIRONMENT "OMP_NUM_THREADS=1;LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.txt")

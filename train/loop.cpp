@@ -40,14 +40,14 @@ Progress::Options progress_options(const LoopSettings& loop, std::FILE* log) {
 // A run is done only if its last checkpoint loads.
 void verify_checkpoint(Job& job, distributed::World& world) {
   together(world, [&] {
-    const std::vector<io::Piece>& pieces = job.checkpoint->manifest().pieces;
-    const Range own = share(std::ssize(pieces), world.size(), world.rank());
+    const std::vector<io::FileRange>& pieces = job.checkpoint->manifest().pieces;
+    const Range own = shard(std::ssize(pieces), world.size(), world.rank());
     const io::fs::path& folder = job.checkpoint->folder();
     const auto refuse = [&](const std::string& cause) {
       throw Error(kDamaged, fmt::format("cannot load the checkpoint {}: {}", folder.string(), cause));
     };
     io::verify_pieces(folder, std::span(pieces).subspan(own.begin, own.size()), refuse,
-                      [&](const io::Piece& /*piece*/) { job.pulse.beat(); });
+                      [&](const io::FileRange& /*piece*/) { job.heartbeat.beat(); });
   });
 }
 
@@ -82,7 +82,7 @@ class Loop {
         trainer_(job.run, job.plan, *job.data, job.device, world_),
         tensor_bytes_(distributed::max_over_ranks(world_, backend_.allocated_bytes())),
         saver_(job, trainer_, world_, progress, stop_rule_, [this] { metrics_->sync(); }) {
-    trainer_.watch(job.pulse, [this] { return stop_rule_.must_abandon(); });
+    trainer_.watch(job.heartbeat, [this] { return stop_rule_.must_abandon(); });
   }
 
   int run() {
@@ -125,7 +125,7 @@ class Loop {
   void open_run() {
     together(world_, [&] {
       if (job_.directory == nullptr) return;
-      std::vector<std::string> lines = introduction(job_);
+      std::vector<std::string> lines = startup_log(job_);
       for (const std::string& line : job_.directory->start(job_.run.resolved.yaml(), job_.plan_json)) {
         lines.push_back(line);
       }
@@ -144,7 +144,7 @@ class Loop {
                        settings_.output.string());
     });
     if (!monitor_.warning().empty()) progress_.say("warning: " + monitor_.warning());
-    if (settings_.checkpoint_background && !saver_.can_save_behind()) {
+    if (settings_.checkpoint_background && !saver_.can_save_async()) {
       progress_.say("note: a copy of the state would not fit in the host's memory, so training waits for each save");
     }
     for (const std::string& note : job_.branch ? job_.branch->notes : Keys{}) progress_.say(note);
@@ -211,14 +211,14 @@ class Loop {
   // Nothing if it was abandoned.
   std::optional<io::StepMetrics> take_step() {
     const Clock::time_point start = Clock::now();
-    job_.pulse.enter(step() + 1, "training");
+    job_.heartbeat.enter(step() + 1, "training");
     reading_tokens([&] { trainer_.compute_gradients(); });
     if (trainer_.is_abandoned()) {
       backend_.stream().finish();
       progress_.say(fmt::format("step {} is abandoned, as it would not end in time", step() + 1));
       return std::nullopt;
     }
-    job_.pulse.enter(step() + 1, "the update");
+    job_.heartbeat.enter(step() + 1, "the update");
     const StepResult result = trainer_.update();
     // Also waits for the slowest rank, so that the time is the job's.
     const int64_t peak_bytes = distributed::max_over_ranks(world_, backend_.peak_bytes());
@@ -261,7 +261,7 @@ class Loop {
   }
 
   std::optional<double> validation_loss() {
-    job_.pulse.enter(step(), "validation");
+    job_.heartbeat.enter(step(), "validation");
     const double loss = reading_tokens([&] { return trainer_.validate(); });
     is_validation_cut_ = trainer_.is_abandoned();
     if (is_validation_cut_) return std::nullopt;
@@ -290,7 +290,7 @@ class Loop {
     const bool by_time = settings_.checkpoint_seconds > 0 &&
                          distributed::on_any_rank(world_, seconds_since(last_save_) >= settings_.checkpoint_seconds);
     if (skipped || step() == settings_.last_step() || !(by_time || saves_at(step()))) return;
-    saver_.save_behind();
+    saver_.save_async();
     last_save_ = Clock::now();
   }
 
@@ -309,7 +309,7 @@ class Loop {
     if (profiles) timing_report_.write_profile();
     if (job_.data->valid().count() > 0 && (is_due(step(), settings_.valid_every) || step() == settings_.steps))
       validate(*metrics);
-    job_.pulse.enter(step(), "recording");
+    job_.heartbeat.enter(step(), "recording");
     record(*metrics);
     // A finite loss shows that the weights are sound, so a run may end on a step that was skipped for its gradient.
     const bool ends_broken =

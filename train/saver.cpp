@@ -20,7 +20,7 @@ constexpr double kAssumedBytesPerSecond = 100e6;
 constexpr double kAssumedSecondsPerDataset = 100e-6;
 constexpr double kAssumedSecondsPerPiece = 6e-6;
 
-double seconds_since(std::chrono::steady_clock::time_point time) {
+double elapsed(std::chrono::steady_clock::time_point time) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - time).count();
 }
 
@@ -63,7 +63,7 @@ Saver::Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& pr
   for (const Trainer::State& state : states_) values_ += state.values.size();
   const int64_t bytes = values_ * device::kF32Bytes;
   const int64_t tensors = job.plan.execution.on_gpu ? 0 : job.device.backend->allocated_bytes();
-  can_save_behind_ = job.run.loop.checkpoint_background && fits_everywhere(bytes + tensors, world);
+  can_save_async_ = job.run.loop.checkpoint_background && fits_everywhere(bytes + tensors, world);
   const auto datasets = std::count_if(states_.begin(), states_.end(), [&](const Trainer::State& state) {
     return &state - states_.data() < io::ShardWriter::kUnpackedPieces ||
            !io::ShardWriter::is_packed(state.values.size());
@@ -80,12 +80,12 @@ Saver::Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& pr
 }
 
 void Saver::prepare() {
-  if (!can_save_behind_ || preparing_.valid()) return;
+  if (!can_save_async_ || preparing_.valid()) return;
   preparing_ = std::async(std::launch::async, [this] { copy_.resize(values_); });
 }
 
-void Saver::save_behind() {
-  if (!can_save_behind_) return save_now();
+void Saver::save_async() {
+  if (!can_save_async_) return save_now();
   begin(true);
 }
 
@@ -100,7 +100,7 @@ void Saver::begin(bool behind) {
   const Clock::time_point start = Clock::now();
   finish();
   position_ = trainer_.position();
-  job_.pulse.enter(position_.step, "saving");
+  job_.heartbeat.enter(position_.step, "saving");
   draft_ = on_first_rank(world_, [&] { return job_.directory->begin_checkpoint(position_.step).string(); });
   together(world_, [&] {
     if (!behind) return;
@@ -112,17 +112,17 @@ void Saver::begin(bool behind) {
     for (const Trainer::State& state : states_) {
       job_.device.backend->stream().download(next, state.values);
       next += state.values.size();
-      job_.pulse.beat();
+      job_.heartbeat.beat();
     }
   });
   // A deferred task runs on this thread, when its result is asked for.
   writing_ =
       std::async(behind ? std::launch::async : std::launch::deferred, [this, behind] { return write_shard(behind); });
   phase_ = Phase::Writing;
-  stall_ = behind ? seconds_since(start) : 0;
+  stall_ = behind ? elapsed(start) : 0;
 }
 
-std::vector<io::Piece> Saver::write_shard(bool from_copy) {
+std::vector<io::StoredBox> Saver::write_shard(bool from_copy) {
   const Clock::time_point start = Clock::now();
   io::ShardWriter shard(draft_, world_.rank());
   std::vector<float> streamed;
@@ -140,10 +140,10 @@ std::vector<io::Piece> Saver::write_shard(bool from_copy) {
                                          part->parameter->shape.name));
     }
     shard.write(name, part->parameter->shape, part->box, values);
-    job_.pulse.beat();
+    job_.heartbeat.beat();
   }
-  std::vector<io::Piece> pieces = shard.finish();
-  write_seconds_ = seconds_since(start);
+  std::vector<io::StoredBox> pieces = shard.finish();
+  write_seconds_ = elapsed(start);
   return pieces;
 }
 
@@ -153,19 +153,19 @@ std::string Saver::commit(const std::vector<std::string>& pieces) {
                         job_.plan_json, job_.data_checksum, job_.plan.tensor_shapes()};
   manifest.data = job_.data_record_at(position_);
   for (const std::string& text : pieces) io::append_from_text(text, manifest.pieces);
-  const double listing_seconds = seconds_since(start);
+  const double listing_seconds = elapsed(start);
   const bool has_view = io::write_virtual_file(draft_, manifest, [&] {
-    job_.pulse.beat();
+    job_.heartbeat.beat();
     return !stop_rule_.cause().empty();
   });
   const Clock::time_point after_view = Clock::now();
   // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
   sync_metrics_();
   const std::string folder = job_.directory->commit_checkpoint(manifest).string();
-  job_.pulse.beat();
+  job_.heartbeat.beat();
   // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
   Keys clauses = position_.skipped_in_a_row == 0 ? retention_->prune(position_.step) : Keys{};
-  commit_seconds_ = listing_seconds + seconds_since(after_view);
+  commit_seconds_ = listing_seconds + elapsed(after_view);
   if (!has_view)
     clauses.push_back(fmt::format("there was no time for {}, which `cinch reshard` adds", io::kVirtualFileName));
   clauses.insert(clauses.begin(),

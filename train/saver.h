@@ -28,16 +28,16 @@ class Saver {
         std::function<void()> sync_metrics);
 
   // Whether a copy of the state fits beside it. If not, every save blocks and streams.
-  bool can_save_behind() const { return can_save_behind_; }
+  bool can_save_async() const { return can_save_async_; }
   // The newest whole checkpoint.
   int64_t saved_step() const { return saved_step_; }
   // For a save in a hurry.
   double likely_seconds() const { return likely_write_seconds_ + likely_commit_seconds_; }
 
-  // Readies the memory for save_behind(), on another thread: fresh pages take many times as long as the copy.
+  // Readies the memory for save_async(), on another thread: fresh pages take many times as long as the copy.
   void prepare();
   // Returns once the state is copied.
-  void save_behind();
+  void save_async();
   // Returns once the present step is saved, if it was not yet.
   void save_now();
   // Takes a save that is under way as far as it can go without waiting, or to its end.
@@ -50,7 +50,7 @@ class Saver {
 
   void begin(bool behind);
   void advance(bool waits);
-  std::vector<io::Piece> write_shard(bool from_copy);
+  std::vector<io::StoredBox> write_shard(bool from_copy);
   std::string commit(const std::vector<std::string>& pieces);
 
   Job& job_;
@@ -62,7 +62,7 @@ class Saver {
   std::optional<io::Retention> retention_;  // On rank 0.
   std::vector<Trainer::State> states_;
   int64_t values_ = 0;
-  bool can_save_behind_ = false;
+  bool can_save_async_ = false;
   int64_t saved_step_ = 0;
   double likely_write_seconds_ = 0;
   double likely_commit_seconds_ = 0;
@@ -76,7 +76,7 @@ class Saver {
   std::vector<float> copy_;
   // These come last, since their threads use the rest.
   std::future<void> preparing_;
-  std::future<std::vector<io::Piece>> writing_;
+  std::future<std::vector<io::StoredBox>> writing_;
   std::future<std::string> committing_;
 };
 

@@ -27,7 +27,7 @@ int train_from_newest(const SettingsNode& tree, const EarlySettings& early, dist
     if (!(newest_first >> name) && !origin.damaged.empty()) break;
     origin.checkpoint = name.empty() ? "" : early.output / "checkpoints" / name;
     try {
-      Job job(tree, origin, monitor.pulse(), world);
+      Job job(tree, origin, monitor.heartbeat(), world);
       return run_loop(job, monitor, start, world.rank() == 0 ? log : nullptr);
     } catch (const distributed::SharedError& error) {
       if (error.exit_status() != kDamaged) throw;

@@ -56,14 +56,14 @@ void Trainer::warm_up() {
     optimizer_.step(0, 1, [] {});
     stream_.finish();
   });
-  executor_.warm_up_exchanges();
+  executor_.warm_up_collectives();
   executor_.sum_over_ranks(optimizer_.measure_gradient());
   stream_.finish();
 }
 
 void Trainer::publish_loaded_weights() {
   optimizer_.refresh_weights();
-  executor_.publish_weights();
+  executor_.all_gather_weights();
   stream_.finish();
 }
 
@@ -82,7 +82,7 @@ void Trainer::load(const std::string& state, const Source& source) {
     values.resize(optimizer_.parts()[part].box.size());
     source(optimizer_.parts()[part], values);
     stream_.upload(*place, values.data());
-    if (pulse_ != nullptr) pulse_->beat();
+    if (heartbeat_ != nullptr) heartbeat_->beat();
   }
 }
 
@@ -136,9 +136,9 @@ std::vector<Trainer::State> Trainer::owned_states() const {
   return states;
 }
 
-void Trainer::watch(distributed::Pulse& pulse, std::function<bool()> must_abandon) {
-  pulse_ = &pulse;
-  executor_.watch(pulse, std::move(must_abandon));
+void Trainer::watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon) {
+  heartbeat_ = &heartbeat;
+  executor_.watch(heartbeat, std::move(must_abandon));
 }
 
 bool Trainer::is_abandoned() {
@@ -150,7 +150,7 @@ bool Trainer::is_abandoned() {
 void Trainer::read_batch(int64_t position) {
   if (batch_read_ == position || !executor_.rank_plan().reads_tokens) return;
   batch_read_.reset();
-  const Range own = share(plan_.batch.sequences, plan_.layout.replicas, plan_.replica_of(world_.rank()));
+  const Range own = shard(plan_.batch.sequences, plan_.layout.replicas, plan_.replica_of(world_.rank()));
   samples_.reset(own.size());
   for (int64_t row = 0; row < own.size(); ++row) data_.read(position + own.begin + row, samples_, row);
   batch_read_ = position;
@@ -181,7 +181,7 @@ void Trainer::take_optimizer_step(StepResult& result) {
   const device::Tensor squared_norm = optimizer_.measure_gradient();
   executor_.sum_over_ranks(squared_norm);
   optimizer_.step(result.rate, position_.updates + 1, [&] { executor_.orthogonalize(); });
-  executor_.publish_weights();
+  executor_.all_gather_weights();
   try {
     read_batch(position_.sequences + plan_.batch.sequences);  // While the device works.
   } catch (const Error&) {
@@ -236,7 +236,7 @@ double Trainer::validate() {
   const int64_t replicas = plan_.layout.replicas;
   const int64_t per_round = plan_.batch.sequences / replicas;
   const int64_t most = ceil_div(valid.count(), replicas);
-  const Range own = share(valid.count(), replicas, plan_.replica_of(world_.rank()));
+  const Range own = shard(valid.count(), replicas, plan_.replica_of(world_.rank()));
   std::vector<double> sums(2 * valid.parts().size());
   const std::span<double> losses = std::span(sums).first(valid.parts().size());
   const std::span<double> targets = std::span(sums).last(valid.parts().size());

@@ -49,7 +49,7 @@ class Trainer {
   std::vector<State> owned_states() const;
 
   // As Executor::watch.
-  void watch(distributed::Pulse& pulse, std::function<bool()> must_abandon);
+  void watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon);
   // Whether any rank has cut a pass short. Nothing may then follow but saving the state, which is untouched.
   bool is_abandoned();
 
@@ -95,7 +95,7 @@ class Trainer {
   distributed::World& world_;
   parallel::Executor executor_;
   optim::Optimizer optimizer_;
-  distributed::Pulse* pulse_ = nullptr;
+  distributed::Heartbeat* heartbeat_ = nullptr;
   io::Position position_;
   io::Samples samples_;
   std::optional<int64_t> batch_read_;  // The position of the batch that they hold.

@@ -90,19 +90,18 @@ struct Tile {
   // word.
   void per_key(float* out, const float* rows, const float* columns, float scale, float filler) const {
     const int64_t depth = words(size);
-    tile_product<Dot>(
-        {out, rows + keys.begin * depth, columns, keys.size(), kQueryTile, depth, depth, 1, false, scale});
+    tile_matmul<Dot>({out, rows + keys.begin * depth, columns, keys.size(), kQueryTile, depth, depth, 1, false, scale});
     std::fill_n(out + keys.size() * kQueryTile, keys.size() % Dot::kPerWord * kQueryTile, filler);
   }
   // out [C, kQueryTile] += columns [keys, C] transposed * weights [keys, kQueryTile]
   void sum_over_keys(float* out, const float* columns, const float* weights) const {
-    tile_product<Dot>(
+    tile_matmul<Dot>(
         {out, columns + words(keys.begin) * size, weights, size, kQueryTile, words(keys.size()), 1, size, true});
   }
   // out [keys, padded] += weights [keys, kQueryTile] * columns [queries, padded]
   void sum_over_queries(float* out, const float* weights, const float* columns, int64_t queries) const {
     const int64_t padded = round_up(size, kLanes);
-    tile_product<Dot>(
+    tile_matmul<Dot>(
         {out + keys.begin * padded, weights, columns, keys.size(), padded, words(queries), words(kQueryTile), 1, true});
   }
 };

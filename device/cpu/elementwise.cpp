@@ -31,7 +31,7 @@ void scale_row(const Tensor& to_rows, int64_t to_row, const Tensor& from_rows, i
   });
 }
 
-void rotate_rows(const Rotation& op, Range rows) {
+void rope_rows(const Rope& op, Range rows) {
   with_type(op.to, [&]<typename T>(T) HWY_ATTR {
     const int64_t size = op.angles.cols;
     const int64_t half = size / 2;
@@ -109,7 +109,7 @@ HWY_AFTER_NAMESPACE();
 namespace cinch::device::cpu {
 
 HWY_EXPORT(scale_row);
-HWY_EXPORT(rotate_rows);
+HWY_EXPORT(rope_rows);
 HWY_EXPORT(swiglu_rows);
 HWY_EXPORT(swiglu_backward_rows);
 
@@ -146,8 +146,8 @@ void embed_backward(const Embedding& op) {
   });
 }
 
-void rotate(const Rotation& op) {
-  parallel_shares(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rotate_rows)(op, rows); });
+void rope(const Rope& op) {
+  parallel_shares(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rope_rows)(op, rows); });
 }
 
 void swiglu(Tensor hidden, Tensor gate_up) {

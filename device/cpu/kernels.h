@@ -22,19 +22,19 @@ class Workspace {
 
 void matmul(const Matmul& op);
 void grouped_matmul(const GroupedMatmul& op);
-// Those that matmul() chooses from, beside panel_product.h.
+// Those that matmul() chooses from, beside panel_matmul.h.
 void few_rows_matmul(const Matmul& op);
 void bf16_matmul(const Matmul& op);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
 void embed(const Embedding& op);
 void embed_backward(const Embedding& op);
-void rotate(const Rotation& op);
+void rope(const Rope& op);
 void swiglu(Tensor hidden, Tensor gate_up);
 void swiglu_backward(Tensor gate_up, Tensor dhidden);
 
 void rms_norm(const NormForward& op);
-void apply_gain(Tensor y, Tensor normed, Tensor gain);
+void apply_norm_weight(Tensor y, Tensor normed, Tensor gain);
 void rms_norm_backward(const NormBackward& op, Workspace& workspace);
 void residual(const ResidualOp& op, Workspace& workspace);
 

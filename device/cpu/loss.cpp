@@ -26,7 +26,7 @@ void statistics_rows(const CrossEntropy& op, Range rows) {
       for (; i < count; ++i) largest = std::max(largest, widen(logits[i]));
 
       std::fill_n(row(op.statistics, r), op.statistics.cols, 0.0F);
-      float* statistics = row(op.statistics, r) + kLossStatistics * op.share;
+      float* statistics = row(op.statistics, r) + kLossStatistics * op.tensor_rank;
       const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
       statistics[0] = largest;
       statistics[2] = Range{0, count}.contains(target) ? widen(logits[target]) : 0.0F;
@@ -60,7 +60,8 @@ void loss_rows(const CrossEntropy& op, const Tensor& losses, float scale, Range 
       }
       *row(losses, r) = static_cast<float>(largest + std::log(sum) - target_logit);
 
-      const auto factor = static_cast<float>(scale * std::exp(statistics[kLossStatistics * op.share] - largest) / sum);
+      const auto factor =
+          static_cast<float>(scale * std::exp(statistics[kLossStatistics * op.tensor_rank] - largest) / sum);
       T* logits = row<T>(op.logits, r);
       const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
       const bool is_here = Range{0, op.logits.cols}.contains(target);

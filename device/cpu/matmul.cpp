@@ -42,7 +42,7 @@ void matmul(const Matmul& op) {
          "the shapes of a product agree");
   if (op.transpose_b && !op.transpose_a && op.a.rows <= kFewRows) return few_rows_matmul(op);
   if (op.a.dtype == DType::BF16) return bf16_matmul(op);
-  if (panel_product_pays(op)) return panel_product(op);
+  if (panel_matmul_pays(op)) return panel_matmul(op);
   const dnnl_status_t status = dnnl_sgemm(op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', op.out.rows,
                                           op.out.cols, depth, op.scale, row(op.a, 0), op.a.stride, row(op.b, 0),
                                           op.b.stride, op.accumulate ? 1.0F : 0.0F, row(op.out, 0), op.out.stride);

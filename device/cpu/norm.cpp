@@ -116,7 +116,7 @@ void rms_norm(const NormForward& op) {
   parallel_shares(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
 }
 
-void apply_gain(Tensor y, Tensor normed, Tensor gain) {
+void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) {
   parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, gain, rows); });
 }
 
@@ -128,7 +128,7 @@ void rms_norm_backward(const NormBackward& op, Workspace& workspace) {
   float* parts = workspace.floats(blocks * width);
   parallel_shares(blocks, kBlockRows * width, [&](Range mine) {
     for (int64_t block = mine.begin; block < mine.end; ++block) {
-      HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, share(op.dy.rows, blocks, block), parts + block * width);
+      HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, shard(op.dy.rows, blocks, block), parts + block * width);
     }
   });
   for (int64_t block = 0; block < blocks; ++block) {

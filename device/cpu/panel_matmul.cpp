@@ -175,14 +175,14 @@ void multiply_part(const Matmul& op, Range rows, Range cols) {
 
 }  // namespace
 
-bool panel_product_pays(const Matmul& op) {
+bool panel_matmul_pays(const Matmul& op) {
   constexpr int64_t kLeastRows = 24;  // Fewer do not repay the packing.
   static const bool suits = __builtin_cpu_is("amd") && has_avx2() && !has_avx512();
   return suits && !op.transpose_a && op.out.rows >= kLeastRows && op.out.cols > 0 && op.a.cols > 0;
 }
 
 // Threads take parts as they come free. A value's sum has one order, whoever computes it.
-void panel_product(const Matmul& op) {
+void panel_matmul(const Matmul& op) {
   constexpr int64_t kProductsPerThread = 1 << 17;
   const int64_t useful = std::max<int64_t>(1, op.out.size() * op.a.cols / kProductsPerThread);
   const int64_t threads = omp_in_parallel() != 0 ? 1 : std::min<int64_t>(omp_get_max_threads(), useful);
@@ -192,8 +192,8 @@ void panel_product(const Matmul& op) {
   const int64_t cuts = blocks >= 8 * threads ? 1 : threads / std::gcd(threads, blocks);
   const int64_t tiles = ceil_div(op.out.rows, kTileRows);
   const auto multiply = [&](int64_t part) {
-    multiply_part(op, intersect(share(tiles, cuts, part % cuts).scaled(kTileRows), {0, op.out.rows}),
-                  intersect(share(panels, blocks, part / cuts).scaled(kPanel), {0, op.out.cols}));
+    multiply_part(op, intersect(shard(tiles, cuts, part % cuts).scaled(kTileRows), {0, op.out.rows}),
+                  intersect(shard(panels, blocks, part / cuts).scaled(kPanel), {0, op.out.cols}));
   };
   if (threads == 1) {
     for (int64_t part = 0; part < blocks; ++part) multiply(part);
@@ -210,8 +210,8 @@ void panel_product(const Matmul& op) {
 
 namespace cinch::device::cpu {
 
-bool panel_product_pays(const Matmul& /*op*/) { return false; }
-void panel_product(const Matmul& /*op*/) { ensure(false, "the panel product is for x86"); }
+bool panel_matmul_pays(const Matmul& /*op*/) { return false; }
+void panel_matmul(const Matmul& /*op*/) { ensure(false, "the panel product is for x86"); }
 
 }  // namespace cinch::device::cpu
 

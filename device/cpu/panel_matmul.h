@@ -6,8 +6,8 @@
 // length is a power of two, and some 5% on the others.
 namespace cinch::device::cpu {
 
-// Whether this processor is one of those, and the op one that panel_product() takes and is the faster for.
-bool panel_product_pays(const Matmul& op);
-void panel_product(const Matmul& op);
+// Whether this processor is one of those, and the op one that panel_matmul() takes and is the faster for.
+bool panel_matmul_pays(const Matmul& op);
+void panel_matmul(const Matmul& op);
 
 }  // namespace cinch::device::cpu

@@ -85,7 +85,7 @@ void run_op(const Op& op, const Spread& spread, Workspace& workspace) {
     for (int64_t block = mine.begin; block < mine.end; ++block) {
       const Team team{sums + blocks * sums_size + omp_get_thread_num() * notes_size, sums + block * sums_size};
       std::fill_n(team.sums, sums_size, 0.0F);
-      run_items<T>(op, team, share(spread.rows.rows, blocks, block));
+      run_items<T>(op, team, shard(spread.rows.rows, blocks, block));
     }
   });
   for (int64_t index = 0; index < spread.sums; ++index) {

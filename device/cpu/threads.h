@@ -17,7 +17,7 @@ template <typename Work>
 void parallel_shares(int64_t count, int64_t elements_per_item, const Work& work) {
   if (count < 2 || count * elements_per_item < 2 * kElementsPerThread) return work(Range{0, count});
 #pragma omp parallel
-  work(share(count, omp_get_num_threads(), omp_get_thread_num()));
+  work(shard(count, omp_get_num_threads(), omp_get_thread_num()));
 }
 
 }  // namespace cinch::device::cpu

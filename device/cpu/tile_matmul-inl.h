@@ -16,7 +16,7 @@ namespace cinch::device::cpu::HWY_NAMESPACE {
 // out [rows, cols] = (or +=) a [rows, depth] * b [depth, cols]. `out` and `b` are packed and vector-aligned, with
 // `cols` a multiple of kLanes. `a` is read one value at a time, so it may have any size and either orientation.
 // `a`, `b` and `depth` are in the words of dot-inl.h.
-struct TileProduct {
+struct TileMatmul {
   float* out;
   const float* a;
   const float* b;
@@ -28,7 +28,7 @@ struct TileProduct {
 
 // One block of the result, held in registers for the whole sum.
 template <typename Dot, int kRows, int kVectors>
-HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t first_col) {
+HWY_INLINE void product_block(const TileMatmul& op, int64_t first_row, int64_t first_col) {
   const int64_t cols = op.cols;
   const int64_t row_step = op.a_row_step;
   const int64_t depth_step = op.a_depth_step;
@@ -61,7 +61,7 @@ HWY_INLINE void product_block(const TileProduct& op, int64_t first_row, int64_t 
 }
 
 template <typename Dot, int kRows>
-HWY_INLINE void product_rows(const TileProduct& op, int64_t first_row) {
+HWY_INLINE void product_rows(const TileMatmul& op, int64_t first_row) {
   int64_t col = 0;
   for (; col + 2 * kLanes <= op.cols; col += 2 * kLanes) product_block<Dot, kRows, 2>(op, first_row, col);
   if (col < op.cols) product_block<Dot, kRows, 1>(op, first_row, col);
@@ -70,7 +70,7 @@ HWY_INLINE void product_rows(const TileProduct& op, int64_t first_row) {
 // Six rows of two vectors fill AVX2's sixteen registers. Four still keep both multipliers busy, so eight rows go as
 // two fours.
 template <typename Dot>
-HWY_NOINLINE void tile_product(const TileProduct op) {
+HWY_NOINLINE void tile_matmul(const TileMatmul op) {
   int64_t row = 0;
   for (; op.rows - row >= 6 && op.rows - row != 8; row += 6) product_rows<Dot, 6>(op, row);
   for (; op.rows - row >= 4; row += 4) product_rows<Dot, 4>(op, row);

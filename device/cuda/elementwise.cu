@@ -110,7 +110,7 @@ void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool 
   });
 }
 
-void apply_gain(cudaStream_t stream, Tensor y, Tensor normed, Tensor gain) {
+void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor gain) {
   with_type(y, [&]<typename T>(T) { launch(gain_kernel<T>, grid_of_packs(y), stream, y, normed, gain); });
 }
 

@@ -16,7 +16,7 @@ void follow(cudaStream_t later, cudaStream_t earlier, const Event& event) {
 
 }  // namespace
 
-void GroupedProducts::multiply(const GroupedMatmul& op) {
+void GroupedMatmuls::multiply(const GroupedMatmul& op) {
   lanes_.resize(kLanes);
   const size_t groups = std::ranges::count_if(op.rows, [](int64_t rows) { return rows > 0; });
   if (groups == 0) return;

@@ -8,9 +8,9 @@ namespace cinch::device::cuda {
 
 // The experts' products. One of them rarely fills a card, so they take turns on `stream` and on a few more. Those
 // start after the ops before, and the ops after wait for them. Each has its own workspace, so the bits still repeat.
-class GroupedProducts {
+class GroupedMatmuls {
  public:
-  GroupedProducts(cudaStream_t stream, Blas& blas) : stream_(stream), blas_(blas) {}
+  GroupedMatmuls(cudaStream_t stream, Blas& blas) : stream_(stream), blas_(blas) {}
 
   // The first call allocates.
   void multiply(const GroupedMatmul& op);

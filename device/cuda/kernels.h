@@ -11,12 +11,12 @@
 namespace cinch::device::cuda {
 
 void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool accumulate);
-void apply_gain(cudaStream_t stream, Tensor y, Tensor normed, Tensor gain);
+void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor gain);
 void swiglu(cudaStream_t stream, Tensor hidden, Tensor gate_up);
 void swiglu_backward(cudaStream_t stream, Tensor gate_up, Tensor dhidden);
 void embed(cudaStream_t stream, const Embedding& op);
 void embed_backward(cudaStream_t stream, const Embedding& op);
-void rotate(cudaStream_t stream, const Rotation& op);
+void rope(cudaStream_t stream, const Rope& op);
 
 void rms_norm(cudaStream_t stream, const NormForward& op);
 // `parts` is f32 scratch [strips, W]: each block of threads takes one strip of rows.

@@ -12,7 +12,7 @@ struct Stack {
   Tensor all;
   int64_t count = 1;
 
-  Tensor at(int64_t index) const { return all.row_range(share(all.rows, count, index)); }
+  Tensor at(int64_t index) const { return all.row_range(shard(all.rows, count, index)); }
   int64_t step() const { return all.size() / count; }
 };
 

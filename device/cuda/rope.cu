@@ -18,7 +18,7 @@ __host__ __device__ unsigned skewed(unsigned index) { return index + index / kWa
 
 // Blocks are (token, run of heads).
 template <typename T>
-__global__ void rotation_kernel(View<T> to, View<T> from, View<float> angles, View<int32_t> positions, Turn turn) {
+__global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<int32_t> positions, Turn turn) {
   const int64_t token = blockIdx.x;
   const int first = static_cast<int>(blockIdx.y) * turn.heads_per_block;
   const int heads = turn.heads - first < turn.heads_per_block ? turn.heads - first : turn.heads_per_block;
@@ -69,7 +69,7 @@ __global__ void rotation_kernel(View<T> to, View<T> from, View<float> angles, Vi
 
 }  // namespace
 
-void rotate(cudaStream_t stream, const Rotation& op) {
+void rope(cudaStream_t stream, const Rope& op) {
   const int64_t from_pitch = op.from.cols / op.heads;
   // Four heads of an even size fill whole packs.
   const int64_t fitting = std::max<int64_t>(1, kMaxThreads * kPack / from_pitch);
@@ -84,7 +84,7 @@ void rotate(cudaStream_t stream, const Rotation& op) {
                   ceil_div(op.heads, per_block)};
   ensure(grid.shared_floats <= kMaxSharedFloats, "a head fits shared memory");
   with_type(op.to, [&]<typename T>(T) {
-    launch(rotation_kernel<T>, grid, stream, op.to, op.from, op.angles, op.positions, turn);
+    launch(rope_kernel<T>, grid, stream, op.to, op.from, op.angles, op.positions, turn);
   });
 }
 

@@ -7,7 +7,7 @@ namespace cinch::device::cuda {
 namespace {
 
 struct Vocabulary {
-  int64_t first_row, share;
+  int64_t first_row, tensor_rank;
 };
 
 template <typename T>
@@ -18,7 +18,7 @@ __global__ void statistics_kernel(View<T> logits, View<float> statistics, View<i
   float* row = statistics.row(r);
   for (int64_t i = 0; i < statistics.cols; ++i) row[i] = 0;
   const int64_t target = targets.data[r] - own.first_row;
-  row += kLossStatistics * own.share;
+  row += kLossStatistics * own.tensor_rank;
   row[0] = found.largest;
   row[1] = found.sum;
   row[2] = target >= 0 && target < logits.cols ? widen(logits.row(r)[target]) : 0.0F;
@@ -121,14 +121,14 @@ Grid grid_of(const SoftmaxTile& tile) {
 void cross_entropy_statistics(cudaStream_t stream, const CrossEntropy& op) {
   with_type(op.logits, [&]<typename T>(T) {
     launch(statistics_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, stream, op.logits, op.statistics,
-           op.targets, Vocabulary{op.first_row, op.share});
+           op.targets, Vocabulary{op.first_row, op.tensor_rank});
   });
 }
 
 void cross_entropy(cudaStream_t stream, const CrossEntropy& op, Tensor losses, float scale) {
   with_type(op.logits, [&]<typename T>(T) {
     launch(loss_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, stream, op.logits, op.statistics, op.targets,
-           Vocabulary{op.first_row, op.share}, losses, scale);
+           Vocabulary{op.first_row, op.tensor_rank}, losses, scale);
   });
 }
 

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kSlotBytes = 4 << 20;
 
 // Rows of bytes on the device, which are packed on the host.
-struct Piece {
+struct Chunk {
   std::byte* device;
   int64_t pitch, width, rows;
   int64_t host_offset;
@@ -17,7 +17,7 @@ struct Piece {
 
 // Calls copy(piece) for pieces that fit a slot: as many whole rows as do, or else parts of one.
 template <typename Copy>
-void for_each_piece(const Tensor& tensor, const Copy& copy) {
+void for_each_chunk(const Tensor& tensor, const Copy& copy) {
   if (tensor.size() == 0) return;
   const int64_t rows = tensor.is_packed() ? 1 : tensor.rows;
   const int64_t width = tensor.bytes() / rows;
@@ -27,7 +27,7 @@ void for_each_piece(const Tensor& tensor, const Copy& copy) {
     for (int64_t done = 0; done < width; done += kSlotBytes) {
       const int64_t part = std::min(kSlotBytes, width - done);
       const int64_t count = std::min(together, rows - row);
-      copy(Piece{tensor.data + row * pitch + done, count > 1 ? pitch : part, part, count, row * width + done});
+      copy(Chunk{tensor.data + row * pitch + done, count > 1 ? pitch : part, part, count, row * width + done});
     }
   }
 }
@@ -49,10 +49,10 @@ Staging::Slot& Staging::next_slot() {
 }
 
 void Staging::upload(const Tensor& to, const std::byte* from) {
-  for_each_piece(to, [&](const Piece& piece) {
+  for_each_chunk(to, [&](const Chunk& chunk) {
     const Slot& slot = next_slot();
-    std::memcpy(slot.memory.get(), from + piece.host_offset, piece.rows * piece.width);
-    check(cudaMemcpy2DAsync(piece.device, piece.pitch, slot.memory.get(), piece.width, piece.width, piece.rows,
+    std::memcpy(slot.memory.get(), from + chunk.host_offset, chunk.rows * chunk.width);
+    check(cudaMemcpy2DAsync(chunk.device, chunk.pitch, slot.memory.get(), chunk.width, chunk.width, chunk.rows,
                             cudaMemcpyHostToDevice, stream_),
           "copying to the GPU");
     check(cudaEventRecord(slot.read.get(), stream_), "copying to the GPU");
@@ -62,12 +62,12 @@ void Staging::upload(const Tensor& to, const std::byte* from) {
 void Staging::download(std::byte* to, const Tensor& from) {
   // The stream orders this after any upload from the same slot.
   std::byte* pinned = slots_.front().memory.get();
-  for_each_piece(from, [&](const Piece& piece) {
-    check(cudaMemcpy2DAsync(pinned, piece.width, piece.device, piece.pitch, piece.width, piece.rows,
+  for_each_chunk(from, [&](const Chunk& chunk) {
+    check(cudaMemcpy2DAsync(pinned, chunk.width, chunk.device, chunk.pitch, chunk.width, chunk.rows,
                             cudaMemcpyDeviceToHost, stream_),
           "copying from the GPU");
     check(cudaStreamSynchronize(stream_), "running the queued work");
-    std::memcpy(to + piece.host_offset, pinned, piece.rows * piece.width);
+    std::memcpy(to + chunk.host_offset, pinned, chunk.rows * chunk.width);
   });
 }
 

@@ -90,8 +90,8 @@ void CudaStream::rms_norm_backward(const NormBackward& op) {
   record("norm backward", op.normed.bytes() + 2 * (op.dx.bytes() + (op.dx.data == op.dy.data ? 0 : op.dy.bytes())));
 }
 
-void CudaStream::apply_gain(Tensor y, Tensor normed, Tensor gain) {
-  cuda::apply_gain(handle(), y, normed, gain);
+void CudaStream::apply_norm_weight(Tensor y, Tensor normed, Tensor gain) {
+  cuda::apply_norm_weight(handle(), y, normed, gain);
   record("gain", 2 * y.bytes());
 }
 
@@ -102,8 +102,8 @@ void CudaStream::residual(const ResidualOp& op) {
   record(spread.name, spread.bytes);
 }
 
-void CudaStream::rotate(const Rotation& op) {
-  cuda::rotate(handle(), op);
+void CudaStream::rope(const Rope& op) {
+  cuda::rope(handle(), op);
   record("rotation and padding", op.to.bytes() + op.from.bytes());
 }
 

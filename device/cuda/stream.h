@@ -28,9 +28,9 @@ class CudaStream final : public Stream {
   void embed_backward(const Embedding& op) override;
   void rms_norm(const NormForward& op) override;
   void rms_norm_backward(const NormBackward& op) override;
-  void apply_gain(Tensor y, Tensor normed, Tensor gain) override;
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) override;
   void residual(const ResidualOp& op) override;
-  void rotate(const Rotation& op) override;
+  void rope(const Rope& op) override;
   void attend(const Attention& op) override;
   void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override;
   void swiglu(Tensor hidden, Tensor gate_up) override;
@@ -62,7 +62,7 @@ class CudaStream final : public Stream {
   Scratch scratch_;
   Staging staging_;
   Blas blas_;
-  GroupedProducts grouped_;
+  GroupedMatmuls grouped_;
   AttentionPaths attention_;
   Profiler profiler_;
 };

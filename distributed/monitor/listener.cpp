@@ -23,7 +23,7 @@ Invitation Invitation::from_text(const std::string& text) {
   return invitation;
 }
 
-Door::Door(asio::io_context& context, bool loopback_only, int ranks, Admit admit)
+Listener::Listener(asio::io_context& context, bool loopback_only, int ranks, Admit admit)
     : acceptor_(context, {loopback_only ? asio::ip::address_v4::loopback() : asio::ip::address_v4::any(), 0}),
       ranks_(ranks),
       admit_(std::move(admit)),
@@ -38,13 +38,13 @@ Door::Door(asio::io_context& context, bool loopback_only, int ranks, Admit admit
   accept();
 }
 
-void Door::close() {
+void Listener::close() {
   ErrorCode ignored;
   acceptor_.close(ignored);
   for (const std::shared_ptr<Channel>& stranger : std::exchange(strangers_, {})) stranger->close();
 }
 
-void Door::accept() {
+void Listener::accept() {
   acceptor_.async_accept([this](const ErrorCode& error, Tcp::socket socket) {
     if (!acceptor_.is_open()) return;
     if (!error) vet(std::make_shared<Channel>(std::move(socket)));
@@ -53,7 +53,7 @@ void Door::accept() {
 }
 
 // Silent strangers cannot use up the sockets: the oldest makes room.
-void Door::vet(const std::shared_ptr<Channel>& stranger) {
+void Listener::vet(const std::shared_ptr<Channel>& stranger) {
   if (std::ssize(strangers_) >= ranks_ + 64) {
     strangers_.front()->close();
     strangers_.pop_front();

@@ -19,12 +19,12 @@ struct Invitation {
 };
 
 // Lets in those who know the password, and drops all others without a word.
-class Door {
+class Listener {
  public:
   using Admit = std::function<void(int rank, std::shared_ptr<Channel>)>;
 
   // Throws if it cannot listen.
-  Door(boost::asio::io_context& context, bool loopback_only, int ranks, Admit admit);
+  Listener(boost::asio::io_context& context, bool loopback_only, int ranks, Admit admit);
 
   const Invitation& invitation() const { return invitation_; }
   void close();

@@ -41,14 +41,14 @@ bool announces_kill(int signal) { return signal == SIGTERM && std::getenv("OMPI_
 
 class WatchedWorld final : public World {
  public:
-  WatchedWorld(World& world, Pulse& pulse) : world_(world), pulse_(pulse) {}
+  WatchedWorld(World& world, Heartbeat& heartbeat) : world_(world), heartbeat_(heartbeat) {}
 
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }
   std::vector<std::string> all_gather(const std::string& mine) override {
-    pulse_.act("waiting for all ranks", true);
+    heartbeat_.act("waiting for all ranks", true);
     std::vector<std::string> all = world_.all_gather(mine);
-    pulse_.act("working", false);
+    heartbeat_.act("working", false);
     return all;
   }
   std::unique_ptr<Communicator> connect(const std::vector<Group>& groups) override { return world_.connect(groups); }
@@ -59,7 +59,7 @@ class WatchedWorld final : public World {
 
  private:
   World& world_;
-  Pulse& pulse_;
+  Heartbeat& heartbeat_;
 };
 
 // For the calling thread.
@@ -91,12 +91,12 @@ void ignore_stop_signals() {
 class Monitor::Service {
  public:
   Service(World& world, Options options)
-      : watched(world, pulse),
+      : watched(world, heartbeat),
         options_(std::move(options)),
         rank_(world.rank()),
         hosts_(world.all_gather(options_.host)),
         interval_(std::min(1.0, options_.timeout / 10)),
-        vigil_(hosts_, options_.timeout) {
+        watchdog_(hosts_, options_.timeout) {
     if (!options_.fail) options_.fail = end_process;
     const std::string invitation = world.all_gather(rank_ == 0 && world.size() > 1 ? open_door() : "").front();
     if (rank_ > 0 && !invitation.empty()) {
@@ -119,7 +119,7 @@ class Monitor::Service {
           missing, hosts_[missing], hosts_[0]);
     }
     asio::post(context_, [this, alone = !warning.empty()] {
-      if (door_) door_->close();
+      if (listener_) listener_->close();
       if (alone) leave();
     });
   }
@@ -142,7 +142,7 @@ class Monitor::Service {
     asio::post(context_, [this, cause] { stop(cause); });
   }
 
-  Pulse pulse;
+  Heartbeat heartbeat;
   WatchedWorld watched;
   std::string warning;
   StopRequest request;  // Written once, before `stopping`.
@@ -155,9 +155,9 @@ class Monitor::Service {
     const bool one_node =
         std::all_of(hosts_.begin(), hosts_.end(), [&](const std::string& host) { return host == hosts_[0]; });
     try {
-      door_.emplace(context_, one_node, static_cast<int>(hosts_.size()),
-                    [this](int rank, const std::shared_ptr<Channel>& channel) { admit(rank, channel); });
-      return door_->invitation().text();
+      listener_.emplace(context_, one_node, static_cast<int>(hosts_.size()),
+                        [this](int rank, const std::shared_ptr<Channel>& channel) { admit(rank, channel); });
+      return listener_->invitation().text();
     } catch (const std::exception&) {
       return "";
     }
@@ -166,11 +166,11 @@ class Monitor::Service {
   void admit(int rank, const std::shared_ptr<Channel>& channel) {
     if (peers_.contains(rank)) peers_[rank]->close();
     peers_[rank] = channel;
-    vigil_.hear(rank, {});
+    watchdog_.hear(rank, {});
     channel->on_line = [this, rank](const std::string& line) { receive(rank, line); };
     channel->on_end = [this, rank] {
-      if (dismissed) vigil_.release(rank);
-      if (vigil_.watches(rank)) fail(vigil_.death_of(rank));
+      if (dismissed) watchdog_.release(rank);
+      if (watchdog_.watches(rank)) fail(watchdog_.death_of(rank));
     };
     if (stopping) channel->send("stop " + request.cause);
   }
@@ -181,7 +181,7 @@ class Monitor::Service {
 
   void leave() {
     tell_peers("bye");
-    for (const auto& [rank, channel] : peers_) vigil_.release(rank);
+    for (const auto& [rank, channel] : peers_) watchdog_.release(rank);
     has_left_ = true;
   }
 
@@ -192,10 +192,10 @@ class Monitor::Service {
     words >> kind;
     if (kind == "beat") words >> report.beats >> report.waiting >> report.starting;
     std::getline(words >> std::ws, report.text);
-    if (kind == "beat" && vigil_.watches(rank)) vigil_.hear(rank, report);
+    if (kind == "beat" && watchdog_.watches(rank)) watchdog_.hear(rank, report);
     if (kind == "stop") stop(report.text);
     if (kind == "fail") fail("");
-    if (kind == "bye") vigil_.release(rank);
+    if (kind == "bye") watchdog_.release(rank);
   }
 
   void stop(const std::string& cause) {
@@ -218,13 +218,13 @@ class Monitor::Service {
   }
 
   void tick() {
-    const Report own{pulse.beats(), pulse.is_waiting(), pulse.is_starting(), pulse.text()};
-    vigil_.hear(rank_, own);
+    const Report own{heartbeat.beats(), heartbeat.is_waiting(), heartbeat.is_starting(), heartbeat.text()};
+    watchdog_.hear(rank_, own);
     if (!has_left_) tell_peers(fmt::format("beat {} {:d} {:d} {}", own.beats, own.waiting, own.starting, own.text));
     const Clock::time_point now = Clock::now();
     const double seconds =
         std::min(std::chrono::duration<double>(now - std::exchange(last_tick_, now)).count(), 2 * interval_);
-    if (const auto verdict = vigil_.pass(seconds, rank_ == 0 || !vigil_.watches(0))) return fail(*verdict);
+    if (const auto verdict = watchdog_.pass(seconds, rank_ == 0 || !watchdog_.watches(0))) return fail(*verdict);
     timer_.expires_after(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(interval_)));
     timer_.async_wait([this](const ErrorCode& error) {
       if (!error && !failed_) tick();
@@ -264,11 +264,11 @@ class Monitor::Service {
   int rank_;
   std::vector<std::string> hosts_;
   double interval_;
-  Vigil vigil_;
+  Watchdog watchdog_;
   asio::io_context context_;
   asio::steady_timer timer_{context_};
   asio::signal_set signals_{context_};
-  std::optional<Door> door_;
+  std::optional<Listener> listener_;
   std::map<int, std::shared_ptr<Channel>> peers_;
   Clock::time_point last_tick_ = Clock::now();
   bool has_left_ = false;
@@ -282,7 +282,7 @@ Monitor::Monitor(World& world, Options options) : service_(std::make_unique<Serv
 Monitor::~Monitor() = default;
 
 World& Monitor::world() { return service_->watched; }
-Pulse& Monitor::pulse() { return service_->pulse; }
+Heartbeat& Monitor::heartbeat() { return service_->heartbeat; }
 const std::string& Monitor::warning() const { return service_->warning; }
 void Monitor::dismiss() {
   service_->dismissed = true;

@@ -35,7 +35,7 @@ class Monitor {
 
   // The same world, whose waits show in the pulse.
   World& world();
-  Pulse& pulse();
+  Heartbeat& heartbeat();
   // Why there are no heartbeats, if there are none. Each rank then still notices its own hang.
   const std::string& warning() const;
 

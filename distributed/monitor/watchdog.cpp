@@ -6,17 +6,17 @@
 
 namespace cinch::distributed {
 
-Vigil::Vigil(std::vector<std::string> hosts, double timeout)
+Watchdog::Watchdog(std::vector<std::string> hosts, double timeout)
     : hosts_(std::move(hosts)), timeout_(timeout), ranks_(hosts_.size()) {}
 
-void Vigil::hear(int rank, const Report& report) {
+void Watchdog::hear(int rank, const Report& report) {
   if (report.beats != ranks_[rank].report.beats) still_ = 0;
   ranks_[rank] = {report, 0, true};
 }
 
-std::string Vigil::name(int rank) const { return fmt::format("rank {} on {}", rank, hosts_[rank]); }
+std::string Watchdog::name(int rank) const { return fmt::format("rank {} on {}", rank, hosts_[rank]); }
 
-std::string Vigil::others_than(int rank) const {
+std::string Watchdog::others_than(int rank) const {
   constexpr int kMostNamed = 4;
   std::string text;
   for (int other = 0, named = 0; other < std::ssize(ranks_) && named < kMostNamed; ++other) {
@@ -27,11 +27,11 @@ std::string Vigil::others_than(int rank) const {
   return text;
 }
 
-std::string Vigil::death_of(int rank) const {
+std::string Watchdog::death_of(int rank) const {
   return fmt::format("{} died; it was last {}{}", name(rank), ranks_[rank].report.text, others_than(rank));
 }
 
-std::optional<std::string> Vigil::pass(double seconds, bool sees_all) {
+std::optional<std::string> Watchdog::pass(double seconds, bool sees_all) {
   // Libraries set themselves up in single long calls.
   constexpr double kLeastWhileStarting = 600;
   bool starting = false;

@@ -17,9 +17,9 @@ struct Report {
 
 // Judges the ranks that one rank watches, itself among them. It counts only the time that it is told of, so a job that
 // is suspended as a whole does not wake to find itself overdue.
-class Vigil {
+class Watchdog {
  public:
-  Vigil(std::vector<std::string> hosts, double timeout);
+  Watchdog(std::vector<std::string> hosts, double timeout);
 
   // The first report of a rank begins its watch.
   void hear(int rank, const Report& report);

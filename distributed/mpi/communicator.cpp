@@ -11,7 +11,7 @@
 namespace cinch::distributed::mpi {
 namespace {
 
-using Kind = Exchange::Kind;
+using Kind = Collective::Kind;
 
 // MPI has no bf16, so those travel as their bits.
 MPI_Datatype type_of(const device::Tensor& tensor) {
@@ -54,27 +54,27 @@ class MpiCommunicator final : public Communicator {
     MPI_Op_free(&bf16_sum_);
   }
 
-  Ticket post(const Exchange& exchange, device::Tensor tensor, std::optional<Ticket> /*mark*/) override {
+  Ticket post(const Collective& collective, device::Tensor tensor, std::optional<Ticket> /*mark*/) override {
     check_message(tensor);
     Pending& pending = pending_[++last_ticket_];
-    if (exchange.group < 0) {
-      post_transfer(exchange.kind == Kind::Send, exchange.peer, pairs_, tensor, pending);
+    if (collective.group < 0) {
+      post_transfer(collective.kind == Kind::Send, collective.peer, pairs_, tensor, pending);
     } else {
-      post_collective(exchange, tensor, pending);
+      post_collective(collective, tensor, pending);
     }
     if (strict_) complete(pending);
     return last_ticket_;
   }
 
   // Receives go first, so that no piece has to be buffered.
-  Ticket post_all_to_all(int group, std::span<const Piece> pieces) override {
+  Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) override {
     Pending& pending = pending_[++last_ticket_];
     if (strict_) meet(communicators_.at(group));
     for (const bool outgoing : {false, true}) {
-      for (const Piece& piece : pieces) {
-        check_message(piece.tensor);
-        if (piece.outgoing == outgoing)
-          post_transfer(outgoing, piece.member, communicators_.at(group), piece.tensor, pending);
+      for (const AllToAllPart& part : parts) {
+        check_message(part.tensor);
+        if (part.outgoing == outgoing)
+          post_transfer(outgoing, part.peer, communicators_.at(group), part.tensor, pending);
       }
     }
     if (strict_) complete(pending);
@@ -142,26 +142,26 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  void post_collective(const Exchange& exchange, const device::Tensor& tensor, Pending& pending) const {
-    const Group& group = groups_.at(exchange.group);
-    MPI_Comm members = communicators_.at(exchange.group);
+  void post_collective(const Collective& collective, const device::Tensor& tensor, Pending& pending) const {
+    const Group& group = groups_.at(collective.group);
+    MPI_Comm members = communicators_.at(collective.group);
     const int count = static_cast<int>(tensor.size());
-    const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), exchange.peer) - group.begin());
+    const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), collective.peer) - group.begin());
     MPI_Datatype type = type_of(tensor);
     MPI_Op sum = type == MPI_FLOAT ? MPI_SUM : bf16_sum_;
     if (strict_) meet(members);
     MPI_Request* request = &pending.requests.emplace_back().handle;
-    if (exchange.kind == Kind::AllReduce) {
+    if (collective.kind == Kind::AllReduce) {
       MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, type, sum, members, request);
-    } else if (exchange.kind == Kind::Reduce) {
-      const bool at_root = exchange.peer == rank_;
+    } else if (collective.kind == Kind::Reduce) {
+      const bool at_root = collective.peer == rank_;
       MPI_Ireduce(at_root ? MPI_IN_PLACE : tensor.data, at_root ? tensor.data : nullptr, count, type, sum, root,
                   members, request);
-    } else if (exchange.kind == Kind::Broadcast) {
+    } else if (collective.kind == Kind::Broadcast) {
       MPI_Ibcast(tensor.data, count, type, root, members, request);
     } else {
       for (int64_t member = 0; member < std::ssize(group); ++member) {
-        const Range values = share(tensor.rows, std::ssize(group), member).scaled(tensor.cols);
+        const Range values = shard(tensor.rows, std::ssize(group), member).scaled(tensor.cols);
         pending.counts.push_back(static_cast<int>(values.size()));
         pending.starts.push_back(static_cast<int>(values.begin));
       }

@@ -21,7 +21,7 @@ namespace {
 using device::Tensor;
 using device::cuda::check;
 using device::cuda::Event;
-using Kind = Exchange::Kind;
+using Kind = Collective::Kind;
 
 void check_nccl(ncclResult_t status, const char* action) {
   if (status == ncclSuccess) return;
@@ -71,16 +71,16 @@ class NcclCommunicator final : public Communicator {
     return last_ticket_;
   }
 
-  Ticket post(const Exchange& exchange, Tensor tensor, std::optional<Ticket> marked) override {
+  Ticket post(const Collective& collective, Tensor tensor, std::optional<Ticket> marked) override {
     ensure(tensor.is_packed(), "a message is packed");
-    return on_lane(exchange.kind, marked ? *marked : mark(),
-                   [&](cudaStream_t lane) { enqueue(exchange, tensor, lane); });
+    return on_lane(collective.kind, marked ? *marked : mark(),
+                   [&](cudaStream_t lane) { enqueue(collective, tensor, lane); });
   }
 
-  Ticket post_all_to_all(int group, std::span<const Piece> pieces) override {
+  Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) override {
     return on_lane(Kind::AllToAll, mark(), [&](cudaStream_t lane) {
       check_nccl(ncclGroupStart(), "an all-to-all");
-      for (const auto& [member, tensor, outgoing] : pieces) {
+      for (const auto& [member, tensor, outgoing] : parts) {
         ensure(tensor.is_packed(), "a message is packed");
         check_nccl(outgoing
                        ? ncclSend(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], lane)
@@ -152,13 +152,13 @@ class NcclCommunicator final : public Communicator {
     return lanes_[lane % lanes_.size()].get();
   }
 
-  void enqueue(const Exchange& exchange, const Tensor& tensor, cudaStream_t lane) const {
-    const size_t index = exchange.group < 0 ? groups_.size() - 1 : exchange.group;
+  void enqueue(const Collective& collective, const Tensor& tensor, cudaStream_t lane) const {
+    const size_t index = collective.group < 0 ? groups_.size() - 1 : collective.group;
     ncclComm_t members = communicators_[index];
-    const int peer = index_in(groups_[index], exchange.peer);
+    const int peer = index_in(groups_[index], collective.peer);
     const ncclDataType_t type = type_of(tensor);
     const size_t count = tensor.size();
-    switch (exchange.kind) {
+    switch (collective.kind) {
       case Kind::Send:
         return check_nccl(ncclSend(tensor.data, count, type, peer, members, lane), "a send");
       case Kind::Receive:
@@ -177,7 +177,7 @@ class NcclCommunicator final : public Communicator {
         // NCCL's own needs equal shares.
         check_nccl(ncclGroupStart(), "a gather");
         for (int member = 0; member < std::ssize(groups_[index]); ++member) {
-          const Tensor rows = tensor.row_range(share(tensor.rows, std::ssize(groups_[index]), member));
+          const Tensor rows = tensor.row_range(shard(tensor.rows, std::ssize(groups_[index]), member));
           if (rows.size() > 0) {
             check_nccl(ncclBroadcast(rows.data, rows.data, rows.size(), type, member, members, lane), "a gather");
           }

@@ -39,7 +39,7 @@ void ShardWriter::write(const std::string& state, const TensorShape& tensor, con
                         std::span<const float> values) {
   ensure(std::ssize(values) == box.size(), "a piece fills its box");
   const bool packs = std::ssize(pieces_) >= kUnpackedPieces && is_packed(box.size());
-  Piece& piece = pieces_.emplace_back(Piece{state, tensor.name, box, name_, checksum_of(values)});
+  StoredBox& piece = pieces_.emplace_back(StoredBox{state, tensor.name, box, name_, checksum_of(values)});
   if (packs) {
     if (std::ssize(pack_) + box.size() > kPackValues) write_pack();
     piece.pack = packs_written_;
@@ -58,7 +58,7 @@ void ShardWriter::write_pack() {
   pack_.clear();
 }
 
-std::vector<Piece> ShardWriter::finish() {
+std::vector<StoredBox> ShardWriter::finish() {
   if (!pack_.empty()) write_pack();
   file_.finish();
   return std::move(pieces_);
@@ -66,7 +66,7 @@ std::vector<Piece> ShardWriter::finish() {
 
 ShardReader::ShardReader(const fs::path& path) : bytes_(size_of(path)), file_(path, Hdf5File::Mode::Read) {}
 
-void ShardReader::read(const Piece& piece, std::span<float> values) {
+void ShardReader::read(const StoredBox& piece, std::span<float> values) {
   if (piece.is_packed()) {
     if (pack_number_ != piece.pack) {
       pack_number_ = -1;  // In case it fails half way.
@@ -81,7 +81,7 @@ void ShardReader::read(const Piece& piece, std::span<float> values) {
   if (checksum_of(values) != piece.checksum) throw RunError("{} in {} fails its checksum", piece.name(), piece.file);
 }
 
-std::span<const float> ShardReader::read_into(const Piece& piece, std::vector<float>& buffer) {
+std::span<const float> ShardReader::read_into(const StoredBox& piece, std::vector<float>& buffer) {
   if (piece.bytes() > bytes_) throw RunError("{} is too short to hold {}", piece.file, piece.name());
   if (std::ssize(buffer) < piece.box.size()) {
     buffer = std::vector<float>();  // First, so that the two never take memory together.
@@ -99,7 +99,7 @@ Manifest read_manifest(const fs::path& folder) {
 CheckpointReader::CheckpointReader(fs::path checkpoint) : pin_(std::move(checkpoint)) {
   try {
     manifest_ = read_manifest(folder());
-  } catch (const Outage&) {
+  } catch (const TransientIoError&) {
     throw;
   } catch (const NewerFormatError& error) {
     refuse_checkpoint<NewerFormatError>(folder(), error.what());
@@ -109,12 +109,12 @@ CheckpointReader::CheckpointReader(fs::path checkpoint) : pin_(std::move(checkpo
   pieces_ = index_pieces(manifest_);
 }
 
-ShardReader& CheckpointReader::shard_of(const Piece& piece) {
+ShardReader& CheckpointReader::shard_of(const StoredBox& piece) {
   if (shards_.size() == kMostOpenShards && !shards_.contains(piece.file)) shards_.clear();
   return shards_.try_emplace(piece.file, folder() / piece.file).first->second;
 }
 
-const float* CheckpointReader::hold(const Piece& piece, const Box& wanted) {
+const float* CheckpointReader::hold(const StoredBox& piece, const Box& wanted) {
   for (const Held& held : held_) {
     if (held.piece == &piece) return held.values.data();
   }
@@ -135,7 +135,7 @@ const float* CheckpointReader::hold(const Piece& piece, const Box& wanted) {
   return held_.emplace_back(Held{&piece, std::move(buffer)}).values.data();
 }
 
-void CheckpointReader::copy(const Piece& piece, const Box& box, std::span<float> values) {
+void CheckpointReader::copy(const StoredBox& piece, const Box& box, std::span<float> values) {
   const Box common = intersect(piece.box, box);
   const Box from = common.within(piece.box);
   const Box to = common.within(box);
@@ -154,13 +154,13 @@ void CheckpointReader::read(const std::string& state, const std::string& tensor,
   ensure(std::ssize(values) == box.size(), "a box is read whole");
   int64_t covered = 0;
   try {
-    for (const Piece* piece : pieces_[{state, tensor}]) {
+    for (const StoredBox* piece : pieces_[{state, tensor}]) {
       const Box common = intersect(piece->box, box);
       if (common.empty()) continue;
       copy(*piece, box, values);
       covered += common.size();
     }
-  } catch (const Outage&) {
+  } catch (const TransientIoError&) {
     throw;
   } catch (const Error& error) {
     refuse_checkpoint(folder(), error.what());

@@ -28,14 +28,14 @@ class ShardWriter {
 
   void write(const std::string& state, const TensorShape& tensor, const Box& box, std::span<const float> values);
   // Returns once the shard is on the disk, with its part of the manifest.
-  std::vector<Piece> finish();
+  std::vector<StoredBox> finish();
 
  private:
   void write_pack();
 
   Hdf5File file_;
   std::string name_;
-  std::vector<Piece> pieces_;
+  std::vector<StoredBox> pieces_;
   std::vector<float> pack_;
   int64_t packs_written_ = 0;
 };
@@ -46,8 +46,8 @@ class ShardReader {
   explicit ShardReader(const fs::path& path);
 
   // Both verify the piece. The second grows `buffer` if need be, and returns the part of it that it filled.
-  void read(const Piece& piece, std::span<float> values);
-  std::span<const float> read_into(const Piece& piece, std::vector<float>& buffer);
+  void read(const StoredBox& piece, std::span<float> values);
+  std::span<const float> read_into(const StoredBox& piece, std::vector<float>& buffer);
 
  private:
   int64_t bytes_;
@@ -75,13 +75,13 @@ class CheckpointReader {
 
  private:
   struct Held {
-    const Piece* piece = nullptr;
+    const StoredBox* piece = nullptr;
     std::vector<float> values;
   };
 
-  ShardReader& shard_of(const Piece& piece);
-  const float* hold(const Piece& piece, const Box& wanted);
-  void copy(const Piece& piece, const Box& box, std::span<float> values);
+  ShardReader& shard_of(const StoredBox& piece);
+  const float* hold(const StoredBox& piece, const Box& wanted);
+  void copy(const StoredBox& piece, const Box& box, std::span<float> values);
 
   Pin pin_;
   Manifest manifest_;

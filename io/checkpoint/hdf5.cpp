@@ -84,7 +84,7 @@ int64_t Hdf5File::check(int64_t result, std::string_view dataset) const {
   const std::string message =
       fmt::format("cannot {} {}{}{}: {}", mode_ == Mode::Read ? "read" : "write", dataset,
                   dataset.empty() ? "" : " in ", path_.string(), cause != 0 ? std::strerror(cause) : printable(entry));
-  if (mode_ == Mode::Read && is_outage(cause)) throw Outage(cause, message);
+  if (mode_ == Mode::Read && is_transient(cause)) throw TransientIoError(cause, message);
   throw RunError("{}", message);
 }
 

@@ -23,13 +23,13 @@ std::string sealed(std::string_view members) {
 }
 
 // As text: a tree of a hundred thousand pieces takes seconds to build.
-std::string encode(const std::vector<Piece>& pieces) {
+std::string encode(const std::vector<StoredBox>& pieces) {
   const auto quoted = [](const std::string& text) {
     const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\'; };
     return std::all_of(text.begin(), text.end(), is_plain) ? '"' + text + '"' : compact(text);
   };
   std::string list;
-  for (const Piece& piece : pieces) {
+  for (const StoredBox& piece : pieces) {
     const auto& [rows, cols] = piece.box;
     fmt::format_to(
         std::back_inserter(list),
@@ -42,9 +42,9 @@ std::string encode(const std::vector<Piece>& pieces) {
   return list;
 }
 
-std::vector<Piece> decode_pieces(const Json& list) {
+std::vector<StoredBox> decode_pieces(const Json& list) {
   const auto range = [](const Json& pair) { return Range{integer_in(pair.at(0)), integer_in(pair.at(1))}; };
-  std::vector<Piece> pieces;
+  std::vector<StoredBox> pieces;
   for (const Json& piece : list) {
     pieces.push_back({piece.at("state"), piece.at("tensor"), Box{range(piece.at("rows")), range(piece.at("cols"))},
                       piece.at("file"), piece.at("checksum")});
@@ -90,7 +90,7 @@ void check_pieces(const Manifest& manifest, const std::string& source) {
     wholes[tensor.name] = whole;
   }
   int64_t values = 0;
-  for (const Piece& piece : manifest.pieces) {
+  for (const StoredBox& piece : manifest.pieces) {
     const auto whole = wholes.find(piece.tensor);
     if (whole == wholes.end() || piece.box.empty() || !whole->second.contains(piece.box)) {
       throw InputError("{} is damaged: {} is no part of a tensor", source, printable(piece.name()));
@@ -110,22 +110,24 @@ void check_pieces(const Manifest& manifest, const std::string& source) {
 
 std::string pack_name(int64_t pack) { return fmt::format("/packs/{}", pack); }
 
-std::string Piece::name() const { return fmt::format("/{}/{}/{}_{}", state, tensor, box.rows.begin, box.cols.begin); }
+std::string StoredBox::name() const {
+  return fmt::format("/{}/{}/{}_{}", state, tensor, box.rows.begin, box.cols.begin);
+}
 
 PieceIndex index_pieces(const Manifest& manifest) {
   PieceIndex index;
-  for (const Piece& piece : manifest.pieces) index[{piece.state, piece.tensor}].push_back(&piece);
+  for (const StoredBox& piece : manifest.pieces) index[{piece.state, piece.tensor}].push_back(&piece);
   return index;
 }
 
 int64_t stored_bytes(const Manifest& manifest) {
   int64_t bytes = 0;
-  for (const Piece& piece : manifest.pieces) bytes += piece.bytes();
+  for (const StoredBox& piece : manifest.pieces) bytes += piece.bytes();
   return bytes;
 }
 
 int format_of(const Manifest& manifest) {
-  return std::any_of(manifest.pieces.begin(), manifest.pieces.end(), std::mem_fn(&Piece::is_packed)) ? 2 : 1;
+  return std::any_of(manifest.pieces.begin(), manifest.pieces.end(), std::mem_fn(&StoredBox::is_packed)) ? 2 : 1;
 }
 
 std::string to_json(const Manifest& manifest) {
@@ -173,7 +175,7 @@ Manifest manifest_from_json(std::string_view text, const std::string& source) {
 }
 
 // None of the names that cinch gives holds a space.
-std::string to_text(const std::vector<Piece>& pieces) {
+std::string to_text(const std::vector<StoredBox>& pieces) {
   std::string text;
   for (const auto& [state, tensor, box, file, checksum, pack, offset] : pieces) {
     fmt::format_to(std::back_inserter(text), "{} {} {} {} {} {} {} {} {} {}\n", state, tensor, box.rows.begin,
@@ -182,9 +184,9 @@ std::string to_text(const std::vector<Piece>& pieces) {
   return text;
 }
 
-void append_from_text(const std::string& text, std::vector<Piece>& pieces) {
+void append_from_text(const std::string& text, std::vector<StoredBox>& pieces) {
   std::istringstream words(text);
-  for (Piece piece; words >> piece.state;) {
+  for (StoredBox piece; words >> piece.state;) {
     auto& [rows, cols] = piece.box;
     words >> piece.tensor >> rows.begin >> rows.end >> cols.begin >> cols.end >> piece.file >> piece.checksum >>
         piece.pack >> piece.offset;

@@ -28,7 +28,7 @@ class NewerFormatError : public InputError {
 std::string pack_name(int64_t pack);
 
 // A box of one state of one logical tensor, stored as one HDF5 dataset, or row by row within a pack.
-struct Piece {
+struct StoredBox {
   std::string state;  // "weights", or a state of the optimizer.
   std::string tensor;
   Box box;
@@ -61,12 +61,12 @@ struct Manifest {
   std::string plan;      // As JSON.
   std::string data_checksum;
   std::vector<TensorShape> tensors;
-  std::vector<Piece> pieces;
+  std::vector<StoredBox> pieces;
   std::optional<DataRecord> data;  // The first release wrote none.
 };
 
 // A manifest's pieces by state and tensor. It points into the manifest.
-using PieceIndex = std::map<std::pair<std::string, std::string>, std::vector<const Piece*>>;
+using PieceIndex = std::map<std::pair<std::string, std::string>, std::vector<const StoredBox*>>;
 PieceIndex index_pieces(const Manifest& manifest);
 
 int64_t stored_bytes(const Manifest& manifest);
@@ -77,7 +77,7 @@ std::string to_json(const Manifest& manifest);
 Manifest manifest_from_json(std::string_view text, const std::string& source);
 
 // For passing pieces between ranks.
-std::string to_text(const std::vector<Piece>& pieces);
-void append_from_text(const std::string& text, std::vector<Piece>& pieces);
+std::string to_text(const std::vector<StoredBox>& pieces);
+void append_from_text(const std::string& text, std::vector<StoredBox>& pieces);
 
 }  // namespace cinch::io

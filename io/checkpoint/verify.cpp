@@ -11,7 +11,7 @@ std::optional<std::string> damage_in(const std::function<void()>& read) {
   try {
     read();
     return std::nullopt;
-  } catch (const Outage&) {
+  } catch (const TransientIoError&) {
     throw;
   } catch (const Error& error) {
     return error.what();
@@ -20,11 +20,11 @@ std::optional<std::string> damage_in(const std::function<void()>& read) {
 
 }  // namespace
 
-void verify_pieces(const fs::path& checkpoint, std::span<const Piece> pieces,
+void verify_pieces(const fs::path& checkpoint, std::span<const StoredBox> pieces,
                    const std::function<void(const std::string&)>& damaged,
-                   const std::function<void(const Piece&)>& done) {
-  std::map<std::string, std::vector<const Piece*>> by_file;
-  for (const Piece& piece : pieces) by_file[piece.file].push_back(&piece);
+                   const std::function<void(const StoredBox&)>& done) {
+  std::map<std::string, std::vector<const StoredBox*>> by_file;
+  for (const StoredBox& piece : pieces) by_file[piece.file].push_back(&piece);
   std::vector<float> buffer;
   for (const auto& [file, held] : by_file) {
     const fs::path path = checkpoint / file;
@@ -32,7 +32,7 @@ void verify_pieces(const fs::path& checkpoint, std::span<const Piece> pieces,
     if (const auto cause = damage_in([&] { shard.emplace(path); })) {
       damaged(fmt::format("{} (it held {})", *cause, counted(std::ssize(held), "piece")));
     }
-    for (const Piece* piece : held) {
+    for (const StoredBox* piece : held) {
       if (const auto cause = shard ? damage_in([&] { shard->read_into(*piece, buffer); }) : std::nullopt) {
         damaged(*cause);
       }

@@ -17,7 +17,7 @@ bool write_tensors(Hdf5File& file, const Manifest& manifest, const std::function
     const auto& [state, name] = key;
     std::vector<Hdf5File::Source> sources;
     // HDF5 looks for a bare name beside the file, so the folder may be moved.
-    for (const Piece* piece : pieces) {
+    for (const StoredBox* piece : pieces) {
       sources.push_back(
           {piece->file, piece->dataset(), piece->box, piece->is_packed() ? kPackValues : 0, piece->offset});
     }

@@ -79,7 +79,7 @@ std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentit
 template <typename Visit>
 void for_each_file(const TokenStream& stream, const Visit& visit) {
   Range tokens;
-  for (const TokenStream::Piece& piece : stream.pieces()) {
+  for (const TokenStream::FileRange& piece : stream.pieces()) {
     tokens = {tokens.end, tokens.end + piece.tokens.size()};
     visit(piece.file->path(), hexadecimal(stream.fingerprint(tokens)), tokens);
   }

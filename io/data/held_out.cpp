@@ -55,7 +55,7 @@ std::vector<int64_t> apportion(int64_t total, std::span<const double> sizes) {
 std::vector<Range> sequences_by_file(const TokenStream& stream, int64_t length) {
   std::vector<Range> ranges;
   int64_t end = 0;
-  for (const TokenStream::Piece& piece : stream.pieces()) {
+  for (const TokenStream::FileRange& piece : stream.pieces()) {
     end += piece.tokens.size();
     ranges.push_back(
         {ranges.empty() ? 0 : ranges.back().end, std::min(ceil_div(end, length), stream.sequences(length))});
@@ -85,7 +85,7 @@ void choose_sequences(const TokenStream& stream, int64_t length, int64_t most, s
 void choose_documents(const TokenStream& stream, const DataSettings& settings, int64_t most,
                       std::vector<Range>& found) {
   std::vector<Range> files;
-  for (const TokenStream::Piece& piece : stream.pieces()) {
+  for (const TokenStream::FileRange& piece : stream.pieces()) {
     const int64_t begin = files.empty() ? 0 : files.back().end;
     files.push_back({begin, begin + piece.tokens.size()});
   }

@@ -63,7 +63,7 @@ std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources,
   return streams;
 }
 
-void TokenStream::add(Piece piece) {
+void TokenStream::add(FileRange piece) {
   if (piece.tokens.empty()) return;
   starts_.push_back(size() + piece.tokens.size());
   pieces_.push_back(std::move(piece));
@@ -71,7 +71,7 @@ void TokenStream::add(Piece piece) {
 
 bool TokenStream::has_masks() const {
   return std::any_of(pieces_.begin(), pieces_.end(),
-                     [](const Piece& piece) { return !piece.file->mask_path().empty(); });
+                     [](const FileRange& piece) { return !piece.file->mask_path().empty(); });
 }
 
 TokenStream TokenStream::slice(Range tokens) const {
@@ -86,7 +86,7 @@ TokenStream TokenStream::slice(Range tokens) const {
 
 void TokenStream::append(const TokenStream& other) {
   if (!shared_) shared_ = other.shared_;
-  for (const Piece& piece : other.pieces_) add(piece);
+  for (const FileRange& piece : other.pieces_) add(piece);
 }
 
 void TokenStream::make_room_for(const std::shared_ptr<const TokenFile>& file) const {
@@ -103,7 +103,7 @@ void TokenStream::for_each_file(Range tokens, const Visit& visit) const {
   ensure(Range{0, size()}.contains(tokens), "tokens are read within their stream");
   auto at = std::upper_bound(starts_.begin(), starts_.end(), tokens.begin) - starts_.begin() - 1;
   for (int64_t first = tokens.begin; first < tokens.end; first = starts_[++at]) {
-    const Piece& piece = pieces_[at];
+    const FileRange& piece = pieces_[at];
     make_room_for(piece.file);
     visit(*piece.file, piece.tokens.begin + first - starts_[at],
           Range{first, std::min(tokens.end, starts_[at + 1])}.shifted(-tokens.begin));
@@ -135,7 +135,7 @@ uint64_t TokenStream::scan(int64_t streams) const {
   std::vector<int32_t> ids;
   for (int64_t window = 0; window < windows; ++window) {
     // The last sample ends where the data does.
-    const int64_t first = whole ? window * kWindow : share(size() - kWindow, samples - 1, window).begin;
+    const int64_t first = whole ? window * kWindow : shard(size() - kWindow, samples - 1, window).begin;
     ids.resize(std::min(kWindow, size() - first));
     read(first, ids);
     sum = checksum(std::as_bytes(std::span(ids)), sum);

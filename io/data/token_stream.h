@@ -15,13 +15,13 @@ namespace cinch::io {
 // Stretches of token files, read end to end. However many they are, few are open at a time. For one thread at a time.
 class TokenStream {
  public:
-  struct Piece {
+  struct FileRange {
     std::shared_ptr<const TokenFile> file;
     Range tokens;
   };
 
   int64_t size() const { return starts_.back(); }
-  const std::vector<Piece>& pieces() const { return pieces_; }
+  const std::vector<FileRange>& pieces() const { return pieces_; }
   bool has_masks() const;
   // Sequence i is the tokens i * length to (i + 1) * length inclusive.
   int64_t sequences(int64_t length) const { return size() == 0 ? 0 : (size() - 1) / length; }
@@ -54,14 +54,14 @@ class TokenStream {
     std::deque<std::shared_ptr<const TokenFile>> open_files;  // Oldest first.
   };
 
-  void add(Piece piece);
+  void add(FileRange piece);
   // Calls `visit` with each file that holds some of the tokens, their place in it, and their places among those.
   template <typename Visit>
   void for_each_file(Range tokens, const Visit& visit) const;
   void make_room_for(const std::shared_ptr<const TokenFile>& file) const;
 
   std::shared_ptr<Shared> shared_;
-  std::vector<Piece> pieces_;
+  std::vector<FileRange> pieces_;
   std::vector<int64_t> starts_{0};  // Of each piece, and then the end.
 };
 

@@ -64,7 +64,7 @@ void overwrite(const fs::path& file, const std::string& line) {
 
 }  // namespace
 
-Claim::Claim(fs::path folder) : folder_(std::move(folder)), file_(folder_ / "claim") {
+FolderLock::FolderLock(fs::path folder) : folder_(std::move(folder)), file_(folder_ / "claim") {
   if (!is_folder(folder_)) return;
   lock();
   found_ = claim_in(file_);
@@ -89,13 +89,13 @@ Claim::Claim(fs::path folder) : folder_(std::move(folder)), file_(folder_ / "cla
   }
 }
 
-Claim::~Claim() {
+FolderLock::~FolderLock() {
   renewal_ = {};
   if (is_held()) unlink(file_.c_str());
   if (lock_ >= 0) close(lock_);
 }
 
-void Claim::lock() {
+void FolderLock::lock() {
   lock_ = open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   is_locked_ = lock_ >= 0 && flock(lock_, LOCK_EX | LOCK_NB) == 0;
   if (lock_ < 0 || is_locked_ || errno != EWOULDBLOCK) return;
@@ -103,13 +103,13 @@ void Claim::lock() {
   refuse(first_line(file_));
 }
 
-void Claim::refuse(const std::string& claim) const {
+void FolderLock::refuse(const std::string& claim) const {
   const std::string host = Fields(claim).host;
   throw InputError("output: another job is training in {}{}; wait for it, or choose another output", folder_.string(),
                    host.empty() ? "" : ", from " + printable(host));
 }
 
-void Claim::take() {
+void FolderLock::take() {
   if (lock_ < 0) lock();
   if (const std::string now = claim_in(file_); !now.empty() && now != found_) refuse(now);
   std::array<char, 256> host{};
@@ -132,9 +132,9 @@ void Claim::take() {
   check();
 }
 
-bool Claim::is_held() const { return !own_.empty() && first_line(file_).starts_with(own_); }
+bool FolderLock::is_held() const { return !own_.empty() && first_line(file_).starts_with(own_); }
 
-void Claim::check() const {
+void FolderLock::check() const {
   if (is_held()) return;
   // Exit 2, so that no script restarts this job against the other.
   const std::string other = first_line(file_);

@@ -10,13 +10,13 @@ namespace cinch::io {
 // The right to write to a folder. On one machine that is a lock, which dies with its process. Many shared file systems
 // keep such locks local or have none, so the holder also keeps rewriting a file there: while that changes, the folder
 // is taken, and when it has stood still for its lease, it is free. No two clocks are compared.
-class Claim {
+class FolderLock {
  public:
   // Changes nothing. Refuses a folder in use, which may take a lease to find out.
-  explicit Claim(fs::path folder);
-  Claim(const Claim&) = delete;
-  Claim& operator=(const Claim&) = delete;
-  ~Claim();
+  explicit FolderLock(fs::path folder);
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock();
 
   // Once the folder exists. Refuses if another job came since.
   void take();

@@ -12,10 +12,10 @@ bool is_denied(int cause) { return cause == EACCES || cause == EPERM; }
 
 }  // namespace
 
-Outage::Outage(int cause, const std::string& message)
+TransientIoError::TransientIoError(int cause, const std::string& message)
     : Error(is_denied(cause) ? kExitBadInput : kExitFailure, message) {}
 
-bool is_outage(int cause) {
+bool is_transient(int cause) {
   // EIO may be a bad block, but is also how a soft NFS mount reports a time-out.
   constexpr std::array kCauses{EIO,         EREMOTEIO,    ESTALE,    ETIMEDOUT,    ENOTCONN, ESHUTDOWN,
                                ECONNRESET,  ECONNABORTED, EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH,
@@ -25,7 +25,7 @@ bool is_outage(int cause) {
 
 void fail_to_read(const char* action, const std::filesystem::path& path, int cause) {
   const std::string message = fmt::format("cannot {} {}: {}", action, path.string(), std::strerror(cause));
-  if (is_outage(cause)) throw Outage(cause, message);
+  if (is_transient(cause)) throw TransientIoError(cause, message);
   throw InputError("{}", message);
 }
 

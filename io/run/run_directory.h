@@ -54,7 +54,7 @@ class RunDirectory {
 
   fs::path path_;
   bool is_new_;
-  Claim claim_;
+  FolderLock claim_;
   std::vector<fs::path> found_;
 };
 

@@ -8,13 +8,13 @@
 namespace cinch::io {
 namespace {
 
-constexpr int64_t kLargestFile = 64 << 20;
+constexpr int64_t kLargestHfFile = 64 << 20;
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 void read_into(HfFiles& files, const fs::path& folder, const fs::path& name) {
   if (!is_present(folder / name)) return;
   const MappedFile file(folder / name);
-  if (file.size() > kLargestFile) throw InputError("{} is larger than the limit of 64 MiB", (folder / name).string());
+  if (file.size() > kLargestHfFile) throw InputError("{} is larger than the limit of 64 MiB", (folder / name).string());
   files[name.string()] = file.bytes();
 }
 

@@ -30,13 +30,13 @@ Phase with_positions(const Unit& unit, Op op, const Refs&... refs) {
 }
 
 // Forward moves heads from `in` to `out`, turning the first `turned`; backward moves their gradients back.
-void add_rotation(Unit& unit, const Activation& in, const Activation& out, const Ref& angles, int64_t heads,
-                  int64_t turned) {
+void add_rope(Unit& unit, const Activation& in, const Activation& out, const Ref& angles, int64_t heads,
+              int64_t turned) {
   const auto rotation = [&](const Ref& to, const Ref& from, bool inverse) {
     return with_positions(
         unit,
         [=](const Pass& pass, Tensor y, Tensor x, Tensor table, Tensor positions) {
-          pass.stream.rotate({y, x, table, heads, turned, inverse, positions});
+          pass.stream.rope({y, x, table, heads, turned, inverse, positions});
         },
         to, from, angles);
   };
@@ -105,7 +105,7 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
                             .scale = static_cast<float>(model.scaling.score_scale(size))};
   const auto matrix = [&](const char* name, int64_t rows, int64_t cols, Role role) {
     return model.scaling.matrix(fmt::format("{}self_attn.{}_proj.weight", layer_prefix(layer), name), rows, cols, role,
-                                model.block_of(BranchType::Attention, layer));
+                                model.branch_shape(BranchType::Attention, layer));
   };
   const Activation qkv_weight =
       unit.weight({{rows_of(matrix("q", channels, width, Role::BranchInput), heads.queries.scaled(size)),
@@ -131,14 +131,14 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   if (tap.projected)
     tap.projected(projected.cols(Range{queries, turned}.scaled(size)), projected.cols(Range{turned, all}.scaled(size)));
   if (padded) {
-    add_rotation(unit, projected, qkv, angles, all, turned);
+    add_rope(unit, projected, qkv, angles, all, turned);
   } else {
-    add_rotation(unit, qkv.cols({0, turned * size}), qkv.cols({0, turned * size}), angles, turned, turned);
+    add_rope(unit, qkv.cols({0, turned * size}), qkv.cols({0, turned * size}), angles, turned, turned);
   }
   const auto add_core = [&] { (cached > 0 ? add_cached_mixing : add_mixing)(unit, heads, qkv, mixed, log_sums); };
   tap.around ? tap.around({heads, qkv, mixed, log_sums}, add_core) : add_core();
   unit.flops += 2 * heads.sequence * queries * size;
-  if (padded) add_rotation(unit, mixed, merged, angles, queries, 0);
+  if (padded) add_rope(unit, mixed, merged, angles, queries, 0);
   add_linear(unit, {o_weight, merged, out});
 }
 
@@ -147,7 +147,7 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   const int64_t all = model.inners[layer];
   const Range mine = unit.placement.part_of(all);
   const Scaling& scaling = model.scaling;
-  const Block block = model.block_of(BranchType::Mlp, layer);
+  const BranchShape block = model.branch_shape(BranchType::Mlp, layer);
   const std::string prefix = layer_prefix(layer) + "mlp.";
   Weight ups;
   Weight up_biases;
@@ -169,7 +169,7 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   add_linear(unit, {down_weight, hidden, out});
   if (model.bias) {
     const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::OutputBias, block);
-    add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.share == 0);
+    add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.tensor_rank == 0);
   }
   return {.values = hidden.value, .inputs = inputs};
 }

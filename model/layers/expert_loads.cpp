@@ -7,9 +7,9 @@ using device::Tensor;
 
 auto counter(const ExpertLoads& loads, const Pass& pass, const Tensor& counts) {
   const std::vector<float>* known = pass.read_backs != nullptr ? &pass.read_backs->at(counts.data) : nullptr;
-  return [known, &loads](int64_t member, int64_t expert) {
-    return known != nullptr ? static_cast<int64_t>((*known)[member * loads.experts + expert])
-                            : share(loads.assignments, loads.experts, expert).size();
+  return [known, &loads](int64_t expert_rank, int64_t expert) {
+    return known != nullptr ? static_cast<int64_t>((*known)[expert_rank * loads.experts + expert])
+                            : shard(loads.assignments, loads.experts, expert).size();
   };
 }
 
@@ -17,31 +17,30 @@ auto counter(const ExpertLoads& loads, const Pass& pass, const Tensor& counts) {
 
 std::vector<int64_t> ExpertLoads::rows(const Pass& pass, const Tensor& counts) const {
   const auto count = counter(*this, pass, counts);
-  const Range own = wave_of(member);
+  const Range own = wave_of(expert_rank);
   std::vector<int64_t> sums(own.size());
   for (int64_t expert = own.begin; expert < own.end; ++expert) {
-    for (int sender = 0; sender < members; ++sender) sums[expert - own.begin] += count(sender, expert);
+    for (int sender = 0; sender < expert_size; ++sender) sums[expert - own.begin] += count(sender, expert);
   }
   return sums;
 }
 
 // Between two members, both ends list the pieces in the order of the experts.
-void ExpertLoads::list_pieces(const Pass& pass, const Tensor& counts, const Tensor& home, const Tensor& away,
-                              bool homeward, std::vector<Piece>& pieces) const {
+void ExpertLoads::list_parts(const Pass& pass, const Tensor& counts, const Tensor& home, const Tensor& away,
+                             bool homeward, std::vector<AllToAllPart>& parts) const {
   const auto count = counter(*this, pass, counts);
   Range rows;
-  for (int holder = 0; holder < members; ++holder) {
+  for (int holder = 0; holder < expert_size; ++holder) {
     for (int64_t expert = held_by(holder).begin; expert < held_by(holder).end; ++expert) {
-      rows = {rows.end, rows.end + count(member, expert)};
-      if (!rows.empty() && wave_of(holder).contains(expert))
-        pieces.push_back({holder, home.row_range(rows), !homeward});
+      rows = {rows.end, rows.end + count(expert_rank, expert)};
+      if (!rows.empty() && wave_of(holder).contains(expert)) parts.push_back({holder, home.row_range(rows), !homeward});
     }
   }
   rows = {};
-  for (int64_t expert = wave_of(member).begin; expert < wave_of(member).end; ++expert) {
-    for (int sender = 0; sender < members; ++sender) {
+  for (int64_t expert = wave_of(expert_rank).begin; expert < wave_of(expert_rank).end; ++expert) {
+    for (int sender = 0; sender < expert_size; ++sender) {
       rows = {rows.end, rows.end + count(sender, expert)};
-      if (!rows.empty()) pieces.push_back({sender, away.row_range(rows), homeward});
+      if (!rows.empty()) parts.push_back({sender, away.row_range(rows), homeward});
     }
   }
 }

@@ -13,22 +13,22 @@ namespace cinch::model {
 struct ExpertLoads {
   int64_t experts = 1;
   int64_t assignments = 1;  // T K, on every member.
-  int member = 0;
-  int members = 1;
+  int expert_rank = 0;
+  int expert_size = 1;
   // A member's experts run in this many waves, so that the rows of one travel while another computes.
   int waves = 1;
   int wave = 0;
 
-  Range held_by(int holder) const { return share(experts, members, holder); }
-  Range wave_of(int holder) const { return share(held_by(holder).size(), waves, wave).shifted(held_by(holder).begin); }
+  Range held_by(int holder) const { return shard(experts, expert_size, holder); }
+  Range wave_of(int holder) const { return shard(held_by(holder).size(), waves, wave).shifted(held_by(holder).begin); }
 
   // These take `counts` [members, E] as it was read back. A pass that reads nothing back gets even counts.
 
   // For each expert of this member's wave.
   std::vector<int64_t> rows(const Pass& pass, const device::Tensor& counts) const;
   // What takes the wave's rows from `home` to `away`, or back.
-  void list_pieces(const Pass& pass, const device::Tensor& counts, const device::Tensor& home,
-                   const device::Tensor& away, bool homeward, std::vector<Piece>& pieces) const;
+  void list_parts(const Pass& pass, const device::Tensor& counts, const device::Tensor& home,
+                  const device::Tensor& away, bool homeward, std::vector<AllToAllPart>& parts) const;
 };
 
 }  // namespace cinch::model

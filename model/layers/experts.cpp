@@ -60,11 +60,12 @@ struct Wave {
         hidden, gate_up, counts);
   }
 
-  Phase exchange(const Ref& to, const Ref& from, bool homeward) const {
+  Phase collective(const Ref& to, const Ref& from, bool homeward) const {
     return {.operands = {to, from, counts},
-            .exchange = Exchange::Deal,
-            .pieces = [homeward, own = loads](const Pass& pass, std::span<const Tensor> t, std::vector<Piece>& pieces) {
-              own.list_pieces(pass, t[2], t[homeward ? 0 : 1], t[homeward ? 1 : 0], homeward, pieces);
+            .collective = Collective::AllToAll,
+            .parts = [homeward, own = loads](const Pass& pass, std::span<const Tensor> t,
+                                             std::vector<AllToAllPart>& parts) {
+              own.list_parts(pass, t[2], t[homeward ? 0 : 1], t[homeward ? 1 : 0], homeward, parts);
             }};
   }
 };
@@ -79,7 +80,8 @@ class Builder {
         width_(model.widths[layer]),
         inner_(
             round_up(unit.placement.part_of(model.inners[layer]).size(), unit.placement.execution.extent_multiple())),
-        loads_{model.experts, unit.placement.tokens * model.top_k, unit.placement.member, unit.placement.members},
+        loads_{model.experts, unit.placement.tokens * model.top_k, unit.placement.expert_rank,
+               unit.placement.expert_size},
         in_(in),
         // Every share of a tensor group routes alike, and has a term of the router's gradient, as of the output.
         router_{unit.weight({{whole_of(matrix("gate", model.experts, width_, Role::Router))}}),
@@ -88,7 +90,7 @@ class Builder {
         choices_(unit.indices(model.top_k)),
         weights_(unit.statistics(model.top_k)),
         slots_(unit.indices(model.top_k)),
-        counts_(unit.statistics(model.experts, loads_.members)),
+        counts_(unit.statistics(model.experts, loads_.expert_size)),
         balance_(model.balance_over_replicas ? unit.statistics(model.experts, 1) : own_counts()) {
     declare_experts();
   }
@@ -102,7 +104,7 @@ class Builder {
     backward_.push_back(phase([](const Pass& pass, Tensor y, Tensor dw, Tensor dout, Tensor slots,
                                  Tensor w) { pass.stream.combine_backward(y, dw, dout, slots, w); },
                               outputs, dweights, out.gradient, slots_, weights_));
-    loads_.members == 1 ? add_at_home(rows, outputs, drows) : add_away(rows, outputs, drows);
+    loads_.expert_size == 1 ? add_at_home(rows, outputs, drows) : add_away(rows, outputs, drows);
     unit_.forward.push_back(
         phase([](const Pass& pass, Tensor y, Tensor x, Tensor slots, Tensor w) { pass.stream.combine(y, x, slots, w); },
               out.value, outputs, slots_, weights_));
@@ -122,9 +124,9 @@ class Builder {
  private:
   Parameter matrix(const std::string& name, int64_t out, int64_t in, Role role) const {
     return model_.scaling.matrix(fmt::format("{}mlp.{}.weight", layer_prefix(layer_), name), out, in, role,
-                                 model_.block_of(BranchType::Mlp, layer_));
+                                 model_.branch_shape(BranchType::Mlp, layer_));
   }
-  Ref own_counts() const { return counts_.rows({loads_.member, loads_.member + 1}); }
+  Ref own_counts() const { return counts_.rows({loads_.expert_rank, loads_.expert_rank + 1}); }
   Ref home_rows() { return unit_.buffer(width_, loads_.assignments); }
 
   // Zeros in the padding give zero hidden values and get zero gradients, so they stay zero.
@@ -134,7 +136,8 @@ class Builder {
     const int64_t multiple = unit_.placement.execution.extent_multiple();
     Weight gate_up{.of_experts = true, .row_multiple = multiple};
     Weight down{.of_experts = true, .col_multiple = multiple};
-    for (int64_t expert = loads_.held_by(loads_.member).begin; expert < loads_.held_by(loads_.member).end; ++expert) {
+    for (int64_t expert = loads_.held_by(loads_.expert_rank).begin; expert < loads_.held_by(loads_.expert_rank).end;
+         ++expert) {
       const auto name = [&](const char* part) { return fmt::format("experts.{}.{}_proj", expert, part); };
       gate_up.parts.push_back(rows_of(matrix(name("gate"), inner, width_, Role::BranchInput), mine));
       gate_up.parts.push_back(rows_of(matrix(name("up"), inner, width_, Role::BranchInput), mine));
@@ -148,7 +151,7 @@ class Builder {
     ExpertLoads loads = loads_;
     loads.waves = count;
     loads.wave = index;
-    const Range own = loads.wave_of(loads.member).shifted(-loads.held_by(loads.member).begin);
+    const Range own = loads.wave_of(loads.expert_rank).shifted(-loads.held_by(loads.expert_rank).begin);
     return {loads, counts_, gate_up_weight_.rows(own.scaled(2 * inner_)), down_weight_.rows(own.scaled(width_))};
   }
 
@@ -162,14 +165,14 @@ class Builder {
           pass.stream.route({x, e, w, slots, n});
         },
         own_counts(), logits, choices_, weights_, slots_));
-    forward.back().sizes_exchanges = true;
-    if (loads_.members > 1) forward.push_back({.operands = {counts_}, .exchange = Exchange::Gather});
+    forward.back().sizes_collectives = true;
+    if (loads_.expert_size > 1) forward.push_back({.operands = {counts_}, .collective = Collective::Gather});
     if (model_.balance_over_replicas) {
       forward.push_back(for_training(copy_phase(balance_, own_counts())));
-      forward.push_back(for_training({.operands = {balance_}, .exchange = Exchange::SumOverReplicas}));
+      forward.push_back(for_training({.operands = {balance_}, .collective = Collective::SumOverReplicas}));
     }
     const Ref sums{Ref::Space::RouterSums, 0, {{layer_, layer_ + 1}, {0, device::kRouterSums + model_.experts}}};
-    if (unit_.placement.share == 0) {
+    if (unit_.placement.tensor_rank == 0) {
       forward.push_back(for_training(phase(
           [](const Pass& pass, Tensor to, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor n, Tensor balance) {
             pass.stream.router_statistics(to, {x, e, w, slots, n}, balance);
@@ -178,11 +181,11 @@ class Builder {
     }
     forward.push_back(dispatch_phase(rows, in_.value, slots_));
     forward.push_back(phase([](const Pass& pass, Tensor counts) { pass.read_back(counts); }, counts_));
-    forward.back().sizes_exchanges = true;
+    forward.back().sizes_collectives = true;
   }
 
   Phase routing_backward(const Ref& dweights) const {
-    const auto weight = static_cast<float>(unit_.placement.share == 0 ? model_.aux_weight : 0);
+    const auto weight = static_cast<float>(unit_.placement.tensor_rank == 0 ? model_.aux_weight : 0);
     return phase(
         [weight](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
           pass.stream.route_backward({x, e, w}, balance, dx, dw, weight * pass.mean_scale);
@@ -209,31 +212,31 @@ class Builder {
   // Every member's tokens may come here, in every layer. So that this worst case is held only once, nothing outlives
   // the pass away from home: backward sends the inputs again, repeats the first product, and cannot defer its weights.
   void add_away(const Ref& rows, const Ref& outputs, const Ref& drows) {
-    const int waves = model_.experts >= 2 * loads_.members ? 2 : 1;
+    const int waves = model_.experts >= 2 * loads_.expert_size ? 2 : 1;
     const Ref again = home_rows();
     backward_.push_back(dispatch_phase(again, in_.value, slots_));
     Phases forward;
     Phases backward;
     for (int index = 0; index < waves; ++index) {
       const Wave own = wave(index, waves);
-      const int64_t most =
-          loads_.members * unit_.placement.tokens * std::min(model_.top_k, own.loads.wave_of(loads_.member).size());
+      const int64_t most = loads_.expert_size * unit_.placement.tokens *
+                           std::min(model_.top_k, own.loads.wave_of(loads_.expert_rank).size());
       const Ref x = unit_.buffer(width_, most);  // And then the outputs.
       const Ref gate_up = unit_.buffer(2 * inner_, most);
       const Ref hidden = unit_.buffer(inner_, most);
-      unit_.forward.push_back(own.exchange(x, rows, false));
+      unit_.forward.push_back(own.collective(x, rows, false));
       append(forward, {own.forward(gate_up, x, own.gate_up_weight), own.swiglu(hidden, gate_up, false),
-                       own.forward(x, hidden, own.down_weight), own.exchange(outputs, x, true)});
+                       own.forward(x, hidden, own.down_weight), own.collective(outputs, x, true)});
 
       const Ref x_again = unit_.buffer(width_, most);
       const Ref dy = unit_.buffer(width_, most);  // And then the gradient of x.
       const Ref dgate_up = unit_.buffer(2 * inner_, most);
       const Ref dhidden = unit_.buffer(inner_, most);
-      append(backward_, {own.exchange(x_again, again, false), own.exchange(dy, outputs, false)});
+      append(backward_, {own.collective(x_again, again, false), own.collective(dy, outputs, false)});
       append(backward,
              {own.forward(dgate_up, x_again, own.gate_up_weight), own.input_gradient(dhidden, dy, own.down_weight),
               own.swiglu(dhidden, dgate_up, true), own.weight_gradient(dhidden, dy, own.down_weight),
-              own.input_gradient(dy, dgate_up, own.gate_up_weight), own.exchange(drows, dy, true),
+              own.input_gradient(dy, dgate_up, own.gate_up_weight), own.collective(drows, dy, true),
               own.weight_gradient(x_again, dgate_up, own.gate_up_weight)});
     }
     append(unit_.forward, forward);

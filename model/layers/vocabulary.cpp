@@ -35,18 +35,18 @@ Activation head_input(Unit& unit, const Activation& stream) {
 struct Loss {
   Ref logits, targets;
   int64_t first_row = 0;
-  int64_t share = 0;
+  int64_t tensor_rank = 0;
 
   Phase gather(const Ref& statistics) const {
     return phase(
-        [first = first_row, own = share](const Pass& pass, Tensor x, Tensor sums, Tensor ids) {
+        [first = first_row, own = tensor_rank](const Pass& pass, Tensor x, Tensor sums, Tensor ids) {
           pass.stream.cross_entropy_statistics({x, sums, ids, first, own});
         },
         logits, statistics, targets);
   }
   Phase finish(const Ref& statistics, const Ref& losses) const {
     return phase(
-        [first = first_row, own = share](const Pass& pass, Tensor x, Tensor sums, Tensor ids, Tensor out) {
+        [first = first_row, own = tensor_rank](const Pass& pass, Tensor x, Tensor sums, Tensor ids, Tensor out) {
           pass.stream.cross_entropy({x, sums, ids, first, own}, out, pass.loss_scale);
         },
         logits, statistics, targets, losses);
@@ -60,7 +60,7 @@ void add_lookup(Unit& unit, const ModelSettings& model, Range rows, Access acces
   const auto scale = static_cast<float>(model.scaling.embedding_mult);
 
   // A sum needs a packed tensor, which a slice is not.
-  const bool split = unit.placement.shares > 1;
+  const bool split = unit.placement.tensor_size > 1;
   const Ref out = split ? unit.stream_buffer(model.width) : stream.value;
   unit.forward.push_back(phase(
       [=](const Pass& pass, Tensor y, Tensor table, Tensor tokens) {
@@ -100,12 +100,12 @@ void add_head(Unit& unit, const ModelSettings& model) {
   const int64_t chunks = ceil_div(placement.tokens, placement.execution.loss_chunk());
   const int64_t longest = ceil_div(placement.tokens, chunks);
   const Ref all_logits = unit.buffer(rows.size(), longest);
-  const Ref all_statistics = unit.statistics(device::kLossStatistics * placement.shares, longest);
+  const Ref all_statistics = unit.statistics(device::kLossStatistics * placement.tensor_size, longest);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const Range tokens = share(placement.tokens, chunks, chunk);
+    const Range tokens = shard(placement.tokens, chunks, chunk);
     const Ref logits = all_logits.rows({0, tokens.size()});
     const Ref statistics = all_statistics.rows({0, tokens.size()});
-    const Loss loss{logits, unit.per_token(Ref::Space::Targets).rows(tokens), rows.begin, placement.share};
+    const Loss loss{logits, unit.per_token(Ref::Space::Targets).rows(tokens), rows.begin, placement.tensor_rank};
     const Linear linear{weight, in.rows(tokens), {logits, logits, logits}, head_scale(model)};
 
     unit.forward.push_back(linear.forward());
@@ -146,7 +146,8 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
   const Activation in = head_input(unit, stream);
   const Ref logits = unit.buffer(rows.size());
   const Ref statistics = unit.statistics(softmax.value.width());
-  const Loss loss{logits, unit.per_token(Ref::Space::Targets), rows.begin, part.first_share + unit.placement.share};
+  const Loss loss{logits, unit.per_token(Ref::Space::Targets), rows.begin,
+                  part.first_share + unit.placement.tensor_rank};
 
   unit.prepend_backward(add_phase(stream.gradient, in.gradient));
   unit.sum_backward(in.gradient);

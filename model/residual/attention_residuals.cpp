@@ -1,5 +1,5 @@
-// Block and Full AttnRes: each half layer reads a softmax mix of sources, which are the embedding and the sums of the
-// outputs of each block of half layers. The sources lie side by side in one slice.
+// BranchShape and Full AttnRes: each half layer reads a softmax mix of sources, which are the embedding and the sums of
+// the outputs of each block of half layers. The sources lie side by side in one slice.
 #include <algorithm>
 
 #include "device/residual.h"
@@ -188,11 +188,11 @@ std::string swap_name(const ModelSettings& model, const std::string& name) {
   return name;
 }
 
-constexpr Depth kDepth{.skip = skip_layer, .state = mix_or_last, .read_out = read_out, .swap_name = swap_name};
+constexpr Depth kAttnResDepth{.skip = skip_layer, .state = mix_or_last, .read_out = read_out, .swap_name = swap_name};
 
 }  // namespace
 
-const Design kBlockAttnRes{"block_attnres", add_mixed, finish_sources, kDepth};
-const Design kFullAttnRes{"full_attnres", add_mixed, finish_sources, kDepth};
+const Design kBlockAttnRes{"block_attnres", add_mixed, finish_sources, kAttnResDepth};
+const Design kFullAttnRes{"full_attnres", add_mixed, finish_sources, kAttnResDepth};
 
 }  // namespace cinch::model

@@ -231,19 +231,19 @@ std::vector<Ref> all_streams(Unit& unit, const ModelSettings& model, const Cut& 
   return streams;
 }
 
-constexpr Depth kDepth{.start = start_streams, .state = all_streams};
+constexpr Depth kHyperDepth{.start = start_streams, .state = all_streams};
 
 }  // namespace
 
 const Design kHc{.name = "hc",
                  .add_sublayer = add_connected<hc_router>,
                  .finish = finish_hc,
-                 .depth = kDepth,
+                 .depth = kHyperDepth,
                  .multiplies_stream = true};
 const Design kMhc{.name = "mhc",
                   .add_sublayer = add_connected<mhc_router>,
                   .finish = finish_mhc,
-                  .depth = kDepth,
+                  .depth = kHyperDepth,
                   .multiplies_stream = true};
 
 }  // namespace cinch::model

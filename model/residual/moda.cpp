@@ -20,10 +20,10 @@ Range own_queries(const Placement& placement, const ModelSettings& model, int64_
   if (std::count(model.heads.begin(), model.heads.end(), heads) == model.layers()) return placement.part_of(heads);
   const int64_t keys = model.kv_heads[layer];
   const int64_t group = heads / keys;
-  if (placement.shares <= keys) return placement.part_of(keys).scaled(group);
-  const int64_t key = ((placement.share + 1) * keys - 1) / placement.shares;
-  const Range holders{key * placement.shares / keys, (key + 1) * placement.shares / keys};
-  return share(group, holders.size(), placement.share - holders.begin).shifted(key * group);
+  if (placement.tensor_size <= keys) return placement.part_of(keys).scaled(group);
+  const int64_t key = ((placement.tensor_rank + 1) * keys - 1) / placement.tensor_size;
+  const Range holders{key * placement.tensor_size / keys, (key + 1) * placement.tensor_size / keys};
+  return shard(group, holders.size(), placement.tensor_rank - holders.begin).shifted(key * group);
 }
 
 class List {
@@ -48,7 +48,7 @@ class List {
   void append_projection(const Activation& in) {
     Parameter matrix =
         model_.scaling.matrix(sublayer_.prefix + "depth_kv.weight", 2 * all_, sublayer_.width, Role::BranchInput,
-                              model_.block_of(BranchType::Attention, sublayer_.layer()));
+                              model_.branch_shape(BranchType::Attention, sublayer_.layer()));
     matrix.hidden_matrices = 2;
     const Activation weight =
         unit_.weight(held().size() == all_ ? Weight{{whole_of(matrix)}}

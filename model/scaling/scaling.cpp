@@ -22,7 +22,7 @@ Scaling::Kind read_kind(Settings& settings, const ModelSettings& model) {
 
 BranchTotals totals_of(const ModelSettings& model, BranchType type) {
   double channels = 0;
-  for (int64_t layer = 0; layer < model.layers(); ++layer) channels += model.block_of(type, layer).channels;
+  for (int64_t layer = 0; layer < model.layers(); ++layer) channels += model.branch_shape(type, layer).channels;
   return {channels};
 }
 
@@ -49,11 +49,11 @@ void read_critical(Settings& settings, const ModelSettings& model, Scaling& scal
   }
 }
 
-void apply_mup(const Scaling& scaling, Role role, const Block& block, Parameter& parameter) {
+void apply_mup(const Scaling& scaling, Role role, const BranchShape& block, Parameter& parameter) {
   if (role != Role::BranchInput && role != Role::BranchOutput && role != Role::Router) return;
   parameter.init_scale *= std::sqrt(static_cast<double>(scaling.reference_width) / (block.width * scaling.width_mult));
   if (role == Role::BranchOutput) parameter.init_scale /= std::sqrt(2 * static_cast<double>(scaling.layers));
-  parameter.rate_factor = 1 / scaling.width_mult;
+  parameter.lr_factor = 1 / scaling.width_mult;
 }
 
 }  // namespace
@@ -88,7 +88,7 @@ double Scaling::score_scale(int64_t head_size) const {
   return 1 / (kind == Kind::Mup ? size : std::sqrt(size));
 }
 
-Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const Block& block) const {
+Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& block) const {
   const bool is_hidden = role != Role::Embedding && role != Role::Head && role != Role::Router;
   Parameter parameter{.shape = {std::move(name), {out, in}},
                       .init = Init::Normal,
@@ -97,7 +97,8 @@ Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, 
                       .hidden_matrices = is_hidden ? 1 : 0};
   const auto fan_in = static_cast<double>(in);
   if (kind == Kind::Sliding) {
-    apply_sliding(*this, role, block.width > 0 ? block : Block{.width = fan_in, .channels = static_cast<double>(out)},
+    apply_sliding(*this, role,
+                  block.width > 0 ? block : BranchShape{.width = fan_in, .channels = static_cast<double>(out)},
                   parameter);
   } else if (role == Role::Expansion) {
     parameter.init = Init::Uniform;
@@ -113,12 +114,12 @@ Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, 
   return parameter;
 }
 
-Parameter Scaling::vector(std::string name, int64_t size, Role role, const Block& block) const {
+Parameter Scaling::vector(std::string name, int64_t size, Role role, const BranchShape& block) const {
   Parameter parameter = gain(std::move(name), size);
   if (kind == Kind::Sliding) {
-    apply_sliding(*this, role, block.width > 0 ? block : Block{.width = static_cast<double>(size)}, parameter);
+    apply_sliding(*this, role, block.width > 0 ? block : BranchShape{.width = static_cast<double>(size)}, parameter);
   }
-  if (role == Role::Gain || role == Role::FinalGain) return parameter;
+  if (role == Role::NormWeight || role == Role::FinalNormWeight) return parameter;
   const auto given = stds.find(parameter.shape.name);
   parameter.init_scale = given != stds.end() ? given->second : std::sqrt(bias_variance);
   parameter.truncate = truncate;

@@ -24,8 +24,8 @@ enum class Role {
   Expansion,
   PlainWeight,
   // The rest are vectors.
-  Gain,
-  FinalGain,
+  NormWeight,
+  FinalNormWeight,
   InputBias,   // gate, up.
   OutputBias,  // down.
   PlainBias,
@@ -34,7 +34,7 @@ enum class Role {
 enum class BranchType { Attention, Mlp };
 
 // Where a tensor is: in a branch of M hidden channels on D coordinates. Outside the branches only the width counts.
-struct Block {
+struct BranchShape {
   BranchType type = BranchType::Mlp;
   double width = 0;
   double channels = 0;
@@ -70,8 +70,8 @@ struct Scaling {
 
   // Sliding.
   std::optional<BaseShape> base;
-  int64_t group = 1;                                    // The MLP channels that start correlated.
-  std::map<std::string, double> std_mults, rate_mults;  // The user's constants, by the name of a group of tensors.
+  int64_t group = 1;                                  // The MLP channels that start correlated.
+  std::map<std::string, double> std_mults, lr_mults;  // The user's constants, by the name of a group of tensors.
 
   // Critical.
   double weight_variance = 0;  // C_W
@@ -84,9 +84,9 @@ struct Scaling {
   const BranchTotals& totals(BranchType type) const { return branches.at(static_cast<size_t>(type)); }
   double score_scale(int64_t head_size) const;
   // An [out, in] matrix.
-  Parameter matrix(std::string name, int64_t out, int64_t in, Role role, const Block& block = {}) const;
+  Parameter matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& block = {}) const;
   // A gain or a bias.
-  Parameter vector(std::string name, int64_t size, Role role, const Block& block = {}) const;
+  Parameter vector(std::string name, int64_t size, Role role, const BranchShape& block = {}) const;
   // A gain that only some residual design has, and that no kind scales.
   static Parameter gain(std::string name, int64_t width);
 };

@@ -42,9 +42,9 @@ Row row_of(Role role, BranchType type, const Sizes& sizes) {
       return {"router", 1 / std::sqrt(d), {1 / d, k / (d * m), 1, m / k}};
     case Role::Expansion:  // From stream to stream, keeping the mean square.
       return {"expansion", 1 / std::sqrt(d), {1 / d, m / d, std::sqrt(m / d), 1 / m}};
-    case Role::Gain:
+    case Role::NormWeight:
       return {"norm", 1, {1, d * k / m, 1, m / (d * k)}};
-    case Role::FinalGain:
+    case Role::FinalNormWeight:
       return {"final_norm", 1, {1, d, 1, 1 / d}};
     case Role::InputBias:
       return {"up_bias", 0, {1, k, 1, 1 / k}};
@@ -133,15 +133,15 @@ void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& 
   scaling.group = read_group(settings, model);
   if (settings.has("model.scaling.base")) scaling.base = read_base(settings, sizing);
   scaling.std_mults = read_constants(settings, "model.scaling.std_mult.", model.tie_embeddings);
-  scaling.rate_mults = read_constants(settings, "model.scaling.rate_mult.", model.tie_embeddings);
+  scaling.lr_mults = read_constants(settings, "model.scaling.rate_mult.", model.tie_embeddings);
   if (model.tie_embeddings) scaling.width_mult = static_cast<double>(model.width);
 }
 
-void apply_sliding(const Scaling& scaling, Role role, const Block& block, Parameter& parameter) {
+void apply_sliding(const Scaling& scaling, Role role, const BranchShape& block, Parameter& parameter) {
   const BranchTotals& totals = scaling.totals(block.type);
   const Row row = row_of(role, block.type, {block.width, block.channels, totals.channels, totals.beta});
   parameter.init_scale = row.scale * constant_of(scaling.std_mults, row.group);
-  parameter.rate_factor = constant_of(scaling.rate_mults, row.group);
+  parameter.lr_factor = constant_of(scaling.lr_mults, row.group);
   parameter.factors = row.factors;
   if (block.type == BranchType::Mlp && (role == Role::BranchInput || role == Role::BranchOutput)) {
     parameter.groups = {scaling.group, role == Role::BranchInput};

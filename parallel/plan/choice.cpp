@@ -45,8 +45,8 @@ Choice choose_plan(const Request& request, const Workload& work) {
     Candidate& best = choice.candidates.front();
     const bool may_shrink = best.fits && round < kMostRounds;
     for (Candidate& candidate : choice.candidates) candidate.fits = candidate.bytes <= limit;
-    best.seconds = choice.plan.forecast.seconds;
-    best.bubble = choice.plan.forecast.bubble;
+    best.seconds = choice.plan.simulation.seconds;
+    best.bubble = choice.plan.simulation.bubble;
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     if (best.bytes < limit / 4) return choice;
     const std::vector<int64_t> bytes = rank_bytes(choice.plan);
@@ -80,7 +80,7 @@ std::vector<int64_t> rank_bytes(const Plan& plan) {
   std::vector<int64_t> bytes = state_bytes(plan);
   std::vector<bool> iterates(bytes.size());
   for (const HiddenMatrix& matrix : plan.matrices) iterates[matrix.worker] = true;
-  const auto period = static_cast<int>(plan.holdings.size());
+  const auto period = static_cast<int>(plan.local_shards.size());
   for (int first = 0; first < period; ++first) {
     RankPlan own = make_rank_plan(brief ? *brief : plan, first);
     for (const Region region : {kTokens, kTargets, kPositions, kLosses}) {

@@ -22,18 +22,18 @@ Tensor shape_of(const Unit& unit, const Ref& ref) {
 }
 
 // A deal costs what crosses the rank's link in the busier direction.
-void add_exchange(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
-                  const model::Pass& pass, Cost& cost) {
-  Work& work = (phase.exchange == model::Exchange::Sum ? cost.sums : cost.deals).at(part);
+void add_collective(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
+                    const model::Pass& pass, Cost& cost) {
+  Work& work = (phase.collective == model::Collective::Sum ? cost.sums : cost.all_to_alls).at(part);
   std::array<double, 2> bytes{};
-  std::vector<model::Piece> pieces;
-  if (phase.pieces) phase.pieces(pass, tensors, pieces);
-  for (const model::Piece& piece : pieces) {
-    if (piece.member != unit.placement.member)
-      bytes.at(piece.outgoing ? 1 : 0) += static_cast<double>(piece.rows.bytes());
+  std::vector<model::AllToAllPart> parts;
+  if (phase.parts) phase.parts(pass, tensors, parts);
+  for (const model::AllToAllPart& part : parts) {
+    if (part.peer != unit.placement.expert_rank)
+      bytes.at(part.outgoing ? 1 : 0) += static_cast<double>(part.rows.bytes());
   }
   work.calls += 1;
-  work.bytes += phase.pieces ? std::max(bytes[0], bytes[1]) : static_cast<double>(tensors[0].bytes());
+  work.bytes += phase.parts ? std::max(bytes[0], bytes[1]) : static_cast<double>(tensors[0].bytes());
 }
 
 struct Life {
@@ -69,7 +69,7 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
       Recorder recorder(work.machine);
       recorder.orthogonalize({.matrices = {&matrix, 1}, .dtype = work.execution.muon_dtype()});
       const double seconds = recorder.seconds(work.speed);
-      cost.seconds.at(kind) += seconds * static_cast<double>(count) / unit.placement.shares;
+      cost.seconds.at(kind) += seconds * static_cast<double>(count) / unit.placement.tensor_size;
       cost += {.largest_values = static_cast<double>(matrix.size()),
                .longest_seconds = seconds,
                .scratch = static_cast<double>(device::muon::scratch_bytes(
@@ -81,18 +81,18 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
 
 }  // namespace
 
-model::Placement Workload::placement(const Layout& layout, int group, model::Recompute recompute, int share,
-                                     int member) const {
+model::Placement Workload::placement(const Layout& layout, int group, model::Recompute recompute, int tensor_rank,
+                                     int expert_rank) const {
   model::Execution own = execution;
   own.recompute = recompute;
   return {.execution = own,
           .tokens = layout.micro_batch * batch.sequence,
           .sequence = batch.sequence,
-          .share = share,
-          .shares = static_cast<int>(layout.tensor[group]),
+          .tensor_rank = tensor_rank,
+          .tensor_size = static_cast<int>(layout.tensor[group]),
           .spread = layout.spread(),
-          .member = member,
-          .members = layout.expert};
+          .expert_rank = expert_rank,
+          .expert_size = layout.expert};
 }
 
 MuonCost& MuonCost::operator+=(const MuonCost& other) {
@@ -111,8 +111,8 @@ Cost& Cost::operator+=(const Cost& other) {
     seconds.at(part) += other.seconds.at(part);
     sums.at(part).calls += other.sums.at(part).calls;
     sums.at(part).bytes += other.sums.at(part).bytes;
-    deals.at(part).calls += other.deals.at(part).calls;
-    deals.at(part).bytes += other.deals.at(part).bytes;
+    all_to_alls.at(part).calls += other.all_to_alls.at(part).calls;
+    all_to_alls.at(part).bytes += other.all_to_alls.at(part).bytes;
   }
   flops += other.flops;
   parameters += other.parameters;
@@ -129,18 +129,20 @@ double per_replica(const std::array<double, 2>& amounts, const Layout& layout) {
   return (amounts[0] + amounts[1] * layout.expert) / layout.replicas;
 }
 
-Custody custody_of(const Cost& cost, const Layout& layout, const Workload& work) {
-  Custody custody{cost.parameters};
+ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const Workload& work) {
+  ParameterBytes parameter_bytes{cost.parameters};
   for (const auto& [values, copies] : {std::pair(cost.parameters - cost.expert_parameters, layout.replicas),
                                        std::pair(cost.expert_parameters, layout.replicas / layout.expert)}) {
-    custody.shared += copies > 1 ? values : 0;
-    custody.updated += values / (layout.shard_optimizer ? copies : 1);
+    parameter_bytes.shared += copies > 1 ? values : 0;
+    parameter_bytes.updated += values / (layout.shard_optimizer ? copies : 1);
   }
-  custody.by_muon =
+  parameter_bytes.by_muon =
       layout.shard_optimizer ? per_replica(cost.muon.values, layout) : cost.muon.values[0] + cost.muon.values[1];
-  custody.bytes = custody.held * static_cast<double>(device::size_of(work.execution.dtype) + device::kF32Bytes) +
-                  (custody.updated * static_cast<double>(work.optimizer_copies) - custody.by_muon) * device::kF32Bytes;
-  return custody;
+  parameter_bytes.bytes =
+      parameter_bytes.held * static_cast<double>(device::size_of(work.execution.dtype) + device::kF32Bytes) +
+      (parameter_bytes.updated * static_cast<double>(work.optimizer_copies) - parameter_bytes.by_muon) *
+          device::kF32Bytes;
+  return parameter_bytes;
 }
 
 Cost cost_of(const Unit& unit, const Workload& work) {
@@ -166,7 +168,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
       if (phase.run) {
         phase.run({recorder}, tensors);
       } else {
-        add_exchange(unit, phase, tensors, part, {recorder}, cost);
+        add_collective(unit, phase, tensors, part, {recorder}, cost);
       }
     }
     cost.seconds.at(part) = recorder.seconds(work.speed);
@@ -177,7 +179,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
 }
 
 const std::vector<Catalogue::Entry>& Catalogue::entries(const model::Placement& placement) {
-  std::vector<Entry>& entries = entries_[{placement.tokens, placement.shares, placement.members,
+  std::vector<Entry>& entries = entries_[{placement.tokens, placement.tensor_size, placement.expert_size,
                                           placement.execution.recompute, placement.spread}];
   if (!entries.empty()) return entries;
   for (const Unit& unit : model::build_units(work_.model, placement)) {

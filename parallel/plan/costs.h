@@ -23,8 +23,8 @@ struct Workload {
   Speed speed;
   bool muon = false;  // It updates the hidden matrices, which then keep one f32 value fewer.
 
-  model::Placement placement(const Layout& layout, int group, model::Recompute recompute, int share = 0,
-                             int member = 0) const;
+  model::Placement placement(const Layout& layout, int group, model::Recompute recompute, int tensor_rank = 0,
+                             int expert_rank = 0) const;
 };
 
 // What Muon's iteration costs in a step, in some units.
@@ -42,10 +42,10 @@ struct MuonCost {
 
 // What one micro-batch costs the busiest rank of a group, in some units. Sizes are in bytes.
 struct Cost {
-  std::array<double, kParts> seconds{};  // Of ops alone.
-  std::array<Work, kParts> sums{};       // Over the tensor group: calls and bytes.
-  std::array<Work, kParts> deals{};      // With the expert group, likewise.
-  double flops = 0;                      // Forward, per token.
+  std::array<double, kParts> seconds{};    // Of ops alone.
+  std::array<Work, kParts> sums{};         // Over the tensor group: calls and bytes.
+  std::array<Work, kParts> all_to_alls{};  // With the expert group, likewise.
+  double flops = 0;                        // Forward, per token.
   double parameters = 0;
   double expert_parameters = 0;  // Among those.
   double kept = 0;               // From forward to backward.
@@ -58,7 +58,7 @@ struct Cost {
 };
 
 // What a rank does with the parameters of some units, in values.
-struct Custody {
+struct ParameterBytes {
   double held = 0;
   double shared = 0;  // With other replicas.
   double updated = 0;
@@ -69,7 +69,7 @@ struct Custody {
 // One replica's share of a pair in MuonCost.
 double per_replica(const std::array<double, 2>& amounts, const Layout& layout);
 
-Custody custody_of(const Cost& cost, const Layout& layout, const Workload& work);
+ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const Workload& work);
 
 Cost cost_of(const model::Unit& unit, const Workload& work);
 

@@ -28,11 +28,11 @@ std::vector<Row::Flow> flows_of(const Entries& entries) {
 Row::Sums sums_of(const Layout& layout, int stage, Catalogue& catalogue) {
   const Workload& work = catalogue.work();
   const int group = layout.group_of(stage);
-  const Range places = layout.places_of(group);
+  const Range ranks = layout.ranks_of(group);
   const Network network(work.machine, layout);
   model::Placement placement = work.placement(layout, group, layout.recompute[stage]);
   const bool by_flops = layout.partition == Partition::Flops;
-  if (by_flops) placement.shares = 1;
+  if (by_flops) placement.tensor_size = 1;
   const Entries& entries = catalogue.entries(placement);
   const Entries& lean = work.machine.memory == kUnlimited
                             ? entries
@@ -48,9 +48,9 @@ Row::Sums sums_of(const Layout& layout, int stage, Catalogue& catalogue) {
     const Cost& cost = entries[item].cost;
     const bool is_hub = item == 0 ? layout.spreads_embedding() : item + 1 == entries.size() && layout.spreads_head();
     double seconds = is_hub ? hub : 0;
-    for (const double part : network.seconds(cost, places)) seconds += part;
-    sums.load.push_back(sums.load.back() + (by_flops ? cost.flops / static_cast<double>(places.size()) : seconds));
-    sums.bytes.push_back(sums.bytes.back() + custody_of(lean[item].cost, layout, work).bytes +
+    for (const double part : network.seconds(cost, ranks)) seconds += part;
+    sums.load.push_back(sums.load.back() + (by_flops ? cost.flops / static_cast<double>(ranks.size()) : seconds));
+    sums.bytes.push_back(sums.bytes.back() + parameter_bytes_of(lean[item].cost, layout, work).bytes +
                          (lean[item].cost.kept - lean[item].cost.referenced) * in_flight);
   }
   return sums;
@@ -63,7 +63,7 @@ std::vector<int> choose_cuts(const Layout& layout, Catalogue& catalogue) {
   std::vector<int> cuts;
   if (layout.partition == Partition::Even || layout.stages() == 1) {
     for (int stage = 1; stage < layout.stages(); ++stage) {
-      cuts.push_back(2 * static_cast<int>(share(work.model.layers(), layout.stages(), stage).begin));
+      cuts.push_back(2 * static_cast<int>(shard(work.model.layers(), layout.stages(), stage).begin));
     }
     return cuts;
   }

@@ -51,7 +51,7 @@ struct Layout {
 
   int pipeline() const { return static_cast<int>(tensor.size()); }
   int stages() const { return pipeline() * chunks; }
-  int ranks_per_replica() const { return static_cast<int>(places_of(pipeline() - 1).end); }
+  int ranks_per_replica() const { return static_cast<int>(ranks_of(pipeline() - 1).end); }
   int ranks() const { return replicas * ranks_per_replica(); }
   model::Spread spread() const { return pipeline() > 1 ? vocab : model::Spread::None; }
   bool spreads_head() const { return spread() != model::Spread::None; }
@@ -61,10 +61,10 @@ struct Layout {
   int group_of(int stage) const {
     return schedule == Schedule::V && stage >= pipeline() ? stages() - 1 - stage : stage % pipeline();
   }
-  Range places_of(int group) const {
-    Range places;
-    for (int before = 0; before <= group; ++before) places = {places.end, places.end + tensor[before]};
-    return places;
+  Range ranks_of(int group) const {
+    Range ranks;
+    for (int before = 0; before <= group; ++before) ranks = {ranks.end, ranks.end + tensor[before]};
+    return ranks;
   }
   // Of one replica in one step.
   int micro_batches(const Batch& batch) const { return static_cast<int>(batch.sequences / micro_batch / replicas); }

@@ -34,8 +34,8 @@ Speed card_speed(const Card& card, DType dtype) {
   // A product hides most of its memory traffic behind its arithmetic. f32 attention is made of separate products.
   const bool bf16 = dtype == DType::BF16;
   const double attention = 1e-12 / (bf16 ? card.attention : card.fp32 / 2);
-  speed.seconds[kProduct] = speed.seconds[kWeightProduct] =
-      speed.seconds[kExpertProduct] = {kLaunch, 1e-12 / (bf16 ? card.bf16 : card.fp32), per_byte / 3};
+  speed.seconds[kMatmul] = speed.seconds[kWeightMatmul] =
+      speed.seconds[kExpertMatmul] = {kLaunch, 1e-12 / (bf16 ? card.bf16 : card.fp32), per_byte / 3};
   speed.seconds[kRouting].calls *= 2;
   speed.seconds[kAttention] = {kLaunch, attention, per_byte / 3};
   speed.seconds[kAttentionBackward] = {3 * kLaunch, attention * 1.15, per_byte};
@@ -58,7 +58,7 @@ Machine card_machine(const Card& card) {
 Machine nominal_cpu() {
   Speed speed;
   speed.seconds.fill({1e-6, 0, 1 / 15e9});
-  speed.seconds[kProduct] = speed.seconds[kWeightProduct] = speed.seconds[kExpertProduct] = {2e-6, 1 / 85e9, 1 / 15e9};
+  speed.seconds[kMatmul] = speed.seconds[kWeightMatmul] = speed.seconds[kExpertMatmul] = {2e-6, 1 / 85e9, 1 / 15e9};
   speed.seconds[kAttention] = speed.seconds[kAttentionBackward] = {2e-6, 1 / 80e9, 1 / 15e9};
   // With bf16 instructions, matmuls are twice as fast.
   Speed bf16 = speed;
@@ -102,7 +102,7 @@ std::optional<Machine> built_in_machine(const std::string& name) {
   return name == "cpu" ? std::optional(nominal_cpu()) : std::nullopt;
 }
 
-std::string machine_of_card(const std::string& card) {
+std::string machine_of_gpu(const std::string& card) {
   for (const Card& known : kCards) {
     if (card.find(known.mark) != std::string::npos) return known.name;
   }

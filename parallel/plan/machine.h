@@ -15,13 +15,13 @@ namespace cinch::parallel {
 
 // Ops that run at one rate.
 enum OpKind {
-  kProduct,
-  kWeightProduct,  // Accumulates a weight's gradient.
-  kExpertProduct,
+  kMatmul,
+  kWeightMatmul,  // Accumulates a weight's gradient.
+  kExpertMatmul,
   kAttention,
   kAttentionBackward,
   kNorm,
-  kRotation,
+  kRope,
   kSwiglu,
   kSoftmax,
   kRouting,
@@ -79,7 +79,7 @@ struct Machine {
 std::vector<std::string> built_in_machines();
 std::optional<Machine> built_in_machine(const std::string& name);
 // The built-in description that is nearest to a card, by the name that its driver gives.
-std::string machine_of_card(const std::string& card);
+std::string machine_of_gpu(const std::string& card);
 
 std::string machine_json(const Machine& machine);
 // Throws an InputError that says what is wrong with the text.

@@ -30,15 +30,15 @@ Op copy_op(const Operand& to, const Operand& from) {
 
 class Round {
  public:
-  Round(const Plan& plan, int rank, Range members, Program& program)
-      : plan_(plan), rank_(rank), members_(members), program_(program) {}
+  Round(const Plan& plan, int rank, Range tensor_group, Program& program)
+      : plan_(plan), rank_(rank), tensor_group_(tensor_group), program_(program) {}
 
   // All members add all jobs, in one order.
   void add(const Job& job) {
     const int worker = job.matrix->worker;
     const bool crosses =
         std::any_of(job.blocks.begin(), job.blocks.end(), [&](const Block* block) { return block->owner != worker; });
-    exchanges_ = exchanges_ || crosses;
+    collectives_ = collectives_ || crosses;
     if (worker == rank_) return matrices_.push_back(!crosses && is_held_whole(job) ? in_place(job) : gathered(job));
     for (const Block* block : job.blocks) {
       if (block->owner == rank_) add_message(with_padding(gradient_of(*block)), worker, true);
@@ -46,17 +46,17 @@ class Round {
   }
 
   void write(int group) {
-    if (exchanges_) exchange(group, false);
+    if (collectives_) collective(group, false);
     for (const auto& [whole, part] : copies_) run(copy_op(whole, part));
     if (!matrices_.empty()) iterate();
     for (const auto& [whole, part] : copies_) run(copy_op(part, whole));
-    if (exchanges_) exchange(group, true);
+    if (collectives_) collective(group, true);
   }
 
  private:
   Operand gradient_of(const Block& block) const { return block_operand(plan_, rank_, block, kGradients); }
-  const Holding::Part& part_of(int rank, const Block& block) const {
-    return plan_.holding_of(rank).part_of(plan_.parameters[block.parameter].shape.name, block.box);
+  const LocalShards::Part& part_of(int rank, const Block& block) const {
+    return plan_.shards_of(rank).part_of(plan_.parameters[block.parameter].shape.name, block.box);
   }
 
   Operand buffer(int64_t rows, int64_t cols) {
@@ -66,7 +66,7 @@ class Round {
 
   void add_message(const Operand& rows, int peer, bool to_worker) {
     messages_.push_back(rows);
-    pieces_.push_back({.member = static_cast<int>(peer - members_.begin), .outgoing = to_worker});
+    pieces_.push_back({.peer = static_cast<int>(peer - tensor_group_.begin), .outgoing = to_worker});
   }
 
   bool is_held_whole(const Job& job) const { return part_of(rank_, *job.blocks[0]).box.contains(job.matrix->box); }
@@ -95,17 +95,17 @@ class Round {
     program_.ops.push_back(std::move(op));
   }
 
-  void exchange(int group, bool returns) {
+  void collective(int group, bool returns) {
     for (const Action::Kind kind : {Action::Kind::Post, Action::Kind::Wait})
       program_.actions.push_back({kind, static_cast<int>(program_.ops.size())});
-    const auto list = [pieces = pieces_, returns](const model::Pass& /*pass*/, std::span<const Tensor> tensors,
-                                                  std::vector<model::Piece>& listed) {
-      for (size_t i = 0; i < pieces.size(); ++i)
-        listed.push_back({pieces[i].member, tensors[i], pieces[i].outgoing != returns});
+    const auto list = [parts = pieces_, returns](const model::Pass& /*pass*/, std::span<const Tensor> tensors,
+                                                 std::vector<model::AllToAllPart>& listed) {
+      for (size_t i = 0; i < parts.size(); ++i)
+        listed.push_back({parts[i].peer, tensors[i], parts[i].outgoing != returns});
     };
     program_.ops.push_back({.operands = messages_,
-                            .exchange = {.kind = distributed::Exchange::Kind::AllToAll, .group = group},
-                            .pieces = list});
+                            .collective = {.kind = distributed::Collective::Kind::AllToAll, .group = group},
+                            .parts = list});
   }
 
   void iterate() {
@@ -123,24 +123,24 @@ class Round {
 
   const Plan& plan_;
   int rank_;
-  Range members_;
+  Range tensor_group_;
   Program& program_;
-  bool exchanges_ = false;
+  bool collectives_ = false;
   std::vector<Operand> messages_;
-  std::vector<model::Piece> pieces_;                 // For each of those, on the way to the workers.
+  std::vector<model::AllToAllPart> pieces_;          // For each of those, on the way to the workers.
   std::vector<std::pair<Operand, Operand>> copies_;  // A place in a whole matrix, and where else that block lies.
   std::vector<Operand> matrices_;
 };
 
 // Each member's, the costliest first and equal shapes together.
-std::vector<std::vector<Job>> jobs_of(const Plan& plan, Range members) {
+std::vector<std::vector<Job>> jobs_of(const Plan& plan, Range tensor_group) {
   std::map<int, Job> by_matrix;
   for (const Block& block : plan.blocks) {
-    if (block.matrix < 0 || !members.contains(plan.matrices[block.matrix].worker)) continue;
+    if (block.matrix < 0 || !tensor_group.contains(plan.matrices[block.matrix].worker)) continue;
     by_matrix.try_emplace(block.matrix, Job{&plan.matrices[block.matrix]}).first->second.blocks.push_back(&block);
   }
-  std::vector<std::vector<Job>> jobs(members.size());
-  for (auto& [index, job] : by_matrix) jobs[job.matrix->worker - members.begin].push_back(std::move(job));
+  std::vector<std::vector<Job>> jobs(tensor_group.size());
+  for (auto& [index, job] : by_matrix) jobs[job.matrix->worker - tensor_group.begin].push_back(std::move(job));
   const auto key = [](const Job& job) { return std::pair(job.matrix->flops, job.matrix->box.rows.size()); };
   for (std::vector<Job>& own : jobs)
     std::stable_sort(own.begin(), own.end(), [&](const Job& a, const Job& b) { return key(a) > key(b); });
@@ -166,13 +166,13 @@ size_t count_rounds(const std::vector<std::vector<Job>>& jobs) {
 // Dealing sorted lists out in turn gives all members about the same work in every round.
 Program muon_rounds(const Plan& plan, int rank) {
   int group = 0;
-  while (!plan.layout.places_of(group).contains(plan.place_of(rank))) ++group;
-  const Range members = plan.layout.places_of(group).shifted(rank - plan.place_of(rank));
-  const std::vector<std::vector<Job>> jobs = jobs_of(plan, members);
+  while (!plan.layout.ranks_of(group).contains(plan.rank_in_replica(rank))) ++group;
+  const Range tensor_group = plan.layout.ranks_of(group).shifted(rank - plan.rank_in_replica(rank));
+  const std::vector<std::vector<Job>> jobs = jobs_of(plan, tensor_group);
   const size_t rounds = count_rounds(jobs);
   Program program;
   for (size_t first = 0; first < rounds; ++first) {
-    Round round(plan, rank, members, program);
+    Round round(plan, rank, tensor_group, program);
     for (const std::vector<Job>& own : jobs) {
       for (size_t index = first; index < own.size(); index += rounds) round.add(own[index]);
     }

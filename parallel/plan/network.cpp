@@ -11,10 +11,10 @@ Network::Network(const Machine& machine, const Layout& layout)
       ranks_(layout.ranks()),
       per_node_(machine.ranks_per_node > 0 ? machine.ranks_per_node : ranks_) {}
 
-bool Network::spans_nodes(Range places) const {
+bool Network::spans_nodes(Range ranks) const {
   for (int replica = 0; replica < std::min(replicas_, per_node_) && ranks_ > per_node_; ++replica) {
-    const Range ranks = places.shifted(replica * (ranks_ / replicas_));
-    if (ranks.begin / per_node_ != (ranks.end - 1) / per_node_) return true;
+    const Range global = ranks.shifted(replica * (ranks_ / replicas_));
+    if (global.begin / per_node_ != (global.end - 1) / per_node_) return true;
   }
   return false;
 }
@@ -33,20 +33,20 @@ Link Network::replica_link() const {
   return link;
 }
 
-double Network::sum_seconds(Range places, const Work& sums) const {
-  const auto others = static_cast<double>(places.size() - 1);
+double Network::sum_seconds(Range ranks, const Work& sums) const {
+  const auto others = static_cast<double>(ranks.size() - 1);
   if (others == 0) return 0;
-  const Link& ring = link(places);
+  const Link& ring = link(ranks);
   return 2 * sums.calls * ring.latency + 2 * others / (others + 1) * sums.bytes / ring.sum;
 }
 
-std::array<double, kParts> Network::seconds(const Cost& cost, Range places) const {
+std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const {
   std::array<double, kParts> parts = cost.seconds;
   // On a GPU, about half of a deal runs behind the experts' products.
   const Link& dealing = experts_span_nodes() ? machine_.between : machine_.inside;
-  const Work per_deal{dealing.latency, 0, (machine_.on_gpu ? 0.5 : 1) / dealing.broadcast};
+  const Work per_all_to_all{dealing.latency, 0, (machine_.on_gpu ? 0.5 : 1) / dealing.broadcast};
   for (int part = 0; part < kParts; ++part)
-    parts.at(part) += sum_seconds(places, cost.sums.at(part)) + cost.deals.at(part).dot(per_deal);
+    parts.at(part) += sum_seconds(ranks, cost.sums.at(part)) + cost.all_to_alls.at(part).dot(per_all_to_all);
   return parts;
 }
 

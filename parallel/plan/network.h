@@ -12,16 +12,16 @@ class Network {
   Network(const Machine& machine, const Layout& layout);
 
   // In any replica.
-  bool spans_nodes(Range places) const;
+  bool spans_nodes(Range ranks) const;
   bool replicas_span_nodes() const { return ranks_ > per_node_ && replicas_ > 1; }
-  const Link& link(Range places) const { return spans_nodes(places) ? machine_.between : machine_.inside; }
+  const Link& link(Range ranks) const { return spans_nodes(ranks) ? machine_.between : machine_.inside; }
   bool experts_span_nodes() const;
   // Among the ranks of one place in all replicas.
   Link replica_link() const;
   // All-reduces over a tensor group.
-  double sum_seconds(Range places, const Work& sums) const;
+  double sum_seconds(Range ranks, const Work& sums) const;
   // Of ops and exchanges together.
-  std::array<double, kParts> seconds(const Cost& cost, Range places) const;
+  std::array<double, kParts> seconds(const Cost& cost, Range ranks) const;
 
  private:
   const Machine& machine_;

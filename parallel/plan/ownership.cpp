@@ -13,7 +13,7 @@ using distributed::Group;
 
 struct Holder {
   int place = 0;
-  Holding::Part part;
+  LocalShards::Part part;
 };
 
 // A box whose every element has the same holders.
@@ -23,7 +23,7 @@ struct Cell {
   std::vector<int> contributors;
 };
 
-void hold(Holding& holding, const model::Weight& weight, int share) {
+void hold(LocalShards& holding, const model::Weight& weight, int tensor_rank) {
   // A tied head finds the embedding's rows already there.
   const auto known = holding.parts.find(weight.parts.front().parameter.shape.name);
   if (known != holding.parts.end()) {
@@ -35,8 +35,8 @@ void hold(Holding& holding, const model::Weight& weight, int share) {
     const int64_t offset = holding.padded_values;
     holding.padded_values += weight.rows_of(part) * weight.cols() * (weight.is_wide ? 2 : 1);
     holding.parts.insert({part.parameter.shape.name,
-                          {part.box, offset, !weight.replicated || share == 0, weight.cols(), holding.padded_values,
-                           &part != weight.parts.data(), weight.is_wide}});
+                          {part.box, offset, !weight.replicated || tensor_rank == 0, weight.cols(),
+                           holding.padded_values, &part != weight.parts.data(), weight.is_wide}});
     holding.values += part.box.size();
   }
   holding.padded_values = device::aligned_values(holding.padded_values);
@@ -66,20 +66,20 @@ std::vector<Cell> cells_of(const std::vector<Holder>& holders, int64_t period) {
 }
 
 // `places` are those of holdings, which span an expert group.
-Group in_all_replicas(const std::vector<int>& places, const Layout& layout) {
-  Group ranks;
+Group in_all_replicas(const std::vector<int>& ranks, const Layout& layout) {
+  Group group;
   const int step = layout.expert * layout.ranks_per_replica();
   for (int first = 0, end = layout.ranks(); first < end; first += step) {
-    for (const int place : places) ranks.push_back(first + place);
+    for (const int place : ranks) group.push_back(first + place);
   }
-  return ranks;
+  return group;
 }
 
 // By parameter name, in the order of places.
-std::map<std::string, std::vector<Holder>> holders_of(const std::vector<Holding>& holdings) {
+std::map<std::string, std::vector<Holder>> holders_of(const std::vector<LocalShards>& local_shards) {
   std::map<std::string, std::vector<Holder>> holders;
-  for (int place = 0; place < std::ssize(holdings); ++place) {
-    for (const auto& [name, part] : holdings[place].parts) holders[name].push_back({place, part});
+  for (int place = 0; place < std::ssize(local_shards); ++place) {
+    for (const auto& [name, part] : local_shards[place].parts) holders[name].push_back({place, part});
   }
   return holders;
 }
@@ -95,10 +95,10 @@ int owner_beside(int worker, const Group& candidates, const Layout& layout) {
 
 class Owners {
  public:
-  Owners(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings, const Layout& layout,
+  Owners(const std::vector<Parameter>& parameters, const std::vector<LocalShards>& local_shards, const Layout& layout,
          int64_t block_values, Groups& groups)
       : parameters_(parameters),
-        holdings_(holdings),
+        local_shards_(local_shards),
         layout_(layout),
         block_values_(block_values),
         groups_(groups),
@@ -112,7 +112,7 @@ class Owners {
     const int64_t rows = cell.box.rows.size();
     const int64_t count = ceil_div(rows, std::max<int64_t>(1, block_values_ / cell.box.cols.size()));
     for (int64_t i = 0; i < count; ++i) {
-      block.box = {share(rows, count, i).shifted(cell.box.rows.begin), cell.box.cols};
+      block.box = {shard(rows, count, i).shifted(cell.box.rows.begin), cell.box.cols};
       block.joins = may_join(block, cell);
       if (worker) {
         block.owner = owner_beside(*worker, candidates, layout_);
@@ -134,7 +134,7 @@ class Owners {
     const Block& before = blocks_.back();
     const std::string& name = parameters_[block.parameter].shape.name;
     const auto follows_on = [&](int place) {
-      const Holding& holding = holdings_[place];
+      const LocalShards& holding = local_shards_[place];
       return holding.part_of(name, block.box).continues &&
              holding.extent_of(name, block.box).begin ==
                  holding.extent_of(parameters_[before.parameter].shape.name, before.box).end;
@@ -151,7 +151,7 @@ class Owners {
   }
 
   const std::vector<Parameter>& parameters_;
-  const std::vector<Holding>& holdings_;
+  const std::vector<LocalShards>& local_shards_;
   const Layout& layout_;
   int64_t block_values_;
   Groups& groups_;
@@ -173,51 +173,53 @@ bool Groups::contains(int index, int rank) const {
   return index >= 0 && std::binary_search(groups_[index].begin(), groups_[index].end(), rank);
 }
 
-const Holding::Part& Holding::part_of(const std::string& name, const Box& box) const {
+const LocalShards::Part& LocalShards::part_of(const std::string& name, const Box& box) const {
   const auto [first, last] = parts.equal_range(name);
   const auto found = std::find_if(first, last, [&](const auto& entry) { return entry.second.box.contains(box); });
   ensure(found != last && found->second.box.cols == box.cols, "whole rows of a held box are contiguous");
   return found->second;
 }
 
-Range Holding::extent_of(const std::string& name, const Box& box) const {
+Range LocalShards::extent_of(const std::string& name, const Box& box) const {
   const Part& part = part_of(name, box);
   const Range extent = box.within(part.box).rows.scaled(part.stride).shifted(part.offset);
   return {extent.begin, box.rows.end == part.box.rows.end ? part.end : extent.end};
 }
 
-std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
-                                     const Layout& layout) {
-  const int places = layout.ranks_per_replica();
-  std::vector<Holding> holdings(layout.expert * places);
+std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
+                                         const Layout& layout) {
+  const int ranks = layout.ranks_per_replica();
+  std::vector<LocalShards> local_shards(layout.expert * ranks);
   for (size_t stage = 0; stage < stages.size(); ++stage) {
-    const Range own = stages[stage].places;
+    const Range own = stages[stage].ranks;
     for (int64_t index = 0; index < std::ssize(units[stage]); ++index) {
-      const int64_t share = index % own.size();
+      const int64_t tensor_rank = index % own.size();
       for (const model::Unit& unit : units[stage][index]) {
         for (const model::Weight& weight : unit.weights)
-          hold(holdings[index / own.size() * places + own.begin + share], weight, static_cast<int>(share));
+          hold(local_shards[index / own.size() * ranks + own.begin + tensor_rank], weight,
+               static_cast<int>(tensor_rank));
       }
     }
   }
-  return holdings;
+  return local_shards;
 }
 
 // The costliest first, each to the rank with the least work so far.
-std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings,
-                                         const Layout& layout, bool on_gpu) {
-  const std::map<std::string, std::vector<Holder>> holders = holders_of(holdings);
+std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters,
+                                         const std::vector<LocalShards>& local_shards, const Layout& layout,
+                                         bool on_gpu) {
+  const std::map<std::string, std::vector<Holder>> holders = holders_of(local_shards);
   std::vector<HiddenMatrix> matrices;
   std::map<std::pair<double, std::vector<int>>, std::vector<size_t>, std::greater<>> alike;  // By FLOPs and places.
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
     const Box whole = parameter.shape.whole();
-    std::vector<int> places;
-    for (const Holder& holder : holders.at(parameter.shape.name)) places.push_back(holder.place);
+    std::vector<int> ranks;
+    for (const Holder& holder : holders.at(parameter.shape.name)) ranks.push_back(holder.place);
     for (int64_t i = 0; i < parameter.hidden_matrices; ++i) {
-      const Box box{share(whole.rows.size(), parameter.hidden_matrices, i), whole.cols};
+      const Box box{shard(whole.rows.size(), parameter.hidden_matrices, i), whole.cols};
       const double flops = device::muon::flops(box.rows.size(), box.cols.size(), on_gpu);
-      alike[{flops, places}].push_back(matrices.size());
+      alike[{flops, ranks}].push_back(matrices.size());
       matrices.push_back({index, box, flops});
     }
   }
@@ -237,11 +239,11 @@ std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameter
   return matrices;
 }
 
-std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings,
+std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<LocalShards>& local_shards,
                                  const std::vector<HiddenMatrix>& matrices, const Layout& layout, int64_t block_values,
                                  Groups& groups) {
-  const std::map<std::string, std::vector<Holder>> holders = holders_of(holdings);
-  Owners owners(parameters, holdings, layout, block_values, groups);
+  const std::map<std::string, std::vector<Holder>> holders = holders_of(local_shards);
+  Owners owners(parameters, local_shards, layout, block_values, groups);
   int64_t first_matrix = 0;
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];

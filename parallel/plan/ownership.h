@@ -28,7 +28,7 @@ class Groups {
 };
 
 // The boxes that one rank computes with, laid out in its flat buffers of weights and of gradients.
-struct Holding {
+struct LocalShards {
   struct Part {
     Box box;
     int64_t offset = 0;        // In values.
@@ -76,16 +76,17 @@ inline constexpr int64_t kBlockValues = 1 << 20;
 inline constexpr int64_t kGpuBlockValues = 1 << 24;
 
 // One holding per rank of the first expert group's replicas. The other ranks repeat them.
-std::vector<Holding> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
-                                     const Layout& layout);
+std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
+                                         const Layout& layout);
 
 // Lists the hidden matrices in the parameters' order, and spreads their FLOPs evenly over the ranks that hold them.
-std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings,
-                                         const Layout& layout, bool on_gpu);
+std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters,
+                                         const std::vector<LocalShards>& local_shards, const Layout& layout,
+                                         bool on_gpu);
 
 // Cuts every parameter into blocks, and spreads their ownership evenly over the ranks that contribute to them. Those of
 // `matrices` follow their workers instead.
-std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<Holding>& holdings,
+std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<LocalShards>& local_shards,
                                  const std::vector<HiddenMatrix>& matrices, const Layout& layout, int64_t block_values,
                                  Groups& groups);
 

@@ -15,11 +15,11 @@ std::vector<Shares> build_stages(const Plan& plan) {
   std::map<std::tuple<int, int, model::Recompute>, std::vector<Unit>> built;
   std::vector<Shares> stages;
   for (const Stage& stage : plan.stages) {
-    const auto degree = static_cast<int>(stage.places.size());
-    Shares& shares = stages.emplace_back(plan.layout.expert * degree);
-    for (int index = 0; index < std::ssize(shares); ++index) {
+    const auto degree = static_cast<int>(stage.ranks.size());
+    Shares& tensor_size = stages.emplace_back(plan.layout.expert * degree);
+    for (int index = 0; index < std::ssize(tensor_size); ++index) {
       if (stage.kind != Stage::Kind::Layers) {
-        shares[index].push_back(vocabulary_unit(stage, plan.layout, plan, index % degree));
+        tensor_size[index].push_back(vocabulary_unit(stage, plan.layout, plan, index % degree));
         continue;
       }
       const model::Recompute recompute = plan.layout.recompute[stage.number];
@@ -28,7 +28,7 @@ std::vector<Shares> build_stages(const Plan& plan) {
         units = model::build_units(plan.model,
                                    plan.placement(plan.layout, stage.group, recompute, index % degree, index / degree));
       for (Unit& unit : units) {
-        if (stage.positions.contains(unit.position)) shares[index].push_back(std::move(unit));
+        if (stage.positions.contains(unit.position)) tensor_size[index].push_back(std::move(unit));
       }
     }
   }
@@ -37,23 +37,24 @@ std::vector<Shares> build_stages(const Plan& plan) {
 
 void add_groups(Plan& plan) {
   const Layout& layout = plan.layout;
-  const int places = layout.ranks_per_replica();
+  const int ranks = layout.ranks_per_replica();
   const auto add = [&](int64_t first, int64_t count, int step) {
     distributed::Group group(count);
-    for (int64_t member = 0; member < count; ++member) group[member] = static_cast<int>(first + member * step);
+    for (int64_t expert_rank = 0; expert_rank < count; ++expert_rank)
+      group[expert_rank] = static_cast<int>(first + expert_rank * step);
     return plan.groups.add(group);
   };
   for (int replica = 0; replica < layout.replicas; ++replica) {
     std::vector<int>& of_replica = plan.tensor_groups.emplace_back();
     for (int group = 0; group < layout.pipeline(); ++group) {
-      of_replica.push_back(add(layout.places_of(group).begin + replica * places, layout.tensor[group], 1));
+      of_replica.push_back(add(layout.ranks_of(group).begin + replica * ranks, layout.tensor[group], 1));
     }
-    for (int place = 0; place < places; ++place) {
-      plan.expert_groups.push_back(add((replica - replica % layout.expert) * places + place, layout.expert, places));
+    for (int place = 0; place < ranks; ++place) {
+      plan.expert_groups.push_back(add((replica - replica % layout.expert) * ranks + place, layout.expert, ranks));
     }
   }
-  for (int place = 0; place < places; ++place) {
-    plan.replica_groups.push_back(add(place, plan.model.balance_over_replicas ? layout.replicas : 1, places));
+  for (int place = 0; place < ranks; ++place) {
+    plan.replica_groups.push_back(add(place, plan.model.balance_over_replicas ? layout.replicas : 1, ranks));
   }
   plan.everyone = add(0, layout.ranks(), 1);
 }
@@ -77,7 +78,7 @@ double Plan::imbalance() const {
   std::vector<double> loads(layout.pipeline());
   int64_t total = 0;
   for (const Stage& stage : stages) {
-    loads[stage.group] += static_cast<double>(stage.flops) / static_cast<double>(stage.places.size());
+    loads[stage.group] += static_cast<double>(stage.flops) / static_cast<double>(stage.ranks.size());
     total += stage.flops;
   }
   return *std::max_element(loads.begin(), loads.end()) * layout.ranks_per_replica() / static_cast<double>(total);
@@ -86,16 +87,16 @@ double Plan::imbalance() const {
 Plan make_plan(const Workload& work, const Layout& layout) {
   Catalogue catalogue(work);
   Plan plan{work, arrange(layout, catalogue)};
-  plan.forecast = forecast(plan, work);
+  plan.simulation = simulate(plan, work);
   const std::vector<Unit> whole =
       model::build_units(work.model, {work.execution, plan.micro_tokens(), work.batch.sequence});
   plan.parameters = model::list_parameters(whole);
   for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops);
   plan.units = build_stages(plan);
-  plan.holdings = lay_out_weights(plan.stages, plan.units, plan.layout);
+  plan.local_shards = lay_out_weights(plan.stages, plan.units, plan.layout);
   add_groups(plan);
-  if (work.muon) plan.matrices = assign_workers(plan.parameters, plan.holdings, plan.layout, work.execution.on_gpu);
-  plan.blocks = assign_owners(plan.parameters, plan.holdings, plan.matrices, plan.layout,
+  if (work.muon) plan.matrices = assign_workers(plan.parameters, plan.local_shards, plan.layout, work.execution.on_gpu);
+  plan.blocks = assign_owners(plan.parameters, plan.local_shards, plan.matrices, plan.layout,
                               work.execution.on_gpu ? kGpuBlockValues : kBlockValues, plan.groups);
   return plan;
 }

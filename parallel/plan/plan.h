@@ -3,17 +3,17 @@
 #include <cstdint>
 #include <vector>
 
-#include "parallel/plan/forecast.h"
 #include "parallel/plan/ownership.h"
+#include "parallel/plan/simulation.h"
 
 namespace cinch::parallel {
 
 // What all ranks agree on. A rank's own list of actions is derived from it in program.h.
 struct Plan : Workload, Arrangement {
-  Forecast forecast;
+  Simulation simulation;
   std::vector<Parameter> parameters;
   std::vector<Shares> units;  // Per stage.
-  std::vector<Holding> holdings;
+  std::vector<LocalShards> local_shards;
   std::vector<HiddenMatrix> matrices;  // Under Muon.
   std::vector<Block> blocks;
   Groups groups;
@@ -25,12 +25,12 @@ struct Plan : Workload, Arrangement {
   int64_t flops_per_token = 0;
   bool forward_only = false;  // The ranks hold no gradients, and their `train` programs only evaluate.
 
-  int place_of(int rank) const { return rank % (static_cast<int>(holdings.size()) / layout.expert); }
-  int replica_of(int rank) const { return rank / (static_cast<int>(holdings.size()) / layout.expert); }
-  const Holding& holding_of(int rank) const { return holdings[rank % holdings.size()]; }
+  int rank_in_replica(int rank) const { return rank % (static_cast<int>(local_shards.size()) / layout.expert); }
+  int replica_of(int rank) const { return rank / (static_cast<int>(local_shards.size()) / layout.expert); }
+  const LocalShards& shards_of(int rank) const { return local_shards[rank % local_shards.size()]; }
   const std::vector<model::Unit>& units_of(int stage, int rank) const {
-    const Range places = stages[stage].places;
-    return units[stage][replica_of(rank) % layout.expert * places.size() + place_of(rank) - places.begin];
+    const Range ranks = stages[stage].ranks;
+    return units[stage][replica_of(rank) % layout.expert * ranks.size() + rank_in_replica(rank) - ranks.begin];
   }
   int micro_batches() const { return layout.micro_batches(batch); }
   int64_t micro_tokens() const { return layout.micro_batch * batch.sequence; }
@@ -40,7 +40,7 @@ struct Plan : Workload, Arrangement {
   }
   // In the flat buffers of a rank that holds it.
   Range extent_of(int rank, const Block& block) const {
-    return holding_of(rank).extent_of(parameters[block.parameter].shape.name, block.box);
+    return shards_of(rank).extent_of(parameters[block.parameter].shape.name, block.box);
   }
   int64_t parameter_count() const;
   std::vector<TensorShape> tensor_shapes() const;

@@ -12,7 +12,7 @@
 namespace cinch::parallel {
 namespace {
 
-using distributed::Exchange;
+using distributed::Collective;
 using Kind = Action::Kind;
 
 // Waiting later than one posts is always safe; these bound the memory that it ties up. MPI takes a buffer for
@@ -20,9 +20,9 @@ using Kind = Action::Kind;
 constexpr size_t kMpiBlocksInFlight = 64;
 constexpr int kSendsInFlight = 2;
 
-bool touches(const Op& op, const Op& deal) {
+bool touches(const Op& op, const Op& all_to_all) {
   return std::any_of(op.operands.begin(), op.operands.end(), [&](const Operand& operand) {
-    return operand.buffer == deal.operands[0].buffer || operand.buffer == deal.operands[1].buffer;
+    return operand.buffer == all_to_all.operands[0].buffer || operand.buffer == all_to_all.operands[1].buffer;
   });
 }
 
@@ -55,14 +55,14 @@ class Writer {
     for (const int index : ops) {
       const Op& op = program_.ops[index];
       if (op.run) {
-        const auto unrelated = std::stable_partition(dealing.begin(), dealing.end(),
-                                                     [&](int deal) { return touches(op, program_.ops[deal]); });
+        const auto unrelated = std::stable_partition(
+            dealing.begin(), dealing.end(), [&](int all_to_all) { return touches(op, program_.ops[all_to_all]); });
         emit(Kind::Wait, {dealing.begin(), unrelated}, micro);
         dealing.erase(dealing.begin(), unrelated);
         program_.actions.push_back({Kind::Run, index, micro, event_});
-      } else if (op.exchange.group >= 0) {
+      } else if (op.collective.group >= 0) {
         program_.actions.push_back({Kind::Post, index, micro, event_});
-        op.pieces ? dealing.push_back(index) : program_.actions.push_back({Kind::Wait, index, micro, event_});
+        op.parts ? dealing.push_back(index) : program_.actions.push_back({Kind::Wait, index, micro, event_});
       }
     }
     emit(Kind::Wait, dealing, micro);
@@ -70,7 +70,7 @@ class Writer {
 
   // Starts the collective of a block and of those that join it, if the rank takes part, and lets it run behind what
   // follows.
-  void post_block(const Block& block, Exchange::Kind kind, int group, Region region) {
+  void post_block(const Block& block, Collective::Kind kind, int group, Region region) {
     if (block.joins || !plan_.groups.contains(group, rank_)) return;
     if (!plan_.execution.on_gpu) wait_for_blocks(kMpiBlocksInFlight - 1);
     const Block* last = &block;
@@ -78,7 +78,7 @@ class Writer {
     const Range extent{plan_.extent_of(rank_, block).begin, plan_.extent_of(rank_, *last).end};
     blocks_in_flight_.push_back(static_cast<int>(program_.ops.size()));
     program_.ops.push_back({.operands = {flat_operand(plan_, region, extent.begin, 1, extent.size())},
-                            .exchange = {kind, block.owner, group}});
+                            .collective = {kind, block.owner, group}});
     program_.actions.push_back({Kind::Post, blocks_in_flight_.back(), 0, event_});
   }
 
@@ -106,7 +106,7 @@ class StepBuilder {
         writer_(plan, rank, program),
         stages_(add_stage_ops(plan, rank, training, program, tables)),
         own_stages_(plan.stages.size()),
-        member_(plan.replica_of(rank) % plan.layout.expert),
+        expert_rank_(plan.replica_of(rank) % plan.layout.expert),
         last_micro_(plan.micro_batches() - 1) {
     program.micro_batches = plan.micro_batches();
     for (const auto& [index, ops] : stages_) own_stages_[index] = true;
@@ -114,8 +114,8 @@ class StepBuilder {
   }
 
   void build() {
-    for (int index = 0; index < std::ssize(plan_.forecast.events); ++index) {
-      const Event& event = plan_.forecast.events[index];
+    for (int index = 0; index < std::ssize(plan_.simulation.events); ++index) {
+      const Event& event = plan_.simulation.events[index];
       if (!concerns_rank(event)) continue;
       if (event.kind == Event::Kind::Pass && stages_.contains(event.index)) writer_.begin_pass(index);
       event.kind == Event::Kind::Transfer ? transfer(event) : pass(event);
@@ -155,7 +155,8 @@ class StepBuilder {
   // all ranks meet the gradients that they share in one order.
   template <typename Visit>
   void for_each_gradient(int stage, int64_t unit, const Visit& visit) {
-    for (const model::Weight& weight : plan_.units[stage][member_ * plan_.stages[stage].places.size()][unit].weights) {
+    for (const model::Weight& weight :
+         plan_.units[stage][expert_rank_ * plan_.stages[stage].ranks.size()][unit].weights) {
       for (const model::WeightPart& part : weight.parts) {
         if (const auto found = gradients_.find(part.parameter.shape.name); found != gradients_.end())
           visit(found->second);
@@ -208,7 +209,7 @@ class StepBuilder {
   // In the last micro-batch, a block's reduction follows the last unit that adds to it, and overlaps the rest. A rank
   // of another stage may take part too: that is how a tied head meets its embedding.
   void backward(const StageOps* ops, const Event& event) {
-    const bool with_weights = event.part == kWeightGradient || plan_.forecast.tasks[event.index].unfinished == 0;
+    const bool with_weights = event.part == kWeightGradient || plan_.simulation.tasks[event.index].unfinished == 0;
     const bool last = with_weights && event.micro == last_micro_;
     if (ops == nullptr && !last) return;
     for (auto unit = std::ssize(plan_.units[event.index].front()) - 1; unit >= 0; --unit) {
@@ -220,7 +221,7 @@ class StepBuilder {
 
   void finish_term(Gradient& gradient) {
     if (--gradient.terms_left > 0) return;
-    const auto kind = plan_.layout.shard_optimizer ? Exchange::Kind::Reduce : Exchange::Kind::AllReduce;
+    const auto kind = plan_.layout.shard_optimizer ? Collective::Kind::Reduce : Collective::Kind::AllReduce;
     for (const Block* block : gradient.blocks) writer_.post_block(*block, kind, block->contributors, kGradients);
   }
 
@@ -236,7 +237,7 @@ class StepBuilder {
   Writer writer_;
   std::map<int, StageOps> stages_;
   std::vector<bool> own_stages_;
-  int member_;
+  int expert_rank_;
   int last_micro_;
   std::map<std::string, Gradient> gradients_;  // By parameter: those that the rank sums with others.
 };
@@ -253,7 +254,7 @@ Program publish_program(const Plan& plan, int rank) {
   Writer writer(plan, rank, program);
   for (const Block& block : plan.blocks) {
     if (!plan.layout.shard_optimizer && block.holders == block.contributors) continue;
-    writer.post_block(block, Exchange::Kind::Broadcast, block.holders, kWeights);
+    writer.post_block(block, Collective::Kind::Broadcast, block.holders, kWeights);
   }
   writer.wait_for_blocks(0);
   return program;
@@ -306,7 +307,7 @@ Program muon_program(const Plan& plan, int rank) {
     // Every contributor takes the step, but only one rank has iterated.
     Writer writer(plan, rank, program);
     for (const Block& block : plan.blocks) {
-      if (block.matrix >= 0) writer.post_block(block, Exchange::Kind::Broadcast, block.contributors, kGradients);
+      if (block.matrix >= 0) writer.post_block(block, Collective::Kind::Broadcast, block.contributors, kGradients);
     }
     writer.wait_for_blocks(0);
   }
@@ -317,7 +318,7 @@ Program muon_program(const Plan& plan, int rank) {
 Operand block_operand(const Plan& plan, int rank, const Block& block, Region region) {
   Operand operand =
       flat_operand(plan, region, plan.extent_of(rank, block).begin, block.box.rows.size(), block.box.cols.size());
-  const Holding::Part& part = plan.holding_of(rank).part_of(plan.parameters[block.parameter].shape.name, block.box);
+  const LocalShards::Part& part = plan.shards_of(rank).part_of(plan.parameters[block.parameter].shape.name, block.box);
   ensure(!part.is_wide || part.box == block.box, "a wide weight is one block");
   operand.stride = part.stride;
   if (part.is_wide) operand.dtype = device::DType::F32;
@@ -331,12 +332,12 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   if (plan.execution.cached_tokens > 0) add_cached_programs(plan, own);
   if (plan.muon && !plan.forward_only) own.muon = muon_program(plan, rank);
   own.publish = publish_program(plan, rank);
-  own.reports_loss = plan.place_of(rank) == plan.stages.back().places.begin;
+  own.reports_loss = plan.rank_in_replica(rank) == plan.stages.back().ranks.begin;
 
   std::vector<int64_t>& sizes = own.region_sizes;
   sizes.resize(kRegions);
   sizes[kArena] = std::max(own.pass_arena_size(), own.muon.arena_size);
-  const int64_t held = plan.holding_of(rank).padded_values;
+  const int64_t held = plan.shards_of(rank).padded_values;
   sizes[kWeights] = held * device::size_of(plan.execution.dtype);
   sizes[kGradients] = plan.forward_only ? 0 : held * device::kF32Bytes;
   sizes[kTables] = own.tables.empty() ? 0 : own.tables.back().end();

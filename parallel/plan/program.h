@@ -40,9 +40,9 @@ struct Operand {
 struct Op {
   std::vector<Operand> operands;
   decltype(model::Phase::run) run;
-  distributed::Exchange exchange;
-  decltype(model::Phase::pieces) pieces;
-  bool sizes_exchanges = false;
+  distributed::Collective collective;
+  decltype(model::Phase::parts) parts;
+  bool sizes_collectives = false;
 };
 
 struct Action {

@@ -36,14 +36,14 @@ void Recorder::product(OpKind kind, const device::Matmul& op, double least_outpu
         aligned(op.a) && aligned(op.b) ? flops : 2 * flops);
 }
 
-void Recorder::matmul(const device::Matmul& op) { product(op.transpose_a ? kWeightProduct : kProduct, op, 0); }
+void Recorder::matmul(const device::Matmul& op) { product(op.transpose_a ? kWeightMatmul : kMatmul, op, 0); }
 
 // On a GPU, a small group is priced as a tile on every multiprocessor. That a few groups overlap there is left out.
 void Recorder::grouped_matmul(const device::GroupedMatmul& op) {
   constexpr double kOneWave = 132 * 128 * 64;
   int64_t first = 0;
   for (int64_t group = 0; group < std::ssize(op.rows); first += op.rows[group++]) {
-    if (op.rows[group] > 0) product(kExpertProduct, op.group(group, first), machine_.on_gpu ? kOneWave : 0);
+    if (op.rows[group] > 0) product(kExpertMatmul, op.group(group, first), machine_.on_gpu ? kOneWave : 0);
   }
 }
 
@@ -52,7 +52,7 @@ void Recorder::orthogonalize(const device::Orthogonalization& op) {
   constexpr double kIterations = device::muon::kIterations;
   for (const Tensor& x : op.matrices) {
     const int64_t side = std::min(x.rows, x.cols);
-    Work& work = work_[kProduct];
+    Work& work = work_[kMatmul];
     work.calls += 5 * kIterations;
     work.flops += device::muon::flops(x.rows, x.cols, machine_.on_gpu);
     work.bytes += kIterations * static_cast<double>((6 * x.size() + 8 * side * side) * device::size_of(op.dtype));

@@ -35,9 +35,9 @@ class Recorder final : public device::Stream {
   void rms_norm_backward(const device::NormBackward& op) override {
     moves(kNorm, {op.dx, op.dx, op.dy, op.dy, op.normed});
   }
-  void apply_gain(Tensor y, Tensor normed, Tensor /*gain*/) override { moves(kNorm, {y, normed}); }
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor /*gain*/) override { moves(kNorm, {y, normed}); }
   void residual(const device::ResidualOp& op) override;
-  void rotate(const device::Rotation& op) override { moves(kRotation, {op.to, op.from}); }
+  void rope(const device::Rope& op) override { moves(kRope, {op.to, op.from}); }
   void attend(const device::Attention& op) override;
   void attend_backward(const device::Attention& op, Tensor dqkv, Tensor dout) override;
   void swiglu(Tensor hidden, Tensor gate_up) override { moves(kSwiglu, {hidden, gate_up}); }

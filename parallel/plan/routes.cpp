@@ -45,7 +45,7 @@ class Tracker {
     for (auto run = holders.find(access.cols.begin); run->first < access.cols.end; ++run) {
       const SliceRange range{access.slice, {run->first, std::next(run)->first}};
       if (access.access == Access::Borrow) {
-        send(Route::Kind::Loan, run->second, stage, range);
+        send(Route::Kind::ReadOnly, run->second, stage, range);
       } else if (const int from = std::exchange(run->second, stage); from != stage && access.access != Access::Create) {
         fetch(range, from, stage);
       }

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "parallel/plan/forecast.h"
 #include "parallel/plan/network.h"
+#include "parallel/plan/simulation.h"
 
 namespace cinch::parallel {
 namespace {
@@ -68,10 +68,10 @@ class Search {
  private:
   bool keeps_to_nodes(const Layout& shape) const {
     const Network network(work_.machine, shape);
-    Range places;
+    Range ranks;
     return std::none_of(shape.tensor.begin(), shape.tensor.end(), [&](int64_t degree) {
-      places = {places.end, places.end + degree};
-      return network.spans_nodes(places);
+      ranks = {ranks.end, ranks.end + degree};
+      return network.spans_nodes(ranks);
     });
   }
 
@@ -108,17 +108,18 @@ class Search {
     std::vector<Floor> units(2 * work_.model.layers() + 2);
     const auto [smallest, largest] = std::minmax_element(shape.tensor.begin(), shape.tensor.end());
     for (const auto group : {smallest - shape.tensor.begin(), largest - shape.tensor.begin()}) {
-      const Range places = shape.places_of(static_cast<int>(group));
-      const auto degree = static_cast<double>(places.size());
+      const Range ranks = shape.ranks_of(static_cast<int>(group));
+      const auto degree = static_cast<double>(ranks.size());
       auto unit = units.begin();
       for (const Catalogue::Entry& entry :
            catalogue_.entries(work_.placement(shape, static_cast<int>(group), recompute))) {
-        const std::array<double, kParts> parts = network.seconds(entry.cost, places);
+        const std::array<double, kParts> parts = network.seconds(entry.cost, ranks);
         const double seconds = parts[kForward] + parts[kBackward] + parts[kWeightGradient];
-        const Custody custody = custody_of(entry.cost, shape, work_);
+        const ParameterBytes parameter_bytes = parameter_bytes_of(entry.cost, shape, work_);
         *unit = {std::min(unit->rank_seconds, seconds * degree), std::min(unit->seconds, seconds),
                  std::min(unit->latency, seconds - parts[kWeightGradient]),
-                 std::min(unit->bytes, custody.bytes * degree), std::min(unit->shared, custody.shared * degree)};
+                 std::min(unit->bytes, parameter_bytes.bytes * degree),
+                 std::min(unit->shared, parameter_bytes.shared * degree)};
         ++unit;
       }
     }
@@ -189,14 +190,14 @@ class Search {
     return arrange(layout, catalogue_);
   }
 
-  Forecast simulate(const Arrangement& arrangement) {
-    Forecast result = forecast(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
+  Simulation simulate(const Arrangement& arrangement) {
+    Simulation result = simulate(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
     effort_ += std::ssize(result.events) * (1 + arrangement.layout.pipeline() / 16);
     return result;
   }
 
   // Raises the recomputation of the stage that keeps most, in each group that is over the limit.
-  bool recompute_more(const Arrangement& arrangement, const Forecast& result, Layout& layout) const {
+  bool recompute_more(const Arrangement& arrangement, const Simulation& result, Layout& layout) const {
     std::map<int, std::pair<double, int>> fullest;
     for (size_t index = 0; index < arrangement.stages.size() && request_.recompute.empty(); ++index) {
       const Stage& stage = arrangement.stages[index];
@@ -227,7 +228,7 @@ class Search {
     for (const int limit : limits_to_try(layout)) {
       layout.in_flight = arrangement.layout.in_flight = limit;
       if (!may_win(arrangement)) return;
-      Forecast result = simulate(arrangement);
+      Simulation result = simulate(arrangement);
       while (recompute_more(arrangement, result, layout)) {
         arrangement = arranged(layout);
         if (!may_win(arrangement)) return;

@@ -10,10 +10,9 @@
 namespace cinch::parallel {
 namespace {
 
-using Kind = Stage::Kind;
 using Accesses = std::vector<model::SliceAccess>;
 
-void add_parts(Kind kind, const Layout& layout, std::vector<Stage>& stages) {
+void add_parts(Stage::Kind kind, const Layout& layout, std::vector<Stage>& stages) {
   model::VocabularyPart part{.all_shares = 0};
   for (int group = 0; group < layout.pipeline(); ++group) {
     part.all_shares += layout.vocab_rows[group] > 0 ? layout.tensor[group] : 0;
@@ -28,31 +27,32 @@ void add_parts(Kind kind, const Layout& layout, std::vector<Stage>& stages) {
 
 std::vector<Stage> list_stages(const Layout& layout, int64_t layers) {
   std::vector<Stage> stages;
-  if (layout.spreads_embedding()) add_parts(Kind::Embedding, layout, stages);
+  if (layout.spreads_embedding()) add_parts(Stage::Kind::Embedding, layout, stages);
   for (int number = 0; number < layout.stages(); ++number) {
     const Range positions{number == 0 ? -1 : layout.cuts[number - 1],
                           number + 1 == layout.stages() ? 2 * layers + 1 : layout.cuts[number]};
     stages.push_back({.group = layout.group_of(number), .number = number, .positions = positions});
   }
   if (layout.spreads_head()) {
-    add_parts(Kind::Head, layout, stages);
-    stages.push_back({.kind = Kind::Loss, .group = layout.group_of(layout.stages() - 1), .part = stages.back().part});
+    add_parts(Stage::Kind::Head, layout, stages);
+    stages.push_back(
+        {.kind = Stage::Kind::Loss, .group = layout.group_of(layout.stages() - 1), .part = stages.back().part});
   }
-  for (Stage& stage : stages) stage.places = layout.places_of(stage.group);
+  for (Stage& stage : stages) stage.ranks = layout.ranks_of(stage.group);
   return stages;
 }
 
 Accesses price_units(Stage& stage, const Layout& layout, Catalogue& catalogue) {
   const Workload& work = catalogue.work();
-  if (stage.kind != Kind::Layers) {
+  if (stage.kind != Stage::Kind::Layers) {
     const model::Unit unit = vocabulary_unit(stage, layout, work, 0);
     stage.cost = cost_of(unit, work);
-    stage.flops = stage.kind == Kind::Head ? 2 * stage.part.rows.size() * work.model.head_width() : 0;
+    stage.flops = stage.kind == Stage::Kind::Head ? 2 * stage.part.rows.size() * work.model.head_width() : 0;
     return unit.slices;
   }
   model::Placement placement = work.placement(layout, stage.group, layout.recompute[stage.number]);
   const std::vector<Catalogue::Entry>& own = catalogue.entries(placement);
-  placement.shares = 1;
+  placement.tensor_size = 1;
   const std::vector<Catalogue::Entry>& whole = catalogue.entries(placement);
   Accesses accesses;
   for (int64_t item = stage.positions.begin + 1; item <= stage.positions.end; ++item) {
@@ -70,12 +70,12 @@ void price_route(const Route& route, double bytes, const Workload& work, const N
   const bool local = stages[route.from].group == stages[route.to].group;
   for (const auto& [sender, receiver, part] :
        {std::tuple(route.from, route.to, kForward), std::tuple(route.to, route.from, kBackward)}) {
-    const Range places = stages[receiver].places;
+    const Range ranks = stages[receiver].ranks;
     const auto calls = static_cast<double>(route.ranges.size());
     stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
     stages[receiver].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
     if (local) continue;
-    stages[receiver].seconds.at(part) += network.sum_seconds(places, {1, 0, bytes}) / 2 +
+    stages[receiver].seconds.at(part) += network.sum_seconds(ranks, {1, 0, bytes}) / 2 +
                                          (work.machine.on_gpu ? 0 : bytes / work.machine.inside.transfer);
   }
 }
@@ -95,7 +95,7 @@ Arrangement assemble(const Layout& layout, Catalogue& catalogue) {
       slice_bytes[access.slice] = std::max(slice_bytes[access.slice], bytes_of(access.cols.end, access.dtype));
     }
     for (const auto& [slice, bytes] : slice_bytes) stage.slice_bytes += bytes;
-    stage.seconds = network.seconds(stage.cost, stage.places);
+    stage.seconds = network.seconds(stage.cost, stage.ranks);
     stage.seconds[kBackward] += work.speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
   }
   arrangement.routing = derive_routes(accesses, layout.bypass);
@@ -108,7 +108,7 @@ Arrangement assemble(const Layout& layout, Catalogue& catalogue) {
 
 double load_of(const Stage& stage, const Layout& layout) {
   return layout.partition == Layout::Partition::Flops
-             ? static_cast<double>(stage.flops) / static_cast<double>(stage.places.size())
+             ? static_cast<double>(stage.flops) / static_cast<double>(stage.ranks.size())
              : stage.total_seconds();
 }
 
@@ -119,7 +119,7 @@ double row_load(const Layout& layout, int group, Catalogue& catalogue) {
   if (layout.partition == Layout::Partition::Flops) return 2 * static_cast<double>(work.model.head_width()) / degree;
   constexpr int64_t kRows = 1024;
   const auto seconds = [&](int64_t rows) {
-    const Stage stage{.kind = Kind::Head, .group = group, .part = {{0, rows * degree}, 0, degree}};
+    const Stage stage{.kind = Stage::Kind::Head, .group = group, .part = {{0, rows * degree}, 0, degree}};
     const Cost cost = cost_of(vocabulary_unit(stage, layout, work, 0), work);
     return std::accumulate(cost.seconds.begin(), cost.seconds.end(), 0.0);
   };
@@ -151,11 +151,11 @@ void fill_slack(Layout& layout, Catalogue& catalogue) {
 
 }  // namespace
 
-model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int share) {
-  model::Unit unit{.placement = work.placement(layout, stage.group, model::Recompute::None, share)};
-  if (stage.kind == Kind::Embedding) model::add_embedding_part(unit, work.model, stage.part);
-  if (stage.kind == Kind::Head) model::add_head_part(unit, work.model, stage.part);
-  if (stage.kind == Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_shares);
+model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank) {
+  model::Unit unit{.placement = work.placement(layout, stage.group, model::Recompute::None, tensor_rank)};
+  if (stage.kind == Stage::Kind::Embedding) model::add_embedding_part(unit, work.model, stage.part);
+  if (stage.kind == Stage::Kind::Head) model::add_head_part(unit, work.model, stage.part);
+  if (stage.kind == Stage::Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_shares);
   return unit;
 }
 

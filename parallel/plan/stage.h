@@ -17,7 +17,7 @@ struct Stage {
 
   Kind kind = Kind::Layers;
   int group = 0;
-  Range places;
+  Range ranks;
   int number = 0;   // Among the stages of layers.
   Range positions;  // Of their units, in half layers.
   model::VocabularyPart part;
@@ -42,6 +42,6 @@ struct Arrangement {
 Arrangement arrange(Layout layout, Catalogue& catalogue);
 
 // The one unit of a stage that is not of layers.
-model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int share);
+model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank);
 
 }  // namespace cinch::parallel

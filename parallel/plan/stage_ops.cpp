@@ -5,7 +5,7 @@
 namespace cinch::parallel {
 namespace {
 
-using distributed::Exchange;
+using distributed::Collective;
 using model::Phase;
 using model::Ref;
 using model::Unit;
@@ -31,7 +31,7 @@ class StageBuilder {
         rank_(rank),
         index_(stage),
         stage_(plan.stages[stage]),
-        share_(plan.place_of(rank) - stage_.places.begin),
+        tensor_rank_(plan.rank_in_replica(rank) - stage_.ranks.begin),
         tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage_.group]),
         tokens_{0, plan.micro_tokens()},
         program_(program),
@@ -120,7 +120,7 @@ class StageBuilder {
   Operand weight(int index, Region region) const {
     const model::Weight& weight = unit_->weights[index];
     const model::WeightPart& first = weight.parts.front();
-    const int64_t offset = plan_.holding_of(rank_).extent_of(first.parameter.shape.name, first.box).begin;
+    const int64_t offset = plan_.shards_of(rank_).extent_of(first.parameter.shape.name, first.box).begin;
     Operand operand = flat_operand(plan_, region, offset, weight.rows(), weight.cols());
     if (weight.is_wide) operand.dtype = device::DType::F32;
     return operand;
@@ -160,20 +160,22 @@ class StageBuilder {
     }
   }
 
-  int add(const Phase& phase, const Exchange& exchange) {
-    Op op{.run = phase.run, .exchange = exchange, .pieces = phase.pieces, .sizes_exchanges = phase.sizes_exchanges};
+  int add(const Phase& phase, const Collective& collective) {
+    Op op{
+        .run = phase.run, .collective = collective, .parts = phase.parts, .sizes_collectives = phase.sizes_collectives};
     for (const Ref& ref : phase.operands) op.operands.push_back(view(whole(ref), ref.box));
     program_.ops.push_back(std::move(op));
     return static_cast<int>(program_.ops.size()) - 1;
   }
   int add(const Phase& phase) {
-    switch (phase.exchange) {
-      case model::Exchange::Sum:
-        return add(phase, {.kind = Exchange::Kind::AllReduce, .group = tensor_group_});
-      case model::Exchange::SumOverReplicas:
-        return add(phase, {.kind = Exchange::Kind::AllReduce, .group = plan_.replica_groups[plan_.place_of(rank_)]});
+    switch (phase.collective) {
+      case model::Collective::Sum:
+        return add(phase, {.kind = Collective::Kind::AllReduce, .group = tensor_group_});
+      case model::Collective::SumOverReplicas:
+        return add(phase,
+                   {.kind = Collective::Kind::AllReduce, .group = plan_.replica_groups[plan_.rank_in_replica(rank_)]});
       default:
-        return add(phase, {.kind = phase.pieces ? Exchange::Kind::AllToAll : Exchange::Kind::AllGather,
+        return add(phase, {.kind = phase.parts ? Collective::Kind::AllToAll : Collective::Kind::AllGather,
                            .group = plan_.expert_groups[rank_]});
     }
   }
@@ -200,13 +202,13 @@ class StageBuilder {
   }
 
   bool is_own_group(int stage) const { return plan_.stages[stage].group == stage_.group; }
-  Range own_tokens() const { return share(tokens_.size(), stage_.places.size(), share_); }
+  Range own_tokens() const { return shard(tokens_.size(), stage_.ranks.size(), tensor_rank_); }
 
-  OpList messages(const Ref& message, Exchange::Kind kind, int other_stage) {
-    const Range peers = plan_.stages[other_stage].places.shifted(rank_ - plan_.place_of(rank_));
+  OpList messages(const Ref& message, Collective::Kind kind, int other_stage) {
+    const Range peers = plan_.stages[other_stage].ranks.shifted(rank_ - plan_.rank_in_replica(rank_));
     OpList ops;
     for (int64_t peer = peers.begin; peer < peers.end && !is_own_group(other_stage); ++peer) {
-      const Range rows = intersect(own_tokens(), share(tokens_.size(), peers.size(), peer - peers.begin));
+      const Range rows = intersect(own_tokens(), shard(tokens_.size(), peers.size(), peer - peers.begin));
       if (!rows.empty()) ops.push_back(add({.operands = {message.rows(rows)}}, {kind, static_cast<int>(peer)}));
     }
     return ops;
@@ -236,7 +238,7 @@ class StageBuilder {
 
   TransferOps departure(const Route& route, Part direction, int to) {
     const Ref message = message_of(route, direction);
-    TransferOps ops{.messages = messages(message, Exchange::Kind::Send, to)};
+    TransferOps ops{.messages = messages(message, Collective::Kind::Send, to)};
     const bool assembled = is_assembled(route, to);
     const bool owned = assembled && direction == kForward;
     const Range rows = is_own_group(to) || assembled ? tokens_ : own_tokens();
@@ -251,11 +253,11 @@ class StageBuilder {
 
   TransferOps arrival(const Route& route, Part direction, int from) {
     const Ref message = message_of(route, direction);
-    TransferOps ops{.messages = messages(message, Exchange::Kind::Receive, from)};
+    TransferOps ops{.messages = messages(message, Collective::Kind::Receive, from)};
     if (tensor_group_ >= 0 && !is_own_group(from)) {
-      ops.unpack.push_back(add({.operands = {message}}, {.kind = Exchange::Kind::AllGather, .group = tensor_group_}));
+      ops.unpack.push_back(add({.operands = {message}}, {.kind = Collective::Kind::AllGather, .group = tensor_group_}));
     }
-    const bool adds = route.kind == (direction == kForward ? Route::Kind::Term : Route::Kind::Loan);
+    const bool adds = route.kind == (direction == kForward ? Route::Kind::Term : Route::Kind::ReadOnly);
     const bool owned = is_assembled(route, from) && direction == kBackward;
     for_each_range(route, direction, message, owned, [&](const Ref& slice, const Ref& packed) {
       ops.unpack.push_back(add(adds ? model::add_phase(slice, packed) : model::copy_phase(slice, packed)));
@@ -267,7 +269,7 @@ class StageBuilder {
   int rank_;
   int index_;
   const Stage& stage_;
-  int64_t share_;
+  int64_t tensor_rank_;
   int tensor_group_;
   Range tokens_;
   Program& program_;
@@ -300,7 +302,7 @@ std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, bool training,
   std::map<int, StageOps> stages;
   Messages messages;
   for (int stage = 0; stage < std::ssize(plan.stages); ++stage) {
-    if (!plan.stages[stage].places.contains(plan.place_of(rank))) continue;
+    if (!plan.stages[stage].ranks.contains(plan.rank_in_replica(rank))) continue;
     stages[stage] = StageBuilder(plan, rank, stage, program, tables, messages).build(training);
   }
   return stages;

@@ -88,30 +88,30 @@ std::span<const Tensor> Executor::operands_of(const Program& program, const Acti
   return operands_;
 }
 
-distributed::Communicator::Ticket Executor::deal(const Op& op, std::span<const Tensor> operands,
-                                                 const model::Pass& pass) {
-  std::vector<model::Piece> listed;
-  op.pieces(pass, operands, listed);
-  std::vector<distributed::Piece> pieces;
-  pieces.reserve(listed.size());
-  for (const auto& [member, rows, outgoing] : listed) pieces.push_back({member, rows, outgoing});
-  return communicator_->post_all_to_all(op.exchange.group, pieces);
+distributed::Communicator::Ticket Executor::all_to_all(const Op& op, std::span<const Tensor> operands,
+                                                       const model::Pass& pass) {
+  std::vector<model::AllToAllPart> listed;
+  op.parts(pass, operands, listed);
+  std::vector<distributed::AllToAllPart> parts;
+  parts.reserve(listed.size());
+  for (const auto& [expert_rank, rows, outgoing] : listed) parts.push_back({expert_rank, rows, outgoing});
+  return communicator_->post_all_to_all(op.collective.group, parts);
 }
 
-void Executor::watch(distributed::Pulse& pulse, std::function<bool()> must_abandon) {
-  pulse_ = &pulse;
+void Executor::watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon) {
+  heartbeat_ = &heartbeat;
   must_abandon_ = std::move(must_abandon);
 }
 
 void Executor::show(const Action& action, const Op& op) const {
   constexpr std::array kPasses{"computing forward", "computing backward", "computing weight gradients"};
-  // In the order of Exchange::Kind.
+  // In the order of Collective::Kind.
   constexpr std::array kWaits{"waiting for a send to",    "waiting for a receive from", "waiting for an all-reduce",
                               "waiting for a gather",     "waiting for a reduction to", "waiting for a broadcast from",
                               "waiting for an all-to-all"};
-  if (op.run && action.event < 0) return pulse_->act("orthogonalizing", false);
-  if (op.run) return pulse_->act(kPasses.at(plan_.forecast.events[action.event].part), false, -1, action.micro);
-  pulse_->act(kWaits.at(static_cast<size_t>(op.exchange.kind)), true, op.exchange.peer, action.micro);
+  if (op.run && action.event < 0) return heartbeat_->act("orthogonalizing", false);
+  if (op.run) return heartbeat_->act(kPasses.at(plan_.simulation.events[action.event].part), false, -1, action.micro);
+  heartbeat_->act(kWaits.at(static_cast<size_t>(op.collective.kind)), true, op.collective.peer, action.micro);
 }
 
 void Executor::run(const Program& program, int micro_batches, model::Pass pass, bool computes) {
@@ -123,12 +123,13 @@ void Executor::run(const Program& program, int micro_batches, model::Pass pass, 
     const std::pair key(action.op, action.micro);
     if (&program == &own_.train) enter({action.event, action.op, action.kind == Action::Kind::Wait});
     if (updates) enter({.event = Activity::kUpdate, .waiting = action.kind == Action::Kind::Wait});
-    if (pulse_ != nullptr) show(action, op);
+    if (heartbeat_ != nullptr) show(action, op);
     switch (action.kind) {
       case Action::Kind::Run:
         pass.documents = documents_[action.micro];
         has_abandoned_ = has_abandoned_ || (!updates && must_abandon_ && must_abandon_());
-        if (computes && (!has_abandoned_ || updates || op.sizes_exchanges)) op.run(pass, operands_of(program, action));
+        if (computes && (!has_abandoned_ || updates || op.sizes_collectives))
+          op.run(pass, operands_of(program, action));
         communicator_->poll();
         break;
       case Action::Kind::Reserve:
@@ -137,7 +138,8 @@ void Executor::run(const Program& program, int micro_batches, model::Pass pass, 
       case Action::Kind::Post: {
         const auto mark = tickets.contains(key) ? std::optional(tickets[key]) : std::nullopt;
         const std::span<const Tensor> operands = operands_of(program, action);
-        tickets[key] = op.pieces ? deal(op, operands, pass) : communicator_->post(op.exchange, operands[0], mark);
+        tickets[key] =
+            op.parts ? all_to_all(op, operands, pass) : communicator_->post(op.collective, operands[0], mark);
         break;
       }
       case Action::Kind::Wait:
@@ -159,10 +161,10 @@ void Executor::warm_up_ops() {
   zero_gradients();
 }
 
-void Executor::warm_up_exchanges() {
+void Executor::warm_up_collectives() {
   run(own_.train, 1, {stream_}, false);
   run(own_.muon, 1, {stream_}, false);
-  publish_weights();
+  all_gather_weights();
 }
 
 void Executor::zero_gradients() {
@@ -197,22 +199,22 @@ std::span<const float> Executor::router_sums() {
 void Executor::orthogonalize() {
   run(own_.muon, 1, {stream_});
   enter({Activity::kUpdate});
-  if (pulse_ != nullptr) pulse_->act("working", false);
+  if (heartbeat_ != nullptr) heartbeat_->act("working", false);
 }
 
-void Executor::publish_weights() {
-  enter({.event = Activity::kPublish, .waiting = true});
+void Executor::all_gather_weights() {
+  enter({.event = Activity::kWeightAllGather, .waiting = true});
   run(own_.publish, 1, {stream_});
 }
 
 void Executor::sum_over_ranks(const Tensor& tensor) {
   if (plan_.everyone < 0) return;
-  const distributed::Exchange sum{.kind = distributed::Exchange::Kind::AllReduce, .group = plan_.everyone};
+  const distributed::Collective sum{.kind = distributed::Collective::Kind::AllReduce, .group = plan_.everyone};
   enter({.event = Activity::kUpdate, .waiting = true});
-  if (pulse_ != nullptr) pulse_->act("waiting for a sum over all ranks", true);
+  if (heartbeat_ != nullptr) heartbeat_->act("waiting for a sum over all ranks", true);
   communicator_->wait(communicator_->post(sum, tensor, std::nullopt));
   enter({Activity::kUpdate});
-  if (pulse_ != nullptr) pulse_->act("working", false);
+  if (heartbeat_ != nullptr) heartbeat_->act("working", false);
 }
 
 std::span<const float> Executor::losses(int64_t tokens) {

@@ -28,7 +28,7 @@ class Executor {
   // On a GPU, the first use of a kernel, shape or link may wait for the whole device, and so for a peer that is waiting
   // for this rank. These two use each once on meaningless values: first every op, alone, and then every exchange.
   void warm_up_ops();
-  void warm_up_exchanges();
+  void warm_up_collectives();
 
   const Plan& plan() const { return plan_; }
   const RankPlan& rank_plan() const { return own_; }
@@ -55,12 +55,12 @@ class Executor {
   std::span<const float> router_sums();
   // Muon's iteration, on what the hidden matrices' gradients hold. It is never abandoned.
   void orthogonalize();
-  void publish_weights();
+  void all_gather_weights();
   void sum_over_ranks(const device::Tensor& tensor);
 
   // Shows each action in `pulse`. Once `must_abandon` holds, train() and evaluate() leave out the rest of their ops,
   // and so end soon, with results that mean nothing. They still exchange all that other ranks wait for.
-  void watch(distributed::Pulse& pulse, std::function<bool()> must_abandon);
+  void watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon);
   bool has_abandoned() const { return has_abandoned_; }
 
   // Tells `tracer` of all that follows, until it is given null.
@@ -77,8 +77,8 @@ class Executor {
   // Without `computes`, only the exchanges.
   void run(const Program& program, int micro_batches, model::Pass pass, bool computes = true);
   std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
-  distributed::Communicator::Ticket deal(const Op& op, std::span<const device::Tensor> operands,
-                                         const model::Pass& pass);
+  distributed::Communicator::Ticket all_to_all(const Op& op, std::span<const device::Tensor> operands,
+                                               const model::Pass& pass);
   void show(const Action& action, const Op& op) const;
   void zero_gradients();
 
@@ -94,7 +94,7 @@ class Executor {
   model::ReadBacks read_backs_;
   std::vector<device::Tensor> operands_;
   Tracer* tracer_ = nullptr;
-  distributed::Pulse* pulse_ = nullptr;
+  distributed::Heartbeat* heartbeat_ = nullptr;
   std::function<bool()> must_abandon_;
   bool has_abandoned_ = false;
 };

@@ -11,7 +11,7 @@ namespace cinch::parallel {
 struct Activity {
   static constexpr int kClear = -1;  // Of the gradients.
   static constexpr int kUpdate = -2;
-  static constexpr int kPublish = -3;
+  static constexpr int kWeightAllGather = -3;
 
   int event = kClear;  // A pass of the plan, or one of the above.
   int op = -1;         // Of the training program.

@@ -15,14 +15,16 @@ void add_muon_traffic(const Plan& plan, const Network& network, std::vector<Traf
   const std::vector<MuonLoad> loads = muon_loads(plan);
   std::vector<double> sent(layout.ranks_per_replica());
   for (int rank = 0; rank < std::ssize(loads); ++rank)
-    sent[plan.place_of(rank)] = std::max(sent[plan.place_of(rank)], static_cast<double>(loads[rank].sent_bytes));
+    sent[plan.rank_in_replica(rank)] =
+        std::max(sent[plan.rank_in_replica(rank)], static_cast<double>(loads[rank].sent_bytes));
   for (int group = 0; group < layout.pipeline(); ++group) {
-    const Range places = layout.places_of(group);
-    const Custody& custody = plan.forecast.groups[group].custody;
-    const double results = layout.shard_optimizer ? 0 : std::min(custody.by_muon, custody.shared) * device::kF32Bytes;
-    const double bytes = *std::max_element(sent.begin() + places.begin, sent.begin() + places.end) +
+    const Range ranks = layout.ranks_of(group);
+    const ParameterBytes& parameter_bytes = plan.simulation.groups[group].parameter_bytes;
+    const double results =
+        layout.shard_optimizer ? 0 : std::min(parameter_bytes.by_muon, parameter_bytes.shared) * device::kF32Bytes;
+    const double bytes = *std::max_element(sent.begin() + ranks.begin, sent.begin() + ranks.end) +
                          results * (layout.replicas - 1) / layout.replicas;
-    const bool between = network.spans_nodes(places) || (results > 0 && network.replicas_span_nodes());
+    const bool between = network.spans_nodes(ranks) || (results > 0 && network.replicas_span_nodes());
     if (bytes > 0) links.push_back({"muon", group, group, bytes, between});
   }
 }
@@ -41,29 +43,31 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
   std::vector<Traffic> links;
   for (const auto& [groups, bytes] : pairs) {
     const auto [low, high] = groups;
-    const Range places{layout.places_of(low).begin, layout.places_of(high).end};
-    if (low != high) links.push_back({"pipeline", low, high, bytes, network.spans_nodes(places)});
+    const Range ranks{layout.ranks_of(low).begin, layout.ranks_of(high).end};
+    if (low != high) links.push_back({"pipeline", low, high, bytes, network.spans_nodes(ranks)});
   }
   for (int group = 0; group < layout.pipeline(); ++group) {
-    const auto others = [](int64_t members) { return static_cast<double>(members - 1) / static_cast<double>(members); };
+    const auto others = [](int64_t expert_size) {
+      return static_cast<double>(expert_size - 1) / static_cast<double>(expert_size);
+    };
     double sums = 0;
-    double deals = 0;
+    double all_to_alls = 0;
     for (const Stage& stage : plan.stages) {
       for (int part = 0; part < kParts && stage.group == group; ++part) {
         sums += stage.cost.sums.at(part).bytes * plan.micro_batches();
-        deals += stage.cost.deals.at(part).bytes * plan.micro_batches();
+        all_to_alls += stage.cost.all_to_alls.at(part).bytes * plan.micro_batches();
       }
     }
-    if (layout.expert > 1) links.push_back({"experts", group, group, deals, network.experts_span_nodes()});
+    if (layout.expert > 1) links.push_back({"experts", group, group, all_to_alls, network.experts_span_nodes()});
     const auto per_parameter = static_cast<double>(
         device::kF32Bytes + (layout.shard_optimizer ? device::size_of(plan.execution.dtype) : device::kF32Bytes));
     if (layout.tensor[group] > 1) {
       links.push_back({"tensor", group, group, 2 * others(layout.tensor[group]) * sums,
-                       network.spans_nodes(layout.places_of(group))});
+                       network.spans_nodes(layout.ranks_of(group))});
     }
     if (layout.replicas > 1) {
       links.push_back({"replicas", group, group,
-                       others(layout.replicas) * per_parameter * plan.forecast.groups[group].custody.shared,
+                       others(layout.replicas) * per_parameter * plan.simulation.groups[group].parameter_bytes.shared,
                        network.replicas_span_nodes()});
     }
   }

@@ -28,7 +28,7 @@ Json stages_json(const Plan& plan) {
     stages.push_back({{"from", whole_or_half(from)},
                       {"to", whole_or_half(to)},
                       {"group", stage.group},
-                      {"tensor", stage.places.size()},
+                      {"tensor", stage.ranks.size()},
                       {"recompute", name_of(plan.layout.recompute[stage.number])},
                       {"forward_flops_per_token", stage.flops},
                       {"forward_seconds", stage.seconds[kForward]},
@@ -52,7 +52,7 @@ Json links_json(const Plan& plan) {
 
 Json muon_json(const Plan& plan) {
   Json json = {{"matrices", plan.matrices.size()}};
-  for (const Forecast::Group& group : plan.forecast.groups) json["group_seconds"].push_back(group.muon);
+  for (const Simulation::Group& group : plan.simulation.groups) json["group_seconds"].push_back(group.muon);
   for (const MuonLoad& load : muon_loads(plan)) json["rank_flops"].push_back(std::llround(load.flops));
   return json;
 }
@@ -83,9 +83,9 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
                       const std::vector<Candidate>& candidates) {
   const Layout& layout = plan.layout;
   std::vector<int64_t> held(layout.ranks());
-  for (int rank = 0; rank < std::ssize(held); ++rank) held[rank] = plan.holding_of(rank).values;
+  for (int rank = 0; rank < std::ssize(held); ++rank) held[rank] = plan.shards_of(rank).values;
   std::vector<double> busy;
-  for (const Forecast::Group& group : plan.forecast.groups) busy.push_back(group.passes);
+  for (const Simulation::Group& group : plan.simulation.groups) busy.push_back(group.passes);
   Json json = {{"format", kPlanFormat},
                {"widths", plan.model.widths},
                {"parameters", plan.parameter_count()},
@@ -108,8 +108,8 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
                {"vocab_rows", layout.vocab_rows},
                {"imbalance", plan.imbalance()},
                {"stream_values_per_token", stream_values(plan)},
-               {"step_seconds", plan.forecast.seconds},
-               {"bubble", plan.forecast.bubble},
+               {"step_seconds", plan.simulation.seconds},
+               {"bubble", plan.simulation.bubble},
                {"group_seconds", busy},
                {"links", links_json(plan)},
                {"rank_parameters", held},

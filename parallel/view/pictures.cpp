@@ -25,7 +25,7 @@ std::vector<std::string> sample(const Plan& plan, double start, double column_se
   const auto column_at = [&](double time) {
     return static_cast<int>(std::clamp<double>(std::round((time - start) / column_seconds), 0, columns));
   };
-  for (const Event& event : plan.forecast.events) {
+  for (const Event& event : plan.simulation.events) {
     if (!is_drawn(event)) continue;
     std::string& row = rows[plan.stages[event.index].group];
     std::fill(row.begin() + column_at(event.start), row.begin() + column_at(event.end), letter(plan, event));
@@ -78,7 +78,7 @@ std::string width_chart(const Plan& plan) {
 std::string schedule_chart(const Plan& plan) {
   constexpr double kColumnsPerMicroBatch = 3;
   double end = 0;
-  for (const Forecast::Group& group : plan.forecast.groups) end = std::max(end, group.end);
+  for (const Simulation::Group& group : plan.simulation.groups) end = std::max(end, group.end);
   const double columns = kColumnsPerMicroBatch * (plan.micro_batches() + plan.layout.pipeline());
   const bool whole = columns <= kColumns;
   const double column_seconds = end / (whole ? kColumns : columns);
@@ -100,10 +100,10 @@ std::string schedule_svg(const Plan& plan) {
   constexpr double kLeft = 70;
   constexpr double kTop = 56;
   constexpr double kRow = 30;
-  const Forecast& forecast = plan.forecast;
+  const Simulation& simulation = plan.simulation;
   const double width =
       std::clamp(36.0 * plan.layout.chunks * (plan.micro_batches() + plan.layout.pipeline()), 1100.0, 30000.0);
-  const double scale = width / forecast.seconds;
+  const double scale = width / simulation.seconds;
   const double bottom = kTop + kRow * plan.layout.pipeline();
   std::string svg =
       fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0:.0f}" height="{1}" viewBox="0 0 {0:.0f} {1}">)"
@@ -118,7 +118,7 @@ std::string schedule_svg(const Plan& plan) {
       "\n";
   svg += svg_text(8, 16,
                   fmt::format("{}: a simulated step of {}, {:.1f}% idle", summary(plan.layout),
-                              with_seconds(forecast.seconds), 100 * forecast.bubble));
+                              with_seconds(simulation.seconds), 100 * simulation.bubble));
   double x = kLeft;
   for (const auto& [style, name] : {std::pair("F", "forward"),
                                     {"B", "backward"},
@@ -130,13 +130,13 @@ std::string schedule_svg(const Plan& plan) {
   }
   if (plan.layout.chunks > 1) svg += svg_text(x, 40, "pale: every other stage of a group");
   for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    const Forecast::Group& own = forecast.groups[group];
+    const Simulation::Group& own = simulation.groups[group];
     const double y = kTop + kRow * group;
     svg += svg_text(8, y + 16, fmt::format("group {}", group));
     svg += svg_box(kLeft + own.end * scale, y, own.reduce * scale, "u", "reduce the gradients");
-    svg += svg_box(kLeft + forecast.update_start * scale, y, (own.update + own.publish) * scale, "u", "update");
+    svg += svg_box(kLeft + simulation.update_start * scale, y, (own.update + own.publish) * scale, "u", "update");
   }
-  for (const Event& event : forecast.events) {
+  for (const Event& event : simulation.events) {
     if (!is_drawn(event)) continue;
     const double y = kTop + kRow * plan.stages[event.index].group;
     const double length = (event.end - event.start) * scale;
@@ -149,7 +149,7 @@ std::string schedule_svg(const Plan& plan) {
   }
   const int ticks = static_cast<int>(width / 140);
   for (int tick = 0; tick <= ticks; ++tick) {
-    svg += svg_text(kLeft + width * tick / ticks, bottom + 14, with_seconds(forecast.seconds * tick / ticks), "mid");
+    svg += svg_text(kLeft + width * tick / ticks, bottom + 14, with_seconds(simulation.seconds * tick / ticks), "mid");
   }
   return svg + "</svg>\n";
 }

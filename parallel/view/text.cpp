@@ -68,20 +68,20 @@ std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes
   std::string text =
       fmt::format(kRow, "group", "tensor", "parameters/rank", "memory/rank", "time/micro-batch", "busy", "holds");
   for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    const Range places = plan.layout.places_of(group);
+    const Range ranks = plan.layout.ranks_of(group);
     int64_t parameters = 0;
     int64_t bytes = 0;
     for (int rank = 0; rank < plan.layout.ranks(); ++rank) {
-      if (!places.contains(plan.place_of(rank))) continue;
-      parameters = std::max(parameters, plan.holding_of(rank).values);
+      if (!ranks.contains(plan.rank_in_replica(rank))) continue;
+      parameters = std::max(parameters, plan.shards_of(rank).values);
       bytes = std::max(bytes, rank_bytes[rank]);
     }
-    const double passes = plan.forecast.groups[group].passes;
-    text +=
-        fmt::format(kRow, group, places.size(), with_commas(parameters), as_bytes(bytes),
-                    with_seconds(passes / plan.micro_batches()),
-                    fmt::format("{:.0f}%", 100 * (passes + plan.forecast.groups[group].update) / plan.forecast.seconds),
-                    holdings_text(plan, group));
+    const double passes = plan.simulation.groups[group].passes;
+    text += fmt::format(
+        kRow, group, ranks.size(), with_commas(parameters), as_bytes(bytes),
+        with_seconds(passes / plan.micro_batches()),
+        fmt::format("{:.0f}%", 100 * (passes + plan.simulation.groups[group].update) / plan.simulation.seconds),
+        holdings_text(plan, group));
   }
   return text;
 }
@@ -101,7 +101,7 @@ std::string muon_text(const Plan& plan) {
     most = std::max(most, load.flops);
   }
   double seconds = 0;
-  for (const Forecast::Group& group : plan.forecast.groups) seconds = std::max(seconds, group.muon);
+  for (const Simulation::Group& group : plan.simulation.groups) seconds = std::max(seconds, group.muon);
   return fmt::format("muon     {} in {} per step: {}, at most {} on a rank\n",
                      plan.matrices.size() == 1 ? "1 matrix" : with_commas(std::ssize(plan.matrices)) + " matrices",
                      with_seconds(seconds), with_prefix(total, "FLOP"), with_prefix(most, "FLOP"));
@@ -172,7 +172,7 @@ std::string summary(const Layout& layout) {
 
 std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
   const model::ModelSettings& model = plan.model;
-  const Forecast& forecast = plan.forecast;
+  const Simulation& simulation = plan.simulation;
   std::string text = width_chart(plan);
   text += fmt::format("widths   {}\n", width_list(model.widths));
   text += fmt::format("model    {}; {}, reference width {}, vocabulary {}; {} per token\n",
@@ -190,9 +190,9 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
                       plan.execution.on_gpu ? "GPUs" : "CPUs", device::precision_name(plan.execution.dtype),
                       summary(plan.layout));
   if (plan.muon) text += muon_text(plan);
-  text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(forecast.seconds),
-                      with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / forecast.seconds)),
-                      100 * forecast.bubble, machine_text(plan.machine));
+  text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(simulation.seconds),
+                      with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / simulation.seconds)),
+                      100 * simulation.bubble, machine_text(plan.machine));
   text += group_table(plan, rank_bytes);
   const std::vector<Traffic> links = list_traffic(plan);
   if (std::any_of(links.begin(), links.end(),
@@ -204,8 +204,8 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
   double heaviest = 0;
   double mean = 0;
   for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    heaviest = std::max(heaviest, forecast.groups[group].passes);
-    mean += forecast.groups[group].passes * static_cast<double>(plan.layout.tensor[group]) /
+    heaviest = std::max(heaviest, simulation.groups[group].passes);
+    mean += simulation.groups[group].passes * static_cast<double>(plan.layout.tensor[group]) /
             plan.layout.ranks_per_replica();
   }
   return text + fmt::format(

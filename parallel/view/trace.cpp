@@ -25,27 +25,27 @@ std::string name_event(const char* what, int process, int rank, const std::strin
 }
 
 std::string predicted_events(const Plan& plan) {
-  const Forecast& forecast = plan.forecast;
+  const Simulation& simulation = plan.simulation;
   std::string text = name_event("process", kPredicted, 0, "predicted");
-  const auto add = [&](Range places, const std::string& name, const char* category, double start, double seconds) {
-    for (auto rank = static_cast<int>(places.begin); rank < places.end && seconds > 0; ++rank) {
+  const auto add = [&](Range ranks, const std::string& name, const char* category, double start, double seconds) {
+    for (auto rank = static_cast<int>(ranks.begin); rank < ranks.end && seconds > 0; ++rank) {
       text += span_event(kPredicted, rank, name, category, {{}, start, seconds});
     }
   };
   for (int rank = 0; rank < plan.layout.ranks_per_replica(); ++rank) {
     text += name_event("thread", kPredicted, rank, fmt::format("rank {}", rank));
   }
-  for (const Event& event : forecast.events) {
+  for (const Event& event : simulation.events) {
     if (event.kind != Event::Kind::Pass) continue;
-    add(plan.stages[event.index].places, name_of(plan, event), kCategories.at(event.part), event.start,
+    add(plan.stages[event.index].ranks, name_of(plan, event), kCategories.at(event.part), event.start,
         event.end - event.start);
   }
   for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    const Forecast::Group& own = forecast.groups[group];
-    const Range places = plan.layout.places_of(group);
-    add(places, "reduce", "wait", own.end, own.reduce);
-    add(places, "update", "update", forecast.update_start, own.update);
-    add(places, "publish", "wait", forecast.update_start + own.update, own.publish);
+    const Simulation::Group& own = simulation.groups[group];
+    const Range ranks = plan.layout.ranks_of(group);
+    add(ranks, "reduce", "wait", own.end, own.reduce);
+    add(ranks, "update", "update", simulation.update_start, own.update);
+    add(ranks, "publish", "wait", simulation.update_start + own.update, own.publish);
   }
   return text;
 }
@@ -57,11 +57,11 @@ std::string trace_events(const Plan& plan, int rank, const std::vector<Span>& sp
   for (const Span& span : spans) {
     const int event = span.activity.event;
     if (span.activity.waiting) {
-      text += span_event(kMeasured, rank, event == Activity::kPublish ? "publish" : "wait", "wait", span);
+      text += span_event(kMeasured, rank, event == Activity::kWeightAllGather ? "publish" : "wait", "wait", span);
     } else if (event < 0) {
       text += span_event(kMeasured, rank, event == Activity::kClear ? "clear" : "update", "update", span);
     } else {
-      const Event& pass = plan.forecast.events[event];
+      const Event& pass = plan.simulation.events[event];
       text += span_event(kMeasured, rank, name_of(plan, pass), kCategories.at(pass.part), span);
     }
   }

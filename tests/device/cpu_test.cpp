@@ -137,7 +137,7 @@ TEST_P(CpuOps, NormWithTheResidualAddFusedIn) {
     EXPECT_LT(error(stream, after), kTolerance);
     EXPECT_LT(error(op.y, rms_norm(after.columns({0, 27}), gain, 0)), kTolerance);
     const Tensor again = output(9, 27);
-    ops().apply_gain(again, op.normed, op.gain);
+    ops().apply_norm_weight(again, op.normed, op.gain);
     EXPECT_EQ(get(again).values, get(op.y).values);
   }
 }
@@ -150,9 +150,9 @@ TEST_P(CpuOps, RotationAndItsInverse) {
     const Tensor angles = put(rope(units, kSequence, size, 100));
     const Matrix x = random(2 * kSequence, 3 * size);
     const Tensor turned = put(x);
-    ops().rotate({turned, turned, angles, 3, 3});
+    ops().rope({turned, turned, angles, 3, 3});
     EXPECT_LT(error(turned, rope(x, kSequence, size, 100)), kTolerance);
-    ops().rotate({turned, turned, angles, 3, 3, true});
+    ops().rope({turned, turned, angles, 3, 3, true});
     EXPECT_LT(error(turned, x), kTolerance);
 
     // Padded by 3, with the last head left as it is.
@@ -161,11 +161,11 @@ TEST_P(CpuOps, RotationAndItsInverse) {
       const Matrix own = x.columns(Range{head, head + 1}.scaled(size));
       wanted.set_columns(head * (size + 3), head < 2 ? rope(own, kSequence, size, 100) : own);
     }
-    const device::Rotation padding{output(wanted.rows, wanted.cols), put(x), angles, 3, 2};
-    ops().rotate(padding);
+    const device::Rope padding{output(wanted.rows, wanted.cols), put(x), angles, 3, 2};
+    ops().rope(padding);
     EXPECT_LT(error(padding.to, wanted), kTolerance);
     const Tensor back = output(x.rows, x.cols);
-    ops().rotate({back, padding.to, angles, 3, 2, true});
+    ops().rope({back, padding.to, angles, 3, 2, true});
     EXPECT_LT(error(back, x), kTolerance);
   }
 }
@@ -263,7 +263,7 @@ TEST_P(CpuOps, AttentionAndRotationWithinDocuments) {
   Matrix units(heads.sequence, heads.size);
   for (size_t i = 0; i < units.values.size(); ++i) units.values[i] = i % 10 < 5 ? 1 : 0;
   const auto turn = [](const Matrix& x) { return rope(x, x.rows, 10, 100); };
-  ops().rotate({op.qkv, op.qkv, put(turn(units)), 7, 7, false, op.positions});
+  ops().rope({op.qkv, op.qkv, put(turn(units)), 7, 7, false, op.positions});
   EXPECT_LT(error(op.qkv, per_document(qkv, lengths, turn)), kTolerance);
 }
 
@@ -292,24 +292,24 @@ TEST_P(CpuOps, AttentionToACache) {
 }
 
 TEST_P(CpuOps, CrossEntropyOverUnevenShares) {
-  for (const int64_t shares : {1, 3}) {
+  for (const int64_t tensor_size : {1, 3}) {
     // Logits this large overflow an exponential that is not shifted.
     Matrix logits = random(70, 257, 3);
     for (double& logit : logits.values) logit = static_cast<float>(logit + 100);
     std::vector<int32_t> targets(logits.rows);
     for (int32_t t = 0; t < logits.rows; ++t) targets[t] = t % 5 == 3 ? device::kMasked : 256 - t * 37 % 257;
     const Tensor all_logits = put(logits);
-    const Tensor summed = put(Matrix(logits.rows, device::kLossStatistics * shares));
+    const Tensor summed = put(Matrix(logits.rows, device::kLossStatistics * tensor_size));
     const auto op_of = [&](int64_t index, const Tensor& statistics) {
-      const Range rows = share(logits.cols, shares, index);
+      const Range rows = shard(logits.cols, tensor_size, index);
       return device::CrossEntropy{all_logits.col_range(rows), statistics, ids(targets), rows.begin, index};
     };
-    for (int64_t index = 0; index < shares; ++index) {
+    for (int64_t index = 0; index < tensor_size; ++index) {
       const Tensor own = output(summed.rows, summed.cols);
       ops().cross_entropy_statistics(op_of(index, own));
       ops().add(summed, own, 1);
     }
-    for (int64_t index = 0; index < shares; ++index) {
+    for (int64_t index = 0; index < tensor_size; ++index) {
       const Tensor losses = output(logits.rows, 1, 0);
       ops().cross_entropy(op_of(index, summed), losses, 0.25);
       EXPECT_LT(error(losses, cross_entropy(logits, targets)), kTolerance);

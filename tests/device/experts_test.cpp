@@ -152,7 +152,7 @@ TEST_P(CpuExperts, DispatchAndCombine) {
   }
 }
 
-TEST_P(CpuExperts, GroupedProducts) {
+TEST_P(CpuExperts, GroupedMatmuls) {
   // Groups that threads share out, one that dominates, and one that has every token.
   for (const std::vector<int64_t>& rows :
        {std::vector<int64_t>{17, 0, 1, 33, 2, 0, 19, 30}, {5, 200, 0, 6, 4}, {0, 97, 0}}) {

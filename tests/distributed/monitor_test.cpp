@@ -17,7 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 using distributed::Monitor;
 using distributed::Tcp;
-using distributed::Vigil;
+using distributed::Watchdog;
 
 TEST(Deadline, EndsOnlyAProcessThatOutstaysIt) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
@@ -29,15 +29,15 @@ TEST(Deadline, EndsOnlyAProcessThatOutstaysIt) {
   EXPECT_EXIT(stay(1ms, 1min), testing::ExitedWithCode(kExitFailure), "cinch: error: too late");
 }
 
-TEST(Vigil, NamesARankThatFallsSilent) {
-  Vigil vigil({"a", "b", "c"}, 10);
-  vigil.hear(2, {1, false, false, "in step 7, computing"});
+TEST(Watchdog, NamesARankThatFallsSilent) {
+  Watchdog watchdog({"a", "b", "c"}, 10);
+  watchdog.hear(2, {1, false, false, "in step 7, computing"});
   std::optional<std::string> verdict;
   int seconds = 0;
   while (!verdict) {
     // The others stand still as well, but that is not the cause.
-    for (const int rank : {0, 1}) vigil.hear(rank, {1, true, false, "waiting"});
-    verdict = vigil.pass(1, true);
+    for (const int rank : {0, 1}) watchdog.hear(rank, {1, true, false, "waiting"});
+    verdict = watchdog.pass(1, true);
     ++seconds;
   }
   EXPECT_EQ(seconds, 11);
@@ -45,11 +45,11 @@ TEST(Vigil, NamesARankThatFallsSilent) {
       << *verdict;
 }
 
-TEST(Vigil, BlamesAHangOnTheRankThatWaitsForNobody) {
-  Vigil vigil({"a", "b", "c"}, 10);
+TEST(Watchdog, BlamesAHangOnTheRankThatWaitsForNobody) {
+  Watchdog watchdog({"a", "b", "c"}, 10);
   const auto pass = [&](int64_t beats, bool starting) {
-    for (const int rank : {0, 1, 2}) vigil.hear(rank, {rank == 0 ? beats : 1, rank != 1, starting, "there"});
-    return vigil.pass(1, true);
+    for (const int rank : {0, 1, 2}) watchdog.hear(rank, {rank == 0 ? beats : 1, rank != 1, starting, "there"});
+    return watchdog.pass(1, true);
   };
   for (int second = 0; second < 50; ++second) EXPECT_FALSE(pass(1, true));
   for (int second = 0; second < 50; ++second) EXPECT_FALSE(pass(2 + second / 5, false));
@@ -57,11 +57,12 @@ TEST(Vigil, BlamesAHangOnTheRankThatWaitsForNobody) {
   EXPECT_TRUE(pass(100, false).value_or("").starts_with("rank 1 on b hangs there"));
 }
 
-TEST(Door, AdmitsOnlyThePasswordWhateverElseArrives) {
+TEST(Listener, AdmitsOnlyThePasswordWhateverElseArrives) {
   boost::asio::io_context context;
   std::vector<int> admitted;
-  distributed::Door door(context, true, 3, [&](int rank, const auto& /*channel*/) { admitted.push_back(rank); });
-  const distributed::Invitation invitation = distributed::Invitation::from_text(door.invitation().text());
+  distributed::Listener listener(context, true, 3,
+                                 [&](int rank, const auto& /*channel*/) { admitted.push_back(rank); });
+  const distributed::Invitation invitation = distributed::Invitation::from_text(listener.invitation().text());
   EXPECT_EQ(invitation.addresses, std::vector<std::string>{"127.0.0.1"});
 
   std::vector<Tcp::socket> strangers;
@@ -84,7 +85,7 @@ TEST(Door, AdmitsOnlyThePasswordWhateverElseArrives) {
   forged = invitation;
   forged.answer = distributed::draw_secret();
   EXPECT_EQ(distributed::knock(context, forged, 1), nullptr);
-  door.close();
+  listener.close();
 }
 
 // Ranks as threads.
@@ -150,8 +151,8 @@ TEST(Monitor, SpreadsAStopAndLetsRanksLeaveInAnyOrder) {
 
 TEST(Monitor, FailsAllRanksWhenOneHangsAndOnlyTheFirstSpeaks) {
   const auto work = [](Monitor& monitor, const std::shared_future<std::string>& failure) {
-    monitor.pulse().enter(4, "training");
-    if (monitor.world().rank() != 2) monitor.pulse().act("waiting for a receive from", true, 2, 1);
+    monitor.heartbeat().enter(4, "training");
+    if (monitor.world().rank() != 2) monitor.heartbeat().act("waiting for a receive from", true, 2, 1);
     failure.wait();
     monitor.world().all_gather("");
   };
@@ -185,8 +186,8 @@ TEST(StopRule, AbandonsOnlyAStepThatWouldNotEndInTime) {
 TEST(Stragglers, NamesARankThatIsSlowForItsWorkOnceASpell) {
   const parallel::Plan plan =
       plan_of("200m", {"parallel.pipeline=2", "parallel.tensor=1", "parallel.partition=[1]"}, 4);
-  const double light = plan.forecast.groups[0].passes;
-  const double heavy = plan.forecast.groups[1].passes;
+  const double light = plan.simulation.groups[0].passes;
+  const double heavy = plan.simulation.groups[1].passes;
   train::Stragglers stragglers;
   using Found = std::vector<std::pair<int, double>>;
   EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 1.1 * light, heavy}), Found{});

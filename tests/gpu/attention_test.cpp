@@ -11,11 +11,11 @@ TEST_P(GpuOps, RotationWithPadding) {
       const Tensor angles = side.packed(3, size);
       const Tensor x = side.activations(6, kHeads * size);
       const Tensor padded = side.result(6, kHeads * round_up(size, 8));
-      side.ops().rotate({padded, x, angles, kHeads, 13});
-      side.ops().rotate({side.result(6, x.cols), padded, angles, kHeads, 5, true});
-      side.ops().rotate({x, x, angles, kHeads, kHeads});
+      side.ops().rope({padded, x, angles, kHeads, 13});
+      side.ops().rope({side.result(6, x.cols), padded, angles, kHeads, 5, true});
+      side.ops().rope({x, x, angles, kHeads, kHeads});
       const Tensor packed = side.activations(6, x.cols);
-      side.ops().rotate({packed, packed, angles, kHeads, kHeads, false, side.integers(6, 1, {0, 0, 1, 0, 1, 0})});
+      side.ops().rope({packed, packed, angles, kHeads, kHeads, false, side.integers(6, 1, {0, 0, 1, 0, 1, 0})});
     });
   }
 }

@@ -17,17 +17,17 @@ class Tally {
  public:
   explicit Tally(const parallel::Plan& plan) : plan_(plan) {}
 
-  void add(const parallel::Program& program, int member) {
+  void add(const parallel::Program& program, int expert_rank) {
     for (const Action& action : program.actions) {
       const parallel::Op& op = program.ops[action.op];
       if (action.kind == Action::Kind::Run && action.micro == 0) add_op(op);
-      if (action.kind == Action::Kind::Post) add_exchange(op, member);
+      if (action.kind == Action::Kind::Post) add_collective(op, expert_rank);
     }
   }
 
   void print() const {
     constexpr std::array kExchanges{"send", "receive", "all-reduce", "gather", "reduce", "broadcast", "all-to-all"};
-    const double step = plan_.forecast.seconds;
+    const double step = plan_.simulation.seconds;
     const auto percent = [&](double seconds) { return 100 * seconds * plan_.micro_batches() / step; };
     fmt::print("{} micro-batches of {} tokens, in a simulated step of {:.3f} s\n\n", plan_.micro_batches(),
                plan_.micro_tokens(), step);
@@ -37,8 +37,8 @@ class Tally {
                  row.work.flops / 1e12, percent(row.seconds));
     }
     fmt::print("{:48}{:10.2f}\n", "of all that, for misaligned rows", percent(misaligned_seconds_));
-    if (!exchanges_.empty()) fmt::print("\n{:20}{:>8}{:>10}\n", "per step", "calls", "GB");
-    for (const auto& [kind, work] : exchanges_) {
+    if (!collectives_.empty()) fmt::print("\n{:20}{:>8}{:>10}\n", "per step", "calls", "GB");
+    for (const auto& [kind, work] : collectives_) {
       fmt::print("{:20}{:8.0f}{:10.2f}\n", kExchanges.at(static_cast<size_t>(kind)), work.calls, work.bytes / 1e9);
     }
   }
@@ -75,21 +75,21 @@ class Tally {
   }
 
   // Of an all-to-all, it counts what leaves the rank when all experts have equal loads.
-  void add_exchange(const parallel::Op& op, int member) {
+  void add_collective(const parallel::Op& op, int expert_rank) {
     const std::vector<Tensor> operands = operands_of(op);
-    std::vector<model::Piece> pieces;
+    std::vector<model::AllToAllPart> parts;
     parallel::Recorder unused(plan_.machine);
-    op.pieces ? op.pieces({unused}, operands, pieces) : pieces.push_back({-1, operands[0], true});
-    Work& work = exchanges_[op.exchange.kind];
+    op.parts ? op.parts({unused}, operands, parts) : parts.push_back({-1, operands[0], true});
+    Work& work = collectives_[op.collective.kind];
     work.calls += 1;
-    for (const model::Piece& piece : pieces) {
-      if (piece.outgoing && piece.member != member) work.bytes += static_cast<double>(piece.rows.bytes());
+    for (const model::AllToAllPart& part : parts) {
+      if (part.outgoing && part.peer != expert_rank) work.bytes += static_cast<double>(part.rows.bytes());
     }
   }
 
   const parallel::Plan& plan_;
   std::map<std::string, Row> ops_;
-  std::map<distributed::Exchange::Kind, Work> exchanges_;
+  std::map<distributed::Collective::Kind, Work> collectives_;
   double misaligned_seconds_ = 0;
 };
 

@@ -99,7 +99,7 @@ TEST_P(GpuOps, DispatchAndCombine) {
   }
 }
 
-TEST_P(GpuOps, GroupedProducts) {
+TEST_P(GpuOps, GroupedMatmuls) {
   for (const std::vector<int64_t>& rows : {std::vector<int64_t>{17, 0, 1, 33, 2, 0, 19, 16}, {0, 0, 97}, {0, 0}}) {
     for (const auto& sizes : {std::pair<int64_t, int64_t>{24, 40}, {7, 13}}) {
       compare(1, [&](Side& side) {

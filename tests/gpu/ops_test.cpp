@@ -49,7 +49,7 @@ TEST_P(GpuOps, ElementwiseOps) {
       side.ops().add(side.f32(rows, cols), x, -0.5);
       side.ops().add(side.activations(rows, cols).col_range({1, cols}), x.col_range({0, cols - 1}), 0.22F);
       side.ops().zero(side.activations(rows, cols).col_range({1, cols}));
-      side.ops().apply_gain(side.result(rows, cols), x, side.activations(1, cols));
+      side.ops().apply_norm_weight(side.result(rows, cols), x, side.activations(1, cols));
       side.ops().swiglu(side.result(rows, cols), side.activations(rows, 2 * cols, 30));
       side.ops().swiglu_backward(side.activations(rows, 2 * cols, 3), side.activations(rows, cols));
     });
@@ -152,8 +152,8 @@ TEST_P(GpuOps, CrossEntropyOverShares) {
       const Tensor targets = side.integers(7, 1, ids);
       const Tensor summed = side.packed(Matrix(7, 2 * device::kLossStatistics));
       const auto op_of = [&](int64_t index, const Tensor& statistics) {
-        return device::CrossEntropy{logits.col_range(share(vocab, 2, index)), statistics, targets,
-                                    share(vocab, 2, index).begin, index};
+        return device::CrossEntropy{logits.col_range(shard(vocab, 2, index)), statistics, targets,
+                                    shard(vocab, 2, index).begin, index};
       };
       for (int64_t index = 0; index < 2; ++index) {
         const Tensor own = side.packed(summed.rows, summed.cols);

@@ -32,7 +32,7 @@ fs::path save(io::RunDirectory& run, int64_t step) {
   for (int rank = 0; rank < 4; ++rank) {
     io::ShardWriter shard(draft, rank);
     if (!boxes[rank].empty()) shard.write("weights", matrix(), boxes[rank], indices_in(boxes[rank]));
-    for (const io::Piece& piece : shard.finish()) manifest.pieces.push_back(piece);
+    for (const io::StoredBox& piece : shard.finish()) manifest.pieces.push_back(piece);
   }
   return run.commit_checkpoint(manifest);
 }

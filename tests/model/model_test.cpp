@@ -137,7 +137,7 @@ TEST(Model, MupSetsDeviationsAndRatesByLayerWidth) {
   const auto expect = [&](const char* name, Init init, double scale, double rate) {
     EXPECT_EQ(parameters.at(name).init, init) << name;
     EXPECT_NEAR(parameters.at(name).init_scale, scale, 1e-12) << name;
-    EXPECT_EQ(parameters.at(name).rate_factor, rate) << name;
+    EXPECT_EQ(parameters.at(name).lr_factor, rate) << name;
   };
   const double waist = 0.1 * std::sqrt(640.0 / (192 * 8));
   expect("lm_head.weight", Init::Normal, 0.1, 1);

@@ -11,7 +11,7 @@
 namespace cinch::test {
 namespace {
 
-using analysis::depth::Runner;
+using tools::depth::Runner;
 
 Overrides relu_mlp(const std::string& shape) {
   return {"model={kind: residual_mlp, vocab: 2, activation: relu, final_norm: false, scaling: {kind: sliding}, " +
@@ -76,7 +76,7 @@ class Stack {
   std::vector<Parameter> parameters_;
   std::map<std::string, std::vector<float>> weights_;
   std::unique_ptr<device::Backend> backend_ = device::cpu::make_backend();
-  analysis::depth::Subject subject_{.model = model_, .backend = *backend_};
+  tools::depth::Subject subject_{.model = model_, .backend = *backend_};
   Runner runner_{subject_, 1, [](double /*flops*/) {}};
   Runner::Slices slices_;
   std::vector<model::Step> steps_;
@@ -100,7 +100,7 @@ TEST(Sliding, T1WithoutNormsTheVarianceCompounds) {
 
 TEST(Sliding, T2BehindNormsItAddsUp) {
   EXPECT_NEAR(final_variance(relu_mlp("width: 128, layers: 16, recipe: sde"), 500), 1.5, 0.032);
-  // Block l adds D M_l / (2 K^2).
+  // BranchShape l adds D M_l / (2 K^2).
   EXPECT_NEAR(final_variance(relu_mlp("width: 128, layers: 4, mlp_inner: [4, 12, 16, 32]"), 2000), 2, 0.032);
 }
 
@@ -223,8 +223,8 @@ TEST(Sliding, FollowsItsTableInUnequalLayers) {
   const auto tuned = parameters_of(
       kUnequal + Overrides{"model.scaling.std_mult={attention_down: 0.5}", "model.scaling.rate_mult={up: 3}"});
   EXPECT_DOUBLE_EQ(tuned.at("model.layers.1.self_attn.o_proj.weight").init_scale, 0.6);
-  EXPECT_EQ(tuned.at("model.layers.1.mlp.gate_proj.weight").rate_factor, 3);
-  EXPECT_EQ(tuned.at("model.layers.1.self_attn.q_proj.weight").rate_factor, 1);
+  EXPECT_EQ(tuned.at("model.layers.1.mlp.gate_proj.weight").lr_factor, 3);
+  EXPECT_EQ(tuned.at("model.layers.1.self_attn.q_proj.weight").lr_factor, 1);
   EXPECT_EQ(settings_of("", kUnequal + Overrides{"model.tie_embeddings=true"}).model.scaling.width_mult, 16);
 }
 

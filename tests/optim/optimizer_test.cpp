@@ -101,7 +101,7 @@ class Optimizers : public testing::Test {
  private:
   std::unique_ptr<distributed::World> world_ = distributed::solo_world();
   train::Device device_ =
-      train::open_device(kOnGpu ? gpu_device() : "cpu", true, train::gather_seats(*world_), *world_);
+      train::open_device(kOnGpu ? gpu_device() : "cpu", true, train::gather_affinities(*world_), *world_);
   std::vector<device::Memory> memory_;
 };
 
@@ -188,7 +188,7 @@ TEST_F(Optimizers, OneDominantDirectionCostsNoAccuracy) {
 }
 
 TEST_F(Optimizers, FactorsScaleRateAndEpsButNotTheShrinkage) {
-  const Parameter parameter{.rate_factor = 0.5, .factors = {.adam = 4, .sgd = 3, .muon = 7, .eps = 2}};
+  const Parameter parameter{.lr_factor = 0.5, .factors = {.adam = 4, .sgd = 3, .muon = 7, .eps = 2}};
   // AdamW's first step is g / (|g| + eps).
   EXPECT_NEAR(scalar({"optimizer.eps=0.75"}, 1, parameter), 0.995 - 0.05 * 4 * 0.25, kThreeSteps);
   EXPECT_NEAR(scalar({"optimizer.kind=sgd"}, 1, parameter), 0.995 - 0.05 * 3 * 0.5, kThreeSteps);
@@ -207,7 +207,7 @@ TEST_F(Optimizers, MuonClipsFirstAndScalesByItsConvention) {
     const Matrix got =
         trained({"optimizer.kind=muon", "optimizer.momentum=0.5", "optimizer.nesterov=false", "optimizer.clip=0.25",
                  std::string("optimizer.muon_scale=") + name},
-                gradients, {.rate_factor = 0.5, .factors = {.adam = 9, .muon = 1.5}, .hidden_matrices = 1});
+                gradients, {.lr_factor = 0.5, .factors = {.adam = 9, .muon = 1.5}, .hidden_matrices = 1});
     expect_near(got, 0.995 * 0.995 * ones(16, 4) + -0.05 * scale * change, 2 * 0.1 * 1e-5 + kThreeSteps);  // As T21.
   }
 }

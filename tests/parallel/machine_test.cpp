@@ -35,7 +35,7 @@ TEST(Machine, ADamagedDescriptionIsRefusedOrStillPlans) {
     damaged[random.bits(0) % text.size()] = "0-9e[\"x "[random.bits(1) % 8];
     try {
       const Plan plan = plan_of("", {"parallel.machine=" + scratch.write("machine.json", damaged).string()}, 2);
-      EXPECT_TRUE(std::isfinite(plan.forecast.seconds) && plan.forecast.seconds > 0) << seed;
+      EXPECT_TRUE(std::isfinite(plan.simulation.seconds) && plan.simulation.seconds > 0) << seed;
     } catch (const InputError& error) {
       ++refused;
       EXPECT_NE(std::string(error.what()).find("machine.json"), std::string::npos);

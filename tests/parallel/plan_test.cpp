@@ -42,10 +42,10 @@ TEST(Plan, PlacesThirtyLayersOnFourStagesOnceEach) {
         "", model + Overrides{"parallel.pipeline=4", "parallel.vocab=false", "parallel.partition=" + partition});
     std::vector<int> positions;
     int64_t held = 0;
-    for (const parallel::Shares& shares : plan.units) {
-      for (const model::Unit& unit : shares[0]) positions.push_back(unit.position);
+    for (const parallel::Shares& tensor_size : plan.units) {
+      for (const model::Unit& unit : tensor_size[0]) positions.push_back(unit.position);
     }
-    for (const parallel::Holding& holding : plan.holdings) held += holding.values;
+    for (const parallel::LocalShards& holding : plan.local_shards) held += holding.values;
     std::vector<int> expected(62);
     std::iota(expected.begin(), expected.end(), -1);
     expected.push_back(60);  // The final norm and the head.
@@ -60,7 +60,7 @@ TEST(Plan, EveryElementHasOneOwnerThatHoldsIt) {
     std::vector<int64_t> owned(plan.parameters.size());
     for (const parallel::Block& block : plan.blocks) {
       owned[block.parameter] += block.box.size();
-      const auto& part = plan.holding_of(block.owner).part_of(plan.parameters[block.parameter].shape.name, block.box);
+      const auto& part = plan.shards_of(block.owner).part_of(plan.parameters[block.parameter].shape.name, block.box);
       EXPECT_TRUE(part.box.contains(block.box) && part.contributes) << seed;
       const auto overlaps = [&](const auto& other) {
         return other.parameter == block.parameter && !intersect(other.box, block.box).empty();

@@ -12,7 +12,7 @@ using parallel::Op;
 using parallel::Plan;
 using parallel::Program;
 using parallel::RankPlan;
-using Kind = distributed::Exchange::Kind;
+using Kind = distributed::Collective::Kind;
 
 // The harshest transport: an exchange blocks its rank until all its other ends stand at it too, with the same size.
 bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_batches) {
@@ -25,21 +25,21 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
       }
     }
   }
-  const auto stands_at = [&](int rank, const distributed::Exchange& wanted, const Op& op) {
+  const auto stands_at = [&](int rank, const distributed::Collective& wanted, const Op& op) {
     if (queues[rank].empty()) return false;
-    const auto& [operands, run, exchange, pieces, sizes_exchanges] = queues[rank].front();
-    return exchange.kind == wanted.kind && exchange.peer == wanted.peer && exchange.group == wanted.group &&
+    const auto& [operands, run, collective, pieces, sizes_collectives] = queues[rank].front();
+    return collective.kind == wanted.kind && collective.peer == wanted.peer && collective.group == wanted.group &&
            (pieces || operands[0].rows == op.operands[0].rows) && operands[0].cols == op.operands[0].cols;
   };
   const auto advance = [&](int rank) {
-    if (queues[rank].empty() || queues[rank].front().exchange.kind == Kind::Receive) return false;
+    if (queues[rank].empty() || queues[rank].front().collective.kind == Kind::Receive) return false;
     const Op op = queues[rank].front();
-    const bool sends = op.exchange.kind == Kind::Send;
+    const bool sends = op.collective.kind == Kind::Send;
     const distributed::Group ends =
-        sends ? distributed::Group{rank, op.exchange.peer} : plan.groups.all().at(op.exchange.group);
+        sends ? distributed::Group{rank, op.collective.peer} : plan.groups.all().at(op.collective.group);
     const bool ready =
-        sends ? stands_at(op.exchange.peer, {Kind::Receive, rank}, op)
-              : std::all_of(ends.begin(), ends.end(), [&](int end) { return stands_at(end, op.exchange, op); });
+        sends ? stands_at(op.collective.peer, {Kind::Receive, rank}, op)
+              : std::all_of(ends.begin(), ends.end(), [&](int end) { return stands_at(end, op.collective, op); });
     if (!ready) return false;
     for (const int end : ends) queues[end].pop_front();
     return true;
@@ -91,7 +91,7 @@ TEST(Program, EachValueCrossesBetweenUnequalGroupsOnce) {
     const Program program = parallel::make_rank_plan(plan, rank).train;
     for (const Action& action : program.actions) {
       const Op& op = program.ops[action.op];
-      if (action.kind == Action::Kind::Post && op.exchange.kind == Kind::Send)
+      if (action.kind == Action::Kind::Post && op.collective.kind == Kind::Send)
         sent += op.operands[0].rows * op.operands[0].cols;
     }
   }
@@ -148,16 +148,16 @@ TEST(Program, MostDealsRunBesideAnOp) {
   const Program program = parallel::make_rank_plan(plan, 0).train;
   std::map<int, int> ops_since_post;
   int hidden = 0;
-  int deals = 0;
+  int all_to_alls = 0;
   for (const Action& action : program.actions) {
     for (auto& [op, count] : ops_since_post) count += action.kind == Action::Kind::Run ? 1 : 0;
     if (!program.ops[action.op].pieces) continue;
     if (action.kind == Action::Kind::Post) ops_since_post[action.op] = 0;
     if (action.kind == Action::Kind::Wait) hidden += ops_since_post.extract(action.op).mapped() > 0 ? 1 : 0;
-    deals += action.kind == Action::Kind::Wait ? 1 : 0;
+    all_to_alls += action.kind == Action::Kind::Wait ? 1 : 0;
   }
   // All but the first in each direction, and forward's last.
-  EXPECT_EQ(deals, 40 * 10);
+  EXPECT_EQ(all_to_alls, 40 * 10);
   EXPECT_EQ(hidden, 40 * 7);
 }
 

@@ -30,10 +30,10 @@ TEST(Search, ThePresetsIdleUnderATwentiethWhereTheEqualSplitIdlesAboutAThirdOrMo
     for (const int ranks : {4, 8}) {
       const Overrides job{fmt::format("parallel.pipeline={}", ranks), "train.batch=128", "train.micro_batch=1"};
       const Overrides equal = job + Overrides{"parallel.partition=even", "parallel.schedule=1f1b"};
-      EXPECT_LT(on_h100s(preset, ranks, job).plan.forecast.bubble, 0.05) << preset << " on " << ranks;
+      EXPECT_LT(on_h100s(preset, ranks, job).plan.simulation.bubble, 0.05) << preset << " on " << ranks;
       // The waist's small experts cannot fill a GPU, which makes the 3B's layers less unequal than their FLOPs.
       const double least = std::string(preset) == "3b" && ranks == 4 ? 0.30 : 0.35;
-      EXPECT_GE(on_h100s(preset, ranks, equal).plan.forecast.bubble, least) << preset << " on " << ranks;
+      EXPECT_GE(on_h100s(preset, ranks, equal).plan.simulation.bubble, least) << preset << " on " << ranks;
     }
   }
 }
@@ -41,10 +41,11 @@ TEST(Search, ThePresetsIdleUnderATwentiethWhereTheEqualSplitIdlesAboutAThirdOrMo
 TEST(Search, NoLayoutThatOneFixesByHandIsClearlyFaster) {
   for (const auto& [ranks, batch] : {std::pair(8, 4), std::pair(16, 64), std::pair(1024, 256)}) {
     const Overrides job{fmt::format("train.batch={}", batch)};
-    const double chosen = on_h100s("500m", ranks, job).plan.forecast.seconds;
+    const double chosen = on_h100s("500m", ranks, job).plan.simulation.seconds;
     for (const auto& [pipeline, tensor] : {std::pair(1, 4), std::pair(2, 2), std::pair(4, 1), std::pair(1, 8)}) {
       const Overrides fixed{fmt::format("parallel.pipeline={}", pipeline), fmt::format("parallel.tensor={}", tensor)};
-      EXPECT_LE(chosen, 1.03 * on_h100s("500m", ranks, job + fixed).plan.forecast.seconds) << ranks << join(fixed, " ");
+      EXPECT_LE(chosen, 1.03 * on_h100s("500m", ranks, job + fixed).plan.simulation.seconds)
+          << ranks << join(fixed, " ");
     }
   }
 }
@@ -74,8 +75,8 @@ TEST(Search, TensorGroupsKeepWithinANode) {
     const Choice choice = on_h100s("200m", 12, {"train.batch=1", fmt::format("parallel.ranks_per_node={}", per_node)});
     for (const parallel::Candidate& candidate : choice.candidates) {
       for (int group = 0; group < candidate.layout.pipeline(); ++group) {
-        const Range places = candidate.layout.places_of(group);
-        EXPECT_EQ(places.begin / per_node, (places.end - 1) / per_node) << per_node;
+        const Range ranks = candidate.layout.ranks_of(group);
+        EXPECT_EQ(ranks.begin / per_node, (ranks.end - 1) / per_node) << per_node;
       }
     }
   }
@@ -94,7 +95,7 @@ TEST(Search, LessMemoryIsKeptToExactlyAndCostsTime) {
     const Plan plan =
         on_h100s("1b", 4, {"parallel.pipeline=4", "train.batch=32", fmt::format("parallel.memory={}", gibibytes)}).plan;
     EXPECT_LE(fullest(plan), gibibytes << 30);
-    EXPECT_GE(plan.forecast.seconds, 0.98 * std::exchange(seconds, plan.forecast.seconds));
+    EXPECT_GE(plan.simulation.seconds, 0.98 * std::exchange(seconds, plan.simulation.seconds));
   }
 }
 
@@ -110,7 +111,7 @@ TEST(Search, TheEstimateOfMemoryIsNearTheExactCount) {
   for (const std::string schedule : parallel::kScheduleNames) {
     const Plan plan =
         on_h100s("500m", 4, {"parallel.pipeline=4", "train.batch=16", "parallel.schedule=" + schedule}).plan;
-    EXPECT_NEAR(plan.forecast.peak_bytes() / static_cast<double>(fullest(plan)), 1, 0.1) << schedule;
+    EXPECT_NEAR(plan.simulation.peak_bytes() / static_cast<double>(fullest(plan)), 1, 0.1) << schedule;
   }
 }
 
@@ -139,7 +140,7 @@ TEST(Costs, FollowPaddingCardsAndLinks) {
   const auto seconds = [](const Overrides& overrides, int ranks = 1) {
     const Overrides one{"device=cuda", "model.widths=null", "train.batch=8", "train.micro_batch=1",
                         "parallel.pipeline=1"};
-    return plan_of("200m", one + overrides, ranks).forecast.seconds;
+    return plan_of("200m", one + overrides, ranks).simulation.seconds;
   };
   // Heads of 34 are padded, and so cost more than heads of 32 by far more than their 13% of weights.
   const Overrides layers{"model.vocab=256", "model.mlp_ratio=0.25"};

@@ -24,13 +24,13 @@ struct Passes {
     run.execution.cached_sequences = 3;
     plan = run.choose().plan;
     plan.forward_only = cached_tokens > 0;
-    device = train::open_device(run.loop.device, true, train::gather_seats(world), world);
+    device = train::open_device(run.loop.device, true, train::gather_affinities(world), world);
     cinch::device::cpu::use_threads(1);
     executor.emplace(plan, *device.backend, world, device.connect(world, plan.groups.all()));
     if (world.size() > 1 && plan.execution.on_gpu) {
       executor->warm_up_ops();
       stream().finish();
-      executor->warm_up_exchanges();
+      executor->warm_up_collectives();
     }
     for (const parallel::Block& block : plan.blocks) {
       if (!plan.updates(world.rank(), block)) continue;
@@ -43,7 +43,7 @@ struct Passes {
       weights.values.assign(values.begin(), values.end());
       upload(stream(), executor->block(block, parallel::kWeights), weights);
     }
-    executor->publish_weights();
+    executor->all_gather_weights();
   }
 
   cinch::device::Stream& stream() const { return device.backend->stream(); }
@@ -109,7 +109,7 @@ void expect_packed_equals_alone(const Overrides& recipe, const Overrides& layout
   }
 
   Passes packed(recipe + layout + Overrides{"data.sequence=9", "train.batch=4"}, world, true);
-  const Range own = share(std::ssize(tokens), packed.plan.layout.replicas, packed.plan.replica_of(world.rank()));
+  const Range own = shard(std::ssize(tokens), packed.plan.layout.replicas, packed.plan.replica_of(world.rank()));
   const auto own_part = [&](const auto& all) { return std::span(all).subspan(own.begin, own.size()); };
   packed.executor->set_tokens(own_part(tokens), own_part(targets), own_part(positions));
   packed.executor->train(1);

@@ -114,7 +114,7 @@ Rig::Rig(const SettingsNode& tree, distributed::World* shared_world)
       run(train::RunSettings::read(tree, world.size())),
       plan(run.choose().plan),
       data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences),
-      device(train::open_device(run.loop.device, true, train::gather_seats(world), world)),
+      device(train::open_device(run.loop.device, true, train::gather_affinities(world), world)),
       trainer(run, plan, data, device, world) {
   cinch::device::cpu::use_threads(1);
   trainer.initialize();

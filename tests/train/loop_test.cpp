@@ -55,7 +55,7 @@ std::vector<std::string> outcome(const fs::path& run) {
         Json{line.at("step"), line.at("loss"), line.at("grad_norm"), line.at("lr"), line.at("tokens")}.dump());
   }
   const io::CheckpointReader checkpoint(io::find_checkpoint(run));
-  for (const io::Piece& piece : checkpoint.manifest().pieces) facts.push_back(piece.checksum);
+  for (const io::StoredBox& piece : checkpoint.manifest().pieces) facts.push_back(piece.checksum);
   return facts;
 }
 
@@ -176,11 +176,12 @@ TEST(Trainer, ValidationCountsEverySequenceOnce) {
 }
 
 TEST(Resources, RanksOnOneMachineShareItsCpus) {
-  const std::vector<train::Seat> seats{{"a", {0, 1, 2, 3}}, {"a", {0, 1, 2, 3}}, {"a", {4}}, {"b", {0, 1, 2, 3}}};
-  EXPECT_EQ(train::choose_threads(seats, 0, 2).advice, "");
-  EXPECT_TRUE(train::choose_threads(seats, 0, 3).advice.starts_with("6 threads share 4 CPUs"));
-  EXPECT_TRUE(train::choose_threads(seats, 2, 2).advice.starts_with("2 threads share 1 CPU"));
-  EXPECT_EQ(train::choose_threads(seats, 3, 4).advice, "");
+  const std::vector<train::Affinity> affinities{
+      {"a", {0, 1, 2, 3}}, {"a", {0, 1, 2, 3}}, {"a", {4}}, {"b", {0, 1, 2, 3}}};
+  EXPECT_EQ(train::choose_threads(affinities, 0, 2).advice, "");
+  EXPECT_TRUE(train::choose_threads(affinities, 0, 3).advice.starts_with("6 threads share 4 CPUs"));
+  EXPECT_TRUE(train::choose_threads(affinities, 2, 2).advice.starts_with("2 threads share 1 CPU"));
+  EXPECT_EQ(train::choose_threads(affinities, 3, 4).advice, "");
 }
 
 TEST(Memory, ARefusalNamesWhatWouldFit) {

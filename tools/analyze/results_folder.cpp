@@ -7,7 +7,7 @@
 #include "io/file/replace.h"
 #include "io/run/run_directory.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 namespace fs = io::fs;
@@ -60,4 +60,4 @@ fs::path usual_results_folder(const fs::path& model, std::optional<int64_t> step
   return *run / "analysis" / io::checkpoint_name(*step);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

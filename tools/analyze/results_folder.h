@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // Where an analysis puts its files.
 class ResultsFolder {
@@ -28,4 +28,4 @@ class ResultsFolder {
 // Within a stored model's run. `step` is nothing for one that was imported.
 std::filesystem::path usual_results_folder(const std::filesystem::path& model, std::optional<int64_t> step);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -9,7 +9,7 @@
 #include "core/box.h"
 #include "io/file/utf8.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 constexpr double kWidth = 520;
@@ -247,7 +247,7 @@ std::string svg_of(const HeatMap& map) {
   std::string body =
       box(kLeft, kTop, kMapRight - kLeft, kPlotHeight, "#f4f4f4") + R"(<g shape-rendering="crispEdges">)";
   for (int64_t cell = 0; cell < across * down; ++cell) {
-    const Box part{share(rows, down, cell / across), share(cols, across, cell % across)};
+    const Box part{shard(rows, down, cell / across), shard(cols, across, cell % across)};
     double sum = 0;
     double count = 0;
     for (int64_t i = 0; i < part.size(); ++i) {
@@ -303,4 +303,4 @@ std::string svg_of(const Timeline& timeline) {
   return document(timeline.title, 2 * kWidth, top + 40, body);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -5,7 +5,7 @@
 #include <vector>
 
 // Charts as SVG, each a file of its own or part of a page. They hold no scripts, styles or ids.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // Any bytes as the text of XML or HTML, or of an attribute in double quotes.
 std::string escaped(std::string_view text);
@@ -51,4 +51,4 @@ std::string svg_of(const LineChart& chart);
 std::string svg_of(const HeatMap& map);
 std::string svg_of(const Timeline& timeline);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -12,11 +12,11 @@
 #include "model/model.h"
 #include "train/settings.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 namespace fs = io::fs;
-using io::Piece;
+using io::StoredBox;
 
 std::vector<fs::path> others_of(const fs::path& checkpoint) {
   const std::optional<fs::path> run = io::run_of(checkpoint);
@@ -53,12 +53,12 @@ Absent list_states(Inspection& found) {
   } catch (const InputError& error) {
     found.damage.push_back(fmt::format("this cinch cannot read its settings: {}", error.what()));
   }
-  for (const Piece& piece : manifest.pieces) add(piece.state);
+  for (const StoredBox& piece : manifest.pieces) add(piece.state);
   return absent;
 }
 
-std::optional<std::string> fault_in_cover(const TensorShape& tensor, std::vector<const Piece*> pieces) {
-  std::sort(pieces.begin(), pieces.end(), [](const Piece* a, const Piece* b) { return a->box < b->box; });
+std::optional<std::string> fault_in_cover(const TensorShape& tensor, std::vector<const StoredBox*> pieces) {
+  std::sort(pieces.begin(), pieces.end(), [](const StoredBox* a, const StoredBox* b) { return a->box < b->box; });
   int64_t missing = tensor.whole().size();
   for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
     const Box& box = (*piece)->box;
@@ -86,10 +86,10 @@ void check_cover(Inspection& found, const Absent& absent) {
 }
 
 void verify_shards(Inspection& found, std::FILE* log) {
-  Meter meter(log, "verified", io::stored_bytes(*found.manifest));
+  ProgressBar progress(log, "verified", io::stored_bytes(*found.manifest));
   io::verify_pieces(
       found.checkpoint, found.manifest->pieces, [&](const std::string& cause) { found.damage.push_back(cause); },
-      [&](const Piece& piece) { meter.add(piece.bytes()); });
+      [&](const StoredBox& piece) { progress.add(piece.bytes()); });
   found.verified = true;
 }
 
@@ -110,4 +110,4 @@ Inspection inspect(const fs::path& run, bool verify, std::FILE* log) {
   return found;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

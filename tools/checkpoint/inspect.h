@@ -8,7 +8,7 @@
 #include "io/checkpoint/manifest.h"
 #include "io/file/files.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct Inspection {
   io::fs::path checkpoint;
@@ -26,4 +26,4 @@ Inspection inspect(const io::fs::path& run, bool verify, std::FILE* log);
 std::string inspection_text(const Inspection& inspection);
 std::string inspection_json(const Inspection& inspection);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -7,7 +7,7 @@
 #include "io/file/json.h"
 #include "tools/checkpoint/inspect.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -15,7 +15,7 @@ using io::Json;
 // Over all states.
 std::map<std::string, int64_t> count_pieces(const io::Manifest& manifest) {
   std::map<std::string, int64_t> counts;
-  for (const io::Piece& piece : manifest.pieces) ++counts[piece.tensor];
+  for (const io::StoredBox& piece : manifest.pieces) ++counts[piece.tensor];
   return counts;
 }
 
@@ -141,4 +141,4 @@ std::string inspection_json(const Inspection& inspection) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

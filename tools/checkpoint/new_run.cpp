@@ -6,7 +6,7 @@
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/run_tokens.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 namespace fs = io::fs;
@@ -99,4 +99,4 @@ void NewRun::clean_up() {
   }
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -5,7 +5,7 @@
 
 #include "io/run/run_directory.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // A run that is put together in a folder inside its own, and moves up when it is whole. Training would take settings
 // without a checkpoint for a run that is to start again.
@@ -33,4 +33,4 @@ class NewRun {
   bool owns_draft_ = false;
 };
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -6,7 +6,7 @@
 #include "tools/checkpoint/reshard_settings.h"
 #include "tools/checkpoint/rewrite.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 void reshard(const ReshardRequest& request, std::FILE* log) {
   const std::unique_ptr<io::CheckpointReader> checkpoint = open_to_rewrite(request.run, request.new_run);
@@ -25,4 +25,4 @@ void reshard(const ReshardRequest& request, std::FILE* log) {
   rewrite.publish(log);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

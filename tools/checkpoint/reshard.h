@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct ReshardRequest {
   std::filesystem::path run;  // For its newest checkpoint, or one checkpoint.
@@ -18,4 +18,4 @@ struct ReshardRequest {
 // and its memory does not grow with the tensors.
 void reshard(const ReshardRequest& request, std::FILE* log);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

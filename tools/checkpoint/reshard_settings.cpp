@@ -4,7 +4,7 @@
 #include "core/yaml.h"
 #include "train/setup/resume.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using train::RunSettings;
@@ -50,4 +50,4 @@ RunSettings resharded_settings(const io::CheckpointReader& checkpoint, const io:
       reshaping.empty() ? "resharding" : "growing", train::as_lines(changes));
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -6,7 +6,7 @@
 #include "io/checkpoint/checkpoint.h"
 #include "train/settings.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // The checkpoint's settings for a run in `output` on `ranks`, with the layout left open but for the overrides. Refuses
 // any override that resuming would refuse. `reshaping` comes before them, and makes it another model.
@@ -14,4 +14,4 @@ train::RunSettings resharded_settings(const io::CheckpointReader& checkpoint, co
                                       const std::vector<std::string>& overrides,
                                       const std::vector<std::string>& reshaping = {});
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

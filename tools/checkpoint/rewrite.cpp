@@ -16,7 +16,7 @@
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/run_tokens.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 namespace fs = io::fs;
@@ -88,14 +88,15 @@ std::vector<const Block*> blocks_of(const parallel::Plan& plan, Range ranks) {
   return blocks;
 }
 
-std::vector<io::Piece> write_shards(const ReadBox& read, const parallel::Plan& plan,
-                                    const optim::OptimizerSettings& optimizer, const fs::path& folder, Meter& meter) {
+std::vector<io::StoredBox> write_shards(const ReadBox& read, const parallel::Plan& plan,
+                                        const optim::OptimizerSettings& optimizer, const fs::path& folder,
+                                        ProgressBar& progress) {
   std::vector<std::string> states = optimizer.state_names();
   states.insert(states.begin(), io::kWeightsState);
   int64_t largest = 0;
   for (const Block& block : plan.blocks) largest = std::max(largest, block.box.size());
   std::vector<float> buffer(largest);
-  std::vector<io::Piece> pieces;
+  std::vector<io::StoredBox> pieces;
   for (int first = 0; first < plan.layout.ranks(); first += kRanksPerPass) {
     const Range ranks{first, std::min(first + kRanksPerPass, plan.layout.ranks())};
     std::deque<io::ShardWriter> shards;
@@ -108,11 +109,11 @@ std::vector<io::Piece> write_shards(const ReadBox& read, const parallel::Plan& p
         const std::span<float> values = std::span(buffer).first(block->box.size());
         read(state, tensor.name, block->box, values);
         shards[block->owner - first].write(state, tensor, block->box, values);
-        meter.add(static_cast<int64_t>(values.size_bytes()));
+        progress.add(static_cast<int64_t>(values.size_bytes()));
       }
     }
     for (io::ShardWriter& shard : shards) {
-      for (io::Piece& piece : shard.finish()) pieces.push_back(std::move(piece));
+      for (io::StoredBox& piece : shard.finish()) pieces.push_back(std::move(piece));
     }
   }
   return pieces;
@@ -164,9 +165,9 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   train::keep_hf_files(train::find_hf_files(checkpoint_.folder(), run_.model.init_from),
                        draft.metrics_path().parent_path());
   const fs::path shards = draft.begin_checkpoint(manifest.position.step);
-  Meter meter(log, "copied", bytes());
-  manifest.pieces = write_shards(read, plan_, run_.optimizer, shards, meter);
-  seconds_ = meter.seconds();
+  ProgressBar progress(log, "copied", bytes());
+  manifest.pieces = write_shards(read, plan_, run_.optimizer, shards, progress);
+  seconds_ = progress.seconds();
   io::write_virtual_file(shards, manifest);
   fs::path written = draft.commit_checkpoint(manifest);
   name_ = written.filename();
@@ -182,4 +183,4 @@ fs::path Rewrite::publish(std::FILE* log) {
   return published;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

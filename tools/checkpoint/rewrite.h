@@ -11,7 +11,7 @@
 #include "train/settings.h"
 
 // Making a new run of a checkpoint, a block at a time.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // As CheckpointReader::read.
 using ReadBox =
@@ -46,4 +46,4 @@ class Rewrite {
   double seconds_ = 0;
 };
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -13,7 +13,7 @@
 #include "train/setup/initial_weights.h"
 #include "train/setup/run_tokens.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 namespace fs = io::fs;
@@ -106,4 +106,4 @@ void export_model(const ExportRequest& request, std::FILE* log) {
   export_folder(request, log);
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

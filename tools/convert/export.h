@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <string>
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 struct ExportRequest {
   std::string run;        // Whatever a StoredModel opens.
@@ -17,4 +17,4 @@ struct ExportRequest {
 // Works in bounded memory, and says in `log` what it wrote.
 void export_model(const ExportRequest& request, std::FILE* log);
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -9,7 +9,7 @@
 #include "tools/convert/export_tokens.h"
 #include "tools/convert/hf_config.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 namespace fs = io::fs;
@@ -170,4 +170,4 @@ void write_configs(const fs::path& folder, const train::StoredModel& stored,
   io::write_atomically(folder / "config.json", config.dump(2) + "\n");
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -8,7 +8,7 @@
 #include "io/file/json.h"
 
 // A model as `transformers` describes it.
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 // Padding a vocabulary to a round size leaves at most so many ids without a token.
 inline constexpr int64_t kMostUnusedIds = 1024;
@@ -27,4 +27,4 @@ io::Json json_in(const io::HfFiles& files, const std::string& name);
 void write_configs(const io::fs::path& folder, const train::StoredModel& stored,
                    const std::optional<io::Tokenizer>& tokenizer, int64_t context, io::StoredAs type);
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

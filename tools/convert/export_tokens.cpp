@@ -5,7 +5,7 @@
 #include "io/tokenizer/bpe/json_file.h"
 #include "tools/convert/export_config.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 using io::Json;
@@ -151,4 +151,4 @@ io::HfFiles token_files(const train::StoredModel& stored, const io::TokenSpec& t
   return files;
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -11,7 +11,7 @@
 #include "io/file/files.h"
 #include "train/settings.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 using Kind = SettingsNode::Kind;
@@ -223,4 +223,4 @@ model::ModelSettings checked_model(const ResolvedSettings& settings, const Forei
   return train::RunSettings::read(tree, std::nullopt, train::Purpose::Plan).model;
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

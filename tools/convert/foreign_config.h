@@ -9,7 +9,7 @@
 #include "core/settings.h"
 #include "model/settings.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 // Another tool's YAML or JSON file, by dotted key; the items of a list are its keys 0, 1, .... A null is as if left
 // out. It remembers which keys were asked for, so that the rest can be listed. A read with no fallback demands the key.
@@ -71,4 +71,4 @@ class ForeignConfig {
 // Checks settings that were made from `config` as `cinch plan` would, and returns their model.
 model::ModelSettings checked_model(const ResolvedSettings& settings, const ForeignConfig& config);
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 using std::to_string;
@@ -179,4 +179,4 @@ ResolvedSettings from_hugging_face(ForeignConfig& config) {
   return out;
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

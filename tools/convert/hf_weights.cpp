@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 namespace fs = io::fs;
@@ -132,4 +132,4 @@ void HubWeights::read(const TensorShape& tensor, const Box& box, std::span<float
   source.file->read({source.name, tensor.dims}, box, values);
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -8,7 +8,7 @@
 
 #include "io/checkpoint/safetensors.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 // Mixtral has names of its own for the router and the experts.
 std::string our_name(std::string name);
@@ -38,4 +38,4 @@ class HubWeights {
   bool all_bf16_ = true;
 };
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -7,6 +7,7 @@
 #include "core/yaml.h"
 #include "inference/stored_model.h"
 #include "io/file/new_folder.h"
+#include "model/model.h"
 #include "tools/convert/export_config.h"
 #include "tools/convert/hf_config.h"
 #include "tools/convert/hf_weights.h"
@@ -15,7 +16,7 @@
 #include "train/setup/initial_weights.h"
 #include "train/setup/run_tokens.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 namespace fs = io::fs;
@@ -120,7 +121,7 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
   ForeignConfig config(source / "config.json");
   ResolvedSettings settings = from_hugging_face(config);
   const model::ModelSettings model = fit_context(config, settings);
-  const std::vector<TensorShape> tensors = train::tensors_of(model);
+  const std::vector<TensorShape> tensors = model::tensors_of(model);
   const HubWeights weights(source, tensors);
   const std::optional<io::Tokenizer> tokenizer = read_tokenizer(source, model.vocab, config);
   const bool has_tokenizer = tokenizer && !tokenizer->is_bytes();
@@ -169,4 +170,4 @@ void import_model(const ImportRequest& request, std::FILE* results, std::FILE* l
   import_settings(request, results, log);
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <string>
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 struct ImportRequest {
   std::string source;  // A Hugging Face model's folder, or an lm-engine YAML file.
@@ -14,4 +14,4 @@ struct ImportRequest {
 // Works in bounded memory, and lists in `log` what it did not carry over. Settings with no file go to `results`.
 void import_model(const ImportRequest& request, std::FILE* results, std::FILE* log);
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

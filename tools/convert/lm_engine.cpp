@@ -10,7 +10,7 @@
 #include "io/file/files.h"
 
 // Every fallback here is lm-engine's own default, which is seldom ours.
-namespace cinch::convert {
+namespace cinch::tools::convert {
 namespace {
 
 namespace fs = std::filesystem;
@@ -311,4 +311,4 @@ ResolvedSettings from_lm_engine(ForeignConfig& config, int gpus) {
   return out;
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -2,9 +2,9 @@
 
 #include "tools/convert/foreign_config.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 // The settings of a pretraining file of the variable-width paper's code, for a job of so many GPUs (zero if unknown).
 ResolvedSettings from_lm_engine(ForeignConfig& config, int gpus);
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

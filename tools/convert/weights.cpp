@@ -2,7 +2,7 @@
 
 #include "core/progress_bar.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 int64_t count_values(const std::vector<TensorShape>& tensors) {
   int64_t count = 0;
@@ -13,12 +13,12 @@ int64_t count_values(const std::vector<TensorShape>& tensors) {
 void write_weights(const io::fs::path& file, const std::vector<TensorShape>& tensors, io::Metadata metadata,
                    io::StoredAs type, std::FILE* log, const io::FillBox& fill) {
   const int64_t value_bytes = type == io::StoredAs::F32 ? 4 : 2;
-  analysis::Meter meter(log, "wrote", value_bytes * count_values(tensors));
+  tools::ProgressBar progress(log, "wrote", value_bytes * count_values(tensors));
   const auto fill_and_count = [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
     fill(tensor, box, values);
-    meter.add(value_bytes * box.size());
+    progress.add(value_bytes * box.size());
   };
   io::write_safetensors(file, tensors, fill_and_count, type, std::move(metadata));
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -4,7 +4,7 @@
 
 #include "io/checkpoint/safetensors.h"
 
-namespace cinch::convert {
+namespace cinch::tools::convert {
 
 int64_t count_values(const std::vector<TensorShape>& tensors);
 
@@ -12,4 +12,4 @@ int64_t count_values(const std::vector<TensorShape>& tensors);
 void write_weights(const io::fs::path& file, const std::vector<TensorShape>& tensors, io::Metadata metadata,
                    io::StoredAs type, std::FILE* log, const io::FillBox& fill);
 
-}  // namespace cinch::convert
+}  // namespace cinch::tools::convert

@@ -15,7 +15,7 @@
 namespace cinch::train {
 namespace {
 
-using distributed::Exchange;
+using distributed::Collective;
 using distributed::World;
 
 // Heads of 30 and 134 need padding, and on some cards the second attention path.
@@ -60,8 +60,11 @@ std::vector<StepResult> train_tiny(const std::vector<std::string>& overrides, De
 class Doctor {
  public:
   Doctor(const std::string& device, World& world, std::FILE* out)
-      : world_(world), out_(out), seats_(gather_seats(world)), device_(open_device(device, false, seats_, world)) {
-    device::cpu::use_threads(choose_threads(seats_, world.rank(), 0).count);
+      : world_(world),
+        out_(out),
+        affinities_(gather_affinities(world)),
+        device_(open_device(device, false, affinities_, world)) {
+    device::cpu::use_threads(choose_threads(affinities_, world.rank(), 0).count);
   }
 
   void examine() {
@@ -96,8 +99,8 @@ class Doctor {
         world_.all_gather(fmt::format("{}{}, {} free", info.name, info.address.empty() ? "" : " at " + info.address,
                                       as_bytes(info.free_bytes.value_or(0))));
     for (size_t rank = 0; rank < cards.size(); ++rank) {
-      say(fmt::format("rank {:<5} {}: {}; {} allowed", rank, seats_[rank].host, cards[rank],
-                      counted(std::ssize(seats_[rank].cpus), "CPU")));
+      say(fmt::format("rank {:<5} {}: {}; {} allowed", rank, affinities_[rank].host, cards[rank],
+                      counted(std::ssize(affinities_[rank].cpus), "CPU")));
     }
   }
 
@@ -115,18 +118,18 @@ class Doctor {
     const auto pattern = [](int64_t index) { return static_cast<float>(index % 251); };
 
     // Rank r brings r + 1 times the pattern. The first round connects, and the second is timed.
-    const auto measure = [&](const std::string& label, const std::optional<Exchange>& exchange, int64_t wanted) {
+    const auto measure = [&](const std::string& label, const std::optional<Collective>& collective, int64_t wanted) {
       std::array<double, 2> seconds_and_wrong{};
       for (int round = 0; round < 2; ++round) {
-        for (int64_t i = 0; i < kValues && exchange; ++i) {
+        for (int64_t i = 0; i < kValues && collective; ++i) {
           values[i] = static_cast<float>(world_.rank() + 1) * pattern(i);
         }
-        if (exchange) stream.upload(message, values.data());
+        if (collective) stream.upload(message, values.data());
         stream.finish();
         world_.all_gather("");
         const auto start = std::chrono::steady_clock::now();
-        if (!exchange) continue;
-        communicator->wait(communicator->post(*exchange, message, std::nullopt));
+        if (!collective) continue;
+        communicator->wait(communicator->post(*collective, message, std::nullopt));
         stream.finish();
         seconds_and_wrong[0] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
         stream.download(values.data(), message);
@@ -143,12 +146,12 @@ class Doctor {
     };
     for (int from = 0; from < ranks; ++from) {
       const int to = (from + 1) % ranks;
-      std::optional<Exchange> own;
-      if (world_.rank() == from) own = {Exchange::Kind::Send, to};
-      if (world_.rank() == to) own = {Exchange::Kind::Receive, from};
+      std::optional<Collective> own;
+      if (world_.rank() == from) own = {Collective::Kind::Send, to};
+      if (world_.rank() == to) own = {Collective::Kind::Receive, from};
       measure(fmt::format("rank {} to {}", from, to), own, from + 1);
     }
-    measure("sum over all ranks", Exchange{.kind = Exchange::Kind::AllReduce, .group = 0},
+    measure("sum over all ranks", Collective{.kind = Collective::Kind::AllReduce, .group = 0},
             int64_t{ranks} * (ranks + 1) / 2);
   }
 
@@ -184,7 +187,7 @@ class Doctor {
 
   World& world_;
   std::FILE* out_;
-  std::vector<Seat> seats_;
+  std::vector<Affinity> affinities_;
   Device device_;
   int failures_ = 0;
 };

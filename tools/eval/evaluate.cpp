@@ -9,14 +9,14 @@
 #include "tools/eval/task_set.h"
 #include "tools/eval/token_set.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using distributed::together;
 
-struct Exams {
-  std::optional<TokenExam> tokens;
-  TaskExam tasks;
+struct EvalSets {
+  std::optional<TokenSet> tokens;
+  TaskSet tasks;
   int64_t context = 0;
   int64_t length = 0;  // Of a row.
   std::vector<std::vector<Window>> task_rows;
@@ -46,31 +46,31 @@ io::Sources sources_of(const EvalRequest& request, const train::Inference& model
 }
 
 void add_tasks(const EvalRequest& request, const train::Inference& model, const io::Tokenizer& tokenizer,
-               Exams& exams) {
+               EvalSets& sets) {
   const train::RunSettings& run = model.settings();
   if (request.bos >= run.model.vocab) {
     throw InputError("--bos {}: an id must be below model.vocab = {}", *request.bos, run.model.vocab);
   }
   io::TokenSpec tokens = model.stored().tokens(tokenizer, run.data);
   if (request.bos) tokens.bos = request.bos;
-  exams.context = tokens.context;
+  sets.context = tokens.context;
   for (const auto& [name, file] : request.tasks) {
     std::optional<io::TaskFormat> format;
     if (!name.empty()) format = io::TaskFormat::read(load_settings(name, request.presets));
-    exams.tasks.add(name.empty() ? file : name + "=" + file, io::read_task(expand_home(file), format, request.limit),
-                    tokens);
+    sets.tasks.add(name.empty() ? file : name + "=" + file, io::read_task(expand_home(file), format, request.limit),
+                   tokens);
   }
 }
 
-Exams prepare(const EvalRequest& request, const train::Inference& model, std::FILE* log) {
-  Exams exams;
+EvalSets prepare(const EvalRequest& request, const train::Inference& model, std::FILE* log) {
+  EvalSets sets;
   const std::optional<io::Tokenizer> tokenizer =
       tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
   if (request.tasks.empty() || !request.sources.empty() || !held_out_key(request).empty()) {
     const TokenSources data(model, sources_of(request, model), tokenizer);
-    exams.context = exams.tokens.emplace(data, tokenizer, request.limit).context();
+    sets.context = sets.tokens.emplace(data, tokenizer, request.limit).context();
     if (model.world().rank() == 0) {
-      exams.tokens->scan();
+      sets.tokens->scan();
       data.check_tokenizer(tokenizer, !request.tokenizer.empty());
       if (!data.left_out.empty()) {
         fmt::print(log, "leaving out {}, such as {}; name one by itself to score it\n",
@@ -78,20 +78,20 @@ Exams prepare(const EvalRequest& request, const train::Inference& model, std::FI
       }
     }
   }
-  if (!request.logits.empty() && !exams.tokens) throw InputError("--logits is for token files, not tasks; name one");
-  if (!request.tasks.empty()) add_tasks(request, model, *tokenizer, exams);
+  if (!request.logits.empty() && !sets.tokens) throw InputError("--logits is for token files, not tasks; name one");
+  if (!request.tasks.empty()) add_tasks(request, model, *tokenizer, sets);
 
-  std::vector<Window> windows = cut_windows(exams.tasks.passages(), exams.context);
-  exams.length = exams.tokens ? exams.tokens->longest() : row_length_for(windows);
-  for (const Window& window : windows) exams.length = std::max(exams.length, window.inputs.size());
-  exams.task_rows = pack(std::move(windows), exams.length);
-  return exams;
+  std::vector<Window> windows = cut_windows(sets.tasks.passages(), sets.context);
+  sets.length = sets.tokens ? sets.tokens->longest() : row_length_for(windows);
+  for (const Window& window : windows) sets.length = std::max(sets.length, window.inputs.size());
+  sets.task_rows = pack(std::move(windows), sets.length);
+  return sets;
 }
 
 // Ranks that read different files under the same name would hang.
-void check_ranks_agree(const Exams& exams, distributed::World& world) {
+void check_ranks_agree(const EvalSets& sets, distributed::World& world) {
   const std::vector<std::string> seen =
-      world.all_gather(fmt::format("{} {} {}", exams.rows(), exams.task_rows.size(), exams.tasks.passages().size()));
+      world.all_gather(fmt::format("{} {} {}", sets.rows(), sets.task_rows.size(), sets.tasks.passages().size()));
   if (std::count(seen.begin(), seen.end(), seen[0]) == world.size()) return;
   throw distributed::SharedError(kExitBadInput,
                                  "the ranks find different data; all need the same files and working directory");
@@ -117,27 +117,27 @@ Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE
     if (!request.logits.empty()) check_logits_file(request.logits, world.size());
   });
   train::Inference model(request.run, request.overrides, world);
-  Exams exams;
-  together(world, [&] { exams = prepare(request, model, log); });
-  check_ranks_agree(exams, world);
-  model.load({exams.length, exams.rows(), !exams.tasks.empty() || exams.tokens->has_documents()});
+  EvalSets sets;
+  together(world, [&] { sets = prepare(request, model, log); });
+  check_ranks_agree(sets, world);
+  model.load({sets.length, sets.rows(), !sets.tasks.empty() || sets.tokens->has_documents()});
 
-  Scores scores{model.stored().step(), exams.context};
-  std::optional<Meter> meter;
+  Scores scores{model.stored().step(), sets.context};
+  std::optional<ProgressBar> progress;
   if (world.rank() == 0) {
-    fmt::print(log, "scoring {} of {} on {} in {}: {}\n", counted(exams.rows(), "sequence"),
-               counted(exams.length, "token"), model.settings().loop.device,
+    fmt::print(log, "scoring {} of {} on {} in {}: {}\n", counted(sets.rows(), "sequence"),
+               counted(sets.length, "token"), model.settings().loop.device,
                device::precision_name(model.plan().execution.dtype), parallel::summary(model.plan().layout));
-    meter.emplace(log, "scored", exams.rows() * exams.length, [](int64_t tokens) { return counted(tokens, "token"); });
+    progress.emplace(log, "scored", sets.rows() * sets.length, [](int64_t tokens) { return counted(tokens, "token"); });
   }
   const auto advance = [&](int64_t rows) {
-    if (meter) meter->add(rows * exams.length);
+    if (progress) progress->add(rows * sets.length);
   };
-  if (exams.tokens) scores.sources = exams.tokens->score(model, advance);
-  scores.tasks = exams.tasks.score(model, exams.task_rows, advance);
+  if (sets.tokens) scores.sources = sets.tokens->score(model, advance);
+  scores.tasks = sets.tasks.score(model, sets.task_rows, advance);
   check_finite(scores);
-  if (!request.logits.empty()) write_logits(request.logits, request.logits_sequences, *exams.tokens, model);
+  if (!request.logits.empty()) write_logits(request.logits, request.logits_sequences, *sets.tokens, model);
   return scores;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -9,7 +9,7 @@
 #include "distributed/world.h"
 #include "tools/eval/scores.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct TaskName {
   std::string format;  // A preset, a YAML file, or empty.
@@ -32,4 +32,4 @@ struct EvalRequest {
 // Collective. Bad input is a SharedError. Rank 0 shows progress in `log`.
 Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE* log);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -6,7 +6,7 @@
 #include "io/file/files.h"
 #include "parallel/runtime/kv_cache.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 // Version 1.0, padded so that the values are aligned.
@@ -28,10 +28,10 @@ void check_logits_file(const std::filesystem::path& file, int ranks) {
   }
 }
 
-void write_logits(const std::filesystem::path& file, int64_t sequences, TokenExam& exam, train::Inference& model) {
-  const int64_t length = exam.longest();
+void write_logits(const std::filesystem::path& file, int64_t sequences, TokenSet& set, train::Inference& model) {
+  const int64_t length = set.longest();
   constexpr int64_t kUsualTokens = 1024;
-  sequences = std::min(sequences > 0 ? sequences : std::max<int64_t>(1, kUsualTokens / length), exam.sequences());
+  sequences = std::min(sequences > 0 ? sequences : std::max<int64_t>(1, kUsualTokens / length), set.sequences());
   model.load({.cached_tokens = length});
   std::vector<int32_t> tokens(length), targets(length), positions(length);
   const Row row{tokens, targets, positions};
@@ -39,7 +39,7 @@ void write_logits(const std::filesystem::path& file, int64_t sequences, TokenExa
   output.write(npy_header(sequences, length, model.settings().model.vocab));
   for (int64_t index = 0; index < sequences; ++index) {
     row.clear();
-    exam.fill(index, row);
+    set.fill(index, row);
     // A pass ends with its document, since the next one takes the same rows of the cache.
     for (int64_t at = 0; at < length;) {
       std::vector<parallel::Extension> each;
@@ -54,4 +54,4 @@ void write_logits(const std::filesystem::path& file, int64_t sequences, TokenExa
   output.commit();
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

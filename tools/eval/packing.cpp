@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 std::vector<Window> cut_windows(std::span<const Passage> passages, int64_t context) {
   std::vector<Window> windows;
@@ -48,4 +48,4 @@ std::vector<std::vector<Window>> pack(std::vector<Window> windows, int64_t lengt
   return rows;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

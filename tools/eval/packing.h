@@ -7,7 +7,7 @@
 #include "core/box.h"
 
 // Lays texts of many lengths end to end in rows of one length, as documents that do not see each other.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // Ids, of which the last `scored` are to be predicted. At least one comes before those.
 struct Passage {
@@ -34,4 +34,4 @@ int64_t row_length_for(std::span<const Window> windows);
 // Longest first, each into the fullest row that has room. No window may be longer than a row.
 std::vector<std::vector<Window>> pack(std::vector<Window> windows, int64_t length);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

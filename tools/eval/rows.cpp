@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 void Row::clear() const {
   std::fill(tokens.begin(), tokens.end(), 0);
@@ -22,7 +22,7 @@ void score_rows(train::Inference& model, const Rows& rows, const std::function<v
   };
   for (int64_t first = 0; first < rows.count; first += plan.batch.sequences) {
     const int64_t count = std::min(plan.batch.sequences, rows.count - first);
-    const Range own = share(count, plan.layout.replicas, plan.replica_of(model.world().rank())).shifted(first);
+    const Range own = shard(count, plan.layout.replicas, plan.replica_of(model.world().rank())).shifted(first);
     // Every replica takes as many micro-batches as the one with the most rows, which may need its experts.
     const int64_t padded = round_up(ceil_div(count, plan.layout.replicas), plan.layout.micro_batch);
     for (std::vector<int32_t>* all : {&tokens, &targets, &positions}) all->resize(padded * length);
@@ -42,4 +42,4 @@ void score_rows(train::Inference& model, const Rows& rows, const std::function<v
   }
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

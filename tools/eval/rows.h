@@ -6,7 +6,7 @@
 
 #include "inference/inference.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // One sequence of a pass. It starts as one document of padding, in which no target counts.
 struct Row {
@@ -25,4 +25,4 @@ struct Rows {
 // Collective. It calls `advance` with the rows of each pass that is done.
 void score_rows(train::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

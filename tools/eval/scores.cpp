@@ -8,7 +8,7 @@
 #include "core/table.h"
 #include "core/text.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -162,4 +162,4 @@ std::string scores_json(const Scores& scores, bool with_examples) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -8,7 +8,7 @@
 #include <vector>
 
 // What `cinch eval` finds. Losses are in nats, and a figure that cannot be had is NaN.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct LossSum {
   double nats = 0;
@@ -55,4 +55,4 @@ struct Scores {
 std::string scores_text(const Scores& scores);
 std::string scores_json(const Scores& scores, bool with_examples);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

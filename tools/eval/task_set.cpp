@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 std::vector<int32_t> ids_of(std::string_view text, const io::Tokenizer& tokenizer) {
@@ -56,7 +56,7 @@ void sum_in_parts(distributed::World& world, std::span<double> values) {
 
 }  // namespace
 
-void TaskExam::add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens) {
+void TaskSet::add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens) {
   TaskScore& score = tasks_.emplace_back(TaskScore{name, task.is_multiple_choice});
   for (const io::Example& example : task.examples) {
     ExampleScore& own = score.examples.emplace_back(ExampleScore{.line = example.line, .answer = example.answer});
@@ -78,8 +78,8 @@ void TaskExam::add(const std::string& name, const io::Task& task, const io::Toke
   }
 }
 
-std::vector<TaskScore> TaskExam::score(train::Inference& model, const std::vector<std::vector<Window>>& rows,
-                                       const std::function<void(int64_t)>& advance) const {
+std::vector<TaskScore> TaskSet::score(train::Inference& model, const std::vector<std::vector<Window>>& rows,
+                                      const std::function<void(int64_t)>& advance) const {
   std::vector<double> nats(passages_.size());
   const auto fill = [&](int64_t index, const Row& row) {
     int64_t end = 0;
@@ -119,4 +119,4 @@ std::vector<TaskScore> TaskExam::score(train::Inference& model, const std::vecto
   return scores;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -9,10 +9,10 @@
 #include "tools/eval/scores.h"
 #include "tools/eval/task.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // The examples of some tasks, tokenized.
-class TaskExam {
+class TaskSet {
  public:
   // An example that cannot be scored is an InputError that names its file and line.
   void add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens);
@@ -34,4 +34,4 @@ class TaskExam {
   std::vector<Passage> passages_;
 };
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 std::vector<int32_t> bytes_by_id(const io::TokenSpec& tokens) {
@@ -16,7 +16,7 @@ std::vector<int32_t> bytes_by_id(const io::TokenSpec& tokens) {
 
 }  // namespace
 
-TokenExam::TokenExam(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit)
+TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit)
     : settings_(data.settings), sample_(settings_) {
   const std::vector<io::TokenStream>& streams = data.streams;
   for (size_t i = 0; i < streams.size(); ++i) {
@@ -34,21 +34,21 @@ TokenExam::TokenExam(const TokenSources& data, const std::optional<io::Tokenizer
   if (tokenizer) bytes_ = bytes_by_id(data.tokens);
 }
 
-int64_t TokenExam::longest() const {
+int64_t TokenSet::longest() const {
   int64_t most = 0;
   for (const io::HeldOut& part : parts_) most = std::max(most, part.parts().front().size() - 1);
   return std::min(most, settings_.sequence);
 }
 
-void TokenExam::scan() const {
+void TokenSet::scan() const {
   for (const io::HeldOut& part : parts_) part.parts().front().scan(std::ssize(parts_));
 }
 
-size_t TokenExam::source_of(int64_t index) const {
+size_t TokenSet::source_of(int64_t index) const {
   return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
 }
 
-void TokenExam::fill(int64_t index, const Row& row) {
+void TokenSet::fill(int64_t index, const Row& row) {
   const io::HeldOut& part = parts_[source_of(index)];
   const io::TokenStream& stream = part.parts().front();
   const int64_t own = index - starts_[source_of(index)];
@@ -64,7 +64,7 @@ void TokenExam::fill(int64_t index, const Row& row) {
   if (settings_.documents) std::copy_n(sample_.positions().begin(), length, row.positions.begin());
 }
 
-std::vector<SourceScore> TokenExam::score(train::Inference& model, const std::function<void(int64_t)>& advance) {
+std::vector<SourceScore> TokenSet::score(train::Inference& model, const std::function<void(int64_t)>& advance) {
   std::vector<SourceScore> scores = sources_;
   const auto take = [&](int64_t index, const Row& row, std::span<const float> losses) {
     LossSum& sum = scores[source_of(index)].sum;
@@ -82,4 +82,4 @@ std::vector<SourceScore> TokenExam::score(train::Inference& model, const std::fu
   return scores;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

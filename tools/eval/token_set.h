@@ -8,13 +8,13 @@
 #include "tools/eval/scores.h"
 #include "tools/eval/token_sources.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // Token files, cut into the sequences of validation and a last, shorter one for each source.
-class TokenExam {
+class TokenSet {
  public:
   // `limit` caps each source's sequences. Without a tokenizer, no bytes are counted.
-  TokenExam(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit);
+  TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit);
 
   int64_t sequences() const { return starts_.back(); }
   int64_t context() const { return settings_.sequence; }
@@ -40,4 +40,4 @@ class TokenExam {
   std::vector<int32_t> bytes_;      // By id.
 };
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

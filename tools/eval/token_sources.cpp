@@ -6,7 +6,7 @@
 #include "train/setup/run_data.h"
 #include "train/setup/tokenizer_fit.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 // The checkpoint to compare the held-out data with, on rank 0. An override of data.split asks for other data.
@@ -45,7 +45,7 @@ std::vector<io::TokenStream> open_held_out(const train::Inference& model, io::Da
 }
 
 void refuse_text(const io::TokenStream& stream) {
-  for (const io::TokenStream::Piece& piece : stream.pieces()) {
+  for (const io::TokenStream::FileRange& piece : stream.pieces()) {
     if (!piece.file->layout().is_text) continue;
     throw InputError(
         "{} is text, but the model's tokens are not known to be bytes; tokenize it with `cinch data prepare`, or if "
@@ -103,4 +103,4 @@ void TokenSources::check_tokenizer(const std::optional<io::Tokenizer>& tokenizer
   train::check_tokenizer_fits(streams, settings, *tokenizer, "--tokenizer");
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

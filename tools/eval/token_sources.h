@@ -13,7 +13,7 @@ class Inference;
 }
 
 // The token files that a stored model is measured on, with the checks that they suit it.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // With commas between them.
 std::string names_of(const io::Sources& sources);
@@ -38,4 +38,4 @@ struct TokenSources {
   std::vector<std::filesystem::path> left_out;  // The training files among those of `named`.
 };
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -8,7 +8,7 @@
 #include "model/model.h"
 #include "train/settings.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 template <typename Test>
@@ -108,4 +108,4 @@ Place Place::of(const std::string& name) {
 
 std::string Place::in_layer(int64_t other) const { return model::layer_prefix(other) + rest; }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -6,7 +6,7 @@
 
 #include "model/settings.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 
 // The sizes of one layer. Without attention, those of the heads are zero.
 struct Layer {
@@ -58,4 +58,4 @@ struct Place {
   std::string in_layer(int64_t other) const;
 };
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

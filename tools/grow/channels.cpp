@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "tools/grow/surgery.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
@@ -32,9 +32,9 @@ std::vector<Patch> cloned_channels(const Parameter& parameter, const Box& old, d
   const int64_t parts = name.ends_with("depth_kv.weight") ? 2 : 1;
   std::vector<Patch> patches(2 * parts);
   for (int64_t i = 0; i < 2 * parts; ++i) {
-    patches[i] = {{share(whole.rows.end, 2 * parts, i), old.cols},
+    patches[i] = {{shard(whole.rows.end, 2 * parts, i), old.cols},
                   name,
-                  {share(old.rows.end, parts, i / 2), old.cols},
+                  {shard(old.rows.end, parts, i / 2), old.cols},
                   Scales::of_copies(2, 1)};
   }
   return patches;
@@ -144,4 +144,4 @@ Growth clone_stream(const Blueprint& before, const Operation& operation, double 
   return growth;
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

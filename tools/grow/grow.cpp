@@ -17,7 +17,7 @@
 #include "train/setup/run_data.h"
 #include "train/setup/run_tokenizer.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 // Each reads through all before it.
@@ -111,7 +111,7 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
   const Blueprint first(tree);
   std::vector<Source> sources{{first, reader_of(*input)}};
   sources.reserve(request.operations.size() + 1);
-  std::deque<Patchwork> steps;
+  std::deque<Remapping> steps;
   for (const Operation& operation : request.operations) {
     const Source& before = sources.back();
     steps.emplace_back(before, apply(operation, before, request.noise),
@@ -147,4 +147,4 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
   return result;
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -9,7 +9,7 @@
 #include "tools/grow/blueprint.h"
 #include "tools/grow/operation.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 
 struct GrowRequest {
   std::filesystem::path run;  // For its newest checkpoint, or one checkpoint.
@@ -43,4 +43,4 @@ GrowResult grow(const GrowRequest& request, std::FILE* log);
 std::string result_text(const GrowResult& result);
 std::string result_json(const GrowResult& result);
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

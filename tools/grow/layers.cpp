@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "tools/grow/surgery.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 // What a new layer is made of.
@@ -247,4 +247,4 @@ Growth append_layers(const Source& before, const Operation& operation) {
   return assemble(before, operation, stack);
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -11,7 +11,7 @@
 #include "tools/eval/token_sources.h"
 #include "train/setup/run_data.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 // The weights are read once for each batch.
@@ -52,7 +52,7 @@ class Pass {
   }
 
   // Returns one for each token. The meter counts layers.
-  std::vector<Softmax> run(Meter& meter) {
+  std::vector<Softmax> run(ProgressBar& progress) {
     embed();
     const model::Steps steps(model_, runner_.placement());
     for (int64_t layer = 0; layer <= model_.layers(); ++layer) {
@@ -60,7 +60,7 @@ class Pass {
         load(step.unit, 0);
         run_all({std::move(step)});
       }
-      if (layer < model_.layers()) meter.add(1);
+      if (layer < model_.layers()) progress.add(1);
     }
     return read_out();
   }
@@ -184,8 +184,8 @@ double Probe::loss(const Source& source, std::FILE* log) const {
   const int64_t batch = std::max<int64_t>(1, kBatchTokens / length);
   std::vector<double> losses(std::max<size_t>(1, valid.parts().size()));
   std::vector<double> targets(losses.size());
-  Meter meter(log, "evaluated", ceil_div(sequences_, batch) * source.blueprint.model().layers(),
-              [](int64_t count) { return counted(count, "layer"); });
+  ProgressBar progress(log, "evaluated", ceil_div(sequences_, batch) * source.blueprint.model().layers(),
+                       [](int64_t count) { return counted(count, "layer"); });
   io::Samples samples(settings_);
   for (int64_t first = 0; first < sequences_; first += batch) {
     const int64_t rows = std::min(batch, sequences_ - first);
@@ -193,7 +193,7 @@ double Probe::loss(const Source& source, std::FILE* log) const {
     for (int64_t row = 0; row < rows; ++row) {
       is_held_out ? valid.read(first + row, samples, row) : training_->read(position_ + first + row, samples, row);
     }
-    const std::vector<Softmax> softmaxes = Pass(source, samples, length).run(meter);
+    const std::vector<Softmax> softmaxes = Pass(source, samples, length).run(progress);
     for (int64_t i = 0; i < rows * length; ++i) {
       if (samples.targets()[i] == io::Samples::kMasked) continue;
       const size_t part = is_held_out ? valid.part_of(first + i / length) : 0;
@@ -207,4 +207,4 @@ double Probe::loss(const Source& source, std::FILE* log) const {
   return is_held_out ? valid.mean(losses, targets) : losses[0] / targets[0];
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

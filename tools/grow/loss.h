@@ -10,7 +10,7 @@
 #include "tools/grow/remapping.h"
 #include "train/settings.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 
 // The sequences that the loss is measured on.
 class Probe {
@@ -39,4 +39,4 @@ class Probe {
   int64_t sequences_ = 0;
 };
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

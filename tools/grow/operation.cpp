@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 // No setting allows more of anything.
@@ -29,7 +29,7 @@ constexpr std::array<Spelling, 9> kSpellings{{
 
 const Spelling& spelling_of(Kind kind) { return kSpellings.at(static_cast<size_t>(kind)); }
 
-std::vector<std::string_view> split(std::string_view text, char separator) {
+std::vector<std::string_view> split_at(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
   for (size_t at = 0; (at = text.find(separator)) != std::string_view::npos; text.remove_prefix(at + 1)) {
     parts.push_back(text.substr(0, at));
@@ -53,7 +53,7 @@ std::string Operation::text() const { return spelling_of(kind).flag + (value.emp
 
 void Operation::refuse(const std::string& problem) const { throw InputError("{}: {}", text(), problem); }
 
-bool Operation::names_all() const { return split(value, ':').front() == "all"; }
+bool Operation::names_all() const { return split_at(value, ':').front() == "all"; }
 
 std::vector<bool> Operation::layers(int64_t count) const {
   std::vector<bool> named(count, names_all());
@@ -65,7 +65,7 @@ std::vector<bool> Operation::layers(int64_t count) const {
     if (index >= count) refuse(fmt::format("there is no layer {}; at this point they are 0 to {}", index, count - 1));
     return index;
   };
-  for (const std::string_view item : split(split(value, ':').front(), ',')) {
+  for (const std::string_view item : split_at(split_at(value, ':').front(), ',')) {
     const size_t dash = item.find('-');
     const int64_t first = layer(item.substr(0, dash));
     const int64_t last = dash == std::string_view::npos ? first : layer(item.substr(dash + 1));
@@ -77,8 +77,9 @@ std::vector<bool> Operation::layers(int64_t count) const {
 
 std::vector<int64_t> Operation::amounts() const {
   const std::string_view form = spelling_of(kind).form;
-  const std::vector<std::string_view> parts = split(value, ':');
-  if (parts.size() > split(form, ':').size() || parts.size() < split(form.substr(0, form.find('[')), ':').size()) {
+  const std::vector<std::string_view> parts = split_at(value, ':');
+  if (parts.size() > split_at(form, ':').size() ||
+      parts.size() < split_at(form.substr(0, form.find('[')), ':').size()) {
     refuse(fmt::format("expected {}", form));
   }
   std::vector<int64_t> found(parts.size() - 1);
@@ -91,4 +92,4 @@ std::vector<int64_t> Operation::amounts() const {
   return found;
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 
 enum class Kind {
   Glue,
@@ -44,4 +44,4 @@ struct Operation {
   std::vector<int64_t> amounts() const;
 };
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -6,7 +6,7 @@
 #include "io/checkpoint/checkpoint.h"
 #include "parallel/plan/ownership.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 constexpr const char* kVarianceState = "adam_variance";
@@ -85,20 +85,20 @@ std::vector<Box> row_blocks(const Box& whole) {
   return blocks;
 }
 
-Patchwork::Patchwork(Source before, Growth growth, uint64_t seed)
+Remapping::Remapping(Source before, Growth growth, uint64_t seed)
     : before_(std::move(before)), growth_(std::move(growth)), seed_(seed) {}
 
-Source Patchwork::source() {
+Source Remapping::source() {
   return {growth_.blueprint, [this](const auto&... arguments) { read(arguments...); }};
 }
 
-double Patchwork::mean(const std::string& state, const std::string& tensor) {
+double Remapping::mean(const std::string& state, const std::string& tensor) {
   const auto [entry, is_new] = means_.try_emplace({state, tensor});
   if (is_new) entry->second = before_.mean(state, tensor, state == io::kWeightsState);
   return entry->second;
 }
 
-void Patchwork::make_new(const std::string& state, const std::string& tensor, const Patch& patch, const Box& box) {
+void Remapping::make_new(const std::string& state, const std::string& tensor, const Patch& patch, const Box& box) {
   const double scale = scale_of(patch.scales, state);
   const bool has_mean = state == kVarianceState && scale != 0;
   term_.assign(box.size(), has_mean ? static_cast<float>(scale * mean(state, patch.source)) : 0);
@@ -108,7 +108,7 @@ void Patchwork::make_new(const std::string& state, const std::string& tensor, co
   initial_values(parameter, seed_, box, term_);
 }
 
-void Patchwork::fetch(const std::string& state, const Patch& patch, const Box& box) {
+void Remapping::fetch(const std::string& state, const Patch& patch, const Box& box) {
   std::vector<float> gains(box.cols.size(), 1);
   if (!patch.gain.empty()) before_.read(io::kWeightsState, patch.gain, {{0, 1}, box.cols}, gains);
   std::vector<double> factors(gains.size());
@@ -124,13 +124,13 @@ void Patchwork::fetch(const std::string& state, const Patch& patch, const Box& b
   }
 }
 
-void Patchwork::draw_noise(const Patch& patch, const Box& box) {
+void Remapping::draw_noise(const Patch& patch, const Box& box) {
   const double rms = patch.scales.weights * std::sqrt(mean(io::kWeightsState, patch.source));
   const TensorShape& shape = before_.blueprint.parameters().at(patch.source).shape;
   initial_values({.shape = shape, .init = Init::Normal, .init_scale = patch.noise * rms}, seed_, box, term_);
 }
 
-void Patchwork::read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values) {
+void Remapping::read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values) {
   // Adding to a negative zero keeps every bit, which adding to a positive one does not.
   std::fill(values.begin(), values.end(), -0.0F);
   for (const Patch& patch : growth_.patches.at(tensor)) {
@@ -152,4 +152,4 @@ void Patchwork::read(const std::string& state, const std::string& tensor, const 
   }
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

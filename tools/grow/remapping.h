@@ -7,7 +7,7 @@
 #include "tools/checkpoint/rewrite.h"
 #include "tools/grow/blueprint.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 
 // Cuts a whole tensor into boxes of a few MiB, from the top down.
 std::vector<Box> row_blocks(const Box& whole);
@@ -59,11 +59,11 @@ struct Growth {
 };
 
 // The grown model, computed as it is read. It holds little more than the box that is asked for.
-class Patchwork {
+class Remapping {
  public:
-  Patchwork(Source before, Growth growth, uint64_t seed);
-  Patchwork(const Patchwork&) = delete;
-  Patchwork& operator=(const Patchwork&) = delete;
+  Remapping(Source before, Growth growth, uint64_t seed);
+  Remapping(const Remapping&) = delete;
+  Remapping& operator=(const Remapping&) = delete;
 
   Source source();
 
@@ -83,4 +83,4 @@ class Patchwork {
   std::map<std::pair<std::string, std::string>, double> means_;
 };
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -6,7 +6,7 @@
 #include "io/file/json.h"
 #include "tools/grow/grow.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 constexpr int kFormat = 1;
@@ -65,4 +65,4 @@ std::string result_json(const GrowResult& result) {
   return json.dump(-1, ' ', false, io::Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -4,7 +4,7 @@
 #include "tools/grow/remapping.h"
 
 // The operations. Each refuses, by an InputError, a model on which it is not well defined. Only gluing reads values.
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 
 Growth glue(const Source& before, const Operation& operation);
 Growth split(const Source& before, const Operation& operation);
@@ -21,4 +21,4 @@ Growth start_growth(const Blueprint& before, const Operation& operation, const S
 // Refuses a plain MLP.
 void require_branches(const Blueprint& before, const Operation& operation);
 
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

@@ -9,7 +9,7 @@
 namespace cinch::train {
 namespace {
 
-using distributed::Exchange;
+using distributed::Collective;
 using distributed::World;
 
 // Between rank 0 and `peer`, on blocks like a run's, and more of them than a cache holds.
@@ -19,36 +19,36 @@ parallel::Link time_link(const Device& device, World& world, int peer) {
   const auto communicator = device.connect(world, {{0, peer}});
   const bool takes_part = world.rank() == 0 || world.rank() == peer;
   const device::Memory memory = device.backend->allocate(takes_part ? kValues * device::kF32Bytes : 0, "timing links");
-  const auto seconds_each = [&](const Exchange& exchange, int64_t values, int64_t count) {
+  const auto seconds_each = [&](const Collective& collective, int64_t values, int64_t count) {
     double seconds = 0;
     for (int round = 0; round < 4; ++round) {  // The first connects, and touches the memory.
       world.all_gather("");
       const auto start = std::chrono::steady_clock::now();
       for (int64_t index = 0; index < count && takes_part; ++index) {
         const auto message = device::Tensor::packed(memory.get() + index * values * device::kF32Bytes, 1, values);
-        communicator->wait(communicator->post(exchange, message, std::nullopt));
+        communicator->wait(communicator->post(collective, message, std::nullopt));
       }
       device.backend->stream().finish();
       if (round > 0) seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     }
     return std::max(seconds, 1e-9) / static_cast<double>(3 * count);
   };
-  const auto rate = [&](const Exchange& exchange) {
-    return static_cast<double>(block * device::kF32Bytes) / seconds_each(exchange, block, kValues / block);
+  const auto rate = [&](const Collective& collective) {
+    return static_cast<double>(block * device::kF32Bytes) / seconds_each(collective, block, kValues / block);
   };
-  return {seconds_each({Exchange::Kind::AllReduce, 0, 0}, 64, 200) / 2,
-          rate(world.rank() == 0 ? Exchange{Exchange::Kind::Receive, peer} : Exchange{Exchange::Kind::Send, 0}),
-          rate({Exchange::Kind::Broadcast, peer, 0}), rate({Exchange::Kind::Reduce, 0, 0})};
+  return {seconds_each({Collective::Kind::AllReduce, 0, 0}, 64, 200) / 2,
+          rate(world.rank() == 0 ? Collective{Collective::Kind::Receive, peer} : Collective{Collective::Kind::Send, 0}),
+          rate({Collective::Kind::Broadcast, peer, 0}), rate({Collective::Kind::Reduce, 0, 0})};
 }
 
 }  // namespace
 
 Survey survey_links(const std::string& device, World& world) {
-  const std::vector<Seat> seats = gather_seats(world);
-  const Device opened = open_device(device, false, seats, world);
+  const std::vector<Affinity> affinities = gather_affinities(world);
+  const Device opened = open_device(device, false, affinities, world);
   const device::DeviceInfo info = opened.backend->info();
   const bool on_gpu = opened.gpu != nullptr;
-  Survey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_card(info.name) : "cpu"), opened.kind};
+  Survey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_gpu(info.name) : "cpu"), opened.kind};
   parallel::Machine& machine = survey.machine;
   machine.name = info.name;
   machine.measured = true;
@@ -57,8 +57,9 @@ Survey survey_links(const std::string& device, World& world) {
   std::vector<int> near;
   std::vector<int> far;
   for (int rank = 0; rank < world.size(); ++rank) {
-    (seats[rank].host == seats[0].host ? near : far).push_back(rank);
-    if (seats[rank].host == seats[0].host) cpus.insert(seats[rank].cpus.begin(), seats[rank].cpus.end());
+    (affinities[rank].host == affinities[0].host ? near : far).push_back(rank);
+    if (affinities[rank].host == affinities[0].host)
+      cpus.insert(affinities[rank].cpus.begin(), affinities[rank].cpus.end());
   }
   survey.cpus.assign(cpus.begin(), cpus.end());
   if (on_gpu) {

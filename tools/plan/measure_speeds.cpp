@@ -141,7 +141,7 @@ void measure_speeds(Survey& survey) {
   machine.speeds.clear();
   if (machine.on_gpu) {
     const auto world = distributed::solo_world();
-    const Device device = open_device(survey.device, false, gather_seats(*world), *world);
+    const Device device = open_device(survey.device, false, gather_affinities(*world), *world);
     machine.speeds = {fit_speed({device::DType::BF16}, time_probe(survey, *device.backend, "bf16")),
                       fit_speed({device::DType::F32}, time_probe(survey, *device.backend, "fp32"))};
     return;

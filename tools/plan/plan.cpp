@@ -2,13 +2,13 @@
 #include <csignal>
 #include <cstdio>
 
-#include "cli/commands.h"
 #include "core/output.h"
 #include "core/text.h"
 #include "core/yaml.h"
 #include "device/cpu/isa.h"
 #include "distributed/launcher.h"
 #include "io/file/replace.h"
+#include "launch/commands.h"
 #include "parallel/view/view.h"
 #include "tools/plan/measure.h"
 #include "train/settings.h"

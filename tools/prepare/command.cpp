@@ -158,12 +158,12 @@ io::corpus::Prepared prepare_with_progress(const Preparation& job) {
   double seconds = 0;
   io::corpus::Prepared prepared;
   {
-    analysis::Meter meter(stderr, "tokenized", size_of(job.files));
+    tools::ProgressBar progress(stderr, "tokenized", size_of(job.files));
     prepared = io::corpus::prepare(job, [&](int64_t bytes) {
       read += bytes;
-      meter.add(bytes);
+      progress.add(bytes);
     });
-    seconds = meter.seconds();
+    seconds = progress.seconds();
   }
   std::string log =
       fmt::format("tokenized {} in {}, on {}, in {}\n", as_bytes(read), counted(std::ssize(job.files), "file"),
@@ -193,22 +193,22 @@ int prepare_command(const DataArguments& arguments) {
   const Preparation job = preparation_of(arguments);
   handle_signals();
   const io::corpus::Prepared prepared = prepare_with_progress(job);
-  std::vector<std::string> settings = analysis::settings_to_train(job, arguments.tokenizer);
+  std::vector<std::string> settings = tools::settings_to_train(job, arguments.tokenizer);
   if (arguments.json) {
-    show(analysis::prepared_json(job, prepared, settings));
+    show(tools::prepared_json(job, prepared, settings));
     return 0;
   }
   // The first is model.vocab. Pasted, it would break a model whose vocabulary is padded.
   const std::string vocab = settings.front().substr(settings.front().find('=') + 1);
   settings.erase(settings.begin());
   for (std::string& setting : settings) setting = as_word(setting);
-  show(fmt::format("{}model.vocab must be at least {}\nTrain with: {}\n", analysis::prepared_text(job, prepared), vocab,
+  show(fmt::format("{}model.vocab must be at least {}\nTrain with: {}\n", tools::prepared_text(job, prepared), vocab,
                    join(settings, " ")));
   return 0;
 }
 
 int survey_command(const DataArguments& arguments) {
-  analysis::SurveyRequest request{
+  tools::SurveyRequest request{
       .raw = {.dtype = arguments.dtype, .option = "--dtype "}, .scans = !arguments.no_scan, .first = arguments.from};
   for (const std::string& name : arguments.files) {
     const std::vector<fs::path> found = io::find_token_files(name);
@@ -221,9 +221,9 @@ int survey_command(const DataArguments& arguments) {
   request.eos = eos_of(arguments.eos, request.tokenizer);
   if (arguments.count >= 0) request.count = arguments.count;
   if (arguments.decode) {
-    analysis::decode_tokens(request, show);
+    tools::decode_tokens(request, show);
   } else {
-    show(analysis::survey_tokens(request, arguments.json, stderr));
+    show(tools::survey_tokens(request, arguments.json, stderr));
   }
   return 0;
 }

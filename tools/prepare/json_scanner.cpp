@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kDeepest = 128;
 constexpr size_t kLongestWord = 1024;
-constexpr size_t kPieceBytes = 1 << 15;
+constexpr size_t kStringBytes = 1 << 15;
 
 bool is_high_surrogate(char32_t code) { return code >= 0xd800 && code < 0xdc00; }
 bool is_low_surrogate(char32_t code) { return code >= 0xdc00 && code < 0xe000; }
@@ -129,7 +129,7 @@ void JsonScanner::read_string(const Sink& sink) {
     piece_.clear();
   };
   for (char32_t high = 0;;) {  // A surrogate that waits for its other half.
-    if (piece_.size() >= kPieceBytes) hand_over();
+    if (piece_.size() >= kStringBytes) hand_over();
     const std::string_view rest = input_.peek();
     if (rest.starts_with('\\')) {
       input_.skip(1);

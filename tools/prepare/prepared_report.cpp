@@ -6,7 +6,7 @@
 #include "io/data/data_files.h"
 #include "io/file/json.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::corpus::Counts;
@@ -55,4 +55,4 @@ std::string prepared_json(const Preparation& job, const io::corpus::Prepared& pr
   return json.dump(-1, ' ', false, io::Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -9,7 +9,7 @@
 #include "io/data/token_file.h"
 #include "io/file/json.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -74,7 +74,7 @@ std::optional<int64_t> indexed_documents(const io::TokenFile& file) {
   return io::megatron_documents(io::MappedFile(path), path);
 }
 
-Counts count(const io::TokenFile& file, const SurveyRequest& request, Meter& meter) {
+Counts count(const io::TokenFile& file, const SurveyRequest& request, ProgressBar& progress) {
   Counts counts{.tokens = file.size(), .documents = indexed_documents(file)};
   if (file.mask_path().empty()) counts.targets = file.size();
   if (!request.scans || file.size() == 0) return counts;
@@ -89,7 +89,7 @@ Counts count(const io::TokenFile& file, const SurveyRequest& request, Meter& met
     largest = std::max(largest, *std::max_element(ids.begin(), ids.end()));
     file.apply_mask(first, ids);
     targets += std::count_if(ids.begin(), ids.end(), [](int32_t id) { return id >= 0; });
-    meter.add(std::ssize(ids) * file.layout().width);
+    progress.add(std::ssize(ids) * file.layout().width);
   });
   check_fits(file, largest, request);
   if (!counts.documents && request.eos) counts.documents = ends + (is_open_ended ? 1 : 0);
@@ -153,11 +153,11 @@ std::string survey_tokens(const SurveyRequest& request, bool as_json, std::FILE*
   const Json shown = sample(files, request);
   int64_t bytes = 0;
   for (const io::TokenFile& file : files) bytes += file.size() * file.layout().width;
-  Meter meter(log, "read", bytes);
+  ProgressBar progress(log, "read", bytes);
   Counts total{.documents = 0, .targets = 0};
   Json rows = Json::array();
   for (const io::TokenFile& file : files) {
-    const Counts counts = count(file, request, meter);
+    const Counts counts = count(file, request, progress);
     add(counts, total);
     Json row{{"path", file.path().string()}, {"type", file.layout().is_text ? "text" : file.layout().type_name()}};
     describe(counts, row);
@@ -183,4 +183,4 @@ void decode_tokens(const SurveyRequest& request, const std::function<void(std::s
   });
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

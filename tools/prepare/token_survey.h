@@ -10,7 +10,7 @@
 #include "io/tokenizer/tokenizer.h"
 
 // What `cinch data inspect` finds in token files, which count as one run of tokens.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct SurveyRequest {
   std::vector<io::fs::path> files;
@@ -28,4 +28,4 @@ std::string survey_tokens(const SurveyRequest& request, bool as_json, std::FILE*
 // Hands over the text a piece at a time.
 void decode_tokens(const SurveyRequest& request, const std::function<void(std::string_view)>& write);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

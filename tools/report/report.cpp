@@ -8,7 +8,7 @@
 #include "tools/analyze/depth/pictures.h"
 #include "tools/report/sections.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 namespace fs = io::fs;
@@ -125,4 +125,4 @@ std::string report_page(const std::vector<fs::path>& inputs, const std::string& 
                      element("h1", title), runs.empty() ? "" : runs_section(runs), sections);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

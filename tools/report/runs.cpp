@@ -12,7 +12,7 @@
 #include "tools/sweep/sweep.h"
 #include "train/settings.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -219,4 +219,4 @@ std::string runs_section(const std::vector<io::fs::path>& runs) {
          (stages.empty() ? "" : element("h3", "Stages") + stages);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

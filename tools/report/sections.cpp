@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "tools/charts/charts.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 constexpr const char* kDash = "–";
@@ -47,4 +47,4 @@ void reading(const io::fs::path& file, const std::function<void(std::string_view
   }
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -7,7 +7,7 @@
 #include "io/file/json.h"
 
 // The parts of a report, as HTML. Text from files goes through escaped() exactly once, in the functions here.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 std::string runs_section(const std::vector<io::fs::path>& runs);
 std::string sweep_section(const io::Json& results);
@@ -33,4 +33,4 @@ std::string duration_cell(double seconds);
 // Turns an exception of the JSON library into an InputError that names the file.
 void reading(const io::fs::path& file, const std::function<void(std::string_view text)>& read);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -7,7 +7,7 @@
 #include "tools/charts/charts.h"
 #include "tools/report/sections.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -103,4 +103,4 @@ std::string sweep_section(const Json& results) {
   return html + figures(svgs);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

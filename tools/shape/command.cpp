@@ -16,11 +16,11 @@ int shape_command(const ShapeArguments& arguments) {
   if (tree.find("shape.parameters") == nullptr && tree.find("shape.backbone") == nullptr) {
     throw InputError("give a budget, as --parameters 400M or --backbone 300M; see `cinch shape --help`");
   }
-  const analysis::Shape shape = *analysis::take_shape(tree, load_config(config.config));
+  const tools::Shape shape = *tools::take_shape(tree, load_config(config.config));
   apply_overrides(tree, shape.overrides);
   check_scales(tree);
-  const model::ModelSettings model = analysis::read_model(tree);
-  const analysis::ParameterCount count = analysis::count_parameters(model);
+  const model::ModelSettings model = tools::read_model(tree);
+  const tools::ParameterCount count = tools::count_parameters(model);
   const double aspect = static_cast<double>(shape.width) / static_cast<double>(shape.layers);
   if (arguments.json) {
     print_result(

@@ -12,7 +12,7 @@
 #include "model/sizing.h"
 #include "train/settings.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using model::kMaxLayers;
@@ -212,4 +212,4 @@ std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start) {
   return shape;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

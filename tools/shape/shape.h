@@ -8,7 +8,7 @@
 #include "model/settings.h"
 
 // The depth and width that spend a budget of parameters.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct ParameterCount {
   int64_t total = 0;
@@ -32,4 +32,4 @@ std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start);
 // Reads the `model` section alone.
 model::ModelSettings read_model(const SettingsNode& tree);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

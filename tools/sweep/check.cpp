@@ -93,7 +93,7 @@ void check_same_start(const fs::path& folder, RunSettings run) {
 
 // A result must not appear under settings that did not give it.
 void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const RunSettings& run) {
-  const fs::path file = folder / analysis::kRunSettingsName;
+  const fs::path file = folder / tools::kRunSettingsName;
   if (!io::is_present(file)) return;
   check_same_start(folder, run);
   const SettingsNode tree = train::with(load_config(file), {"parallel=null", "train.recompute=null"});
@@ -110,7 +110,7 @@ void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const 
       folder.string(), lines);
 }
 
-analysis::DataChecksums open_inputs(RunSettings run) {
+tools::DataChecksums open_inputs(RunSettings run) {
   if (!run.loop.resume_from.empty()) io::find_checkpoint(run.loop.resume_from);
   if (!run.model.init_from.empty() && !io::is_present(run.model.init_from)) {
     throw InputError("model.init_from: there is no file {}", run.model.init_from.string());
@@ -118,7 +118,7 @@ analysis::DataChecksums open_inputs(RunSettings run) {
   const io::Tokenizer tokenizer = train::open_tokenizer(run, false).tokenizer;
   run.data.eos = train::end_of_document(run.data, tokenizer);
   const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
-  analysis::DataChecksums checksums{data.scan(), data.scan_valid()};
+  tools::DataChecksums checksums{data.scan(), data.scan_valid()};
   train::check_tokenizer_fits(data, run.data, tokenizer);
   return checksums;
 }
@@ -153,7 +153,7 @@ class Checker {
 
   CheckedSweep run() {
     const std::vector<SweepFile::Point> points = file_.points();
-    analysis::check_sweep_folder(sweep_.folder);
+    tools::check_sweep_folder(sweep_.folder);
     Clock::time_point shown = Clock::now();
     for (size_t i = 0; i < points.size(); ++i) {
       try {
@@ -165,22 +165,22 @@ class Checker {
       std::fprintf(stderr, "checked %zu of %zu runs\n", i + 1, points.size());
       shown = Clock::now();
     }
-    for (analysis::Configuration& configuration : sweep_.configurations) {
+    for (tools::Configuration& configuration : sweep_.configurations) {
       // With one rate there is nothing to wait for.
-      std::vector<analysis::SweepRun>& runs = configuration.runs;
+      std::vector<tools::SweepRun>& runs = configuration.runs;
       if (std::all_of(runs.begin(), runs.end(), [&](const auto& run) { return run.rate == runs.front().rate; })) {
-        for (analysis::SweepRun& run : runs) run.task = run.name;
+        for (tools::SweepRun& run : runs) run.task = run.name;
       }
-      analysis::read_outcomes(sweep_, configuration);
+      tools::read_outcomes(sweep_, configuration);
     }
     if (!sweep_.along.empty()) choose_baseline();
-    sweep_.left_out = analysis::runs_left_out(sweep_);
+    sweep_.left_out = tools::runs_left_out(sweep_);
     for (const auto& [kind, text] : warnings_) std::fprintf(stderr, "warning: %s\n", text.c_str());
     return {std::move(sweep_), cores_, on_gpus_};
   }
 
  private:
-  struct Forecast {
+  struct Simulation {
     double step_seconds = 0;
     int64_t flops_per_token = 0;
   };
@@ -211,41 +211,41 @@ class Checker {
     return train::with(std::move(tree), words);
   }
 
-  const Forecast& forecast(const RunSettings& run, const std::string& name) {
+  const Simulation& simulation(const RunSettings& run, const std::string& name) {
     const uint64_t key =
         digest(run.resolved, [](const std::string& one) { return one != kRateAxis && one != kSeedAxis; });
-    if (const auto found = forecasts_.find(key); found != forecasts_.end()) return found->second;
+    if (const auto found = simulations_.find(key); found != simulations_.end()) return found->second;
     const parallel::Choice choice = run.choose({.ranks_per_node = job_.nodes > 1 ? job_.tasks_per_node() : 0});
     if (!choice.candidates.front().fits) {
       warnings_.emplace("memory", fmt::format("{} needs {} on a rank, more than {} has; give each run more ranks", name,
                                               as_bytes(static_cast<int64_t>(choice.candidates.front().bytes)),
                                               choice.plan.machine.name));
     }
-    if (forecasts_.empty()) {
+    if (simulations_.empty()) {
       sweep_.device = run.loop.device;
       sweep_.machine = choice.plan.machine.name;
     }
-    return forecasts_[key] = {choice.plan.forecast.seconds, choice.plan.flops_per_token};
+    return simulations_[key] = {choice.plan.simulation.seconds, choice.plan.flops_per_token};
   }
 
-  std::string name_or_all(const analysis::AxisValues& values) const {
+  std::string name_or_all(const tools::AxisValues& values) const {
     return values.empty() ? "all" : file_.name_of(values);
   }
 
-  void add_configuration(analysis::AxisValues values, const RunSettings& run) {
+  void add_configuration(tools::AxisValues values, const RunSettings& run) {
     const model::ModelSettings& model = run.model;
     const std::string name = name_or_all(values);
-    const analysis::ParameterCount count = analysis::count_parameters(model);
+    const tools::ParameterCount count = tools::count_parameters(model);
     const int64_t all_widths = std::accumulate(model.widths.begin(), model.widths.end(), int64_t{0});
     const int64_t kv_values =
         2 * std::inner_product(model.kv_heads.begin(), model.kv_heads.end(), model.head_sizes.begin(), int64_t{0});
     const int64_t tokens = run.batch.tokens() * run.loop.last_step();
-    for (analysis::SweepAxis& axis : sweep_.axes) {
+    for (tools::SweepAxis& axis : sweep_.axes) {
       const auto found = values.find(axis.name);
       if (found == values.end() || std::count(axis.values.begin(), axis.values.end(), found->second) > 0) continue;
       axis.values.push_back(found->second);
     }
-    analysis::AxisValues family = values;
+    tools::AxisValues family = values;
     family.erase(sweep_.along);
     sweep_.configurations.push_back(
         {.name = name,
@@ -257,12 +257,12 @@ class Checker {
          .parameters = count.total,
          .backbone_parameters = count.backbone,
          .tokens = tokens,
-         .flops = static_cast<double>(tokens) * static_cast<double>(forecast(run, name).flops_per_token),
+         .flops = static_cast<double>(tokens) * static_cast<double>(simulation(run, name).flops_per_token),
          .kv_values_per_token = kv_values,
          .kv_bytes = kv_values * run.batch.sequence * device::size_of(run.execution.dtype)});
   }
 
-  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, analysis::SweepRun& entry) {
+  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, tools::SweepRun& entry) {
     if (!validates_last_step(run) && sweep_.metric == "valid_loss") {
       if (file_.metric != "auto") {
         throw InputError(
@@ -271,7 +271,7 @@ class Checker {
       sweep_.metric = "loss";
     }
     const fs::path folder = sweep_.folder_of(entry);
-    const analysis::Outcome outcome = analysis::read_outcome(sweep_, entry);
+    const tools::Outcome outcome = tools::read_outcome(sweep_, entry);
     if (!io::list_checkpoints(folder).empty() || outcome.has_ended()) check_unchanged(folder, stored, run);
     const auto is_input = [](const std::string& key) {
       return key.starts_with("data.") || key == "model.vocab" || key.ends_with("_from");
@@ -303,7 +303,7 @@ class Checker {
     on_gpus_ = on_gpus_ || run.loop.device == "cuda";
     if (sweep_.configurations.empty()) sweep_.settings = (first_ = stored).entries();
 
-    analysis::AxisValues values = point.values;
+    tools::AxisValues values = point.values;
     values.erase(kRateAxis);
     values.erase(kSeedAxis);
     const std::string start = values.empty() ? "" : file_.name_of(values) + ",";
@@ -311,13 +311,13 @@ class Checker {
     // Always with both, so that an axis of either can be added later.
     const std::string name = fmt::format("{}lr={},seed={}", start, run.schedule.peak, run.loop.seed);
     const bool tunes = sweep_.seeds == "all" || point.has_first_seed;
-    analysis::SweepRun& entry = sweep_.configurations.back().runs.emplace_back(analysis::SweepRun{
+    tools::SweepRun& entry = sweep_.configurations.back().runs.emplace_back(tools::SweepRun{
         .name = name,
         .task = tunes ? name : fmt::format("{}lr=best,seed={}", start, run.loop.seed),
         .rate = run.schedule.peak,
         .seed = static_cast<int64_t>(run.loop.seed),
         .steps = run.loop.last_step(),
-        .planned_seconds = forecast(run, name).step_seconds * static_cast<double>(run.loop.last_step()),
+        .planned_seconds = simulation(run, name).step_seconds * static_cast<double>(run.loop.last_step()),
         .changes = changes(first_, stored)});
     if (!names_.insert(name).second)
       throw InputError("another run has the folder {} too; remove one of the values", name);
@@ -327,7 +327,7 @@ class Checker {
   }
 
   void choose_baseline() {
-    for (const analysis::Configuration& one : sweep_.configurations) {
+    for (const tools::Configuration& one : sweep_.configurations) {
       if (!std::includes(one.values.begin(), one.values.end(), file_.baseline.begin(), file_.baseline.end())) continue;
       sweep_.baseline = one.family;
       return;
@@ -339,13 +339,13 @@ class Checker {
   const SweepArguments& arguments_;
   const JobArguments& job_;
   SweepFile file_;
-  analysis::Sweep sweep_;
+  tools::Sweep sweep_;
   ResolvedSettings first_;
   std::string own_device_;
   int cores_ = 1;
   bool on_gpus_ = false;
-  std::map<uint64_t, Forecast> forecasts_;
-  std::map<uint64_t, analysis::DataChecksums> inputs_;
+  std::map<uint64_t, Simulation> simulations_;
+  std::map<uint64_t, tools::DataChecksums> inputs_;
   std::set<std::string> names_;
   std::map<uint64_t, std::string> recipes_;
   std::map<std::string, std::string> warnings_;  // The first of each kind.

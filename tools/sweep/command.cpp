@@ -18,10 +18,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void print_results(const SweepArguments& arguments, const analysis::Sweep& sweep) {
-  print_result(arguments.json      ? analysis::results_json(sweep)
-               : arguments.dry_run ? analysis::forecast_text(sweep)
-                                   : analysis::results_text(sweep));
+void print_results(const SweepArguments& arguments, const tools::Sweep& sweep) {
+  print_result(arguments.json      ? tools::results_json(sweep)
+               : arguments.dry_run ? tools::forecast_text(sweep)
+                                   : tools::results_text(sweep));
 }
 
 int visit_folder(const SweepArguments& arguments, const fs::path& folder) {
@@ -30,14 +30,14 @@ int visit_folder(const SweepArguments& arguments, const fs::path& folder) {
     throw InputError("{} is a sweep's folder, which only gives its table; to carry on, name the sweep's file or preset",
                      folder.string());
   }
-  analysis::Sweep sweep = analysis::read_grid(folder);
+  tools::Sweep sweep = tools::read_grid(folder);
   if (!arguments.task.empty()) {
     serve_task(arguments, sweep);
     return 0;
   }
-  for (analysis::Configuration& configuration : sweep.configurations) analysis::read_outcomes(sweep, configuration);
+  for (tools::Configuration& configuration : sweep.configurations) tools::read_outcomes(sweep, configuration);
   // It may be someone else's.
-  if (!arguments.dry_run && access(folder.c_str(), W_OK) == 0) analysis::write_results(sweep);
+  if (!arguments.dry_run && access(folder.c_str(), W_OK) == 0) tools::write_results(sweep);
   print_results(arguments, sweep);
   return 0;
 }
@@ -64,24 +64,24 @@ void check_flags(const SweepArguments& arguments) {
   }
 }
 
-void open_folder(const analysis::Sweep& sweep, io::Claim& claim) {
+void open_folder(const tools::Sweep& sweep, io::FolderLock& claim) {
   std::error_code error;
   fs::create_directories(sweep.folder, error);
   if (!error && access(sweep.folder.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
   if (error)
     throw InputError("output: cannot write to {}: {}; choose another output", sweep.folder.string(), error.message());
   claim.take();
-  analysis::write_grid(sweep);
-  analysis::write_results(sweep);
+  tools::write_grid(sweep);
+  tools::write_results(sweep);
 }
 
 }  // namespace
 
 void print_result(const std::string& text) { print(text, "the result"); }
 
-std::string outcome_text(const analysis::Sweep& sweep, const analysis::SweepRun& run) {
-  const analysis::Outcome& outcome = run.outcome;
-  if (outcome.state == analysis::RunState::Done)
+std::string outcome_text(const tools::Sweep& sweep, const tools::SweepRun& run) {
+  const tools::Outcome& outcome = run.outcome;
+  if (outcome.state == tools::RunState::Done)
     return fmt::format("done, with {} {:.4f}", sweep.metric, sweep.loss_of(run));
   if (outcome.message.empty()) return fmt::format("stopped after step {} of {}", outcome.step, run.steps);
   return fmt::format("{}: {}", name_of(outcome.state), outcome.message);
@@ -90,15 +90,15 @@ std::string outcome_text(const analysis::Sweep& sweep, const analysis::SweepRun&
 int sweep_command(const SweepArguments& arguments) {
   let_writes_fail();
   const fs::path named = expand_home(arguments.job.config.config);
-  if (analysis::is_sweep_folder(named)) return visit_folder(arguments, named);
+  if (tools::is_sweep_folder(named)) return visit_folder(arguments, named);
   check_flags(arguments);
   CheckedSweep checked = check_sweep(arguments);
-  analysis::Sweep& sweep = checked.sweep;
+  tools::Sweep& sweep = checked.sweep;
   if (arguments.dry_run) {
     print_results(arguments, sweep);
     return 0;
   }
-  io::Claim claim(sweep.folder);
+  io::FolderLock claim(sweep.folder);
   if (arguments.is_local()) {
     const std::vector<std::string> seats = local_seats(arguments, checked.on_gpus);
     open_folder(sweep, claim);

@@ -46,7 +46,7 @@ void print_result(const std::string& text);
 // sweep_check.cpp
 
 struct CheckedSweep {
-  analysis::Sweep sweep;
+  tools::Sweep sweep;
   int cores = 1;         // The most that a rank needs, under a scheduler.
   bool on_gpus = false;  // Whether any run is.
 };
@@ -59,10 +59,10 @@ CheckedSweep check_sweep(const SweepArguments& arguments);
 // For each run that goes at once, its CUDA_VISIBLE_DEVICES or empty text. Refuses what this machine cannot start.
 std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gpus);
 // Trains what is left of a sweep whose folder is ours, and returns the exit status.
-int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, analysis::Sweep& sweep);
+int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, tools::Sweep& sweep);
 
 // "done, with valid_loss 2.7591", or the like.
-std::string outcome_text(const analysis::Sweep& sweep, const analysis::SweepRun& run);
+std::string outcome_text(const tools::Sweep& sweep, const tools::SweepRun& run);
 
 // sweep_slurm.cpp
 
@@ -70,6 +70,6 @@ std::string outcome_text(const analysis::Sweep& sweep, const analysis::SweepRun&
 size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked);
 // Without a status, readies the task's run and prints its folder, unless there is nothing to train. With one, records
 // how the run ended and prints its state.
-void serve_task(const SweepArguments& arguments, analysis::Sweep& sweep);
+void serve_task(const SweepArguments& arguments, tools::Sweep& sweep);
 
 }  // namespace cinch::launch

@@ -138,7 +138,7 @@ std::string short_name(const std::vector<SweepFile::Axis>& axes, const std::stri
 
 }  // namespace
 
-bool SweepFile::Override::holds(const analysis::AxisValues& values) const {
+bool SweepFile::Override::holds(const tools::AxisValues& values) const {
   return std::all_of(when.begin(), when.end(), [&](const auto& condition) {
     const auto found = values.find(condition.first);
     return found != values.end() && std::count(condition.second.begin(), condition.second.end(), found->second) > 0;
@@ -168,7 +168,7 @@ SettingsNode SweepFile::settings_at(const Point& point) const {
   apply_overrides(tree, first);
   for (const Assignments* settings : point.settings) assign_all(tree, *settings);
   apply_overrides(tree, last);
-  if (const std::optional<analysis::Shape> shape = analysis::take_shape(tree, start)) {
+  if (const std::optional<tools::Shape> shape = tools::take_shape(tree, start)) {
     if (tree.find("model.width")->origin == "command line") {
       throw InputError("command line: the shape solver chooses model.width; change its budget, or pass shape=null");
     }
@@ -177,7 +177,7 @@ SettingsNode SweepFile::settings_at(const Point& point) const {
   return tree;
 }
 
-std::string SweepFile::name_of(const analysis::AxisValues& values) const {
+std::string SweepFile::name_of(const tools::AxisValues& values) const {
   Keys parts;
   std::string whole;
   bool is_altered = false;

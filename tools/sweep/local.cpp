@@ -26,9 +26,9 @@ namespace cinch::launch {
 namespace {
 
 namespace fs = std::filesystem;
-using analysis::Configuration;
-using analysis::RunState;
-using analysis::SweepRun;
+using tools::Configuration;
+using tools::RunState;
+using tools::SweepRun;
 using Clock = std::chrono::steady_clock;
 
 constexpr const char* kCardsVariable = "CUDA_VISIBLE_DEVICES";
@@ -117,7 +117,7 @@ pid_t spawn(Keys words, const std::string& cards, const fs::path& log) {
 
 class Runner {
  public:
-  Runner(const SweepArguments& arguments, const Keys& seats, analysis::Sweep& sweep)
+  Runner(const SweepArguments& arguments, const Keys& seats, tools::Sweep& sweep)
       : arguments_(arguments), sweep_(sweep), command_(train_command_words(arguments)) {
     seats_.reserve(seats.size());
     for (const std::string& cards : seats) seats_.push_back({cards});
@@ -126,22 +126,23 @@ class Runner {
 
   int run() {
     catch_signals();
-    const analysis::SweepResults results = analysis::results_of(sweep_);
+    const tools::SweepResults results = tools::results_of(sweep_);
     std::fprintf(
         stderr, "%s\n",
         fmt::format("{} in {}, {} to train", counted(results.runs, "run"), sweep_.folder.string(), results.runs_left)
             .c_str());
     while (true) {
-      for (Seat& seat : seats_) {
+      for (Affinity& seat : seats_) {
         if (seat.pid != 0) collect(seat);
         if (seat.pid == 0 && !stopping && !queue_.empty()) start(seat);
       }
-      const bool is_idle = std::all_of(seats_.begin(), seats_.end(), [](const Seat& seat) { return seat.pid == 0; });
+      const bool is_idle =
+          std::all_of(seats_.begin(), seats_.end(), [](const Affinity& seat) { return seat.pid == 0; });
       if (is_idle && (stopping || queue_.empty())) break;
       if (stopping) pass_signal_on();
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
-    if (analysis::results_of(sweep_).runs_left == 0) return 0;
+    if (tools::results_of(sweep_).runs_left == 0) return 0;
     const bool has_failed = failed_ > 0 && !stopping;
     std::fprintf(stderr, "%s; run the same command again to carry on\n",
                  has_failed ? (counted(failed_, "run") + " failed").c_str() : "the sweep is unfinished");
@@ -154,43 +155,43 @@ class Runner {
     SweepRun* run = nullptr;
     int restarts = 0;
   };
-  struct Seat {
+  struct Affinity {
     std::string cards;
     pid_t pid = 0;
     Turn turn;
   };
 
   void enqueue(Configuration& configuration) {
-    for (const size_t place : analysis::standing_of(sweep_, configuration).wanted) {
+    for (const size_t place : tools::standing_of(sweep_, configuration).wanted) {
       SweepRun& run = configuration.runs[place];
       if (!run.outcome.has_ended()) queue_.push_back({&configuration, &run});
     }
   }
 
-  void start(Seat& seat) {
+  void start(Affinity& seat) {
     seat.turn = queue_.front();
     queue_.pop_front();
     const fs::path folder = sweep_.folder_of(*seat.turn.run);
-    analysis::prepare_run(sweep_, *seat.turn.run);
+    tools::prepare_run(sweep_, *seat.turn.run);
     Keys words = command_;
-    words.push_back(folder / analysis::kRunSettingsName);
-    seat.pid = spawn(std::move(words), seat.cards, folder / analysis::kRunLogName);
+    words.push_back(folder / tools::kRunSettingsName);
+    seat.pid = spawn(std::move(words), seat.cards, folder / tools::kRunLogName);
     std::fprintf(stderr, "%s: %s\n", seat.turn.run->name.c_str(),
                  seat.turn.restarts > 0 ? "starting again" : "starting");
   }
 
-  void collect(Seat& seat) {
+  void collect(Affinity& seat) {
     int code = 0;
     if (waitpid(seat.pid, &code, WNOHANG) != seat.pid) return;
     seat.pid = 0;
     // The signal may have come before the run could catch it.
     const int status = stopping ? kExitUnfinished : WIFEXITED(code) ? WEXITSTATUS(code) : 128 + WTERMSIG(code);
     SweepRun& run = *seat.turn.run;
-    run.outcome = analysis::record_outcome(sweep_, run, status);
-    analysis::write_results(sweep_);
+    run.outcome = tools::record_outcome(sweep_, run, status);
+    tools::write_results(sweep_);
     std::fprintf(stderr, "%s: %s (%s left)\n", run.name.c_str(), outcome_text(sweep_, run).c_str(),
-                 with_commas(analysis::results_of(sweep_).runs_left).c_str());
-    if (run.tunes() && run.outcome.has_ended() && analysis::standing_of(sweep_, *seat.turn.configuration).tuned) {
+                 with_commas(tools::results_of(sweep_).runs_left).c_str());
+    if (run.tunes() && run.outcome.has_ended() && tools::standing_of(sweep_, *seat.turn.configuration).tuned) {
       enqueue(*seat.turn.configuration);
     }
     if (run.outcome.state != RunState::Failed) return;
@@ -208,15 +209,15 @@ class Runner {
     if (!signalled_) std::fprintf(stderr, "stopping once the runs have saved; a second Ctrl-C does not wait\n");
     signalled_ = Clock::now();
     has_killed_ = has_killed_ || kills;
-    for (const Seat& seat : seats_) {
+    for (const Affinity& seat : seats_) {
       if (seat.pid != 0) kill(seat.pid, !kills ? SIGUSR1 : arguments_.ranks > 1 ? SIGTERM : SIGKILL);
     }
   }
 
   const SweepArguments& arguments_;
-  analysis::Sweep& sweep_;
+  tools::Sweep& sweep_;
   Keys command_;
-  std::vector<Seat> seats_;
+  std::vector<Affinity> seats_;
   std::deque<Turn> queue_;
   int64_t failed_ = 0;
   std::optional<Clock::time_point> signalled_;
@@ -229,7 +230,7 @@ std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gp
   train_command_words(arguments);
   Keys seats(std::max(1, arguments.jobs));
   if (!on_gpus) return seats;
-  if (const auto reason = distributed::why_no_card()) {
+  if (const auto reason = distributed::why_no_gpu()) {
     throw InputError("device = cuda, but {}; set device=cpu, or use --dry-run or --scheduler slurm", *reason);
   }
   // One run may span several hosts.
@@ -247,7 +248,7 @@ std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gp
   return seats;
 }
 
-int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, analysis::Sweep& sweep) {
+int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, tools::Sweep& sweep) {
   return Runner(arguments, seats, sweep).run();
 }
 

@@ -7,7 +7,7 @@
 #include "io/file/json.h"
 #include "tools/sweep/results.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -232,4 +232,4 @@ std::string forecast_text(const Sweep& sweep) {
 
 void write_results(const Sweep& sweep) { write_shared(sweep.folder / "results.json", results_json(sweep)); }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using Values = std::vector<double>;
@@ -213,4 +213,4 @@ SweepResults results_of(const Sweep& sweep) {
   return results;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -7,7 +7,7 @@
 #include "tools/sweep/sweep.h"
 
 // What the outcomes of a sweep's runs add up to.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 // The finished runs at one rate.
 struct AtRate {
@@ -81,4 +81,4 @@ std::string forecast_text(const Sweep& sweep);
 // Brings results.json up to date.
 void write_results(const Sweep& sweep);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -10,39 +10,39 @@
 namespace cinch::launch {
 namespace {
 
-using analysis::Configuration;
-using analysis::SweepRun;
+using tools::Configuration;
+using tools::SweepRun;
 
 constexpr int kUsualJobs = 8;
 constexpr size_t kUsualArraySize = 1001;  // Slurm's default MaxArraySize.
 
-void start_task(const analysis::Sweep& sweep, const SweepRun& run) {
+void start_task(const tools::Sweep& sweep, const SweepRun& run) {
   if (run.outcome.has_ended()) {
     std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
     return;
   }
-  analysis::prepare_run(sweep, run);
+  tools::prepare_run(sweep, run);
   std::fprintf(stderr, "%s: starting\n", run.name.c_str());
   print_result(sweep.folder_of(run).string() + "\n");
 }
 
-void end_task(analysis::Sweep& sweep, SweepRun& run, int status) {
-  run.outcome = analysis::record_outcome(sweep, run, status);
+void end_task(tools::Sweep& sweep, SweepRun& run, int status) {
+  run.outcome = tools::record_outcome(sweep, run, status);
   std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
   print_result(fmt::format("{}\n", name_of(run.outcome.state)));
-  if (run.outcome.state == analysis::RunState::Unfinished) return;  // The job may be about to be killed.
-  for (Configuration& configuration : sweep.configurations) analysis::read_outcomes(sweep, configuration);
-  analysis::write_results(sweep);
+  if (run.outcome.state == tools::RunState::Unfinished) return;  // The job may be about to be killed.
+  for (Configuration& configuration : sweep.configurations) tools::read_outcomes(sweep, configuration);
+  tools::write_results(sweep);
 }
 
 }  // namespace
 
 size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked) {
-  const analysis::Sweep& sweep = checked.sweep;
+  const tools::Sweep& sweep = checked.sweep;
   Keys tasks;
   Keys later;
   for (const Configuration& configuration : sweep.configurations) {
-    const analysis::Standing standing = analysis::standing_of(sweep, configuration);
+    const tools::Standing standing = tools::standing_of(sweep, configuration);
     for (const size_t place : standing.wanted) {
       if (!configuration.runs[place].outcome.has_ended()) tasks.push_back(configuration.runs[place].task);
     }
@@ -71,7 +71,7 @@ size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked)
   return tasks.size();
 }
 
-void serve_task(const SweepArguments& arguments, analysis::Sweep& sweep) {
+void serve_task(const SweepArguments& arguments, tools::Sweep& sweep) {
   const auto is_task = [&](const SweepRun& run) { return run.task == arguments.task; };
   const auto configuration =
       std::find_if(sweep.configurations.begin(), sweep.configurations.end(),
@@ -80,8 +80,8 @@ void serve_task(const SweepArguments& arguments, analysis::Sweep& sweep) {
     throw InputError("{} has no run {}; the sweep has changed since its script was written", sweep.folder.string(),
                      printable(arguments.task));
   }
-  analysis::read_outcomes(sweep, *configuration);
-  const analysis::Standing standing = analysis::standing_of(sweep, *configuration);
+  tools::read_outcomes(sweep, *configuration);
+  const tools::Standing standing = tools::standing_of(sweep, *configuration);
   for (const size_t place : standing.wanted) {
     SweepRun& run = configuration->runs[place];
     if (!is_task(run)) continue;

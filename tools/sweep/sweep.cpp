@@ -20,7 +20,7 @@
 #include "io/run/divergence.h"
 #include "io/run/run_directory.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 NLOHMANN_JSON_SERIALIZE_ENUM(RunState, {{RunState::Unfinished, "unfinished"},
                                         {RunState::Done, "done"},
@@ -309,4 +309,4 @@ void write_shared(const fs::path& file, const std::string& text) {
   io::rename_durably(own, file);
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

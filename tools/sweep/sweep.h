@@ -10,7 +10,7 @@
 #include "core/settings.h"
 
 // A sweep's runs, and the files in its folder.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 enum class RunState { Pending, Unfinished, Done, Diverged, Failed };
 
@@ -130,4 +130,4 @@ Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status);
 // Writes a file that the tasks of an array, on several machines, may all be writing.
 void write_shared(const std::filesystem::path& file, const std::string& text);
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -122,12 +122,12 @@ Axis read_axis(const SettingsNode& node) {
   return axis;
 }
 
-size_t place_of(const std::vector<Axis>& axes, const std::string& name) {
+size_t rank_in_replica(const std::vector<Axis>& axes, const std::string& name) {
   return std::find_if(axes.begin(), axes.end(), [&](const Axis& axis) { return axis.name == name; }) - axes.begin();
 }
 
 const Axis& axis_named(const SweepFile& file, const std::string& name, const SettingsNode& asker) {
-  if (const size_t place = place_of(file.axes, name); place < file.axes.size()) return file.axes[place];
+  if (const size_t place = rank_in_replica(file.axes, name); place < file.axes.size()) return file.axes[place];
   Keys names;
   names.reserve(file.axes.size());
   for (const Axis& axis : file.axes) names.push_back(axis.name);
@@ -178,11 +178,11 @@ SweepFile::Override read_override(const SweepFile& file, const SettingsNode& nod
   size_t latest = 0;
   for (const SettingsNode& condition : when.children) {
     rule.when[condition.key] = labels_in(condition, all_labels(file, axis_named(file, condition.key, condition)));
-    latest = std::max(latest, place_of(file.axes, condition.key));
+    latest = std::max(latest, rank_in_replica(file.axes, condition.key));
   }
   for (const SettingsNode& change : map_at(node, "axes", "{optimizer.lr: [0.01, 0.02]}").children) {
     const Axis& axis = axis_named(file, change.key, change);
-    if (place_of(file.axes, change.key) <= latest) {
+    if (rank_in_replica(file.axes, change.key) <= latest) {
       refuse(change,
              fmt::format("the axis {} must come after those in `when`, here {}; the rate and the seed count as last",
                          printable(change.key), printable(file.axes[latest].name)));
@@ -194,7 +194,7 @@ SweepFile::Override read_override(const SweepFile& file, const SettingsNode& nod
 
 void put_rate_and_seed_last(std::vector<Axis>& axes) {
   for (const char* name : {kRateAxis, kSeedAxis}) {
-    const auto axis = axes.begin() + static_cast<std::ptrdiff_t>(place_of(axes, name));
+    const auto axis = axes.begin() + static_cast<std::ptrdiff_t>(rank_in_replica(axes, name));
     if (axis != axes.end()) std::rotate(axis, axis + 1, axes.end());
   }
 }
@@ -209,7 +209,7 @@ void apply_axis_flag(SweepFile& file, const std::string& word) {
   SettingsNode node = parse_yaml(text.front() == '[' || text.front() == '{' ? text : "[" + text + "]",
                                  "--axis " + printable(word), false);
   node.key = word.substr(0, equals);
-  const size_t place = place_of(file.axes, node.key);
+  const size_t place = rank_in_replica(file.axes, node.key);
   if (place == file.axes.size()) {
     file.axes.push_back(read_axis(node));
     put_rate_and_seed_last(file.axes);
@@ -229,7 +229,7 @@ void apply_axis_flag(SweepFile& file, const std::string& word) {
 // Runs would differ in their names alone if anything else gave an axis' key.
 void check_keys(const SweepFile& file) {
   const auto is_axis = [&](const std::string& key) {
-    const size_t place = place_of(file.axes, key);
+    const size_t place = rank_in_replica(file.axes, key);
     return place < file.axes.size() && file.axes[place].is_key;
   };
   const auto check = [&](const SweepFile::Assignments& settings, const std::string& own) {
@@ -246,7 +246,8 @@ void check_keys(const SweepFile& file) {
   for (const SweepFile::Override& rule : file.overrides) check(rule.settings, "");
   for (const std::string& word : file.command_line) {
     const std::string key = word.substr(0, word.find('='));
-    if (!is_axis(key) && (place_of(file.axes, key) == file.axes.size() || contains(train::RunSettings::keys(), key))) {
+    if (!is_axis(key) &&
+        (rank_in_replica(file.axes, key) == file.axes.size() || contains(train::RunSettings::keys(), key))) {
       continue;
     }
     throw InputError("command line: {} is an axis of the sweep; write --axis '{}'", printable(key), printable(word));

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/commands.h"
+#include "launch/commands.h"
 #include "tools/sweep/sweep.h"
 
 // The section `sweep` of a configuration, and the grid that it spans.
@@ -32,11 +32,11 @@ struct SweepFile {
     std::map<std::string, std::optional<std::vector<Value>>> axes;  // Nothing drops the axis.
     bool skip = false;
 
-    bool holds(const analysis::AxisValues& values) const;
+    bool holds(const tools::AxisValues& values) const;
   };
   // One run. It points into the file.
   struct Point {
-    analysis::AxisValues values;
+    tools::AxisValues values;
     std::vector<const Assignments*> settings;  // In the order in which they apply.
     bool has_first_seed = true;
   };
@@ -50,7 +50,7 @@ struct SweepFile {
   std::string seeds;
   std::string metric;
   std::string along;
-  analysis::AxisValues baseline;
+  tools::AxisValues baseline;
 
   // `axis_flags` are the words after --axis.
   static SweepFile read(const ConfigArguments& config, const Keys& axis_flags);
@@ -61,7 +61,7 @@ struct SweepFile {
   std::vector<Point> points() const;
   SettingsNode settings_at(const Point& point) const;
   // As "residual=hc,shape=L24", and fit for a folder's name.
-  std::string name_of(const analysis::AxisValues& values) const;
+  std::string name_of(const tools::AxisValues& values) const;
 };
 
 // A map of settings, dotted or nested, as a list.

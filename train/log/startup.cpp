@@ -34,7 +34,7 @@ std::string left_out_line(const char* key, const std::vector<io::fs::path>& file
 }
 
 std::string describe(const io::Source& source, const io::TokenStream& stream) {
-  const std::vector<io::TokenStream::Piece>& pieces = stream.pieces();
+  const std::vector<io::TokenStream::FileRange>& pieces = stream.pieces();
   const bool is_text = !pieces.empty() && pieces.front().file->layout().is_text;
   return fmt::format("{}: {}{}{}", pieces.size() == 1 ? pieces.front().file->path().string() : source.name(),
                      counted(stream.size(), is_text ? "byte token" : "token"),
@@ -85,7 +85,7 @@ void note_inferred_types(const char* key, std::span<const io::TokenStream> strea
 
 }  // namespace
 
-std::vector<std::string> introduction(const Job& job) {
+std::vector<std::string> startup_log(const Job& job) {
   const LoopSettings& settings = job.run.loop;
   const io::Dataset& data = *job.data;
   const int64_t first_step = job.data_record.first_step;
@@ -109,7 +109,7 @@ std::vector<std::string> introduction(const Job& job) {
   note_inferred_types("data.train", data.sources(), lines);
   if (!job.run.data.valid.empty()) note_inferred_types("data.valid", data.valid().parts(), lines);
   if (!job.threads.advice.empty() && !execution.on_gpu) lines.push_back("warning: " + job.threads.advice);
-  for (const std::string& warning : likely_mistakes(job.run, data)) lines.push_back("warning: " + warning);
+  for (const std::string& warning : check_configuration(job.run, data)) lines.push_back("warning: " + warning);
   const Range steps{job.start.step + 1, settings.last_step() + 1};
   if (settings.trace_step > 0 && !steps.contains(settings.trace_step)) {
     lines.push_back(fmt::format("warning: log.trace = {} is not among this job's steps, {} to {}", settings.trace_step,

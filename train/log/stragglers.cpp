@@ -14,8 +14,8 @@ std::vector<std::pair<int, double>> Stragglers::newly_slow(const parallel::Plan&
   std::vector<double> paces;
   std::vector<std::vector<double>> by_group(plan.layout.pipeline());
   for (int rank = 0; rank < std::ssize(busy); ++rank) {
-    const int group = group_of_place[plan.place_of(rank)];
-    paces.push_back(busy[rank] / plan.forecast.groups[group].passes);
+    const int group = group_of_place[plan.rank_in_replica(rank)];
+    paces.push_back(busy[rank] / plan.simulation.groups[group].passes);
     by_group[group].push_back(paces.back());
   }
   const auto lower_median = [](std::vector<double> values) {
@@ -28,7 +28,7 @@ std::vector<std::pair<int, double>> Stragglers::newly_slow(const parallel::Plan&
 
   std::vector<std::pair<int, double>> found;
   for (int rank = 0; rank < std::ssize(busy); ++rank) {
-    const int group = group_of_place[plan.place_of(rank)];
+    const int group = group_of_place[plan.rank_in_replica(rank)];
     const double factor = paces[rank] / usual[group];
     const bool slow =
         factor > (by_group[group].size() > 1 ? 1.3 : 2) && busy[rank] * (1 - 1 / factor) > kLeastExcessSeconds;

@@ -32,7 +32,7 @@ void TimingReport::report_slow_ranks(int64_t step, const std::vector<parallel::S
   for (const auto& [rank, factor] : stragglers_.newly_slow(job_.plan, busy)) {
     progress_.say(
         fmt::format("warning: rank {} on {} is slow: in step {} it took {:.1f} times as long as others for such work",
-                    rank, job_.seats[rank].host, step, factor));
+                    rank, job_.affinities[rank].host, step, factor));
   }
 }
 

@@ -8,11 +8,11 @@
 namespace cinch::train {
 namespace {
 
-using Piece = io::TokenStream::Piece;
+using FileRange = io::TokenStream::FileRange;
 
-void check_files(const RunSettings& run, const std::vector<Piece>& pieces, std::vector<std::string>& warnings) {
+void check_files(const RunSettings& run, const std::vector<FileRange>& pieces, std::vector<std::string>& warnings) {
   const auto any_file = [&](const auto& holds) {
-    return std::any_of(pieces.begin(), pieces.end(), [&](const Piece& piece) { return holds(*piece.file); });
+    return std::any_of(pieces.begin(), pieces.end(), [&](const FileRange& piece) { return holds(*piece.file); });
   };
   if (run.model.vocab > 1 << 16 && any_file([](const io::TokenFile& file) { return file.layout().width == 2; })) {
     warnings.emplace_back("data.train holds 16-bit ids, but model.vocab is over 65,536; larger ids may have wrapped");
@@ -24,11 +24,12 @@ void check_files(const RunSettings& run, const std::vector<Piece>& pieces, std::
 }
 
 // Either both keys name the file, or the run began before folders and patterns left such files out.
-void check_apart(const std::vector<Piece>& train, const std::vector<Piece>& valid, std::vector<std::string>& warnings) {
+void check_apart(const std::vector<FileRange>& train, const std::vector<FileRange>& valid,
+                 std::vector<std::string>& warnings) {
   if (train.size() == 1 || valid.empty()) return;
   std::set<io::FileIdentity> held_out;
-  for (const Piece& piece : valid) held_out.insert(io::identity_of(piece.file->path()));
-  const auto shared = std::find_if(train.begin(), train.end(), [&](const Piece& piece) {
+  for (const FileRange& piece : valid) held_out.insert(io::identity_of(piece.file->path()));
+  const auto shared = std::find_if(train.begin(), train.end(), [&](const FileRange& piece) {
     return held_out.contains(io::identity_of(piece.file->path()));
   });
   if (shared == train.end()) return;
@@ -37,7 +38,7 @@ void check_apart(const std::vector<Piece>& train, const std::vector<Piece>& vali
 
 }  // namespace
 
-std::vector<std::string> likely_mistakes(const RunSettings& run, const io::Dataset& data) {
+std::vector<std::string> check_configuration(const RunSettings& run, const io::Dataset& data) {
   std::vector<std::string> warnings;
   const io::TokenStream train = io::joined(data.sources());
   check_files(run, train.pieces(), warnings);

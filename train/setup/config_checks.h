@@ -9,6 +9,6 @@
 namespace cinch::train {
 
 // Warnings about a run that is valid, but probably not what was meant.
-std::vector<std::string> likely_mistakes(const RunSettings& run, const io::Dataset& data);
+std::vector<std::string> check_configuration(const RunSettings& run, const io::Dataset& data);
 
 }  // namespace cinch::train

@@ -25,14 +25,14 @@ void disguise_as_own_host(int rank) {
   setenv("NCCL_MAX_CTAS", "2", 0);
 }
 
-Device open_own(const std::string& wanted, bool deterministic, int64_t local_rank) {
-  const std::optional<std::string> no_card =
-      wanted == "auto" || wanted == "cuda" ? distributed::why_no_card() : std::nullopt;
+Device open_local_device(const std::string& wanted, bool deterministic, int64_t local_rank) {
+  const std::optional<std::string> no_gpu =
+      wanted == "auto" || wanted == "cuda" ? distributed::why_no_gpu() : std::nullopt;
   if (wanted == "cpu") return {.backend = device::cpu::make_backend()};
-  if (no_card && wanted == "auto") {
-    return {.reason = fmt::format(" (auto, as {})", *no_card), .backend = device::cpu::make_backend()};
+  if (no_gpu && wanted == "auto") {
+    return {.reason = fmt::format(" (auto, as {})", *no_gpu), .backend = device::cpu::make_backend()};
   }
-  if (no_card) throw InputError("{}", *no_card);
+  if (no_gpu) throw InputError("{}", *no_gpu);
 
   Device device{.kind = wanted == "auto" ? "cuda" : wanted, .reason = wanted == "auto" ? " (auto)" : ""};
   device.gpu = &distributed::load_gpu_module(device.kind);
@@ -43,54 +43,56 @@ Device open_own(const std::string& wanted, bool deterministic, int64_t local_ran
   return device;
 }
 
-void check_placement(const std::vector<std::string>& places, const std::vector<Seat>& seats, int rank, bool shared) {
+void check_placement(const std::vector<std::string>& places, const std::vector<Affinity>& affinities, int rank,
+                     bool shared) {
   if (places[rank].empty() != places[0].empty()) {
     throw InputError("device = auto finds a GPU on {} but none on {}; give every rank one, or set device=cpu",
-                     seats[places[0].empty() ? rank : 0].host, seats[places[0].empty() ? 0 : rank].host);
+                     affinities[places[0].empty() ? rank : 0].host, affinities[places[0].empty() ? 0 : rank].host);
   }
   for (int other = 0; other < rank && !places[rank].empty() && !shared; ++other) {
-    if (seats[other].host != seats[rank].host || places[other] != places[rank]) continue;
+    if (affinities[other].host != affinities[rank].host || places[other] != places[rank]) continue;
     throw InputError("ranks {} and {} would share the GPU {} on {}; start one rank per GPU, or set device=cpu", other,
-                     rank, places[rank], seats[rank].host);
+                     rank, places[rank], affinities[rank].host);
   }
 }
 
 }  // namespace
 
-Device open_device(const std::string& wanted, bool deterministic, const std::vector<Seat>& seats,
+Device open_device(const std::string& wanted, bool deterministic, const std::vector<Affinity>& affinities,
                    distributed::World& world) {
   const int rank = world.rank();
-  const auto local_rank = std::count_if(seats.begin(), seats.begin() + rank,
-                                        [&](const Seat& seat) { return seat.host == seats[rank].host; });
+  const auto local_rank = std::count_if(affinities.begin(), affinities.begin() + rank, [&](const Affinity& affinity) {
+    return affinity.host == affinities[rank].host;
+  });
   Device device;
   std::string address;
   together(world, [&] {
     try {
-      device = open_own(wanted, deterministic, local_rank);
+      device = open_local_device(wanted, deterministic, local_rank);
       address = device.backend->info().address;
     } catch (const Error& error) {
       throw InputError("device = {}: cannot use a GPU on {}: {}. To train on CPUs instead, set device=cpu", wanted,
-                       seats[rank].host, error.what());
+                       affinities[rank].host, error.what());
     }
   });
   const std::vector<std::string> places = world.all_gather(address);
-  together(world, [&] { check_placement(places, seats, rank, may_share(device.kind)); });
+  together(world, [&] { check_placement(places, affinities, rank, may_share(device.kind)); });
   // Sums within an NVLink switch come in no fixed order.
   if (deterministic) setenv("NCCL_NVLS_ENABLE", "0", 0);
   if (device.gpu != nullptr && may_share(device.kind)) disguise_as_own_host(rank);
   return device;
 }
 
-Site survey_site(const Device& device, const std::vector<Seat>& seats, distributed::World& world) {
-  const auto near =
-      std::count_if(seats.begin(), seats.end(), [&](const Seat& seat) { return seat.host == seats[0].host; });
+Site survey_site(const Device& device, const std::vector<Affinity>& affinities, distributed::World& world) {
+  const auto near = std::count_if(affinities.begin(), affinities.end(),
+                                  [&](const Affinity& affinity) { return affinity.host == affinities[0].host; });
   return {distributed::on_first_rank(world, [&] { return device.gpu != nullptr ? device.backend->info().name : ""; }),
           near < world.size() ? static_cast<int>(near) : 0};
 }
 
 std::string likely_device() {
   try {
-    return distributed::why_no_card() ? "cpu" : "cuda";
+    return distributed::why_no_gpu() ? "cpu" : "cuda";
   } catch (const InputError&) {
     return "cuda";
   }

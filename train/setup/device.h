@@ -25,11 +25,11 @@ struct Device {
 
 // Collective. `auto` takes the CPU only where there is no card: one that cannot be used is a SharedError, as are ranks
 // that disagree, and two ranks on one card unless CINCH_SHARE_GPU=1.
-Device open_device(const std::string& wanted, bool deterministic, const std::vector<Seat>& seats,
+Device open_device(const std::string& wanted, bool deterministic, const std::vector<Affinity>& affinities,
                    distributed::World& world);
 
 // Collective. All ranks plan for the first one's card and node, so that they get the same plan.
-Site survey_site(const Device& device, const std::vector<Seat>& seats, distributed::World& world);
+Site survey_site(const Device& device, const std::vector<Affinity>& affinities, distributed::World& world);
 
 // What `auto` would mean on this machine, without opening anything.
 std::string likely_device();

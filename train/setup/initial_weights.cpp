@@ -5,8 +5,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
-#include "inference/stored_model.h"
 #include "io/file/json.h"
+#include "model/model.h"
 #include "train/setup/resume.h"
 
 namespace cinch::train {
@@ -122,7 +122,7 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
 
 void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSettings& model,
                        const ResolvedSettings& keys) {
-  file.expect(tensors_of(model));
+  file.expect(model::tensors_of(model));
   const bool is_ours = file.metadata().contains(kFormatKey);
   const io::Metadata stored = is_ours ? file.metadata() : metadata_beside(file.path());
   if (is_ours && stored.at(kFormatKey) != std::to_string(kFormat)) {

@@ -165,10 +165,10 @@ void settle_plan(Job& job, Site site, distributed::World& world) {
 
 }  // namespace
 
-Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pulse, distributed::World& world)
-    : pulse(pulse), directory(origin.directory), damaged(origin.damaged), seats(gather_seats(world)) {
+Job::Job(const SettingsNode& given, const Origin& origin, distributed::Heartbeat& heartbeat, distributed::World& world)
+    : heartbeat(heartbeat), directory(origin.directory), damaged(origin.damaged), affinities(gather_affinities(world)) {
   const EarlySettings early = EarlySettings::read(given);
-  device = open_device(early.device, early.deterministic, seats, world);
+  device = open_device(early.device, early.deterministic, affinities, world);
   const SettingsNode tree = with(given, {"device=" + device.kind});
   parallel::Machine machine;
   together(world, [&] {
@@ -195,8 +195,8 @@ Job::Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pu
     record_tokens(run, tokenizer.tokenizer, *data, checkpoint ? &*checkpoint : nullptr, checkpoint && !branch);
   });
 
-  settle_plan(*this, survey_site(device, seats, world), world);
-  threads = choose_threads(seats, world.rank(), run.loop.threads);
+  settle_plan(*this, survey_site(device, affinities, world), world);
+  threads = choose_threads(affinities, world.rank(), run.loop.threads);
   device::cpu::use_threads(threads.count);
   run.resolved.set("threads", std::to_string(threads.count));
   if (world.rank() == 0) plan_json = parallel::plan_json(plan, rank_bytes, run.loop.device);

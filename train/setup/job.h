@@ -30,10 +30,10 @@ struct Origin {
 
 // All that a job knows before it allocates or writes anything, checked on every rank.
 struct Job {
-  distributed::Pulse& pulse;
+  distributed::Heartbeat& heartbeat;
   io::RunDirectory* directory;
   std::vector<std::pair<io::fs::path, std::string>> damaged;
-  std::vector<Seat> seats;
+  std::vector<Affinity> affinities;
   Device device;
   RunSettings run;
   parallel::Plan plan;
@@ -50,7 +50,7 @@ struct Job {
   io::Position start;
 
   // Collective. Bad input is a SharedError, and leaves every file as it was.
-  Job(const SettingsNode& given, const Origin& origin, distributed::Pulse& pulse, distributed::World& world);
+  Job(const SettingsNode& given, const Origin& origin, distributed::Heartbeat& heartbeat, distributed::World& world);
 
   io::DataRecord data_record_at(const io::Position& position) const;
 };

@@ -66,7 +66,7 @@ MachineSettings MachineSettings::read(Settings& settings) {
 parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const {
   // Settings that name a card may be taken to a CPU, and the other way round.
   const std::string built_in = !on_gpu                         ? "cpu"
-                               : name.empty() || name == "cpu" ? parallel::machine_of_card(site.card)
+                               : name.empty() || name == "cpu" ? parallel::machine_of_gpu(site.card)
                                                                : name;
   parallel::Machine machine = file.empty() ? *parallel::built_in_machine(built_in) : read_machine(file);
   if (machine.on_gpu != on_gpu) {
@@ -81,8 +81,8 @@ parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const
 }
 
 void MachineSettings::record(const Site& site, ResolvedSettings& resolved) const {
-  const std::string card = parallel::machine_of_card(site.card);
-  if (name.empty() && file.empty() && card != parallel::machine_of_card("")) resolved.set("parallel.machine", card);
+  const std::string card = parallel::machine_of_gpu(site.card);
+  if (name.empty() && file.empty() && card != parallel::machine_of_gpu("")) resolved.set("parallel.machine", card);
   if (!ranks_per_node && site.ranks_per_node > 0)
     resolved.set("parallel.ranks_per_node", std::to_string(site.ranks_per_node));
   if (!memory && site.memory) {

@@ -11,29 +11,30 @@
 
 namespace cinch::train {
 
-std::vector<Seat> gather_seats(distributed::World& world) {
+std::vector<Affinity> gather_affinities(distributed::World& world) {
   std::string mine = device::cpu::host_name() + "\n";
   for (const int cpu : device::cpu::allowed_cpus()) mine += fmt::format(" {}", cpu);
-  std::vector<Seat> seats;
+  std::vector<Affinity> affinities;
   for (const std::string& text : world.all_gather(mine)) {
     std::istringstream words(text);
-    Seat& seat = seats.emplace_back();
-    std::getline(words, seat.host);
-    for (int cpu = 0; words >> cpu;) seat.cpus.push_back(cpu);
+    Affinity& affinity = affinities.emplace_back();
+    std::getline(words, affinity.host);
+    for (int cpu = 0; words >> cpu;) affinity.cpus.push_back(cpu);
   }
-  return seats;
+  return affinities;
 }
 
-Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested) {
-  const Seat& own = seats[rank];
+Threads choose_threads(const std::vector<Affinity>& affinities, int rank, int requested) {
+  const Affinity& own = affinities[rank];
   int neighbours = 0;  // The ranks on this machine, and those of them that compete for this rank's CPUs.
   int rivals = 0;
-  for (const Seat& seat : seats) {
-    if (seat.host != own.host) continue;
+  for (const Affinity& affinity : affinities) {
+    if (affinity.host != own.host) continue;
     ++neighbours;
-    rivals +=
-        std::find_first_of(seat.cpus.begin(), seat.cpus.end(), own.cpus.begin(), own.cpus.end()) != seat.cpus.end() ? 1
-                                                                                                                    : 0;
+    rivals += std::find_first_of(affinity.cpus.begin(), affinity.cpus.end(), own.cpus.begin(), own.cpus.end()) !=
+                      affinity.cpus.end()
+                  ? 1
+                  : 0;
   }
   const char* from_environment = std::getenv("OMP_NUM_THREADS");
   if (requested == 0 && from_environment != nullptr) {
@@ -51,7 +52,7 @@ Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested) 
   int count = device::cpu::count_cores(own.cpus) / rivals;
   if (const auto quota = device::cpu::cpu_quota()) count = std::min(count, *quota / neighbours);
   const auto present = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
-  const bool mostly_idle = seats.size() > 1 && 2 * allowed * neighbours <= present;
+  const bool mostly_idle = affinities.size() > 1 && 2 * allowed * neighbours <= present;
   return {std::max(1, count), mostly_idle
                                   ? fmt::format("the ranks are bound to {} of this machine's {} CPUs; to use more, try "
                                                 "mpirun --bind-to none or srun --cpus-per-task",

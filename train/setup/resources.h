@@ -9,13 +9,13 @@
 // How the ranks that share a machine share its cores.
 namespace cinch::train {
 
-struct Seat {
+struct Affinity {
   std::string host;
   std::vector<int> cpus;  // Those that the rank may run on.
 };
 
 // Every rank's seat. Collective.
-std::vector<Seat> gather_seats(distributed::World& world);
+std::vector<Affinity> gather_affinities(distributed::World& world);
 
 struct Threads {
   int count = 1;
@@ -23,6 +23,6 @@ struct Threads {
 };
 
 // `requested` threads, or for zero the rank's share of the cores that it may use. OMP_NUM_THREADS counts as a request.
-Threads choose_threads(const std::vector<Seat>& seats, int rank, int requested);
+Threads choose_threads(const std::vector<Affinity>& affinities, int rank, int requested);
 
 }  // namespace cinch::train

@@ -20,7 +20,7 @@ void check_turns(std::span<const io::TokenStream> streams, const io::DataSetting
   const bool finds_documents = (settings.documents || settings.valid_documents) && !settings.cuts_at_eos;
   if (!finds_documents || !settings.eos || !tokenizer.ends_turns(*settings.eos)) return;
   for (const io::TokenStream& stream : streams) {
-    for (const io::TokenStream::Piece& piece : stream.pieces()) {
+    for (const io::TokenStream::FileRange& piece : stream.pieces()) {
       if (piece.file->layout().is_indexed) continue;
       throw InputError(
           "{} has no index of its documents, and data.eos = {} ({}) ends each turn of a chat, so an answer would be "
@@ -42,7 +42,7 @@ void check_tokenizer_fits(std::span<const io::TokenStream> streams, const io::Da
     const int64_t windows =
         std::min(ceil_div(stream.size(), kWindow), std::max<int64_t>(2, kWindows / std::ssize(streams)));
     for (int64_t window = 0; window < windows; ++window) {
-      const Range part = share(stream.size(), windows, window);
+      const Range part = shard(stream.size(), windows, window);
       ids.resize(std::min(kWindow, part.size()));
       stream.read(part.begin, ids);
       for (int64_t at = 0; at < std::ssize(ids); ++at) {

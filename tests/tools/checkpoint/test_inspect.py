@@ -23,7 +23,7 @@ from harness import (
 )
 
 STATES = ["weights", "adam_mean", "adam_variance"]
-FORMAT_1 = Path(__file__).resolve().parents[1] / "data" / "format-1" / "run"
+FORMAT_1 = Path(__file__).resolve().parents[2] / "data" / "format-1" / "run"
 
 
 def inspect(cinch, *arguments, status=0):

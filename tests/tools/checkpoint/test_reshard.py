@@ -30,7 +30,7 @@ from harness import (
 
 EXPERTS = "'model.moe={experts: 5, top_k: 2, inner: 8}'"
 RUN_FILES = ["checkpoints", "config.yaml", "metrics.jsonl", "plan.json"]
-FORMAT_1 = Path(__file__).resolve().parents[1] / "data" / "format-1" / "run"
+FORMAT_1 = Path(__file__).resolve().parents[2] / "data" / "format-1" / "run"
 
 
 def assert_same_state(left, right):

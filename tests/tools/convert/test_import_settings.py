@@ -7,7 +7,7 @@ import pytest
 import yaml
 from harness import TOKENS, assert_mentions, column, write_megatron
 
-PRESETS = Path(__file__).resolve().parents[2] / "configs"
+PRESETS = Path(__file__).resolve().parents[3] / "configs"
 MODEL = "model_args.pretrained_config."
 ATTENTION = MODEL + "sequence_mixer_blocks.*."
 MLP = MODEL + "mlp_blocks.*."

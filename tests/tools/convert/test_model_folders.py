@@ -82,7 +82,7 @@ def test_an_export_imports_and_has_the_runs_loss(cinch, overrides, kind):
 
 def test_a_folder_holds_the_repositorys_modelling_file_and_no_draft(cinch):
     write_hub(cinch)
-    source = Path(__file__).resolve().parents[2] / "convert" / "modeling_cinch.py"
+    source = Path(__file__).resolve().parents[3] / "tools" / "convert" / "modeling_cinch.py"
     assert Path("hub/modeling_cinch.py").read_text() == source.read_text()
     assert not [*Path().rglob("*.partial"), *Path("hub").glob(".*")]
 

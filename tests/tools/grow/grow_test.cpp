@@ -8,7 +8,7 @@
 #include "tools/analyze/depth/walk.h"
 #include "tools/grow/surgery.h"
 
-namespace cinch::analysis::grow {
+namespace cinch::tools::grow {
 namespace {
 
 constexpr int64_t kInputs = 4;
@@ -49,7 +49,7 @@ TEST(Grow, T8GluingAllPairsMovesTheStreamByTheRootOfOneOver8L) {
         blueprint, [&](const std::string& /*state*/, const std::string& name, const Box& box, std::span<float> values) {
           initial_values(blueprint.parameters().at(name), seed, box, values);
         }};
-    Patchwork glued(fresh, glue(fresh, {Kind::Glue, "all"}), 0);
+    Remapping glued(fresh, glue(fresh, {Kind::Glue, "all"}), 0);
     ASSERT_EQ(glued.source().blueprint.model().layers(), layers / 2);
     double moved = 0;
     double size = 0;
@@ -68,4 +68,4 @@ TEST(Grow, T8GluingAllPairsMovesTheStreamByTheRootOfOneOver8L) {
 }
 
 }  // namespace
-}  // namespace cinch::analysis::grow
+}  // namespace cinch::tools::grow

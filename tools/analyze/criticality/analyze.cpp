@@ -8,6 +8,7 @@
 #include "inference/inference.h"
 #include "io/checkpoint/safetensors.h"
 #include "io/file/replace.h"
+#include "model/model.h"
 #include "tools/analyze/criticality/findings.h"
 #include "tools/analyze/criticality/view.h"
 #include "tools/analyze/depth/windows.h"
@@ -15,7 +16,7 @@
 #include "train/setup/initial_weights.h"
 #include "train/setup/memory.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 namespace fs = io::fs;
@@ -55,8 +56,8 @@ std::string as_steps(int64_t count) { return counted(count, "step"); }
 // Runs `work` with trials that show their progress.
 template <typename Work>
 auto metered(const char* verb, Trials trials, const Stack& stack, std::FILE* log, const Work& work) {
-  Meter meter(log, verb, trials.count * std::ssize(stack.rows), as_blocks);
-  trials.progress = [&] { meter.add(1); };
+  ProgressBar progress(log, verb, trials.count * std::ssize(stack.rows), as_blocks);
+  trials.progress = [&] { progress.add(1); };
   return work(trials);
 }
 
@@ -116,7 +117,7 @@ void check_tuning(const Request& request, const model::ModelSettings& model) {
   if (io::is_present(file) && !request.common.force) {
     throw InputError("--tune {}: it exists; name another, or replace it with --force", request.tune);
   }
-  if (std::ssize(train::tensors_of(model)) > kMostTunedTensors) {
+  if (std::ssize(model::tensors_of(model)) > kMostTunedTensors) {
     throw InputError("--tune: a settings file holds the deviations of {} tensors at most; lower model.moe.experts",
                      with_commas(kMostTunedTensors));
   }
@@ -142,10 +143,10 @@ class Workshop {
                 .batch = [this](int64_t index) { return batches_.read(index); }} {
     shape_.documents = batches_.settings().documents;
     batches_.read(0);  // Finds a bad token before the work begins.
-    const std::vector<train::Seat> seats = train::gather_seats(world);
+    const std::vector<train::Affinity> affinities = train::gather_affinities(world);
     const train::EarlySettings early = train::EarlySettings::read(tree);
-    device_ = train::open_device(early.device, early.deterministic, seats, world);
-    device::cpu::use_threads(train::choose_threads(seats, 0, run.loop.threads).count);
+    device_ = train::open_device(early.device, early.deterministic, affinities, world);
+    device::cpu::use_threads(train::choose_threads(affinities, 0, run.loop.threads).count);
     if (!run.model.init_from.empty()) open_weights();
     prepare_checks();
     if (request.measure || !request.tune.empty()) {
@@ -159,10 +160,10 @@ class Workshop {
     findings.method = {file_.has_value(), measures ? trials_.count : 0, batches_.name(), device_.kind, trials_.seed};
     if (measures) add_measurements(findings, *device_.backend, trials_, log_);
     if (checkers_.empty()) return findings;
-    Meter meter(log_, "trained",
-                std::ssize(checkers_) * std::ssize(CoordinateChecker::kFactors) * check_.draws * check_.steps,
-                as_steps);
-    check_.progress = [&] { meter.add(1); };
+    ProgressBar progress(log_, "trained",
+                         std::ssize(checkers_) * std::ssize(CoordinateChecker::kFactors) * check_.draws * check_.steps,
+                         as_steps);
+    check_.progress = [&] { progress.add(1); };
     for (CoordinateChecker& checker : checkers_) findings.checks.push_back(checker.run());
     return findings;
   }
@@ -279,4 +280,4 @@ std::string analyze_stored(const Request& request, distributed::World& world, st
   return conclude(request, findings, folder);
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -9,7 +9,7 @@
 #include "core/settings_tree.h"
 #include "tools/analyze/depth/analyze.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 struct Request {
   depth::AnalyzeRequest common;  // Its `run` may name settings, and its choice of analyses plays no part.
@@ -26,4 +26,4 @@ std::string analyze_settings(const Request& request, const SettingsNode& tree, d
                              std::FILE* log);
 std::string analyze_stored(const Request& request, distributed::World& world, std::FILE* log);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -3,7 +3,7 @@
 #include "tools/eval/token_sources.h"
 #include "train/setup/run_tokenizer.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 Batches::Batches(const train::RunSettings& run, const std::vector<std::string>& files, const Stack::Shape& shape,
                  uint64_t seed)
@@ -36,4 +36,4 @@ Batch Batches::read(int64_t index) const {
   return {{samples.tokens().begin(), samples.tokens().end()}, {samples.positions().begin(), samples.positions().end()}};
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -7,7 +7,7 @@
 #include "tools/analyze/criticality/bench.h"
 #include "train/settings.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // What a model without a run is measured on: the named files, or else its training data, or else random tokens.
 class Batches {
@@ -31,4 +31,4 @@ class Batches {
   std::optional<io::Dataset> dataset_;
 };
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

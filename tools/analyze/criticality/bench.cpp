@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 using depth::hold;
@@ -265,4 +265,4 @@ void Bench::restore(const Saved& saved, float scale) {
   }
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

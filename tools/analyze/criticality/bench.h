@@ -9,7 +9,7 @@
 #include "tools/analyze/criticality/stack.h"
 #include "tools/analyze/depth/held.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // Sequences, end to end.
 struct Batch {
@@ -96,4 +96,4 @@ class Bench {
   const model::Unit* unit_ = nullptr;  // The last to run.
 };
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -7,7 +7,7 @@
 #include "train/setup/memory.h"
 #include "train/trainer.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 // In the order of the forward pass.
@@ -203,4 +203,4 @@ CoordinateCheck CoordinateChecker::run() {
   return check;
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -6,7 +6,7 @@
 #include "tools/analyze/criticality/estimate.h"
 #include "train/setup/device.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // How far a few steps of training move a model's values, at three sizes. Where a parametrization transfers its rate,
 // the sizes agree.
@@ -64,4 +64,4 @@ class CoordinateChecker {
   std::vector<parallel::Plan> plans_;
 };
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 // These bound the memory. Beyond, the tokens are evenly spaced ones.
 constexpr int64_t kMostGroups = 32;
-constexpr int64_t kMostTokens = 256;
+constexpr int64_t kMostSampledTokens = 256;
 
 }  // namespace
 
@@ -38,7 +38,7 @@ double Fluctuation::Sums::fluctuation() const {
 
 void Fluctuation::add(std::span<const float> stream, int64_t width) {
   const int64_t all = std::ssize(stream) / width;
-  const int64_t tokens = std::min(all, kMostTokens);
+  const int64_t tokens = std::min(all, kMostSampledTokens);
   if (draws_ < kMostGroups) groups_.emplace_back(tokens);
   std::vector<Sums>& group = groups_[draws_++ % kMostGroups];
   const auto n = static_cast<double>(width);
@@ -89,4 +89,4 @@ double mean_cosine(std::span<const float> stream, int64_t width) {
                    : (std::inner_product(sum.begin(), sum.end(), sum.begin(), 0.0) - count) / (count * (count - 1));
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

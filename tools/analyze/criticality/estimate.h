@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // NaN stands for what is not known.
 struct Estimate {
@@ -49,4 +49,4 @@ class Fluctuation {
 // Over all pairs of different rows of [T, width].
 double mean_cosine(std::span<const float> stream, int64_t width);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -7,7 +7,7 @@
 #include "tools/analyze/criticality/plain.h"
 #include "tools/analyze/criticality/view.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 // The library writes NaN and infinity as null.
@@ -189,4 +189,4 @@ std::string findings_json(const Findings& findings) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -6,7 +6,7 @@
 #include "tools/analyze/criticality/predict.h"
 #include "tools/analyze/criticality/tune.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 struct Findings {
   // What the measurements and checks were taken on.
@@ -36,4 +36,4 @@ std::vector<std::string> notes_of(const Findings& findings);
 
 std::string findings_json(const Findings& findings);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 struct Samples {
@@ -166,4 +166,4 @@ std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, c
   return summarize(samples);
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

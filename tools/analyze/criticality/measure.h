@@ -6,7 +6,7 @@
 #include "tools/analyze/criticality/bench.h"
 #include "tools/analyze/criticality/estimate.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // Of a row that turns h into h' by adding R.
 struct Measurement {
@@ -41,4 +41,4 @@ Passed pass(const Stack& stack, const Row& row, Bench& bench, const Bench::Visit
 // Directly after the row's forward part.
 double perpendicular_gain(const Row& row, Bench& bench, int64_t tokens, const Random& random);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

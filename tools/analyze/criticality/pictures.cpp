@@ -4,7 +4,7 @@
 #include "tools/charts/charts.h"
 #include "tools/report/sections.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -134,4 +134,4 @@ std::vector<std::string> criticality_picture_names() {
   return names;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

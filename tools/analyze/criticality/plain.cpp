@@ -5,7 +5,7 @@
 
 #include "tools/analyze/criticality/predict.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 // A skip leaves the signs of z in different layers correlated, which the recursion for F omits.
@@ -101,4 +101,4 @@ PlainAdvice advise(const Stack& stack) {
   return advice;
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

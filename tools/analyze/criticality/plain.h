@@ -6,7 +6,7 @@
 #include "model/scaling/critical_point.h"
 #include "tools/analyze/criticality/stack.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // What the theory recommends for a plain MLP. NaN where it says nothing.
 struct PlainAdvice {
@@ -18,4 +18,4 @@ struct PlainAdvice {
 
 PlainAdvice advise(const Stack& stack);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -6,7 +6,7 @@
 
 #include "model/scaling/critical_point.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 // Of the channels of a group.
@@ -209,4 +209,4 @@ std::vector<Prediction> predict(const Stack& stack, std::span<const double> adde
   return rows;
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

@@ -5,7 +5,7 @@
 
 #include "tools/analyze/criticality/stack.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 // As in Measurement, at initialization and to first order in one over the widths. NaN where there is no prediction.
 struct Prediction {
@@ -30,4 +30,4 @@ double diffusion_rate(const Stack& stack, const Row& row);
 // The variance that the tensor of this name gives an output whose inputs have a mean square of 1. Zero if it is absent.
 double gain_of(const Row& row, std::string_view ending);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

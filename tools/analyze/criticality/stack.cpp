@@ -6,7 +6,7 @@
 #include <map>
 #include <numbers>
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 Kind kind_of(const std::string& unit_name, const Stack& stack) {
@@ -143,4 +143,4 @@ std::vector<model::Terms::Term> first_columns(const model::Terms& terms, int64_t
   return cut;
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

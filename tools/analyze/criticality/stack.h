@@ -7,7 +7,7 @@
 #include "model/steps.h"
 
 // A model as a list of the things that change its stream.
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 enum class Kind { Embedding, Expansion, Attention, Mlp, Experts, Linear };
 const char* name_of(Kind kind);
@@ -60,4 +60,4 @@ std::vector<std::pair<std::string, model::Ref>> products_of(const model::Unit& u
 
 std::vector<model::Terms::Term> first_columns(const model::Terms& terms, int64_t width);
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

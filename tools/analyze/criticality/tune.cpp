@@ -8,7 +8,7 @@
 #include "model/scaling/critical_point.h"
 #include "model/scaling/tuned_shape.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 // Mean squares over the draws.
@@ -202,4 +202,4 @@ std::string tuned_settings(const SettingsNode& given, const train::RunSettings& 
   return kTunedMark + yaml;
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

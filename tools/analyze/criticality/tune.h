@@ -5,7 +5,7 @@
 #include "tools/analyze/criticality/measure.h"
 #include "train/settings.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 
 struct Tuning {
   std::map<std::string, double> stds;  // By tensor, as model.scaling.stds takes them.
@@ -24,4 +24,4 @@ std::string tuned_settings(const SettingsNode& given, const train::RunSettings& 
 inline constexpr const char* kTunedMark =
     "# Initial scales from cinch analyze --tune, for this shape of model alone.\n";
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

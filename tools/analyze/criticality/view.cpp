@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "tools/report/sections.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -233,4 +233,4 @@ std::string text_of(const CriticalityView& view) {
   return text;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

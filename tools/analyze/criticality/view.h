@@ -7,7 +7,7 @@
 #include "tools/analyze/depth/pictures.h"
 
 // The text of a criticality.json, for people. Text of another layout is an exception.
-namespace cinch::analysis {
+namespace cinch::tools {
 
 inline constexpr const char* kCriticalityFile = "criticality.json";
 inline constexpr const char* kCriticalityFormat = "cinch-criticality";
@@ -32,4 +32,4 @@ std::vector<Picture> criticality_pictures(std::string_view json);
 // Every name that they can have.
 std::vector<std::string> criticality_picture_names();
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

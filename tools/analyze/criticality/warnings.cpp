@@ -3,7 +3,7 @@
 #include "tools/analyze/criticality/findings.h"
 #include "tools/analyze/criticality/plain.h"
 
-namespace cinch::analysis::criticality {
+namespace cinch::tools::criticality {
 namespace {
 
 using ScalingKind = model::Scaling::Kind;
@@ -192,4 +192,4 @@ std::vector<std::string> notes_of(const Findings& findings) {
   return notes;
 }
 
-}  // namespace cinch::analysis::criticality
+}  // namespace cinch::tools::criticality

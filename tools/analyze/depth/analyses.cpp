@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 Figure Figure::triangle(std::string key, int64_t size, int64_t gap) {
   Figure figure = matrix(std::move(key), size, size);
@@ -31,4 +31,4 @@ Figures with_share(const Bench& bench, Figure scores) {
           Figure::number("first", static_cast<double>(first))};
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -7,7 +7,7 @@
 #include "tools/analyze/depth/walk.h"
 
 // The analyses, which docs/analysis.md defines. None knows of any residual design.
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 // A number, a list or a matrix, by how many `dims` it has. NaN stands where a value is not defined.
 struct Figure {
@@ -58,4 +58,4 @@ std::vector<Values> all_states(Walk& walk, const Passage& passage);
 // The scores of pairs, and their summary.
 Figures with_share(const Bench& bench, Figure scores);
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "device/cpu/machine.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 constexpr int64_t kMostWindows = 65536;
@@ -155,4 +155,4 @@ double flops_of(const Analysis& analysis, const model::ModelSettings& model) {
   return analysis.cost({model, analysis.length}).flops * static_cast<double>(analysis.windows * analysis.length);
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -6,7 +6,7 @@
 #include "tools/analyze/depth/analyze.h"
 
 // Which analyses run, on how much, and at what cost.
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 // What a model has, and what one token costs it in a window of some length.
 struct Profile {
@@ -41,4 +41,4 @@ std::vector<Analysis> choose_analyses(const AnalyzeRequest& request, const model
 
 double flops_of(const Analysis& analysis, const model::ModelSettings& model);
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -10,7 +10,7 @@
 #include "tools/analyze/depth/windows.h"
 #include "train/setup/initial_weights.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -80,9 +80,10 @@ double trial_speed(const Subject& subject, Windows& windows, int64_t length) {
   return speed;
 }
 
-Figures carry_out(const Analysis& analysis, const Subject& subject, Windows& windows, int64_t targets, Meter& meter) {
+Figures carry_out(const Analysis& analysis, const Subject& subject, Windows& windows, int64_t targets,
+                  ProgressBar& progress) {
   const std::vector<int64_t> starts = windows.starts(analysis.windows, analysis.length);
-  Runner runner(subject, analysis.length, [&](double flops) { meter.add(std::llround(flops / kMeterFlops)); });
+  Runner runner(subject, analysis.length, [&](double flops) { progress.add(std::llround(flops / kMeterFlops)); });
   const auto window = [&](int64_t index) { return windows.read(starts[index], analysis.length); };
   return analysis.run({runner, analysis.windows, targets, window, analysis.threshold.value_or(0)});
 }
@@ -94,11 +95,11 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
   train::Inference model(request.run, request.overrides, world);
   const train::StoredModel& stored = model.stored();
   Windows windows(model, request);
-  const std::vector<Analysis> agenda =
+  const std::vector<Analysis> analyses =
       choose_analyses(request, stored.model(), stored.sequence(), windows.most_tokens());
   std::vector<int64_t> targets;
-  targets.reserve(agenda.size());
-  for (const Analysis& analysis : agenda) {
+  targets.reserve(analyses.size());
+  for (const Analysis& analysis : analyses) {
     train::check_within_window(stored.model_keys(), "--length", analysis.length);
     targets.push_back(count_targets(analysis, windows));
   }
@@ -106,7 +107,7 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
   if (!request.dry_run) folder.emplace(request, stored.step());
 
   const Subject subject = load(model, windows.has_documents());
-  const double speed = trial_speed(subject, windows, agenda.back().length);
+  const double speed = trial_speed(subject, windows, analyses.back().length);
   if (folder) folder->create();
   Findings findings{request.run,
                     stored.step(),
@@ -116,20 +117,20 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
                     model.settings().loop.device,
                     device::precision_name(subject.execution.dtype)};
   double total = 0;
-  for (const Analysis& analysis : agenda) total += flops_of(analysis, stored.model());
+  for (const Analysis& analysis : analyses) total += flops_of(analysis, stored.model());
   fmt::print(log, "analysing on {} in {}: {}, about {} at the {} of a trial pass\n", findings.device,
              findings.precision, with_prefix(total, "FLOP"), as_duration(total / speed), with_prefix(speed, "FLOP/s"));
 
-  Meter meter(log, "computed", std::llround(std::clamp(total / kMeterFlops, 1.0, 1e18)),
-              [](int64_t count) { return with_prefix(static_cast<double>(count) * kMeterFlops, "FLOP"); });
-  for (size_t i = 0; i < agenda.size(); ++i) {
-    const Analysis& analysis = agenda[i];
+  ProgressBar progress(log, "computed", std::llround(std::clamp(total / kMeterFlops, 1.0, 1e18)),
+                       [](int64_t count) { return with_prefix(static_cast<double>(count) * kMeterFlops, "FLOP"); });
+  for (size_t i = 0; i < analyses.size(); ++i) {
+    const Analysis& analysis = analyses[i];
     const double flops = flops_of(analysis, stored.model());
     findings.all.push_back(
         {analysis.name, analysis.length, windows.starts(analysis.windows, analysis.length), flops, flops / speed});
     if (!folder) continue;
     const Clock::time_point start = Clock::now();
-    findings.all.back().figures = carry_out(analysis, subject, windows, targets[i], meter);
+    findings.all.back().figures = carry_out(analysis, subject, windows, targets[i], progress);
     findings.all.back().seconds = seconds_since(start);
     folder->write(findings);
   }
@@ -137,4 +138,4 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
   return findings_text(findings) + (folder ? fmt::format("wrote {}\n", folder->path().string()) : "");
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

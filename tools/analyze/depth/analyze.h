@@ -9,7 +9,7 @@ namespace cinch::distributed {
 class World;
 }
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 struct AnalyzeRequest {
   std::string run;
@@ -28,4 +28,4 @@ struct AnalyzeRequest {
 // Writes the folder, and returns the text for standard output. Progress goes to `log`.
 std::string analyze(const AnalyzeRequest& request, distributed::World& world, std::FILE* log);
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

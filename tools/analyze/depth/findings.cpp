@@ -5,7 +5,7 @@
 #include "core/text.h"
 #include "io/file/json.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 using io::Json;
@@ -89,4 +89,4 @@ std::string findings_text(const Findings& findings) {
   return text;
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -6,7 +6,7 @@
 #include "tools/analyze/depth/analyses.h"
 
 // What `cinch analyze` found, as JSON and as text.
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 struct Finding {
   std::string name;
@@ -34,4 +34,4 @@ std::string findings_json(const Findings& findings);
 // A line for each analysis.
 std::string findings_text(const Findings& findings);
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -3,7 +3,7 @@
 #include "io/file/files.h"
 #include "tools/analyze/depth/pictures.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 constexpr const char* kJsonName = "analysis.json";
@@ -29,4 +29,4 @@ void FindingsFolder::write(const Findings& findings) const {
   }
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -4,7 +4,7 @@
 #include "tools/analyze/depth/findings.h"
 #include "tools/analyze/results_folder.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 // Where the findings go.
 class FindingsFolder : public ResultsFolder {
@@ -15,4 +15,4 @@ class FindingsFolder : public ResultsFolder {
   void write(const Findings& findings) const;
 };
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 Held hold(device::Backend& backend, int64_t rows, int64_t cols, int64_t stride, device::DType dtype,
           const char* purpose) {
@@ -21,4 +21,4 @@ device::Tensor Tables::get(device::Backend& backend, const model::Table& declare
   return held.tensor;
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

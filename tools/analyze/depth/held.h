@@ -7,7 +7,7 @@
 #include "model/unit.h"
 
 // Device memory for running units outside a plan.
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 struct Held {
   device::Memory memory;
@@ -26,4 +26,4 @@ class Tables {
   std::map<std::string, Held> held_;
 };
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

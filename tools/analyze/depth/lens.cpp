@@ -3,7 +3,7 @@
 
 #include "tools/analyze/depth/analyses.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 constexpr size_t kTop = 5;
@@ -105,4 +105,4 @@ Figures logit_lens(const Bench& bench) {
           shared.over(bench.tokens())};
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -5,7 +5,7 @@
 #include "io/file/json.h"
 #include "tools/charts/charts.h"
 
-namespace cinch::analysis {
+namespace cinch::tools {
 namespace {
 
 using io::Json;
@@ -86,4 +86,4 @@ std::vector<std::string> analysis_picture_names() {
   return names;
 }
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-namespace cinch::analysis {
+namespace cinch::tools {
 
 struct Picture {
   std::string name;  // The analysis's own, or lens-top5 or experts.
@@ -16,4 +16,4 @@ std::vector<Picture> analysis_pictures(std::string_view json);
 // Every name that it can give.
 std::vector<std::string> analysis_picture_names();
 
-}  // namespace cinch::analysis
+}  // namespace cinch::tools

@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 using device::DType;
@@ -149,4 +149,4 @@ double Runner::summed_loss() {
   return std::accumulate(losses.all.begin(), losses.all.end(), 0.0);
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

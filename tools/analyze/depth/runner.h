@@ -9,7 +9,7 @@
 #include "model/steps.h"
 #include "tools/analyze/depth/held.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 // One sequence, as a model takes it.
 struct Passage {
@@ -86,4 +86,4 @@ class Runner {
   std::vector<device::Tensor> buffers_;
 };
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 double entropy_of(std::span<const double> parts) {
   const double whole = std::accumulate(parts.begin(), parts.end(), 0.0);
@@ -33,4 +33,4 @@ double spectral_entropy(std::span<const double> matrix, int64_t rows, double pow
   return entropy_of(parts);
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -5,7 +5,7 @@
 #include "tools/analyze/depth/analyses.h"
 #include "tools/analyze/depth/spectrum.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 double dot(std::span<const float> a, std::span<const float> b) {
@@ -84,4 +84,4 @@ Figures matrix_entropies(const Bench& bench) {
   return {whole.over(windows), written.over(windows)};
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -4,7 +4,7 @@
 
 #include "tools/analyze/depth/analyses.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 struct Update {
@@ -105,4 +105,4 @@ Figures pruning_losses(const Bench& bench) {
   return {increase, Figure::number("loss", losses.back())};
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

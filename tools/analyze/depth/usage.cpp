@@ -5,7 +5,7 @@
 #include "tools/analyze/depth/analyses.h"
 #include "tools/analyze/depth/spectrum.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 namespace {
 
 // The size of an even division with the same entropy, as a share of the parts.
@@ -141,4 +141,4 @@ Figures unit_use(const Bench& bench) {
   return figures;
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

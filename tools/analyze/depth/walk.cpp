@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 void Walk::run(const std::vector<model::Step>& some, const Runner::Visit& visit) {
   runner_.run(some, slices_, names_, visit);
@@ -63,4 +63,4 @@ double Walk::summed_loss() {
   return runner_.summed_loss();
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

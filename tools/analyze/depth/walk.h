@@ -2,7 +2,7 @@
 
 #include "tools/analyze/depth/runner.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 // A forward pass that stands between two layers. It can be looked at, and another can carry on from it differently.
 class Walk {
@@ -38,4 +38,4 @@ class Walk {
   int64_t cut_ = 0;
 };
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -5,7 +5,7 @@
 #include "inference/inference.h"
 #include "tools/eval/token_sources.h"
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 Windows::Windows(const train::Inference& model, const AnalyzeRequest& request) : seed_(request.seed) {
   io::Sources named;
@@ -39,4 +39,4 @@ Passage Windows::read(int64_t start, int64_t length) {
   return {sample_->tokens(), sample_->targets(), sample_->positions()};
 }
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

@@ -11,7 +11,7 @@ namespace cinch::train {
 class Inference;
 }
 
-namespace cinch::analysis::depth {
+namespace cinch::tools::depth {
 
 // Random windows of the tokens to analyse.
 class Windows {
@@ -37,4 +37,4 @@ class Windows {
   std::optional<io::Samples> sample_;
 };
 
-}  // namespace cinch::analysis::depth
+}  // namespace cinch::tools::depth

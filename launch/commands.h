@@ -27,8 +27,6 @@ struct PlanArguments {
 };
 
 // These run on every rank, report their own errors once per job, and return the exit status.
-int train_command(const ConfigArguments& arguments);
-int doctor_command(const std::string& device);
 int plan_command(const PlanArguments& arguments);
 
 std::filesystem::path presets_folder();

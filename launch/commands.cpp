@@ -1,17 +1,15 @@
-#include "cli/commands.h"
+#include "launch/commands.h"
 
 #include <cstdio>
 #include <filesystem>
 
-#include "cli/tasks.h"
 #include "core/output.h"
 #include "core/yaml.h"
 #include "distributed/launcher.h"
 #include "distributed/world.h"
 #include "io/run/run_directory.h"
-#include "tools/doctor/doctor.h"
+#include "launch/tasks.h"
 #include "train/settings.h"
-#include "train/train.h"
 
 namespace cinch::launch {
 
@@ -107,20 +105,6 @@ int on_all_ranks(const std::function<void(distributed::World&)>& work) {
     world->abort(report(RunError("on rank {}: {}", world->rank(), error.what())));
   }
   return kExitFailure;
-}
-
-int train_command(const ConfigArguments& arguments) {
-  int status = 0;
-  const int failure = on_all_ranks([&](distributed::World& world) {
-    SettingsNode tree;
-    distributed::together(world, [&] { tree = load(arguments); });
-    status = train::train(tree, world, stderr);
-  });
-  return failure != 0 ? failure : status;
-}
-
-int doctor_command(const std::string& device) {
-  return on_all_ranks([&](distributed::World& world) { train::doctor(device, world, stdout); });
 }
 
 }  // namespace cinch::launch

@@ -1,4 +1,4 @@
-#include "cli/tasks.h"
+#include "launch/tasks.h"
 
 #include <linux/magic.h>
 #include <sys/vfs.h>

@@ -7,7 +7,7 @@
 namespace cinch::parallel {
 
 // One simulated step of an arrangement.
-struct Forecast {
+struct Simulation {
   // For each of a group's ranks.
   struct Group {
     double passes = 0;  // Seconds, as are the next three, which follow the last pass.
@@ -16,7 +16,7 @@ struct Forecast {
     double publish = 0;
     double muon = 0;  // The part of `update` that is Muon's iteration, with its messages.
     double end = 0;   // Of its last pass.
-    Custody custody;
+    ParameterBytes parameter_bytes;
     double bytes = 0;  // An estimate. A rank's programs give the exact figure.
   };
 
@@ -31,6 +31,6 @@ struct Forecast {
 };
 
 // With more than `most_micro_batches`, it simulates only so many and extends their steady pace.
-Forecast forecast(const Arrangement& arrangement, const Workload& work, int most_micro_batches = INT32_MAX);
+Simulation simulate(const Arrangement& arrangement, const Workload& work, int most_micro_batches = INT32_MAX);
 
 }  // namespace cinch::parallel

@@ -1,4 +1,4 @@
-#include "parallel/plan/forecast.h"
+#include "parallel/plan/simulation.h"
 
 #include <algorithm>
 
@@ -9,30 +9,28 @@
 namespace cinch::parallel {
 namespace {
 
-using Kind = Stage::Kind;
-
 // What tells the schedules apart, beside where they put the stages.
 Task task_of(const Stage& stage, const Layout& layout, int micro_batches, int first_of_layers) {
   const bool gpipe = layout.schedule == Schedule::GPipe;
   const int limit = std::min(micro_batches, gpipe ? micro_batches : layout.in_flight);
-  const int number = stage.kind == Kind::Layers ? stage.number : layout.stages() - 1;
-  const bool unlimited = gpipe || stage.kind == Kind::Embedding;
+  const int number = stage.kind == Stage::Kind::Layers ? stage.number : layout.stages() - 1;
+  const bool unlimited = gpipe || stage.kind == Stage::Kind::Embedding;
   const int in_flight = unlimited ? micro_batches : std::max(1, layout.in_flight - number / layout.chunks);
   return {.group = stage.group,
           .seconds = stage.seconds,
           .in_flight = std::min(in_flight, micro_batches),
           .unfinished = layout.defers_weights() && stage.seconds[kWeightGradient] > 0 ? limit : 0,
           .forward_first = gpipe,
-          .urgent = stage.kind != Kind::Layers,
-          .paced_by = stage.kind == Kind::Embedding ? first_of_layers : -1};
+          .urgent = stage.kind != Stage::Kind::Layers,
+          .paced_by = stage.kind == Stage::Kind::Embedding ? first_of_layers : -1};
 }
 
 // The ranks of the smaller group each carry a share.
 std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& network) {
   std::vector<Edge> edges;
   for (const Route& route : arrangement.routing.routes) {
-    const Range from = arrangement.stages[route.from].places;
-    const Range to = arrangement.stages[route.to].places;
+    const Range from = arrangement.stages[route.from].ranks;
+    const Range to = arrangement.stages[route.to].ranks;
     const Link& link = network.link({std::min(from.begin, to.begin), std::max(from.end, to.end)});
     const double bytes = arrangement.route_bytes[edges.size()] / static_cast<double>(std::min(from.size(), to.size()));
     edges.push_back({route.from, route.to, link.latency + bytes / link.transfer});
@@ -41,7 +39,7 @@ std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& networ
 }
 
 // Follows each group's activations and messages through the events.
-void add_activations(const Arrangement& arrangement, Forecast& result) {
+void add_activations(const Arrangement& arrangement, Simulation& result) {
   std::vector<std::array<double, 2>> arriving(arrangement.stages.size());
   std::vector<double> sending(result.groups.size());
   for (size_t index = 0; index < arrangement.route_bytes.size(); ++index) {
@@ -76,31 +74,31 @@ void add_activations(const Arrangement& arrangement, Forecast& result) {
 
 // A matrix is never divided, so the work is even only where each rank has several. The memory is that of the passes,
 // which are over by then.
-void add_muon(const MuonCost& cost, const Layout& layout, const Network& network, int group, Forecast::Group& own) {
-  const Range places = layout.places_of(group);
+void add_muon(const MuonCost& cost, const Layout& layout, const Network& network, int group, Simulation::Group& own) {
+  const Range ranks = layout.ranks_of(group);
   const double values = std::max(per_replica(cost.values, layout), cost.largest_values);
   const double in_round = std::min(values, kMatricesPerRound * cost.largest_values);
   own.muon = std::max(per_replica(cost.seconds, layout), cost.longest_seconds);
-  if (places.size() > 1) {
+  if (ranks.size() > 1) {
     // Both ways, a rank sends its blocks and receives the others', but for those that it works on itself.
-    const double crossing = 2 * values * device::kF32Bytes * (1 - 1 / static_cast<double>(places.size()));
-    own.muon += 2 * values / in_round * network.link(places).latency + crossing / network.link(places).broadcast;
+    const double crossing = 2 * values * device::kF32Bytes * (1 - 1 / static_cast<double>(ranks.size()));
+    own.muon += 2 * values / in_round * network.link(ranks).latency + crossing / network.link(ranks).broadcast;
   }
   if (!layout.shard_optimizer && layout.replicas > 1) {
     const double shared = cost.values[0] + (layout.replicas > layout.expert ? cost.values[1] : 0);
     own.muon += shared * device::kF32Bytes / network.replica_link().broadcast;
   }
   own.update += own.muon;
-  const double gathered = places.size() > 1 ? 1.5 * in_round * device::kF32Bytes : 0;  // Half come by way of a copy.
+  const double gathered = ranks.size() > 1 ? 1.5 * in_round * device::kF32Bytes : 0;  // Half come by way of a copy.
   own.bytes =
       std::max(own.bytes, gathered + cost.scratch * std::min<double>(kScratchMatrices, values / cost.largest_values));
 }
 
 // What follows the passes. On a GPU, reductions run behind the last pass that adds to the gradients.
 void add_update(const Arrangement& arrangement, const Workload& work, const Network& network, int group,
-                Forecast& result) {
+                Simulation& result) {
   const Layout& layout = arrangement.layout;
-  Forecast::Group& own = result.groups[group];
+  Simulation::Group& own = result.groups[group];
   double hidden = 0;
   Cost cost;
   for (const Stage& stage : arrangement.stages) {
@@ -117,22 +115,22 @@ void add_update(const Arrangement& arrangement, const Workload& work, const Netw
   const double tied = static_cast<double>(tied_rows * work.model.width) / static_cast<double>(layout.tensor[group]);
   const bool tied_here = layout.spreads_head() || first == last;
   cost.parameters -= tied_here ? tied : 0;
-  const Custody custody = own.custody = custody_of(cost, layout, work);
-  const double shared = std::max(custody.shared, tied_here ? 0 : tied);
+  const ParameterBytes parameter_bytes = own.parameter_bytes = parameter_bytes_of(cost, layout, work);
+  const double shared = std::max(parameter_bytes.shared, tied_here ? 0 : tied);
   const Link link = layout.replicas > 1 ? network.replica_link() : network.link({0, layout.ranks_per_replica()});
   const double gradient_bytes = shared * device::kF32Bytes * (layout.shard_optimizer ? 1 : 2);
 
   const double ring = shared > 0 ? link.latency * layout.replicas : 0;
   const double reduce = ring + gradient_bytes / link.sum;
   own.reduce = work.machine.on_gpu ? std::max(reduce - 0.9 * hidden, 0.1 * reduce) : reduce;
-  const double traffic =
-      custody.updated * update_bytes(work.optimizer_copies, work.execution.dtype) + custody.held * device::kF32Bytes;
+  const double traffic = parameter_bytes.updated * update_bytes(work.optimizer_copies, work.execution.dtype) +
+                         parameter_bytes.held * device::kF32Bytes;
   own.update = work.speed.seconds[kUpdate].dot({1, 0, traffic});  // With clearing the gradients.
   own.publish = layout.shard_optimizer
                     ? ring + shared * static_cast<double>(device::size_of(work.execution.dtype)) / link.broadcast
                     : 0;
   if (cost.muon.largest_values > 0) add_muon(cost.muon, layout, network, group, own);
-  own.bytes += custody.bytes;
+  own.bytes += parameter_bytes.bytes;
 }
 
 // The time between micro-batches in the middle of a step.
@@ -149,22 +147,22 @@ double steady_period(const std::vector<Event>& events, int micro_batches) {
 
 }  // namespace
 
-double Forecast::peak_bytes() const {
+double Simulation::peak_bytes() const {
   double peak = 0;
   for (const Group& group : groups) peak = std::max(peak, group.bytes);
   return peak;
 }
 
-Forecast forecast(const Arrangement& arrangement, const Workload& work, int most_micro_batches) {
+Simulation simulate(const Arrangement& arrangement, const Workload& work, int most_micro_batches) {
   const Layout& layout = arrangement.layout;
   const Network network(work.machine, layout);
   const int micro_batches = layout.micro_batches(work.batch);
   const bool shortens = layout.schedule != Schedule::GPipe && layout.in_flight < most_micro_batches / 2;
   const int simulated = shortens ? std::min(micro_batches, most_micro_batches) : micro_batches;
-  Forecast result{.groups = std::vector<Forecast::Group>(layout.pipeline())};
+  Simulation result{.groups = std::vector<Simulation::Group>(layout.pipeline())};
   const auto first_of_layers =
       static_cast<int>(std::count_if(arrangement.stages.begin(), arrangement.stages.end(),
-                                     [](const Stage& stage) { return stage.kind == Kind::Embedding; }));
+                                     [](const Stage& stage) { return stage.kind == Stage::Kind::Embedding; }));
   double period = 0;
   for (const Stage& stage : arrangement.stages) {
     result.tasks.push_back(task_of(stage, layout, simulated, first_of_layers));
@@ -183,7 +181,7 @@ Forecast forecast(const Arrangement& arrangement, const Workload& work, int most
   double closing = 0;
   for (int group = 0; group < layout.pipeline(); ++group) {
     add_update(arrangement, work, network, group, result);
-    const Forecast::Group& own = result.groups[group];
+    const Simulation::Group& own = result.groups[group];
     result.update_start = std::max(result.update_start, own.end + own.reduce);
     closing = std::max(closing, own.update + own.publish);
     busy += static_cast<double>(layout.tensor[group]) * (own.passes + own.update);
