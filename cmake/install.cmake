@@ -16,7 +16,7 @@ add_custom_target(man_page ALL DEPENDS packaging/cinch.1)
 install(FILES ${PROJECT_BINARY_DIR}/packaging/cinch.1 DESTINATION share/man/man1)
 install(FILES packaging/completion.bash DESTINATION share/bash-completion/completions RENAME cinch)
 install(FILES README.md CHANGELOG.md DESTINATION share/doc/cinch)
-install(DIRECTORY docs examples DESTINATION share/doc/cinch)
+install(DIRECTORY docs examples DESTINATION share/doc/cinch PATTERN *.py EXCLUDE PATTERN __pycache__ EXCLUDE)
 
 # The library is train/ and all that it uses.
 foreach(folder core device distributed io optim model parallel train)

@@ -63,10 +63,11 @@ def sanitizer(tool: str, device: str, pattern: str, *options: str) -> Step:
 
 def benchmarks(device: str, quick: bool) -> Step:
     python = os.environ.get("CINCH_PEER_PYTHON", sys.executable)
-    command: list[str | Path] = [python, KIT / "benchmarks" / "gpu.py", "--cinch", CINCH]
+    command: list[str | Path] = [python, "-m", "benchmarks.drivers.gpu", "--cinch", CINCH]
     command += ["--rehearse"] if device == "emulated" else []
     command += ["--preset=200m", "--steps=1", "--batch=4"] if quick else []
-    return Step("benchmarks", float("inf"), command, partial_status=3, takes_budget=True, tail_lines=1000)
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(KIT), os.environ.get("PYTHONPATH")]))}
+    return Step("benchmarks", float("inf"), command, environment, partial_status=3, takes_budget=True, tail_lines=1000)
 
 
 def layouts(device: str) -> Step:

@@ -128,6 +128,6 @@ def test_the_documented_defaults_are_the_programs(cinch):
 
 
 def test_the_readmes_picture_is_what_the_planner_gives():
-    command = [sys.executable, ROOT / "benchmarks" / "cuts.py", "--cinch", BINARY]
-    drawn = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert drawn == (ROOT / "docs" / "pictures" / "cuts.svg").read_text(), "draw it again with benchmarks/cuts.py"
+    command = [sys.executable, "-m", "docs.pictures.cuts", "--cinch", BINARY]
+    drawn = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert drawn == (ROOT / "docs" / "pictures" / "cuts.svg").read_text(), "draw it again with docs/pictures/cuts.py"

@@ -9,9 +9,10 @@ import lm_eval
 import numpy as np
 import pytest
 import tokenizers
+from harness import BINARY
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from trainers import CINCH, ROOT, run
+from trainers import ROOT, run
 
 CONTEXT, EXAMPLES, VOCAB = 48, 24, 400
 # Of a log-likelihood, which sums up to CONTEXT losses.
@@ -72,8 +73,8 @@ def trained(tmp_path_factory):
         "optimizer": {"lr": 0.01},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
-    run(CINCH, "train", folder / "config.yaml", f"output={folder / 'run'}", "device=cpu", "threads=1")
-    run(CINCH, "export", folder / "run", folder / "export")
+    run(BINARY, "train", folder / "config.yaml", f"output={folder / 'run'}", "device=cpu", "threads=1")
+    run(BINARY, "export", folder / "run", folder / "export")
     return folder / "run", HFLM(str(folder / "export"), device="cpu", batch_size=4, trust_remote_code=True)
 
 
@@ -81,7 +82,7 @@ def score_both(trained, folder, records, format_name, their_config):
     stored, model = trained
     file = folder / "task.jsonl"
     file.write_text("".join(json.dumps(record) + "\n" for record in records))
-    command = [CINCH, "eval", stored, f"--task={format_name}={file}", "device=cpu", "--json", "--per-example"]
+    command = [BINARY, "eval", stored, f"--task={format_name}={file}", "device=cpu", "--json", "--per-example"]
     [ours] = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["tasks"]
 
     local = {

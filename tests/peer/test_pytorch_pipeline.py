@@ -1,7 +1,5 @@
 """The pipelined PyTorch trainer against the one-process one, which draws the same initial weights."""
 
-import sys
-
 import pytest
 from trainers import PIPELINE, assert_same_metrics, run, train_pytorch, write_config
 
@@ -19,6 +17,6 @@ CASES = {
 @pytest.mark.parametrize(("ranks", "changes"), CASES.values(), ids=CASES)
 def test_pipeline_matches_one_process(ranks, changes, tmp_path):
     config = write_config(tmp_path, changes | {"optimizer": {"clip": 0.1}})
-    run(sys.executable, PIPELINE, config, f"--output={tmp_path / 'pipeline'}", f"--ranks={ranks}")
+    run(*PIPELINE, config, f"--output={tmp_path / 'pipeline'}", f"--ranks={ranks}")
     train_pytorch(config, tmp_path / "single")
     assert_same_metrics(tmp_path / "pipeline", tmp_path / "single")

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from harness import BINARY
 from huggingface_hub import snapshot_download
-from trainers import CINCH, DESIGNS, LOSS_ERROR, NORM_ERROR, ROOT, STAND_STILL, metric, randomise_routing, train_cinch
+from trainers import DESIGNS, LOSS_ERROR, NORM_ERROR, ROOT, STAND_STILL, metric, randomise_routing, train_cinch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 LOGIT_ERROR = 1e-4
@@ -51,7 +52,7 @@ MODELS["hc_moe"]["residual"] = {"kind": "hc", "sum_before_norm": True}
 
 
 def cinch(*words, ranks=1):
-    command = [str(CINCH), *map(str, words)]
+    command = [str(BINARY), *map(str, words)]
     if ranks > 1:
         launch = 'source "$0" && exec mpirun -n "$@"'
         command = ["bash", "-c", launch, str(ROOT / "scripts" / "mpi-environment"), str(ranks), *command]

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness import BINARY
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
-CINCH = os.environ.get("CINCH", ROOT / "build" / "cinch")
-TRAINER = ROOT / "benchmarks" / "torch_trainer.py"
-PIPELINE = ROOT / "benchmarks" / "torch_pipeline.py"
+TRAINER = (sys.executable, "-m", "benchmarks.pytorch.trainer")
+PIPELINE = (sys.executable, "-m", "benchmarks.pytorch.pipeline")
 
 LOSS_ERROR = 2e-5
 NORM_ERROR = 1e-4  # relative
@@ -44,7 +44,8 @@ BASE = {
 
 
 def run(*command):
-    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=300, check=False)
+    words, environment = [str(word) for word in command], os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 0, result.stderr
 
 
@@ -59,15 +60,15 @@ def write_config(directory, changes):
 def train_cinch(config, output, *overrides):
     """Returns the file of final weights."""
     weights = output.with_suffix(".safetensors")
-    run(CINCH, "train", config, f"output={output}", *overrides)
-    run(CINCH, "export", output, weights)
+    run(BINARY, "train", config, f"output={output}", *overrides)
+    run(BINARY, "export", output, weights)
     return weights
 
 
 def train_pytorch(config, output, *overrides):
     """Returns the file of final weights."""
     weights = output.with_suffix(".safetensors")
-    run(sys.executable, TRAINER, config, *overrides, f"--output={output}", f"--save={weights}", "--threads=1")
+    run(*TRAINER, config, *overrides, f"--output={output}", f"--save={weights}", "--threads=1")
     return weights
 
 

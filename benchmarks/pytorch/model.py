@@ -1,0 +1,91 @@
+"""The variable-width transformer in PyTorch: the yardstick for cinch's speed and a check on its results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.pytorch.config import Model
+from benchmarks.pytorch.designs import DESIGNS, Sublayer
+from benchmarks.pytorch.layer import Layer, make_expansion
+from benchmarks.pytorch.mlp import Normal
+
+
+def run_mlp(mlp: Callable[[Tensor], tuple[Tensor, Tensor | None]], router_losses: list[Tensor], x: Tensor) -> Tensor:
+    y, router_loss = mlp(x)
+    if router_loss is not None:
+        router_losses.append(router_loss)
+    return y
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Model, sequence: int) -> None:
+        super().__init__()
+        self.config = config
+        draw = Normal(config.scaling.init_std, config.scaling.truncate)
+        self.embedding = draw(config.vocab, config.width)
+        previous_widths = [config.width, *config.widths[:-1]]
+        self.layers = nn.ModuleList(
+            Layer(config, previous, width, sequence)
+            for previous, width in zip(previous_widths, config.widths, strict=True)
+        )
+        self.final_gain = nn.Parameter(torch.ones(config.widths[-1]))
+        self.expansion = make_expansion(config, config.widths[-1], config.width)
+        self.head = self.embedding if config.tie_embeddings else draw(config.vocab, config.width)
+        self.design = DESIGNS[config.residual.kind](config, self.layers)
+
+    def forward(self, tokens: Tensor) -> dict[str, Tensor]:
+        """For [sequences, positions + 1] tokens: `loss`, the mean cross-entropy, and with experts `aux_loss`."""
+        state = self.embed(tokens[:, :-1])
+        router_losses = self.run_layers(state)
+        losses = {"loss": cross_entropy(self.logits(state), tokens[:, 1:])}
+        if router_losses:
+            losses["aux_loss"] = torch.stack(router_losses).sum()
+        return losses
+
+    def embed(self, tokens: Tensor) -> Any:
+        """Returns the design's state."""
+        return self.design.start(F.embedding(tokens, self.embedding) * self.config.scaling.embedding_mult)
+
+    def run_layers(self, state: Any) -> list[Tensor]:
+        """Updates the state, and returns the routers' losses."""
+        router_losses: list[Tensor] = []
+        for index, layer in enumerate(self.layers):
+            if layer.expansion is not None:
+                state.x = layer.expansion(state.x)
+            attention, mlp = partial(layer.attention, pairs=state.pairs), partial(run_mlp, layer.mlp, router_losses)
+            self.design.update(state, Sublayer(2 * index, layer.attention_gain, attention))
+            self.design.update(state, Sublayer(2 * index + 1, layer.mlp_gain, mlp))
+        return router_losses
+
+    def logits(self, state: Any) -> Tensor:
+        stream = self.design.finish(state, self.final_gain)
+        x = stream.resize(self.config.width) if self.expansion is None else self.expansion(stream.x)
+        return F.linear(x / self.config.scaling.width_mult, self.head)  # x is far smaller than the logits
+
+    def roles(self) -> dict[Tensor, str]:
+        """`hidden` takes muP's lower rate, `gain` is decayed on request, and `decayed` and `undecayed` are plain."""
+        roles = {parameter: "decayed" if parameter.ndim > 1 else "gain" for parameter in self.parameters()}
+        roles |= {matrix: "hidden" for layer in self.layers for matrix in layer.matrices()}
+        return roles | dict(zip(self.design.owned, self.design.roles.values(), strict=True))
+
+    @torch.no_grad()
+    def named_weights(self) -> dict[str, Tensor]:
+        """Views of the parameters under cinch's tensor names."""
+        weights = {"model.embed_tokens": self.embedding, "model.norm": self.final_gain}
+        if not self.config.tie_embeddings:
+            weights["lm_head"] = self.head
+        if self.expansion is not None:
+            weights["model.expand"] = self.expansion.weight
+        for index, layer in enumerate(self.layers):
+            weights |= {f"model.layers.{index}.{name}": weight for name, weight in layer.named_weights().items()}
+        weights = {f"{name}.weight": weight for name, weight in weights.items()}
+        weights |= zip(self.design.roles, self.design.owned, strict=True)
+        return {name: weight.detach() for name, weight in weights.items()}

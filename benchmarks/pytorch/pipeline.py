@@ -1,0 +1,126 @@
+"""Trains a cinch configuration with torch.distributed.pipelining on CPU ranks, and writes OUTPUT/metrics.jsonl.
+
+The stages hold equal layer counts, run 1F1B and pass on the whole carried stream. Each is one thread on one core.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from benchmarks.pytorch.config import Config, ConfigError, load_config
+from benchmarks.pytorch.designs import Stream
+from benchmarks.pytorch.layer import PROJECTING
+from benchmarks.pytorch.model import cross_entropy
+from benchmarks.pytorch.trainer import Batches, add_workload_arguments, autocast, make_model, train, write_metrics
+
+CPU = torch.device("cpu")
+
+
+class Stage(nn.Module):
+    """Strips a whole model, whose initial weights are thus those of one process, down to one rank's part."""
+
+    def __init__(self, run: Config, rank: int, ranks: int) -> None:
+        super().__init__()
+        model, config = make_model(run, CPU), run.model
+        self.run = run
+        start, end = (config.layers * index // ranks for index in (rank, rank + 1))
+        self.model = model
+        self.first, self.last = rank == 0, rank == ranks - 1
+        self.live_width = [config.width, *config.widths][start]
+        model.layers = model.layers[start:end]
+        if not self.first:
+            del model.embedding
+        if not self.last:
+            del model.final_gain, model.expansion, model.head
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Takes tokens or the stream, and returns the stream or logits."""
+        with autocast(self.run, CPU):
+            stream = self.model.embed(x) if self.first else Stream(x)
+            stream.resize(self.live_width)
+            self.model.run_layers(stream)
+            if self.last:
+                return self.model.logits(stream)
+        return (
+            stream.x if self.model.config.expand in PROJECTING else torch.cat((stream.x, *reversed(stream.tails)), -1)
+        )
+
+
+def norm_over_ranks(norm: Tensor) -> Tensor:
+    square = norm.square()
+    dist.all_reduce(square)
+    return square.sqrt()
+
+
+def run_rank(rank: int, args: argparse.Namespace, config: Config, store: Path) -> None:
+    ranks = args.ranks
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])
+    torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = not args.no_onednn
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=ranks)
+
+    stage = Stage(config, rank, ranks)
+    if args.compile:
+        stage.compile(fullgraph=True, dynamic=False)
+    count = config.train.batch // config.train.micro_batch
+    schedule = Schedule1F1B(
+        PipelineStage(stage, rank, ranks, CPU),
+        count,
+        loss_fn=lambda logits, targets: cross_entropy(logits.float(), targets) / count,
+        scale_grads=False,
+    )
+
+    def accumulate(tokens: Tensor) -> dict[str, Tensor]:
+        losses: list[Tensor] = []
+        inputs = [tokens[:, :-1].contiguous()] if stage.first else []
+        targets = tokens[:, 1:].contiguous() if stage.last else None
+        schedule.step(*inputs, target=targets, losses=losses, return_outputs=False)
+        return {"loss": torch.stack(losses).detach().double().sum()} if stage.last else {}
+
+    steps = train(config, stage.model, accumulate, norm_over_ranks)
+    if stage.last:
+        write_metrics(steps, args.output)
+    else:
+        list(steps)
+    dist.destroy_process_group()
+
+
+def check(config: Config, ranks: int) -> None:
+    if config.model.moe or config.model.tie_embeddings:
+        raise ConfigError("unsupported in a pipeline: model.moe and model.tie_embeddings")
+    if config.model.residual.kind != "pre_ln":
+        raise ConfigError("a pipeline supports only model.residual: pre_ln")
+    most = min(config.model.layers, config.train.batch // config.train.micro_batch)
+    if not 2 <= ranks <= most:
+        raise ConfigError(f"--ranks must be at least 2, and at most {most}: the fewer of layers and micro-batches")
+    Batches(config)  # a fault in the data is then reported once, not by every rank
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_workload_arguments(parser)
+    parser.add_argument("--ranks", type=int, default=2, help="processes, one per stage (default: 2)")
+    args = parser.parse_intermixed_args()
+
+    try:
+        config = load_config(args.config, args.overrides)
+        check(config, args.ranks)
+    except (ConfigError, FileNotFoundError) as error:
+        print(f"torch_pipeline: {error}", file=sys.stderr)
+        return 2
+    with tempfile.TemporaryDirectory(prefix="cinch-pipeline-") as scratch:
+        torch.multiprocessing.spawn(run_rank, (args, config, Path(scratch) / "store"), args.ranks)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
