@@ -17,6 +17,8 @@ dependencies:
   - onednn=*=omp*
   - patchelf
   - pcre2
+  - simdjson
+  - utfcpp
   - xxhash
   - yaml
   - zlib
