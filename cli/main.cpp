@@ -160,7 +160,7 @@ int train_command(const ConfigArguments& arguments) {
 }
 
 int doctor_command(const std::string& device) {
-  return on_all_ranks([&](distributed::World& world) { train::doctor(device, world, stdout); });
+  return on_all_ranks([&](distributed::World& world) { tools::doctor(device, world, stdout); });
 }
 
 int run_alone(const CLI::App& app, const Arguments& arguments) {

@@ -7,7 +7,7 @@
 
 #include "parallel/runtime/kv_cache.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 namespace {
 
 // A prompt on its way.
@@ -119,4 +119,4 @@ int64_t Decoder::twin_token_bytes() const {
   return values * device::size_of(plan.execution.dtype);
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

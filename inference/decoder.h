@@ -9,7 +9,7 @@
 #include "inference/inference.h"
 #include "inference/sampler.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 
 struct Decoding {
   int64_t tokens = 1;   // The most to draw for each prompt.
@@ -54,4 +54,4 @@ class Decoder {
   Decoding decoding_;
 };
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

@@ -11,7 +11,7 @@
 #include "train/setup/initial_weights.h"
 #include "train/setup/memory.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 namespace {
 
 using distributed::on_first_rank;
@@ -43,15 +43,15 @@ SettingsNode tree_of(const StoredModel& stored, const std::vector<std::string>& 
   const SettingsNode* precision = tree.find("train.precision");
   const bool is_fp32 = precision != nullptr && precision->text == "fp32";
   std::erase_if(tree.children, [](const SettingsNode& node) { return node.key != "model" && node.key != "data"; });
-  if (is_fp32) tree = with(std::move(tree), {"train.precision=fp32"});
+  if (is_fp32) tree = train::with(std::move(tree), {"train.precision=fp32"});
   // Either way to hold data out replaces the other.
-  const SettingsNode given = with({}, overrides);
-  if (given.find("data.valid") != nullptr) tree = with(std::move(tree), {"data.split=null"});
-  if (given.find("data.split") != nullptr) tree = with(std::move(tree), {"data.valid=null"});
+  const SettingsNode given = train::with({}, overrides);
+  if (given.find("data.valid") != nullptr) tree = train::with(std::move(tree), {"data.split=null"});
+  if (given.find("data.split") != nullptr) tree = train::with(std::move(tree), {"data.valid=null"});
   // A length that is given limits the context too.
-  if (given.find("data.sequence") != nullptr) tree = with(std::move(tree), {"data.context=null"});
-  tree = with(std::move(tree), overrides);
-  EarlySettings::read(tree);  // It has the better message for a misspelt key.
+  if (given.find("data.sequence") != nullptr) tree = train::with(std::move(tree), {"data.context=null"});
+  tree = train::with(std::move(tree), overrides);
+  train::EarlySettings::read(tree);  // It has the better message for a misspelt key.
   for (const std::string& word : overrides) check_override(word);
   return tree;
 }
@@ -68,31 +68,32 @@ std::string newest_checkpoint(const io::fs::path& path, std::optional<io::Pin>& 
 
 Inference::Inference(const std::filesystem::path& path, const std::vector<std::string>& overrides,
                      distributed::World& world)
-    : world_(world), affinities_(gather_affinities(world)) {
+    : world_(world), affinities_(train::gather_affinities(world)) {
   std::optional<io::Pin> pin;
   const std::string folder = newest_checkpoint(path, pin, world);
   together(world, [&] { tree_ = tree_of(stored_.emplace(folder), overrides); });
-  const EarlySettings early = EarlySettings::read(tree_);
-  device_ = open_device(early.device, early.deterministic, affinities_, world);
-  tree_ = with(std::move(tree_), {"device=" + device_.kind});
+  const train::EarlySettings early = train::EarlySettings::read(tree_);
+  device_ = train::open_device(early.device, early.deterministic, affinities_, world);
+  tree_ = train::with(std::move(tree_), {"device=" + device_.kind});
   together(world, [&] {
-    run_ = RunSettings::read(tree_, world.size(), Purpose::Plan);
-    check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
+    run_ = train::RunSettings::read(tree_, world.size(), train::Purpose::Plan);
+    train::check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
   });
-  device::cpu::use_threads(choose_threads(affinities_, world.rank(), run_.loop.threads).count);
+  device::cpu::use_threads(train::choose_threads(affinities_, world.rank(), run_.loop.threads).count);
 }
 
 // A batch with the same count for every rank suits any number of replicas.
-RunSettings Inference::settings_for(const Shape& shape) const {
+train::RunSettings Inference::settings_for(const Shape& shape) const {
   const int64_t micro_batch = shape.cached_tokens > 0 ? device::kFewRows : run_.request.micro_batch.value_or(1);
   const int64_t least = world_.size() * micro_batch;
   const auto wanted = static_cast<uint64_t>(std::min(ceil_div(shape.sequences, least), kMostMicroBatchesPerRank));
   // Plain SGD has no state for the planner to find room for.
-  RunSettings run = RunSettings::read(
-      with(shape.cached_tokens > 0 ? with(tree_, {fmt::format("train.micro_batch={}", micro_batch)}) : tree_,
-           {fmt::format("data.sequence={}", shape.sequence),
-            fmt::format("train.batch={}", least * std::bit_ceil(wanted)), "optimizer.kind=sgd"}),
-      world_.size(), Purpose::Plan);
+  train::RunSettings run = train::RunSettings::read(
+      train::with(
+          shape.cached_tokens > 0 ? train::with(tree_, {fmt::format("train.micro_batch={}", micro_batch)}) : tree_,
+          {fmt::format("data.sequence={}", shape.sequence),
+           fmt::format("train.batch={}", least * std::bit_ceil(wanted)), "optimizer.kind=sgd"}),
+      world_.size(), train::Purpose::Plan);
   run.execution.documents = shape.documents;
   run.execution.cached_tokens = shape.cached_tokens;
   run.execution.cached_sequences = shape.cached_tokens > 0 ? shape.sequences : 1;
@@ -100,10 +101,10 @@ RunSettings Inference::settings_for(const Shape& shape) const {
 }
 
 // The search counts memory as for training, which errs on the safe side. Only the exact count may refuse.
-void Inference::settle_plan(RunSettings run) {
-  const std::vector<MemoryPool> pools = gather_pools(backend(), world_);
+void Inference::settle_plan(train::RunSettings run) {
+  const std::vector<train::MemoryPool> pools = train::gather_pools(backend(), world_);
   const std::optional<int64_t> limit = std::exchange(run.machine.memory, std::nullopt);
-  Site site = survey_site(device_, affinities_, world_);
+  train::Site site = train::survey_site(device_, affinities_, world_);
   site.memory = limit;
   std::vector<int64_t> bytes;
   const auto plan_fits = [&] {
@@ -115,14 +116,15 @@ void Inference::settle_plan(RunSettings run) {
     });
     bytes.clear();
     for (const std::string& text : world_.all_gather(std::to_string(own))) bytes.push_back(std::stoll(text));
-    return fits(run, plan_, bytes, pools) && *std::max_element(bytes.begin(), bytes.end()) <= limit.value_or(INT64_MAX);
+    return train::fits(run, plan_, bytes, pools) &&
+           *std::max_element(bytes.begin(), bytes.end()) <= limit.value_or(INT64_MAX);
   };
   if (plan_fits()) return;
   while (run.execution.cached_sequences > 1) {
     run.execution.cached_sequences /= 2;
     if (plan_fits()) return;
   }
-  site.memory = std::min(limit.value_or(INT64_MAX), fair_share(run, plan_.layout, pools));
+  site.memory = std::min(limit.value_or(INT64_MAX), train::fair_share(run, plan_.layout, pools));
   if (plan_fits()) return;
   throw distributed::SharedError(
       kExitBadInput,
@@ -153,7 +155,7 @@ void Inference::read_weights() {
 
 void Inference::load(const Shape& shape) {
   executor_.reset();
-  RunSettings run;
+  train::RunSettings run;
   together(world_, [&] { run = settings_for(shape); });
   const std::vector<std::string> seen = world_.all_gather(run.resolved.yaml());
   if (std::count(seen.begin(), seen.end(), seen[0]) != world_.size()) {
@@ -174,4 +176,4 @@ void Inference::load(const Shape& shape) {
   backend().stream().finish();
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

@@ -9,7 +9,7 @@
 #include "train/settings.h"
 #include "train/setup/device.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 
 // A stored model on the ranks of a job, for forward passes: it holds no gradients and no optimizer, and writes no file.
 // The constructor and load() are collective, and bad input is a SharedError.
@@ -34,7 +34,7 @@ class Inference {
   const StoredModel& stored() const { return *stored_; }
   StoredModel& stored() { return *stored_; }
   // As they were given, whatever the shape.
-  const RunSettings& settings() const { return run_; }
+  const train::RunSettings& settings() const { return run_; }
   distributed::World& world() const { return world_; }
   device::Backend& backend() const { return *device_.backend; }
   const parallel::Plan& plan() const { return plan_; }
@@ -42,18 +42,18 @@ class Inference {
   parallel::Executor& executor() { return *executor_; }
 
  private:
-  RunSettings settings_for(const Shape& shape) const;
-  void settle_plan(RunSettings run);
+  train::RunSettings settings_for(const Shape& shape) const;
+  void settle_plan(train::RunSettings run);
   void read_weights();
 
   distributed::World& world_;
-  std::vector<Affinity> affinities_;
+  std::vector<train::Affinity> affinities_;
   std::optional<StoredModel> stored_;
   SettingsNode tree_;
-  Device device_;
-  RunSettings run_;
+  train::Device device_;
+  train::RunSettings run_;
   parallel::Plan plan_;
   std::optional<parallel::Executor> executor_;
 };
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

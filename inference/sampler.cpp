@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 
 Sampler::Sampler(const Sampling& sampling, std::span<const int32_t> allowed)
     : sampling_(sampling), allowed_(allowed), random_(sampling.seed, "sampling") {
@@ -57,4 +57,4 @@ int32_t Sampler::draw(std::span<const float> logits) {
   return best.id;  // Rounding left something over.
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

@@ -6,7 +6,7 @@
 
 #include "core/random.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 
 // The logits are divided by the temperature, then cut to the top k, and then to the top p of what is left.
 struct Sampling {
@@ -43,4 +43,4 @@ class Sampler {
   std::vector<Candidate> candidates_;
 };
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

@@ -14,7 +14,7 @@
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/run_tokens.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 namespace {
 
 namespace fs = io::fs;
@@ -39,7 +39,7 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
     }
     read_settings();
     weights_ = std::make_unique<io::SafetensorsReader>(model_.init_from);
-    check_weights_fit(*weights_, model_, model_keys_);
+    train::check_weights_fit(*weights_, model_, model_keys_);
     return;
   }
   if (io::is_present(path / "config.json") && io::list_checkpoints(path).empty()) {
@@ -49,7 +49,7 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
   const fs::path& folder = pin.folder();
   io::with_way_out(folder, [&] {
     checkpoint_ = std::make_unique<io::CheckpointReader>(folder);
-    settings_ = settings_in(*checkpoint_);
+    settings_ = train::settings_in(*checkpoint_);
     read_settings();
     const std::vector<TensorShape>& saved = checkpoint_->manifest().tensors;
     if (!std::is_permutation(saved.begin(), saved.end(), tensors_.begin(), tensors_.end())) {
@@ -58,17 +58,18 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
   });
   // The run's own copy outlives the file that it was made from.
   const std::optional<fs::path> run = io::run_of(folder);
-  if (run && !tokenizer_.empty() && io::is_folder(*run / kTokenizerFolder)) tokenizer_ = *run / kTokenizerFolder;
+  if (run && !tokenizer_.empty() && io::is_folder(*run / train::kTokenizerFolder))
+    tokenizer_ = *run / train::kTokenizerFolder;
 }
 
 StoredModel::~StoredModel() = default;
 
 void StoredModel::read_settings() {
-  Settings settings(settings_, RunSettings::keys());
+  Settings settings(settings_, train::RunSettings::keys());
   model_ = model::ModelSettings::read(settings);
   model_keys_ = settings.resolved();
   tensors_ = model::tensors_of(model_);
-  data_ = data_settings_in(settings_, model_.vocab);
+  data_ = train::data_settings_in(settings_, model_.vocab);
   tokenizer_ = data_.tokenizer;
 }
 
@@ -104,7 +105,8 @@ io::Tokenizer StoredModel::tokenizer(const fs::path& named) const {
 }
 
 io::HfFiles StoredModel::hf_files() const {
-  return checkpoint_ ? find_hf_files(checkpoint_->folder(), model_.init_from) : io::read_hf_files(path_ / kHfFolder);
+  return checkpoint_ ? train::find_hf_files(checkpoint_->folder(), model_.init_from)
+                     : io::read_hf_files(path_ / train::kHfFolder);
 }
 
 // A run that named no tokenizer has recorded no start token. Its data still tells, and without that none is assumed.
@@ -113,7 +115,8 @@ std::optional<int32_t> StoredModel::start_token(const io::Tokenizer& tokenizer, 
   if (!checkpoint_ || !tokenizer.bos()) return tokenizer.bos();
   try {
     const io::Dataset trained(data_, model_.vocab, 0);
-    const bool has_seen_it = starts_documents(trained.sources(), *tokenizer.bos(), end_of_document(data, tokenizer));
+    const bool has_seen_it =
+        train::starts_documents(trained.sources(), *tokenizer.bos(), train::end_of_document(data, tokenizer));
     return has_seen_it ? tokenizer.bos() : std::nullopt;
   } catch (const InputError&) {
     return std::nullopt;
@@ -123,7 +126,7 @@ std::optional<int32_t> StoredModel::start_token(const io::Tokenizer& tokenizer, 
 io::TokenSpec StoredModel::tokens(const io::Tokenizer& tokenizer, const io::DataSettings& data) const {
   io::TokenSpec tokens{.tokenizer = tokenizer,
                        .bos = start_token(tokenizer, data),
-                       .eos = end_of_document(data, tokenizer),
+                       .eos = train::end_of_document(data, tokenizer),
                        .context = std::max(data.context, data.sequence),
                        .cuts_at_eos = data.documents && data.cuts_at_eos};
   const auto add_stop = [&](std::optional<int32_t> id) {
@@ -136,4 +139,4 @@ io::TokenSpec StoredModel::tokens(const io::Tokenizer& tokenizer, const io::Data
   return tokens;
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

@@ -18,7 +18,7 @@ class SafetensorsReader;
 struct Manifest;
 }  // namespace cinch::io
 
-namespace cinch::train {
+namespace cinch::inference {
 
 // A trained model to read from, without its data or optimizer. Every fault in it is an InputError.
 class StoredModel {
@@ -71,4 +71,4 @@ class StoredModel {
   std::unique_ptr<io::SafetensorsReader> weights_;
 };
 
-}  // namespace cinch::train
+}  // namespace cinch::inference

@@ -26,7 +26,7 @@ io::StoredAs stored_as(const ExportRequest& request) {
   return request.dtype == "bf16" ? io::StoredAs::BF16 : io::StoredAs::F32;
 }
 
-std::string of_step(const train::StoredModel& stored) {
+std::string of_step(const inference::StoredModel& stored) {
   return stored.step() ? fmt::format(" of step {}", *stored.step()) : "";
 }
 
@@ -39,7 +39,7 @@ void export_file(const ExportRequest& request, std::FILE* log) {
   }
   check_parent(request.output);
   io::check_replaceable("cannot export to", request.output, R"("by":"cinch export FILE")");
-  train::StoredModel stored(request.run);
+  inference::StoredModel stored(request.run);
   io::Metadata metadata = train::weights_metadata(stored.model(), stored.model_keys());
   metadata.merge(train::token_metadata(stored.data()));
   metadata["by"] = "cinch export FILE";  // The keys are sorted, so it starts the header.
@@ -50,7 +50,7 @@ void export_file(const ExportRequest& request, std::FILE* log) {
              request.output);
 }
 
-std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, const train::StoredModel& stored,
+std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, const inference::StoredModel& stored,
                                               std::FILE* log) {
   // One that cinch could not read, or that is bytes, is among the files of the import.
   const auto is_tokenizer = [](const auto& file) { return !file.first.ends_with("config.json"); };
@@ -69,7 +69,7 @@ std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, cons
 }
 
 void export_folder(const ExportRequest& request, std::FILE* log) {
-  train::StoredModel stored(request.run);
+  inference::StoredModel stored(request.run);
   const std::string type = model_type(stored);
   const bool llama = type != "cinch";
   NewFolder folder(request.output);

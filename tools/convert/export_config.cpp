@@ -16,7 +16,7 @@ namespace fs = io::fs;
 using io::Json;
 
 // Every key of `model` that has no name in `transformers`, nested as in our settings.
-Json own_settings(const train::StoredModel& stored) {
+Json own_settings(const inference::StoredModel& stored) {
   const std::set<std::string> elsewhere{
       "vocab",      "width",          "layers",    "scaling.stds",  "norm_eps",
       "rope_theta", "tie_embeddings", "init_from", "init_checksum", "scaling.tuned_for"};
@@ -32,14 +32,14 @@ Json own_settings(const train::StoredModel& stored) {
 }
 
 // The keys of `data` that change the model's loss, and have no name in `transformers`.
-void add_data_settings(const train::StoredModel& stored, Json& config) {
+void add_data_settings(const inference::StoredModel& stored, Json& config) {
   config.erase("cinch_data");
   if (stored.data().documents) config["cinch_data"]["documents"] = true;
   if (stored.data().pad) config["cinch_data"]["pad"] = *stored.data().pad;
 }
 
 // The config.json that the model was imported with. If it has grown into another type since, only the ids of that.
-Json source_config(const train::StoredModel& stored, const std::string& type) {
+Json source_config(const inference::StoredModel& stored, const std::string& type) {
   const Json source = json_in(stored.hf_files(), "config.json");
   Json kept = Json::object();
   for (const auto& entry : source.items()) {
@@ -59,7 +59,7 @@ void set_any(Json& config, std::initializer_list<const char*> names, const Json&
   }
 }
 
-Json model_config(const train::StoredModel& stored, io::StoredAs dtype) {
+Json model_config(const inference::StoredModel& stored, io::StoredAs dtype) {
   const model::ModelSettings& model = stored.model();
   const std::string type = model_type(stored);
   Json config = source_config(stored, type);
@@ -110,7 +110,7 @@ bool has_llamas_layers(const model::ModelSettings& model) {
 }
 
 // An import may have stated more than cinch can take, as with a sliding window.
-int64_t imported_context(const train::StoredModel& stored, const std::string& type) {
+int64_t imported_context(const inference::StoredModel& stored, const std::string& type) {
   const Json source = json_in(stored.hf_files(), "config.json");
   if (source.value("model_type", Json()) != type) return 0;
   const Json stated = source.value("max_position_embeddings", Json());
@@ -126,7 +126,7 @@ void restate_context(io::HfFiles& files, int64_t context) {
 
 }  // namespace
 
-std::string model_type(const train::StoredModel& stored) {
+std::string model_type(const inference::StoredModel& stored) {
   if (!has_llamas_layers(stored.model())) return "cinch";
   const Json source = json_in(stored.hf_files(), "config.json").value("model_type", Json());
   if (stored.model().experts > 0) return source == "mixtral" ? "mixtral" : "cinch";
@@ -155,7 +155,7 @@ double llama_factor(const model::ModelSettings& model, const std::string& tensor
   return 1;
 }
 
-void write_configs(const fs::path& folder, const train::StoredModel& stored,
+void write_configs(const fs::path& folder, const inference::StoredModel& stored,
                    const std::optional<io::Tokenizer>& tokenizer, int64_t context, io::StoredAs type) {
   const io::TokenSpec tokens = stored.tokens(tokenizer.value_or(io::Tokenizer()), stored.data());
   Json config = model_config(stored, type);

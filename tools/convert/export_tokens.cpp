@@ -122,7 +122,7 @@ void suppress_unused(const io::TokenSpec& tokens, int64_t vocab, Json& generatio
 
 }  // namespace
 
-io::HfFiles token_files(const train::StoredModel& stored, const io::TokenSpec& tokens, bool has_tokenizer,
+io::HfFiles token_files(const inference::StoredModel& stored, const io::TokenSpec& tokens, bool has_tokenizer,
                         Json& config) {
   const io::HfFiles& source = stored.hf_files();
   const bool is_imported = source.contains("config.json");

@@ -12,7 +12,7 @@
 #include "distributed/mpi/world.h"
 #include "train/trainer.h"
 
-namespace cinch::train {
+namespace cinch::tools {
 namespace {
 
 using distributed::Collective;
@@ -41,15 +41,16 @@ io::Dataset sample_data(io::DataSettings settings, int64_t vocab) {
   return data;
 }
 
-std::vector<StepResult> train_tiny(const std::vector<std::string>& overrides, Device& device, World& world) {
-  const auto run =
-      RunSettings::read(with(parse_settings(kTinyModel, "self-test"), overrides), world.size(), Purpose::Plan);
+std::vector<train::StepResult> train_tiny(const std::vector<std::string>& overrides, train::Device& device,
+                                          World& world) {
+  const auto run = train::RunSettings::read(train::with(parse_settings(kTinyModel, "self-test"), overrides),
+                                            world.size(), train::Purpose::Plan);
   const parallel::Plan plan = run.choose().plan;
   std::optional<io::Dataset> data;
   distributed::together(world, [&] { data = sample_data(run.data, run.model.vocab); });
-  Trainer trainer(run, plan, *data, device, world);
+  train::Trainer trainer(run, plan, *data, device, world);
   trainer.initialize();
-  std::vector<StepResult> steps;
+  std::vector<train::StepResult> steps;
   while (trainer.position().step < run.loop.steps) {
     trainer.compute_gradients();
     steps.push_back(trainer.update());
@@ -62,9 +63,9 @@ class Doctor {
   Doctor(const std::string& device, World& world, std::FILE* out)
       : world_(world),
         out_(out),
-        affinities_(gather_affinities(world)),
-        device_(open_device(device, false, affinities_, world)) {
-    device::cpu::use_threads(choose_threads(affinities_, world.rank(), 0).count);
+        affinities_(train::gather_affinities(world)),
+        device_(train::open_device(device, false, affinities_, world)) {
+    device::cpu::use_threads(train::choose_threads(affinities_, world.rank(), 0).count);
   }
 
   void examine() {
@@ -162,12 +163,12 @@ class Doctor {
     const std::string batch = fmt::format("train.batch={}", 2 * ranks);
     // On a card, several of cuDNN's tiles and of ours.
     const std::string length = fmt::format("data.sequence={}", device_.kind == "cuda" ? 300 : 40);
-    Device cpu{.backend = device::cpu::make_backend()};
-    const std::vector<StepResult> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
+    train::Device cpu{.backend = device::cpu::make_backend()};
+    const std::vector<train::StepResult> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
     // The other micro-batch makes this a comparison of two computations even on one CPU.
     for (const auto& [precision, tolerance] : {std::pair("fp32", 1e-4), std::pair("bf16", 3e-2)}) {
       if (device_.gpu == nullptr && tolerance > 1e-4) continue;
-      const std::vector<StepResult> got =
+      const std::vector<train::StepResult> got =
           train_tiny({batch, length, stages, degree, "train.micro_batch=2", "device=" + device_.kind,
                       fmt::format("train.precision={}", precision)},
                      device_, world_);
@@ -187,16 +188,16 @@ class Doctor {
 
   World& world_;
   std::FILE* out_;
-  std::vector<Affinity> affinities_;
-  Device device_;
+  std::vector<train::Affinity> affinities_;
+  train::Device device_;
   int failures_ = 0;
 };
 
 }  // namespace
 
 void doctor(const std::string& device, World& world, std::FILE* out) {
-  distributed::together(world, [&] { EarlySettings::read(with({}, {"device=" + device})); });
+  distributed::together(world, [&] { train::EarlySettings::read(train::with({}, {"device=" + device})); });
   Doctor(device, world, out).examine();
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::tools

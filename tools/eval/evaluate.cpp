@@ -33,7 +33,7 @@ std::string held_out_key(const EvalRequest& request) {
   return "";
 }
 
-io::Sources sources_of(const EvalRequest& request, const train::Inference& model) {
+io::Sources sources_of(const EvalRequest& request, const inference::Inference& model) {
   if (!request.sources.empty() && !held_out_key(request).empty()) {
     throw InputError("both {} and {} say what to score; keep one of them", printable(request.sources.front()),
                      held_out_key(request));
@@ -45,7 +45,7 @@ io::Sources sources_of(const EvalRequest& request, const train::Inference& model
   return sources;
 }
 
-void add_tasks(const EvalRequest& request, const train::Inference& model, const io::Tokenizer& tokenizer,
+void add_tasks(const EvalRequest& request, const inference::Inference& model, const io::Tokenizer& tokenizer,
                EvalSets& sets) {
   const train::RunSettings& run = model.settings();
   if (request.bos >= run.model.vocab) {
@@ -62,7 +62,7 @@ void add_tasks(const EvalRequest& request, const train::Inference& model, const 
   }
 }
 
-EvalSets prepare(const EvalRequest& request, const train::Inference& model, std::FILE* log) {
+EvalSets prepare(const EvalRequest& request, const inference::Inference& model, std::FILE* log) {
   EvalSets sets;
   const std::optional<io::Tokenizer> tokenizer =
       tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
@@ -116,7 +116,7 @@ Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE
   together(world, [&] {
     if (!request.logits.empty()) check_logits_file(request.logits, world.size());
   });
-  train::Inference model(request.run, request.overrides, world);
+  inference::Inference model(request.run, request.overrides, world);
   EvalSets sets;
   together(world, [&] { sets = prepare(request, model, log); });
   check_ranks_agree(sets, world);

@@ -28,7 +28,7 @@ void check_logits_file(const std::filesystem::path& file, int ranks) {
   }
 }
 
-void write_logits(const std::filesystem::path& file, int64_t sequences, TokenSet& set, train::Inference& model) {
+void write_logits(const std::filesystem::path& file, int64_t sequences, TokenSet& set, inference::Inference& model) {
   const int64_t length = set.longest();
   constexpr int64_t kUsualTokens = 1024;
   sequences = std::min(sequences > 0 ? sequences : std::max<int64_t>(1, kUsualTokens / length), set.sequences());

@@ -11,7 +11,7 @@ void Row::clear() const {
   std::iota(positions.begin(), positions.end(), 0);
 }
 
-void score_rows(train::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance) {
+void score_rows(inference::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance) {
   const parallel::Plan& plan = model.plan();
   parallel::Executor& executor = model.executor();
   const int64_t length = plan.batch.sequence;

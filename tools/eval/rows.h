@@ -23,6 +23,6 @@ struct Rows {
 };
 
 // Collective. It calls `advance` with the rows of each pass that is done.
-void score_rows(train::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance);
+void score_rows(inference::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance);
 
 }  // namespace cinch::tools

@@ -78,7 +78,7 @@ void TaskSet::add(const std::string& name, const io::Task& task, const io::Token
   }
 }
 
-std::vector<TaskScore> TaskSet::score(train::Inference& model, const std::vector<std::vector<Window>>& rows,
+std::vector<TaskScore> TaskSet::score(inference::Inference& model, const std::vector<std::vector<Window>>& rows,
                                       const std::function<void(int64_t)>& advance) const {
   std::vector<double> nats(passages_.size());
   const auto fill = [&](int64_t index, const Row& row) {

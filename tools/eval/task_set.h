@@ -20,7 +20,7 @@ class TaskSet {
   bool empty() const { return tasks_.empty(); }
   std::span<const Passage> passages() const { return passages_; }
   // Collective. `rows` holds every window of the passages.
-  std::vector<TaskScore> score(train::Inference& model, const std::vector<std::vector<Window>>& rows,
+  std::vector<TaskScore> score(inference::Inference& model, const std::vector<std::vector<Window>>& rows,
                                const std::function<void(int64_t)>& advance) const;
 
  private:

@@ -64,7 +64,7 @@ void TokenSet::fill(int64_t index, const Row& row) {
   if (settings_.documents) std::copy_n(sample_.positions().begin(), length, row.positions.begin());
 }
 
-std::vector<SourceScore> TokenSet::score(train::Inference& model, const std::function<void(int64_t)>& advance) {
+std::vector<SourceScore> TokenSet::score(inference::Inference& model, const std::function<void(int64_t)>& advance) {
   std::vector<SourceScore> scores = sources_;
   const auto take = [&](int64_t index, const Row& row, std::span<const float> losses) {
     LossSum& sum = scores[source_of(index)].sum;

@@ -10,14 +10,14 @@ namespace cinch::tools {
 namespace {
 
 // The checkpoint to compare the held-out data with, on rank 0. An override of data.split asks for other data.
-const io::Manifest* reference_of(const train::Inference& model) {
+const io::Manifest* reference_of(const inference::Inference& model) {
   const SettingsNode* split = model.stored().settings().find("data.split");
   const bool is_own = model.settings().data.split == (split != nullptr ? std::stod(split->text) : 0);
   return is_own && model.world().rank() == 0 ? model.stored().manifest() : nullptr;
 }
 
 // The cut depends on the length of a sequence, which must be that of training, or trained tokens could be scored.
-std::vector<io::TokenStream> split_off(const train::Inference& model, io::DataSettings settings) {
+std::vector<io::TokenStream> split_off(const inference::Inference& model, io::DataSettings settings) {
   settings.sequence = model.stored().sequence();
   settings.valid_documents = false;
   const io::Dataset data(settings, model.settings().model.vocab, 0);
@@ -25,13 +25,13 @@ std::vector<io::TokenStream> split_off(const train::Inference& model, io::DataSe
   return {data.valid().parts().begin(), data.valid().parts().end()};
 }
 
-std::vector<io::TokenStream> open_valid(const train::Inference& model, const io::DataSettings& settings) {
+std::vector<io::TokenStream> open_valid(const inference::Inference& model, const io::DataSettings& settings) {
   return io::naming("data.valid", [&] {
     return io::TokenStream::open(io::find_valid_files(settings), settings, model.settings().model.vocab);
   });
 }
 
-std::vector<io::TokenStream> open_held_out(const train::Inference& model, io::DataSettings settings) {
+std::vector<io::TokenStream> open_held_out(const inference::Inference& model, io::DataSettings settings) {
   const bool is_split = settings.valid.empty();
   settings.is_unscreened = model.stored().manifest() != nullptr && train::is_unscreened(*model.stored().manifest());
   try {
@@ -63,7 +63,7 @@ std::string names_of(const io::Sources& sources) {
   return join(names, ", ");
 }
 
-std::optional<io::Tokenizer> tokenizer_of(const train::Inference& model, const std::vector<std::string>& overrides,
+std::optional<io::Tokenizer> tokenizer_of(const inference::Inference& model, const std::vector<std::string>& overrides,
                                           const std::filesystem::path& named, bool is_needed) {
   if (train::with({}, overrides).find("data.tokenizer") != nullptr) {
     throw InputError("command line: data.tokenizer is for training; name a tokenizer with --tokenizer");
@@ -72,7 +72,7 @@ std::optional<io::Tokenizer> tokenizer_of(const train::Inference& model, const s
   return model.stored().tokenizer(named);
 }
 
-TokenSources::TokenSources(const train::Inference& model, const io::Sources& named,
+TokenSources::TokenSources(const inference::Inference& model, const io::Sources& named,
                            const std::optional<io::Tokenizer>& tokenizer)
     : settings(model.settings().data),
       tokens(model.stored().tokens(tokenizer.value_or(io::Tokenizer()), settings)),

@@ -8,7 +8,7 @@
 #include "io/data/token_stream.h"
 #include "io/tokenizer/token_spec.h"
 
-namespace cinch::train {
+namespace cinch::inference {
 class Inference;
 }
 
@@ -19,13 +19,14 @@ namespace cinch::tools {
 std::string names_of(const io::Sources& sources);
 
 // The one `named` by --tokenizer, or else the model's own. Nothing if it has none, unless one is needed.
-std::optional<io::Tokenizer> tokenizer_of(const train::Inference& model, const std::vector<std::string>& overrides,
+std::optional<io::Tokenizer> tokenizer_of(const inference::Inference& model, const std::vector<std::string>& overrides,
                                           const std::filesystem::path& named, bool is_needed);
 
 struct TokenSources {
   // Of `named`, which are read as data.valid would be, or if there are none, of what the run holds out, which must be
   // unchanged. Refuses text for a model that does not read bytes.
-  TokenSources(const train::Inference& model, const io::Sources& named, const std::optional<io::Tokenizer>& tokenizer);
+  TokenSources(const inference::Inference& model, const io::Sources& named,
+               const std::optional<io::Tokenizer>& tokenizer);
 
   // Refuses ids that the tokenizer lacks. Bytes that nobody named are only a guess from the vocabulary, and pass.
   void check_tokenizer(const std::optional<io::Tokenizer>& tokenizer, bool is_named) const;

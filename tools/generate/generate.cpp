@@ -21,7 +21,7 @@ namespace {
 constexpr int64_t kMostTokens = 1 << 24;
 
 void check(const GenerateArguments& arguments) {
-  const train::Sampling& sampling = arguments.sampling;
+  const inference::Sampling& sampling = arguments.sampling;
   if (!std::isfinite(sampling.temperature) || sampling.temperature < 0) {
     throw InputError("--temperature is {}, and must be a finite number from 0 on", sampling.temperature);
   }
@@ -66,12 +66,12 @@ std::vector<int32_t> allowed_ids(const io::TokenSpec& tokens, int64_t vocab) {
 }
 
 // Each draw but the first took one pass.
-std::optional<double> tokens_per_second(const train::Completion& completion) {
+std::optional<double> tokens_per_second(const inference::Completion& completion) {
   const int64_t passes = std::ssize(completion.ids) - (completion.ended ? 0 : 1);
   return passes > 0 ? std::optional(static_cast<double>(passes) / completion.seconds) : std::nullopt;
 }
 
-std::string speed_of(const train::Completion& completion, int64_t prompt_tokens) {
+std::string speed_of(const inference::Completion& completion, int64_t prompt_tokens) {
   const std::optional<double> speed = tokens_per_second(completion);
   return fmt::format("Read {} in {}, and wrote {}{}{}.\n", counted(prompt_tokens, "token"),
                      with_seconds(completion.prompt_seconds), with_commas(std::ssize(completion.ids)),
@@ -79,7 +79,7 @@ std::string speed_of(const train::Completion& completion, int64_t prompt_tokens)
                      completion.ended ? ", to the end of a document" : "");
 }
 
-std::string size_of_cache(const train::Decoder& decoder, int64_t tokens) {
+std::string size_of_cache(const inference::Decoder& decoder, int64_t tokens) {
   if (decoder.token_bytes() == 0) return "";
   return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n", counted(tokens, "token"),
                      as_bytes(tokens * decoder.token_bytes()),
@@ -87,7 +87,7 @@ std::string size_of_cache(const train::Decoder& decoder, int64_t tokens) {
                      as_bytes(tokens * decoder.twin_token_bytes()));
 }
 
-void note_long_prompts(const train::Decoder& decoder, const std::vector<train::Decoder::Prompt>& prompts) {
+void note_long_prompts(const inference::Decoder& decoder, const std::vector<inference::Decoder::Prompt>& prompts) {
   for (size_t i = 0; i < prompts.size(); ++i) {
     if (decoder.capacity(prompts[i]) >= std::ssize(prompts[i])) continue;
     fmt::print(stderr, "{} has {}, of which the model sees the last {} (data.sequence).\n",
@@ -96,9 +96,9 @@ void note_long_prompts(const train::Decoder& decoder, const std::vector<train::D
   }
 }
 
-std::string as_json(const train::Completion& completion, const std::string& prompt,
+std::string as_json(const inference::Completion& completion, const std::string& prompt,
                     const std::vector<int32_t>& prompt_ids, const io::Tokenizer& tokenizer,
-                    const train::Decoder& decoder) {
+                    const inference::Decoder& decoder) {
   const std::optional<double> speed = tokens_per_second(completion);
   const int64_t cached = decoder.capacity(prompt_ids);
   const io::Json json{{"format", 1},
@@ -140,7 +140,7 @@ void declare_generate(CLI::App& app, GenerateArguments& arguments) {
       ->excludes(prompt, prompt_file);
   command->add_option("-n,--tokens", arguments.tokens, "The most tokens to write (default: 256)")
       ->check(CLI::Range(int64_t{1}, kMostTokens));
-  train::Sampling& sampling = arguments.sampling;
+  inference::Sampling& sampling = arguments.sampling;
   CLI::Option* greedy = command->add_flag("--greedy", arguments.greedy, "Always take the likeliest token");
   command->add_option("--temperature", sampling.temperature, "Divides the logits; 0 is greedy (default: 1)")
       ->excludes(greedy);
@@ -160,20 +160,20 @@ void declare_generate(CLI::App& app, GenerateArguments& arguments) {
 int generate_command(const GenerateArguments& arguments) {
   check(arguments);
   const std::unique_ptr<distributed::World> world = distributed::solo_world();
-  train::Inference inference(arguments.run, arguments.overrides, *world);
+  inference::Inference inference(arguments.run, arguments.overrides, *world);
   const io::Tokenizer tokenizer = inference.stored().tokenizer(arguments.tokenizer);
   const io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
   const std::vector<std::string> prompts = prompts_of(arguments);
-  std::vector<train::Decoder::Prompt> ids(prompts.size());
+  std::vector<inference::Decoder::Prompt> ids(prompts.size());
   std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokens); });
-  train::Decoding decoding{.tokens = arguments.tokens,
-                           .context = tokens.context,
-                           .sampling = arguments.sampling,
-                           .allowed = allowed_ids(tokens, inference.settings().model.vocab),
-                           .ends = tokens.stops,
-                           .boundary = tokens.cuts_at_eos ? tokens.eos : std::nullopt};
+  inference::Decoding decoding{.tokens = arguments.tokens,
+                               .context = tokens.context,
+                               .sampling = arguments.sampling,
+                               .allowed = allowed_ids(tokens, inference.settings().model.vocab),
+                               .ends = tokens.stops,
+                               .boundary = tokens.cuts_at_eos ? tokens.eos : std::nullopt};
   if (arguments.greedy) decoding.sampling.temperature = 0;
-  train::Decoder decoder(inference, ids, std::move(decoding));
+  inference::Decoder decoder(inference, ids, std::move(decoding));
   note_long_prompts(decoder, ids);
 
   const bool json = arguments.json || arguments.prompts;
@@ -187,7 +187,7 @@ int generate_command(const GenerateArguments& arguments) {
         ++written;
         if (!json) print(text.add(tokenizer.decode({&id, 1})), "the text");
       },
-      [&](size_t i, const train::Completion& completion) {
+      [&](size_t i, const inference::Completion& completion) {
         print(json ? as_json(completion, prompts[i], ids[i], tokenizer, decoder) : text.add("\n", true), "the text");
         summary = speed_of(completion, std::min(std::ssize(ids[i]), decoder.capacity(ids[i])));
       });

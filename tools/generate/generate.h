@@ -18,7 +18,7 @@ struct GenerateArguments {
   std::optional<std::string> prompt, prompt_file, prompts;
   std::string tokenizer;
   int64_t tokens = 256;
-  train::Sampling sampling;
+  inference::Sampling sampling;
   bool greedy = false;
   bool json = false;
 };

@@ -81,7 +81,7 @@ uint64_t seed_for(uint64_t run_seed, int64_t step, const Blueprint& before) {
   return random.fork(step).bits(side_of(before).parameters);
 }
 
-Probe open_probe(const GrowRequest& request, train::RunSettings run, const train::StoredModel& stored,
+Probe open_probe(const GrowRequest& request, train::RunSettings run, const inference::StoredModel& stored,
                  const io::CheckpointReader& input) {
   try {
     if ((run.data.documents || run.data.valid_documents) && !run.data.eos && stored.has_tokenizer()) {
@@ -98,7 +98,7 @@ Probe open_probe(const GrowRequest& request, train::RunSettings run, const train
 
 GrowResult grow(const GrowRequest& request, std::FILE* log) {
   check_request(request);
-  const train::StoredModel stored(request.run);
+  const inference::StoredModel stored(request.run);
   if (!stored.step()) {
     throw InputError("{} is an imported model, and has no checkpoint; train it for a step, and grow that run",
                      request.run.string());

@@ -237,8 +237,8 @@ std::string analyze_settings(const Request& request, const SettingsNode& tree, d
 }
 
 std::string analyze_stored(const Request& request, distributed::World& world, std::FILE* log) {
-  train::Inference model(request.common.run, request.common.overrides, world);
-  train::StoredModel& stored = model.stored();
+  inference::Inference model(request.common.run, request.common.overrides, world);
+  inference::StoredModel& stored = model.stored();
   depth::Windows windows(model, request.common);
   Stack::Shape shape = shape_for(request, std::min(stored.sequence(), windows.most_tokens()));
   shape.documents = windows.has_documents();

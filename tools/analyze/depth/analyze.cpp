@@ -37,7 +37,7 @@ void check_request(const AnalyzeRequest& request, const distributed::World& worl
 }
 
 // The executor only holds the weights, so its sequence is a short one.
-Subject load(train::Inference& model, bool documents) {
+Subject load(inference::Inference& model, bool documents) {
   constexpr int64_t kShortSequence = 16;
   model.load({.sequence = kShortSequence, .documents = documents});
   const parallel::Plan& plan = model.plan();
@@ -92,8 +92,8 @@ Figures carry_out(const Analysis& analysis, const Subject& subject, Windows& win
 
 std::string analyze(const AnalyzeRequest& request, distributed::World& world, std::FILE* log) {
   check_request(request, world);
-  train::Inference model(request.run, request.overrides, world);
-  const train::StoredModel& stored = model.stored();
+  inference::Inference model(request.run, request.overrides, world);
+  const inference::StoredModel& stored = model.stored();
   Windows windows(model, request);
   const std::vector<Analysis> analyses =
       choose_analyses(request, stored.model(), stored.sequence(), windows.most_tokens());

@@ -7,7 +7,7 @@
 
 namespace cinch::tools::depth {
 
-Windows::Windows(const train::Inference& model, const AnalyzeRequest& request) : seed_(request.seed) {
+Windows::Windows(const inference::Inference& model, const AnalyzeRequest& request) : seed_(request.seed) {
   io::Sources named;
   named.reserve(request.sources.size());
   for (const std::string& name : request.sources) named.push_back({.paths = {expand_home(name)}});

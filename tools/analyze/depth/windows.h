@@ -17,7 +17,7 @@ namespace cinch::tools::depth {
 class Windows {
  public:
   // Of the named files end to end, or else of the model's held-out data.
-  Windows(const train::Inference& model, const AnalyzeRequest& request);
+  Windows(const inference::Inference& model, const AnalyzeRequest& request);
 
   const std::string& name() const { return name_; }
   bool has_documents() const { return settings_.documents; }
