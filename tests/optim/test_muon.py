@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import assert_mentions, assert_same_bits, checkpoint, column, history, read_checkpoint
-from test_inspect import edit_manifest
+from manifests import edit_manifest
 
 MUON = "optimizer.kind=muon optimizer.lr=0.02"
 EXPERTS = "'model.moe={experts: 3, top_k: 2, inner: 10}'"

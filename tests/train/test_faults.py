@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from event_logs import assert_shows_the_metrics
 from harness import (
     MPIRUN,
     TIMEOUT,
@@ -27,7 +28,6 @@ from harness import (
 )
 from shims import LOSE_AN_HOUR, TAKE_SIGTERM, TAKE_SIGUSR1, watched
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_events import assert_shows_the_metrics
 
 ENDLESS = "train.steps=1000000"
 FOUR = "parallel.pipeline=2 parallel.tensor=1"

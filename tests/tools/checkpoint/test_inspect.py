@@ -1,7 +1,5 @@
 """`cinch inspect` says what a checkpoint holds and what is wrong with it, and model.h5 shows its tensors whole."""
 
-import ctypes
-import ctypes.util
 import json
 import os
 import shutil
@@ -21,6 +19,7 @@ from harness import (
     saved_plan,
     snapshot,
 )
+from manifests import edit_manifest
 
 STATES = ["weights", "adam_mean", "adam_variance"]
 FORMAT_1 = Path(__file__).resolve().parents[2] / "data" / "format-1" / "run"
@@ -34,21 +33,6 @@ def split_run(cinch):
     """Makes `run`, with matrices that are split by rows and by columns over four shards."""
     cinch.train("model.vocab=257 output=whole")
     cinch.run("reshard whole run --ranks 4 parallel.pipeline=2 parallel.tensor=2")
-
-
-def edit_manifest(folder, edit):
-    """Seals it again, as another program that writes checkpoints would."""
-    name = ctypes.util.find_library("xxhash")
-    if name is None:
-        pytest.skip("libxxhash is not on the loader's path")
-    xxh3 = ctypes.CDLL(name).XXH3_64bits
-    xxh3.restype = ctypes.c_uint64
-    manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["manifest_checksum"]
-    edit(manifest)
-    members = json.dumps(manifest).encode()[:-1]
-    seal = xxh3(members, ctypes.c_size_t(len(members)))
-    (folder / "manifest.json").write_bytes(members + f',"manifest_checksum":"{seal:016x}"}}\n'.encode())
 
 
 def test_it_lists_the_step_layout_states_tensors_and_other_checkpoints(cinch):
