@@ -18,9 +18,44 @@ struct TensorShape {
   bool operator==(const TensorShape&) const = default;
 };
 
+// What a tensor does. Parametrizations, analyses, growing and export go by this, never by its name.
+enum class Role {
+  Embedding,
+  Head,
+  Query,
+  Key,
+  Value,
+  AttentionOutput,
+  DepthKeysValues,  // MoDA's projection.
+  MlpGate,          // These three also of an expert.
+  MlpUp,
+  MlpDown,
+  Router,
+  Expansion,
+  PlainWeight,
+  NormWeight,
+  PostNormWeight,  // Of a residual design's norm after the branch.
+  FinalNormWeight,
+  MlpGateBias,
+  MlpUpBias,
+  MlpDownBias,
+  PlainBias,
+  Connection,  // How a residual design reads and writes its streams or sources.
+};
+
+// The matrices that take a branch's input, and those that give its output.
+inline bool is_branch_input(Role role) {
+  return role == Role::Query || role == Role::Key || role == Role::Value || role == Role::DepthKeysValues ||
+         role == Role::MlpGate || role == Role::MlpUp;
+}
+inline bool is_branch_output(Role role) { return role == Role::AttentionOutput || role == Role::MlpDown; }
+inline bool is_mlp_bias(Role role) {
+  return role == Role::MlpGateBias || role == Role::MlpUpBias || role == Role::MlpDownBias;
+}
+
 enum class Init { Ones, Normal, Uniform };
 
-// Norm gains decay on request.
+// Norm weights decay on request.
 enum class Decay { Always, OnRequest, Never };
 
 // What a parametrization asks of each optimizer. AdamW and SGD divide the weight decay by their factor, so that the
@@ -44,14 +79,17 @@ struct ChannelGroups {
 struct Parameter {
   TensorShape shape;
   Init init = Init::Ones;
-  double init_scale = 1;  // The value of Ones, the deviation of Normal, the bound of Uniform.
+  double init_scale = 1;  // The value of Ones, the standard deviation of Normal, the bound of Uniform.
   double lr_factor = 1;   // Multiplies the schedule's learning rate.
   Decay decay = Decay::Always;
-  double truncate = 0;         // Normal draws again beyond this many deviations. Zero for never.
+  double truncate = 0;         // Normal draws again beyond this many standard deviations. Zero for never.
   std::vector<float> pattern;  // If not empty, it takes the place of the ones, row by row.
   Factors factors;             // On top of lr_factor.
   ChannelGroups groups;
   int64_t hidden_matrices = 0;  // How many, of equal size, it stacks by rows. Muon updates these, and no other tensor.
+  Role role = Role::Connection;
+  int layer = -1;   // -1 outside the layers.
+  int expert = -1;  // -1 outside the experts.
 };
 
 // Writes the initial values of `box`, row by row. Each depends on the seed, the name and its index alone.

@@ -28,11 +28,11 @@ struct Embedding {
 // First updated += scale * addend, if there is an addend: the residual add of the half layer before, fused in.
 // Then normed = x * rstd and y = normed * gain, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
 struct NormForward {
-  Tensor y;       // [T, W]; may be x
-  Tensor normed;  // [T, W]
-  Tensor rstd;    // [T, 1] f32, packed
-  Tensor x;       // [T, W] stream
-  Tensor gain;    // [1, W], of the type of y
+  Tensor y;            // [T, W]; may be x
+  Tensor normed;       // [T, W]
+  Tensor rstd;         // [T, 1] f32, packed
+  Tensor x;            // [T, W] stream
+  Tensor norm_weight;  // [1, W], of the type of y
   float eps = 0;
   Tensor updated;  // Starts where x does, and is wider or narrower.
   Tensor addend;
@@ -44,9 +44,9 @@ struct NormForward {
 // If dx is dy, it is rewritten in place. Otherwise dx +=, and dy is replaced by y, which the weight gradient of the
 // product after the norm needs and the forward pass therefore does not keep.
 struct NormBackward {
-  Tensor dx, dy;  // [T, W]; dx stream
-  Tensor dgain;   // [1, W] +=
-  Tensor normed, rstd, gain;
+  Tensor dx, dy;        // [T, W]; dx stream
+  Tensor dnorm_weight;  // [1, W] +=
+  Tensor normed, rstd, norm_weight;
   float boost = 1;
   bool centered = false;
 };
@@ -58,7 +58,7 @@ struct Rope {
   Tensor to, from;  // [T, heads C] or wider by the padding. They may be the same.
   Tensor angles;    // [S, C] f32
   int64_t heads = 0;
-  int64_t turned = 0;
+  int64_t rotated = 0;
   bool inverse = false;
   Tensor positions;  // As in Attention: each token's row of `angles`. If empty, token t takes row t modulo S.
 };
@@ -119,7 +119,7 @@ struct Update {
   Tensor copy;          // If not empty, it receives the new weights, rounded.
   Tensor squared_norm;  // [1, 1], of the whole model's gradient
   double clip = 0;      // Zero for none.
-  double rate = 0;
+  double lr = 0;
   double decay = 0;
 };
 
@@ -180,7 +180,7 @@ class Stream {
   virtual void rms_norm(const NormForward& op) = 0;
   virtual void rms_norm_backward(const NormBackward& op) = 0;
   // y = normed * gain, with the bits that rms_norm gave.
-  virtual void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) = 0;
+  virtual void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) = 0;
   // Any op of residual.h.
   virtual void residual(const ResidualOp& op) = 0;
 

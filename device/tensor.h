@@ -55,4 +55,11 @@ struct Tensor {
   Tensor col_range(Range range) const { return view({{0, rows}, range}); }
 };
 
+// A packed tensor that goes to, or comes from, a rank of a group, which may be this one.
+struct AllToAllPart {
+  int peer = 0;  // Its index in the group.
+  Tensor tensor;
+  bool outgoing = false;
+};
+
 }  // namespace cinch::device

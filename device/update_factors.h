@@ -12,10 +12,10 @@ inline constexpr float kClipEpsilon = 1e-6F;
 
 struct AdamWFactors {
   explicit AdamWFactors(const AdamW& op)
-      : keep(static_cast<float>(1 - op.update.rate * op.update.decay)),
+      : keep(static_cast<float>(1 - op.update.lr * op.update.decay)),
         blend1(static_cast<float>(1 - op.beta1)),
         blend2(static_cast<float>(1 - op.beta2)),
-        step_size(static_cast<float>(op.update.rate / (1 - std::pow(op.beta1, op.step)))),
+        step_size(static_cast<float>(op.update.lr / (1 - std::pow(op.beta1, op.step)))),
         unbias(static_cast<float>(1 / std::sqrt(1 - std::pow(op.beta2, op.step)))),
         eps(static_cast<float>(op.eps)) {}
 
@@ -25,12 +25,12 @@ struct AdamWFactors {
 struct SgdFactors {
   explicit SgdFactors(const Sgd& op)
       : decay(static_cast<float>(op.update.decay)),
-        rate(static_cast<float>(op.update.rate)),
+        lr(static_cast<float>(op.update.lr)),
         momentum(static_cast<float>(op.momentum)),
         undamped(static_cast<float>(1 - op.dampening)),
         nesterov(op.nesterov) {}
 
-  float decay, rate, momentum, undamped;
+  float decay, lr, momentum, undamped;
   bool nesterov;
 };
 

@@ -29,12 +29,7 @@ struct Collective {
   int group = -1;  // An index into the groups that the communicator was made with.
 };
 
-// A packed tensor that goes to, or comes from, a member of a group, which may be the rank itself.
-struct AllToAllPart {
-  int peer = 0;  // Its index in the group.
-  device::Tensor tensor;
-  bool outgoing = false;
-};
+using device::AllToAllPart;
 
 // Moves device tensors between ranks, under NCCL's rules. Messages have no tags: between two ranks, and within a group,
 // they pair up in the order of posting and must agree in size. A send may not finish until its receive is posted.

@@ -7,15 +7,15 @@
 namespace cinch::model {
 
 std::vector<Unit> build_units(const ModelSettings& model, const Placement& placement) {
-  const Steps steps(model, placement);
+  const UnitBuilder builder(model, placement);
   std::vector<Unit> units;
-  const auto append = [&](std::vector<Step> more) {
-    for (Step& step : more) units.push_back(std::move(step.unit));
+  const auto append = [&](std::vector<ProbedUnit> more) {
+    for (ProbedUnit& probed : more) units.push_back(std::move(probed.unit));
   };
-  append(steps.embedding());
-  for (int64_t layer = 0; layer < model.layers(); ++layer) append(steps.layer(layer));
-  append(steps.ending());
-  append(steps.head());
+  append(builder.embedding());
+  for (int64_t layer = 0; layer < model.layers(); ++layer) append(builder.layer(layer));
+  append(builder.ending());
+  append(builder.head());
   return units;
 }
 

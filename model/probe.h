@@ -11,7 +11,7 @@
 namespace cinch::model {
 
 // The default changes nothing.
-struct Surgery {
+struct Intervention {
   int64_t skipped = -1;
   int64_t first = -1, second = -1;  // Two layers that swap their weights.
 
@@ -37,14 +37,14 @@ struct Terms {
 
 // What a half layer does to that vector at initialization: x += scale * P(F(boost * N(x))), and then x = Q(x).
 // N, P and Q are norms, each given by its eps, or absent. N is also absent without model.norm.
-struct Law {
+struct ResidualRule {
   std::optional<double> input_norm, output_norm, stream_norm;
   double boost = 1;
   double scale = 1;
 };
 
 // Values of a unit, which hold once its forward part has run.
-struct Shown {
+struct Probes {
   std::vector<Ref> state;             // The pieces of a depth state.
   std::optional<Ref> source_weights;  // [T, sources] f32
   std::optional<Ref> mixing;          // [T, N N] f32: the matrix [to, from] that mixes N streams
@@ -52,7 +52,7 @@ struct Shown {
   std::optional<Ref> logits;
   std::optional<Ref> branch;   // [T, W]: what a half layer adds, before its law's scale.
   std::optional<Terms> terms;  // After the unit, unless kStream is all of it.
-  std::optional<Law> law;
+  std::optional<ResidualRule> rule;
 };
 
 // The stream's length.

@@ -180,7 +180,7 @@ void check_stds(const Settings& settings, const ModelSettings& model) {
   Keys drawn;
   for (const Parameter& parameter : list_parameters(build_units(model, {}))) {
     const std::string& name = parameter.shape.name;
-    if (parameter.init != Init::Ones || name.ends_with("_proj.bias")) drawn.push_back(name);
+    if (parameter.init != Init::Ones || is_mlp_bias(parameter.role)) drawn.push_back(name);
     if (parameter.init != Init::Ones) unmet.erase(name);
   }
   if (unmet.empty()) return;

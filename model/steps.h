@@ -9,39 +9,39 @@
 
 namespace cinch::model {
 
-struct Step {
+struct ProbedUnit {
   Unit unit;
-  Shown shown;
+  Probes probes;
 };
 
 // The model's units, a stretch at a time. The model must outlive it.
-class Steps {
+class UnitBuilder {
  public:
-  Steps(const ModelSettings& model, const Placement& placement, const Surgery& surgery = {})
-      : model_(model), placement_(placement), surgery_(surgery) {}
+  UnitBuilder(const ModelSettings& model, const Placement& placement, const Intervention& intervention = {})
+      : model_(model), placement_(placement), intervention_(intervention) {}
 
   // In this order, these are the model. A skipped layer keeps its expansion, which belongs to the widths. In a swap the
   // units keep their tensors' names, and whoever runs them looks those up in swapped_names().
-  std::vector<Step> embedding() const;
-  std::vector<Step> layer(int64_t index) const;
-  std::vector<Step> ending() const;
-  std::vector<Step> head() const;
+  std::vector<ProbedUnit> embedding() const;
+  std::vector<ProbedUnit> layer(int64_t index) const;
+  std::vector<ProbedUnit> ending() const;
+  std::vector<ProbedUnit> head() const;
 
   // The rest are for analyses: forward only, on one rank, and on slices that start as zeros. `cut` counts the layers
   // that have run.
-  std::vector<Step> start() const;                // In place of embedding().
-  std::vector<Step> state(int64_t cut) const;     // Changes no slice.
-  std::vector<Step> read_out(int64_t cut) const;  // In place of the later layers and ending().
-  std::vector<Step> logits() const;               // In place of head().
+  std::vector<ProbedUnit> start() const;                // In place of embedding().
+  std::vector<ProbedUnit> state(int64_t cut) const;     // Changes no slice.
+  std::vector<ProbedUnit> read_out(int64_t cut) const;  // In place of the later layers and ending().
+  std::vector<ProbedUnit> logits() const;               // In place of head().
 
  private:
-  Step& add(std::vector<Step>& steps, std::string name, int64_t position) const;
-  void add_half(std::vector<Step>& steps, int64_t index) const;
-  void add_last_expansion(std::vector<Step>& steps) const;
+  ProbedUnit& add(std::vector<ProbedUnit>& units, std::string name, int64_t position) const;
+  void add_half(std::vector<ProbedUnit>& units, int64_t index) const;
+  void add_last_expansion(std::vector<ProbedUnit>& units) const;
 
   const ModelSettings& model_;
   Placement placement_;
-  Surgery surgery_;
+  Intervention intervention_;
 };
 
 // Only layers of one shape can swap.
@@ -54,6 +54,6 @@ inline bool can_swap(const ModelSettings& model, int64_t first, int64_t second) 
 // The tensor that takes the place of each that moves in the surgery's swap. Those move that both layers have, in one
 // shape, but for expansions.
 std::map<std::string, std::string> swapped_names(const ModelSettings& model, std::span<const TensorShape> tensors,
-                                                 const Surgery& surgery);
+                                                 const Intervention& intervention);
 
 }  // namespace cinch::model

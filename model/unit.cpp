@@ -16,16 +16,24 @@ void Pass::read_back(const Tensor& tensor) const {
   stream.download(values.data(), tensor);
 }
 
+Phase communication(Collective collective, const Ref& operand) {
+  const char* name = collective == Collective::ExpertAllGather ? "all_gather" : "all_reduce";
+  return {name, {operand}, Communication<Collective>{collective}};
+}
+
 Phase zero_phase(const Ref& x) {
-  return phase([](const Pass& pass, Tensor tensor) { pass.stream.zero(tensor); }, x);
+  return phase(
+      "zero", [](const Pass& pass, Tensor tensor) { pass.stream.zero(tensor); }, x);
 }
 
 Phase copy_phase(const Ref& to, const Ref& from, float scale) {
-  return phase([scale](const Pass& pass, Tensor out, Tensor in) { pass.stream.copy(out, in, scale); }, to, from);
+  return phase(
+      "copy", [scale](const Pass& pass, Tensor out, Tensor in) { pass.stream.copy(out, in, scale); }, to, from);
 }
 
 Phase add_phase(const Ref& to, const Ref& from, float scale) {
-  return phase([scale](const Pass& pass, Tensor out, Tensor in) { pass.stream.add(out, in, scale); }, to, from);
+  return phase(
+      "add", [scale](const Pass& pass, Tensor out, Tensor in) { pass.stream.add(out, in, scale); }, to, from);
 }
 
 int64_t Weight::rows() const {
@@ -57,6 +65,7 @@ Ref Unit::indices(int64_t cols) {
 
 Activation Unit::weight(Weight weight) {
   const Ref value{Space::Weight, static_cast<int>(weights.size()), {{0, weight.rows()}, {0, weight.cols()}}};
+  for (WeightPart& part : weight.parts) part.parameter.layer = layer;
   weights.push_back(std::move(weight));
   return {value, {Space::WeightGradient, value.index, value.box}, value};
 }
@@ -104,11 +113,11 @@ Activation Unit::as_stream(const Activation& weight) {
 }
 
 void Unit::sum_forward(const Ref& partial) {
-  if (placement.tensor_size > 1) forward.push_back({.operands = {partial}});
+  if (placement.tensor_size > 1) forward.push_back(communication(Collective::TensorAllReduce, partial));
 }
 
 void Unit::sum_backward(const Ref& partial) {
-  if (placement.tensor_size > 1) prepend_backward({.operands = {partial}});
+  if (placement.tensor_size > 1) prepend_backward(communication(Collective::TensorAllReduce, partial));
 }
 
 void Unit::recompute(std::vector<Phase> phases, const Ref& kept) {

@@ -13,6 +13,8 @@
 #include "core/error.h"
 #include "core/parameter.h"
 #include "device/stream.h"
+#include "device/traits.h"
+#include "model/op.h"
 
 namespace cinch::model {
 
@@ -36,16 +38,13 @@ struct Execution {
 
   // One sequence after another, and last a row for the tokens that pad a pass. No pass has more tokens.
   int64_t cache_rows() const { return std::max(cached_sequences * cached_tokens + 1, device::kFewRows); }
-  // The CPU's shortcut through the Gram matrix needs f32.
-  device::DType muon_dtype() const { return on_gpu ? dtype : device::DType::F32; }
+  const device::Traits& traits() const { return device::traits_of(on_gpu); }
+  device::DType muon_dtype() const { return traits().muon_in_bf16 ? dtype : device::DType::F32; }
+  // Of heads and inner sizes.
+  int64_t extent_multiple() const { return dtype == device::DType::BF16 ? traits().bf16_multiple : 1; }
 
-  // cuDNN's attention and the tensor cores take heads and inner sizes of a multiple of 16 bytes.
-  int64_t extent_multiple() const { return on_gpu && dtype == device::DType::BF16 ? 8 : 1; }
   // With documents, cuDNN needs far more workspace unless heads are a multiple of twice that.
   int64_t head_multiple() const { return documents && extent_multiple() > 1 ? 16 : extent_multiple(); }
-  // Logits exist for at most this many tokens at a time. Each chunk passes over the head's whole gradient, which a GPU
-  // needs more tokens to pay for.
-  int64_t loss_chunk() const { return on_gpu ? 2048 : 256; }
 };
 
 // What a unit is built for: the size of a micro-batch, its share of a tensor group, and its member of an expert group.
@@ -96,61 +95,30 @@ struct Activation {
   Activation cols(Range range) const { return {value.cols(range), gradient.cols(range), saved.cols(range)}; }
 };
 
-// The host's copies of small f32 tensors, by address. One is good for as long as phases name its tensor.
-using ReadBacks = std::map<const std::byte*, std::vector<float>>;
-
-// What is known of a micro-batch only when it runs.
-struct Pass {
-  device::Stream& stream;
-  float loss_scale = 0;             // One over the step's counted tokens, so that gradients are only ever summed.
-  float mean_scale = 0;             // One over the step's micro-batches, on all replicas.
-  ReadBacks* read_backs = nullptr;  // Null where values mean nothing: in a warm-up, or in counting costs.
-  int64_t documents = 0;            // How many start in the micro-batch.
-
-  // Waits for the device.
-  void read_back(const device::Tensor& tensor) const;
-};
-
 enum class Collective {
-  Sum,              // Of the one operand, over the tensor group.
-  SumOverReplicas,  // Likewise, over the ranks of this place.
-  Gather,           // Each member of the expert group brings one row.
-  AllToAll,         // Pieces of the second operand become pieces of the first, on members of the expert group.
+  TensorAllReduce,
+  ReplicaAllReduce,  // Over the same rank of every replica.
+  ExpertAllGather,   // Each expert-parallel rank brings one row.
+  ExpertAllToAll,
 };
 
-// Whole rows that go to, or come from, one member.
-struct AllToAllPart {
-  int peer = 0;
-  device::Tensor rows;
-  bool outgoing = false;
-};
-
-// One op on its operands, of which the first is a result. Without `run` it is an exchange.
-struct Phase {
-  std::vector<Ref> operands;
-  std::function<void(const Pass&, std::span<const device::Tensor>)> run;
-  bool training_only = false;  // In the forward part, but of no use to evaluation.
-
-  bool sizes_collectives = false;  // It must run even where a pass is abandoned, and only the exchanges go on.
-
-  Collective collective = Collective::Sum;
-  // Of a AllToAll, which runs behind later ops until one of them names its first or second operand.
-  std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<AllToAllPart>&)> parts;
-
-  // Within a stage, a unit's last phase may fuse into the next unit's first. The former is then operands[0] +=
-  // *residual_scale * operands[1], and `with_residual` gives the latter's `run` for its own operands followed by those.
-  std::optional<float> residual_scale;
-  std::function<decltype(run)(float scale)> with_residual;
-};
+using Phase = BasicOp<Ref, Collective>;
 
 // A phase that calls op(pass, tensors...) with one tensor for each of `refs`.
 template <typename Op, typename... Refs>
-Phase phase(Op op, const Refs&... refs) {
-  return {{refs...}, [op](const Pass& pass, std::span<const device::Tensor> tensors) {
+Phase phase(const char* name, Op op, const Refs&... refs) {
+  return {name, {refs...}, Compute{[op](const Pass& pass, std::span<const device::Tensor> tensors) {
             [&]<size_t... kIndex>(std::index_sequence<kIndex...>) { op(pass, tensors[kIndex]...); }
             (std::index_sequence_for<Refs...>());
-          }};
+          }}};
 }
+
+// One whose kernel takes its operands as a list.
+inline Phase list_phase(const char* name, std::vector<Ref> operands, Kernel run) {
+  return {name, std::move(operands), Compute{std::move(run)}};
+}
+
+Phase communication(Collective collective, const Ref& operand);
 
 inline Phase for_training(Phase phase) {
   phase.training_only = true;
@@ -214,7 +182,7 @@ enum class Access {
   Create,      // Backward leaves its gradient zero.
   Read,        // Backward adds to the gradient.
   Update,      // Backward rewrites it.
-  Borrow,      // A read that runs beside other stages' reads, rather than after them.
+  SharedRead,  // A read that runs beside other stages' reads, rather than after them.
   Contribute,  // Creates one term of a sum, which the next stage to read the slice takes.
 };
 
@@ -239,6 +207,7 @@ struct Unit {
   std::string name;
   // In half layers: -1 for the embedding, 2l for the attention of layer l, 2l + 1 for its MLP, 2L for the head.
   int position = 0;
+  int layer = -1;
   Placement placement;
 
   // Per token, in the forward pass: two per weight, and causal attention. `skipped` of them multiply known zeros.

@@ -62,7 +62,7 @@ Rule rule_for(const OptimizerSettings& settings, const Parameter& parameter) {
   Rule rule{kind, parameter.lr_factor * factor};
   if (factor > 0 && decays(parameter.decay, settings)) rule.decay = settings.weight_decay / factor;
   if (kind == Kind::AdamW) {
-    rule.rate *= settings.adamw_ratio;
+    rule.lr *= settings.adamw_ratio;
     rule.eps = std::max<double>(settings.eps * parameter.factors.eps, std::numeric_limits<float>::min());
   }
   return rule;
@@ -112,20 +112,20 @@ Tensor Optimizer::measure_gradient() {
 
 Tensor Optimizer::state_of(const Run& run, size_t index) const { return extended(state(run.first, index), run.values); }
 
-device::Update Optimizer::update_of(const Run& run, double rate) const {
+device::Update Optimizer::update_of(const Run& run, double lr) const {
   const Trainable& part = parts_[run.first];
   return {.weight = extended(master(run.first), run.values),
           .gradient = extended(part.gradient, run.values),
           .copy = has_masters_ && !is_wide(run.first) ? extended(part.weight, run.values) : Tensor{},
           .squared_norm = Tensor::packed(squared_norm_.get(), 1, 1),
           .clip = settings_.clip,
-          .rate = rate * run.rule.rate,
+          .lr = lr * run.rule.lr,
           .decay = run.rule.decay};
 }
 
-void Optimizer::step(double rate, int64_t update, const std::function<void()>& orthogonalize) {
+void Optimizer::step(double lr, int64_t update, const std::function<void()>& orthogonalize) {
   for (const Run& run : runs_) {
-    device::Update common = update_of(run, rate);
+    device::Update common = update_of(run, lr);
     if (run.rule.kind == Kind::AdamW) {
       stream_.adamw(
           {common, state_of(run, 0), state_of(run, 1), settings_.beta1, settings_.beta2, run.rule.eps, update});
@@ -145,7 +145,7 @@ void Optimizer::step(double rate, int64_t update, const std::function<void()>& o
   // w -= rate s (O + decay / s w) is a plain step of SGD, on what is no longer a gradient to be clipped.
   for (const Run& run : runs_) {
     if (run.rule.kind != Kind::Muon) continue;
-    device::Update common = update_of(run, rate);
+    device::Update common = update_of(run, lr);
     common.clip = 0;
     stream_.sgd({common});
   }

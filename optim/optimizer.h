@@ -47,7 +47,7 @@ struct OptimizerSettings {
 // How a parameter takes its step.
 struct Rule {
   OptimizerSettings::Kind kind{};
-  double rate = 0;  // Over the schedule's.
+  double lr = 0;  // Over the schedule's.
   double decay = 0;
   double eps = 0;
 
@@ -85,7 +85,7 @@ class Optimizer {
   // Once that tensor holds the whole model's sum: clips and updates, unless it is not finite. `update` counts from 1.
   // Muon calls `orthogonalize` once, with its directions in the place of its parts' gradients. That must put each whole
   // matrix through Stream::orthogonalize, wherever its other parts are.
-  void step(double rate, int64_t update, const std::function<void()>& orthogonalize = {});
+  void step(double lr, int64_t update, const std::function<void()>& orthogonalize = {});
 
  private:
   // Parts that are neighbours in the flat buffers and have one rule, and so take one op.
@@ -106,7 +106,7 @@ class Optimizer {
   int64_t place_copies();
   device::Tensor copy_of(size_t part, size_t index) const;
   device::Tensor state_of(const Run& run, size_t index) const;
-  device::Update update_of(const Run& run, double rate) const;
+  device::Update update_of(const Run& run, double lr) const;
 
   OptimizerSettings settings_;
   std::vector<Trainable> parts_;

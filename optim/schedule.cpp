@@ -59,7 +59,7 @@ Schedule Schedule::read(Settings& settings, int64_t steps) {
   return schedule;
 }
 
-double Schedule::rate(int64_t finished) const {
+double Schedule::lr(int64_t finished) const {
   if (finished >= warmup) return after_warmup(*this, finished);
   return after_warmup(*this, warmup) * static_cast<double>(finished) / static_cast<double>(warmup);
 }

@@ -23,7 +23,7 @@ struct Schedule {
   static Schedule read(Settings& settings, int64_t steps);
 
   // The rate of the step that follows `finished` others.
-  double rate(int64_t finished) const;
+  double lr(int64_t finished) const;
 };
 
 }  // namespace cinch::optim

@@ -204,7 +204,7 @@ void Trainer::take_optimizer_step(StepResult& result) {
 }
 
 StepResult Trainer::update() {
-  StepResult result{.rate = run_.schedule.rate(position_.step), .targets = step_targets_};
+  StepResult result{.rate = run_.schedule.lr(position_.step), .targets = step_targets_};
   if (result.targets > 0) take_optimizer_step(result);
   position_.step += 1;
   position_.sequences += plan_.batch.sequences;

@@ -52,7 +52,9 @@ class CpuStream final : public Stream {
   void embed_backward(const Embedding& op) override { cpu::embed_backward(op); }
   void rms_norm(const NormForward& op) override { cpu::rms_norm(op); }
   void rms_norm_backward(const NormBackward& op) override { cpu::rms_norm_backward(op, workspace_); }
-  void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) override { cpu::apply_norm_weight(y, normed, gain); }
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) override {
+    cpu::apply_norm_weight(y, normed, norm_weight);
+  }
   void residual(const ResidualOp& op) override { cpu::residual(op, workspace_); }
   void rope(const Rope& op) override { cpu::rope(op); }
   void attend(const Attention& op) override { cpu::attend(op, workspace_); }

@@ -41,7 +41,7 @@ void rope_rows(const Rope& op, Range rows) {
       const float* angle =
           row(op.angles, op.positions.data != nullptr ? *row<int32_t>(op.positions, r) : r % op.angles.rows);
       T* const first = row<T>(op.to, r);
-      T* const end = first + op.turned * pitch;
+      T* const end = first + op.rotated * pitch;
       for (int64_t head = 0; head < op.heads && op.to.data != op.from.data; ++head) {
         T* padding = std::copy_n(row<T>(op.from, r) + head * (op.from.cols / op.heads), size, first + head * pitch);
         std::fill_n(padding, pitch - size, T{});

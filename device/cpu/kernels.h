@@ -34,7 +34,7 @@ void swiglu(Tensor hidden, Tensor gate_up);
 void swiglu_backward(Tensor gate_up, Tensor dhidden);
 
 void rms_norm(const NormForward& op);
-void apply_norm_weight(Tensor y, Tensor normed, Tensor gain);
+void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight);
 void rms_norm_backward(const NormBackward& op, Workspace& workspace);
 void residual(const ResidualOp& op, Workspace& workspace);
 

@@ -18,7 +18,7 @@ namespace cinch::device::cpu::HWY_NAMESPACE {
 template <typename T, typename X, typename Y>
 void norm_rows_as(const NormForward& op, Range rows) {
   const int64_t width = op.x.cols;
-  const Y* gain = row<Y>(op.gain, 0);
+  const Y* norm_weight = row<Y>(op.norm_weight, 0);
   for (int64_t r = rows.begin; r < rows.end; ++r) {
     const X* x = row<X>(op.x, r);
     T* normed = row<T>(op.normed, r);
@@ -42,7 +42,7 @@ void norm_rows_as(const NormForward& op, Range rows) {
     for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
       const auto value = (load(d, x + i) - hn::Set(d, mean)) * hn::Set(d, rstd);
       const auto kept = store(value, d, normed + i);
-      store((std::is_same_v<Y, T> ? kept : value) * load(d, gain + i), d, y + i);
+      store((std::is_same_v<Y, T> ? kept : value) * load(d, norm_weight + i), d, y + i);
     });
   }
 }
@@ -56,8 +56,8 @@ void norm_rows(const NormForward& op, Range rows) {
 void gain_rows(const Tensor& y, const Tensor& normed, const Tensor& gains, Range rows) {
   with_type(y, [&]<typename T>(T) HWY_ATTR {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
-      for_lanes(y.cols, [gain = row<T>(gains, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
-                            HWY_ATTR { store(load(d, from + i) * load(d, gain + i), d, to + i); });
+      for_lanes(y.cols, [norm_weight = row<T>(gains, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
+                            HWY_ATTR { store(load(d, from + i) * load(d, norm_weight + i), d, to + i); });
     }
   });
 }
@@ -65,11 +65,11 @@ void gain_rows(const Tensor& y, const Tensor& normed, const Tensor& gains, Range
 // dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * gain, less its mean if centered.
 // Overwrites dgain [W] with the rows' part of it.
 template <typename T, typename X, typename Y>
-void norm_backward_rows_as(const NormBackward& op, Range rows, float* dgain) {
+void norm_backward_rows_as(const NormBackward& op, Range rows, float* dnorm_weight) {
   const int64_t width = op.dy.cols;
   const bool in_place = op.dx.data == op.dy.data;
-  const Y* gain = row<Y>(op.gain, 0);
-  std::fill_n(dgain, width, 0.0F);
+  const Y* norm_weight = row<Y>(op.norm_weight, 0);
+  std::fill_n(dnorm_weight, width, 0.0F);
   for (int64_t r = rows.begin; r < rows.end; ++r) {
     const T* normed = row<T>(op.normed, r);
     Y* dy = row<Y>(op.dy, r);
@@ -77,15 +77,15 @@ void norm_backward_rows_as(const NormBackward& op, Range rows, float* dgain) {
     const float rstd = *row(op.rstd, r);
     const float along = sum_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
       const auto product = load(d, dy + i) * load(d, normed + i);
-      store(load(d, dgain + i) + product, d, dgain + i);
-      return product * load(d, gain + i);
+      store(load(d, dnorm_weight + i) + product, d, dnorm_weight + i);
+      return product * load(d, norm_weight + i);
     });
     const float mean = along / (static_cast<float>(width) * op.boost * op.boost);
-    const auto gained = [=](auto d, int64_t i) HWY_ATTR { return load(d, dy + i) * load(d, gain + i); };
+    const auto gained = [=](auto d, int64_t i) HWY_ATTR { return load(d, dy + i) * load(d, norm_weight + i); };
     const float shift = op.centered ? sum_lanes(width, gained) / static_cast<float>(width) : 0;
     for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
       const auto n = load(d, normed + i);
-      const auto g = load(d, gain + i);
+      const auto g = load(d, norm_weight + i);
       auto result = hn::NegMulAdd(n, hn::Set(d, mean), gained(d, i) - hn::Set(d, shift)) * hn::Set(d, rstd);
       if (!in_place) {
         result += load(d, dx + i);
@@ -96,9 +96,10 @@ void norm_backward_rows_as(const NormBackward& op, Range rows, float* dgain) {
   }
 }
 
-void norm_backward_rows(const NormBackward& op, Range rows, float* dgain) {
+void norm_backward_rows(const NormBackward& op, Range rows, float* dnorm_weight) {
   with_types(op.normed, op.dx, [&]<typename T, typename X>(T, X) HWY_ATTR {
-    (op.dy.dtype == op.dx.dtype ? norm_backward_rows_as<T, X, X> : norm_backward_rows_as<T, X, T>)(op, rows, dgain);
+    (op.dy.dtype == op.dx.dtype ? norm_backward_rows_as<T, X, X> : norm_backward_rows_as<T, X, T>)(op, rows,
+                                                                                                   dnorm_weight);
   });
 }
 
@@ -116,8 +117,8 @@ void rms_norm(const NormForward& op) {
   parallel_shares(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
 }
 
-void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) {
-  parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, gain, rows); });
+void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
+  parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, norm_weight, rows); });
 }
 
 // The gain's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of threads.
@@ -132,7 +133,8 @@ void rms_norm_backward(const NormBackward& op, Workspace& workspace) {
     }
   });
   for (int64_t block = 0; block < blocks; ++block) {
-    scaled_copy(op.dgain, Tensor::packed(reinterpret_cast<std::byte*>(parts + block * width), 1, width), 1, true);
+    scaled_copy(op.dnorm_weight, Tensor::packed(reinterpret_cast<std::byte*>(parts + block * width), 1, width), 1,
+                true);
   }
 }
 

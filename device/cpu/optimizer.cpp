@@ -72,7 +72,7 @@ void sgd_range(const Sgd& op, float scale, Range range) {
       hn::StoreU(v, d, velocity + i);
       g = f.nesterov ? hn::MulAdd(v, hn::Set(d, f.momentum), g) : v;
     }
-    weights.put(hn::NegMulAdd(g, hn::Set(d, f.rate), w), d, i);
+    weights.put(hn::NegMulAdd(g, hn::Set(d, f.lr), w), d, i);
   });
 }
 

@@ -11,7 +11,7 @@
 namespace cinch::device::cuda {
 
 void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool accumulate);
-void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor gain);
+void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor norm_weight);
 void swiglu(cudaStream_t stream, Tensor hidden, Tensor gate_up);
 void swiglu_backward(cudaStream_t stream, Tensor gate_up, Tensor dhidden);
 void embed(cudaStream_t stream, const Embedding& op);

@@ -19,8 +19,8 @@ struct Form {
 
 // `stream` is x, widened to cover the addend. T is the type of activations, X that of the stream, and Y one of the two.
 template <typename T, typename X, typename Y>
-__global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X> stream, View<Y> gain, float eps,
-                            Residual<T> residual, Form form) {
+__global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X> stream, View<Y> norm_weight,
+                            float eps, Residual<T> residual, Form form) {
   const int64_t r = blockIdx.x;
   float squares = 0;
   float mean = 0;
@@ -48,7 +48,7 @@ __global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X
   if (threadIdx.x == 0) rstds.data[r] = rstd;
   CINCH_OWN_PACKS(c, y.cols) {
     Pack x = stream.get(r, c);
-    const Pack g = gain.get(0, c);
+    const Pack g = norm_weight.get(0, c);
     CINCH_EACH(i) x[i] = rounded<Y>((x[i] - mean) * rstd);
     normed.put(r, c, x);
     CINCH_EACH(i) x[i] *= g[i];
@@ -60,7 +60,7 @@ __global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X
 // Block b takes every gridDim.x-th row, and leaves their part of the gain's gradient in row b of `parts`, summing in
 // shared memory if a row fits there.
 template <typename T, typename X, typename Y>
-__global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, View<float> rstds, View<Y> gain,
+__global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, View<float> rstds, View<Y> norm_weight,
                                      View<float> parts, Form form) {
   const int64_t width = dy.cols;
   const bool in_place = static_cast<void*>(dx.data) == dy.data;
@@ -72,7 +72,7 @@ __global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, Vie
     CINCH_OWN_PACKS(c, width) {
       const Pack d = dy.get(r, c);
       const Pack n = normed.get(r, c);
-      const Pack g = gain.get(0, c);
+      const Pack g = norm_weight.get(0, c);
       Pack sum = load(sums + c, width - c);
       CINCH_EACH(i) {
         sum[i] += d[i] * n[i];
@@ -86,7 +86,7 @@ __global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, Vie
     const float rstd = rstds.data[r];
     CINCH_OWN_PACKS(c, width) {
       const Pack d = dy.get(r, c);
-      const Pack g = gain.get(0, c);
+      const Pack g = norm_weight.get(0, c);
       Pack n = normed.get(r, c);
       Pack result = in_place ? Pack{} : dx.get(r, c);
       CINCH_EACH(i) {
@@ -119,8 +119,8 @@ void rms_norm(cudaStream_t stream, const NormForward& op) {
   const Tensor& widest = op.updated.cols > op.x.cols ? op.updated : op.x;
   with_types(op.normed, op.x, [&]<typename T, typename X>(T, X) {
     const auto start = [&](auto kernel) {
-      launch(kernel, {op.x.rows, threads_for(widest.cols)}, stream, op.y, op.normed, op.rstd, widest, op.gain, op.eps,
-             Residual<T>{op.addend, op.scale}, Form{op.boost, op.centered});
+      launch(kernel, {op.x.rows, threads_for(widest.cols)}, stream, op.y, op.normed, op.rstd, widest, op.norm_weight,
+             op.eps, Residual<T>{op.addend, op.scale}, Form{op.boost, op.centered});
     };
     op.y.dtype == op.x.dtype ? start(norm_kernel<T, X, X>) : start(norm_kernel<T, X, T>);
   });
@@ -130,14 +130,14 @@ void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts
   const int64_t width = op.dy.cols;
   const auto start = [&](auto kernel) {
     launch(kernel, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, stream, op.dx, op.dy,
-           op.normed, op.rstd, op.gain, parts, Form{op.boost, op.centered});
+           op.normed, op.rstd, op.norm_weight, parts, Form{op.boost, op.centered});
   };
   with_types(op.normed, op.dx, [&]<typename T, typename X>(T, X) {
     op.dy.dtype == op.dx.dtype ? start(norm_backward_kernel<T, X, X>) : start(norm_backward_kernel<T, X, T>);
   });
   launch(sum_rows_kernel,
          {ceil_div(width, kPack), std::min<int64_t>(kMaxThreads, round_up(ceil_div(parts.rows, 4), kWarp))}, stream,
-         op.dgain, parts);
+         op.dnorm_weight, parts);
 }
 
 }  // namespace cinch::device::cuda

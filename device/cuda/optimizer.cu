@@ -85,7 +85,7 @@ __global__ void sgd_kernel(Step step, View<float> velocity, SgdFactors f) {
       }
       velocity.put(0, c, v);
     }
-    CINCH_EACH(i) w[i] -= f.rate * g[i];
+    CINCH_EACH(i) w[i] -= f.lr * g[i];
   });
 }
 

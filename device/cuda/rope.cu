@@ -7,7 +7,7 @@ namespace cinch::device::cuda {
 namespace {
 
 struct Turn {
-  int heads, turned, heads_per_block;
+  int heads, rotated, heads_per_block;
   int from_pitch, to_pitch;  // Columns per head.
   float sign;
 };
@@ -36,7 +36,7 @@ __global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<i
   // One pair per thread, so that neighbouring threads use neighbouring banks and angles.
   const float* angle = angles.row(positions.data != nullptr ? static_cast<unsigned>(positions.data[token])
                                                             : blockIdx.x % static_cast<unsigned>(angles.rows));
-  const int pairs = (turn.turned - first < heads ? turn.turned - first : heads) * half;
+  const int pairs = (turn.rotated - first < heads ? turn.rotated - first : heads) * half;
   for (int pair = static_cast<int>(threadIdx.x); pair < pairs; pair += static_cast<int>(blockDim.x)) {
     const int i = pair % half;
     const int at = pair / half * turn.from_pitch + i;
@@ -75,7 +75,7 @@ void rope(cudaStream_t stream, const Rope& op) {
   const int64_t fitting = std::max<int64_t>(1, kMaxThreads * kPack / from_pitch);
   const int64_t per_block = std::min(op.heads, fitting < 4 ? fitting : fitting / 4 * 4);
   const Turn turn{static_cast<int>(op.heads),
-                  static_cast<int>(op.turned),
+                  static_cast<int>(op.rotated),
                   static_cast<int>(per_block),
                   static_cast<int>(from_pitch),
                   static_cast<int>(op.to.cols / op.heads),

@@ -90,8 +90,8 @@ void CudaStream::rms_norm_backward(const NormBackward& op) {
   record("norm backward", op.normed.bytes() + 2 * (op.dx.bytes() + (op.dx.data == op.dy.data ? 0 : op.dy.bytes())));
 }
 
-void CudaStream::apply_norm_weight(Tensor y, Tensor normed, Tensor gain) {
-  cuda::apply_norm_weight(handle(), y, normed, gain);
+void CudaStream::apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
+  cuda::apply_norm_weight(handle(), y, normed, norm_weight);
   record("gain", 2 * y.bytes());
 }
 

@@ -28,7 +28,7 @@ class CudaStream final : public Stream {
   void embed_backward(const Embedding& op) override;
   void rms_norm(const NormForward& op) override;
   void rms_norm_backward(const NormBackward& op) override;
-  void apply_norm_weight(Tensor y, Tensor normed, Tensor gain) override;
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) override;
   void residual(const ResidualOp& op) override;
   void rope(const Rope& op) override;
   void attend(const Attention& op) override;

@@ -25,7 +25,7 @@ CINCH_ROW void step(const MixSources& op, const Team& team, int64_t t) {
   const int64_t count = op.widths.cols + 1;
   const Row<T> out = row_of<T>(op.out, t);
   const Row<T> query = row_of<T>(op.query, 0);
-  const Row<T> gain = row_of<T>(op.key_gain, 0);
+  const Row<T> norm_weight = row_of<T>(op.key_gain, 0);
   float* const scores = row_of<float>(op.scores, t).data;
   const Sources<T> all = sources_of<T>(op.earlier, op.last, op.widths, t);
 
@@ -38,7 +38,7 @@ CINCH_ROW void step(const MixSources& op, const Team& team, int64_t t) {
     CINCH_OWN_PACKS(c, source.cols) {
       const Pack y = source[c];
       squares = squares + y * y;
-      along = along + y * (query[c] * gain[c]);
+      along = along + y * (query[c] * norm_weight[c]);
     }
     const float rstd = inverse_rms(team.sum(squares), query.cols, op.eps);
     const float logit = team.sum(along) * rstd;
@@ -64,7 +64,7 @@ CINCH_ROW void step(const MixSourcesBackward& backward, const Team& team, int64_
   const int64_t count = op.widths.cols + 1;
   const Row<T> dout = row_of<T>(op.out, t);
   const Row<T> query = row_of<T>(op.query, 0);
-  const Row<T> gain = row_of<T>(op.key_gain, 0);
+  const Row<T> norm_weight = row_of<T>(op.key_gain, 0);
   const Row<float> sums{team.sums, query.cols};
   const float* const scores = row_of<float>(op.scores, t).data;
 
@@ -87,7 +87,7 @@ CINCH_ROW void step(const MixSourcesBackward& backward, const Team& team, int64_
     const Pack pull = splat(-scores[count + i] * rstd / static_cast<float>(query.cols));
     CINCH_OWN_PACKS(c, gradient.cols) {
       const Pack y = scored[c];
-      gradient.add(c, weight * dout[c] + push * (query[c] * gain[c] + pull * y));
+      gradient.add(c, weight * dout[c] + push * (query[c] * norm_weight[c] + pull * y));
       sums.add(c, push * y);
     }
   }

@@ -11,7 +11,7 @@ namespace {
 
 using device::Tensor;
 
-Table rotary_angles(int64_t sequence, int64_t head_size, double theta) {
+Table rope_angles(int64_t sequence, int64_t head_size, double theta) {
   const int64_t half = head_size / 2;
   return {fmt::format("rotary angles of {}", head_size), sequence, head_size, [=](int64_t position, int64_t col) {
             const double angle = static_cast<double>(position) *
@@ -22,21 +22,22 @@ Table rotary_angles(int64_t sequence, int64_t head_size, double theta) {
 
 // A phase whose op takes the tokens' positions last. They are empty unless there are documents or a cache.
 template <typename Op, typename... Refs>
-Phase with_positions(const Unit& unit, Op op, const Refs&... refs) {
+Phase with_positions(const Unit& unit, const char* name, Op op, const Refs&... refs) {
   const Execution& execution = unit.placement.execution;
   if (execution.documents || execution.cached_tokens > 0)
-    return phase(op, refs..., unit.per_token(Ref::Space::Positions));
-  return phase([op](const Pass& pass, auto... tensors) { op(pass, tensors..., Tensor{}); }, refs...);
+    return phase(name, op, refs..., unit.per_token(Ref::Space::Positions));
+  return phase(
+      name, [op](const Pass& pass, auto... tensors) { op(pass, tensors..., Tensor{}); }, refs...);
 }
 
 // Forward moves heads from `in` to `out`, turning the first `turned`; backward moves their gradients back.
 void add_rope(Unit& unit, const Activation& in, const Activation& out, const Ref& angles, int64_t heads,
-              int64_t turned) {
+              int64_t rotated) {
   const auto rotation = [&](const Ref& to, const Ref& from, bool inverse) {
     return with_positions(
-        unit,
+        unit, "rope",
         [=](const Pass& pass, Tensor y, Tensor x, Tensor table, Tensor positions) {
-          pass.stream.rope({y, x, table, heads, turned, inverse, positions});
+          pass.stream.rope({y, x, table, heads, rotated, inverse, positions});
         },
         to, from, angles);
   };
@@ -44,36 +45,37 @@ void add_rope(Unit& unit, const Activation& in, const Activation& out, const Ref
   unit.prepend_backward(rotation(in.gradient, out.gradient, true));
 }
 
-void add_mixing(Unit& unit, const device::Heads& heads, const Activation& qkv, const Activation& mixed,
-                const Ref& log_sums) {
+void add_sdpa(Unit& unit, const device::Heads& heads, const Activation& qkv, const Activation& attended,
+              const Ref& log_sums) {
   unit.forward.push_back(with_positions(
-      unit,
+      unit, "attend",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor positions) {
         pass.stream.attend({heads, x, y, sums, positions, pass.documents});
       },
-      qkv.value, mixed.value, log_sums));
+      qkv.value, attended.value, log_sums));
   unit.prepend_backward(with_positions(
-      unit,
+      unit, "attend_backward",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor dx, Tensor dy, Tensor positions) {
         pass.stream.attend_backward({heads, x, y, sums, positions, pass.documents}, dx, dy);
       },
-      qkv.value, mixed.value, log_sums, qkv.gradient, mixed.gradient));
+      qkv.value, attended.value, log_sums, qkv.gradient, attended.gradient));
 }
 
 // The pass appends its keys and values to the layer's cache, and attends to all that is there.
-void add_cached_mixing(Unit& unit, const device::Heads& heads, const Activation& qkv, const Activation& mixed,
-                       const Ref& log_sums) {
+void add_cached_sdpa(Unit& unit, const device::Heads& heads, const Activation& qkv, const Activation& attended,
+                     const Ref& log_sums) {
   const Execution& execution = unit.placement.execution;
   const Ref fresh = qkv.value.cols({heads.k_cols().begin, heads.v_cols().end});
   const Ref cache = unit.table(
       {fmt::format("{} {}", unit.name, kCacheTable), execution.cache_rows(), fresh.width(), {}, execution.dtype});
   unit.forward.push_back(phase(
+      "attend_cached",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor latest, Tensor all, Tensor positions,
               Tensor rows) {
         pass.stream.dispatch(all, latest, rows);
         pass.stream.attend({heads, x, y, sums, positions, 0, all, rows});
       },
-      qkv.value, mixed.value, log_sums, fresh, cache, unit.per_token(Ref::Space::Positions),
+      qkv.value, attended.value, log_sums, fresh, cache, unit.per_token(Ref::Space::Positions),
       unit.per_token(Ref::Space::CacheRows)));
 }
 
@@ -108,37 +110,38 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
                                 model.branch_shape(BranchType::Attention, layer));
   };
   const Activation qkv_weight =
-      unit.weight({{rows_of(matrix("q", channels, width, Role::BranchInput), heads.queries.scaled(size)),
-                    rows_of(matrix("k", kv_channels, width, Role::BranchInput), heads.keys().scaled(size)),
-                    rows_of(matrix("v", kv_channels, width, Role::BranchInput), heads.keys().scaled(size))}});
+      unit.weight({{rows_of(matrix("q", channels, width, Role::Query), heads.queries.scaled(size)),
+                    rows_of(matrix("k", kv_channels, width, Role::Key), heads.keys().scaled(size)),
+                    rows_of(matrix("v", kv_channels, width, Role::Value), heads.keys().scaled(size))}});
   const Activation o_weight =
-      unit.weight({{cols_of(matrix("o", width, channels, Role::BranchOutput), heads.queries.scaled(size))}});
+      unit.weight({{cols_of(matrix("o", width, channels, Role::AttentionOutput), heads.queries.scaled(size))}});
 
   // Zeros in the padding change no score and no output.
   const bool padded = heads.size != size;
   const int64_t queries = heads.queries.size();
-  const int64_t turned = queries + heads.keys().size();
-  const int64_t all = turned + heads.keys().size();
+  const int64_t rotated = queries + heads.keys().size();
+  const int64_t all = rotated + heads.keys().size();
   const Activation projected = new_activation(unit, all * size);
   const Activation qkv = padded ? new_activation(unit, all * heads.size) : projected;
-  const Activation mixed = new_activation(unit, queries * heads.size);
-  const Activation merged = padded ? new_activation(unit, queries * size) : mixed;
+  const Activation attended = new_activation(unit, queries * heads.size);
+  const Activation merged = padded ? new_activation(unit, queries * size) : attended;
   const Ref log_sums = unit.statistics(queries);
   const int64_t cached = unit.placement.execution.cached_tokens;
-  const Ref angles = unit.table(rotary_angles(std::max(heads.sequence, cached), size, model.rope_theta));
+  const Ref angles = unit.table(rope_angles(std::max(heads.sequence, cached), size, model.rope_theta));
 
   add_linear(unit, {qkv_weight, in, projected}, live_inputs(model, layer));
   if (tap.projected)
-    tap.projected(projected.cols(Range{queries, turned}.scaled(size)), projected.cols(Range{turned, all}.scaled(size)));
+    tap.projected(projected.cols(Range{queries, rotated}.scaled(size)),
+                  projected.cols(Range{rotated, all}.scaled(size)));
   if (padded) {
-    add_rope(unit, projected, qkv, angles, all, turned);
+    add_rope(unit, projected, qkv, angles, all, rotated);
   } else {
-    add_rope(unit, qkv.cols({0, turned * size}), qkv.cols({0, turned * size}), angles, turned, turned);
+    add_rope(unit, qkv.cols({0, rotated * size}), qkv.cols({0, rotated * size}), angles, rotated, rotated);
   }
-  const auto add_core = [&] { (cached > 0 ? add_cached_mixing : add_mixing)(unit, heads, qkv, mixed, log_sums); };
-  tap.around ? tap.around({heads, qkv, mixed, log_sums}, add_core) : add_core();
+  const auto add_core = [&] { (cached > 0 ? add_cached_sdpa : add_sdpa)(unit, heads, qkv, attended, log_sums); };
+  tap.around ? tap.around({heads, qkv, attended, log_sums}, add_core) : add_core();
   unit.flops += 2 * heads.sequence * queries * size;
-  if (padded) add_rope(unit, mixed, merged, angles, queries, 0);
+  if (padded) add_rope(unit, attended, merged, angles, queries, 0);
   add_linear(unit, {o_weight, merged, out});
 }
 
@@ -147,17 +150,19 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   const int64_t all = model.inners[layer];
   const Range mine = unit.placement.part_of(all);
   const Scaling& scaling = model.scaling;
-  const BranchShape block = model.branch_shape(BranchType::Mlp, layer);
+  const BranchShape shape = model.branch_shape(BranchType::Mlp, layer);
   const std::string prefix = layer_prefix(layer) + "mlp.";
   Weight ups;
   Weight up_biases;
-  for (const std::string& name : model.is_gated() ? Keys{"gate_proj.", "up_proj."} : Keys{"up_proj."}) {
-    ups.parts.push_back(rows_of(scaling.matrix(prefix + name + "weight", all, width, Role::BranchInput, block), mine));
-    up_biases.parts.push_back(cols_of(scaling.vector(prefix + name + "bias", all, Role::InputBias, block), mine));
-  }
+  const auto stack = [&](const std::string& name, Role role, Role bias_role) {
+    ups.parts.push_back(rows_of(scaling.matrix(prefix + name + "weight", all, width, role, shape), mine));
+    up_biases.parts.push_back(cols_of(scaling.vector(prefix + name + "bias", all, bias_role, shape), mine));
+  };
+  if (model.is_gated()) stack("gate_proj.", Role::MlpGate, Role::MlpGateBias);
+  stack("up_proj.", Role::MlpUp, Role::MlpUpBias);
   const Activation up_weight = unit.weight(ups);
-  const Activation down_weight = unit.weight(
-      {{cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::BranchOutput, block), mine)}});
+  const Activation down_weight =
+      unit.weight({{cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::MlpDown, shape), mine)}});
   const Ref inputs = unit.buffer(ups.rows());
   const Activation projected{.value = inputs, .gradient = inputs};
 
@@ -168,7 +173,7 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   const Activation hidden = add_activation(unit, model.activation, inputs);
   add_linear(unit, {down_weight, hidden, out});
   if (model.bias) {
-    const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::OutputBias, block);
+    const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::MlpDownBias, shape);
     add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.tensor_rank == 0);
   }
   return {.values = hidden.value, .inputs = inputs};

@@ -27,7 +27,7 @@ std::vector<int64_t> ExpertLoads::rows(const Pass& pass, const Tensor& counts) c
 
 // Between two members, both ends list the pieces in the order of the experts.
 void ExpertLoads::list_parts(const Pass& pass, const Tensor& counts, const Tensor& home, const Tensor& away,
-                             bool homeward, std::vector<AllToAllPart>& parts) const {
+                             bool homeward, std::vector<device::AllToAllPart>& parts) const {
   const auto count = counter(*this, pass, counts);
   Range rows;
   for (int holder = 0; holder < expert_size; ++holder) {

@@ -28,7 +28,7 @@ struct ExpertLoads {
   std::vector<int64_t> rows(const Pass& pass, const device::Tensor& counts) const;
   // What takes the wave's rows from `home` to `away`, or back.
   void list_parts(const Pass& pass, const device::Tensor& counts, const device::Tensor& home,
-                  const device::Tensor& away, bool homeward, std::vector<AllToAllPart>& parts) const;
+                  const device::Tensor& away, bool homeward, std::vector<device::AllToAllPart>& parts) const;
 };
 
 }  // namespace cinch::model

@@ -16,8 +16,9 @@ using Phases = std::vector<Phase>;
 void append(Phases& to, const Phases& more) { to.insert(to.end(), more.begin(), more.end()); }
 
 Phase dispatch_phase(const Ref& rows, const Ref& x, const Ref& slots) {
-  return phase([](const Pass& pass, Tensor to, Tensor from, Tensor at) { pass.stream.dispatch(to, from, at); }, rows, x,
-               slots);
+  return phase(
+      "dispatch", [](const Pass& pass, Tensor to, Tensor from, Tensor at) { pass.stream.dispatch(to, from, at); }, rows,
+      x, slots);
 }
 
 // The experts of one wave, on as many rows as a micro-batch gives them.
@@ -26,8 +27,9 @@ struct Wave {
   Ref counts;
   Activation gate_up_weight, down_weight;  // Stacked by expert.
 
-  Phase product(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) const {
+  Phase matmul_phase(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) const {
     return phase(
+        "grouped_matmul",
         [form, own = loads](const Pass& pass, Tensor result, Tensor left, Tensor right, Tensor known) {
           const std::vector<int64_t> rows = own.rows(pass, known);
           device::Matmul op = form;
@@ -39,18 +41,19 @@ struct Wave {
         out, a, b, counts);
   }
   Phase forward(const Ref& out, const Ref& in, const Activation& weight) const {
-    return product({.transpose_b = true}, out, in, weight.value);
+    return as_linear(matmul_phase({.transpose_b = true}, out, in, weight.value));
   }
   Phase input_gradient(const Ref& din, const Ref& dout, const Activation& weight) const {
-    return product({}, din, dout, weight.value);
+    return matmul_phase({}, din, dout, weight.value);
   }
   Phase weight_gradient(const Ref& in, const Ref& dout, const Activation& weight) const {
-    return product({.transpose_a = true, .accumulate = true}, weight.gradient, dout, in);
+    return matmul_phase({.transpose_a = true, .accumulate = true}, weight.gradient, dout, in);
   }
 
   // Backward works in place: gate_up turns into its gradient, and the gradient of hidden into hidden.
   Phase swiglu(const Ref& hidden, const Ref& gate_up, bool backward) const {
     return phase(
+        backward ? "swiglu_backward" : "swiglu",
         [backward, own = loads](const Pass& pass, Tensor y, Tensor x, Tensor known) {
           const std::vector<int64_t> rows = own.rows(pass, known);
           const Range used{0, std::accumulate(rows.begin(), rows.end(), int64_t{0})};
@@ -60,13 +63,12 @@ struct Wave {
         hidden, gate_up, counts);
   }
 
-  Phase collective(const Ref& to, const Ref& from, bool homeward) const {
-    return {.operands = {to, from, counts},
-            .collective = Collective::AllToAll,
-            .parts = [homeward, own = loads](const Pass& pass, std::span<const Tensor> t,
-                                             std::vector<AllToAllPart>& parts) {
-              own.list_parts(pass, t[2], t[homeward ? 0 : 1], t[homeward ? 1 : 0], homeward, parts);
-            }};
+  Phase all_to_all(const Ref& to, const Ref& from, bool is_combine) const {
+    const auto parts = [is_combine, own = loads](const Pass& pass, std::span<const Tensor> t,
+                                                 std::vector<device::AllToAllPart>& listed) {
+      own.list_parts(pass, t[2], t[is_combine ? 0 : 1], t[is_combine ? 1 : 0], is_combine, listed);
+    };
+    return {"all_to_all", {to, from, counts}, Communication<Collective>{Collective::ExpertAllToAll, parts}};
   }
 };
 
@@ -101,18 +103,22 @@ class Builder {
     const Ref drows = home_rows();
     const Ref dweights = unit_.statistics(model_.top_k);
     add_routing(rows);
-    backward_.push_back(phase([](const Pass& pass, Tensor y, Tensor dw, Tensor dout, Tensor slots,
-                                 Tensor w) { pass.stream.combine_backward(y, dw, dout, slots, w); },
-                              outputs, dweights, out.gradient, slots_, weights_));
+    backward_.push_back(phase(
+        "combine_backward",
+        [](const Pass& pass, Tensor y, Tensor dw, Tensor dout, Tensor slots, Tensor w) {
+          pass.stream.combine_backward(y, dw, dout, slots, w);
+        },
+        outputs, dweights, out.gradient, slots_, weights_));
     loads_.expert_size == 1 ? add_at_home(rows, outputs, drows) : add_away(rows, outputs, drows);
-    unit_.forward.push_back(
-        phase([](const Pass& pass, Tensor y, Tensor x, Tensor slots, Tensor w) { pass.stream.combine(y, x, slots, w); },
-              out.value, outputs, slots_, weights_));
+    unit_.forward.push_back(phase(
+        "combine",
+        [](const Pass& pass, Tensor y, Tensor x, Tensor slots, Tensor w) { pass.stream.combine(y, x, slots, w); },
+        out.value, outputs, slots_, weights_));
 
     backward_.push_back(routing_backward(dweights));
-    backward_.push_back(
-        phase([](const Pass& pass, Tensor dx, Tensor dy, Tensor slots) { pass.stream.combine(dx, dy, slots, {}); },
-              in_.gradient, drows, slots_));
+    backward_.push_back(phase(
+        "combine", [](const Pass& pass, Tensor dx, Tensor dy, Tensor slots) { pass.stream.combine(dx, dy, slots, {}); },
+        in_.gradient, drows, slots_));
     backward_.push_back(router_.input_gradient(true));
     unit_.backward.insert(unit_.backward.begin(), backward_.begin(), backward_.end());
     unit_.weight_gradient.push_back(router_.weight_gradient());
@@ -138,10 +144,14 @@ class Builder {
     Weight down{.of_experts = true, .col_multiple = multiple};
     for (int64_t expert = loads_.held_by(loads_.expert_rank).begin; expert < loads_.held_by(loads_.expert_rank).end;
          ++expert) {
-      const auto name = [&](const char* part) { return fmt::format("experts.{}.{}_proj", expert, part); };
-      gate_up.parts.push_back(rows_of(matrix(name("gate"), inner, width_, Role::BranchInput), mine));
-      gate_up.parts.push_back(rows_of(matrix(name("up"), inner, width_, Role::BranchInput), mine));
-      down.parts.push_back(cols_of(matrix(name("down"), width_, inner, Role::BranchOutput), mine));
+      const auto own = [&](const char* name, int64_t out, int64_t in, Role role) {
+        Parameter parameter = matrix(fmt::format("experts.{}.{}_proj", expert, name), out, in, role);
+        parameter.expert = static_cast<int>(expert);
+        return parameter;
+      };
+      gate_up.parts.push_back(rows_of(own("gate", inner, width_, Role::MlpGate), mine));
+      gate_up.parts.push_back(rows_of(own("up", inner, width_, Role::MlpUp), mine));
+      down.parts.push_back(cols_of(own("down", width_, inner, Role::MlpDown), mine));
     }
     gate_up_weight_ = unit_.weight(std::move(gate_up));
     down_weight_ = unit_.weight(std::move(down));
@@ -161,32 +171,36 @@ class Builder {
     const Ref logits = router_.out.value;
     forward.push_back(router_.forward());
     forward.push_back(phase(
+        "route",
         [](const Pass& pass, Tensor n, Tensor x, Tensor e, Tensor w, Tensor slots) {
           pass.stream.route({x, e, w, slots, n});
         },
         own_counts(), logits, choices_, weights_, slots_));
-    forward.back().sizes_collectives = true;
-    if (loads_.expert_size > 1) forward.push_back({.operands = {counts_}, .collective = Collective::Gather});
+    std::get<Compute>(forward.back().work).sizes_collectives = true;
+    if (loads_.expert_size > 1) forward.push_back(communication(Collective::ExpertAllGather, counts_));
     if (model_.balance_over_replicas) {
       forward.push_back(for_training(copy_phase(balance_, own_counts())));
-      forward.push_back(for_training({.operands = {balance_}, .collective = Collective::SumOverReplicas}));
+      forward.push_back(for_training(communication(Collective::ReplicaAllReduce, balance_)));
     }
     const Ref sums{Ref::Space::RouterSums, 0, {{layer_, layer_ + 1}, {0, device::kRouterSums + model_.experts}}};
     if (unit_.placement.tensor_rank == 0) {
       forward.push_back(for_training(phase(
+          "router_statistics",
           [](const Pass& pass, Tensor to, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor n, Tensor balance) {
             pass.stream.router_statistics(to, {x, e, w, slots, n}, balance);
           },
           sums, logits, choices_, weights_, slots_, own_counts(), balance_)));
     }
     forward.push_back(dispatch_phase(rows, in_.value, slots_));
-    forward.push_back(phase([](const Pass& pass, Tensor counts) { pass.read_back(counts); }, counts_));
-    forward.back().sizes_collectives = true;
+    forward.push_back(phase(
+        "read_back", [](const Pass& pass, Tensor counts) { pass.read_back(counts); }, counts_));
+    std::get<Compute>(forward.back().work).sizes_collectives = true;
   }
 
   Phase routing_backward(const Ref& dweights) const {
     const auto weight = static_cast<float>(unit_.placement.tensor_rank == 0 ? model_.aux_weight : 0);
     return phase(
+        "route_backward",
         [weight](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
           pass.stream.route_backward({x, e, w}, balance, dx, dw, weight * pass.mean_scale);
         },
@@ -224,19 +238,19 @@ class Builder {
       const Ref x = unit_.buffer(width_, most);  // And then the outputs.
       const Ref gate_up = unit_.buffer(2 * inner_, most);
       const Ref hidden = unit_.buffer(inner_, most);
-      unit_.forward.push_back(own.collective(x, rows, false));
+      unit_.forward.push_back(own.all_to_all(x, rows, false));
       append(forward, {own.forward(gate_up, x, own.gate_up_weight), own.swiglu(hidden, gate_up, false),
-                       own.forward(x, hidden, own.down_weight), own.collective(outputs, x, true)});
+                       own.forward(x, hidden, own.down_weight), own.all_to_all(outputs, x, true)});
 
       const Ref x_again = unit_.buffer(width_, most);
       const Ref dy = unit_.buffer(width_, most);  // And then the gradient of x.
       const Ref dgate_up = unit_.buffer(2 * inner_, most);
       const Ref dhidden = unit_.buffer(inner_, most);
-      append(backward_, {own.collective(x_again, again, false), own.collective(dy, outputs, false)});
+      append(backward_, {own.all_to_all(x_again, again, false), own.all_to_all(dy, outputs, false)});
       append(backward,
              {own.forward(dgate_up, x_again, own.gate_up_weight), own.input_gradient(dhidden, dy, own.down_weight),
               own.swiglu(dhidden, dgate_up, true), own.weight_gradient(dhidden, dy, own.down_weight),
-              own.input_gradient(dy, dgate_up, own.gate_up_weight), own.collective(drows, dy, true),
+              own.input_gradient(dy, dgate_up, own.gate_up_weight), own.all_to_all(drows, dy, true),
               own.weight_gradient(x_again, dgate_up, own.gate_up_weight)});
     }
     append(unit_.forward, forward);

@@ -5,8 +5,9 @@ namespace {
 
 using device::Tensor;
 
-Phase product(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) {
+Phase matmul_phase(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) {
   return phase(
+      "matmul",
       [form](const Pass& pass, Tensor result, Tensor left, Tensor right) {
         device::Matmul op = form;
         op.out = result;
@@ -19,16 +20,28 @@ Phase product(const device::Matmul& form, const Ref& out, const Ref& a, const Re
 
 }  // namespace
 
+Phase as_linear(Phase matmul) {
+  std::get<Compute>(matmul.work).is_linear = true;
+  return matmul;
+}
+
+std::optional<LinearOperands> linear_of(const Phase& phase) {
+  if (phase.compute() == nullptr || !phase.compute()->is_linear) return std::nullopt;
+  return LinearOperands{phase.operands[0], phase.operands[1], phase.operands[2]};
+}
+
 Phase Linear::forward(bool accumulate) const {
-  return product({.transpose_b = true, .scale = scale, .accumulate = accumulate}, out.value, in.value, weight.value);
+  return as_linear(
+      matmul_phase({.transpose_b = true, .scale = scale, .accumulate = accumulate}, out.value, in.value, weight.value));
 }
 
 Phase Linear::input_gradient(bool accumulate) const {
-  return product({.scale = scale, .accumulate = accumulate}, in.gradient, out.gradient, weight.value);
+  return matmul_phase({.scale = scale, .accumulate = accumulate}, in.gradient, out.gradient, weight.value);
 }
 
 Phase Linear::weight_gradient() const {
-  return product({.transpose_a = true, .scale = scale, .accumulate = true}, weight.gradient, out.gradient, in.saved);
+  return matmul_phase({.transpose_a = true, .scale = scale, .accumulate = true}, weight.gradient, out.gradient,
+                      in.saved);
 }
 
 void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs) {

@@ -16,6 +16,14 @@ struct Linear {
   Phase weight_gradient() const;  // Accumulates, from `in.saved`.
 };
 
+// For analyses: the operands of a layer's forward matmul, an expert's included, or nothing for any other phase.
+struct LinearOperands {
+  Ref out, in, weight;
+};
+std::optional<LinearOperands> linear_of(const Phase& phase);
+// Marks a phase whose first operands are those.
+Phase as_linear(Phase matmul);
+
 // Adds the three phases to the unit's three parts. Only the first `live_inputs` columns of the input can differ from
 // zero; the rest are left out of the products, and get a zero gradient.
 void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs);

@@ -31,7 +31,7 @@ Hidden add_plain_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
   if (model.bias) {
     add_bias(unit, unit.weight(replicated(model.scaling.vector(prefix + "bias", to, Role::PlainBias))), out);
   }
-  const Hidden shown{.values = hidden.value, .inputs = z.cols(mine)};
+  const Hidden probes{.values = hidden.value, .inputs = z.cols(mine)};
   if (skip > 0) {
     // In place, so that the stream is never rounded to the activations' type.
     const Activation x = unit.slice(kStream, {0, to}, Access::Update);
@@ -39,7 +39,7 @@ Hidden add_plain_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
     unit.prepend_backward(copy_phase(x.gradient, x.gradient, skip));
     unit.forward.push_back(add_phase(x.value, out.value));
     unit.prepend_backward(copy_phase(out.gradient, x.gradient));
-    return shown;
+    return probes;
   }
 
   const Activation created = unit.slice(kStream, {0, std::max(from, to)}, Access::Create);
@@ -48,7 +48,7 @@ Hidden add_plain_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
   if (from > to) unit.forward.push_back(zero_phase(created.value.cols({to, from})));
   unit.prepend_backward(zero_phase(created.gradient));
   unit.prepend_backward(copy_phase(out.gradient, created.gradient.cols({0, to})));
-  return shown;
+  return probes;
 }
 
 }  // namespace cinch::model

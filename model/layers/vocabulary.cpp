@@ -39,6 +39,7 @@ struct Loss {
 
   Phase gather(const Ref& statistics) const {
     return phase(
+        "cross_entropy_statistics",
         [first = first_row, own = tensor_rank](const Pass& pass, Tensor x, Tensor sums, Tensor ids) {
           pass.stream.cross_entropy_statistics({x, sums, ids, first, own});
         },
@@ -46,6 +47,7 @@ struct Loss {
   }
   Phase finish(const Ref& statistics, const Ref& losses) const {
     return phase(
+        "cross_entropy",
         [first = first_row, own = tensor_rank](const Pass& pass, Tensor x, Tensor sums, Tensor ids, Tensor out) {
           pass.stream.cross_entropy({x, sums, ids, first, own}, out, pass.loss_scale);
         },
@@ -63,6 +65,7 @@ void add_lookup(Unit& unit, const ModelSettings& model, Range rows, Access acces
   const bool split = unit.placement.tensor_size > 1;
   const Ref out = split ? unit.stream_buffer(model.width) : stream.value;
   unit.forward.push_back(phase(
+      "embed",
       [=](const Pass& pass, Tensor y, Tensor table, Tensor tokens) {
         pass.stream.embed({y, table, tokens, rows.begin, scale});
       },
@@ -70,6 +73,7 @@ void add_lookup(Unit& unit, const ModelSettings& model, Range rows, Access acces
   unit.sum_forward(out);
   if (split) unit.forward.push_back(copy_phase(stream.value, out));
   unit.prepend_backward(phase(
+      "embed_backward",
       [=](const Pass& pass, Tensor dy, Tensor dtable, Tensor tokens) {
         pass.stream.embed_backward({dy, dtable, tokens, rows.begin, scale});
       },
@@ -97,7 +101,7 @@ void add_head(Unit& unit, const ModelSettings& model) {
     return;
   }
 
-  const int64_t chunks = ceil_div(placement.tokens, placement.execution.loss_chunk());
+  const int64_t chunks = ceil_div(placement.tokens, placement.execution.traits().loss_chunk);
   const int64_t longest = ceil_div(placement.tokens, chunks);
   const Ref all_logits = unit.buffer(rows.size(), longest);
   const Ref all_statistics = unit.statistics(device::kLossStatistics * placement.tensor_size, longest);
@@ -140,14 +144,14 @@ void add_embedding_part(Unit& unit, const ModelSettings& model, const Vocabulary
 void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part) {
   const Range rows = own_rows(unit, part.rows);
   const Activation weight = head_weight(unit, model, rows);
-  const Activation stream = unit.slice(kStream, {0, model.head_width()}, Access::Borrow);
+  const Activation stream = unit.slice(kStream, {0, model.head_width()}, Access::SharedRead);
   const Activation softmax =
-      unit.slice(kSoftmax, {0, device::kLossStatistics * part.all_shares}, Access::Contribute, device::DType::F32);
+      unit.slice(kSoftmax, {0, device::kLossStatistics * part.all_ranks}, Access::Contribute, device::DType::F32);
   const Activation in = head_input(unit, stream);
   const Ref logits = unit.buffer(rows.size());
   const Ref statistics = unit.statistics(softmax.value.width());
   const Loss loss{logits, unit.per_token(Ref::Space::Targets), rows.begin,
-                  part.first_share + unit.placement.tensor_rank};
+                  part.first_rank + unit.placement.tensor_rank};
 
   unit.prepend_backward(add_phase(stream.gradient, in.gradient));
   unit.sum_backward(in.gradient);
@@ -158,9 +162,9 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
   unit.prepend_backward(loss.finish(softmax.gradient, unit.statistics(1)));
 }
 
-void add_loss_of_parts(Unit& unit, int64_t all_shares) {
+void add_loss_of_parts(Unit& unit, int64_t all_ranks) {
   const Activation softmax =
-      unit.slice(kSoftmax, {0, device::kLossStatistics * all_shares}, Access::Read, device::DType::F32);
+      unit.slice(kSoftmax, {0, device::kLossStatistics * all_ranks}, Access::Read, device::DType::F32);
   // The losses follow from the statistics alone, but the op takes at least one logit.
   const Loss loss{unit.buffer(1), unit.per_token(Ref::Space::Targets)};
   unit.forward.push_back(zero_phase(loss.logits));

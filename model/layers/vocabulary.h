@@ -19,14 +19,14 @@ Ref add_logits(Unit& unit, const ModelSettings& model);
 // keep only a hub: the place where the embedding's parts are summed, or from which the head's parts borrow.
 struct VocabularyPart {
   Range rows;
-  int64_t first_share = 0;  // Of this part's ranks, among those of all parts.
-  int64_t all_shares = 1;
+  int64_t first_rank = 0;  // Of this part's ranks, among those of all parts.
+  int64_t all_ranks = 1;
 };
 
 void add_hub(Unit& unit, const ModelSettings& model);
 void add_embedding_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part);
 // It keeps its logits until backward, by when the loss has returned the whole softmax as its "gradient".
 void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part);
-void add_loss_of_parts(Unit& unit, int64_t all_shares);
+void add_loss_of_parts(Unit& unit, int64_t all_ranks);
 
 }  // namespace cinch::model

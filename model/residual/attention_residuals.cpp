@@ -1,4 +1,4 @@
-// BranchShape and Full AttnRes: each half layer reads a softmax mix of sources, which are the embedding and the sums of
+// Block and Full AttnRes: each half layer reads a softmax mix of sources, which are the embedding and the sums of
 // the outputs of each block of half layers. The sources lie side by side in one slice.
 #include <algorithm>
 
@@ -17,11 +17,11 @@ constexpr float kEps = 1e-5F;
 
 // Their columns once `sublayers` have run. A source is as wide as its widest term. A skipped layer opens no source and
 // adds to none, but the first leaves a second copy of the embedding.
-std::vector<Range> sources_after(const ModelSettings& model, int64_t sublayers, const Surgery& surgery) {
+std::vector<Range> sources_after(const ModelSettings& model, int64_t sublayers, const Intervention& intervention) {
   std::vector<Range> sources{{0, model.width}};
   for (int64_t k = 0; k < sublayers; ++k) {
-    if (k == 0 && surgery.skipped == 0) sources.push_back(sources.back().shifted(model.width));
-    if (k / 2 == surgery.skipped) continue;
+    if (k == 0 && intervention.skipped == 0) sources.push_back(sources.back().shifted(model.width));
+    if (k / 2 == intervention.skipped) continue;
     if (k % model.block == 0) sources.push_back({sources.back().end, sources.back().end});
     sources.back().end = std::max(sources.back().end, sources.back().begin + model.widths[k / 2]);
   }
@@ -66,11 +66,11 @@ int64_t mixer_width(const ModelSettings& model, int64_t sublayer) {
 }
 
 // out = the mix of the sources after `sublayers`, scored by their first coordinates. Returns the sources' weights.
-std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sublayers, const Surgery& surgery,
-                             const Activation& out) {
-  const std::vector<Range> sources = sources_after(model, sublayers, surgery);
+std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sublayers,
+                             const Intervention& intervention, const Activation& out) {
+  const std::vector<Range> sources = sources_after(model, sublayers, intervention);
   // The mixer that gives a skipped layer's result is skipped with it.
-  if (sublayers == 2 * (surgery.skipped + 1) && is_boundary(model, sublayers / 2)) {
+  if (sublayers == 2 * (intervention.skipped + 1) && is_boundary(model, sublayers / 2)) {
     copy_last(unit, sources, out.value);
     return std::nullopt;
   }
@@ -82,27 +82,30 @@ std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sub
     const Ref kept = unit.stream_buffer(last.value.width());
     unit.forward.push_back(copy_phase(kept, std::exchange(last.value, kept)));
   }
-  const std::vector<Range> final = sources_after(model, 2 * model.layers(), surgery);
+  const std::vector<Range> final = sources_after(model, 2 * model.layers(), intervention);
   const Ref widths =
-      unit.table({fmt::format("widths of the sources, skipping {}", surgery.skipped), 1, std::ssize(final),
+      unit.table({fmt::format("widths of the sources, skipping {}", intervention.skipped), 1, std::ssize(final),
                   [final](int64_t /*row*/, int64_t i) { return static_cast<float>(final[i].size()); }})
           .cols({0, std::ssize(sources) - 1});
   const std::string prefix = mixer_prefix(model, sublayers);
   const int64_t width = mixer_width(model, sublayers);
   const Activation query = unit.stream_weight({.shape = {prefix + "query", {width}}, .init_scale = 0});
-  const Activation gain = unit.stream_weight(Scaling::gain(prefix + "key_gain", width));
+  const Activation norm_weight = unit.stream_weight(Scaling::norm_weight(prefix + "key_gain", width, Role::Connection));
   const Ref scores = unit.statistics(3 * std::ssize(sources));
 
   const auto mix = [](std::span<const Tensor> t) {
     return device::MixSources{t[0], t[1], t[2], t[3], t[4], t[5], t[6], kEps};
   };
-  unit.forward.push_back({{out.value, earlier.value, widths, last.value, query.value, gain.value, scores},
-                          [mix](const Pass& pass, std::span<const Tensor> t) { pass.stream.residual({mix(t)}); }});
-  unit.prepend_backward({{out.gradient, earlier.value, widths, last.value, query.value, gain.value, scores,
-                          earlier.gradient, last.gradient, query.gradient, gain.gradient},
-                         [mix](const Pass& pass, std::span<const Tensor> t) {
-                           pass.stream.residual({device::MixSourcesBackward{mix(t), t[7], t[8], t[9], t[10]}});
-                         }});
+  unit.forward.push_back(
+      list_phase("mix_sources", {out.value, earlier.value, widths, last.value, query.value, norm_weight.value, scores},
+                 [mix](const Pass& pass, std::span<const Tensor> t) { pass.stream.residual({mix(t)}); }));
+  unit.prepend_backward(
+      list_phase("mix_sources_backward",
+                 {out.gradient, earlier.value, widths, last.value, query.value, norm_weight.value, scores,
+                  earlier.gradient, last.gradient, query.gradient, norm_weight.gradient},
+                 [mix](const Pass& pass, std::span<const Tensor> t) {
+                   pass.stream.residual({device::MixSourcesBackward{mix(t), t[7], t[8], t[9], t[10]}});
+                 }));
   return scores.cols({0, std::ssize(sources)});
 }
 
@@ -117,17 +120,17 @@ Activation add_input(Unit& unit, const ModelSettings& model, const Sublayer& sub
     return unit.slice(kStream, {0, sublayer.width}, Access::Read);
   }
   const Activation mixed{.value = unit.stream_buffer(sublayer.width), .gradient = unit.stream_buffer(sublayer.width)};
-  sublayer.shown->source_weights = add_mixer(unit, model, sublayer.index, sublayer.surgery, mixed);
+  sublayer.probes->source_weights = add_mixer(unit, model, sublayer.index, sublayer.intervention, mixed);
   return mixed;
 }
 
 // A fresh mixer takes the mean of n sources, whose norm is that of their sum with n^2 times the eps.
 void show_sum(const ModelSettings& model, const Sublayer& sublayer) {
-  const auto count = static_cast<double>(sources_after(model, sublayer.index, sublayer.surgery).size());
-  sublayer.shown->law = Law{.input_norm = sublayer.index == 0 ? model.norm_eps : kEps * count * count,
-                            .scale = model.scaling.residual_mult};
-  Terms& terms = sublayer.shown->terms.emplace();
-  for (const Range cols : sources_after(model, sublayer.index + 1, sublayer.surgery)) {
+  const auto count = static_cast<double>(sources_after(model, sublayer.index, sublayer.intervention).size());
+  sublayer.probes->rule = ResidualRule{.input_norm = sublayer.index == 0 ? model.norm_eps : kEps * count * count,
+                                       .scale = model.scaling.residual_mult};
+  Terms& terms = sublayer.probes->terms.emplace();
+  for (const Range cols : sources_after(model, sublayer.index + 1, sublayer.intervention)) {
     terms.all.push_back({kSources, cols});
   }
 }
@@ -135,9 +138,9 @@ void show_sum(const ModelSettings& model, const Sublayer& sublayer) {
 void add_mixed(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) {
   show_sum(model, sublayer);
   const Activation input = add_input(unit, model, sublayer);
-  const Norm norm = norm_with(unit, sublayer.gain, sublayer.index == 0 ? model.norm_eps : kEps);
+  const Norm norm = norm_with(unit, sublayer.norm_weight, sublayer.index == 0 ? model.norm_eps : kEps);
   const Activation output = add_normed_branch(unit, sublayer, norm, input);
-  const Range cols = first_of(sources_after(model, sublayer.index + 1, sublayer.surgery).back(), sublayer.width);
+  const Range cols = first_of(sources_after(model, sublayer.index + 1, sublayer.intervention).back(), sublayer.width);
   if (sublayer.index % model.block != 0) {
     return add_update(unit, unit.slice(kSources, cols, Access::Update), output, model.scaling.residual_mult);
   }
@@ -148,18 +151,18 @@ void add_mixed(Unit& unit, const ModelSettings& model, const Sublayer& sublayer)
 }
 
 // Before the first layer, the stream still holds the embedding.
-void read_out(Unit& unit, const ModelSettings& model, const Parameter& gain, const Cut& cut, Shown& shown) {
+void read_out(Unit& unit, const ModelSettings& model, const Parameter& norm_weight, const Cut& cut, Probes& probes) {
   const int64_t width = model.widths.back();
   const int64_t reach = std::max({width, model.width, mixer_width(model, 2 * cut.layer)});
   const Activation mixed = unit.slice(kStream, {0, reach}, Access::Create);
   unit.prepend_backward(zero_phase(mixed.gradient));
-  if (cut.layer > 0) shown.source_weights = add_mixer(unit, model, 2 * cut.layer, cut.surgery, mixed);
-  add_norm(unit, stream_norm(unit, gain, kEps), mixed.cols({0, width}));
+  if (cut.layer > 0) probes.source_weights = add_mixer(unit, model, 2 * cut.layer, cut.intervention, mixed);
+  add_norm(unit, stream_norm(unit, norm_weight, kEps), mixed.cols({0, width}));
 }
 
-void finish_sources(Unit& unit, const ModelSettings& model, const Parameter& gain) {
-  Shown unused;
-  read_out(unit, model, gain, {model.layers()}, unused);
+void finish_sources(Unit& unit, const ModelSettings& model, const Parameter& norm_weight) {
+  Probes unused;
+  read_out(unit, model, norm_weight, {model.layers()}, unused);
 }
 
 void skip_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
@@ -171,9 +174,9 @@ std::vector<Ref> mix_or_last(Unit& unit, const ModelSettings& model, const Cut& 
   if (cut.layer == 0) return {unit.slice(kStream, {0, widest(model)}, Access::Read).value};
   const Ref state = unit.stream_buffer(widest(model));
   if (is_boundary(model, cut.layer)) {
-    add_mixer(unit, model, 2 * cut.layer, cut.surgery, {state});
+    add_mixer(unit, model, 2 * cut.layer, cut.intervention, {state});
   } else {
-    copy_last(unit, sources_after(model, 2 * cut.layer, cut.surgery), state);
+    copy_last(unit, sources_after(model, 2 * cut.layer, cut.intervention), state);
   }
   return {state};
 }

@@ -15,12 +15,12 @@ struct Sublayer {
   int64_t index = 0;  // 2l for the attention of layer l, and 2l + 1 for its MLP.
   int64_t width = 0;
   std::string prefix;  // Of the names of its tensors, ending in a dot.
-  Parameter gain;
+  Parameter norm_weight;
   bool recompute = false;
   // Only attention uses the tap.
   std::function<void(const Activation& in, const Activation& out, const AttentionTap& tap)> branch;
-  Surgery surgery;
-  Shown* shown = nullptr;  // Where the design names its routing values, if it has any. Never null.
+  Intervention intervention;
+  Probes* probes = nullptr;  // Where the design names its routing values, if it has any. Never null.
 
   int64_t layer() const { return index / 2; }
 };
@@ -28,7 +28,7 @@ struct Sublayer {
 // The place before a layer, or for model.layers() the place after the last.
 struct Cut {
   int64_t layer = 0;
-  Surgery surgery;
+  Intervention intervention;
 };
 
 // What depth means for a design, as analyses ask. A design with one stream leaves all of it empty. None of it needs a
@@ -41,8 +41,8 @@ struct Depth {
   // The depth state, in pieces of widest(model) columns. Otherwise it is kStream.
   std::vector<Ref> (*state)(Unit& unit, const ModelSettings& model, const Cut& cut) = nullptr;
   // As Design::finish, but at any cut. Otherwise that serves.
-  void (*read_out)(Unit& unit, const ModelSettings& model, const Parameter& gain, const Cut& cut,
-                   Shown& shown) = nullptr;
+  void (*read_out)(Unit& unit, const ModelSettings& model, const Parameter& norm_weight, const Cut& cut,
+                   Probes& probes) = nullptr;
   // A tensor moves in a swap with the layer in its name. This may give it another name for that purpose.
   std::string (*swap_name)(const ModelSettings& model, const std::string& name) = nullptr;
 };
@@ -51,7 +51,7 @@ struct Depth {
 struct Design {
   const char* name;
   void (*add_sublayer)(Unit& unit, const ModelSettings& model, const Sublayer& sublayer);
-  void (*finish)(Unit& unit, const ModelSettings& model, const Parameter& gain);
+  void (*finish)(Unit& unit, const ModelSettings& model, const Parameter& norm_weight);
   Depth depth = {};
   bool multiplies_stream = false;  // By weights of its own, in every half layer.
 };

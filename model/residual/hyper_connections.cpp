@@ -92,23 +92,23 @@ class Connection {
       take(found.small, t.subspan(kFirstSmall, count));
       return found;
     };
-    unit_.forward.push_back({with_routing(operands(input, &Activation::value)), [=](const Pass& pass, Tensors t) {
-                               device::ReadStreams op{.routing = routing(t), .input = t[kVector]};
-                               take(op.streams, t.subspan(kFirstStream));
-                               pass.stream.residual({op});
-                             }});
+    unit_.forward.push_back(
+        list_phase("read_streams", with_routing(operands(input, &Activation::value)), [=](const Pass& pass, Tensors t) {
+          device::ReadStreams op{.routing = routing(t), .input = t[kVector]};
+          take(op.streams, t.subspan(kFirstStream));
+          pass.stream.residual({op});
+        }));
     std::vector<Ref> refs = with_routing(operands(input, &Activation::gradient));
     const size_t dproducts = refs.size();
     refs.push_back(products_.gradient);
     for (const Activation& small : small_) refs.push_back(small.gradient);
-    unit_.prepend_backward(
-        {refs, [=, scale = scale_](const Pass& pass, Tensors t) {
-           device::ReadStreamsBackward op{
-               .routing = routing(t), .dinput = t[kVector], .dproducts = t[dproducts], .scale = scale};
-           take(op.dstreams, t.subspan(kFirstStream));
-           take(op.dsmall, t.subspan(dproducts + 1));
-           pass.stream.residual({op});
-         }});
+    unit_.prepend_backward(list_phase("read_streams_backward", refs, [=, scale = scale_](const Pass& pass, Tensors t) {
+      device::ReadStreamsBackward op{
+          .routing = routing(t), .dinput = t[kVector], .dproducts = t[dproducts], .scale = scale};
+      take(op.dstreams, t.subspan(kFirstStream));
+      take(op.dsmall, t.subspan(dproducts + 1));
+      pass.stream.residual({op});
+    }));
     return input;
   }
 
@@ -119,16 +119,18 @@ class Connection {
       unit_.forward.push_back(copy_phase(output.value, branch.value));
       unit_.prepend_backward(copy_phase(branch.gradient, output.gradient));
     }
-    unit_.forward.push_back({operands(output, &Activation::value), [scale = scale_](const Pass& pass, Tensors t) {
-                               device::WriteStreams op{t[kKept], t[kRouteValues], {}, t[kVector], scale};
-                               take(op.streams, t.subspan(kFirstStream));
-                               pass.stream.residual({op});
-                             }});
-    unit_.prepend_backward({operands(output, &Activation::gradient), [scale = scale_](const Pass& pass, Tensors t) {
-                              device::WriteStreamsBackward op{t[kRouteValues], {}, t[kVector], scale};
-                              take(op.dstreams, t.subspan(kFirstStream));
-                              pass.stream.residual({op});
-                            }});
+    unit_.forward.push_back(list_phase("write_streams", operands(output, &Activation::value),
+                                       [scale = scale_](const Pass& pass, Tensors t) {
+                                         device::WriteStreams op{t[kKept], t[kRouteValues], {}, t[kVector], scale};
+                                         take(op.streams, t.subspan(kFirstStream));
+                                         pass.stream.residual({op});
+                                       }));
+    unit_.prepend_backward(list_phase("write_streams_backward", operands(output, &Activation::gradient),
+                                      [scale = scale_](const Pass& pass, Tensors t) {
+                                        device::WriteStreamsBackward op{t[kRouteValues], {}, t[kVector], scale};
+                                        take(op.dstreams, t.subspan(kFirstStream));
+                                        pass.stream.residual({op});
+                                      }));
   }
 
   Ref mixing() const { return routes_.cols({kRoutes - kStreams * kStreams, kRoutes}); }
@@ -185,11 +187,11 @@ void add_connected(Unit& unit, const ModelSettings& model, const Sublayer& subla
   if (sublayer.index == 0) start_streams(unit, model);
   Connection connection(unit, kRouter(sublayer), sublayer.width, static_cast<float>(model.scaling.residual_mult));
   const Activation input = connection.read();
-  connection.write(add_normed_branch(unit, sublayer, norm_with(unit, sublayer.gain, model.norm_eps), input));
-  scale_init(unit, model.scaling, {"o", "down"}, 1 / std::sqrt(kStreams));
-  sublayer.shown->mixing = connection.mixing();
-  sublayer.shown->law = Law{.input_norm = model.norm_eps, .scale = model.scaling.residual_mult};
-  Terms& terms = sublayer.shown->terms.emplace(Terms{.averaged = true});
+  connection.write(add_normed_branch(unit, sublayer, norm_with(unit, sublayer.norm_weight, model.norm_eps), input));
+  scale_init(unit, model.scaling, {Role::AttentionOutput, Role::MlpDown}, 1 / std::sqrt(kStreams));
+  sublayer.probes->mixing = connection.mixing();
+  sublayer.probes->rule = ResidualRule{.input_norm = model.norm_eps, .scale = model.scaling.residual_mult};
+  Terms& terms = sublayer.probes->terms.emplace(Terms{.averaged = true});
   for (int i = 0; i < kStreams; ++i) terms.all.push_back({slice_of(i), {0, widest(model)}});
 }
 
@@ -209,20 +211,20 @@ void collapse(Unit& unit, int64_t width, float scale) {
   unit.prepend_backward(copy_phase(dsum, first.gradient, scale));
 }
 
-void collapse_and_finish(Unit& unit, const ModelSettings& model, const Parameter& gain, float scale) {
+void collapse_and_finish(Unit& unit, const ModelSettings& model, const Parameter& norm_weight, float scale) {
   collapse(unit, std::max(model.width, model.widths.back()), scale);
-  finish_stream(unit, model, gain);
+  finish_stream(unit, model, norm_weight);
 }
 
-void finish_hc(Unit& unit, const ModelSettings& model, const Parameter& gain) {
-  if (model.sums_before_norm) return collapse_and_finish(unit, model, gain, 1);
-  const Norm norm = stream_norm(unit, gain, model.norm_eps);
+void finish_hc(Unit& unit, const ModelSettings& model, const Parameter& norm_weight) {
+  if (model.sums_before_norm) return collapse_and_finish(unit, model, norm_weight, 1);
+  const Norm norm = stream_norm(unit, norm_weight, model.norm_eps);
   for (int i = 0; i < kStreams; ++i) add_norm(unit, norm, stream(unit, i, model.widths.back(), Access::Update));
   collapse(unit, model.width, 1);
 }
 
-void finish_mhc(Unit& unit, const ModelSettings& model, const Parameter& gain) {
-  collapse_and_finish(unit, model, gain, 1.0F / kStreams);
+void finish_mhc(Unit& unit, const ModelSettings& model, const Parameter& norm_weight) {
+  collapse_and_finish(unit, model, norm_weight, 1.0F / kStreams);
 }
 
 std::vector<Ref> all_streams(Unit& unit, const ModelSettings& model, const Cut& /*cut*/) {

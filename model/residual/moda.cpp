@@ -47,7 +47,7 @@ class List {
 
   void append_projection(const Activation& in) {
     Parameter matrix =
-        model_.scaling.matrix(sublayer_.prefix + "depth_kv.weight", 2 * all_, sublayer_.width, Role::BranchInput,
+        model_.scaling.matrix(sublayer_.prefix + "depth_kv.weight", 2 * all_, sublayer_.width, Role::DepthKeysValues,
                               model_.branch_shape(BranchType::Attention, sublayer_.layer()));
     matrix.hidden_matrices = 2;
     const Activation weight =
@@ -72,14 +72,16 @@ class List {
                      kv_heads = model_.kv_heads.front()](std::span<const Tensor> t) {
       return device::AttendList{{heads, t[1], t[0], t[2]}, t[3], size, kv_heads};
     };
-    unit_.prepend_backward({{core.out.value, core.qkv.value, core.log_sums, list.value, core.qkv.gradient,
-                             core.out.gradient, list.gradient},
-                            [op](const Pass& pass, std::span<const Tensor> t) {
-                              pass.stream.residual({device::AttendListBackward{op(t), t[4], t[5], t[6]}});
-                            }});
+    unit_.prepend_backward(list_phase("attend_list_backward",
+                                      {core.out.value, core.qkv.value, core.log_sums, list.value, core.qkv.gradient,
+                                       core.out.gradient, list.gradient},
+                                      [op](const Pass& pass, std::span<const Tensor> t) {
+                                        pass.stream.residual({device::AttendListBackward{op(t), t[4], t[5], t[6]}});
+                                      }));
     add_sequence();
-    unit_.forward.push_back({{core.out.value, core.qkv.value, core.log_sums, list.value},
-                             [op](const Pass& pass, std::span<const Tensor> t) { pass.stream.residual({op(t)}); }});
+    unit_.forward.push_back(
+        list_phase("attend_list", {core.out.value, core.qkv.value, core.log_sums, list.value},
+                   [op](const Pass& pass, std::span<const Tensor> t) { pass.stream.residual({op(t)}); }));
     unit_.flops += 4 * sublayer_.index * heads_.queries.size() * heads_.size;
   }
 

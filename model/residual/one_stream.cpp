@@ -11,17 +11,18 @@ Activation own_part(Unit& unit, const Sublayer& sublayer) {
   return unit.slice(kStream, {0, sublayer.width}, Access::Update);
 }
 
-Parameter post_gain(const Sublayer& sublayer) {
-  return Scaling::gain(sublayer.prefix + "post_norm.weight", sublayer.width);
+Parameter post_norm_weight(const Sublayer& sublayer) {
+  return Scaling::norm_weight(sublayer.prefix + "post_norm.weight", sublayer.width, Role::PostNormWeight);
 }
 
 // x += scale * F(boost * N(x))
 Activation add_scaled(Unit& unit, const ModelSettings& model, const Sublayer& sublayer, double boost, double scale) {
   const Activation x = own_part(unit, sublayer);
-  Norm norm = norm_with(unit, sublayer.gain, model.norm_eps);
+  Norm norm = norm_with(unit, sublayer.norm_weight, model.norm_eps);
   norm.boost = boost;
   add_update(unit, x, add_normed_branch(unit, sublayer, norm, x), scale * model.scaling.residual_mult);
-  sublayer.shown->law = Law{.input_norm = model.norm_eps, .boost = boost, .scale = scale * model.scaling.residual_mult};
+  sublayer.probes->rule =
+      ResidualRule{.input_norm = model.norm_eps, .boost = boost, .scale = scale * model.scaling.residual_mult};
   return x;
 }
 
@@ -32,23 +33,23 @@ void add_pre_ln(Unit& unit, const ModelSettings& model, const Sublayer& sublayer
   }
   const Activation x = own_part(unit, sublayer);
   add_update(unit, x, add_bare_branch(unit, sublayer, x), model.scaling.residual_mult);
-  sublayer.shown->law = Law{.scale = model.scaling.residual_mult};
+  sublayer.probes->rule = ResidualRule{.scale = model.scaling.residual_mult};
 }
 
 void add_lns(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) {
   // In a swap, the factor moves with the weights.
-  const int64_t layer = sublayer.surgery.origin_of(sublayer.layer());
+  const int64_t layer = sublayer.intervention.origin_of(sublayer.layer());
   add_scaled(unit, model, sublayer, 1 / std::sqrt(static_cast<double>(layer + 1)), 1);
 }
 
 // x += P(F(N(x)))
 void add_sandwich(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) {
   const Activation x = own_part(unit, sublayer);
-  const Activation y = add_normed_branch(unit, sublayer, norm_with(unit, sublayer.gain, model.norm_eps), x);
+  const Activation y = add_normed_branch(unit, sublayer, norm_with(unit, sublayer.norm_weight, model.norm_eps), x);
   const double eps = model.norm_eps / std::pow(model.scaling.residual_mult, 2);
-  add_norm(unit, norm_with(unit, post_gain(sublayer), eps), y);
+  add_norm(unit, norm_with(unit, post_norm_weight(sublayer), eps), y);
   add_update(unit, x, y, 1);
-  sublayer.shown->law = Law{.input_norm = model.norm_eps, .output_norm = eps};
+  sublayer.probes->rule = ResidualRule{.input_norm = model.norm_eps, .output_norm = eps};
 }
 
 // x = P(2L x + F(N(x))), but that the first layer has no factor, and its attention no P.
@@ -57,8 +58,8 @@ void add_keel(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) 
   const Activation x = add_scaled(unit, model, sublayer, 1, 1 / skip);
   if (sublayer.index == 0) return;
   const double eps = model.norm_eps / (skip * skip);
-  add_norm(unit, stream_norm(unit, post_gain(sublayer), eps), x);
-  sublayer.shown->law->stream_norm = eps;
+  add_norm(unit, stream_norm(unit, post_norm_weight(sublayer), eps), x);
+  sublayer.probes->rule->stream_norm = eps;
 }
 
 // x = LayerNorm((2L)^(1/4) x + F(x))
@@ -67,11 +68,12 @@ void add_deepnorm(Unit& unit, const ModelSettings& model, const Sublayer& sublay
   const double skip = std::pow(2 * layers, 0.25);
   const Activation x = own_part(unit, sublayer);
   add_update(unit, x, add_bare_branch(unit, sublayer, x), model.scaling.residual_mult / skip);
-  Norm norm = stream_norm(unit, sublayer.gain, model.norm_eps / (skip * skip));
+  Norm norm = stream_norm(unit, sublayer.norm_weight, model.norm_eps / (skip * skip));
   norm.centered = true;
   add_norm(unit, norm, x);
-  sublayer.shown->law = Law{.stream_norm = norm.eps, .scale = model.scaling.residual_mult / skip};
-  scale_init(unit, model.scaling, {"v", "o", "gate", "up", "down"}, std::pow(8 * layers, -0.25));
+  sublayer.probes->rule = ResidualRule{.stream_norm = norm.eps, .scale = model.scaling.residual_mult / skip};
+  scale_init(unit, model.scaling, {Role::Value, Role::AttentionOutput, Role::MlpGate, Role::MlpUp, Role::MlpDown},
+             std::pow(8 * layers, -0.25));
 }
 
 }  // namespace

@@ -9,14 +9,15 @@ using device::Tensor;
 
 Phase norm_phase(const Norm& norm, const Ref& out, const Ref& kept, const Ref& scales, const Ref& in) {
   const auto fused = [eps = static_cast<float>(norm.eps), boost = static_cast<float>(norm.boost),
-                      centered = norm.centered](float scale) -> decltype(Phase::run) {
+                      centered = norm.centered](float scale) -> Kernel {
     return [=](const Pass& pass, std::span<const Tensor> t) {
       const bool adds = t.size() > 5;
       pass.stream.rms_norm(
           {t[0], t[1], t[2], t[3], t[4], eps, adds ? t[5] : Tensor{}, adds ? t[6] : Tensor{}, scale, boost, centered});
     };
   };
-  return {.operands = {out, kept, scales, in, norm.gain.value}, .run = fused(0), .with_residual = fused};
+  return {
+      "rms_norm", {out, kept, scales, in, norm.norm_weight.value}, Compute{.run = fused(0), .with_residual = fused}};
 }
 
 // Returns what the norm keeps, which times the gain is its output. `out` may be `in`. Otherwise backward adds to the
@@ -26,11 +27,12 @@ Ref add_norm(Unit& unit, const Norm& norm, const Activation& in, const Activatio
   const Ref scales = unit.statistics(1);
   unit.forward.push_back(norm_phase(norm, out.value, kept, scales, in.value));
   unit.prepend_backward(phase(
+      "rms_norm_backward",
       [boost = static_cast<float>(norm.boost), centered = norm.centered](
-          const Pass& pass, Tensor dx, Tensor dy, Tensor dgain, Tensor normed, Tensor rstd, Tensor gain) {
-        pass.stream.rms_norm_backward({dx, dy, dgain, normed, rstd, gain, boost, centered});
+          const Pass& pass, Tensor dx, Tensor dy, Tensor dnorm_weight, Tensor normed, Tensor rstd, Tensor norm_weight) {
+        pass.stream.rms_norm_backward({dx, dy, dnorm_weight, normed, rstd, norm_weight, boost, centered});
       },
-      in.gradient, out.gradient, norm.gain.gradient, kept, scales, norm.gain.value));
+      in.gradient, out.gradient, norm.norm_weight.gradient, kept, scales, norm.norm_weight.value));
   return kept;
 }
 
@@ -49,9 +51,13 @@ Activation add_branch(Unit& unit, const Sublayer& sublayer, const Activation& in
 
 }  // namespace
 
-Norm norm_with(Unit& unit, const Parameter& gain, double eps) { return {unit.weight(replicated(gain)), eps}; }
+Norm norm_with(Unit& unit, const Parameter& norm_weight, double eps) {
+  return {unit.weight(replicated(norm_weight)), eps};
+}
 
-Norm stream_norm(Unit& unit, const Parameter& gain, double eps) { return {unit.stream_weight(gain), eps}; }
+Norm stream_norm(Unit& unit, const Parameter& norm_weight, double eps) {
+  return {unit.stream_weight(norm_weight), eps};
+}
 
 void add_norm(Unit& unit, const Norm& norm, const Activation& x) { add_norm(unit, norm, x, x); }
 
@@ -60,10 +66,11 @@ Activation add_normed_branch(Unit& unit, const Sublayer& sublayer, const Norm& n
   const Activation in{unit.buffer(sublayer.width), din, din};
   const Ref kept = add_norm(unit, norm, x, in);
   if (x.gradient.space == Ref::Space::Buffer) unit.prepend_backward(zero_phase(x.gradient));
-  return add_branch(
-      unit, sublayer, in, kept,
-      {phase([](const Pass& pass, Tensor y, Tensor n, Tensor g) { pass.stream.apply_norm_weight(y, n, g); }, in.value,
-             kept, norm.gain.value)});
+  return add_branch(unit, sublayer, in, kept,
+                    {phase(
+                        "apply_norm_weight",
+                        [](const Pass& pass, Tensor y, Tensor n, Tensor g) { pass.stream.apply_norm_weight(y, n, g); },
+                        in.value, kept, norm.norm_weight.value)});
 }
 
 Activation add_bare_branch(Unit& unit, const Sublayer& sublayer, const Activation& x) {
@@ -76,7 +83,7 @@ Activation add_bare_branch(Unit& unit, const Sublayer& sublayer, const Activatio
 void add_update(Unit& unit, const Activation& x, const Activation& y, double scale) {
   const auto factor = static_cast<float>(scale);
   unit.forward.push_back(add_phase(x.value, y.value, factor));
-  if (x.value.index == kStream) unit.forward.back().residual_scale = factor;
+  if (x.value.index == kStream) std::get<Compute>(unit.forward.back().work).residual_scale = factor;
   unit.prepend_backward(copy_phase(y.gradient, x.gradient, factor));
 }
 
@@ -85,20 +92,18 @@ void add_copy(Unit& unit, const Activation& to, const Activation& from) {
   unit.prepend_backward(add_phase(from.gradient, to.gradient));
 }
 
-void scale_init(Unit& unit, const Scaling& scaling, std::initializer_list<std::string_view> kinds, double factor) {
-  for (const std::string_view kind : kinds) {
-    const std::string ending = fmt::format(".{}_proj.weight", kind);
-    for (Weight& weight : unit.weights) {
-      for (WeightPart& part : weight.parts) {
-        const std::string& name = part.parameter.shape.name;
-        if (name.ends_with(ending) && !scaling.stds.contains(name)) part.parameter.init_scale *= factor;
-      }
+void scale_init(Unit& unit, const Scaling& scaling, std::initializer_list<Role> roles, double factor) {
+  for (Weight& weight : unit.weights) {
+    for (auto& [parameter, box] : weight.parts) {
+      const bool is_listed = std::ranges::find(roles, parameter.role) != roles.end();
+      if (is_listed && !scaling.stds.contains(parameter.shape.name)) parameter.init_scale *= factor;
     }
   }
 }
 
-void finish_stream(Unit& unit, const ModelSettings& model, const Parameter& gain) {
-  add_norm(unit, stream_norm(unit, gain, model.norm_eps), unit.slice(kStream, {0, gain.shape.dims[0]}, Access::Update));
+void finish_stream(Unit& unit, const ModelSettings& model, const Parameter& norm_weight) {
+  add_norm(unit, stream_norm(unit, norm_weight, model.norm_eps),
+           unit.slice(kStream, {0, norm_weight.shape.dims[0]}, Access::Update));
 }
 
 }  // namespace cinch::model

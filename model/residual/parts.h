@@ -10,15 +10,15 @@ namespace cinch::model {
 
 // boost * gain * x / rms(x), of x less its mean if `centered`.
 struct Norm {
-  Activation gain;
+  Activation norm_weight;
   double eps = 0;
   double boost = 1;
   bool centered = false;
 };
 
-Norm norm_with(Unit& unit, const Parameter& gain, double eps);
+Norm norm_with(Unit& unit, const Parameter& norm_weight, double eps);
 // For add_norm() of a stream.
-Norm stream_norm(Unit& unit, const Parameter& gain, double eps);
+Norm stream_norm(Unit& unit, const Parameter& norm_weight, double eps);
 // x = norm(x)
 void add_norm(Unit& unit, const Norm& norm, const Activation& x);
 
@@ -33,10 +33,10 @@ void add_update(Unit& unit, const Activation& x, const Activation& y, double sca
 // to = from, where only `from` has a gradient that others add to.
 void add_copy(Unit& unit, const Activation& to, const Activation& from);
 
-// Multiplies the initial scale of the unit's matrices of these kinds, such as "o" or "down", unless `stds` gives it.
-void scale_init(Unit& unit, const Scaling& scaling, std::initializer_list<std::string_view> kinds, double factor);
+// Multiplies the initial scale of the unit's matrices in these roles, unless `stds` gives it.
+void scale_init(Unit& unit, const Scaling& scaling, std::initializer_list<Role> roles, double factor);
 
 // x = norm(x), on as many of the stream's first coordinates as the gain has.
-void finish_stream(Unit& unit, const ModelSettings& model, const Parameter& gain);
+void finish_stream(Unit& unit, const ModelSettings& model, const Parameter& norm_weight);
 
 }  // namespace cinch::model

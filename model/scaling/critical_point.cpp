@@ -71,8 +71,8 @@ double critical_kernel(std::string_view activation) {
 
 GaussianAverages gaussian_averages(std::string_view activation, double variance) {
   if (is_piecewise_linear(activation)) {
-    const double tensor_rank = activation == "relu" ? 0.5 : 1;
-    return {tensor_rank * variance, 3 * tensor_rank * variance * variance, tensor_rank, tensor_rank};
+    const double active = activation == "relu" ? 0.5 : 1;
+    return {active * variance, 3 * active * variance * variance, active, active};
   }
   const Curve curve = smooth_curve(activation);
   GaussianAverages sums;

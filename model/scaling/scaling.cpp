@@ -49,10 +49,10 @@ void read_critical(Settings& settings, const ModelSettings& model, Scaling& scal
   }
 }
 
-void apply_mup(const Scaling& scaling, Role role, const BranchShape& block, Parameter& parameter) {
-  if (role != Role::BranchInput && role != Role::BranchOutput && role != Role::Router) return;
-  parameter.init_scale *= std::sqrt(static_cast<double>(scaling.reference_width) / (block.width * scaling.width_mult));
-  if (role == Role::BranchOutput) parameter.init_scale /= std::sqrt(2 * static_cast<double>(scaling.layers));
+void apply_mup(const Scaling& scaling, Role role, const BranchShape& branch, Parameter& parameter) {
+  if (!is_branch_input(role) && !is_branch_output(role) && role != Role::Router) return;
+  parameter.init_scale *= std::sqrt(static_cast<double>(scaling.reference_width) / (branch.width * scaling.width_mult));
+  if (is_branch_output(role)) parameter.init_scale /= std::sqrt(2 * static_cast<double>(scaling.layers));
   parameter.lr_factor = 1 / scaling.width_mult;
 }
 
@@ -88,23 +88,24 @@ double Scaling::score_scale(int64_t head_size) const {
   return 1 / (kind == Kind::Mup ? size : std::sqrt(size));
 }
 
-Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& block) const {
+Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& branch) const {
   const bool is_hidden = role != Role::Embedding && role != Role::Head && role != Role::Router;
   Parameter parameter{.shape = {std::move(name), {out, in}},
                       .init = Init::Normal,
                       .init_scale = init_std,
                       .truncate = truncate,
-                      .hidden_matrices = is_hidden ? 1 : 0};
+                      .hidden_matrices = is_hidden ? 1 : 0,
+                      .role = role};
   const auto fan_in = static_cast<double>(in);
   if (kind == Kind::Sliding) {
     apply_sliding(*this, role,
-                  block.width > 0 ? block : BranchShape{.width = fan_in, .channels = static_cast<double>(out)},
+                  branch.width > 0 ? branch : BranchShape{.width = fan_in, .channels = static_cast<double>(out)},
                   parameter);
   } else if (role == Role::Expansion) {
     parameter.init = Init::Uniform;
     parameter.init_scale = 1 / std::sqrt(fan_in);
   } else if (kind == Kind::Mup) {
-    apply_mup(*this, role, block, parameter);
+    apply_mup(*this, role, branch, parameter);
   } else if (kind == Kind::Critical && role != Role::Embedding) {
     parameter.init_scale = std::sqrt((role == Role::Head ? 1 : weight_variance) / fan_in);
   }
@@ -114,10 +115,10 @@ Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, 
   return parameter;
 }
 
-Parameter Scaling::vector(std::string name, int64_t size, Role role, const BranchShape& block) const {
-  Parameter parameter = gain(std::move(name), size);
+Parameter Scaling::vector(std::string name, int64_t size, Role role, const BranchShape& branch) const {
+  Parameter parameter = norm_weight(std::move(name), size, role);
   if (kind == Kind::Sliding) {
-    apply_sliding(*this, role, block.width > 0 ? block : BranchShape{.width = static_cast<double>(size)}, parameter);
+    apply_sliding(*this, role, branch.width > 0 ? branch : BranchShape{.width = static_cast<double>(size)}, parameter);
   }
   if (role == Role::NormWeight || role == Role::FinalNormWeight) return parameter;
   const auto given = stds.find(parameter.shape.name);
@@ -127,8 +128,8 @@ Parameter Scaling::vector(std::string name, int64_t size, Role role, const Branc
   return parameter;
 }
 
-Parameter Scaling::gain(std::string name, int64_t width) {
-  return {.shape = {std::move(name), {width}}, .decay = Decay::OnRequest};
+Parameter Scaling::norm_weight(std::string name, int64_t width, Role role) {
+  return {.shape = {std::move(name), {width}}, .decay = Decay::OnRequest, .role = role};
 }
 
 }  // namespace cinch::model

@@ -14,23 +14,6 @@ namespace cinch::model {
 struct ModelSettings;
 struct Sizing;
 
-// What a tensor does, which decides its initial values and its rates.
-enum class Role {
-  Embedding,
-  Head,
-  BranchInput,   // q, k, v, gate, up.
-  BranchOutput,  // o, down.
-  Router,
-  Expansion,
-  PlainWeight,
-  // The rest are vectors.
-  NormWeight,
-  FinalNormWeight,
-  InputBias,   // gate, up.
-  OutputBias,  // down.
-  PlainBias,
-};
-
 enum class BranchType { Attention, Mlp };
 
 // Where a tensor is: in a branch of M hidden channels on D coordinates. Outside the branches only the width counts.
@@ -84,11 +67,11 @@ struct Scaling {
   const BranchTotals& totals(BranchType type) const { return branches.at(static_cast<size_t>(type)); }
   double score_scale(int64_t head_size) const;
   // An [out, in] matrix.
-  Parameter matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& block = {}) const;
+  Parameter matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& branch = {}) const;
   // A gain or a bias.
-  Parameter vector(std::string name, int64_t size, Role role, const BranchShape& block = {}) const;
+  Parameter vector(std::string name, int64_t size, Role role, const BranchShape& branch = {}) const;
   // A gain that only some residual design has, and that no kind scales.
-  static Parameter gain(std::string name, int64_t width);
+  static Parameter norm_weight(std::string name, int64_t width, Role role);
 };
 
 }  // namespace cinch::model

@@ -30,9 +30,15 @@ Row row_of(Role role, BranchType type, const Sizes& sizes) {
   switch (role) {
     case Role::Embedding:
       return {"input", 1, {1, d, 1, 1 / d}};
-    case Role::BranchInput:
+    case Role::Query:
+    case Role::Key:
+    case Role::Value:
+    case Role::DepthKeysValues:
+    case Role::MlpGate:
+    case Role::MlpUp:
       return {attends ? "attention_up" : "up", 1 / std::sqrt(d), {1 / d, k / d, std::sqrt(m / d), 1 / k}};
-    case Role::BranchOutput:
+    case Role::AttentionOutput:
+    case Role::MlpDown:
       return {attends ? "attention_down" : "down",
               beta * std::sqrt(d) / k,
               {beta / k, beta * beta * d / k, beta * std::sqrt(d * m) / k, 1 / d}};
@@ -46,10 +52,11 @@ Row row_of(Role role, BranchType type, const Sizes& sizes) {
       return {"norm", 1, {1, d * k / m, 1, m / (d * k)}};
     case Role::FinalNormWeight:
       return {"final_norm", 1, {1, d, 1, 1 / d}};
-    case Role::InputBias:
+    case Role::MlpGateBias:
+    case Role::MlpUpBias:
       return {"up_bias", 0, {1, k, 1, 1 / k}};
     default:
-      ensure(role == Role::OutputBias, "sliding meets no plain layer");
+      ensure(role == Role::MlpDownBias, "sliding meets no plain layer");
       return {"down_bias", 0, {m / k, d * m / k, 1, 1 / d}};
   }
 }
@@ -137,19 +144,19 @@ void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& 
   if (model.tie_embeddings) scaling.width_mult = static_cast<double>(model.width);
 }
 
-void apply_sliding(const Scaling& scaling, Role role, const BranchShape& block, Parameter& parameter) {
-  const BranchTotals& totals = scaling.totals(block.type);
-  const Row row = row_of(role, block.type, {block.width, block.channels, totals.channels, totals.beta});
+void apply_sliding(const Scaling& scaling, Role role, const BranchShape& branch, Parameter& parameter) {
+  const BranchTotals& totals = scaling.totals(branch.type);
+  const Row row = row_of(role, branch.type, {branch.width, branch.channels, totals.channels, totals.beta});
   parameter.init_scale = row.scale * constant_of(scaling.std_mults, row.group);
   parameter.lr_factor = constant_of(scaling.lr_mults, row.group);
   parameter.factors = row.factors;
-  if (block.type == BranchType::Mlp && (role == Role::BranchInput || role == Role::BranchOutput)) {
-    parameter.groups = {scaling.group, role == Role::BranchInput};
+  if (branch.type == BranchType::Mlp && (is_branch_input(role) || is_branch_output(role))) {
+    parameter.groups = {scaling.group, is_branch_input(role)};
   }
   if (!scaling.base) return;
   const BaseShape& base = *scaling.base;
-  const double channels = role == Role::Expansion ? base.width : base.channels.at(static_cast<size_t>(block.type));
-  const Factors there = row_of(role, block.type, {base.width, channels, channels * base.layers, totals.beta}).factors;
+  const double channels = role == Role::Expansion ? base.width : base.channels.at(static_cast<size_t>(branch.type));
+  const Factors there = row_of(role, branch.type, {base.width, channels, channels * base.layers, totals.beta}).factors;
   parameter.factors = {row.factors.adam / there.adam, row.factors.sgd / there.sgd, row.factors.muon / there.muon,
                        row.factors.eps / there.eps};
 }

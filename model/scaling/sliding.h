@@ -9,6 +9,6 @@ Keys sliding_keys();
 void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& sizing, Scaling& scaling);
 
 // Sets the initial scale, the groups and the factors of a tensor that has its shape.
-void apply_sliding(const Scaling& scaling, Role role, const BranchShape& block, Parameter& parameter);
+void apply_sliding(const Scaling& scaling, Role role, const BranchShape& branch, Parameter& parameter);
 
 }  // namespace cinch::model

@@ -21,19 +21,19 @@ Tensor shape_of(const Unit& unit, const Ref& ref) {
           ref.space == Space::Weight ? unit.weights[ref.index].cols() : round_up(ref.width(), 8), unit.dtype_of(ref)};
 }
 
-// A deal costs what crosses the rank's link in the busier direction.
+// An all-to-all costs what crosses the rank's link in the busier direction.
 void add_collective(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
                     const model::Pass& pass, Cost& cost) {
-  Work& work = (phase.collective == model::Collective::Sum ? cost.sums : cost.all_to_alls).at(part);
+  const auto& [collective, list_parts] = *phase.communication();
+  Work& work = (collective == model::Collective::TensorAllReduce ? cost.sums : cost.all_to_alls).at(part);
   std::array<double, 2> bytes{};
-  std::vector<model::AllToAllPart> parts;
-  if (phase.parts) phase.parts(pass, tensors, parts);
-  for (const model::AllToAllPart& part : parts) {
-    if (part.peer != unit.placement.expert_rank)
-      bytes.at(part.outgoing ? 1 : 0) += static_cast<double>(part.rows.bytes());
+  std::vector<device::AllToAllPart> parts;
+  if (list_parts) list_parts(pass, tensors, parts);
+  for (const auto& [peer, tensor, outgoing] : parts) {
+    if (peer != unit.placement.expert_rank) bytes.at(outgoing ? 1 : 0) += static_cast<double>(tensor.bytes());
   }
   work.calls += 1;
-  work.bytes += phase.parts ? std::max(bytes[0], bytes[1]) : static_cast<double>(tensors[0].bytes());
+  work.bytes += list_parts ? std::max(bytes[0], bytes[1]) : static_cast<double>(tensors[0].bytes());
 }
 
 struct Life {
@@ -72,8 +72,8 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
       cost.seconds.at(kind) += seconds * static_cast<double>(count) / unit.placement.tensor_size;
       cost += {.largest_values = static_cast<double>(matrix.size()),
                .longest_seconds = seconds,
-               .scratch = static_cast<double>(device::muon::scratch_bytes(
-                   matrix.rows, matrix.cols, work.execution.on_gpu, work.execution.muon_dtype()))};
+               .scratch = static_cast<double>(
+                   work.execution.traits().muon_scratch_bytes(matrix.rows, matrix.cols, work.execution.muon_dtype()))};
     }
   }
   return cost;
@@ -81,15 +81,15 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
 
 }  // namespace
 
-model::Placement Workload::placement(const Layout& layout, int group, model::Recompute recompute, int tensor_rank,
-                                     int expert_rank) const {
+model::Placement Workload::placement(const Layout& layout, int pipeline_rank, model::Recompute recompute,
+                                     int tensor_rank, int expert_rank) const {
   model::Execution own = execution;
   own.recompute = recompute;
   return {.execution = own,
           .tokens = layout.micro_batch * batch.sequence,
           .sequence = batch.sequence,
           .tensor_rank = tensor_rank,
-          .tensor_size = static_cast<int>(layout.tensor[group]),
+          .tensor_size = static_cast<int>(layout.tensor[pipeline_rank]),
           .spread = layout.spread(),
           .expert_rank = expert_rank,
           .expert_size = layout.expert};
@@ -165,8 +165,8 @@ Cost cost_of(const Unit& unit, const Workload& work) {
         Life& life = lives.try_emplace({ref.space, ref.index}, Life{part}).first->second;
         life = {life.first, part, std::max(life.bytes, static_cast<double>(tensors.back().bytes()))};
       }
-      if (phase.run) {
-        phase.run({recorder}, tensors);
+      if (const model::Compute* compute = phase.compute()) {
+        compute->run({recorder}, tensors);
       } else {
         add_collective(unit, phase, tensors, part, {recorder}, cost);
       }
@@ -178,7 +178,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
   return cost;
 }
 
-const std::vector<Catalogue::Entry>& Catalogue::entries(const model::Placement& placement) {
+const std::vector<CostCache::Entry>& CostCache::entries(const model::Placement& placement) {
   std::vector<Entry>& entries = entries_[{placement.tokens, placement.tensor_size, placement.expert_size,
                                           placement.execution.recompute, placement.spread}];
   if (!entries.empty()) return entries;

@@ -23,7 +23,7 @@ struct Workload {
   Speed speed;
   bool muon = false;  // It updates the hidden matrices, which then keep one f32 value fewer.
 
-  model::Placement placement(const Layout& layout, int group, model::Recompute recompute, int tensor_rank = 0,
+  model::Placement placement(const Layout& layout, int pipeline_rank, model::Recompute recompute, int tensor_rank = 0,
                              int expert_rank = 0) const;
 };
 
@@ -74,14 +74,14 @@ ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const 
 Cost cost_of(const model::Unit& unit, const Workload& work);
 
 // The model's units by position, from the embedding on. The search asks for the same ones again and again.
-class Catalogue {
+class CostCache {
  public:
   struct Entry {
     Cost cost;
     std::vector<model::SliceAccess> slices;
   };
 
-  explicit Catalogue(const Workload& work) : work_(work) {}
+  explicit CostCache(const Workload& work) : work_(work) {}
 
   const Workload& work() const { return work_; }
   const std::vector<Entry>& entries(const model::Placement& placement);

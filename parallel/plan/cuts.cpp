@@ -9,15 +9,15 @@
 namespace cinch::parallel {
 namespace {
 
-using Entries = std::vector<Catalogue::Entry>;
+using Entries = std::vector<CostCache::Entry>;
 using Partition = Layout::Partition;
 
 // The routes that there would be if every item were a stage.
-std::vector<Row::Flow> flows_of(const Entries& entries) {
+std::vector<Chain::Flow> flows_of(const Entries& entries) {
   std::vector<std::vector<model::SliceAccess>> items;
   items.reserve(entries.size());
-  for (const Catalogue::Entry& entry : entries) items.push_back(entry.slices);
-  std::vector<Row::Flow> flows;
+  for (const CostCache::Entry& entry : entries) items.push_back(entry.slices);
+  std::vector<Chain::Flow> flows;
   for (const Route& route : derive_routes(items, true).routes) {
     flows.push_back({route.from, route.to, static_cast<double>(route.values_per_token())});
   }
@@ -25,25 +25,25 @@ std::vector<Row::Flow> flows_of(const Entries& entries) {
 }
 
 // Bytes are the least that the stage can do with, so that cuts give way to memory only where recomputation cannot help.
-Row::Sums sums_of(const Layout& layout, int stage, Catalogue& catalogue) {
-  const Workload& work = catalogue.work();
-  const int group = layout.group_of(stage);
-  const Range ranks = layout.ranks_of(group);
+Chain::Sums sums_of(const Layout& layout, int stage, CostCache& costs) {
+  const Workload& work = costs.work();
+  const int pipeline_rank = layout.pipeline_rank_of(stage);
+  const Range ranks = layout.ranks_of(pipeline_rank);
   const Network network(work.machine, layout);
-  model::Placement placement = work.placement(layout, group, layout.recompute[stage]);
+  model::Placement placement = work.placement(layout, pipeline_rank, layout.recompute[stage]);
   const bool by_flops = layout.partition == Partition::Flops;
   if (by_flops) placement.tensor_size = 1;
-  const Entries& entries = catalogue.entries(placement);
+  const Entries& entries = costs.entries(placement);
   const Entries& lean = work.machine.memory == kUnlimited
                             ? entries
-                            : catalogue.entries(work.placement(layout, group, model::Recompute::Full));
+                            : costs.entries(work.placement(layout, pipeline_rank, model::Recompute::Full));
   const double in_flight = std::min(layout.micro_batches(work.batch), layout.pipeline() - stage / layout.chunks);
   // A hub copies a message to and from every group.
   const double message =
       static_cast<double>(placement.tokens * work.model.width * device::size_of(work.execution.stream_dtype));
   const double hub = layout.pipeline() * work.speed.seconds[kCopy].dot({2, 0, 4 * message});
 
-  Row::Sums sums{{0}, {0}, group};
+  Chain::Sums sums{{0}, {0}, pipeline_rank};
   for (size_t item = 0; item < entries.size(); ++item) {
     const Cost& cost = entries[item].cost;
     const bool is_hub = item == 0 ? layout.spreads_embedding() : item + 1 == entries.size() && layout.spreads_head();
@@ -58,8 +58,8 @@ Row::Sums sums_of(const Layout& layout, int stage, Catalogue& catalogue) {
 
 }  // namespace
 
-std::vector<int> choose_cuts(const Layout& layout, Catalogue& catalogue) {
-  const Workload& work = catalogue.work();
+std::vector<int> choose_cuts(const Layout& layout, CostCache& costs) {
+  const Workload& work = costs.work();
   std::vector<int> cuts;
   if (layout.partition == Partition::Even || layout.stages() == 1) {
     for (int stage = 1; stage < layout.stages(); ++stage) {
@@ -68,23 +68,24 @@ std::vector<int> choose_cuts(const Layout& layout, Catalogue& catalogue) {
     return cuts;
   }
   const bool by_time = layout.partition == Partition::Time;
-  const Entries& entries = catalogue.entries(work.placement(layout, 0, layout.recompute[0]));
+  const Entries& entries = costs.entries(work.placement(layout, 0, layout.recompute[0]));
   double scratch = 0;
-  for (const Catalogue::Entry& entry : entries) scratch = std::max(scratch, entry.cost.scratch);
+  for (const CostCache::Entry& entry : entries) scratch = std::max(scratch, entry.cost.scratch);
   // The tenth that is left is for messages and the stream.
-  Row row{.most_bytes = by_time ? (0.9 * static_cast<double>(work.machine.memory) - scratch) / layout.chunks : INFINITY,
-          .bypass = layout.bypass};
-  for (int stage = 0; stage < layout.stages(); ++stage) row.stages.push_back(sums_of(layout, stage, catalogue));
-  const bool shares_groups = by_time && layout.chunks > 1;
-  if (!shares_groups) row.flows = flows_of(entries);
+  Chain chain{
+      .most_bytes = by_time ? (0.9 * static_cast<double>(work.machine.memory) - scratch) / layout.chunks : INFINITY,
+      .bypass = layout.bypass};
+  for (int stage = 0; stage < layout.stages(); ++stage) chain.stages.push_back(sums_of(layout, stage, costs));
+  const bool interleaves = by_time && layout.chunks > 1;
+  if (!interleaves) chain.flows = flows_of(entries);
 
-  std::optional<std::vector<int>> found = balanced_cuts(row);
+  std::optional<std::vector<int>> found = balanced_cuts(chain);
   if (!found) {
-    row.most_bytes = INFINITY;
-    found = balanced_cuts(row);
+    chain.most_bytes = INFINITY;
+    found = balanced_cuts(chain);
   }
   cuts = std::move(*found);
-  if (shares_groups) even_out_groups(row, cuts);
+  if (interleaves) balance_pipeline_ranks(chain, cuts);
   for (int& cut : cuts) --cut;  // The first item is the embedding.
   return cuts;
 }

@@ -8,6 +8,6 @@
 namespace cinch::parallel {
 
 // Where the layout's rule of partition cuts the model.
-std::vector<int> choose_cuts(const Layout& layout, Catalogue& catalogue);
+std::vector<int> choose_cuts(const Layout& layout, CostCache& costs);
 
 }  // namespace cinch::parallel

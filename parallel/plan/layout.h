@@ -58,12 +58,12 @@ struct Layout {
   bool spreads_embedding() const { return spread() == model::Spread::Both; }
   bool defers_weights() const { return schedule == Schedule::ZeroBubble || schedule == Schedule::V; }
 
-  int group_of(int stage) const {
+  int pipeline_rank_of(int stage) const {
     return schedule == Schedule::V && stage >= pipeline() ? stages() - 1 - stage : stage % pipeline();
   }
-  Range ranks_of(int group) const {
+  Range ranks_of(int pipeline_rank) const {
     Range ranks;
-    for (int before = 0; before <= group; ++before) ranks = {ranks.end, ranks.end + tensor[before]};
+    for (int before = 0; before <= pipeline_rank; ++before) ranks = {ranks.end, ranks.end + tensor[before]};
     return ranks;
   }
   // Of one replica in one step.

@@ -12,46 +12,46 @@ using device::DType;
 constexpr int64_t kGiB = int64_t{1} << 30;
 
 // What large kernels sustain, in TFLOP/s and GB/s: about three quarters of the data sheets' figures.
-struct Card {
+struct DataSheet {
   const char* name;
   const char* mark;  // In the driver's name for it.
-  double bf16, fp32, attention, memory_rate;
+  double bf16, fp32, attention, bandwidth;
   int64_t gib;  // Less 3 for the driver and the libraries.
   int64_t largest_fused_head;
   double nvlink, network;
 };
 
-constexpr std::array kCards{Card{"a100", "A100", 260, 17, 240, 1600, 76, 128, 230, 22},
-                            Card{"h100", "H100", 720, 48, 650, 2700, 76, 256, 360, 45},
-                            Card{"h200", "H200", 740, 48, 670, 3800, 136, 256, 360, 45},
-                            Card{"b200", "B200", 1500, 60, 1250, 6200, 175, 128, 680, 45}};
+constexpr std::array kGpus{DataSheet{"a100", "A100", 260, 17, 240, 1600, 76, 128, 230, 22},
+                           DataSheet{"h100", "H100", 720, 48, 650, 2700, 76, 256, 360, 45},
+                           DataSheet{"h200", "H200", 740, 48, 670, 3800, 136, 256, 360, 45},
+                           DataSheet{"b200", "B200", 1500, 60, 1250, 6200, 175, 128, 680, 45}};
 
-Speed card_speed(const Card& card, DType dtype) {
+Speed gpu_speed(const DataSheet& gpu, DType dtype) {
   constexpr double kLaunch = 3e-6;
-  const double per_byte = 1e-9 / card.memory_rate;
+  const double per_byte = 1e-9 / gpu.bandwidth;
   Speed speed{.dtype = dtype};
   speed.seconds.fill({kLaunch, 0, per_byte});
   // A product hides most of its memory traffic behind its arithmetic. f32 attention is made of separate products.
   const bool bf16 = dtype == DType::BF16;
-  const double attention = 1e-12 / (bf16 ? card.attention : card.fp32 / 2);
+  const double attention = 1e-12 / (bf16 ? gpu.attention : gpu.fp32 / 2);
   speed.seconds[kMatmul] = speed.seconds[kWeightMatmul] =
-      speed.seconds[kExpertMatmul] = {kLaunch, 1e-12 / (bf16 ? card.bf16 : card.fp32), per_byte / 3};
+      speed.seconds[kExpertMatmul] = {kLaunch, 1e-12 / (bf16 ? gpu.bf16 : gpu.fp32), per_byte / 3};
   speed.seconds[kRouting].calls *= 2;
   speed.seconds[kAttention] = {kLaunch, attention, per_byte / 3};
   speed.seconds[kAttentionBackward] = {3 * kLaunch, attention * 1.15, per_byte};
   return speed;
 }
 
-Machine card_machine(const Card& card) {
+Machine gpu_machine(const DataSheet& gpu) {
   // A transfer keeps to a few multiprocessors, which cannot fill NVLink.
-  return {.name = card.name,
+  return {.name = gpu.name,
           .on_gpu = true,
           .ranks_per_node = 8,
-          .memory = card.gib * kGiB,
-          .largest_fused_head = card.largest_fused_head,
-          .speeds = {card_speed(card, DType::BF16), card_speed(card, DType::F32)},
-          .inside = {8e-6, card.nvlink * 1e9 / 3.6, card.nvlink * 1e9, card.nvlink * 1e9},
-          .between = {20e-6, card.network * 1e9, card.network * 1e9, card.network * 1e9}};
+          .memory = gpu.gib * kGiB,
+          .largest_fused_head = gpu.largest_fused_head,
+          .speeds = {gpu_speed(gpu, DType::BF16), gpu_speed(gpu, DType::F32)},
+          .inside = {8e-6, gpu.nvlink * 1e9 / 3.6, gpu.nvlink * 1e9, gpu.nvlink * 1e9},
+          .between = {20e-6, gpu.network * 1e9, gpu.network * 1e9, gpu.network * 1e9}};
 }
 
 // One AVX2 core for each rank, whatever its threads: only the proportions matter to a plan.
@@ -91,20 +91,20 @@ std::optional<Speed> Machine::speed(DType dtype, int threads, int ranks) const {
 
 std::vector<std::string> built_in_machines() {
   std::vector<std::string> names{"cpu"};
-  for (const Card& card : kCards) names.emplace_back(card.name);
+  for (const DataSheet& gpu : kGpus) names.emplace_back(gpu.name);
   return names;
 }
 
 std::optional<Machine> built_in_machine(const std::string& name) {
-  for (const Card& card : kCards) {
-    if (name == card.name) return card_machine(card);
+  for (const DataSheet& gpu : kGpus) {
+    if (name == gpu.name) return gpu_machine(gpu);
   }
   return name == "cpu" ? std::optional(nominal_cpu()) : std::nullopt;
 }
 
-std::string machine_of_gpu(const std::string& card) {
-  for (const Card& known : kCards) {
-    if (card.find(known.mark) != std::string::npos) return known.name;
+std::string machine_of_gpu(const std::string& gpu) {
+  for (const DataSheet& known : kGpus) {
+    if (gpu.find(known.mark) != std::string::npos) return known.name;
   }
   return "h100";
 }

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "device/tensor.h"
+#include "device/traits.h"
 
 // What the planner assumes of the hardware.
 namespace cinch::parallel {
@@ -72,6 +72,7 @@ struct Machine {
   std::vector<Speed> speeds;
   Link inside, between;  // Nodes.
 
+  const device::Traits& traits() const { return device::traits_of(on_gpu); }
   // The nearest of `speeds` for a job of `ranks`, scaled to the threads. Zero threads share a node's cores evenly.
   std::optional<Speed> speed(device::DType dtype, int threads, int ranks) const;
 };
@@ -79,7 +80,7 @@ struct Machine {
 std::vector<std::string> built_in_machines();
 std::optional<Machine> built_in_machine(const std::string& name);
 // The built-in description that is nearest to a card, by the name that its driver gives.
-std::string machine_of_gpu(const std::string& card);
+std::string machine_of_gpu(const std::string& gpu);
 
 std::string machine_json(const Machine& machine);
 // Throws an InputError that says what is wrong with the text.

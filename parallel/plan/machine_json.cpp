@@ -24,21 +24,21 @@ Json link_json(const Link& link) {
           {"sum_bytes_per_second", link.sum}};
 }
 
-const Json& expert_rank(const Json& object, const char* key) {
+const Json& field(const Json& object, const char* key) {
   if (!object.is_object() || !object.contains(key))
     throw InputError("`{}` is missing from {}", key, printable(object.dump()));
   return object[key];
 }
 
 double number(const Json& object, const char* key, double least, double most) {
-  const Json& value = expert_rank(object, key);
+  const Json& value = field(object, key);
   if (value.is_number() && value >= least && value <= most) return value;
   throw InputError("`{}` is {}; expected a number from {:g} to {:g}", key, printable(value.dump()), least, most);
 }
 
 // Whether it is the second of two words.
 bool is_second(const Json& object, const char* key, const char* first, const char* second) {
-  const Json& value = expert_rank(object, key);
+  const Json& value = field(object, key);
   if (value == first || value == second) return value == second;
   throw InputError("`{}` is {}; expected {} or {}", key, printable(value.dump()), first, second);
 }
@@ -48,11 +48,11 @@ int count(const Json& object, const char* key, int least) {
 }
 
 int64_t read_limit(const Json& object, const char* key) {
-  return expert_rank(object, key).is_null() ? kUnlimited : static_cast<int64_t>(number(object, key, 1, 1e18));
+  return field(object, key).is_null() ? kUnlimited : static_cast<int64_t>(number(object, key, 1, 1e18));
 }
 
 double seconds_each(const Json& object, const char* key) {
-  return expert_rank(object, key).is_null() ? 0 : 1 / number(object, key, 1, 1e30);
+  return field(object, key).is_null() ? 0 : 1 / number(object, key, 1, 1e30);
 }
 
 Link read_link(const Json& link) {
@@ -64,7 +64,7 @@ Speed read_speed(const Json& json) {
   Speed speed{is_second(json, "precision", "fp32", "bf16") ? device::DType::BF16 : device::DType::F32,
               count(json, "threads", 1), count(json, "neighbours", 0)};
   for (int kind = 0; kind < kOpKinds; ++kind) {
-    const Json& op = expert_rank(expert_rank(json, "ops"), kOpKindNames.at(kind));
+    const Json& op = field(field(json, "ops"), kOpKindNames.at(kind));
     Work& seconds = speed.seconds.at(kind);
     seconds = {number(op, "latency", 0, 1e3), seconds_each(op, "flops_per_second"),
                seconds_each(op, "bytes_per_second")};
@@ -116,7 +116,7 @@ Machine parse_machine(std::string_view json) {
   }
   if (!root.is_object()) throw InputError("it is not a JSON object");
   if (count(root, "cinch_machine_format", 1) > kMachineFormat) throw InputError("it was written by a newer cinch");
-  const Json& name = expert_rank(root, "name");
+  const Json& name = field(root, "name");
   Machine machine{.name = printable(name.is_string() ? name.get<std::string>() : name.dump()),
                   .on_gpu = is_second(root, "device", "cpu", "cuda"),
                   .measured = true,
@@ -124,9 +124,9 @@ Machine parse_machine(std::string_view json) {
                   .ranks_per_node = count(root, "ranks_per_node", 0),
                   .memory = read_limit(root, "memory_bytes"),
                   .largest_fused_head = read_limit(root, "largest_fused_head"),
-                  .inside = read_link(expert_rank(root, "inside_a_node")),
-                  .between = read_link(expert_rank(root, "between_nodes"))};
-  const Json& speeds = expert_rank(root, "speeds");
+                  .inside = read_link(field(root, "inside_a_node")),
+                  .between = read_link(field(root, "between_nodes"))};
+  const Json& speeds = field(root, "speeds");
   if (!speeds.is_array() || speeds.empty() || speeds.size() > kMaxSpeeds) {
     throw InputError("`speeds` must be a list of 1 to {} entries", kMaxSpeeds);
   }

@@ -26,10 +26,10 @@ bool Network::experts_span_nodes() const {
 // A ring leaves a node over the network cards of all its members there.
 Link Network::replica_link() const {
   if (!replicas_span_nodes()) return machine_.inside;
-  const double cards = machine_.on_gpu ? std::max(1, per_node_ / (ranks_ / replicas_)) : 1;
+  const double adapters = machine_.traits().has_own_adapter ? std::max(1, per_node_ / (ranks_ / replicas_)) : 1;
   Link link = machine_.between;
-  link.broadcast = std::min(machine_.inside.broadcast, cards * link.broadcast);
-  link.sum = std::min(machine_.inside.sum, cards * link.sum);
+  link.broadcast = std::min(machine_.inside.broadcast, adapters * link.broadcast);
+  link.sum = std::min(machine_.inside.sum, adapters * link.sum);
   return link;
 }
 
@@ -43,8 +43,9 @@ double Network::sum_seconds(Range ranks, const Work& sums) const {
 std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const {
   std::array<double, kParts> parts = cost.seconds;
   // On a GPU, about half of a deal runs behind the experts' products.
-  const Link& dealing = experts_span_nodes() ? machine_.between : machine_.inside;
-  const Work per_all_to_all{dealing.latency, 0, (machine_.on_gpu ? 0.5 : 1) / dealing.broadcast};
+  const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
+  const Work per_all_to_all{link.latency, 0,
+                            (machine_.traits().overlaps_communication ? 0.5 : 1) / in_flight.broadcast};
   for (int part = 0; part < kParts; ++part)
     parts.at(part) += sum_seconds(ranks, cost.sums.at(part)) + cost.all_to_alls.at(part).dot(per_all_to_all);
   return parts;

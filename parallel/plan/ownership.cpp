@@ -12,7 +12,7 @@ namespace {
 using distributed::Group;
 
 struct Holder {
-  int place = 0;
+  int rank = 0;
   LocalShards::Part part;
 };
 
@@ -23,23 +23,23 @@ struct Cell {
   std::vector<int> contributors;
 };
 
-void hold(LocalShards& holding, const model::Weight& weight, int tensor_rank) {
+void hold(LocalShards& shards, const model::Weight& weight, int tensor_rank) {
   // A tied head finds the embedding's rows already there.
-  const auto known = holding.parts.find(weight.parts.front().parameter.shape.name);
-  if (known != holding.parts.end()) {
+  const auto known = shards.parts.find(weight.parts.front().parameter.shape.name);
+  if (known != shards.parts.end()) {
     ensure(weight.parts.size() == 1 && known->second.box == weight.parts.front().box,
            "a shared weight is shared whole");
     return;
   }
   for (const model::WeightPart& part : weight.parts) {
-    const int64_t offset = holding.padded_values;
-    holding.padded_values += weight.rows_of(part) * weight.cols() * (weight.is_wide ? 2 : 1);
-    holding.parts.insert({part.parameter.shape.name,
-                          {part.box, offset, !weight.replicated || tensor_rank == 0, weight.cols(),
-                           holding.padded_values, &part != weight.parts.data(), weight.is_wide}});
-    holding.values += part.box.size();
+    const int64_t offset = shards.padded_values;
+    shards.padded_values += weight.rows_of(part) * weight.cols() * (weight.is_wide ? 2 : 1);
+    shards.parts.insert({part.parameter.shape.name,
+                         {part.box, offset, !weight.replicated || tensor_rank == 0, weight.cols(), shards.padded_values,
+                          &part != weight.parts.data(), weight.is_wide}});
+    shards.values += part.box.size();
   }
-  holding.padded_values = device::aligned_values(holding.padded_values);
+  shards.padded_values = device::aligned_values(shards.padded_values);
 }
 
 // Holders that overlap have the same columns, so only rows need cutting. No cell crosses a multiple of `period`.
@@ -56,8 +56,8 @@ std::vector<Cell> cells_of(const std::vector<Holder>& holders, int64_t period) {
       Cell& cell = cells.emplace_back(Cell{.box = {{*edge, *std::next(edge)}, cols}});
       for (const Holder& holder : holders) {
         if (!holder.part.box.contains(cell.box)) continue;
-        cell.holders.push_back(holder.place);
-        if (holder.part.contributes) cell.contributors.push_back(holder.place);
+        cell.holders.push_back(holder.rank);
+        if (holder.part.contributes) cell.contributors.push_back(holder.rank);
       }
       ensure(!cell.contributors.empty(), "some rank computes every gradient");
     }
@@ -70,7 +70,7 @@ Group in_all_replicas(const std::vector<int>& ranks, const Layout& layout) {
   Group group;
   const int step = layout.expert * layout.ranks_per_replica();
   for (int first = 0, end = layout.ranks(); first < end; first += step) {
-    for (const int place : ranks) group.push_back(first + place);
+    for (const int rank : ranks) group.push_back(first + rank);
   }
   return group;
 }
@@ -78,8 +78,8 @@ Group in_all_replicas(const std::vector<int>& ranks, const Layout& layout) {
 // By parameter name, in the order of places.
 std::map<std::string, std::vector<Holder>> holders_of(const std::vector<LocalShards>& local_shards) {
   std::map<std::string, std::vector<Holder>> holders;
-  for (int place = 0; place < std::ssize(local_shards); ++place) {
-    for (const auto& [name, part] : local_shards[place].parts) holders[name].push_back({place, part});
+  for (int rank = 0; rank < std::ssize(local_shards); ++rank) {
+    for (const auto& [name, part] : local_shards[rank].parts) holders[name].push_back({rank, part});
   }
   return holders;
 }
@@ -133,11 +133,11 @@ class Owners {
     if (block.holders < 0 || blocks_.empty()) return false;
     const Block& before = blocks_.back();
     const std::string& name = parameters_[block.parameter].shape.name;
-    const auto follows_on = [&](int place) {
-      const LocalShards& holding = local_shards_[place];
-      return holding.part_of(name, block.box).continues &&
-             holding.extent_of(name, block.box).begin ==
-                 holding.extent_of(parameters_[before.parameter].shape.name, before.box).end;
+    const auto follows_on = [&](int rank) {
+      const LocalShards& shards = local_shards_[rank];
+      return shards.part_of(name, block.box).continues &&
+             shards.extent_of(name, block.box).begin ==
+                 shards.extent_of(parameters_[before.parameter].shape.name, before.box).end;
     };
     return before.holders == block.holders && before.contributors == block.contributors &&
            (before.matrix < 0) == (block.matrix < 0) && in_message_ + block.box.size() <= block_values_ &&
@@ -186,7 +186,7 @@ Range LocalShards::extent_of(const std::string& name, const Box& box) const {
   return {extent.begin, box.rows.end == part.box.rows.end ? part.end : extent.end};
 }
 
-std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
+std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<StageUnits>& units,
                                          const Layout& layout) {
   const int ranks = layout.ranks_per_replica();
   std::vector<LocalShards> local_shards(layout.expert * ranks);
@@ -207,7 +207,7 @@ std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const
 // The costliest first, each to the rank with the least work so far.
 std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters,
                                          const std::vector<LocalShards>& local_shards, const Layout& layout,
-                                         bool on_gpu) {
+                                         const device::Traits& traits) {
   const std::map<std::string, std::vector<Holder>> holders = holders_of(local_shards);
   std::vector<HiddenMatrix> matrices;
   std::map<std::pair<double, std::vector<int>>, std::vector<size_t>, std::greater<>> alike;  // By FLOPs and places.
@@ -215,10 +215,10 @@ std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameter
     const Parameter& parameter = parameters[index];
     const Box whole = parameter.shape.whole();
     std::vector<int> ranks;
-    for (const Holder& holder : holders.at(parameter.shape.name)) ranks.push_back(holder.place);
+    for (const Holder& holder : holders.at(parameter.shape.name)) ranks.push_back(holder.rank);
     for (int64_t i = 0; i < parameter.hidden_matrices; ++i) {
       const Box box{shard(whole.rows.size(), parameter.hidden_matrices, i), whole.cols};
-      const double flops = device::muon::flops(box.rows.size(), box.cols.size(), on_gpu);
+      const double flops = traits.muon_flops(box.rows.size(), box.cols.size());
       alike[{flops, ranks}].push_back(matrices.size());
       matrices.push_back({index, box, flops});
     }

@@ -12,7 +12,7 @@
 namespace cinch::parallel {
 
 // A stage's units, as each of its ranks runs them: by member of the expert group, and then by share.
-using Shares = std::vector<std::vector<model::Unit>>;
+using StageUnits = std::vector<std::vector<model::Unit>>;
 
 // The sets of ranks that take part in collectives, each listed once.
 class Groups {
@@ -70,19 +70,14 @@ struct HiddenMatrix {
   int worker = 0;
 };
 
-// A block bounds the scratch of saving, loading and MPI's reductions. NCCL needs larger ones to reach its bandwidth.
-// It is never less than a row.
-inline constexpr int64_t kBlockValues = 1 << 20;
-inline constexpr int64_t kGpuBlockValues = 1 << 24;
-
 // One holding per rank of the first expert group's replicas. The other ranks repeat them.
-std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<Shares>& units,
+std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<StageUnits>& units,
                                          const Layout& layout);
 
 // Lists the hidden matrices in the parameters' order, and spreads their FLOPs evenly over the ranks that hold them.
 std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters,
                                          const std::vector<LocalShards>& local_shards, const Layout& layout,
-                                         bool on_gpu);
+                                         const device::Traits& traits);
 
 // Cuts every parameter into blocks, and spreads their ownership evenly over the ranks that contribute to them. Those of
 // `matrices` follow their workers instead.

@@ -7,12 +7,12 @@
 namespace cinch::parallel {
 
 // A row of items to be cut into one non-empty run for each stage.
-struct Row {
+struct Chain {
   // Sums over the items before each index, as they would be on one stage.
   struct Sums {
     std::vector<double> load;
     std::vector<double> bytes;
-    int group = 0;
+    int pipeline_rank = 0;
   };
   // Values that an item takes from an earlier one.
   struct Flow {
@@ -29,12 +29,12 @@ struct Row {
 
 // Where each run but the first begins, or nothing if no cuts keep to `most_bytes`. The heaviest stage is the lightest
 // possible. Among such cuts these have the least traffic, and then spread the rest most evenly.
-std::optional<std::vector<int>> balanced_cuts(const Row& row);
+std::optional<std::vector<int>> balanced_cuts(const Chain& chain);
 
 // For stages that share groups: shifts cuts for as long as that evens out the groups' loads.
-void even_out_groups(const Row& row, std::vector<int>& cuts);
+void balance_pipeline_ranks(const Chain& chain, std::vector<int>& cuts);
 
-struct Vessel {
+struct Bin {
   double load = 0;
   double per_item = 1;
   int64_t quantum = 1;
@@ -42,6 +42,6 @@ struct Vessel {
 
 // Deals `count` items so that the vessels that get any are about level, and the others are fuller. Each gets a multiple
 // of its quantum, and the last that gets any also the remainder. `count` is at least the quantum of any vessel.
-std::vector<int64_t> pour(const std::vector<Vessel>& vessels, int64_t count);
+std::vector<int64_t> water_fill(const std::vector<Bin>& bins, int64_t count);
 
 }  // namespace cinch::parallel

@@ -10,25 +10,25 @@ namespace {
 
 using model::Unit;
 
-std::vector<Shares> build_stages(const Plan& plan) {
+std::vector<StageUnits> build_stages(const Plan& plan) {
   // By member and share, degree and recomputation: the whole model, from which each stage takes its own.
   std::map<std::tuple<int, int, model::Recompute>, std::vector<Unit>> built;
-  std::vector<Shares> stages;
+  std::vector<StageUnits> stages;
   for (const Stage& stage : plan.stages) {
     const auto degree = static_cast<int>(stage.ranks.size());
-    Shares& tensor_size = stages.emplace_back(plan.layout.expert * degree);
-    for (int index = 0; index < std::ssize(tensor_size); ++index) {
+    StageUnits& per_rank = stages.emplace_back(plan.layout.expert * degree);
+    for (int index = 0; index < std::ssize(per_rank); ++index) {
       if (stage.kind != Stage::Kind::Layers) {
-        tensor_size[index].push_back(vocabulary_unit(stage, plan.layout, plan, index % degree));
+        per_rank[index].push_back(vocabulary_unit(stage, plan.layout, plan, index % degree));
         continue;
       }
       const model::Recompute recompute = plan.layout.recompute[stage.number];
       std::vector<Unit>& units = built[{index, degree, recompute}];
       if (units.empty())
-        units = model::build_units(plan.model,
-                                   plan.placement(plan.layout, stage.group, recompute, index % degree, index / degree));
+        units = model::build_units(
+            plan.model, plan.placement(plan.layout, stage.pipeline_rank, recompute, index % degree, index / degree));
       for (Unit& unit : units) {
-        if (stage.positions.contains(unit.position)) tensor_size[index].push_back(std::move(unit));
+        if (stage.positions.contains(unit.position)) per_rank[index].push_back(std::move(unit));
       }
     }
   }
@@ -40,21 +40,21 @@ void add_groups(Plan& plan) {
   const int ranks = layout.ranks_per_replica();
   const auto add = [&](int64_t first, int64_t count, int step) {
     distributed::Group group(count);
-    for (int64_t expert_rank = 0; expert_rank < count; ++expert_rank)
-      group[expert_rank] = static_cast<int>(first + expert_rank * step);
+    for (int64_t i = 0; i < count; ++i) group[i] = static_cast<int>(first + i * step);
     return plan.groups.add(group);
   };
   for (int replica = 0; replica < layout.replicas; ++replica) {
     std::vector<int>& of_replica = plan.tensor_groups.emplace_back();
-    for (int group = 0; group < layout.pipeline(); ++group) {
-      of_replica.push_back(add(layout.ranks_of(group).begin + replica * ranks, layout.tensor[group], 1));
+    for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+      of_replica.push_back(
+          add(layout.ranks_of(pipeline_rank).begin + replica * ranks, layout.tensor[pipeline_rank], 1));
     }
-    for (int place = 0; place < ranks; ++place) {
-      plan.expert_groups.push_back(add((replica - replica % layout.expert) * ranks + place, layout.expert, ranks));
+    for (int within = 0; within < ranks; ++within) {
+      plan.expert_groups.push_back(add((replica - replica % layout.expert) * ranks + within, layout.expert, ranks));
     }
   }
-  for (int place = 0; place < ranks; ++place) {
-    plan.replica_groups.push_back(add(place, plan.model.balance_over_replicas ? layout.replicas : 1, ranks));
+  for (int within = 0; within < ranks; ++within) {
+    plan.replica_groups.push_back(add(within, plan.model.balance_over_replicas ? layout.replicas : 1, ranks));
   }
   plan.everyone = add(0, layout.ranks(), 1);
 }
@@ -78,15 +78,15 @@ double Plan::imbalance() const {
   std::vector<double> loads(layout.pipeline());
   int64_t total = 0;
   for (const Stage& stage : stages) {
-    loads[stage.group] += static_cast<double>(stage.flops) / static_cast<double>(stage.ranks.size());
+    loads[stage.pipeline_rank] += static_cast<double>(stage.flops) / static_cast<double>(stage.ranks.size());
     total += stage.flops;
   }
   return *std::max_element(loads.begin(), loads.end()) * layout.ranks_per_replica() / static_cast<double>(total);
 }
 
 Plan make_plan(const Workload& work, const Layout& layout) {
-  Catalogue catalogue(work);
-  Plan plan{work, arrange(layout, catalogue)};
+  CostCache costs(work);
+  Plan plan{work, arrange(layout, costs)};
   plan.simulation = simulate(plan, work);
   const std::vector<Unit> whole =
       model::build_units(work.model, {work.execution, plan.micro_tokens(), work.batch.sequence});
@@ -95,9 +95,10 @@ Plan make_plan(const Workload& work, const Layout& layout) {
   plan.units = build_stages(plan);
   plan.local_shards = lay_out_weights(plan.stages, plan.units, plan.layout);
   add_groups(plan);
-  if (work.muon) plan.matrices = assign_workers(plan.parameters, plan.local_shards, plan.layout, work.execution.on_gpu);
+  if (work.muon)
+    plan.matrices = assign_workers(plan.parameters, plan.local_shards, plan.layout, work.execution.traits());
   plan.blocks = assign_owners(plan.parameters, plan.local_shards, plan.matrices, plan.layout,
-                              work.execution.on_gpu ? kGpuBlockValues : kBlockValues, plan.groups);
+                              work.execution.traits().block_values, plan.groups);
   return plan;
 }
 

@@ -12,7 +12,7 @@ namespace cinch::parallel {
 struct Plan : Workload, Arrangement {
   Simulation simulation;
   std::vector<Parameter> parameters;
-  std::vector<Shares> units;  // Per stage.
+  std::vector<StageUnits> units;  // Per stage.
   std::vector<LocalShards> local_shards;
   std::vector<HiddenMatrix> matrices;  // Under Muon.
   std::vector<Block> blocks;

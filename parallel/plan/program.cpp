@@ -15,9 +15,7 @@ namespace {
 using distributed::Collective;
 using Kind = Action::Kind;
 
-// Waiting later than one posts is always safe; these bound the memory that it ties up. MPI takes a buffer for
-// each reduction in flight, and NCCL takes none.
-constexpr size_t kMpiBlocksInFlight = 64;
+// Waiting later than one posts is always safe; this bounds the memory that it ties up.
 constexpr int kSendsInFlight = 2;
 
 bool touches(const Op& op, const Op& all_to_all) {
@@ -51,34 +49,35 @@ class Writer {
   // Ops whose result the next one needs, so an exchange among them is awaited at once. An all-to-all is awaited only
   // by the first op that touches what it sends or receives.
   void run(const OpList& ops, int micro) {
-    OpList dealing;
+    OpList in_flight;
     for (const int index : ops) {
       const Op& op = program_.ops[index];
-      if (op.run) {
+      if (op.compute() != nullptr) {
         const auto unrelated = std::stable_partition(
-            dealing.begin(), dealing.end(), [&](int all_to_all) { return touches(op, program_.ops[all_to_all]); });
-        emit(Kind::Wait, {dealing.begin(), unrelated}, micro);
-        dealing.erase(dealing.begin(), unrelated);
+            in_flight.begin(), in_flight.end(), [&](int all_to_all) { return touches(op, program_.ops[all_to_all]); });
+        emit(Kind::Wait, {in_flight.begin(), unrelated}, micro);
+        in_flight.erase(in_flight.begin(), unrelated);
         program_.actions.push_back({Kind::Run, index, micro, event_});
-      } else if (op.collective.group >= 0) {
+      } else if (op.communication()->collective.group >= 0) {
         program_.actions.push_back({Kind::Post, index, micro, event_});
-        op.parts ? dealing.push_back(index) : program_.actions.push_back({Kind::Wait, index, micro, event_});
+        op.communication()->parts ? in_flight.push_back(index)
+                                  : program_.actions.push_back({Kind::Wait, index, micro, event_});
       }
     }
-    emit(Kind::Wait, dealing, micro);
+    emit(Kind::Wait, in_flight, micro);
   }
 
   // Starts the collective of a block and of those that join it, if the rank takes part, and lets it run behind what
   // follows.
   void post_block(const Block& block, Collective::Kind kind, int group, Region region) {
     if (block.joins || !plan_.groups.contains(group, rank_)) return;
-    if (!plan_.execution.on_gpu) wait_for_blocks(kMpiBlocksInFlight - 1);
+    wait_for_blocks(plan_.execution.traits().collectives_in_flight - 1);
     const Block* last = &block;
     while (last != &plan_.blocks.back() && last[1].joins) ++last;
     const Range extent{plan_.extent_of(rank_, block).begin, plan_.extent_of(rank_, *last).end};
     blocks_in_flight_.push_back(static_cast<int>(program_.ops.size()));
-    program_.ops.push_back({.operands = {flat_operand(plan_, region, extent.begin, 1, extent.size())},
-                            .collective = {kind, block.owner, group}});
+    program_.ops.push_back(
+        collective_op({kind, block.owner, group}, {flat_operand(plan_, region, extent.begin, 1, extent.size())}));
     program_.actions.push_back({Kind::Post, blocks_in_flight_.back(), 0, event_});
   }
 
@@ -249,7 +248,7 @@ Program step_program(const Plan& plan, int rank, bool training, std::vector<Plac
   return program;
 }
 
-Program publish_program(const Plan& plan, int rank) {
+Program weight_all_gather_program(const Plan& plan, int rank) {
   Program program;
   Writer writer(plan, rank, program);
   for (const Block& block : plan.blocks) {
@@ -275,9 +274,8 @@ void add_cached_programs(const Plan& plan, RankPlan& own) {
   for (const int64_t length : {256, 64}) {
     if (length < plan.execution.cached_tokens) own.prefills.push_back(program_for(length, 1));
   }
-  // A GPU has time for all rows while it reads the weights, and cuBLASLt would sum fewer in another order.
   for (const int64_t rows : {1, 2, 4, 8, 12, 16, 24}) {
-    if (!plan.execution.on_gpu) own.decodes.push_back(program_for(1, rows));
+    if (plan.execution.traits().decodes_fewer_rows) own.decodes.push_back(program_for(1, rows));
   }
   own.decodes.push_back({device::kFewRows, own.evaluate});
 }
@@ -290,6 +288,22 @@ bool uses(const Program& program, Region region) {
 }
 
 }  // namespace
+
+Op collective_op(const Collective& collective, std::vector<Operand> operands, model::ListParts parts) {
+  constexpr std::array kNames{"send", "receive", "all_reduce", "all_gather", "reduce", "broadcast", "all_to_all"};
+  return {kNames.at(static_cast<size_t>(collective.kind)), std::move(operands),
+          model::Communication<Collective>{collective, std::move(parts)}};
+}
+
+std::string program_text(const Program& program) {
+  constexpr std::array kVerbs{"run", "reserve", "post", "wait for"};
+  std::string text;
+  for (const Action& action : program.actions) {
+    text += fmt::format("{} {}, micro-batch {}\n", kVerbs.at(static_cast<size_t>(action.kind)),
+                        program.ops[action.op].name, action.micro);
+  }
+  return text;
+}
 
 int64_t RankPlan::bytes() const { return std::accumulate(region_sizes.begin(), region_sizes.end(), int64_t{0}); }
 
@@ -331,7 +345,7 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   own.evaluate = step_program(plan, rank, false, own.tables);
   if (plan.execution.cached_tokens > 0) add_cached_programs(plan, own);
   if (plan.muon && !plan.forward_only) own.muon = muon_program(plan, rank);
-  own.publish = publish_program(plan, rank);
+  own.weight_all_gather = weight_all_gather_program(plan, rank);
   own.reports_loss = plan.rank_in_replica(rank) == plan.stages.back().ranks.begin;
 
   std::vector<int64_t>& sizes = own.region_sizes;

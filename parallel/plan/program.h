@@ -36,14 +36,9 @@ struct Operand {
   device::DType dtype = device::DType::F32;
 };
 
-// A phase with its operands placed. Without `run`, it is an exchange: of its one operand, or of `pieces`.
-struct Op {
-  std::vector<Operand> operands;
-  decltype(model::Phase::run) run;
-  distributed::Collective collective;
-  decltype(model::Phase::parts) parts;
-  bool sizes_collectives = false;
-};
+// A phase with its operands placed, and its collective's ranks named.
+using Op = model::BasicOp<Operand, distributed::Collective>;
+Op collective_op(const distributed::Collective& collective, std::vector<Operand> operands, model::ListParts parts = {});
 
 struct Action {
   // Reserve sets an exchange's buffer aside ahead of its Post, so that it can overlap the ops between the two.
@@ -68,6 +63,9 @@ struct Program {
   size_t slot(int buffer, int micro) const { return static_cast<size_t>(buffer) * micro_batches + micro; }
 };
 
+// An action to a line, such as "post all_reduce, micro-batch 2".
+std::string program_text(const Program& program);
+
 struct SizedProgram {
   int64_t tokens = 0;
   Program program;
@@ -84,10 +82,10 @@ struct PlacedTable {
 };
 
 struct RankPlan {
-  Program train;     // From tokens to losses, and to summed gradients on their owners.
-  Program evaluate;  // From tokens to losses. Leaving out the last micro-batches keeps it valid.
-  Program muon;      // In the place of the hidden matrices' gradients: from their directions to their updates.
-  Program publish;   // From the owners' weights to every holder's.
+  Program train;              // From tokens to losses, and to summed gradients on their owners.
+  Program evaluate;           // From tokens to losses. Leaving out the last micro-batches keeps it valid.
+  Program muon;               // In the place of the hidden matrices' gradients: from their directions to their updates.
+  Program weight_all_gather;  // From the owners' weights to every holder's.
   // With a cache, `evaluate` for other shapes: for ever fewer tokens of one sequence, and for ever more tokens that may
   // each belong to any.
   std::vector<SizedProgram> prefills, decodes;

@@ -23,12 +23,11 @@ void Recorder::residual(const device::ResidualOp& op) {
   work_[kNorm].bytes += static_cast<double>(device::spread_of(op).bytes);
 }
 
-// Kernels work in whole tiles. Tensor cores run at about half their rate on rows that do not start on 16 bytes.
-void Recorder::product(OpKind kind, const device::Matmul& op, double least_outputs) {
-  const int64_t tile = machine_.on_gpu ? 32 : 8;
-  const auto tiled = [&](int64_t extent) { return static_cast<double>(round_up(extent, tile)); };
+// Tensor cores run at about half their rate on rows that do not start on 16 bytes.
+void Recorder::record_matmul(OpKind kind, const device::Matmul& op, double least_outputs) {
+  const auto tiled = [&](int64_t extent) { return static_cast<double>(round_up(extent, traits_.matmul_tile)); };
   const auto aligned = [&](const Tensor& tensor) {
-    return !machine_.on_gpu || tensor.dtype != device::DType::BF16 || tensor.stride % 8 == 0;
+    return tensor.dtype != device::DType::BF16 || tensor.stride % traits_.bf16_multiple == 0;
   };
   const double flops = 2 * std::max(least_outputs, tiled(op.out.rows) * tiled(op.out.cols)) *
                        tiled(op.transpose_a ? op.a.rows : op.a.cols);
@@ -36,14 +35,13 @@ void Recorder::product(OpKind kind, const device::Matmul& op, double least_outpu
         aligned(op.a) && aligned(op.b) ? flops : 2 * flops);
 }
 
-void Recorder::matmul(const device::Matmul& op) { product(op.transpose_a ? kWeightMatmul : kMatmul, op, 0); }
+void Recorder::matmul(const device::Matmul& op) { record_matmul(op.transpose_a ? kWeightMatmul : kMatmul, op, 0); }
 
-// On a GPU, a small group is priced as a tile on every multiprocessor. That a few groups overlap there is left out.
+// That a few small groups overlap on a GPU is left out.
 void Recorder::grouped_matmul(const device::GroupedMatmul& op) {
-  constexpr double kOneWave = 132 * 128 * 64;
   int64_t first = 0;
   for (int64_t group = 0; group < std::ssize(op.rows); first += op.rows[group++]) {
-    if (op.rows[group] > 0) product(kExpertMatmul, op.group(group, first), machine_.on_gpu ? kOneWave : 0);
+    if (op.rows[group] > 0) record_matmul(kExpertMatmul, op.group(group, first), traits_.least_group_outputs);
   }
 }
 
@@ -54,7 +52,7 @@ void Recorder::orthogonalize(const device::Orthogonalization& op) {
     const int64_t side = std::min(x.rows, x.cols);
     Work& work = work_[kMatmul];
     work.calls += 5 * kIterations;
-    work.flops += device::muon::flops(x.rows, x.cols, machine_.on_gpu);
+    work.flops += traits_.muon_flops(x.rows, x.cols);
     work.bytes += kIterations * static_cast<double>((6 * x.size() + 8 * side * side) * device::size_of(op.dtype));
     moves(kCopy, {x, x, x});
   }
@@ -62,14 +60,13 @@ void Recorder::orthogonalize(const device::Orthogonalization& op) {
 
 // Half the scores and the tiles on the diagonal. The softmax of a score costs as much as 24 more values in the head.
 double Recorder::attention_flops(const device::Attention& op) const {
-  const int64_t size = round_up(op.heads.size, machine_.on_gpu ? 32 : 1) + 24;
+  const int64_t size = round_up(op.heads.size, traits_.head_tile) + 24;
   return 2 * static_cast<double>(op.qkv.rows * op.heads.queries.size()) *
          static_cast<double>((op.heads.sequence + 64) * size);
 }
 
 void Recorder::attend(const device::Attention& op) {
-  constexpr int64_t kLargestFusedForward = 256;
-  const bool fused = !machine_.on_gpu || op.heads.size <= kLargestFusedForward;
+  const bool fused = op.heads.size <= traits_.largest_fused_head;
   moves(kAttention, {op.qkv, op.out}, attention_flops(op) * (fused ? 1 : 3));
 }
 

@@ -13,15 +13,14 @@ class Recorder final : public device::Stream {
  public:
   using Tensor = device::Tensor;
 
-  explicit Recorder(const Machine& machine) : machine_(machine) {}
+  explicit Recorder(const Machine& machine) : machine_(machine), traits_(machine.traits()) {}
 
   const std::array<Work, kOpKinds>& work() const { return work_; }
   double seconds(const Speed& speed) const;
 
   void upload(Tensor /*to*/, const void* /*from*/) override {}
   void download(void* /*to*/, Tensor /*from*/) override {}
-  // A GPU stands still until the host has woken and queued more.
-  void finish() override { work_[kCopy].calls += machine_.on_gpu ? 8 : 0; }
+  void finish() override { work_[kCopy].calls += traits_.idle_launches; }
 
   void zero(Tensor x) override { moves(kCopy, {x}); }
   void copy(Tensor to, Tensor from, float /*scale*/) override { moves(kCopy, {to, from}); }
@@ -35,7 +34,7 @@ class Recorder final : public device::Stream {
   void rms_norm_backward(const device::NormBackward& op) override {
     moves(kNorm, {op.dx, op.dx, op.dy, op.dy, op.normed});
   }
-  void apply_norm_weight(Tensor y, Tensor normed, Tensor /*gain*/) override { moves(kNorm, {y, normed}); }
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor /*norm_weight*/) override { moves(kNorm, {y, normed}); }
   void residual(const device::ResidualOp& op) override;
   void rope(const device::Rope& op) override { moves(kRope, {op.to, op.from}); }
   void attend(const device::Attention& op) override;
@@ -75,10 +74,11 @@ class Recorder final : public device::Stream {
  private:
   // One call that reads or writes each of `tensors` once.
   void moves(OpKind kind, std::initializer_list<Tensor> tensors, double flops = 0);
-  void product(OpKind kind, const device::Matmul& op, double least_outputs);
+  void record_matmul(OpKind kind, const device::Matmul& op, double least_outputs);
   double attention_flops(const device::Attention& op) const;
 
   const Machine& machine_;
+  const device::Traits& traits_;
   std::array<Work, kOpKinds> work_{};
 };
 

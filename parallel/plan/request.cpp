@@ -122,7 +122,7 @@ void read_experts(Settings& settings, const ModelSettings& model, ShapeLimits& l
                                          model.experts));
 }
 
-void read_groups(Settings& settings, const ModelSettings& model, ShapeLimits& limits) {
+void read_degrees(Settings& settings, const ModelSettings& model, ShapeLimits& limits) {
   const std::string key = "parallel.tensor";
   limits.pipeline = given(settings, "parallel.pipeline", INT32_MAX);
   if (settings.is_list(key)) {
@@ -195,7 +195,7 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
     settings.refuse("train.micro_batch", fmt::format("must divide train.batch = {}", batch.sequences));
   }
   read_experts(settings, model, limits);
-  read_groups(settings, model, limits);
+  read_degrees(settings, model, limits);
   read_partition(settings, model, base);
   Request request{.orders = read_orders(settings),
                   .in_flight = given(settings, "parallel.in_flight", INT32_MAX),
@@ -210,7 +210,7 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
 
   check_stages(settings, model, base, request, ranks, limits);
 
-  limits.most_groups = most_stages(model.layers(), base) / request.orders.front().chunks;
+  limits.most_pipeline_ranks = most_stages(model.layers(), base) / request.orders.front().chunks;
   request.shapes = list_shapes(model, batch, base, limits, ranks);
   if (request.shapes.empty()) refuse_shape(settings, model, batch, limits, ranks);
   return request;

@@ -44,7 +44,7 @@ class Tracker {
     }
     for (auto run = holders.find(access.cols.begin); run->first < access.cols.end; ++run) {
       const SliceRange range{access.slice, {run->first, std::next(run)->first}};
-      if (access.access == Access::Borrow) {
+      if (access.access == Access::SharedRead) {
         send(Route::Kind::ReadOnly, run->second, stage, range);
       } else if (const int from = std::exchange(run->second, stage); from != stage && access.access != Access::Create) {
         fetch(range, from, stage);
@@ -52,8 +52,8 @@ class Tracker {
     }
   }
 
-  Routing finish() {
-    Routing routing;
+  RouteTable finish() {
+    RouteTable routing;
     for (auto& [key, ranges] : sent_) {
       const auto& [kind, from, to, statistics, split_slice] = key;
       const device::DType dtype = dtypes_.at(ranges.front().slice);
@@ -100,7 +100,7 @@ int64_t Route::values_per_token() const {
   return values;
 }
 
-Routing derive_routes(const std::vector<std::vector<model::SliceAccess>>& stages, bool bypass) {
+RouteTable derive_routes(const std::vector<std::vector<model::SliceAccess>>& stages, bool bypass) {
   Tracker tracker(stages.size(), bypass);
   for (int stage = 0; stage < std::ssize(stages); ++stage) {
     for (const model::SliceAccess& access : stages[stage]) tracker.touch(stage, access);

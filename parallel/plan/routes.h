@@ -30,13 +30,13 @@ struct Route {
   int64_t values_per_token() const;
 };
 
-struct Routing {
+struct RouteTable {
   std::vector<Route> routes;                    // Moves first.
   std::vector<std::vector<SliceRange>> zeroed;  // Per stage: what it reads before anything has written it.
 };
 
 // Derives the transfers from the slices that each stage's units declare: a coordinate travels from the last stage that
 // touched it to the next that reads it. Without `bypass`, a move goes through every stage between.
-Routing derive_routes(const std::vector<std::vector<model::SliceAccess>>& stages, bool bypass);
+RouteTable derive_routes(const std::vector<std::vector<model::SliceAccess>>& stages, bool bypass);
 
 }  // namespace cinch::parallel

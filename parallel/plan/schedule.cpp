@@ -15,11 +15,11 @@ constexpr int kLead = 3;
 // A list scheduler: it always places the pass or the transfer that can start first.
 class ListScheduler {
  public:
-  ListScheduler(const std::vector<Task>& tasks, const std::vector<Edge>& edges, int micro_batches)
+  ListScheduler(const std::vector<PipelineTask>& tasks, const std::vector<Edge>& edges, int micro_batches)
       : tasks_(tasks), edges_(edges), micro_batches_(micro_batches), states_(tasks.size()) {
     for (int task = 0; task < std::ssize(tasks); ++task) {
-      groups_.resize(std::max<size_t>(groups_.size(), tasks[task].group + 1));
-      groups_[tasks[task].group].tasks.push_back(task);
+      pipeline_ranks_.resize(std::max<size_t>(pipeline_ranks_.size(), tasks[task].pipeline_rank + 1));
+      pipeline_ranks_[tasks[task].pipeline_rank].tasks.push_back(task);
       for (std::vector<Inbox>& inboxes : states_[task].inboxes) inboxes.resize(micro_batches);
       if (tasks[task].paced_by >= 0) states_[tasks[task].paced_by].paced.push_back(task);
     }
@@ -30,10 +30,11 @@ class ListScheduler {
   }
 
   std::vector<Event> run() {
-    for (Group& group : groups_) choose_next(group);
+    for (PipelineRank& pipeline_rank : pipeline_ranks_) choose_next(pipeline_rank);
     for (;;) {
-      Group& first = *std::min_element(groups_.begin(), groups_.end(),
-                                       [](const Group& a, const Group& b) { return a.next.start < b.next.start; });
+      PipelineRank& first =
+          *std::min_element(pipeline_ranks_.begin(), pipeline_ranks_.end(),
+                            [](const PipelineRank& a, const PipelineRank& b) { return a.next.start < b.next.start; });
       if (!running_.empty() && running_.begin()->first <= first.next.start) {
         send_results(running_.extract(running_.begin()).mapped());
       } else if (first.next.start < INFINITY) {
@@ -59,7 +60,7 @@ class ListScheduler {
     std::vector<int> paced;  // Tasks.
   };
 
-  struct Group {
+  struct PipelineRank {
     std::vector<int> tasks;
     double free_at = 0;
     double link_free_at = 0;
@@ -68,7 +69,7 @@ class ListScheduler {
 
   // When the task's next pass of that part has all that it needs, if it has.
   double ready_at(int index, Part part) const {
-    const Task& task = tasks_[index];
+    const PipelineTask& task = tasks_[index];
     const State& state = states_[index];
     const std::array<int, kParts>& done = state.done;
     if (part == kWeightGradient) return task.unfinished > 0 && done[part] < done[kBackward] ? 0 : INFINITY;
@@ -84,40 +85,40 @@ class ListScheduler {
     return inbox.count == state.departures.at(1 - part).size() ? inbox.latest : INFINITY;
   }
 
-  void choose_next(Group& group) {
+  void choose_next(PipelineRank& pipeline_rank) {
     const auto rank = [&](const Event& pass) {
       return std::tuple(pass.start, pass.part == kWeightGradient, !tasks_[pass.index].urgent, pass.micro);
     };
-    group.next = {.start = INFINITY};
-    for (const int task : group.tasks) {
+    pipeline_rank.next = {.start = INFINITY};
+    for (const int task : pipeline_rank.tasks) {
       for (const Part part : {kBackward, kForward, kWeightGradient}) {
         const Event pass{Event::Kind::Pass, task, part, states_[task].done.at(part),
-                         std::max({now_, group.free_at, ready_at(task, part)})};
-        if (pass.start < INFINITY && rank(pass) < rank(group.next)) group.next = pass;
+                         std::max({now_, pipeline_rank.free_at, ready_at(task, part)})};
+        if (pass.start < INFINITY && rank(pass) < rank(pipeline_rank.next)) pipeline_rank.next = pass;
       }
     }
   }
 
-  void start_next(Group& group) {
-    Event pass = group.next;
-    const Task& task = tasks_[pass.index];
+  void start_next(PipelineRank& pipeline_rank) {
+    Event pass = pipeline_rank.next;
+    const PipelineTask& task = tasks_[pass.index];
     const bool with_weights = pass.part == kBackward && task.unfinished == 0;
     pass.end = pass.start + task.seconds.at(pass.part) + (with_weights ? task.seconds[kWeightGradient] : 0);
-    group.free_at = pass.end;
+    pipeline_rank.free_at = pass.end;
     ++states_[pass.index].done.at(pass.part);
     events_.push_back(pass);
     if (pass.part != kWeightGradient) running_.emplace(pass.end, pass);
     now_ = pass.start;
-    choose_next(group);
-    for (const int paced : states_[pass.index].paced) choose_next(groups_[tasks_[paced].group]);
+    choose_next(pipeline_rank);
+    for (const int paced : states_[pass.index].paced) choose_next(pipeline_ranks_[tasks_[paced].pipeline_rank]);
   }
 
   void send_results(const Event& pass) {
-    Group& own = groups_[tasks_[pass.index].group];
+    PipelineRank& own = pipeline_ranks_[tasks_[pass.index].pipeline_rank];
     for (const int index : states_[pass.index].departures.at(pass.part)) {
       const Edge& edge = edges_[index];
       const int receiver = pass.part == kForward ? edge.to : edge.from;
-      Group& other = groups_[tasks_[receiver].group];
+      PipelineRank& other = pipeline_ranks_[tasks_[receiver].pipeline_rank];
       Event transfer{Event::Kind::Transfer, index, pass.part, pass.micro, pass.end, pass.end};
       if (&other != &own) {
         transfer.start = std::max({pass.end, own.link_free_at, other.link_free_at});
@@ -130,11 +131,11 @@ class ListScheduler {
     }
   }
 
-  const std::vector<Task>& tasks_;
+  const std::vector<PipelineTask>& tasks_;
   const std::vector<Edge>& edges_;
   int micro_batches_;
   std::vector<State> states_;
-  std::vector<Group> groups_;
+  std::vector<PipelineRank> pipeline_ranks_;
   std::multimap<double, Event> running_;  // By their ends: the passes whose results have not left yet.
   std::vector<Event> events_;
   double now_ = 0;
@@ -142,7 +143,8 @@ class ListScheduler {
 
 }  // namespace
 
-std::vector<Event> order_events(const std::vector<Task>& tasks, const std::vector<Edge>& edges, int micro_batches) {
+std::vector<Event> order_events(const std::vector<PipelineTask>& tasks, const std::vector<Edge>& edges,
+                                int micro_batches) {
   return ListScheduler(tasks, edges, micro_batches).run();
 }
 

@@ -9,8 +9,8 @@ namespace cinch::parallel {
 enum Part { kForward, kBackward, kWeightGradient, kParts };
 
 // A stage as the scheduler sees it.
-struct Task {
-  int group = 0;
+struct PipelineTask {
+  int pipeline_rank = 0;
   std::array<double, kParts> seconds{};
   int in_flight = 1;  // The most micro-batches between forward and backward.
   // The most between forward and weight gradients, which then fill idle time. Zero makes them part of backward.
@@ -45,6 +45,7 @@ struct Event {
 //
 // A group never rests while it has a pass that may start, and takes the oldest micro-batch first. A stage takes its
 // micro-batches in order, so gradients are summed in order.
-std::vector<Event> order_events(const std::vector<Task>& tasks, const std::vector<Edge>& edges, int micro_batches);
+std::vector<Event> order_events(const std::vector<PipelineTask>& tasks, const std::vector<Edge>& edges,
+                                int micro_batches);
 
 }  // namespace cinch::parallel

@@ -27,13 +27,13 @@ Grouping grouping_of(const Layout& layout) {
 }
 
 // Of a shape's score, before any cuts are made.
-struct Prospect {
+struct Bounds {
   double least = 0;
   double likely = 0;
 };
 
 // A gain must be worth what it brings along: memory, messages, or a picture that is harder to read.
-double handicap(const Layout& layout) {
+double complexity_penalty(const Layout& layout) {
   const double per_doubling =
       0.01 * std::log2(static_cast<double>(layout.micro_batch)) +
       0.003 * std::log2(std::max(1.0, static_cast<double>(layout.in_flight) / layout.pipeline()));
@@ -42,25 +42,25 @@ double handicap(const Layout& layout) {
 }
 
 double score(const Candidate& candidate) {
-  return candidate.fits ? candidate.seconds * handicap(candidate.layout) : kOverflow * candidate.bytes;
+  return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.bytes;
 }
 
 class Search {
  public:
-  Search(const Request& request, const Workload& work) : request_(request), work_(work), catalogue_(work) {}
+  Search(const Request& request, const Workload& work) : request_(request), work_(work), costs_(work) {}
 
   std::vector<Candidate> run() {
-    std::vector<std::pair<Prospect, const Layout*>> shapes;
+    std::vector<std::pair<Bounds, const Layout*>> shapes;
     const bool any_within = std::any_of(request_.shapes.begin(), request_.shapes.end(),
                                         [&](const Layout& shape) { return keeps_to_nodes(shape); });
     for (const Layout& shape : request_.shapes) {
-      if (!any_within || keeps_to_nodes(shape)) shapes.emplace_back(prospect_of(shape), &shape);
+      if (!any_within || keeps_to_nodes(shape)) shapes.emplace_back(bounds_of(shape), &shape);
     }
     std::stable_sort(shapes.begin(), shapes.end(),
                      [](const auto& a, const auto& b) { return a.first.likely < b.first.likely; });
-    for (const auto& [prospect, shape] : shapes) {
+    for (const auto& [bounds, shape] : shapes) {
       if (is_spent()) break;
-      if (prospect.least < std::min(best_of(*shape), score_to_be_shown())) try_shape(*shape);
+      if (bounds.least < std::min(best_of(*shape), score_to_be_shown())) try_shape(*shape);
     }
     return shown();
   }
@@ -107,12 +107,12 @@ class Search {
     const Recompute recompute = levels.empty() ? Recompute::None : *std::min_element(levels.begin(), levels.end());
     std::vector<Floor> units(2 * work_.model.layers() + 2);
     const auto [smallest, largest] = std::minmax_element(shape.tensor.begin(), shape.tensor.end());
-    for (const auto group : {smallest - shape.tensor.begin(), largest - shape.tensor.begin()}) {
-      const Range ranks = shape.ranks_of(static_cast<int>(group));
+    for (const auto pipeline_rank : {smallest - shape.tensor.begin(), largest - shape.tensor.begin()}) {
+      const Range ranks = shape.ranks_of(static_cast<int>(pipeline_rank));
       const auto degree = static_cast<double>(ranks.size());
       auto unit = units.begin();
-      for (const Catalogue::Entry& entry :
-           catalogue_.entries(work_.placement(shape, static_cast<int>(group), recompute))) {
+      for (const CostCache::Entry& entry :
+           costs_.entries(work_.placement(shape, static_cast<int>(pipeline_rank), recompute))) {
         const std::array<double, kParts> parts = network.seconds(entry.cost, ranks);
         const double seconds = parts[kForward] + parts[kBackward] + parts[kWeightGradient];
         const ParameterBytes parameter_bytes = parameter_bytes_of(entry.cost, shape, work_);
@@ -128,7 +128,7 @@ class Search {
 
   // Both take it to be balanced as well as its heaviest half layer allows. It fills in the finest chunks at best, and
   // more likely as 1F1B does.
-  Prospect prospect_of(const Layout& shape) {
+  Bounds bounds_of(const Layout& shape) {
     const std::vector<Floor> units = floors(shape);
     double period = 0;
     double heaviest = 0;
@@ -150,8 +150,8 @@ class Search {
                            std::max(0.0, shared * device::kF32Bytes / link.sum - period);
     const double filling = latency / 10 * (shape.pipeline() - 1) / shape.pipeline();
     const double passes = std::max(shape.micro_batches(work_.batch) * std::max(period, heaviest) + filling, latency);
-    return {(passes + sharing) * handicap(shape),
-            (passes + (shape.pipeline() - 1) * std::max(period, heaviest) + sharing) * handicap(shape)};
+    return {(passes + sharing) * complexity_penalty(shape),
+            (passes + (shape.pipeline() - 1) * std::max(period, heaviest) + sharing) * complexity_penalty(shape)};
   }
 
   void try_shape(const Layout& shape) {
@@ -187,11 +187,11 @@ class Search {
   Arrangement arranged(const Layout& layout) {
     const int64_t layers = work_.model.layers();
     effort_ += 30 * layout.stages() * (layers + layout.stages()) + (layout.stages() > 1 ? layers * layers : 0);
-    return arrange(layout, catalogue_);
+    return arrange(layout, costs_);
   }
 
   Simulation simulate(const Arrangement& arrangement) {
-    Simulation result = simulate(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
+    Simulation result = parallel::simulate(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
     effort_ += std::ssize(result.events) * (1 + arrangement.layout.pipeline() / 16);
     return result;
   }
@@ -202,13 +202,13 @@ class Search {
     for (size_t index = 0; index < arrangement.stages.size() && request_.recompute.empty(); ++index) {
       const Stage& stage = arrangement.stages[index];
       if (stage.kind != Stage::Kind::Layers || layout.recompute[stage.number] == Recompute::Full ||
-          result.groups[stage.group].bytes <= static_cast<double>(work_.machine.memory)) {
+          result.pipeline_ranks[stage.pipeline_rank].bytes <= static_cast<double>(work_.machine.memory)) {
         continue;
       }
       const std::pair use(stage.cost.kept * result.tasks[index].in_flight, stage.number);
-      fullest[stage.group] = std::max(fullest.try_emplace(stage.group, use).first->second, use);
+      fullest[stage.pipeline_rank] = std::max(fullest.try_emplace(stage.pipeline_rank, use).first->second, use);
     }
-    for (const auto& [group, use] : fullest) {
+    for (const auto& [pipeline_rank, use] : fullest) {
       Recompute& level = layout.recompute[use.second];
       level = level == Recompute::None ? Recompute::Cheap : Recompute::Full;
     }
@@ -217,9 +217,9 @@ class Search {
 
   bool may_win(const Arrangement& arrangement) const {
     std::vector<double> loads(arrangement.layout.pipeline());
-    for (const Stage& stage : arrangement.stages) loads[stage.group] += stage.total_seconds();
+    for (const Stage& stage : arrangement.stages) loads[stage.pipeline_rank] += stage.total_seconds();
     return *std::max_element(loads.begin(), loads.end()) * arrangement.layout.micro_batches(work_.batch) *
-               handicap(arrangement.layout) <
+               complexity_penalty(arrangement.layout) <
            best_of(arrangement.layout);
   }
 
@@ -266,7 +266,7 @@ class Search {
 
   const Request& request_;
   const Workload& work_;
-  Catalogue catalogue_;
+  CostCache costs_;
   std::vector<Candidate> found_;
   std::map<Grouping, double> best_;  // Scores.
   int64_t effort_ = 0;

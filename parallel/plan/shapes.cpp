@@ -53,7 +53,7 @@ std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& l
   if (limits.tensor.size() > 1) found.insert(limits.tensor);
   if (limits.tensor.size() == 1) found.insert(Degrees(ranks / limits.tensor[0], limits.tensor[0]));
   for (int64_t degree = 1; degree <= most && limits.tensor.empty(); ++degree) {
-    if (ranks / degree > 2 * limits.most_groups) continue;
+    if (ranks / degree > 2 * limits.most_pipeline_ranks) continue;
     found.insert(Degrees(ranks / degree, degree));
     for (const int64_t large : {degree + 1, 2 * degree}) {
       if (large > most) continue;
@@ -65,8 +65,8 @@ std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& l
     }
   }
   std::erase_if(found, [&](const Degrees& degrees) {
-    const auto groups = std::ssize(degrees);
-    return sum(degrees) != ranks || groups > limits.most_groups || groups != limits.pipeline.value_or(groups);
+    const auto depth = std::ssize(degrees);
+    return sum(degrees) != ranks || depth > limits.most_pipeline_ranks || depth != limits.pipeline.value_or(depth);
   });
   return found;
 }
@@ -120,28 +120,28 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
 
 void refuse_shape(const Settings& settings, const ModelSettings& model, const Batch& batch, const ShapeLimits& limits,
                   std::optional<int> given_ranks) {
-  const int64_t group = sum(simplest_degrees(limits));
-  const int64_t ranks = given_ranks ? *given_ranks : group * limits.expert.value_or(1);
-  if (std::max(group, ranks) > kMaxRanks) {
+  const int64_t per_replica = sum(simplest_degrees(limits));
+  const int64_t ranks = given_ranks ? *given_ranks : per_replica * limits.expert.value_or(1);
+  if (std::max(per_replica, ranks) > kMaxRanks) {
     throw InputError("parallel.pipeline and parallel.tensor take {}; the limit is {}",
-                     counted(std::max(group, ranks), "rank"), kMaxRanks);
+                     counted(std::max(per_replica, ranks), "rank"), kMaxRanks);
   }
-  if (ranks % group != 0) {
+  if (ranks % per_replica != 0) {
     throw InputError(
         "parallel.pipeline = {} with parallel.tensor = {} takes {} per replica, but the job has {}; start a "
         "multiple of that (mpirun -n {}, or --ranks), or change those settings",
-        limits.pipeline.value_or(1), settings.resolved().find("parallel.tensor").value_or("1"), counted(group, "rank"),
-        ranks, round_up(ranks, group));
+        limits.pipeline.value_or(1), settings.resolved().find("parallel.tensor").value_or("1"),
+        counted(per_replica, "rank"), ranks, round_up(ranks, per_replica));
   }
-  if (ranks / group % limits.expert.value_or(1) != 0) {
+  if (ranks / per_replica % limits.expert.value_or(1) != 0) {
     settings.refuse(
         "parallel.expert",
         fmt::format("must divide the replicas, and {} with {} in each make {}; start a multiple of {}, or lower it",
-                    counted(ranks, "rank"), group, counted(ranks / group, "replica"),
-                    counted(group * *limits.expert, "rank")));
+                    counted(ranks, "rank"), per_replica, counted(ranks / per_replica, "replica"),
+                    counted(per_replica * *limits.expert, "rank")));
   }
   const int64_t micro_batch = limits.micro_batch.value_or(1);
-  const int64_t multiple = micro_batch * (ranks / group);
+  const int64_t multiple = micro_batch * (ranks / per_replica);
   if (micro_batch > most_micro_batch(model, batch)) {
     settings.refuse(
         limits.micro_batch ? "train.micro_batch" : "data.sequence",
@@ -151,14 +151,14 @@ void refuse_shape(const Settings& settings, const ModelSettings& model, const Ba
             model.experts > 0 ? ", and without that layer under 2^24" : ""));
   }
   if (batch.sequences % multiple != 0) {
-    int64_t fewer = ranks / group;
+    int64_t fewer = ranks / per_replica;
     while (batch.sequences % (fewer * micro_batch) != 0) --fewer;
     settings.refuse(
         "train.batch",
         fmt::format("must be a multiple of {}: train.micro_batch = {} on each of {} (the {} over the {} that "
                     "parallel.pipeline and parallel.tensor take); try {}, {}, or another layout",
-                    multiple, micro_batch, counted(ranks / group, "replica"), counted(ranks, "rank"), group,
-                    round_up(batch.sequences, multiple), counted(fewer * group, "rank")));
+                    multiple, micro_batch, counted(ranks / per_replica, "replica"), counted(ranks, "rank"), per_replica,
+                    round_up(batch.sequences, multiple), counted(fewer * per_replica, "rank")));
   }
   settings.refuse("train.batch", fmt::format("gives a replica over {} micro-batches, the limit for {}; raise "
                                              "train.micro_batch, or use more replicas",

@@ -17,7 +17,7 @@ struct ShapeLimits {
   std::vector<int64_t> tensor;  // Left open, one degree for all groups, or one for each.
   std::optional<int64_t> micro_batch;
   std::optional<int> expert;
-  int64_t most_groups = 1;
+  int64_t most_pipeline_ranks = 1;
 };
 
 // Every share needs a head, a column of every MLP and a row of the vocabulary. Also names what sets the limit.

@@ -10,13 +10,13 @@ namespace cinch::parallel {
 namespace {
 
 // What tells the schedules apart, beside where they put the stages.
-Task task_of(const Stage& stage, const Layout& layout, int micro_batches, int first_of_layers) {
+PipelineTask task_of(const Stage& stage, const Layout& layout, int micro_batches, int first_of_layers) {
   const bool gpipe = layout.schedule == Schedule::GPipe;
   const int limit = std::min(micro_batches, gpipe ? micro_batches : layout.in_flight);
   const int number = stage.kind == Stage::Kind::Layers ? stage.number : layout.stages() - 1;
   const bool unlimited = gpipe || stage.kind == Stage::Kind::Embedding;
   const int in_flight = unlimited ? micro_batches : std::max(1, layout.in_flight - number / layout.chunks);
-  return {.group = stage.group,
+  return {.pipeline_rank = stage.pipeline_rank,
           .seconds = stage.seconds,
           .in_flight = std::min(in_flight, micro_batches),
           .unfinished = layout.defers_weights() && stage.seconds[kWeightGradient] > 0 ? limit : 0,
@@ -41,20 +41,20 @@ std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& networ
 // Follows each group's activations and messages through the events.
 void add_activations(const Arrangement& arrangement, Simulation& result) {
   std::vector<std::array<double, 2>> arriving(arrangement.stages.size());
-  std::vector<double> sending(result.groups.size());
+  std::vector<double> sending(result.pipeline_ranks.size());
   for (size_t index = 0; index < arrangement.route_bytes.size(); ++index) {
     const Route& route = arrangement.routing.routes[index];
     arriving[route.to][kForward] += arrangement.route_bytes[index];
     arriving[route.from][kBackward] += arrangement.route_bytes[index];
     for (const int end : {route.from, route.to})
-      sending[arrangement.stages[end].group] += arrangement.route_bytes[index];
+      sending[arrangement.stages[end].pipeline_rank] += arrangement.route_bytes[index];
   }
-  std::vector<double> live(result.groups.size());
-  std::vector<double> peaks(result.groups.size());
+  std::vector<double> live(result.pipeline_ranks.size());
+  std::vector<double> peaks(result.pipeline_ranks.size());
   for (const Event& event : result.events) {
     if (event.kind == Event::Kind::Transfer) {
       const Route& route = arrangement.routing.routes[event.index];
-      live[arrangement.stages[event.part == kForward ? route.to : route.from].group] +=
+      live[arrangement.stages[event.part == kForward ? route.to : route.from].pipeline_rank] +=
           arrangement.route_bytes[event.index];
       continue;
     }
@@ -63,19 +63,21 @@ void add_activations(const Arrangement& arrangement, Simulation& result) {
     const double change = event.part == kForward    ? stage.cost.kept
                           : event.part == kBackward ? deferred - stage.cost.kept
                                                     : -deferred;
-    double& bytes = live[stage.group];
-    peaks[stage.group] =
-        std::max(peaks[stage.group], bytes + std::max(change, 0.0) + stage.cost.scratch + stage.slice_bytes);
+    double& bytes = live[stage.pipeline_rank];
+    peaks[stage.pipeline_rank] =
+        std::max(peaks[stage.pipeline_rank], bytes + std::max(change, 0.0) + stage.cost.scratch + stage.slice_bytes);
     bytes += change - (event.part == kWeightGradient ? 0 : arriving[event.index].at(event.part));
   }
   // Two messages of each route may be on their way out.
-  for (size_t group = 0; group < peaks.size(); ++group) result.groups[group].bytes += peaks[group] + 2 * sending[group];
+  for (size_t pipeline_rank = 0; pipeline_rank < peaks.size(); ++pipeline_rank)
+    result.pipeline_ranks[pipeline_rank].bytes += peaks[pipeline_rank] + 2 * sending[pipeline_rank];
 }
 
 // A matrix is never divided, so the work is even only where each rank has several. The memory is that of the passes,
 // which are over by then.
-void add_muon(const MuonCost& cost, const Layout& layout, const Network& network, int group, Simulation::Group& own) {
-  const Range ranks = layout.ranks_of(group);
+void add_muon(const MuonCost& cost, const Layout& layout, const Network& network, int pipeline_rank,
+              Simulation::PipelineRank& own) {
+  const Range ranks = layout.ranks_of(pipeline_rank);
   const double values = std::max(per_replica(cost.values, layout), cost.largest_values);
   const double in_round = std::min(values, kMatricesPerRound * cost.largest_values);
   own.muon = std::max(per_replica(cost.seconds, layout), cost.longest_seconds);
@@ -95,24 +97,25 @@ void add_muon(const MuonCost& cost, const Layout& layout, const Network& network
 }
 
 // What follows the passes. On a GPU, reductions run behind the last pass that adds to the gradients.
-void add_update(const Arrangement& arrangement, const Workload& work, const Network& network, int group,
+void add_update(const Arrangement& arrangement, const Workload& work, const Network& network, int pipeline_rank,
                 Simulation& result) {
   const Layout& layout = arrangement.layout;
-  Simulation::Group& own = result.groups[group];
+  Simulation::PipelineRank& own = result.pipeline_ranks[pipeline_rank];
   double hidden = 0;
   Cost cost;
   for (const Stage& stage : arrangement.stages) {
-    if (stage.group != group) continue;
+    if (stage.pipeline_rank != pipeline_rank) continue;
     cost += stage.cost;
     hidden += stage.seconds[kWeightGradient] + (layout.defers_weights() ? 0 : stage.seconds[kBackward]);
   }
-  const int first = layout.group_of(0);
-  const int last = layout.group_of(layout.stages() - 1);
-  const int64_t tied_rows = !work.model.tie_embeddings        ? 0
-                            : layout.spreads_head()           ? layout.vocab_rows[group]
-                            : group == first || group == last ? work.model.vocab
-                                                              : 0;
-  const double tied = static_cast<double>(tied_rows * work.model.width) / static_cast<double>(layout.tensor[group]);
+  const int first = layout.pipeline_rank_of(0);
+  const int last = layout.pipeline_rank_of(layout.stages() - 1);
+  const int64_t tied_rows = !work.model.tie_embeddings                        ? 0
+                            : layout.spreads_head()                           ? layout.vocab_rows[pipeline_rank]
+                            : pipeline_rank == first || pipeline_rank == last ? work.model.vocab
+                                                                              : 0;
+  const double tied =
+      static_cast<double>(tied_rows * work.model.width) / static_cast<double>(layout.tensor[pipeline_rank]);
   const bool tied_here = layout.spreads_head() || first == last;
   cost.parameters -= tied_here ? tied : 0;
   const ParameterBytes parameter_bytes = own.parameter_bytes = parameter_bytes_of(cost, layout, work);
@@ -122,14 +125,14 @@ void add_update(const Arrangement& arrangement, const Workload& work, const Netw
 
   const double ring = shared > 0 ? link.latency * layout.replicas : 0;
   const double reduce = ring + gradient_bytes / link.sum;
-  own.reduce = work.machine.on_gpu ? std::max(reduce - 0.9 * hidden, 0.1 * reduce) : reduce;
+  own.reduce = work.machine.traits().overlaps_communication ? std::max(reduce - 0.9 * hidden, 0.1 * reduce) : reduce;
   const double traffic = parameter_bytes.updated * update_bytes(work.optimizer_copies, work.execution.dtype) +
                          parameter_bytes.held * device::kF32Bytes;
   own.update = work.speed.seconds[kUpdate].dot({1, 0, traffic});  // With clearing the gradients.
   own.publish = layout.shard_optimizer
                     ? ring + shared * static_cast<double>(device::size_of(work.execution.dtype)) / link.broadcast
                     : 0;
-  if (cost.muon.largest_values > 0) add_muon(cost.muon, layout, network, group, own);
+  if (cost.muon.largest_values > 0) add_muon(cost.muon, layout, network, pipeline_rank, own);
   own.bytes += parameter_bytes.bytes;
 }
 
@@ -149,7 +152,7 @@ double steady_period(const std::vector<Event>& events, int micro_batches) {
 
 double Simulation::peak_bytes() const {
   double peak = 0;
-  for (const Group& group : groups) peak = std::max(peak, group.bytes);
+  for (const PipelineRank& pipeline_rank : pipeline_ranks) peak = std::max(peak, pipeline_rank.bytes);
   return peak;
 }
 
@@ -159,32 +162,33 @@ Simulation simulate(const Arrangement& arrangement, const Workload& work, int mo
   const int micro_batches = layout.micro_batches(work.batch);
   const bool shortens = layout.schedule != Schedule::GPipe && layout.in_flight < most_micro_batches / 2;
   const int simulated = shortens ? std::min(micro_batches, most_micro_batches) : micro_batches;
-  Simulation result{.groups = std::vector<Simulation::Group>(layout.pipeline())};
+  Simulation result{.pipeline_ranks = std::vector<Simulation::PipelineRank>(layout.pipeline())};
   const auto first_of_layers =
       static_cast<int>(std::count_if(arrangement.stages.begin(), arrangement.stages.end(),
                                      [](const Stage& stage) { return stage.kind == Stage::Kind::Embedding; }));
   double period = 0;
   for (const Stage& stage : arrangement.stages) {
     result.tasks.push_back(task_of(stage, layout, simulated, first_of_layers));
-    result.groups[stage.group].passes += stage.total_seconds() * micro_batches;
-    period = std::max(period, result.groups[stage.group].passes / micro_batches);
+    result.pipeline_ranks[stage.pipeline_rank].passes += stage.total_seconds() * micro_batches;
+    period = std::max(period, result.pipeline_ranks[stage.pipeline_rank].passes / micro_batches);
   }
   result.events = order_events(result.tasks, edges_of(arrangement, network), simulated);
   if (simulated < micro_batches) period = std::max(period, steady_period(result.events, simulated));
   for (const Event& event : result.events) {
     if (event.kind != Event::Kind::Pass) continue;
-    result.groups[arrangement.stages[event.index].group].end = event.end + period * (micro_batches - simulated);
+    result.pipeline_ranks[arrangement.stages[event.index].pipeline_rank].end =
+        event.end + period * (micro_batches - simulated);
   }
   add_activations(arrangement, result);
 
   double busy = 0;
   double closing = 0;
-  for (int group = 0; group < layout.pipeline(); ++group) {
-    add_update(arrangement, work, network, group, result);
-    const Simulation::Group& own = result.groups[group];
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    add_update(arrangement, work, network, pipeline_rank, result);
+    const Simulation::PipelineRank& own = result.pipeline_ranks[pipeline_rank];
     result.update_start = std::max(result.update_start, own.end + own.reduce);
     closing = std::max(closing, own.update + own.publish);
-    busy += static_cast<double>(layout.tensor[group]) * (own.passes + own.update);
+    busy += static_cast<double>(layout.tensor[pipeline_rank]) * (own.passes + own.update);
   }
   result.seconds = result.update_start + closing;
   result.bubble = std::max(0.0, 1 - busy / (result.seconds * layout.ranks_per_replica()));

@@ -9,7 +9,7 @@ namespace cinch::parallel {
 // One simulated step of an arrangement.
 struct Simulation {
   // For each of a group's ranks.
-  struct Group {
+  struct PipelineRank {
     double passes = 0;  // Seconds, as are the next three, which follow the last pass.
     double reduce = 0;  // As far as the passes do not hide it.
     double update = 0;
@@ -20,9 +20,9 @@ struct Simulation {
     double bytes = 0;  // An estimate. A rank's programs give the exact figure.
   };
 
-  std::vector<Task> tasks;  // Per stage.
+  std::vector<PipelineTask> tasks;  // Per stage.
   std::vector<Event> events;
-  std::vector<Group> groups;
+  std::vector<PipelineRank> pipeline_ranks;
   double update_start = 0;  // All ranks wait for the gradient's norm.
   double seconds = 0;
   double bubble = 0;  // The share of the ranks' time outside passes and the update.

@@ -13,15 +13,15 @@ namespace {
 using Accesses = std::vector<model::SliceAccess>;
 
 void add_parts(Stage::Kind kind, const Layout& layout, std::vector<Stage>& stages) {
-  model::VocabularyPart part{.all_shares = 0};
-  for (int group = 0; group < layout.pipeline(); ++group) {
-    part.all_shares += layout.vocab_rows[group] > 0 ? layout.tensor[group] : 0;
+  model::VocabularyPart part{.all_ranks = 0};
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    part.all_ranks += layout.vocab_rows[pipeline_rank] > 0 ? layout.tensor[pipeline_rank] : 0;
   }
-  for (int group = 0; group < layout.pipeline(); ++group) {
-    if (layout.vocab_rows[group] == 0) continue;
-    part.rows = {part.rows.end, part.rows.end + layout.vocab_rows[group]};
-    stages.push_back({.kind = kind, .group = group, .part = part});
-    part.first_share += layout.tensor[group];
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    if (layout.vocab_rows[pipeline_rank] == 0) continue;
+    part.rows = {part.rows.end, part.rows.end + layout.vocab_rows[pipeline_rank]};
+    stages.push_back({.kind = kind, .pipeline_rank = pipeline_rank, .part = part});
+    part.first_rank += layout.tensor[pipeline_rank];
   }
 }
 
@@ -31,29 +31,30 @@ std::vector<Stage> list_stages(const Layout& layout, int64_t layers) {
   for (int number = 0; number < layout.stages(); ++number) {
     const Range positions{number == 0 ? -1 : layout.cuts[number - 1],
                           number + 1 == layout.stages() ? 2 * layers + 1 : layout.cuts[number]};
-    stages.push_back({.group = layout.group_of(number), .number = number, .positions = positions});
+    stages.push_back({.pipeline_rank = layout.pipeline_rank_of(number), .number = number, .positions = positions});
   }
   if (layout.spreads_head()) {
     add_parts(Stage::Kind::Head, layout, stages);
-    stages.push_back(
-        {.kind = Stage::Kind::Loss, .group = layout.group_of(layout.stages() - 1), .part = stages.back().part});
+    stages.push_back({.kind = Stage::Kind::Loss,
+                      .pipeline_rank = layout.pipeline_rank_of(layout.stages() - 1),
+                      .part = stages.back().part});
   }
-  for (Stage& stage : stages) stage.ranks = layout.ranks_of(stage.group);
+  for (Stage& stage : stages) stage.ranks = layout.ranks_of(stage.pipeline_rank);
   return stages;
 }
 
-Accesses price_units(Stage& stage, const Layout& layout, Catalogue& catalogue) {
-  const Workload& work = catalogue.work();
+Accesses price_units(Stage& stage, const Layout& layout, CostCache& costs) {
+  const Workload& work = costs.work();
   if (stage.kind != Stage::Kind::Layers) {
     const model::Unit unit = vocabulary_unit(stage, layout, work, 0);
     stage.cost = cost_of(unit, work);
     stage.flops = stage.kind == Stage::Kind::Head ? 2 * stage.part.rows.size() * work.model.head_width() : 0;
     return unit.slices;
   }
-  model::Placement placement = work.placement(layout, stage.group, layout.recompute[stage.number]);
-  const std::vector<Catalogue::Entry>& own = catalogue.entries(placement);
+  model::Placement placement = work.placement(layout, stage.pipeline_rank, layout.recompute[stage.number]);
+  const std::vector<CostCache::Entry>& own = costs.entries(placement);
   placement.tensor_size = 1;
-  const std::vector<Catalogue::Entry>& whole = catalogue.entries(placement);
+  const std::vector<CostCache::Entry>& whole = costs.entries(placement);
   Accesses accesses;
   for (int64_t item = stage.positions.begin + 1; item <= stage.positions.end; ++item) {
     stage.cost += own[item].cost;
@@ -67,7 +68,7 @@ Accesses price_units(Stage& stage, const Layout& layout, Catalogue& catalogue) {
 void price_route(const Route& route, double bytes, const Workload& work, const Network& network,
                  std::vector<Stage>& stages) {
   const Work& copying = work.speed.seconds[kCopy];
-  const bool local = stages[route.from].group == stages[route.to].group;
+  const bool local = stages[route.from].pipeline_rank == stages[route.to].pipeline_rank;
   for (const auto& [sender, receiver, part] :
        {std::tuple(route.from, route.to, kForward), std::tuple(route.to, route.from, kBackward)}) {
     const Range ranks = stages[receiver].ranks;
@@ -75,13 +76,14 @@ void price_route(const Route& route, double bytes, const Workload& work, const N
     stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
     stages[receiver].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
     if (local) continue;
-    stages[receiver].seconds.at(part) += network.sum_seconds(ranks, {1, 0, bytes}) / 2 +
-                                         (work.machine.on_gpu ? 0 : bytes / work.machine.inside.transfer);
+    stages[receiver].seconds.at(part) +=
+        network.sum_seconds(ranks, {1, 0, bytes}) / 2 +
+        (work.machine.traits().overlaps_communication ? 0 : bytes / work.machine.inside.transfer);
   }
 }
 
-Arrangement assemble(const Layout& layout, Catalogue& catalogue) {
-  const Workload& work = catalogue.work();
+Arrangement assemble(const Layout& layout, CostCache& costs) {
+  const Workload& work = costs.work();
   const Network network(work.machine, layout);
   const auto bytes_of = [&](int64_t cols, device::DType dtype) {
     return static_cast<double>(layout.micro_batch * work.batch.sequence * cols * device::size_of(dtype));
@@ -89,7 +91,7 @@ Arrangement assemble(const Layout& layout, Catalogue& catalogue) {
   Arrangement arrangement{layout, list_stages(layout, work.model.layers())};
   std::vector<Accesses> accesses;
   for (Stage& stage : arrangement.stages) {
-    accesses.push_back(price_units(stage, layout, catalogue));
+    accesses.push_back(price_units(stage, layout, costs));
     std::map<int, double> slice_bytes;
     for (const model::SliceAccess& access : accesses.back()) {
       slice_bytes[access.slice] = std::max(slice_bytes[access.slice], bytes_of(access.cols.end, access.dtype));
@@ -113,13 +115,14 @@ double load_of(const Stage& stage, const Layout& layout) {
 }
 
 // What each further row adds to a group's load.
-double row_load(const Layout& layout, int group, Catalogue& catalogue) {
-  const Workload& work = catalogue.work();
-  const int64_t degree = layout.tensor[group];
+double row_load(const Layout& layout, int pipeline_rank, CostCache& costs) {
+  const Workload& work = costs.work();
+  const int64_t degree = layout.tensor[pipeline_rank];
   if (layout.partition == Layout::Partition::Flops) return 2 * static_cast<double>(work.model.head_width()) / degree;
   constexpr int64_t kRows = 1024;
   const auto seconds = [&](int64_t rows) {
-    const Stage stage{.kind = Stage::Kind::Head, .group = group, .part = {{0, rows * degree}, 0, degree}};
+    const Stage stage{
+        .kind = Stage::Kind::Head, .pipeline_rank = pipeline_rank, .part = {{0, rows * degree}, 0, degree}};
     const Cost cost = cost_of(vocabulary_unit(stage, layout, work, 0), work);
     return std::accumulate(cost.seconds.begin(), cost.seconds.end(), 0.0);
   };
@@ -127,42 +130,45 @@ double row_load(const Layout& layout, int group, Catalogue& catalogue) {
 }
 
 // The rest of a group's load depends a little on the parts that there are, so this takes two rounds.
-void fill_slack(Layout& layout, Catalogue& catalogue) {
-  const Workload& work = catalogue.work();
-  const bool in_tiles = work.execution.on_gpu && work.model.vocab >= 1024 * layout.ranks_per_replica();
-  std::vector<Vessel> groups;
-  groups.reserve(layout.pipeline());
-  for (int group = 0; group < layout.pipeline(); ++group) {
-    groups.push_back({0, row_load(layout, group, catalogue), layout.tensor[group] * (in_tiles ? 64 : 1)});
+void fill_slack(Layout& layout, CostCache& costs) {
+  const Workload& work = costs.work();
+  const bool in_tiles = work.model.vocab >= 1024 * layout.ranks_per_replica();
+  std::vector<Bin> pipeline_ranks;
+  pipeline_ranks.reserve(layout.pipeline());
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    pipeline_ranks.push_back({0, row_load(layout, pipeline_rank, costs),
+                              layout.tensor[pipeline_rank] * (in_tiles ? work.execution.traits().vocab_tile : 1)});
   }
-  layout.vocab_rows = pour(groups, work.model.vocab);
+  layout.vocab_rows = water_fill(pipeline_ranks, work.model.vocab);
   for (int round = 0; round < 2; ++round) {
-    for (int group = 0; group < layout.pipeline(); ++group) {
-      groups[group].load = -groups[group].per_item * static_cast<double>(layout.vocab_rows[group]);
+    for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+      pipeline_ranks[pipeline_rank].load =
+          -pipeline_ranks[pipeline_rank].per_item * static_cast<double>(layout.vocab_rows[pipeline_rank]);
     }
-    for (const Stage& stage : assemble(layout, catalogue).stages) groups[stage.group].load += load_of(stage, layout);
+    for (const Stage& stage : assemble(layout, costs).stages)
+      pipeline_ranks[stage.pipeline_rank].load += load_of(stage, layout);
     // A group that was too full for a part would have to pay for one again.
-    for (int group = 0; group < layout.pipeline() && round > 0; ++group) {
-      if (layout.vocab_rows[group] == 0) groups[group].load = INFINITY;
+    for (int pipeline_rank = 0; pipeline_rank < layout.pipeline() && round > 0; ++pipeline_rank) {
+      if (layout.vocab_rows[pipeline_rank] == 0) pipeline_ranks[pipeline_rank].load = INFINITY;
     }
-    layout.vocab_rows = pour(groups, work.model.vocab);
+    layout.vocab_rows = water_fill(pipeline_ranks, work.model.vocab);
   }
 }
 
 }  // namespace
 
 model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank) {
-  model::Unit unit{.placement = work.placement(layout, stage.group, model::Recompute::None, tensor_rank)};
+  model::Unit unit{.placement = work.placement(layout, stage.pipeline_rank, model::Recompute::None, tensor_rank)};
   if (stage.kind == Stage::Kind::Embedding) model::add_embedding_part(unit, work.model, stage.part);
   if (stage.kind == Stage::Kind::Head) model::add_head_part(unit, work.model, stage.part);
-  if (stage.kind == Stage::Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_shares);
+  if (stage.kind == Stage::Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_ranks);
   return unit;
 }
 
-Arrangement arrange(Layout layout, Catalogue& catalogue) {
-  if (layout.cuts.empty()) layout.cuts = choose_cuts(layout, catalogue);
-  if (layout.vocab_rows.empty() && layout.spreads_head()) fill_slack(layout, catalogue);
-  return assemble(layout, catalogue);
+Arrangement arrange(Layout layout, CostCache& costs) {
+  if (layout.cuts.empty()) layout.cuts = choose_cuts(layout, costs);
+  if (layout.vocab_rows.empty() && layout.spreads_head()) fill_slack(layout, costs);
+  return assemble(layout, costs);
 }
 
 }  // namespace cinch::parallel

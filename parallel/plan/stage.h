@@ -16,7 +16,7 @@ struct Stage {
   enum class Kind { Embedding, Layers, Head, Loss };
 
   Kind kind = Kind::Layers;
-  int group = 0;
+  int pipeline_rank = 0;
   Range ranks;
   int number = 0;   // Among the stages of layers.
   Range positions;  // Of their units, in half layers.
@@ -34,12 +34,12 @@ struct Stage {
 struct Arrangement {
   Layout layout;  // With its cuts and its rows of the vocabulary.
   std::vector<Stage> stages;
-  Routing routing;
+  RouteTable routing;
   std::vector<double> route_bytes;  // Per micro-batch and direction.
 };
 
 // Fills in the cuts and the rows where the layout leaves them open.
-Arrangement arrange(Layout layout, Catalogue& catalogue);
+Arrangement arrange(Layout layout, CostCache& costs);
 
 // The one unit of a stage that is not of layers.
 model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank);

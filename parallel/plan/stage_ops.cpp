@@ -11,13 +11,14 @@ using model::Ref;
 using model::Unit;
 using Space = Ref::Space;
 
-bool is_exchanged(const Unit& unit, int buffer) {
-  const auto exchanges_it = [&](const Phase& phase) {
-    return !phase.run && std::any_of(phase.operands.begin(), phase.operands.end(),
-                                     [&](const Ref& ref) { return ref.space == Space::Buffer && ref.index == buffer; });
+bool is_communicated(const Unit& unit, int buffer) {
+  const auto communicates_it = [&](const Phase& phase) {
+    return phase.communication() != nullptr &&
+           std::any_of(phase.operands.begin(), phase.operands.end(),
+                       [&](const Ref& ref) { return ref.space == Space::Buffer && ref.index == buffer; });
   };
-  return std::any_of(unit.forward.begin(), unit.forward.end(), exchanges_it) ||
-         std::any_of(unit.backward.begin(), unit.backward.end(), exchanges_it);
+  return std::any_of(unit.forward.begin(), unit.forward.end(), communicates_it) ||
+         std::any_of(unit.backward.begin(), unit.backward.end(), communicates_it);
 }
 
 // By route and direction, for both ends of a route within a group.
@@ -32,7 +33,7 @@ class StageBuilder {
         index_(stage),
         stage_(plan.stages[stage]),
         tensor_rank_(plan.rank_in_replica(rank) - stage_.ranks.begin),
-        tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage_.group]),
+        tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage_.pipeline_rank]),
         tokens_{0, plan.micro_tokens()},
         program_(program),
         tables_(tables),
@@ -74,7 +75,7 @@ class StageBuilder {
  private:
   // What travels between ranks must be packed.
   Operand new_buffer(int64_t rows, int64_t cols, bool packed, device::DType dtype) {
-    const int64_t stride = packed ? cols : device::padded_stride(cols, dtype, plan_.execution.on_gpu);
+    const int64_t stride = packed ? cols : plan_.execution.traits().row_stride(cols, dtype);
     program_.buffer_sizes.push_back(rows * stride * device::size_of(dtype));
     return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride, dtype};
   }
@@ -112,7 +113,7 @@ class StageBuilder {
     unit_ = &unit;
     buffers_.clear();
     for (const auto& [box, dtype] : unit.buffers) {
-      const bool packed = dtype || is_exchanged(unit, static_cast<int>(buffers_.size()));
+      const bool packed = dtype || is_communicated(unit, static_cast<int>(buffers_.size()));
       buffers_.push_back(new_buffer(box.rows.size(), box.cols.size(), packed, dtype.value_or(plan_.execution.dtype)));
     }
   }
@@ -160,38 +161,51 @@ class StageBuilder {
     }
   }
 
-  int add(const Phase& phase, const Collective& collective) {
-    Op op{
-        .run = phase.run, .collective = collective, .parts = phase.parts, .sizes_collectives = phase.sizes_collectives};
-    for (const Ref& ref : phase.operands) op.operands.push_back(view(whole(ref), ref.box));
+  std::vector<Operand> placed(const std::vector<Ref>& refs) {
+    std::vector<Operand> operands;
+    operands.reserve(refs.size());
+    for (const Ref& ref : refs) operands.push_back(view(whole(ref), ref.box));
+    return operands;
+  }
+
+  int add(Op op) {
     program_.ops.push_back(std::move(op));
     return static_cast<int>(program_.ops.size()) - 1;
   }
-  int add(const Phase& phase) {
-    switch (phase.collective) {
-      case model::Collective::Sum:
-        return add(phase, {.kind = Collective::Kind::AllReduce, .group = tensor_group_});
-      case model::Collective::SumOverReplicas:
-        return add(phase,
-                   {.kind = Collective::Kind::AllReduce, .group = plan_.replica_groups[plan_.rank_in_replica(rank_)]});
-      default:
-        return add(phase, {.kind = phase.parts ? Collective::Kind::AllToAll : Collective::Kind::AllGather,
-                           .group = plan_.expert_groups[rank_]});
+
+  Collective among_ranks(model::Collective collective) const {
+    switch (collective) {
+      case model::Collective::TensorAllReduce:
+        return {.kind = Collective::Kind::AllReduce, .group = tensor_group_};
+      case model::Collective::ReplicaAllReduce:
+        return {.kind = Collective::Kind::AllReduce, .group = plan_.replica_groups[plan_.rank_in_replica(rank_)]};
+      case model::Collective::ExpertAllGather:
+        return {.kind = Collective::Kind::AllGather, .group = plan_.expert_groups[rank_]};
+      case model::Collective::ExpertAllToAll:
+        break;
     }
+    return {.kind = Collective::Kind::AllToAll, .group = plan_.expert_groups[rank_]};
+  }
+
+  int add(const Phase& phase) {
+    if (const model::Compute* compute = phase.compute()) return add(Op{phase.name, placed(phase.operands), *compute});
+    const auto& [collective, parts] = *phase.communication();
+    return add(collective_op(among_ranks(collective), placed(phase.operands), parts));
   }
 
   // A residual add that is followed by a norm of the same stream becomes part of that norm.
   void add_forward(const Phase& phase, OpList& forward) {
     const int index = add(phase);
-    if (residual_scale_ && phase.with_residual) {
+    const model::Compute* compute = phase.compute();
+    if (residual_scale_ && compute != nullptr && compute->with_residual) {
       Op& fused = program_.ops[index];
       const std::vector<Operand>& residual = program_.ops[forward.back()].operands;
       fused.operands.insert(fused.operands.end(), residual.begin(), residual.end());
-      fused.run = phase.with_residual(*residual_scale_);
+      fused.work = model::Compute{compute->with_residual(*residual_scale_)};
       forward.pop_back();
     }
     forward.push_back(index);
-    residual_scale_ = phase.residual_scale;
+    residual_scale_ = compute != nullptr ? compute->residual_scale : std::nullopt;
   }
 
   Ref message_of(const Route& route, Part direction) {
@@ -201,15 +215,16 @@ class StageBuilder {
     return {Space::Buffer, 0, {tokens_, {0, route.values_per_token()}}};
   }
 
-  bool is_own_group(int stage) const { return plan_.stages[stage].group == stage_.group; }
+  bool is_on_own_ranks(int stage) const { return plan_.stages[stage].pipeline_rank == stage_.pipeline_rank; }
   Range own_tokens() const { return shard(tokens_.size(), stage_.ranks.size(), tensor_rank_); }
 
   OpList messages(const Ref& message, Collective::Kind kind, int other_stage) {
     const Range peers = plan_.stages[other_stage].ranks.shifted(rank_ - plan_.rank_in_replica(rank_));
     OpList ops;
-    for (int64_t peer = peers.begin; peer < peers.end && !is_own_group(other_stage); ++peer) {
+    for (int64_t peer = peers.begin; peer < peers.end && !is_on_own_ranks(other_stage); ++peer) {
       const Range rows = intersect(own_tokens(), shard(tokens_.size(), peers.size(), peer - peers.begin));
-      if (!rows.empty()) ops.push_back(add({.operands = {message.rows(rows)}}, {kind, static_cast<int>(peer)}));
+      if (!rows.empty())
+        ops.push_back(add(collective_op({kind, static_cast<int>(peer)}, placed({message.rows(rows)}))));
     }
     return ops;
   }
@@ -233,7 +248,7 @@ class StageBuilder {
   // Between groups, a split slice is summed before it leaves: of its values only the owners' count, and only they take
   // its gradient.
   bool is_assembled(const Route& route, int other) const {
-    return route.split && tensor_group_ >= 0 && !is_own_group(other);
+    return route.split && tensor_group_ >= 0 && !is_on_own_ranks(other);
   }
 
   TransferOps departure(const Route& route, Part direction, int to) {
@@ -241,21 +256,22 @@ class StageBuilder {
     TransferOps ops{.messages = messages(message, Collective::Kind::Send, to)};
     const bool assembled = is_assembled(route, to);
     const bool owned = assembled && direction == kForward;
-    const Range rows = is_own_group(to) || assembled ? tokens_ : own_tokens();
+    const Range rows = is_on_own_ranks(to) || assembled ? tokens_ : own_tokens();
     if (rows.empty()) return ops;
     if (owned) ops.pack.push_back(add(model::zero_phase(message)));
     for_each_range(route, direction, message, owned, [&](const Ref& slice, const Ref& packed) {
       ops.pack.push_back(add(model::copy_phase(packed.rows(rows), slice.rows(rows))));
     });
-    if (assembled) ops.pack.push_back(add({.operands = {message}}));
+    if (assembled) ops.pack.push_back(add(model::communication(model::Collective::TensorAllReduce, message)));
     return ops;
   }
 
   TransferOps arrival(const Route& route, Part direction, int from) {
     const Ref message = message_of(route, direction);
     TransferOps ops{.messages = messages(message, Collective::Kind::Receive, from)};
-    if (tensor_group_ >= 0 && !is_own_group(from)) {
-      ops.unpack.push_back(add({.operands = {message}}, {.kind = Collective::Kind::AllGather, .group = tensor_group_}));
+    if (tensor_group_ >= 0 && !is_on_own_ranks(from)) {
+      ops.unpack.push_back(
+          add(collective_op({.kind = Collective::Kind::AllGather, .group = tensor_group_}, placed({message}))));
     }
     const bool adds = route.kind == (direction == kForward ? Route::Kind::Term : Route::Kind::ReadOnly);
     const bool owned = is_assembled(route, from) && direction == kBackward;

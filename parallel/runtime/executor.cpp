@@ -88,14 +88,13 @@ std::span<const Tensor> Executor::operands_of(const Program& program, const Acti
   return operands_;
 }
 
-distributed::Communicator::Ticket Executor::all_to_all(const Op& op, std::span<const Tensor> operands,
-                                                       const model::Pass& pass) {
-  std::vector<model::AllToAllPart> listed;
-  op.parts(pass, operands, listed);
-  std::vector<distributed::AllToAllPart> parts;
-  parts.reserve(listed.size());
-  for (const auto& [expert_rank, rows, outgoing] : listed) parts.push_back({expert_rank, rows, outgoing});
-  return communicator_->post_all_to_all(op.collective.group, parts);
+Executor::Ticket Executor::post(const Op& op, std::span<const Tensor> operands, const model::Pass& pass,
+                                std::optional<Ticket> mark) {
+  const auto& [collective, list_parts] = *op.communication();
+  if (!list_parts) return communicator_->post(collective, operands[0], mark);
+  std::vector<device::AllToAllPart> parts;
+  list_parts(pass, operands, parts);
+  return communicator_->post_all_to_all(collective.group, parts);
 }
 
 void Executor::watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon) {
@@ -109,13 +108,16 @@ void Executor::show(const Action& action, const Op& op) const {
   constexpr std::array kWaits{"waiting for a send to",    "waiting for a receive from", "waiting for an all-reduce",
                               "waiting for a gather",     "waiting for a reduction to", "waiting for a broadcast from",
                               "waiting for an all-to-all"};
-  if (op.run && action.event < 0) return heartbeat_->act("orthogonalizing", false);
-  if (op.run) return heartbeat_->act(kPasses.at(plan_.simulation.events[action.event].part), false, -1, action.micro);
-  heartbeat_->act(kWaits.at(static_cast<size_t>(op.collective.kind)), true, op.collective.peer, action.micro);
+  if (const auto* communication = op.communication()) {
+    const distributed::Collective& collective = communication->collective;
+    return heartbeat_->act(kWaits.at(static_cast<size_t>(collective.kind)), true, collective.peer, action.micro);
+  }
+  if (action.event < 0) return heartbeat_->act("orthogonalizing", false);
+  heartbeat_->act(kPasses.at(plan_.simulation.events[action.event].part), false, -1, action.micro);
 }
 
 void Executor::run(const Program& program, int micro_batches, model::Pass pass, bool computes) {
-  std::map<std::pair<int, int>, distributed::Communicator::Ticket> tickets;  // Of a Reserve, and then of its Post.
+  std::map<std::pair<int, int>, Ticket> tickets;  // Of a Reserve, and then of its Post.
   const bool updates = &program == &own_.muon;
   for (const Action& action : program.actions) {
     if (action.micro >= micro_batches) continue;
@@ -128,8 +130,8 @@ void Executor::run(const Program& program, int micro_batches, model::Pass pass, 
       case Action::Kind::Run:
         pass.documents = documents_[action.micro];
         has_abandoned_ = has_abandoned_ || (!updates && must_abandon_ && must_abandon_());
-        if (computes && (!has_abandoned_ || updates || op.sizes_collectives))
-          op.run(pass, operands_of(program, action));
+        if (computes && (!has_abandoned_ || updates || op.compute()->sizes_collectives))
+          op.compute()->run(pass, operands_of(program, action));
         communicator_->poll();
         break;
       case Action::Kind::Reserve:
@@ -137,9 +139,7 @@ void Executor::run(const Program& program, int micro_batches, model::Pass pass, 
         break;
       case Action::Kind::Post: {
         const auto mark = tickets.contains(key) ? std::optional(tickets[key]) : std::nullopt;
-        const std::span<const Tensor> operands = operands_of(program, action);
-        tickets[key] =
-            op.parts ? all_to_all(op, operands, pass) : communicator_->post(op.collective, operands[0], mark);
+        tickets[key] = post(op, operands_of(program, action), pass, mark);
         break;
       }
       case Action::Kind::Wait:
@@ -155,7 +155,8 @@ void Executor::warm_up_ops() {
   for (const Program* program : {&own_.train, &own_.muon}) {
     for (const Action& action : program->actions) {
       if (action.kind == Action::Kind::Run && action.micro == 0)
-        program->ops[action.op].run({.stream = stream_, .documents = documents_[0]}, operands_of(*program, action));
+        program->ops[action.op].compute()->run({.stream = stream_, .documents = documents_[0]},
+                                               operands_of(*program, action));
     }
   }
   zero_gradients();
@@ -204,7 +205,7 @@ void Executor::orthogonalize() {
 
 void Executor::all_gather_weights() {
   enter({.event = Activity::kWeightAllGather, .waiting = true});
-  run(own_.publish, 1, {stream_});
+  run(own_.weight_all_gather, 1, {stream_});
 }
 
 void Executor::sum_over_ranks(const Tensor& tensor) {

@@ -70,6 +70,8 @@ class Executor {
   }
 
  private:
+  using Ticket = distributed::Communicator::Ticket;
+
   device::Tensor tensor(const Program& program, const Operand& operand, int micro) const;
   device::Tensor front(Region region, int64_t tokens) const;
   device::Tensor router_region() const;
@@ -77,8 +79,8 @@ class Executor {
   // Without `computes`, only the exchanges.
   void run(const Program& program, int micro_batches, model::Pass pass, bool computes = true);
   std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
-  distributed::Communicator::Ticket all_to_all(const Op& op, std::span<const device::Tensor> operands,
-                                               const model::Pass& pass);
+  Ticket post(const Op& op, std::span<const device::Tensor> operands, const model::Pass& pass,
+              std::optional<Ticket> mark);
   void show(const Action& action, const Op& op) const;
   void zero_gradients();
 

@@ -17,15 +17,15 @@ void add_muon_traffic(const Plan& plan, const Network& network, std::vector<Traf
   for (int rank = 0; rank < std::ssize(loads); ++rank)
     sent[plan.rank_in_replica(rank)] =
         std::max(sent[plan.rank_in_replica(rank)], static_cast<double>(loads[rank].sent_bytes));
-  for (int group = 0; group < layout.pipeline(); ++group) {
-    const Range ranks = layout.ranks_of(group);
-    const ParameterBytes& parameter_bytes = plan.simulation.groups[group].parameter_bytes;
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    const Range ranks = layout.ranks_of(pipeline_rank);
+    const ParameterBytes& parameter_bytes = plan.simulation.pipeline_ranks[pipeline_rank].parameter_bytes;
     const double results =
         layout.shard_optimizer ? 0 : std::min(parameter_bytes.by_muon, parameter_bytes.shared) * device::kF32Bytes;
     const double bytes = *std::max_element(sent.begin() + ranks.begin, sent.begin() + ranks.end) +
                          results * (layout.replicas - 1) / layout.replicas;
     const bool between = network.spans_nodes(ranks) || (results > 0 && network.replicas_span_nodes());
-    if (bytes > 0) links.push_back({"muon", group, group, bytes, between});
+    if (bytes > 0) links.push_back({"muon", pipeline_rank, pipeline_rank, bytes, between});
   }
 }
 
@@ -37,37 +37,37 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
   std::map<std::pair<int, int>, double> pairs;
   for (size_t index = 0; index < plan.route_bytes.size(); ++index) {
     const Route& route = plan.routing.routes[index];
-    pairs[std::minmax(plan.stages[route.from].group, plan.stages[route.to].group)] +=
+    pairs[std::minmax(plan.stages[route.from].pipeline_rank, plan.stages[route.to].pipeline_rank)] +=
         2 * plan.route_bytes[index] * plan.micro_batches();
   }
   std::vector<Traffic> links;
-  for (const auto& [groups, bytes] : pairs) {
-    const auto [low, high] = groups;
+  for (const auto& [pipeline_ranks, bytes] : pairs) {
+    const auto [low, high] = pipeline_ranks;
     const Range ranks{layout.ranks_of(low).begin, layout.ranks_of(high).end};
     if (low != high) links.push_back({"pipeline", low, high, bytes, network.spans_nodes(ranks)});
   }
-  for (int group = 0; group < layout.pipeline(); ++group) {
-    const auto others = [](int64_t expert_size) {
-      return static_cast<double>(expert_size - 1) / static_cast<double>(expert_size);
-    };
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    const auto others = [](int64_t size) { return static_cast<double>(size - 1) / static_cast<double>(size); };
     double sums = 0;
     double all_to_alls = 0;
     for (const Stage& stage : plan.stages) {
-      for (int part = 0; part < kParts && stage.group == group; ++part) {
+      for (int part = 0; part < kParts && stage.pipeline_rank == pipeline_rank; ++part) {
         sums += stage.cost.sums.at(part).bytes * plan.micro_batches();
         all_to_alls += stage.cost.all_to_alls.at(part).bytes * plan.micro_batches();
       }
     }
-    if (layout.expert > 1) links.push_back({"experts", group, group, all_to_alls, network.experts_span_nodes()});
+    if (layout.expert > 1)
+      links.push_back({"experts", pipeline_rank, pipeline_rank, all_to_alls, network.experts_span_nodes()});
     const auto per_parameter = static_cast<double>(
         device::kF32Bytes + (layout.shard_optimizer ? device::size_of(plan.execution.dtype) : device::kF32Bytes));
-    if (layout.tensor[group] > 1) {
-      links.push_back({"tensor", group, group, 2 * others(layout.tensor[group]) * sums,
-                       network.spans_nodes(layout.ranks_of(group))});
+    if (layout.tensor[pipeline_rank] > 1) {
+      links.push_back({"tensor", pipeline_rank, pipeline_rank, 2 * others(layout.tensor[pipeline_rank]) * sums,
+                       network.spans_nodes(layout.ranks_of(pipeline_rank))});
     }
     if (layout.replicas > 1) {
-      links.push_back({"replicas", group, group,
-                       others(layout.replicas) * per_parameter * plan.simulation.groups[group].parameter_bytes.shared,
+      links.push_back({"replicas", pipeline_rank, pipeline_rank,
+                       others(layout.replicas) * per_parameter *
+                           plan.simulation.pipeline_ranks[pipeline_rank].parameter_bytes.shared,
                        network.replicas_span_nodes()});
     }
   }
@@ -78,7 +78,7 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
 int64_t stream_values(const Plan& plan) {
   int64_t values = 0;
   for (const Route& route : plan.routing.routes) {
-    const bool crosses = plan.stages[route.from].group != plan.stages[route.to].group;
+    const bool crosses = plan.stages[route.from].pipeline_rank != plan.stages[route.to].pipeline_rank;
     values += crosses && !route.statistics ? route.values_per_token() : 0;
   }
   return values;

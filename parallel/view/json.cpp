@@ -27,7 +27,7 @@ Json stages_json(const Plan& plan) {
     const auto [from, to] = layers_of(plan, stage);
     stages.push_back({{"from", whole_or_half(from)},
                       {"to", whole_or_half(to)},
-                      {"group", stage.group},
+                      {"group", stage.pipeline_rank},
                       {"tensor", stage.ranks.size()},
                       {"recompute", name_of(plan.layout.recompute[stage.number])},
                       {"forward_flops_per_token", stage.flops},
@@ -41,18 +41,19 @@ Json stages_json(const Plan& plan) {
 Json links_json(const Plan& plan) {
   Json links = Json::array();
   for (const Traffic& link : list_traffic(plan)) {
-    links.push_back(
-        {{"kind", link.kind},
-         {"groups", link.group == link.other ? Json::array({link.group}) : Json::array({link.group, link.other})},
-         {"bytes_per_step", std::llround(link.bytes)},
-         {"between_nodes", link.between_nodes}});
+    links.push_back({{"kind", link.kind},
+                     {"groups", link.pipeline_rank == link.other ? Json::array({link.pipeline_rank})
+                                                                 : Json::array({link.pipeline_rank, link.other})},
+                     {"bytes_per_step", std::llround(link.bytes)},
+                     {"between_nodes", link.between_nodes}});
   }
   return links;
 }
 
 Json muon_json(const Plan& plan) {
   Json json = {{"matrices", plan.matrices.size()}};
-  for (const Simulation::Group& group : plan.simulation.groups) json["group_seconds"].push_back(group.muon);
+  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
+    json["group_seconds"].push_back(pipeline_rank.muon);
   for (const MuonLoad& load : muon_loads(plan)) json["rank_flops"].push_back(std::llround(load.flops));
   return json;
 }
@@ -85,7 +86,8 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
   std::vector<int64_t> held(layout.ranks());
   for (int rank = 0; rank < std::ssize(held); ++rank) held[rank] = plan.shards_of(rank).values;
   std::vector<double> busy;
-  for (const Simulation::Group& group : plan.simulation.groups) busy.push_back(group.passes);
+  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
+    busy.push_back(pipeline_rank.passes);
   Json json = {{"format", kPlanFormat},
                {"widths", plan.model.widths},
                {"parameters", plan.parameter_count()},

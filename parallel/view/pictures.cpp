@@ -27,7 +27,7 @@ std::vector<std::string> sample(const Plan& plan, double start, double column_se
   };
   for (const Event& event : plan.simulation.events) {
     if (!is_drawn(event)) continue;
-    std::string& row = rows[plan.stages[event.index].group];
+    std::string& row = rows[plan.stages[event.index].pipeline_rank];
     std::fill(row.begin() + column_at(event.start), row.begin() + column_at(event.end), letter(plan, event));
   }
   return rows;
@@ -70,7 +70,7 @@ std::string width_chart(const Plan& plan) {
   text += fmt::format("{:>8} ", "group");
   for (int64_t column = 0, stage = 0, marked = -1; column < columns; ++column) {
     while (!plan.stages[stage].positions.contains(position_at(column))) ++stage;
-    text += std::exchange(marked, stage) == stage ? "─" : std::to_string(plan.stages[stage].group % 10);
+    text += std::exchange(marked, stage) == stage ? "─" : std::to_string(plan.stages[stage].pipeline_rank % 10);
   }
   return text + "\n";
 }
@@ -78,7 +78,8 @@ std::string width_chart(const Plan& plan) {
 std::string schedule_chart(const Plan& plan) {
   constexpr double kColumnsPerMicroBatch = 3;
   double end = 0;
-  for (const Simulation::Group& group : plan.simulation.groups) end = std::max(end, group.end);
+  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
+    end = std::max(end, pipeline_rank.end);
   const double columns = kColumnsPerMicroBatch * (plan.micro_batches() + plan.layout.pipeline());
   const bool whole = columns <= kColumns;
   const double column_seconds = end / (whole ? kColumns : columns);
@@ -87,8 +88,8 @@ std::string schedule_chart(const Plan& plan) {
   const std::vector<std::string> last = sample(plan, end - half * column_seconds, column_seconds, half);
   std::string text = fmt::format("schedule {}; a column is {}\n",
                                  whole ? "one step" : "the start and the end of a step", with_seconds(column_seconds));
-  for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    text += fmt::format("{:>8} {}{}\n", group, first[group], whole ? "" : " ~~ " + last[group]);
+  for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
+    text += fmt::format("{:>8} {}{}\n", pipeline_rank, first[pipeline_rank], whole ? "" : " ~~ " + last[pipeline_rank]);
   }
   return text + fmt::format("{:>8} F forward, B backward{}{}{}, . idle\n", "",
                             plan.layout.defers_weights() ? ", W weight gradients" : "",
@@ -129,16 +130,16 @@ std::string schedule_svg(const Plan& plan) {
     x += 130;
   }
   if (plan.layout.chunks > 1) svg += svg_text(x, 40, "pale: every other stage of a group");
-  for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    const Simulation::Group& own = simulation.groups[group];
-    const double y = kTop + kRow * group;
-    svg += svg_text(8, y + 16, fmt::format("group {}", group));
+  for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
+    const Simulation::PipelineRank& own = simulation.pipeline_ranks[pipeline_rank];
+    const double y = kTop + kRow * pipeline_rank;
+    svg += svg_text(8, y + 16, fmt::format("group {}", pipeline_rank));
     svg += svg_box(kLeft + own.end * scale, y, own.reduce * scale, "u", "reduce the gradients");
     svg += svg_box(kLeft + simulation.update_start * scale, y, (own.update + own.publish) * scale, "u", "update");
   }
   for (const Event& event : simulation.events) {
     if (!is_drawn(event)) continue;
-    const double y = kTop + kRow * plan.stages[event.index].group;
+    const double y = kTop + kRow * plan.stages[event.index].pipeline_rank;
     const double length = (event.end - event.start) * scale;
     const std::string number = std::to_string(event.micro);
     svg += svg_box(kLeft + event.start * scale, y, length, std::string(1, letter(plan, event)).c_str(),

@@ -44,22 +44,23 @@ std::string tensor_text(const Layout& layout) {
   return "[" + join(runs, ", ") + "]";
 }
 
-std::string holdings_text(const Plan& plan, int group) {
+std::string holdings_text(const Plan& plan, int pipeline_rank) {
   const Layout& layout = plan.layout;
   const bool whole = !layout.spreads_head();
   std::vector<std::string> holds;
-  if (!layout.spreads_embedding() && group == layout.group_of(0)) holds.emplace_back("embedding");
+  if (!layout.spreads_embedding() && pipeline_rank == layout.pipeline_rank_of(0)) holds.emplace_back("embedding");
   const char* word = "layers ";
   for (const Stage& stage : plan.stages) {
     const auto [from, to] = layers_of(plan, stage);
-    if (stage.group != group || from == to) continue;
+    if (stage.pipeline_rank != pipeline_rank || from == to) continue;
     const model::Recompute recompute = layout.recompute[stage.number];
     holds.push_back(fmt::format("{}{} to {}{}", std::exchange(word, ""), from, to,
                                 recompute == model::Recompute::None ? "" : fmt::format(" ({})", name_of(recompute))));
   }
-  if (whole && group == layout.group_of(layout.stages() - 1)) holds.emplace_back("head");
-  if (!whole && layout.vocab_rows[group] > 0)
-    holds.push_back(counted(layout.vocab_rows[group], layout.spreads_embedding() ? "vocabulary row" : "head row"));
+  if (whole && pipeline_rank == layout.pipeline_rank_of(layout.stages() - 1)) holds.emplace_back("head");
+  if (!whole && layout.vocab_rows[pipeline_rank] > 0)
+    holds.push_back(
+        counted(layout.vocab_rows[pipeline_rank], layout.spreads_embedding() ? "vocabulary row" : "head row"));
   return holds.empty() ? "the stream alone" : join(holds, ", ");
 }
 
@@ -67,8 +68,8 @@ std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes
   constexpr auto kRow = "{:>5} {:>6} {:>15} {:>11} {:>16} {:>5}  {}\n";
   std::string text =
       fmt::format(kRow, "group", "tensor", "parameters/rank", "memory/rank", "time/micro-batch", "busy", "holds");
-  for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    const Range ranks = plan.layout.ranks_of(group);
+  for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
+    const Range ranks = plan.layout.ranks_of(pipeline_rank);
     int64_t parameters = 0;
     int64_t bytes = 0;
     for (int rank = 0; rank < plan.layout.ranks(); ++rank) {
@@ -76,12 +77,12 @@ std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes
       parameters = std::max(parameters, plan.shards_of(rank).values);
       bytes = std::max(bytes, rank_bytes[rank]);
     }
-    const double passes = plan.simulation.groups[group].passes;
-    text += fmt::format(
-        kRow, group, ranks.size(), with_commas(parameters), as_bytes(bytes),
-        with_seconds(passes / plan.micro_batches()),
-        fmt::format("{:.0f}%", 100 * (passes + plan.simulation.groups[group].update) / plan.simulation.seconds),
-        holdings_text(plan, group));
+    const double passes = plan.simulation.pipeline_ranks[pipeline_rank].passes;
+    text += fmt::format(kRow, pipeline_rank, ranks.size(), with_commas(parameters), as_bytes(bytes),
+                        with_seconds(passes / plan.micro_batches()),
+                        fmt::format("{:.0f}%", 100 * (passes + plan.simulation.pipeline_ranks[pipeline_rank].update) /
+                                                   plan.simulation.seconds),
+                        holdings_text(plan, pipeline_rank));
   }
   return text;
 }
@@ -101,7 +102,8 @@ std::string muon_text(const Plan& plan) {
     most = std::max(most, load.flops);
   }
   double seconds = 0;
-  for (const Simulation::Group& group : plan.simulation.groups) seconds = std::max(seconds, group.muon);
+  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
+    seconds = std::max(seconds, pipeline_rank.muon);
   return fmt::format("muon     {} in {} per step: {}, at most {} on a rank\n",
                      plan.matrices.size() == 1 ? "1 matrix" : with_commas(std::ssize(plan.matrices)) + " matrices",
                      with_seconds(seconds), with_prefix(total, "FLOP"), with_prefix(most, "FLOP"));
@@ -116,8 +118,9 @@ std::string links_text(const Plan& plan) {
   std::string text = fmt::format("\n{:<30} {:>12}\n", "link", "bytes/step");
   for (size_t index = 0; index < std::min(kMostShown, links.size()); ++index) {
     const Traffic& link = links[index];
-    const std::string name = link.kind == "pipeline" ? fmt::format("groups {} and {}", link.group, link.other)
-                                                     : fmt::format("group {}, {} (per rank)", link.group, link.kind);
+    const std::string name = link.kind == "pipeline"
+                                 ? fmt::format("groups {} and {}", link.pipeline_rank, link.other)
+                                 : fmt::format("group {}, {} (per rank)", link.pipeline_rank, link.kind);
     text += fmt::format("{:<30} {:>12}{}\n", name, bytes_text(link.bytes), link.between_nodes ? "  between nodes" : "");
   }
   return links.size() > kMostShown ? text + fmt::format("and {} smaller; --json lists all\n", links.size() - kMostShown)
@@ -203,9 +206,9 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
   if (plan.layout.pipeline() == 1) return text;
   double heaviest = 0;
   double mean = 0;
-  for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    heaviest = std::max(heaviest, simulation.groups[group].passes);
-    mean += simulation.groups[group].passes * static_cast<double>(plan.layout.tensor[group]) /
+  for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
+    heaviest = std::max(heaviest, simulation.pipeline_ranks[pipeline_rank].passes);
+    mean += simulation.pipeline_ranks[pipeline_rank].passes * static_cast<double>(plan.layout.tensor[pipeline_rank]) /
             plan.layout.ranks_per_replica();
   }
   return text + fmt::format(

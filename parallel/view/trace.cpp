@@ -40,9 +40,9 @@ std::string predicted_events(const Plan& plan) {
     add(plan.stages[event.index].ranks, name_of(plan, event), kCategories.at(event.part), event.start,
         event.end - event.start);
   }
-  for (int group = 0; group < plan.layout.pipeline(); ++group) {
-    const Simulation::Group& own = simulation.groups[group];
-    const Range ranks = plan.layout.ranks_of(group);
+  for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
+    const Simulation::PipelineRank& own = simulation.pipeline_ranks[pipeline_rank];
+    const Range ranks = plan.layout.ranks_of(pipeline_rank);
     add(ranks, "reduce", "wait", own.end, own.reduce);
     add(ranks, "update", "update", simulation.update_start, own.update);
     add(ranks, "publish", "wait", simulation.update_start + own.update, own.publish);

@@ -22,7 +22,7 @@ inline constexpr const char* kPredictedTraceMark = R"("otherData":{"source":"cin
 struct Traffic {
   std::string
       kind;  // pipeline: between two groups, both ways. tensor, experts, replicas: what each rank of a group sends.
-  int group = 0;
+  int pipeline_rank = 0;
   int other = 0;
   double bytes = 0;
   bool between_nodes = false;

@@ -57,7 +57,7 @@ class CpuOps : public testing::TestWithParam<int> {
             .gradient = put(gradient, 0),
             .squared_norm = put(squared_norm),
             .clip = 2,
-            .rate = 0.3,
+            .lr = 0.3,
             .decay = 0.1};
   }
   double error(const Tensor& got, const Matrix& wanted) { return relative_error(get(got), wanted); }

@@ -93,25 +93,29 @@ TEST_P(CpuOps, RmsNorm) {
   constexpr float kEps = 0.125;
   for (const auto& shape : kShapes) {
     const Matrix x = random(shape.first, shape.second);
-    const Matrix gain = random(1, x.cols);
+    const Matrix norm_weight = random(1, x.cols);
     const Matrix dy = random(x.rows, x.cols);
     const device::NormForward forward{
-        output(x.rows, x.cols), output(x.rows, x.cols), output(x.rows, 1, 0), put(x), put(gain), kEps};
+        output(x.rows, x.cols), output(x.rows, x.cols), output(x.rows, 1, 0), put(x), put(norm_weight), kEps};
     ops().rms_norm(forward);
-    EXPECT_LT(error(forward.y, rms_norm(x, gain, kEps)), kTolerance);
+    EXPECT_LT(error(forward.y, rms_norm(x, norm_weight, kEps)), kTolerance);
 
     const device::NormBackward in_place{put(dy),        {},           put(Matrix(1, x.cols)),
-                                        forward.normed, forward.rstd, forward.gain};
-    ops().rms_norm_backward({in_place.dx, in_place.dx, in_place.dgain, forward.normed, forward.rstd, forward.gain});
+                                        forward.normed, forward.rstd, forward.norm_weight};
+    ops().rms_norm_backward(
+        {in_place.dx, in_place.dx, in_place.dnorm_weight, forward.normed, forward.rstd, forward.norm_weight});
     const Matrix dx = get(in_place.dx);
-    const Matrix dgain = get(in_place.dgain);
-    EXPECT_LT(gradient_error(dx, x, [&](const Matrix& v) { return dot(rms_norm(v, gain, kEps), dy); }), kTolerance);
-    EXPECT_LT(gradient_error(dgain, gain, [&](const Matrix& v) { return dot(rms_norm(x, v, kEps), dy); }), kTolerance);
+    const Matrix dnorm_weight = get(in_place.dnorm_weight);
+    EXPECT_LT(gradient_error(dx, x, [&](const Matrix& v) { return dot(rms_norm(v, norm_weight, kEps), dy); }),
+              kTolerance);
+    EXPECT_LT(gradient_error(dnorm_weight, norm_weight, [&](const Matrix& v) { return dot(rms_norm(x, v, kEps), dy); }),
+              kTolerance);
 
-    const device::NormBackward adding{put(x), put(dy), in_place.dgain, forward.normed, forward.rstd, forward.gain};
+    const device::NormBackward adding{put(x),         put(dy),      in_place.dnorm_weight,
+                                      forward.normed, forward.rstd, forward.norm_weight};
     ops().rms_norm_backward(adding);
     EXPECT_LT(error(adding.dx, x + dx), kTolerance);
-    EXPECT_LT(error(adding.dgain, 2 * dgain), kTolerance);
+    EXPECT_LT(error(adding.dnorm_weight, 2 * dnorm_weight), kTolerance);
     EXPECT_EQ(get(adding.dy).values, get(forward.y).values);
   }
 }
@@ -120,13 +124,13 @@ TEST_P(CpuOps, NormWithTheResidualAddFusedIn) {
   for (const int64_t added : {13, 40}) {
     const Matrix before = random(9, 45);
     const Matrix addend = random(9, added);
-    const Matrix gain = random(1, 27);
+    const Matrix norm_weight = random(1, 27);
     const Tensor stream = put(before);
     const device::NormForward op{output(9, 27),
                                  output(9, 27),
                                  output(9, 1, 0),
                                  stream.col_range({0, 27}),
-                                 put(gain),
+                                 put(norm_weight),
                                  0,
                                  stream.col_range({0, added}),
                                  put(addend),
@@ -135,9 +139,9 @@ TEST_P(CpuOps, NormWithTheResidualAddFusedIn) {
     Matrix after = before;
     after.set_columns(0, before.columns({0, added}) + 0.5 * addend);
     EXPECT_LT(error(stream, after), kTolerance);
-    EXPECT_LT(error(op.y, rms_norm(after.columns({0, 27}), gain, 0)), kTolerance);
+    EXPECT_LT(error(op.y, rms_norm(after.columns({0, 27}), norm_weight, 0)), kTolerance);
     const Tensor again = output(9, 27);
-    ops().apply_norm_weight(again, op.normed, op.gain);
+    ops().apply_norm_weight(again, op.normed, op.norm_weight);
     EXPECT_EQ(get(again).values, get(op.y).values);
   }
 }
@@ -149,11 +153,11 @@ TEST_P(CpuOps, RotationAndItsInverse) {
     for (int64_t i = 0; i < kSequence * size; ++i) units.values[i] = i % size < size / 2 ? 1 : 0;
     const Tensor angles = put(rope(units, kSequence, size, 100));
     const Matrix x = random(2 * kSequence, 3 * size);
-    const Tensor turned = put(x);
-    ops().rope({turned, turned, angles, 3, 3});
-    EXPECT_LT(error(turned, rope(x, kSequence, size, 100)), kTolerance);
-    ops().rope({turned, turned, angles, 3, 3, true});
-    EXPECT_LT(error(turned, x), kTolerance);
+    const Tensor rotated = put(x);
+    ops().rope({rotated, rotated, angles, 3, 3});
+    EXPECT_LT(error(rotated, rope(x, kSequence, size, 100)), kTolerance);
+    ops().rope({rotated, rotated, angles, 3, 3, true});
+    EXPECT_LT(error(rotated, x), kTolerance);
 
     // Padded by 3, with the last head left as it is.
     Matrix wanted(x.rows, 3 * (size + 3));

@@ -61,8 +61,8 @@ class Tally {
   void add_op(const parallel::Op& op) {
     parallel::Recorder recorder(plan_.machine);
     parallel::Recorder aligned(plan_.machine);
-    op.run({recorder}, operands_of(op));
-    op.run({aligned}, operands_of(op, 8));
+    op.compute()->run({recorder}, operands_of(op));
+    op.compute()->run({aligned}, operands_of(op, 8));
     misaligned_seconds_ += recorder.seconds(plan_.speed) - aligned.seconds(plan_.speed);
     for (int kind = 0; kind < parallel::kOpKinds; ++kind) {
       const Work& work = recorder.work().at(kind);
@@ -77,13 +77,14 @@ class Tally {
   // Of an all-to-all, it counts what leaves the rank when all experts have equal loads.
   void add_collective(const parallel::Op& op, int expert_rank) {
     const std::vector<Tensor> operands = operands_of(op);
-    std::vector<model::AllToAllPart> parts;
+    std::vector<device::AllToAllPart> parts;
     parallel::Recorder unused(plan_.machine);
-    op.parts ? op.parts({unused}, operands, parts) : parts.push_back({-1, operands[0], true});
-    Work& work = collectives_[op.collective.kind];
+    const auto& [collective, list_parts] = *op.communication();
+    list_parts ? list_parts({unused}, operands, parts) : parts.push_back({-1, operands[0], true});
+    Work& work = collectives_[collective.kind];
     work.calls += 1;
-    for (const model::AllToAllPart& part : parts) {
-      if (part.outgoing && part.peer != expert_rank) work.bytes += static_cast<double>(part.rows.bytes());
+    for (const device::AllToAllPart& part : parts) {
+      if (part.outgoing && part.peer != expert_rank) work.bytes += static_cast<double>(part.tensor.bytes());
     }
   }
 

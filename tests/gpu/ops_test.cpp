@@ -83,7 +83,7 @@ TEST_P(GpuOps, Norm) {
                 op.normed,
                 op.rstd,
                 op.x,
-                op.gain,
+                op.norm_weight,
                 op.eps,
                 stream.col_range({0, added}),
                 side.activations(rows, added),
@@ -91,8 +91,8 @@ TEST_P(GpuOps, Norm) {
         }
         side.ops().rms_norm(op);
         const Tensor dy = side.activations(rows, cols);
-        side.ops().rms_norm_backward(
-            {added == 0 ? dy : side.activations(rows, cols), dy, side.f32(1, cols), op.normed, op.rstd, op.gain});
+        side.ops().rms_norm_backward({added == 0 ? dy : side.activations(rows, cols), dy, side.f32(1, cols), op.normed,
+                                      op.rstd, op.norm_weight});
       });
     }
   }
@@ -119,7 +119,7 @@ TEST_P(GpuOps, AnF32StreamIsNeverRounded) {
       side.ignore(op.normed);
       side.ops().rms_norm(op);
       op.y = stream;
-      op.gain = side.f32(1, cols);
+      op.norm_weight = side.f32(1, cols);
       side.ops().rms_norm(op);
     });
     compare(2, [&](Side& side) {
@@ -127,7 +127,7 @@ TEST_P(GpuOps, AnF32StreamIsNeverRounded) {
                                     side.f32(1, cols),    side.activations(rows, cols),
                                     side.packed(rows, 1), side.activations(1, cols)};
       side.ops().rms_norm_backward(op);
-      side.ops().rms_norm_backward({op.dx, op.dx, op.dgain, op.normed, op.rstd, side.f32(1, cols)});
+      side.ops().rms_norm_backward({op.dx, op.dx, op.dnorm_weight, op.normed, op.rstd, side.f32(1, cols)});
     });
   }
 }

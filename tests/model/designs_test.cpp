@@ -109,16 +109,16 @@ TEST(Designs, AFactorAheadOfANormMovesIntoItsEpsilon) {
     };
     const Matrix x = Matrix::random(1, 16, 1);
     const Matrix y = Matrix::random(1, 16, 2);
-    const Matrix gain = Matrix::random(1, 16, 3);
+    const Matrix norm_weight = Matrix::random(1, 16, 3);
     const device::Tensor stream = put(0, x);
-    backend->stream().rms_norm({put(1, x), put(2, x), put(3, Matrix(1, 1)), stream, put(4, gain),
+    backend->stream().rms_norm({put(1, x), put(2, x), put(3, Matrix(1, 1)), stream, put(4, norm_weight),
                                 kEps / (kFactor * kFactor), stream, put(5, y), 1 / kFactor, 1, centered});
     Matrix sum = kFactor * x + y;
     const double mean = centered ? std::accumulate(sum.values.begin(), sum.values.end(), 0.0) / 16 : 0;
     for (double& value : sum.values) value -= mean;
     Matrix got(1, 16);
     got.values.assign(memory[1].begin(), memory[1].end());
-    EXPECT_LT(relative_error(got, rms_norm(sum, gain, kEps)), 16 * 6e-8) << centered;
+    EXPECT_LT(relative_error(got, rms_norm(sum, norm_weight, kEps)), 16 * 6e-8) << centered;
   }
 }
 

@@ -31,8 +31,8 @@ class Stack {
       values.resize(parameter.shape.whole().size());
       subject_.weights[parameter.shape.name] = reinterpret_cast<std::byte*>(values.data());
     }
-    const model::Steps steps(model_, runner_.placement());
-    const auto append = [&](const std::vector<model::Step>& more) {
+    const model::UnitBuilder steps(model_, runner_.placement());
+    const auto append = [&](const std::vector<model::ProbedUnit>& more) {
       steps_.insert(steps_.end(), more.begin(), more.end());
     };
     append(steps.embedding());
@@ -63,7 +63,7 @@ class Stack {
   // h_0 to h_L.
   std::vector<Matrix> states() {
     std::vector<Matrix> all;
-    runner_.run(steps_, slices_, {}, [&](const model::Shown& shown) {
+    runner_.run(steps_, slices_, {}, [&](const model::Probes& shown) {
       if (shown.state.empty()) return;
       const std::vector<float> values = runner_.read(shown.state.front()).all;
       all.emplace_back(1, model_.width).values.assign(values.begin(), values.end());
@@ -79,7 +79,7 @@ class Stack {
   tools::depth::Subject subject_{.model = model_, .backend = *backend_};
   Runner runner_{subject_, 1, [](double /*flops*/) {}};
   Runner::Slices slices_;
-  std::vector<model::Step> steps_;
+  std::vector<model::ProbedUnit> steps_;
 };
 
 double final_variance(const Overrides& overrides, int networks) {

@@ -12,8 +12,8 @@ void expect_rates(const std::string& schedule, const std::map<int64_t, double>& 
   Settings settings(parse_settings("optimizer: {lr: 2, schedule: " + schedule + "}", "run.yaml"),
                     optim::Schedule::keys());
   const optim::Schedule read = optim::Schedule::read(settings, 10);
-  for (const auto& [finished, rate] : rates) {
-    EXPECT_NEAR(read.rate(finished), rate, 1e-12) << schedule << " at " << finished;
+  for (const auto& [finished, lr] : rates) {
+    EXPECT_NEAR(read.lr(finished), lr, 1e-12) << schedule << " at " << finished;
   }
 }
 

@@ -21,7 +21,8 @@ TEST(DesignLayouts, EveryDesignMatchesOneRankInDrawnLayouts) {
   }
 }
 
-// Without attention, the stage between the cuts 1 and 1.5 holds nothing. Shares of 3 cut through groups of channels.
+// Without attention, the stage between the cuts 1 and 1.5 holds nothing. StageUnits of 3 cut through groups of
+// channels.
 TEST(DesignLayouts, EveryKindMatchesOneRank) {
   for (const Overrides& recipe : kind_recipes()) {
     expect_matches_one_rank(6, recipe, {"parallel.tensor=[3, 1, 2]", "parallel.partition=[1, 1.5]"});

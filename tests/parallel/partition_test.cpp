@@ -11,7 +11,7 @@
 namespace cinch::test {
 namespace {
 
-using parallel::Row;
+using parallel::Chain;
 
 // Calls visit(cuts) for every way to cut `items` into `stages`.
 template <typename Visit>
@@ -26,13 +26,13 @@ void for_each_cutting(int items, int stages, const Visit& visit) {
   }
 }
 
-double heaviest(const Row& row, std::vector<int> cuts) {
+double heaviest(const Chain& chain, std::vector<int> cuts) {
   cuts.insert(cuts.begin(), 0);
-  cuts.push_back(static_cast<int>(row.stages[0].load.size()) - 1);
+  cuts.push_back(static_cast<int>(chain.stages[0].load.size()) - 1);
   double load = 0;
-  for (size_t stage = 0; stage < row.stages.size(); ++stage) {
-    const Row::Sums& sums = row.stages[stage];
-    if (sums.bytes[cuts[stage + 1]] - sums.bytes[cuts[stage]] > row.most_bytes) return INFINITY;
+  for (size_t stage = 0; stage < chain.stages.size(); ++stage) {
+    const Chain::Sums& sums = chain.stages[stage];
+    if (sums.bytes[cuts[stage + 1]] - sums.bytes[cuts[stage]] > chain.most_bytes) return INFINITY;
     load = std::max(load, sums.load[cuts[stage + 1]] - sums.load[cuts[stage]]);
   }
   return load;
@@ -42,10 +42,10 @@ TEST(Partition, EqualsBruteForceUnderALimitOnBytes) {
   for (uint64_t seed = 0; seed < 500; ++seed) {
     const Random random(seed, "partition");
     const auto items = static_cast<int>(1 + random.bits(0) % 11);
-    Row row{std::vector<Row::Sums>(1 + random.bits(1) % items, {{0}, {0}}),
-            static_cast<double>(5 + random.bits(2) % 30)};
-    for (size_t stage = 0; stage < row.stages.size(); ++stage) {
-      Row::Sums& sums = row.stages[stage];
+    Chain chain{std::vector<Chain::Sums>(1 + random.bits(1) % items, {{0}, {0}}),
+                static_cast<double>(5 + random.bits(2) % 30)};
+    for (size_t stage = 0; stage < chain.stages.size(); ++stage) {
+      Chain::Sums& sums = chain.stages[stage];
       const uint64_t slowness = 1 + random.bits(30 + stage) % (1 + seed % 3);
       for (int item = 0; item < items; ++item) {
         sums.load.push_back(sums.load.back() +
@@ -54,10 +54,10 @@ TEST(Partition, EqualsBruteForceUnderALimitOnBytes) {
       }
     }
     double best = INFINITY;
-    for_each_cutting(items, static_cast<int>(row.stages.size()),
-                     [&](const std::vector<int>& cuts) { best = std::min(best, heaviest(row, cuts)); });
-    const auto cuts = parallel::balanced_cuts(row);
-    EXPECT_EQ(cuts ? heaviest(row, *cuts) : INFINITY, best) << seed;
+    for_each_cutting(items, static_cast<int>(chain.stages.size()),
+                     [&](const std::vector<int>& cuts) { best = std::min(best, heaviest(chain, cuts)); });
+    const auto cuts = parallel::balanced_cuts(chain);
+    EXPECT_EQ(cuts ? heaviest(chain, *cuts) : INFINITY, best) << seed;
   }
 }
 
@@ -91,19 +91,18 @@ TEST(Partition, ByFlopsEqualsBruteForceInBalanceAndThenInTraffic) {
 }
 
 TEST(Partition, PouringLevelsTheVesselsThatHaveRoom) {
-  EXPECT_EQ(parallel::pour({{10, 1, 1}, {100, 1, 1}, {0, 2, 1}}, 35), (std::vector<int64_t>{20, 0, 15}));
+  EXPECT_EQ(parallel::water_fill({{10, 1, 1}, {100, 1, 1}, {0, 2, 1}}, 35), (std::vector<int64_t>{20, 0, 15}));
   for (uint64_t seed = 0; seed < 300; ++seed) {
     const Random random(seed, "pour");
-    std::vector<parallel::Vessel> vessels(1 + random.bits(0) % 8);
-    for (size_t i = 0; i < vessels.size(); ++i) {
-      vessels[i] = {static_cast<double>(random.bits(10 + i) % 500), 0.5 + static_cast<double>(random.bits(20 + i) % 4),
-                    static_cast<int64_t>(1 + random.bits(30 + i) % 8)};
+    std::vector<parallel::Bin> bins(1 + random.bits(0) % 8);
+    for (size_t i = 0; i < bins.size(); ++i) {
+      bins[i] = {static_cast<double>(random.bits(10 + i) % 500), 0.5 + static_cast<double>(random.bits(20 + i) % 4),
+                 static_cast<int64_t>(1 + random.bits(30 + i) % 8)};
     }
     const auto count = static_cast<int64_t>(8 + random.bits(1) % 1000);
-    const std::vector<int64_t> amounts = parallel::pour(vessels, count);
+    const std::vector<int64_t> amounts = parallel::water_fill(bins, count);
     EXPECT_EQ(std::accumulate(amounts.begin(), amounts.end(), int64_t{0}), count);
-    for (size_t i = 0; i < vessels.size(); ++i)
-      EXPECT_TRUE(amounts[i] == 0 || amounts[i] >= vessels[i].quantum) << seed;
+    for (size_t i = 0; i < bins.size(); ++i) EXPECT_TRUE(amounts[i] == 0 || amounts[i] >= bins[i].quantum) << seed;
   }
 }
 

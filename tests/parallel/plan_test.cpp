@@ -42,8 +42,8 @@ TEST(Plan, PlacesThirtyLayersOnFourStagesOnceEach) {
         "", model + Overrides{"parallel.pipeline=4", "parallel.vocab=false", "parallel.partition=" + partition});
     std::vector<int> positions;
     int64_t held = 0;
-    for (const parallel::Shares& tensor_size : plan.units) {
-      for (const model::Unit& unit : tensor_size[0]) positions.push_back(unit.position);
+    for (const parallel::StageUnits& per_rank : plan.units) {
+      for (const model::Unit& unit : per_rank[0]) positions.push_back(unit.position);
     }
     for (const parallel::LocalShards& holding : plan.local_shards) held += holding.values;
     std::vector<int> expected(62);
@@ -75,11 +75,11 @@ TEST(Plan, ReplicasShareTheOptimizerEvenly) {
   const Plan plan = plan_of("200m", {"parallel.pipeline=1", "parallel.tensor=1"}, 8);
   std::vector<int64_t> owned(8);
   for (const parallel::Block& block : plan.blocks) {
-    EXPECT_LE(block.box.size(), parallel::kBlockValues);
+    EXPECT_LE(block.box.size(), device::kCpuTraits.block_values);
     owned[block.owner] += block.box.size();
   }
   const auto [least, most] = std::minmax_element(owned.begin(), owned.end());
-  EXPECT_LE(*most - *least, parallel::kBlockValues);
+  EXPECT_LE(*most - *least, device::kCpuTraits.block_values);
 }
 
 TEST(Layout, RefusesWithTheRule) {

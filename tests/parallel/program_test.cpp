@@ -27,19 +27,20 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
   }
   const auto stands_at = [&](int rank, const distributed::Collective& wanted, const Op& op) {
     if (queues[rank].empty()) return false;
-    const auto& [operands, run, collective, pieces, sizes_collectives] = queues[rank].front();
+    const std::vector<parallel::Operand>& operands = queues[rank].front().operands;
+    const auto& [collective, parts] = *queues[rank].front().communication();
     return collective.kind == wanted.kind && collective.peer == wanted.peer && collective.group == wanted.group &&
-           (pieces || operands[0].rows == op.operands[0].rows) && operands[0].cols == op.operands[0].cols;
+           (parts || operands[0].rows == op.operands[0].rows) && operands[0].cols == op.operands[0].cols;
   };
   const auto advance = [&](int rank) {
-    if (queues[rank].empty() || queues[rank].front().collective.kind == Kind::Receive) return false;
+    if (queues[rank].empty() || queues[rank].front().communication()->collective.kind == Kind::Receive) return false;
     const Op op = queues[rank].front();
-    const bool sends = op.collective.kind == Kind::Send;
-    const distributed::Group ends =
-        sends ? distributed::Group{rank, op.collective.peer} : plan.groups.all().at(op.collective.group);
-    const bool ready =
-        sends ? stands_at(op.collective.peer, {Kind::Receive, rank}, op)
-              : std::all_of(ends.begin(), ends.end(), [&](int end) { return stands_at(end, op.collective, op); });
+    const bool sends = op.communication()->collective.kind == Kind::Send;
+    const distributed::Group ends = sends ? distributed::Group{rank, op.communication()->collective.peer}
+                                          : plan.groups.all().at(op.communication()->collective.group);
+    const bool ready = sends ? stands_at(op.communication()->collective.peer, {Kind::Receive, rank}, op)
+                             : std::all_of(ends.begin(), ends.end(),
+                                           [&](int end) { return stands_at(end, op.communication()->collective, op); });
     if (!ready) return false;
     for (const int end : ends) queues[end].pop_front();
     return true;
@@ -72,7 +73,7 @@ TEST(Program, EveryDrawnPlanFinishesWithNoBuffering) {
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::train, plan.micro_batches())) << seed;
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::evaluate, 1 + static_cast<int>(seed) % plan.micro_batches()))
         << seed;
-    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::publish, 1)) << seed;
+    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::weight_all_gather, 1)) << seed;
   }
 }
 
@@ -91,11 +92,20 @@ TEST(Program, EachValueCrossesBetweenUnequalGroupsOnce) {
     const Program program = parallel::make_rank_plan(plan, rank).train;
     for (const Action& action : program.actions) {
       const Op& op = program.ops[action.op];
-      if (action.kind == Action::Kind::Post && op.collective.kind == Kind::Send)
+      if (action.kind == Action::Kind::Post && op.communication()->collective.kind == Kind::Send)
         sent += op.operands[0].rows * op.operands[0].cols;
     }
   }
   EXPECT_EQ(sent, 7 * 24);
+}
+
+TEST(Program, IsPrintedWithTheNamesOfItsOps) {
+  const Plan plan = plan_of("", {"parallel.tensor=2", "train.batch=1"});
+  const std::string text = parallel::program_text(parallel::make_rank_plan(plan, 0).evaluate);
+  EXPECT_NE(text.find("run embed, micro-batch 0\npost all_reduce, micro-batch 0\nwait for all_reduce"),
+            std::string::npos)
+      << text;
+  EXPECT_EQ(text.find(" ,"), std::string::npos) << text;
 }
 
 TEST(Program, LiveBuffersNeverOverlap) {

@@ -14,10 +14,10 @@ using parallel::Plan;
 using Orders = std::vector<std::string>;
 
 // A chain of stages, each on a group of its own, with links that take no time.
-std::vector<Event> chain(std::vector<parallel::Task> tasks, int micro_batches) {
+std::vector<Event> chain(std::vector<parallel::PipelineTask> tasks, int micro_batches) {
   std::vector<parallel::Edge> edges;
   for (int stage = 0; stage < std::ssize(tasks); ++stage) {
-    tasks[stage].group = stage;
+    tasks[stage].pipeline_rank = stage;
     if (stage > 0) edges.push_back({stage - 1, stage});
   }
   return parallel::order_events(tasks, edges, micro_batches);
@@ -39,8 +39,8 @@ double end_of(const std::vector<Event>& events) {
   return end;
 }
 
-std::vector<parallel::Task> equal_tasks(int stages, int unfinished) {
-  std::vector<parallel::Task> tasks;
+std::vector<parallel::PipelineTask> equal_tasks(int stages, int unfinished) {
+  std::vector<parallel::PipelineTask> tasks;
   for (int left = stages; left > 0; --left)
     tasks.push_back({.seconds = {1, 1, 1}, .in_flight = left, .unfinished = unfinished});
   return tasks;
@@ -52,27 +52,27 @@ TEST(Schedule, EqualStagesGiveThePublishedOrdersAndBubbles) {
   // and with twice as much, all but the last stage's first wait.
   EXPECT_EQ(end_of(chain(equal_tasks(4, 0), 12)), 12 * 3 + 3 * 3);
   EXPECT_LT(end_of(chain(equal_tasks(4, 4), 12)), 12 * 3 + 3 * 2);
-  std::vector<parallel::Task> roomy = equal_tasks(4, 8);
-  for (parallel::Task& task : roomy) task.in_flight += 4;
+  std::vector<parallel::PipelineTask> roomy = equal_tasks(4, 8);
+  for (parallel::PipelineTask& task : roomy) task.in_flight += 4;
   EXPECT_EQ(end_of(chain(roomy, 12)), 12 * 3 + 3 * 1);
-  const parallel::Task gpipe{.seconds = {1, 1, 1}, .in_flight = 3, .forward_first = true};
+  const parallel::PipelineTask gpipe{.seconds = {1, 1, 1}, .in_flight = 3, .forward_first = true};
   EXPECT_EQ(orders_of(chain({gpipe, gpipe}, 3)), (Orders{"FFFBBB", "FFFBBB"}));
 }
 
 TEST(Schedule, TheOrderFollowsTheStagesTimes) {
-  const parallel::Task quick{.seconds = {1, 1, 0}, .in_flight = 4};
-  const parallel::Task slow{.seconds = {5, 5, 0}, .in_flight = 4};
+  const parallel::PipelineTask quick{.seconds = {1, 1, 0}, .in_flight = 4};
+  const parallel::PipelineTask slow{.seconds = {5, 5, 0}, .in_flight = 4};
   EXPECT_EQ(orders_of(chain({quick, slow}, 4))[0], "FFFFBBBB");
   EXPECT_EQ(orders_of(chain({slow, quick}, 4))[0], "FFBBFFBB");
 }
 
 TEST(Schedule, TheVPutsBothEndsOnOneGroup) {
-  std::vector<int> groups;
+  std::vector<int> pipeline_ranks;
   for (const parallel::Stage& stage :
        plan_of("", {"parallel.pipeline=3", "parallel.schedule=v", "parallel.vocab=false"}).stages) {
-    groups.push_back(stage.group);
+    pipeline_ranks.push_back(stage.pipeline_rank);
   }
-  EXPECT_EQ(groups, (std::vector{0, 1, 2, 2, 1, 0}));
+  EXPECT_EQ(pipeline_ranks, (std::vector{0, 1, 2, 2, 1, 0}));
 }
 
 TEST(Schedule, DrawnPlansKeepTheirDependenciesAndLimits) {
@@ -88,7 +88,7 @@ TEST(Schedule, DrawnPlansKeepTheirDependenciesAndLimits) {
         arrived[{event.index, event.part, event.micro}] = event.end;
         continue;
       }
-      ASSERT_GE(event.start, std::exchange(free_at[plan.stages[event.index].group], event.end)) << seed;
+      ASSERT_GE(event.start, std::exchange(free_at[plan.stages[event.index].pipeline_rank], event.end)) << seed;
       ASSERT_EQ(event.micro, done[event.index].at(event.part)++) << seed;
       if (plan.stages[event.index].kind == parallel::Stage::Kind::Layers) {
         ASSERT_LE(done[event.index][kForward] - done[event.index][kBackward], plan.layout.in_flight) << seed;

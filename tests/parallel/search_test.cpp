@@ -74,8 +74,8 @@ TEST(Search, TensorGroupsKeepWithinANode) {
   for (const int per_node : {1, 2, 3, 4}) {
     const Choice choice = on_h100s("200m", 12, {"train.batch=1", fmt::format("parallel.ranks_per_node={}", per_node)});
     for (const parallel::Candidate& candidate : choice.candidates) {
-      for (int group = 0; group < candidate.layout.pipeline(); ++group) {
-        const Range ranks = candidate.layout.ranks_of(group);
+      for (int pipeline_rank = 0; pipeline_rank < candidate.layout.pipeline(); ++pipeline_rank) {
+        const Range ranks = candidate.layout.ranks_of(pipeline_rank);
         EXPECT_EQ(ranks.begin / per_node, (ranks.end - 1) / per_node) << per_node;
       }
     }

@@ -94,11 +94,11 @@ Matrix linear(const Matrix& x, const Matrix& weight) {
   return tabulate(x.rows, weight.rows, [&](int64_t r, int64_t c) { return row_dot(x, r, weight, c); });
 }
 
-Matrix rms_norm(const Matrix& x, const Matrix& gain, double eps) {
+Matrix rms_norm(const Matrix& x, const Matrix& norm_weight, double eps) {
   Matrix out(x.rows, x.cols);
   for (int64_t r = 0; r < x.rows; ++r) {
     const double rms = std::sqrt(row_dot(x, r, x, r) / static_cast<double>(x.cols) + eps);
-    for (int64_t c = 0; c < x.cols; ++c) out.at(r, c) = x.at(r, c) * gain.at(0, c) / rms;
+    for (int64_t c = 0; c < x.cols; ++c) out.at(r, c) = x.at(r, c) * norm_weight.at(0, c) / rms;
   }
   return out;
 }

@@ -35,7 +35,7 @@ double relative_error(const Matrix& got, const Matrix& wanted);
 
 // x * weight^T
 Matrix linear(const Matrix& x, const Matrix& weight);
-Matrix rms_norm(const Matrix& x, const Matrix& gain, double eps);
+Matrix rms_norm(const Matrix& x, const Matrix& norm_weight, double eps);
 Matrix swiglu(const Matrix& gate, const Matrix& up);
 Matrix rope(Matrix x, int64_t sequence, int64_t head_size, double theta);
 // Query head i uses the key/value head key_of(i).

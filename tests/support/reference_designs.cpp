@@ -53,12 +53,12 @@ struct Designs {
   const Matrix& own(int64_t k, const std::string& name) const {
     return weights.at((k == sublayers ? "model." : layer(k) + (k % 2 == 0 ? "self_attn." : "mlp.")) + name);
   }
-  const Matrix& gain(int64_t k) const {
+  const Matrix& norm_weight(int64_t k) const {
     return weights.at(layer(k) + (k % 2 == 0 ? "input_layernorm.weight" : "post_attention_layernorm.weight"));
   }
   Range cols(int64_t k) const { return {0, model.widths[std::min(k, sublayers - 1) / 2]}; }
   Matrix f(int64_t k, const Matrix& input) const { return model.scaling.residual_mult * branch(k, input); }
-  Matrix normed_f(int64_t k, const Matrix& x) const { return f(k, rms_norm(x, gain(k), eps)); }
+  Matrix normed_f(int64_t k, const Matrix& x) const { return f(k, rms_norm(x, norm_weight(k), eps)); }
   Matrix post(int64_t k, const Matrix& x) const { return rms_norm(x, own(k, "post_norm.weight"), eps); }
   Matrix finished(Matrix x, double final_eps) const {
     x.set_columns(0, rms_norm(x.columns(cols(sublayers)), weights.at("model.norm.weight"), final_eps));
@@ -68,8 +68,9 @@ struct Designs {
   Matrix updated(int64_t k, const Matrix& x) const {
     const auto twice = static_cast<double>(sublayers);
     if (model.residual == "sandwich") return x + post(k, normed_f(k, x));
-    if (model.residual == "lns") return x + f(k, 1 / std::sqrt(k / 2 + 1) * rms_norm(x, gain(k), eps));
-    if (model.residual == "deepnorm") return rms_norm(centered(std::pow(twice, 0.25) * x + f(k, x)), gain(k), eps);
+    if (model.residual == "lns") return x + f(k, 1 / std::sqrt(k / 2 + 1) * rms_norm(x, norm_weight(k), eps));
+    if (model.residual == "deepnorm")
+      return rms_norm(centered(std::pow(twice, 0.25) * x + f(k, x)), norm_weight(k), eps);
     return k == 0 ? x + normed_f(k, x) : post(k, (k == 1 ? 1 : twice) * x + normed_f(k, x));
   }
 
@@ -151,7 +152,7 @@ struct Designs {
     std::vector<Matrix> sources{embedding};
     for (int64_t k = 0; k < sublayers; ++k) {
       const Matrix y = k == 0 ? normed_f(k, embedding.columns(cols(k)))
-                              : f(k, rms_norm(mix(k, sources).columns(cols(k)), gain(k), 1e-5));
+                              : f(k, rms_norm(mix(k, sources).columns(cols(k)), norm_weight(k), 1e-5));
       if (k % model.block == 0) sources.emplace_back(embedding.rows, embedding.cols);
       sources.back().set_columns(0, sources.back().columns(cols(k)) + y);
     }

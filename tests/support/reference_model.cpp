@@ -22,9 +22,11 @@ struct Reference {
   int64_t heads = 0, kv_heads = 0;              // Of the layer at hand.
 
   const Matrix& weight(const std::string& name) const { return weights.at(name + ".weight"); }
-  Matrix normed(const std::string& gain, int64_t width) const {
+  Matrix normed(const std::string& norm_weight, int64_t width) const {
     const Matrix x = stream.columns({0, width});
-    return (gain == "model.norm" ? model.final_norm : model.norm) ? rms_norm(x, weight(gain), model.norm_eps) : x;
+    return (norm_weight == "model.norm" ? model.final_norm : model.norm)
+               ? rms_norm(x, weight(norm_weight), model.norm_eps)
+               : x;
   }
   Matrix affine(const Matrix& x, const std::string& name) const {
     Matrix y = linear(x, weight(name));

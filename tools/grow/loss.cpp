@@ -54,9 +54,9 @@ class Pass {
   // Returns one for each token. The meter counts layers.
   std::vector<Softmax> run(ProgressBar& progress) {
     embed();
-    const model::Steps steps(model_, runner_.placement());
+    const model::UnitBuilder steps(model_, runner_.placement());
     for (int64_t layer = 0; layer <= model_.layers(); ++layer) {
-      for (model::Step& step : layer < model_.layers() ? steps.layer(layer) : steps.ending()) {
+      for (model::ProbedUnit& step : layer < model_.layers() ? steps.layer(layer) : steps.ending()) {
         load(step.unit, 0);
         run_all({std::move(step)});
       }
@@ -93,14 +93,14 @@ class Pass {
     }
   }
 
-  void run_all(const std::vector<model::Step>& steps,
-               const std::function<void(int64_t, const model::Shown&)>& visit = {}) {
+  void run_all(const std::vector<model::ProbedUnit>& steps,
+               const std::function<void(int64_t, const model::Probes&)>& visit = {}) {
     for (int64_t row = 0; row < std::ssize(slices_); ++row) {
       const auto own = [&](std::span<const int32_t> all) {
         return all.empty() ? all : all.subspan(row * length_, length_);
       };
       runner_.set_passage({own(places_), own(samples_.targets()), own(samples_.positions())});
-      runner_.run(steps, slices_[row], {}, [&](const model::Shown& shown) {
+      runner_.run(steps, slices_[row], {}, [&](const model::Probes& shown) {
         if (visit) visit(row, shown);
       });
     }
@@ -110,7 +110,7 @@ class Pass {
   void embed() {
     const std::span<const int32_t> tokens = samples_.tokens();
     const model::ModelSettings small = with_vocabulary(std::ssize(tokens));
-    const std::vector<model::Step> steps = model::Steps(small, runner_.placement()).embedding();
+    const std::vector<model::ProbedUnit> steps = model::UnitBuilder(small, runner_.placement()).embedding();
     const model::Weight& weight = steps.front().unit.weights.front();
     const std::string& name = weight.parts.front().parameter.shape.name;
     float* const table = make_room(weight);
@@ -131,9 +131,9 @@ class Pass {
     const int64_t most = std::max<int64_t>(1, kMostLogits / std::max(length_, model_.head_width()));
     for (int64_t first = 0; first < model_.vocab; first += most) {
       const model::ModelSettings small = with_vocabulary(std::min(most, model_.vocab - first));
-      const std::vector<model::Step> steps = model::Steps(small, runner_.placement()).logits();
+      const std::vector<model::ProbedUnit> steps = model::UnitBuilder(small, runner_.placement()).logits();
       load(steps.front().unit, first);
-      run_all(steps, [&](int64_t row, const model::Shown& shown) {
+      run_all(steps, [&](int64_t row, const model::Probes& shown) {
         const depth::Values logits = runner_.read(*shown.logits);
 #pragma omp parallel for
         for (int64_t t = 0; t < length_; ++t) {

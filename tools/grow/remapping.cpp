@@ -79,7 +79,7 @@ bool Source::have_same_weights(const std::string& first, const std::string& seco
 }
 
 std::vector<Box> row_blocks(const Box& whole) {
-  const int64_t rows = std::max<int64_t>(1, parallel::kBlockValues / whole.cols.size());
+  const int64_t rows = std::max<int64_t>(1, device::kCpuTraits.block_values / whole.cols.size());
   std::vector<Box> blocks(ceil_div(whole.rows.size(), rows), whole);
   for (int64_t i = 0; i < std::ssize(blocks); ++i) blocks[i].rows = intersect(whole.rows, Range{i, i + 1}.scaled(rows));
   return blocks;

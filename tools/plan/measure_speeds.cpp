@@ -72,7 +72,7 @@ void add_timings(const parallel::Plan& plan, const parallel::Program& program, c
       tensors.push_back({nullptr, operand.rows, operand.cols, operand.stride, operand.dtype});
     }
     parallel::Recorder recorder(machine);
-    program.ops[index].run({recorder}, tensors);
+    program.ops[index].compute()->run({recorder}, tensors);
     for (int kind = 0; kind < parallel::kOpKinds; ++kind) {
       if (recorder.work().at(kind).calls > 0) timings.at(kind).push_back({recorder.work().at(kind), seconds});
     }

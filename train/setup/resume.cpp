@@ -165,13 +165,13 @@ RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& sa
 std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReader& checkpoint) {
   const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(checkpoint.manifest().ranks));
   const int64_t step = checkpoint.manifest().position.step;
-  const double next = run.schedule.rate(step);
-  if (step == 0 || next == saved.schedule.rate(step)) return "";
+  const double next = run.schedule.lr(step);
+  if (step == 0 || next == saved.schedule.lr(step)) return "";
   return fmt::format("{}the learning rate goes from {:.3g} in step {} to {:.3g} in step {}",
                      saved.loop.steps == run.loop.steps
                          ? ""
                          : fmt::format("train.steps was {} and is now {}, so ", saved.loop.steps, run.loop.steps),
-                     saved.schedule.rate(step - 1), step, next, step + 1);
+                     saved.schedule.lr(step - 1), step, next, step + 1);
 }
 
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {

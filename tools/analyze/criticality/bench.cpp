@@ -48,7 +48,7 @@ Bench::Bench(const Stack& stack, device::Backend& backend)
   std::vector<const model::Unit*> units;
   units.reserve(stack.rows.size() + stack.ending.size());
   for (const Row& row : stack.rows) units.push_back(&row.unit);
-  for (const model::Step& step : stack.ending) units.push_back(&step.unit);
+  for (const model::ProbedUnit& step : stack.ending) units.push_back(&step.unit);
   lay_out(units);
   hold_slices(units);
 }
@@ -179,7 +179,7 @@ void Bench::run(const model::Phase& phase, Lane lane) {
   std::vector<Tensor> operands;
   operands.reserve(phase.operands.size());
   for (const model::Ref& ref : phase.operands) operands.push_back(tensor(ref, lane));
-  phase.run({.stream = stream_, .read_backs = &read_backs_, .documents = documents_}, operands);
+  phase.compute()->run({.stream = stream_, .read_backs = &read_backs_, .documents = documents_}, operands);
 }
 
 void Bench::forward(const model::Unit& unit, const Visit& visit) {

@@ -89,8 +89,8 @@ void observe(const Stack& stack, Bench& bench, const Tensors& tensors, const Obs
     if (row.kind == Kind::Linear) observer("hidden", bench.read_stream(row.after, row.width));
   }
   observer("stream", bench.read_stream(stack.rows.back().after, stack.rows.back().width));
-  for (const model::Step& step : stack.ending) bench.forward(step.unit);
-  observer("logits", bench.read(*stack.ending.back().shown.logits));
+  for (const model::ProbedUnit& step : stack.ending) bench.forward(step.unit);
+  observer("logits", bench.read(*stack.ending.back().probes.logits));
 }
 
 }  // namespace

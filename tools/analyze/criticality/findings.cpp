@@ -67,7 +67,7 @@ Json theory_json(const Findings& findings) {
   const double least = last.least_growth;
   const double most = last.most_growth;
   // The words are for branches that add to a stream which keeps its scale.
-  const std::optional<model::Law>& law = stack.rows.back().shown.law;
+  const std::optional<model::ResidualRule>& law = stack.rows.back().probes.rule;
   const char* regime = !law || law->stream_norm ? "" : most < 1.05 ? "ODE-like" : least > 10 ? "block-dominated" : "";
   return {{"branches", branches_json(stack)},
           {"growth", {least, most}},
@@ -86,7 +86,7 @@ Json groups_json(const train::RunSettings& run) {
     const std::array values{parameter.init_scale * (parameter.init == Init::Ones      ? 0
                                                     : parameter.init == Init::Uniform ? 1 / std::sqrt(3.0)
                                                                                       : 1),
-                            rule.rate * run.schedule.peak, rule.eps > 0 ? rule.eps : NAN, rule.decay};
+                            rule.lr * run.schedule.peak, rule.eps > 0 ? rule.eps : NAN, rule.decay};
     Json& group = groups[group_of(parameter.shape.name)];
     if (group.is_null()) group = {{"tensors", 0}, {"optimizer", kOptimizers.at(static_cast<size_t>(rule.kind))}};
     group["tensors"] = group["tensors"].get<int64_t>() + 1;

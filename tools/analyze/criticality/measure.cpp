@@ -136,8 +136,8 @@ Passed pass(const Stack& stack, const Row& row, Bench& bench, const Bench::Visit
       passed.added[i] -= static_cast<float>(stack.model.skip) * passed.input[i];
     }
   } else if (row.is_branch()) {
-    passed.added = bench.read(*row.shown.branch);
-    for (float& value : passed.added) value *= static_cast<float>(row.shown.law ? row.shown.law->scale : 1);
+    passed.added = bench.read(*row.probes.branch);
+    for (float& value : passed.added) value *= static_cast<float>(row.probes.rule ? row.probes.rule->scale : 1);
   }
   return passed;
 }

@@ -53,7 +53,7 @@ struct Response {
 };
 
 Response respond(const Stack& stack, const Row& row, double stream) {
-  const model::Law& law = *row.shown.law;
+  const model::ResidualRule& law = *row.probes.rule;
   const double in_gain = law.boost * law.boost * (stack.model.norm ? norm_gain(law.input_norm, stream) : 1);
   // Attention averages its values, and a router's weights sum to 1 at most.
   const Block block = row.kind == Kind::Attention
@@ -122,11 +122,11 @@ class Recursion {
   }
 
   Prediction branch(const Row& row, const std::function<double(double most)>& open) {
-    if (!row.shown.law) {
+    if (!row.probes.rule) {
       std::fill(variances_.begin(), variances_.end(), NAN);
       return {};
     }
-    const model::Law& law = *row.shown.law;
+    const model::ResidualRule& law = *row.probes.rule;
     const double before = mean(row.width);
     const Response response = respond(stack_, row, before);
     const double added = row.kind == Kind::Mlp ? response.added : open(response.added);
@@ -196,9 +196,9 @@ double gain_of(const Row& row, std::string_view ending) {
 }
 
 double diffusion_rate(const Stack& stack, const Row& row) {
-  if (!row.shown.law || row.shown.law->output_norm) return NAN;
+  if (!row.probes.rule || row.probes.rule->output_norm) return NAN;
   const double grouping = row.kind == Kind::Attention ? 1 : block_of(stack, row, 1).grouping;
-  return std::pow(row.shown.law->scale, 2) * variance_of(*row.last_matrix()) * static_cast<double>(row.channels) *
+  return std::pow(row.probes.rule->scale, 2) * variance_of(*row.last_matrix()) * static_cast<double>(row.channels) *
          grouping;
 }
 

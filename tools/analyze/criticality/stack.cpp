@@ -1,5 +1,7 @@
 #include "tools/analyze/criticality/stack.h"
 
+#include "model/layers/linear.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -16,11 +18,11 @@ Kind kind_of(const std::string& unit_name, const Stack& stack) {
   return stack.model.experts > 0 ? Kind::Experts : Kind::Mlp;
 }
 
-void add_row(Stack& stack, model::Step step, int64_t width) {
+void add_row(Stack& stack, model::ProbedUnit step, int64_t width) {
   const Row& previous = stack.rows.back();
-  Row row{.unit = std::move(step.unit), .shown = std::move(step.shown), .width = width, .before = previous.after};
+  Row row{.unit = std::move(step.unit), .probes = std::move(step.probes), .width = width, .before = previous.after};
   row.kind = kind_of(row.unit.name, stack);
-  row.after = row.shown.terms.value_or(row.before);
+  row.after = row.probes.terms.value_or(row.before);
   if (row.kind == Kind::Expansion || row.kind == Kind::Linear) {
     row.from = previous.width;
   } else {
@@ -49,10 +51,10 @@ void measure_depth(Stack& stack) {
   }
 }
 
-// The weight in a product is its third operand.
 const model::Weight* matrix_in(const model::Unit& unit, const model::Phase& phase) {
-  if (phase.operands.size() < 3 || phase.operands[2].space != model::Ref::Space::Weight) return nullptr;
-  const model::Weight& weight = unit.weights[phase.operands[2].index];
+  const std::optional<model::LinearOperands> linear = model::linear_of(phase);
+  if (!linear || linear->weight.space != model::Ref::Space::Weight) return nullptr;
+  const model::Weight& weight = unit.weights[linear->weight.index];
   const Parameter& first = weight.parts.front().parameter;
   return first.shape.dims.size() == 2 && first.init != Init::Ones ? &weight : nullptr;
 }
@@ -85,11 +87,11 @@ Stack::Stack(const model::ModelSettings& settings, const Shape& shape)
                 .tokens = shape.windows * shape.length,
                 .sequence = shape.length} {
   model.balance_over_replicas = false;  // Those counts come from phases that only training runs.
-  const model::Steps steps(model, placement);
+  const model::UnitBuilder steps(model, placement);
   const model::Terms stream{{{model::kStream, {0, model::widest(model)}}}};
   rows.push_back({.unit = std::move(steps.embedding().front().unit), .width = model.width, .after = stream});
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
-    for (model::Step& step : steps.layer(layer)) add_row(*this, std::move(step), model.widths[layer]);
+    for (model::ProbedUnit& step : steps.layer(layer)) add_row(*this, std::move(step), model.widths[layer]);
   }
   measure_depth(*this);
   if (!shape.with_ending) return;
@@ -127,8 +129,8 @@ std::vector<std::pair<std::string, model::Ref>> products_of(const model::Unit& u
   std::vector<std::pair<std::string, model::Ref>> products;
   const model::Weight* weight = matrix_in(unit, phase);
   if (weight == nullptr) return products;
-  const model::Ref& output = phase.operands[0];
-  int64_t first = -phase.operands[2].box.rows.begin;
+  const auto [output, input, matrix] = *model::linear_of(phase);
+  int64_t first = -matrix.box.rows.begin;
   for (const model::WeightPart& part : weight->parts) {
     const Range cols = intersect(Range{0, part.box.rows.size()}.shifted(first), {0, output.width()});
     if (!cols.empty()) products.emplace_back(group_of(part.parameter.shape.name), output.cols(cols));

@@ -14,7 +14,7 @@ const char* name_of(Kind kind);
 
 struct Row {
   model::Unit unit;
-  model::Shown shown;
+  model::Probes shown;
   Kind kind = Kind::Embedding;
   int64_t from = 0, width = 0;  // The stream's first coordinates that it reads, and writes.
   int64_t channels = 0;         // M, of a residual branch.
@@ -42,7 +42,7 @@ struct Stack {
   model::ModelSettings model;
   model::Placement placement;
   std::vector<Row> rows;  // The first is the embedding.
-  std::vector<model::Step> ending;
+  std::vector<model::ProbedUnit> ending;
 
   bool is_plain() const { return model.kind == model::Kind::PlainMlp; }
   // K: those of all branches of one kind.

@@ -118,7 +118,7 @@ class Tuner {
       if (group != last) multiply(row, group, 1 / mean_of(square));
     }
     Reading reading = read(row);
-    if (!row.shown.law || row.shown.law->output_norm) {
+    if (!row.probes.rule || row.probes.rule->output_norm) {
       multiply(row, last, 1 / mean_of(reading.outputs[last]));
       return NAN;
     }

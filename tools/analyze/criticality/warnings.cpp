@@ -40,7 +40,7 @@ std::string scale_advice(const Stack& stack, const Row& row, bool lower) {
     return fmt::format("{} model.scaling.{}", verb, row.kind == Kind::Attention ? "attention_beta" : "beta");
   }
   // A norm of the whole stream divides by the embedding's scale, which init_std is.
-  const bool rescales = row.shown.law && (row.shown.law->stream_norm || row.shown.law->output_norm);
+  const bool rescales = row.probes.rule && (row.probes.rule->stream_norm || row.probes.rule->output_norm);
   if (rescales) {
     return fmt::format("{} model.scaling.{}, or use --tune", lower ? "raise" : "lower",
                        model.scaling.kind == ScalingKind::Mup ? "embedding_mult" : "init_std");

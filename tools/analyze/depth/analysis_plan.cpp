@@ -119,7 +119,7 @@ void check_room(const Analysis& analysis, const Profile& profile, int64_t most_t
 
 Profile::Profile(const model::ModelSettings& settings, int64_t length)
     : model(settings), flops_from(settings.layers() + 1) {
-  const model::Steps steps(model, {.tokens = length, .sequence = length});
+  const model::UnitBuilder steps(model, {.tokens = length, .sequence = length});
   for (int64_t layer = model.layers() - 1; layer >= 0; --layer) {
     flops_from[layer] = flops_from[layer + 1];
     for (const auto& [unit, shown] : steps.layer(layer)) {
@@ -129,7 +129,7 @@ Profile::Profile(const model::ModelSettings& settings, int64_t length)
     }
   }
   head_flops = static_cast<double>(steps.head().front().unit.flops);
-  const auto pieces = std::ssize(steps.state(0).front().shown.state);
+  const auto pieces = std::ssize(steps.state(0).front().probes.state);
   state_bytes = static_cast<double>((model.layers() + 1) * pieces * model::widest(model) * device::kF32Bytes);
 }
 

@@ -110,7 +110,7 @@ Tensor Runner::tensor(const model::Ref& ref) {
   }
 }
 
-void Runner::run(const std::vector<model::Step>& steps, Slices& slices, const Names& names, const Visit& visit) {
+void Runner::run(const std::vector<model::ProbedUnit>& steps, Slices& slices, const Names& names, const Visit& visit) {
   slices_ = &slices;
   names_ = &names;
   std::vector<Tensor> operands;
@@ -122,7 +122,7 @@ void Runner::run(const std::vector<model::Step>& steps, Slices& slices, const Na
       if (phase.training_only) continue;
       operands.resize(phase.operands.size());
       for (size_t i = 0; i < operands.size(); ++i) operands[i] = tensor(phase.operands[i]);
-      phase.run({.stream = stream_, .read_backs = &read_backs_, .documents = documents_}, operands);
+      phase.compute()->run({.stream = stream_, .read_backs = &read_backs_, .documents = documents_}, operands);
     }
     if (visit) visit(shown);
     count_(static_cast<double>(unit.flops) * static_cast<double>(placement_.tokens));

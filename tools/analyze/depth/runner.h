@@ -43,7 +43,7 @@ class Runner {
   using Slices = std::map<int, Held>;
   using Names = std::map<std::string, std::string>;
   // Called after each unit, while read() can reach its values.
-  using Visit = std::function<void(const model::Shown&)>;
+  using Visit = std::function<void(const model::Probes&)>;
 
   // `count` hears of the FLOPs of each unit that runs. The subject must outlive the runner.
   Runner(const Subject& subject, int64_t length, std::function<void(double)> count);
@@ -57,7 +57,7 @@ class Runner {
   void clear(Slices& slices);
   void copy(Slices& to, const Slices& from);
   // A weight whose name is in `names` is read from the tensor that it maps to.
-  void run(const std::vector<model::Step>& steps, Slices& slices, const Names& names, const Visit& visit);
+  void run(const std::vector<model::ProbedUnit>& steps, Slices& slices, const Names& names, const Visit& visit);
   Values read(const model::Ref& ref);
   // Of all the tokens, after the head. A masked target adds nothing.
   double summed_loss();

@@ -34,7 +34,7 @@ double relative_change(const Update& intact, const Update& changed) {
 }
 
 // The mean loss after each surgery, and last that of the intact model. They must be in the order of their first layers.
-std::vector<double> losses_after(const Bench& bench, const std::vector<model::Surgery>& surgeries) {
+std::vector<double> losses_after(const Bench& bench, const std::vector<model::Intervention>& surgeries) {
   Figure sums = Figure::list("", std::ssize(surgeries) + 1);
   Walk intact(bench.runner);
   Walk changed(bench.runner);
@@ -80,7 +80,7 @@ Figures causal_scores(const Bench& bench) {
 
 Figures permutation_scores(const Bench& bench) {
   const int64_t layers = bench.layers();
-  std::vector<model::Surgery> swaps;
+  std::vector<model::Intervention> swaps;
   for (int64_t first = 0; first < layers; ++first) {
     for (int64_t second = first + 1; second < layers; ++second) {
       if (model::can_swap(bench.model(), first, second)) swaps.push_back({.first = first, .second = second});
@@ -97,7 +97,7 @@ Figures permutation_scores(const Bench& bench) {
 }
 
 Figures pruning_losses(const Bench& bench) {
-  std::vector<model::Surgery> skips(bench.layers());
+  std::vector<model::Intervention> skips(bench.layers());
   for (int64_t layer = 0; layer < bench.layers(); ++layer) skips[layer].skipped = layer;
   const std::vector<double> losses = losses_after(bench, skips);
   Figure increase = Figure::list("increase", bench.layers());

@@ -74,7 +74,7 @@ Figures routing_weights(const Bench& bench) {
   Walk walk(bench.runner);
   for (int64_t window = 0; window < bench.windows; ++window) {
     size_t next = 0;
-    const auto add = [&](const model::Shown& shown) {
+    const auto add = [&](const model::Probes& shown) {
       if (!shown.source_weights) return;
       const Values weights = bench.runner.read(*shown.source_weights);
       if (window == 0) mixers.emplace_back(weights.cols);
@@ -101,7 +101,7 @@ Figures mixing_ranks(const Bench& bench) {
   for (int64_t window = 0; window < bench.windows; ++window) {
     std::vector<Values> matrices;
     walk.start(bench.window(window));
-    walk.pass_rest([&](const model::Shown& shown) {
+    walk.pass_rest([&](const model::Probes& shown) {
       if (shown.mixing) matrices.push_back(bench.runner.read(*shown.mixing));
     });
     const auto count = std::ssize(matrices);
@@ -119,7 +119,7 @@ Figures unit_use(const Bench& bench) {
   for (int64_t window = 0; window < bench.windows; ++window) {
     walk.start(bench.window(window));
     for (int64_t layer = 0; layer < bench.layers(); ++layer) {
-      walk.pass_layer([&](const model::Shown& shown) {
+      walk.pass_layer([&](const model::Probes& shown) {
         if (shown.hidden) loads[layer].add(bench.runner, *shown.hidden, model.inners[layer]);
       });
     }

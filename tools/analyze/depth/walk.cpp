@@ -4,7 +4,7 @@
 
 namespace cinch::tools::depth {
 
-void Walk::run(const std::vector<model::Step>& some, const Runner::Visit& visit) {
+void Walk::run(const std::vector<model::ProbedUnit>& some, const Runner::Visit& visit) {
   runner_.run(some, slices_, names_, visit);
 }
 
@@ -17,7 +17,7 @@ void Walk::start(const Passage& passage) {
   run(steps().start());
 }
 
-void Walk::follow(const Walk& other, const model::Surgery& surgery) {
+void Walk::follow(const Walk& other, const model::Intervention& surgery) {
   const Subject& subject = runner_.subject();
   runner_.copy(slices_, other.slices_);
   surgery_ = surgery;
@@ -33,7 +33,7 @@ void Walk::pass_rest(const Runner::Visit& visit) {
 
 Values Walk::state() {
   Values whole;
-  run(steps().state(cut_), [&](const model::Shown& shown) {
+  run(steps().state(cut_), [&](const model::Probes& shown) {
     const int64_t width = shown.state.front().width();
     whole.rows = runner_.placement().tokens;
     whole.cols = width * std::ssize(shown.state);
@@ -53,7 +53,7 @@ void Walk::read_out(const Runner::Visit& visit) { run(steps().read_out(cut_), vi
 Values Walk::logits() {
   Values values;
   read_out();
-  run(steps().logits(), [&](const model::Shown& shown) { values = runner_.read(*shown.logits); });
+  run(steps().logits(), [&](const model::Probes& shown) { values = runner_.read(*shown.logits); });
   return values;
 }
 

@@ -12,7 +12,7 @@ class Walk {
   // Embeds a passage, which becomes that of all the runner's walks.
   void start(const Passage& passage);
   // Goes to where `other` stands. The surgery must concern only later layers.
-  void follow(const Walk& other, const model::Surgery& surgery = {});
+  void follow(const Walk& other, const model::Intervention& surgery = {});
 
   // The layers that are behind it.
   int64_t cut() const { return cut_; }
@@ -28,12 +28,12 @@ class Walk {
   double summed_loss();
 
  private:
-  model::Steps steps() const { return {runner_.subject().model, runner_.placement(), surgery_}; }
-  void run(const std::vector<model::Step>& some, const Runner::Visit& visit = {});
+  model::UnitBuilder steps() const { return {runner_.subject().model, runner_.placement(), surgery_}; }
+  void run(const std::vector<model::ProbedUnit>& some, const Runner::Visit& visit = {});
 
   Runner& runner_;
   Runner::Slices slices_;
-  model::Surgery surgery_;
+  model::Intervention surgery_;
   Runner::Names names_;
   int64_t cut_ = 0;
 };
