@@ -26,7 +26,7 @@ struct Embedding {
 };
 
 // First updated += scale * addend, if there is an addend: the residual add of the half layer before, fused in.
-// Then normed = x * rstd and y = normed * gain, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
+// Then normed = x * rstd and y = normed * weight, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
 struct NormForward {
   Tensor y;            // [T, W]; may be x
   Tensor normed;       // [T, W]
@@ -42,7 +42,7 @@ struct NormForward {
 };
 
 // If dx is dy, it is rewritten in place. Otherwise dx +=, and dy is replaced by y, which the weight gradient of the
-// product after the norm needs and the forward pass therefore does not keep.
+// matmul after the norm needs and the forward pass therefore does not keep.
 struct NormBackward {
   Tensor dx, dy;        // [T, W]; dx stream
   Tensor dnorm_weight;  // [1, W] +=
@@ -52,8 +52,8 @@ struct NormBackward {
 };
 
 // Moves `heads` heads between rows where each takes C columns and rows where each is padded with zeros, and applies
-// RoPE to the first `turned` of them: coordinates i and i + C/2 turn by the angle whose cosine and sine are columns i
-// and i + C/2 of `angles`. The backward pass is the inverse turn, the other way.
+// RoPE to the first `rotated` of them: coordinates i and i + C/2 rotate by the angle whose cosine and sine are columns
+// i and i + C/2 of `angles`. The backward pass is the inverse rotation.
 struct Rope {
   Tensor to, from;  // [T, heads C] or wider by the padding. They may be the same.
   Tensor angles;    // [S, C] f32
@@ -102,11 +102,11 @@ struct Attention {
 // A target with no loss and no gradient.
 inline constexpr int32_t kMasked = -1;
 
-// Cross-entropy over a vocabulary that is split into R shares, in two steps with a sum over the shares between.
+// Cross-entropy over a vocabulary that is split into R shards, in two steps with a sum over the shards between.
 inline constexpr int64_t kLossStatistics = 3;
 struct CrossEntropy {
-  Tensor logits;      // [T, V], this share's. The first step leaves them in a form that only the second reads.
-  Tensor statistics;  // [T, kLossStatistics R] f32: per share its largest logit, sum of exponentials and target logit
+  Tensor logits;      // [T, V], this rank's. The first step leaves them in a form that only the second reads.
+  Tensor statistics;  // [T, kLossStatistics R] f32: per shard its largest logit, sum of exponentials and target logit
   Tensor targets;     // [T, 1] i32, packed
   int64_t first_row = 0;
   int64_t tensor_rank = 0;
@@ -139,7 +139,7 @@ struct Sgd {
   bool nesterov = false;
 };
 
-// The first part of a Muon step. update.weight is the momentum B, and the rate and decay are not used:
+// The first part of a Muon step. update.weight is the momentum B, and the learning rate and decay are not used:
 // B = beta B + (1 - beta) g, and the gradient becomes (1 - beta) g + beta B with `nesterov`, and otherwise B.
 struct Momentum {
   Update update;
@@ -151,7 +151,7 @@ struct Momentum {
 struct Orthogonalization {
   std::span<const Tensor> matrices;  // f32, packed. It is fastest with the costliest first, and equal shapes together.
   Tensor scratch;                    // Packed and aligned: muon::scratch_bytes() for one matrix, or better for several.
-  DType dtype = DType::F32;          // Of the products.
+  DType dtype = DType::F32;          // Of the matmuls.
 };
 
 struct ResidualOp;
@@ -179,7 +179,7 @@ class Stream {
 
   virtual void rms_norm(const NormForward& op) = 0;
   virtual void rms_norm_backward(const NormBackward& op) = 0;
-  // y = normed * gain, with the bits that rms_norm gave.
+  // y = normed * weight, with the bits that rms_norm gave.
   virtual void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) = 0;
   // Any op of residual.h.
   virtual void residual(const ResidualOp& op) = 0;
@@ -210,7 +210,7 @@ class Stream {
   virtual void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) = 0;
   virtual void grouped_matmul(const GroupedMatmul& op) = 0;
 
-  // Writes this share's statistics, and zeros for the other shares.
+  // Writes this rank's statistics, and zeros for the other ranks.
   virtual void cross_entropy_statistics(const CrossEntropy& op) = 0;
   // From the summed statistics: losses [T, 1] f32, packed; the logits become `scale` times their gradient.
   virtual void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) = 0;

@@ -50,7 +50,7 @@ struct Probes {
   std::optional<Ref> mixing;          // [T, N N] f32: the matrix [to, from] that mixes N streams
   std::optional<Hidden> hidden;
   std::optional<Ref> logits;
-  std::optional<Ref> branch;   // [T, W]: what a half layer adds, before its law's scale.
+  std::optional<Ref> branch;   // [T, W]: what a half layer adds, before its rule's scale.
   std::optional<Terms> terms;  // After the unit, unless kStream is all of it.
   std::optional<ResidualRule> rule;
 };

@@ -192,6 +192,8 @@ void check_stds(const Settings& settings, const ModelSettings& model) {
 
 }  // namespace
 
+std::string layer_prefix(int64_t layer) { return fmt::format("model.layers.{}.", layer); }
+
 Keys ModelSettings::keys() {
   Keys keys = Scaling::keys();
   for (const Keys& names :

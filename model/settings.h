@@ -61,4 +61,7 @@ struct ModelSettings {
   }
 };
 
+// The prefix of the names of a layer's tensors, ending in a dot.
+std::string layer_prefix(int64_t layer);
+
 }  // namespace cinch::model

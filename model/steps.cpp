@@ -2,6 +2,7 @@
 
 #include "model/layers/expand.h"
 #include "model/layers/experts.h"
+#include "model/layers/mlp.h"
 #include "model/layers/plain.h"
 #include "model/layers/vocabulary.h"
 #include "model/residual/design.h"
@@ -23,7 +24,7 @@ ProbedUnit& UnitBuilder::add(std::vector<ProbedUnit>& units, std::string name, i
 
 std::vector<ProbedUnit> UnitBuilder::embedding() const {
   std::vector<ProbedUnit> units;
-  (placement_.spread == Spread::Both ? add_hub : add_embedding)(add(units, "embedding", -1).unit, model_);
+  (placement_.spread == Spread::Both ? add_junction : add_embedding)(add(units, "embedding", -1).unit, model_);
   return units;
 }
 
@@ -92,7 +93,7 @@ std::vector<ProbedUnit> UnitBuilder::ending() const {
 
 std::vector<ProbedUnit> UnitBuilder::head() const {
   std::vector<ProbedUnit> units;
-  (placement_.spread != Spread::None ? add_hub : add_head)(add(units, "head", 2 * model_.layers()).unit, model_);
+  (placement_.spread != Spread::None ? add_junction : add_head)(add(units, "head", 2 * model_.layers()).unit, model_);
   return units;
 }
 

@@ -51,8 +51,8 @@ inline bool can_swap(const ModelSettings& model, int64_t first, int64_t second) 
          same(model.head_sizes);
 }
 
-// The tensor that takes the place of each that moves in the surgery's swap. Those move that both layers have, in one
-// shape, but for expansions.
+// The tensor that takes the place of each that moves in the intervention's swap. Those move that both layers have, in
+// one shape, but for expansions.
 std::map<std::string, std::string> swapped_names(const ModelSettings& model, std::span<const TensorShape> tensors,
                                                  const Intervention& intervention);
 

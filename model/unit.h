@@ -47,7 +47,7 @@ struct Execution {
   int64_t head_multiple() const { return documents && extent_multiple() > 1 ? 16 : extent_multiple(); }
 };
 
-// What a unit is built for: the size of a micro-batch, its share of a tensor group, and its member of an expert group.
+// What a unit is built for: the size of a micro-batch, and its tensor-parallel and expert-parallel ranks.
 struct Placement {
   Execution execution;
   int64_t tokens = 1;
@@ -137,7 +137,8 @@ struct WeightPart {
 // One packed matrix on the device: boxes of parameters, stacked by rows.
 struct Weight {
   std::vector<WeightPart> parts;
-  bool replicated = false;  // Every share computes the whole gradient, so only one of them may contribute it.
+  bool replicated =
+      false;  // Every tensor-parallel rank computes the whole gradient, so only one of them may contribute it.
   bool of_experts = false;
   // Each part is padded with zeros to multiples of these.
   int64_t row_multiple = 1;
@@ -186,11 +187,11 @@ enum class Access {
   Contribute,  // Creates one term of a sum, which the next stage to read the slice takes.
 };
 
-// A slice is the same on all shares of a tensor group, unless it is split. Then a share need only have the right values
-// in the columns that it uses, and the gradient is the sum of all shares'.
+// A slice is the same on all ranks of a tensor group, unless it is split. Then a tensor-parallel rank need only have
+// the right values in the columns that it uses, and the gradient is the sum of all ranks'.
 struct Split {
   int64_t period = 0;  // Zero if it is not split.
-  Range owned;         // In each period, the columns that this share alone answers for between stages.
+  Range owned;         // In each period, the columns that this tensor-parallel rank alone answers for between stages.
 };
 
 struct SliceAccess {
@@ -220,8 +221,8 @@ struct Unit {
   std::vector<SliceAccess> slices;
 
   std::vector<Phase> forward;
-  std::vector<Phase> backward;         // The gradients of inputs and gains, in the order of running.
-  std::vector<Phase> weight_gradient;  // On the unit's own buffers and with no exchange, at any time after backward.
+  std::vector<Phase> backward;         // The gradients of inputs and norm weights, in the order of running.
+  std::vector<Phase> weight_gradient;  // On the unit's own buffers and with no collective, at any time after backward.
 
   // [T, cols] unless `rows` is given. Its content starts undefined.
   Ref buffer(int64_t cols, int64_t rows = 0);

@@ -142,7 +142,7 @@ void Optimizer::step(double lr, int64_t update, const std::function<void()>& ort
   if (settings_.kind != Kind::Muon) return;
   ensure(orthogonalize != nullptr, "Muon's caller runs the iteration");
   orthogonalize();
-  // w -= rate s (O + decay / s w) is a plain step of SGD, on what is no longer a gradient to be clipped.
+  // w -= lr s (O + decay / s w) is a plain step of SGD, on what is no longer a gradient to be clipped.
   for (const Run& run : runs_) {
     if (run.rule.kind != Kind::Muon) continue;
     device::Update common = update_of(run, lr);

@@ -20,7 +20,7 @@ struct OptimizerSettings {
   double momentum = 0, dampening = 0;
   bool nesterov = false;
   MuonScale muon_scale = MuonScale::Original;
-  double adamw_ratio = 1;  // Under Muon: the rate of the tensors that AdamW updates, over the schedule's.
+  double adamw_ratio = 1;  // Under Muon: the learning rate of the tensors that AdamW updates, over the schedule's.
   double weight_decay = 0;
   bool decay_norms = false;
   double clip = 0;  // Zero for none.

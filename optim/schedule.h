@@ -15,14 +15,14 @@ struct Schedule {
   int64_t steps = 0;
   int64_t warmup = 0;
   int64_t decay = 0;           // The last steps, over which WarmupStableDecay falls linearly.
-  double final_ratio = 0;      // The rate at `steps`, over the peak.
+  double final_ratio = 0;      // The learning rate at `steps`, over the peak.
   double a = 0, b = 0, c = 0;  // Power: min(peak, a * (t * c)^b).
 
   static Keys keys();
   static double read_peak(Settings& settings);
   static Schedule read(Settings& settings, int64_t steps);
 
-  // The rate of the step that follows `finished` others.
+  // The learning rate of the step that follows `finished` others.
   double lr(int64_t finished) const;
 };
 

@@ -12,7 +12,7 @@ void add_expansion(Unit& unit, const Scaling& scaling, Expand how, const std::st
     unit.prepend_backward(zero_phase(created.gradient));
     return;
   }
-  // The product works on copies: under project_all its output overwrites its input.
+  // The matmul works on copies: under project_all its output overwrites its input.
   const Activation source = unit.slice(kStream, {0, from}, Access::Read);
   const Ref kept = unit.buffer(from);
   const Activation in{kept, unit.buffer(from), kept};

@@ -8,7 +8,7 @@
 namespace cinch::model {
 
 // Widens the stream from `from` to `to` coordinates in the way `how`, which is not carry-forward: that takes no unit.
-// A projection's weight is called `weight_name`, and every share of a tensor group computes all of it.
+// A projection's weight is called `weight_name`, and every rank of a tensor group computes all of it.
 void add_expansion(Unit& unit, const Scaling& scaling, Expand how, const std::string& weight_name, int64_t from,
                    int64_t to);
 

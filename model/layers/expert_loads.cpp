@@ -25,22 +25,23 @@ std::vector<int64_t> ExpertLoads::rows(const Pass& pass, const Tensor& counts) c
   return sums;
 }
 
-// Between two members, both ends list the pieces in the order of the experts.
-void ExpertLoads::list_parts(const Pass& pass, const Tensor& counts, const Tensor& home, const Tensor& away,
-                             bool homeward, std::vector<device::AllToAllPart>& parts) const {
+// Between two expert-parallel ranks, both ends list the parts in the order of the experts.
+void ExpertLoads::list_parts(const Pass& pass, const Tensor& counts, const Tensor& local, const Tensor& remote,
+                             bool is_combine, std::vector<device::AllToAllPart>& parts) const {
   const auto count = counter(*this, pass, counts);
   Range rows;
   for (int holder = 0; holder < expert_size; ++holder) {
     for (int64_t expert = held_by(holder).begin; expert < held_by(holder).end; ++expert) {
       rows = {rows.end, rows.end + count(expert_rank, expert)};
-      if (!rows.empty() && wave_of(holder).contains(expert)) parts.push_back({holder, home.row_range(rows), !homeward});
+      if (!rows.empty() && wave_of(holder).contains(expert))
+        parts.push_back({holder, local.row_range(rows), !is_combine});
     }
   }
   rows = {};
   for (int64_t expert = wave_of(expert_rank).begin; expert < wave_of(expert_rank).end; ++expert) {
     for (int sender = 0; sender < expert_size; ++sender) {
       rows = {rows.end, rows.end + count(sender, expert)};
-      if (!rows.empty()) parts.push_back({sender, away.row_range(rows), homeward});
+      if (!rows.empty()) parts.push_back({sender, remote.row_range(rows), is_combine});
     }
   }
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "model/layers/branches.h"
 #include "model/layers/expert_loads.h"
 #include "model/layers/linear.h"
 
@@ -85,7 +84,7 @@ class Builder {
         loads_{model.experts, unit.placement.tokens * model.top_k, unit.placement.expert_rank,
                unit.placement.expert_size},
         in_(in),
-        // Every share of a tensor group routes alike, and has a term of the router's gradient, as of the output.
+        // Every rank of a tensor group routes alike, and has a term of the router's gradient, as of the output.
         router_{unit.weight({{whole_of(matrix("gate", model.experts, width_, Role::Router))}}),
                 in,
                 {.value = unit.statistics(model.experts), .gradient = unit.buffer(model.experts)}},
@@ -98,9 +97,9 @@ class Builder {
   }
 
   Hidden build(const Activation& out) {
-    const Ref rows = home_rows();
-    const Ref outputs = home_rows();  // Backward turns them into their gradient.
-    const Ref drows = home_rows();
+    const Ref rows = local_rows();
+    const Ref outputs = local_rows();  // Backward turns them into their gradient.
+    const Ref drows = local_rows();
     const Ref dweights = unit_.statistics(model_.top_k);
     add_routing(rows);
     backward_.push_back(phase(
@@ -109,7 +108,7 @@ class Builder {
           pass.stream.combine_backward(y, dw, dout, slots, w);
         },
         outputs, dweights, out.gradient, slots_, weights_));
-    loads_.expert_size == 1 ? add_at_home(rows, outputs, drows) : add_away(rows, outputs, drows);
+    loads_.expert_size == 1 ? add_local(rows, outputs, drows) : add_expert_parallel(rows, outputs, drows);
     unit_.forward.push_back(phase(
         "combine",
         [](const Pass& pass, Tensor y, Tensor x, Tensor slots, Tensor w) { pass.stream.combine(y, x, slots, w); },
@@ -133,7 +132,7 @@ class Builder {
                                  model_.branch_shape(BranchType::Mlp, layer_));
   }
   Ref own_counts() const { return counts_.rows({loads_.expert_rank, loads_.expert_rank + 1}); }
-  Ref home_rows() { return unit_.buffer(width_, loads_.assignments); }
+  Ref local_rows() { return unit_.buffer(width_, loads_.assignments); }
 
   // Zeros in the padding give zero hidden values and get zero gradients, so they stay zero.
   void declare_experts() {
@@ -208,12 +207,12 @@ class Builder {
   }
 
   // All experts are here. The sorted inputs are cheaper to make again than to keep.
-  void add_at_home(const Ref& rows, const Ref& outputs, const Ref& drows) {
+  void add_local(const Ref& rows, const Ref& outputs, const Ref& drows) {
     const Wave all = wave(0, 1);
     const Ref gate_up = unit_.buffer(2 * inner_, loads_.assignments);
     hidden_ = unit_.buffer(inner_, loads_.assignments);
     const Ref dhidden = unit_.buffer(inner_, loads_.assignments);
-    const Ref again = home_rows();
+    const Ref again = local_rows();
     append(unit_.forward, {all.forward(gate_up, rows, all.gate_up_weight), all.swiglu(hidden_, gate_up, false),
                            all.forward(outputs, hidden_, all.down_weight)});
     append(backward_, {all.input_gradient(dhidden, outputs, all.down_weight), all.swiglu(dhidden, gate_up, true),
@@ -223,11 +222,12 @@ class Builder {
             all.weight_gradient(again, gate_up, all.gate_up_weight)});
   }
 
-  // Every member's tokens may come here, in every layer. So that this worst case is held only once, nothing outlives
-  // the pass away from home: backward sends the inputs again, repeats the first product, and cannot defer its weights.
-  void add_away(const Ref& rows, const Ref& outputs, const Ref& drows) {
+  // Every rank's tokens may come here, in every layer. So that this worst case is held only once, nothing outlives
+  // the pass on the experts' rank: backward sends the inputs again, repeats the first matmul, and cannot defer its
+  // weights.
+  void add_expert_parallel(const Ref& rows, const Ref& outputs, const Ref& drows) {
     const int waves = model_.experts >= 2 * loads_.expert_size ? 2 : 1;
-    const Ref again = home_rows();
+    const Ref again = local_rows();
     backward_.push_back(dispatch_phase(again, in_.value, slots_));
     Phases forward;
     Phases backward;
@@ -261,12 +261,12 @@ class Builder {
   const ModelSettings& model_;
   int64_t layer_;
   int64_t width_;
-  int64_t inner_;  // This share's, padded.
+  int64_t inner_;  // This tensor-parallel rank's, padded.
   ExpertLoads loads_;
   Activation in_;
   Linear router_;
   Ref choices_, weights_, slots_, counts_, balance_;
-  Ref hidden_;  // Only with all experts at home.
+  Ref hidden_;  // Only with all experts on this rank.
   Activation gate_up_weight_, down_weight_;
   Phases backward_;
 };

@@ -4,7 +4,7 @@
 
 namespace cinch::model {
 
-// out = scale * in * weight^T. But for the experts', every product with a weight is one of these three phases.
+// out = scale * in * weight^T. But for the experts', every matmul with a weight is one of these three phases.
 struct Linear {
   Activation weight;  // [O, I]
   Activation in;      // [T, I]
@@ -25,11 +25,11 @@ std::optional<LinearOperands> linear_of(const Phase& phase);
 Phase as_linear(Phase matmul);
 
 // Adds the three phases to the unit's three parts. Only the first `live_inputs` columns of the input can differ from
-// zero; the rest are left out of the products, and get a zero gradient.
+// zero; the rest are left out of the matmuls, and get a zero gradient.
 void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs);
 inline void add_linear(Unit& unit, const Linear& linear) { add_linear(unit, linear, linear.in.value.width()); }
 
-// A share's rows, or columns, of a parameter.
+// A tensor-parallel rank's rows, or columns, of a parameter.
 inline WeightPart rows_of(const Parameter& parameter, Range rows) {
   return {parameter, {rows, parameter.shape.whole().cols}};
 }

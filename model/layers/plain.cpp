@@ -1,6 +1,5 @@
 #include "model/layers/plain.h"
 
-#include "model/layers/branches.h"
 #include "model/layers/linear.h"
 #include "model/layers/pointwise.h"
 
@@ -13,7 +12,8 @@ Hidden add_plain_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
   const std::string prefix = layer_prefix(layer) + "linear.";
   const auto skip = static_cast<float>(model.skip);
 
-  // Backward turns the share's columns of z into their gradient, and takes the others from the other shares.
+  // Backward turns the tensor-parallel rank's columns of z into their gradient, and takes the others from the other
+  // ranks.
   const Activation source = unit.slice(kStream, {0, from}, Access::Read);
   const Ref z = unit.buffer(from);
   unit.forward.push_back(copy_phase(z, source.value));

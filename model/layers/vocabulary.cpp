@@ -133,7 +133,7 @@ Ref add_logits(Unit& unit, const ModelSettings& model) {
   return linear.out.value;
 }
 
-void add_hub(Unit& unit, const ModelSettings& model) {
+void add_junction(Unit& unit, const ModelSettings& model) {
   unit.slice(kStream, {0, unit.position < 0 ? model.width : model.head_width()}, Access::Read);
 }
 

@@ -3,7 +3,7 @@
 #include "model/settings.h"
 #include "model/unit.h"
 
-// The two ends of the model. Each covers its share's rows of the vocabulary.
+// The two ends of the model. Each covers its tensor-parallel rank's rows of the vocabulary.
 namespace cinch::model {
 
 void add_embedding(Unit& unit, const ModelSettings& model);
@@ -12,18 +12,18 @@ void add_embedding(Unit& unit, const ModelSettings& model);
 // gradients, and backward only hands one on. With a cache, it leaves the last token's logits in kLogitsTable instead.
 void add_head(Unit& unit, const ModelSettings& model);
 
-// The head alone, on one share. Returns all logits, [T, V] f32.
+// The head alone, on one tensor-parallel rank. Returns all logits, [T, V] f32.
 Ref add_logits(Unit& unit, const ModelSettings& model);
 
-// When the vocabulary is spread over the pipeline, each group has some rows of both ends, and the ends of the layers
-// keep only a hub: the place where the embedding's parts are summed, or from which the head's parts borrow.
+// When the vocabulary is spread over the pipeline, each pipeline rank has some rows of both ends, and the ends of the
+// layers keep only a junction: the place where the embedding's parts are summed, or from which the head's parts read.
 struct VocabularyPart {
   Range rows;
   int64_t first_rank = 0;  // Of this part's ranks, among those of all parts.
   int64_t all_ranks = 1;
 };
 
-void add_hub(Unit& unit, const ModelSettings& model);
+void add_junction(Unit& unit, const ModelSettings& model);
 void add_embedding_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part);
 // It keeps its logits until backward, by when the loss has returned the whole softmax as its "gradient".
 void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart& part);

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "model/layers/branches.h"
+#include "model/layers/attention.h"
 #include "model/probe.h"
 
 // A residual design says how a half layer reads and writes the slices that units share, and how they end in the vector

@@ -60,7 +60,7 @@ Router mhc_router(const Sublayer& sublayer) {
 }
 
 // The operands of all four ops: one vector [T, W], these, the N streams, and then the small tensors.
-enum Operand { kVector, kKept, kRouteValues, kFirstStream, kProducts = kFirstStream + kStreams, kFirstSmall };
+enum Operand { kVector, kKept, kRouteValues, kFirstStream, kProjections = kFirstStream + kStreams, kFirstSmall };
 
 template <size_t kCount>
 void take(Tensor (&to)[kCount], Tensors from) {  // NOLINT(modernize-avoid-c-arrays)
@@ -78,17 +78,17 @@ class Connection {
         matrix_(unit.as_stream(unit.weight(router.matrix))),
         kept_(unit.stream_buffer((kStreams + 1) * width)),
         routes_(unit.statistics(kRoutes + kStreams)),
-        products_{.value = unit.statistics(kStreams * device::kProductPitch),
-                  .gradient = unit.stream_buffer(kStreams * device::kProductPitch)} {
+        projections_{.value = unit.statistics(kStreams * device::kProductPitch),
+                     .gradient = unit.stream_buffer(kStreams * device::kProductPitch)} {
     for (const Parameter& parameter : router.small) small_.push_back(unit.stream_weight(parameter));
     for (int i = 0; i < kStreams; ++i) streams_.at(i) = stream(unit, i, width, Access::Update);
   }
 
   Activation read() {
-    add_products();
+    add_projections();
     const Activation input{.value = unit_.stream_buffer(width_), .gradient = unit_.stream_buffer(width_)};
     const auto routing = [constrained = constrained_, count = small_.size()](Tensors t) {
-      device::StreamRouting found{constrained, t[kKept], t[kProducts], t[kRouteValues]};
+      device::StreamRouting found{constrained, t[kKept], t[kProjections], t[kRouteValues]};
       take(found.small, t.subspan(kFirstSmall, count));
       return found;
     };
@@ -100,7 +100,7 @@ class Connection {
         }));
     std::vector<Ref> refs = with_routing(operands(input, &Activation::gradient));
     const size_t dproducts = refs.size();
-    refs.push_back(products_.gradient);
+    refs.push_back(projections_.gradient);
     for (const Activation& small : small_) refs.push_back(small.gradient);
     unit_.prepend_backward(list_phase("read_streams_backward", refs, [=, scale = scale_](const Pass& pass, Tensors t) {
       device::ReadStreamsBackward op{
@@ -137,14 +137,14 @@ class Connection {
 
  private:
   // On the raw streams: their norms are factors of the results. HC has one matrix for all, and mHC columns for each.
-  void add_products() {
+  void add_projections() {
     for (int i = 0; i < kStreams; ++i) {
       const Range own = Range{i, i + 1}.scaled(width_);
       const Range results =
           Range{0, matrix_.value.box.rows.size()}.shifted(constrained_ ? 0 : i * device::kProductPitch);
       const Linear linear{constrained_ ? matrix_.cols(own) : matrix_,
                           {streams_.at(i).value, streams_.at(i).gradient, kept_.cols(own)},
-                          products_.cols(results)};
+                          projections_.cols(results)};
       unit_.forward.push_back(linear.forward(constrained_ && i > 0));
       unit_.prepend_backward(linear.input_gradient(true));
       unit_.weight_gradient.push_back(linear.weight_gradient());
@@ -159,7 +159,7 @@ class Connection {
   }
 
   std::vector<Ref> with_routing(std::vector<Ref> refs) const {
-    refs.push_back(products_.value);
+    refs.push_back(projections_.value);
     for (const Activation& small : small_) refs.push_back(small.value);
     return refs;
   }
@@ -170,7 +170,7 @@ class Connection {
   int64_t width_;
   Activation matrix_;
   Ref kept_, routes_;
-  Activation products_;
+  Activation projections_;
   std::vector<Activation> small_;
   std::array<Activation, kStreams> streams_;
 };

@@ -1,5 +1,6 @@
 // MoDA: Pre-LN whose attention also reads, for each token, a list of the keys and values of earlier half layers.
-// The list is one slice, of [keys, values] for each half layer, and a share holds only its own heads of it.
+// The list is one slice, of [keys, values] for each half layer, and a tensor-parallel rank holds only its own heads of
+// it.
 #include <algorithm>
 
 #include "device/residual.h"
@@ -13,8 +14,9 @@ using device::Tensor;
 
 constexpr int kList = kFirstOwnSlice;
 
-// A share finds in the list only the key heads that it put there, so it must use the same ones in every layer. Where
-// the layers differ in query heads, even parts of those would not: it takes whole key heads, or a part of one's users.
+// A tensor-parallel rank finds in the list only the key heads that it put there, so it must use the same ones in every
+// layer. Where the layers differ in query heads, even parts of those would not: it takes whole key heads, or a part of
+// one's users.
 Range own_queries(const Placement& placement, const ModelSettings& model, int64_t layer) {
   const int64_t heads = model.heads[layer];
   if (std::count(model.heads.begin(), model.heads.end(), heads) == model.layers()) return placement.part_of(heads);
@@ -90,7 +92,7 @@ class List {
 
   Activation pairs(Range which, Access access) {
     const Activation found = unit_.slice(kList, which.scaled(2 * all_), access, unit_.placement.execution.dtype);
-    // A head that several shares hold is owned by the one with its first query head.
+    // A head that several ranks hold is owned by the one with its first query head.
     const Range owned{ceil_div(heads_.queries.begin, heads_.group), heads_.keys().end};
     unit_.slices.back().split = {all_, owned.scaled(heads_.size)};
     return found;

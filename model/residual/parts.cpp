@@ -20,8 +20,8 @@ Phase norm_phase(const Norm& norm, const Ref& out, const Ref& kept, const Ref& s
       "rms_norm", {out, kept, scales, in, norm.norm_weight.value}, Compute{.run = fused(0), .with_residual = fused}};
 }
 
-// Returns what the norm keeps, which times the gain is its output. `out` may be `in`. Otherwise backward adds to the
-// gradient of `in`, and turns that of `out` into its value.
+// Returns what the norm keeps, which times the norm weight is its output. `out` may be `in`. Otherwise backward adds to
+// the gradient of `in`, and turns that of `out` into its value.
 Ref add_norm(Unit& unit, const Norm& norm, const Activation& in, const Activation& out) {
   const Ref kept = unit.buffer(in.value.width());
   const Ref scales = unit.statistics(1);

@@ -8,7 +8,7 @@
 // What the designs are made of.
 namespace cinch::model {
 
-// boost * gain * x / rms(x), of x less its mean if `centered`.
+// boost * weight * x / rms(x), of x less its mean if `centered`.
 struct Norm {
   Activation norm_weight;
   double eps = 0;
@@ -36,7 +36,7 @@ void add_copy(Unit& unit, const Activation& to, const Activation& from);
 // Multiplies the initial scale of the unit's matrices in these roles, unless `stds` gives it.
 void scale_init(Unit& unit, const Scaling& scaling, std::initializer_list<Role> roles, double factor);
 
-// x = norm(x), on as many of the stream's first coordinates as the gain has.
+// x = norm(x), on as many of the stream's first coordinates as the norm weight has.
 void finish_stream(Unit& unit, const ModelSettings& model, const Parameter& norm_weight);
 
 }  // namespace cinch::model

@@ -40,15 +40,15 @@ Curve smooth_curve(std::string_view activation) {
   return silu;
 }
 
-// Calls add(z, weight) over 9 deviations each way. For smooth curves an even grid is exact to rounding once its step is
-// small beside both the deviation and the curve's own scale of 1.
+// Calls add(z, weight) over 9 standard deviations each way. For smooth curves an even grid is exact to rounding once
+// its step is small beside both the standard deviation and the curve's own scale of 1.
 template <typename Add>
 void integrate(double variance, double most_points, const Add& add) {
   constexpr double kReach = 9;
-  const double deviation = std::sqrt(variance);
-  const int half = static_cast<int>(std::fmin(std::max(36.0, 6 * kReach * deviation), most_points / 2));
+  const double std_dev = std::sqrt(variance);
+  const int half = static_cast<int>(std::fmin(std::max(36.0, 6 * kReach * std_dev), most_points / 2));
   const double step = kReach / half;
-  for (int i = -half; i <= half; ++i) add(i * step * deviation, step * density(i * step));
+  for (int i = -half; i <= half; ++i) add(i * step * std_dev, step * density(i * step));
 }
 
 // The root of radial = slope, which for GELU and SiLU is the only one in this range.

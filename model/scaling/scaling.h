@@ -36,13 +36,13 @@ struct BaseShape {
   std::array<double, 2> channels{};  // M, by BranchType.
 };
 
-// The parametrization: multipliers, initial values and rates, by role and shape.
+// The parametrization: multipliers, initial values and learning rates, by role and shape.
 struct Scaling {
   enum class Kind { Standard, Mup, Sliding, Critical };
 
   Kind kind = Kind::Standard;
   double init_std = 0;    // Under `critical`, the embedding's alone. Unused under `sliding`.
-  double truncate = 0;    // In deviations; zero for none.
+  double truncate = 0;    // In standard deviations; zero for none.
   double width_mult = 1;  // Divides the logits.
   double embedding_mult = 1;
   double residual_mult = 1;
@@ -68,9 +68,9 @@ struct Scaling {
   double score_scale(int64_t head_size) const;
   // An [out, in] matrix.
   Parameter matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& branch = {}) const;
-  // A gain or a bias.
+  // A norm weight or a bias.
   Parameter vector(std::string name, int64_t size, Role role, const BranchShape& branch = {}) const;
-  // A gain that only some residual design has, and that no kind scales.
+  // A norm weight that only some residual design has, and that no kind scales.
   static Parameter norm_weight(std::string name, int64_t width, Role role);
 };
 

@@ -20,7 +20,7 @@ struct Sizes {
 
 struct Row {
   const char* group = "";
-  double scale = 0;  // The deviation of a matrix, or the value of a vector.
+  double scale = 0;  // The standard deviation of a matrix, or the value of a vector.
   Factors factors;   // Adam, SGD, Muon, eps.
 };
 

@@ -38,16 +38,17 @@ Chain::Sums sums_of(const Layout& layout, int stage, CostCache& costs) {
                             ? entries
                             : costs.entries(work.placement(layout, pipeline_rank, model::Recompute::Full));
   const double in_flight = std::min(layout.micro_batches(work.batch), layout.pipeline() - stage / layout.chunks);
-  // A hub copies a message to and from every group.
+  // A junction copies a message to and from every pipeline rank.
   const double message =
       static_cast<double>(placement.tokens * work.model.width * device::size_of(work.execution.stream_dtype));
-  const double hub = layout.pipeline() * work.speed.seconds[kCopy].dot({2, 0, 4 * message});
+  const double junction = layout.pipeline() * work.speed.seconds[kCopy].dot({2, 0, 4 * message});
 
   Chain::Sums sums{{0}, {0}, pipeline_rank};
   for (size_t item = 0; item < entries.size(); ++item) {
     const Cost& cost = entries[item].cost;
-    const bool is_hub = item == 0 ? layout.spreads_embedding() : item + 1 == entries.size() && layout.spreads_head();
-    double seconds = is_hub ? hub : 0;
+    const bool is_junction =
+        item == 0 ? layout.spreads_embedding() : item + 1 == entries.size() && layout.spreads_head();
+    double seconds = is_junction ? junction : 0;
     for (const double part : network.seconds(cost, ranks)) seconds += part;
     sums.load.push_back(sums.load.back() + (by_flops ? cost.flops / static_cast<double>(ranks.size()) : seconds));
     sums.bytes.push_back(sums.bytes.back() + parameter_bytes_of(lean[item].cost, layout, work).bytes +

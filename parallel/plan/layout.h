@@ -17,7 +17,7 @@ struct Batch {
   int64_t tokens() const { return sequences * sequence; }
 };
 
-// A placement of stages on groups, a priority and a limit on the micro-batches in flight.
+// A placement of stages on pipeline ranks, a priority and a limit on the micro-batches in flight.
 enum class Schedule { OneFOneB, GPipe, Interleaved, ZeroBubble, V };
 inline constexpr std::array kScheduleNames{"1f1b", "gpipe", "interleaved", "zero_bubble", "v"};
 inline constexpr std::array kSpreadNames{"false", "head", "true"};
@@ -27,17 +27,17 @@ inline const char* name_of(Schedule schedule) { return kScheduleNames.at(static_
 inline const char* name_of(model::Spread spread) { return kSpreadNames.at(static_cast<size_t>(spread)); }
 inline const char* name_of(model::Recompute recompute) { return kRecomputeNames.at(static_cast<size_t>(recompute)); }
 
-// Every choice of how a job's ranks share the work. They are numbered by replica, then by group of the pipeline, then
-// by share of that group. A rank's number within its replica is its place.
+// Every choice of how a job's ranks share the work. They are numbered by replica, then by pipeline rank, then
+// by tensor-parallel rank. A pipeline rank is one tensor group.
 struct Layout {
   enum class Partition { Time, Flops, Even, Given };
 
-  std::vector<int64_t> tensor{1};  // The ranks of each group.
+  std::vector<int64_t> tensor{1};  // The ranks of each pipeline rank.
   int replicas = 1;
-  int expert = 1;           // Neighbouring replicas form expert groups of so many members.
+  int expert = 1;           // Neighbouring replicas form expert groups of so many.
   int64_t micro_batch = 1;  // In sequences.
   Schedule schedule = Schedule::OneFOneB;
-  int chunks = 1;     // Stages of layers on each group.
+  int chunks = 1;     // Stages of layers on each pipeline rank.
   int in_flight = 1;  // The most micro-batches between the first stage's forward and backward passes.
   bool bypass = true;
   model::Spread vocab = model::Spread::None;
@@ -47,7 +47,7 @@ struct Layout {
   // While these two are empty, `partition` is to fill them.
   Partition partition = Partition::Time;
   std::vector<int> cuts;            // The position at which each stage but the first begins, in half layers.
-  std::vector<int64_t> vocab_rows;  // Per group, if the vocabulary is spread.
+  std::vector<int64_t> vocab_rows;  // Per pipeline rank, if the vocabulary is spread.
 
   int pipeline() const { return static_cast<int>(tensor.size()); }
   int stages() const { return pipeline() * chunks; }

@@ -31,7 +31,7 @@ Speed gpu_speed(const DataSheet& gpu, DType dtype) {
   const double per_byte = 1e-9 / gpu.bandwidth;
   Speed speed{.dtype = dtype};
   speed.seconds.fill({kLaunch, 0, per_byte});
-  // A product hides most of its memory traffic behind its arithmetic. f32 attention is made of separate products.
+  // A matmul hides most of its memory traffic behind its arithmetic. f32 attention is made of separate matmuls.
   const bool bf16 = dtype == DType::BF16;
   const double attention = 1e-12 / (bf16 ? gpu.attention : gpu.fp32 / 2);
   speed.seconds[kMatmul] = speed.seconds[kWeightMatmul] =

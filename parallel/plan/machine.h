@@ -13,7 +13,7 @@
 // What the planner assumes of the hardware.
 namespace cinch::parallel {
 
-// Ops that run at one rate.
+// Ops that run at one throughput.
 enum OpKind {
   kMatmul,
   kWeightMatmul,  // Accumulates a weight's gradient.
@@ -50,7 +50,7 @@ struct Speed {
   std::array<Work, kOpKinds> seconds;
 };
 
-// Per rank. Collectives are rings, so each link carries the whole tensor, or twice that if all members get a sum.
+// Per rank. Collectives are rings, so each link carries the whole tensor, or twice that if all ranks get a sum.
 struct Link {
   double latency = 0;
   double transfer = 0;  // Bytes per second, from one rank to another.
@@ -79,7 +79,7 @@ struct Machine {
 
 std::vector<std::string> built_in_machines();
 std::optional<Machine> built_in_machine(const std::string& name);
-// The built-in description that is nearest to a card, by the name that its driver gives.
+// The built-in description that is nearest to a GPU, by the name that its driver gives.
 std::string machine_of_gpu(const std::string& gpu);
 
 std::string machine_json(const Machine& machine);

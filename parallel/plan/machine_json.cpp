@@ -13,8 +13,8 @@ constexpr int kMachineFormat = 1;
 constexpr int kMaxDepth = 8;
 constexpr size_t kMaxSpeeds = 256;
 
-// A rate without limit, or a limit that is none, is null.
-Json rate(double seconds) { return seconds > 0 ? Json(1 / seconds) : Json(); }
+// A throughput without limit, or a limit that is none, is null.
+Json throughput(double seconds) { return seconds > 0 ? Json(1 / seconds) : Json(); }
 Json limit(int64_t value) { return value != kUnlimited ? Json(value) : Json(); }
 
 Json link_json(const Link& link) {
@@ -69,7 +69,7 @@ Speed read_speed(const Json& json) {
     seconds = {number(op, "latency", 0, 1e3), seconds_each(op, "flops_per_second"),
                seconds_each(op, "bytes_per_second")};
     if (seconds.calls + seconds.flops + seconds.bytes == 0) {
-      throw InputError("`{}` takes no time; give it a latency or a rate", kOpKindNames.at(kind));
+      throw InputError("`{}` takes no time; give it a latency or a throughput", kOpKindNames.at(kind));
     }
   }
   return speed;
@@ -84,8 +84,8 @@ std::string machine_json(const Machine& machine) {
     for (int kind = 0; kind < kOpKinds; ++kind) {
       const Work& seconds = speed.seconds.at(kind);
       ops[kOpKindNames.at(kind)] = {{"latency", seconds.calls},
-                                    {"flops_per_second", rate(seconds.flops)},
-                                    {"bytes_per_second", rate(seconds.bytes)}};
+                                    {"flops_per_second", throughput(seconds.flops)},
+                                    {"bytes_per_second", throughput(seconds.bytes)}};
     }
     speeds.push_back({{"precision", device::precision_name(speed.dtype)},
                       {"threads", speed.threads},

@@ -33,7 +33,7 @@ class Round {
   Round(const Plan& plan, int rank, Range tensor_group, Program& program)
       : plan_(plan), rank_(rank), tensor_group_(tensor_group), program_(program) {}
 
-  // All members add all jobs, in one order.
+  // All ranks of the group add all tasks, in one order.
   void add(const MatrixTask& task) {
     const int worker = task.matrix->worker;
     const bool crosses =
@@ -135,7 +135,7 @@ class Round {
   std::vector<Operand> matrices_;
 };
 
-// Each member's, the costliest first and equal shapes together.
+// Each rank's, the costliest first and equal shapes together.
 std::vector<std::vector<MatrixTask>> tasks_of(const Plan& plan, Range tensor_group) {
   std::map<int, MatrixTask> by_matrix;
   for (const Block& block : plan.blocks) {
@@ -167,7 +167,7 @@ size_t count_rounds(const std::vector<std::vector<MatrixTask>>& tasks) {
 
 }  // namespace
 
-// Dealing sorted lists out in turn gives all members about the same work in every round.
+// Round-robin over sorted lists gives all ranks about the same work in every round.
 Program muon_rounds(const Plan& plan, int rank) {
   int pipeline_rank = 0;
   while (!plan.layout.ranks_of(pipeline_rank).contains(plan.rank_in_replica(rank))) ++pipeline_rank;

@@ -23,7 +23,7 @@ bool Network::experts_span_nodes() const {
   return ranks_ > per_node_ && per_node_ % (expert_ * (ranks_ / replicas_)) != 0;
 }
 
-// A ring leaves a node over the network cards of all its members there.
+// A ring leaves a node over the network adapters of all its ranks there.
 Link Network::replica_link() const {
   if (!replicas_span_nodes()) return machine_.inside;
   const double adapters = machine_.traits().has_own_adapter ? std::max(1, per_node_ / (ranks_ / replicas_)) : 1;
@@ -42,7 +42,7 @@ double Network::sum_seconds(Range ranks, const Work& sums) const {
 
 std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const {
   std::array<double, kParts> parts = cost.seconds;
-  // On a GPU, about half of a deal runs behind the experts' products.
+  // On a GPU, about half of an all-to-all runs behind the experts' matmuls.
   const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
   const Work per_all_to_all{link.latency, 0,
                             (machine_.traits().overlaps_communication ? 0.5 : 1) / in_flight.broadcast};

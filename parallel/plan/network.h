@@ -16,11 +16,11 @@ class Network {
   bool replicas_span_nodes() const { return ranks_ > per_node_ && replicas_ > 1; }
   const Link& link(Range ranks) const { return spans_nodes(ranks) ? machine_.between : machine_.inside; }
   bool experts_span_nodes() const;
-  // Among the ranks of one place in all replicas.
+  // Among the same rank of all replicas.
   Link replica_link() const;
   // All-reduces over a tensor group.
   double sum_seconds(Range ranks, const Work& sums) const;
-  // Of ops and exchanges together.
+  // Of ops and collectives together.
   std::array<double, kParts> seconds(const Cost& cost, Range ranks) const;
 
  private:

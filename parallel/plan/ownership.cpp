@@ -19,7 +19,7 @@ struct Holder {
 // A box whose every element has the same holders.
 struct Cell {
   Box box;
-  std::vector<int> holders;  // Places.
+  std::vector<int> holders;  // Indices of LocalShards.
   std::vector<int> contributors;
 };
 
@@ -65,7 +65,7 @@ std::vector<Cell> cells_of(const std::vector<Holder>& holders, int64_t period) {
   return cells;
 }
 
-// `places` are those of holdings, which span an expert group.
+// `ranks` are indices of LocalShards, which span an expert group.
 Group in_all_replicas(const std::vector<int>& ranks, const Layout& layout) {
   Group group;
   const int step = layout.expert * layout.ranks_per_replica();
@@ -75,7 +75,7 @@ Group in_all_replicas(const std::vector<int>& ranks, const Layout& layout) {
   return group;
 }
 
-// By parameter name, in the order of places.
+// By parameter name, in the order of ranks.
 std::map<std::string, std::vector<Holder>> holders_of(const std::vector<LocalShards>& local_shards) {
   std::map<std::string, std::vector<Holder>> holders;
   for (int rank = 0; rank < std::ssize(local_shards); ++rank) {
@@ -204,13 +204,13 @@ std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const
   return local_shards;
 }
 
-// The costliest first, each to the rank with the least work so far.
+// Longest processing time first: the costliest first, each to the rank with the least work so far.
 std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters,
                                          const std::vector<LocalShards>& local_shards, const Layout& layout,
                                          const device::Traits& traits) {
   const std::map<std::string, std::vector<Holder>> holders = holders_of(local_shards);
   std::vector<HiddenMatrix> matrices;
-  std::map<std::pair<double, std::vector<int>>, std::vector<size_t>, std::greater<>> alike;  // By FLOPs and places.
+  std::map<std::pair<double, std::vector<int>>, std::vector<size_t>, std::greater<>> alike;  // By FLOPs and holders.
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
     const Box whole = parameter.shape.whole();

@@ -11,7 +11,7 @@
 
 namespace cinch::parallel {
 
-// A stage's units, as each of its ranks runs them: by member of the expert group, and then by share.
+// A stage's units, as each of its ranks runs them: by expert-parallel rank, and then by tensor-parallel rank.
 using StageUnits = std::vector<std::vector<model::Unit>>;
 
 // The sets of ranks that take part in collectives, each listed once.
@@ -70,7 +70,7 @@ struct HiddenMatrix {
   int worker = 0;
 };
 
-// One holding per rank of the first expert group's replicas. The other ranks repeat them.
+// One per rank of the first expert group's replicas. The other ranks repeat them.
 std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<StageUnits>& units,
                                          const Layout& layout);
 

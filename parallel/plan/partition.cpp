@@ -16,7 +16,7 @@ constexpr Score kImpossible{INFINITY, INFINITY};
 
 int items_of(const Chain& chain) { return static_cast<int>(chain.stages.front().load.size()) - 1; }
 
-// What a run receives, kept up to date as it grows towards the start of the row.
+// What a run receives, kept up to date as it grows towards the start of the chain.
 class Traffic {
  public:
   explicit Traffic(const Chain& chain) : bypass_(chain.bypass), leaving_(items_of(chain)), arriving_(items_of(chain)) {
@@ -51,8 +51,8 @@ struct Solution {
   std::vector<int> cuts;
 };
 
-// Dynamic programming over (stages, items). Without `limit` it minimises the heaviest load; with it, the traffic and
-// then the squares of loads that keep to it.
+// Chain partitioning, by dynamic programming over (stages, items). Without `limit` it minimises the heaviest load; with
+// it, the traffic and then the squares of loads that keep to it.
 Solution solve(const Chain& chain, const Traffic& traffic, std::optional<double> limit) {
   const int items = items_of(chain);
   std::vector<Score> best(items + 1, kImpossible);  // For the first so many items, on the stages so far.
@@ -85,7 +85,7 @@ Solution solve(const Chain& chain, const Traffic& traffic, std::optional<double>
   return solution;
 }
 
-// The heaviest group, and the sum of squares.
+// The heaviest pipeline rank, and the sum of squares.
 Score pipeline_rank_score(const Chain& chain, const std::vector<int>& cuts) {
   std::vector<double> loads(chain.stages.size());
   for (size_t stage = 0; stage < chain.stages.size(); ++stage) {

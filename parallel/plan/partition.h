@@ -6,7 +6,7 @@
 
 namespace cinch::parallel {
 
-// A row of items to be cut into one non-empty run for each stage.
+// A chain of items to be cut into one non-empty run for each stage.
 struct Chain {
   // Sums over the items before each index, as they would be on one stage.
   struct Sums {
@@ -31,7 +31,7 @@ struct Chain {
 // possible. Among such cuts these have the least traffic, and then spread the rest most evenly.
 std::optional<std::vector<int>> balanced_cuts(const Chain& chain);
 
-// For stages that share groups: shifts cuts for as long as that evens out the groups' loads.
+// For stages that share pipeline ranks: shifts cuts for as long as that evens out the pipeline ranks' loads.
 void balance_pipeline_ranks(const Chain& chain, std::vector<int>& cuts);
 
 struct Bin {
@@ -40,8 +40,9 @@ struct Bin {
   int64_t quantum = 1;
 };
 
-// Deals `count` items so that the vessels that get any are about level, and the others are fuller. Each gets a multiple
-// of its quantum, and the last that gets any also the remainder. `count` is at least the quantum of any vessel.
+// Water-filling: splits `count` items so that the bins that get any are about level, and the others are fuller. Each
+// gets a multiple of its quantum, and the last that gets any also the remainder. `count` is at least the quantum of any
+// vessel.
 std::vector<int64_t> water_fill(const std::vector<Bin>& bins, int64_t count);
 
 }  // namespace cinch::parallel

@@ -11,7 +11,7 @@ namespace {
 using model::Unit;
 
 std::vector<StageUnits> build_stages(const Plan& plan) {
-  // By member and share, degree and recomputation: the whole model, from which each stage takes its own.
+  // By expert and tensor rank, degree and recomputation: the whole model, from which each stage takes its own.
   std::map<std::tuple<int, int, model::Recompute>, std::vector<Unit>> built;
   std::vector<StageUnits> stages;
   for (const Stage& stage : plan.stages) {

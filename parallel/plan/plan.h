@@ -17,11 +17,11 @@ struct Plan : Workload, Arrangement {
   std::vector<HiddenMatrix> matrices;  // Under Muon.
   std::vector<Block> blocks;
   Groups groups;
-  std::vector<std::vector<int>> tensor_groups;  // Per replica and group of the pipeline: one of `groups`, or -1.
+  std::vector<std::vector<int>> tensor_groups;  // Per replica and pipeline rank: one of `groups`, or -1.
   std::vector<int> expert_groups;               // Per rank, likewise.
-  std::vector<int> replica_groups;              // Per place, where the routers need them.
+  std::vector<int> replica_groups;              // Per rank of a replica, where the routers need them.
   int everyone = -1;                            // The group of all ranks.
-  // Forward and backward: three times the forward products, less those that are skipped.
+  // Forward and backward: three times the forward matmuls, less those that are skipped.
   int64_t flops_per_token = 0;
   bool forward_only = false;  // The ranks hold no gradients, and their `train` programs only evaluate.
 
@@ -44,7 +44,7 @@ struct Plan : Workload, Arrangement {
   }
   int64_t parameter_count() const;
   std::vector<TensorShape> tensor_shapes() const;
-  // The heaviest group's FLOPs per rank, over the mean: 1 is perfect.
+  // The heaviest pipeline rank's FLOPs per rank, over the mean: 1 is perfect.
   double imbalance() const;
 };
 

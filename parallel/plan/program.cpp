@@ -46,7 +46,7 @@ class Writer {
     }
   }
 
-  // Ops whose result the next one needs, so an exchange among them is awaited at once. An all-to-all is awaited only
+  // Ops whose result the next one needs, so a collective among them is awaited at once. An all-to-all is awaited only
   // by the first op that touches what it sends or receives.
   void run(const OpList& ops, int micro) {
     OpList in_flight;
@@ -150,8 +150,8 @@ class StepBuilder {
     }
   }
 
-  // The shares of a member hold the same parameters. Members hold other experts, but in the same weights of a unit, so
-  // all ranks meet the gradients that they share in one order.
+  // The ranks of a tensor group hold the same parameters. Expert-parallel ranks hold other experts, but in the same
+  // weights of a unit, so all ranks meet the gradients that they share in one order.
   template <typename Visit>
   void for_each_gradient(int stage, int64_t unit, const Visit& visit) {
     for (const model::Weight& weight :

@@ -41,7 +41,7 @@ using Op = model::BasicOp<Operand, distributed::Collective>;
 Op collective_op(const distributed::Collective& collective, std::vector<Operand> operands, model::ListParts parts = {});
 
 struct Action {
-  // Reserve sets an exchange's buffer aside ahead of its Post, so that it can overlap the ops between the two.
+  // Reserve sets a collective's buffer aside ahead of its Post, so that it can overlap the ops between the two.
   enum class Kind { Run, Reserve, Post, Wait };
 
   Kind kind = Kind::Run;

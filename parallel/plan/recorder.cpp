@@ -23,7 +23,7 @@ void Recorder::residual(const device::ResidualOp& op) {
   work_[kNorm].bytes += static_cast<double>(device::spread_of(op).bytes);
 }
 
-// Tensor cores run at about half their rate on rows that do not start on 16 bytes.
+// Tensor cores run at about half their throughput on rows that do not start on 16 bytes.
 void Recorder::record_matmul(OpKind kind, const device::Matmul& op, double least_outputs) {
   const auto tiled = [&](int64_t extent) { return static_cast<double>(round_up(extent, traits_.matmul_tile)); };
   const auto aligned = [&](const Tensor& tensor) {
@@ -45,7 +45,7 @@ void Recorder::grouped_matmul(const device::GroupedMatmul& op) {
   }
 }
 
-// An iteration is three products and two copies, which pass over X six times and over squares eight times.
+// An iteration is three matmuls and two copies, which pass over X six times and over squares eight times.
 void Recorder::orthogonalize(const device::Orthogonalization& op) {
   constexpr double kIterations = device::muon::kIterations;
   for (const Tensor& x : op.matrices) {

@@ -92,7 +92,7 @@ std::vector<Request::Order> read_orders(Settings& settings) {
     std::erase_if(orders, [&](const Request::Order& order) { return order.schedule != schedule; });
     if (chunks && *chunks != orders[0].chunks) {
       settings.refuse("parallel.chunks",
-                      fmt::format("parallel.schedule = {} gives each group {}; remove it, or use interleaved",
+                      fmt::format("parallel.schedule = {} gives each pipeline rank {}; remove it, or use interleaved",
                                   name_of(schedule), counted(orders[0].chunks, "stage")));
     }
   }
@@ -161,7 +161,7 @@ void check_stages(const Settings& settings, const ModelSettings& model, const La
   const int64_t pipeline = limits.pipeline.value_or(1);
   const std::string depth =
       fmt::format("parallel.pipeline = {}{}", pipeline,
-                  chunks > 1 ? fmt::format(" with {} on each group", counted(chunks, "stage")) : "");
+                  chunks > 1 ? fmt::format(" with {} on each pipeline rank", counted(chunks, "stage")) : "");
   if (pipeline * chunks > most_stages(model.layers(), base)) {
     settings.refuse(pipeline > 1 || chunks == 1       ? "parallel.pipeline"
                     : settings.has("parallel.chunks") ? "parallel.chunks"

@@ -16,7 +16,7 @@ struct SliceRange {
 
 // All that one stage hands to a later one for a micro-batch. Its gradient returns the same way.
 struct Route {
-  // What arrives replaces what was there, except for a term of a sum, and the gradient of a loan.
+  // What arrives replaces what was there, except for a term of a sum, and the gradient of a read-only send.
   enum class Kind { Move, Term, ReadOnly };
 
   Kind kind = Kind::Move;

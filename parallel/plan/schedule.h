@@ -24,7 +24,7 @@ struct PipelineTask {
 struct Edge {
   int from = 0;  // Tasks.
   int to = 0;
-  double seconds = 0;  // For which it occupies the links of both groups.
+  double seconds = 0;  // For which it occupies the links of both pipeline ranks.
 };
 
 // One entry of a step: a stage's pass over a micro-batch, or a route's transfer of one, which both ends share.
@@ -43,8 +43,8 @@ struct Event {
 // this order, so the earliest unfinished one can always run, even if every call blocks. The simulated times only choose
 // among such sequences: wrong ones cost time, and never hang.
 //
-// A group never rests while it has a pass that may start, and takes the oldest micro-batch first. A stage takes its
-// micro-batches in order, so gradients are summed in order.
+// A pipeline rank never rests while it has a pass that may start, and takes the oldest micro-batch first. A stage takes
+// its micro-batches in order, so gradients are summed in order.
 std::vector<Event> order_events(const std::vector<PipelineTask>& tasks, const std::vector<Edge>& edges,
                                 int micro_batches);
 

@@ -32,7 +32,7 @@ struct Bounds {
   double likely = 0;
 };
 
-// A gain must be worth what it brings along: memory, messages, or a picture that is harder to read.
+// A speed-up must be worth what it brings along: memory, messages, or a picture that is harder to read.
 double complexity_penalty(const Layout& layout) {
   const double per_doubling =
       0.01 * std::log2(static_cast<double>(layout.micro_batch)) +
@@ -97,7 +97,7 @@ class Search {
     double rank_seconds = INFINITY;
     double seconds = INFINITY;
     double latency = INFINITY;  // Weight gradients hold up nothing.
-    double bytes = INFINITY;    // Of parameters, over the group.
+    double bytes = INFINITY;    // Of parameters, over the pipeline rank.
     double shared = INFINITY;
   };
 
@@ -170,7 +170,7 @@ class Search {
     }
   }
 
-  // More micro-batches in flight cover longer waits, until the heaviest group is all that limits the pace.
+  // More micro-batches in flight cover longer waits, until the heaviest pipeline rank is all that limits the pace.
   std::set<int> limits_to_try(const Layout& layout) const {
     const int micro_batches = layout.micro_batches(work_.batch);
     const int depth = layout.pipeline();
@@ -196,7 +196,7 @@ class Search {
     return result;
   }
 
-  // Raises the recomputation of the stage that keeps most, in each group that is over the limit.
+  // Raises the recomputation of the stage that keeps most, in each pipeline rank that is over the limit.
   bool recompute_more(const Arrangement& arrangement, const Simulation& result, Layout& layout) const {
     std::map<int, std::pair<double, int>> fullest;
     for (size_t index = 0; index < arrangement.stages.size() && request_.recompute.empty(); ++index) {

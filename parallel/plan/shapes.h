@@ -8,19 +8,20 @@
 #include "model/settings.h"
 #include "parallel/plan/layout.h"
 
-// The arithmetic of grouping ranks: replicas, groups, tensor degrees and the micro-batch.
+// The arithmetic of grouping ranks: replicas, pipeline ranks, tensor degrees and the micro-batch.
 namespace cinch::parallel {
 
 // What the settings fix of them.
 struct ShapeLimits {
   std::optional<int> pipeline;
-  std::vector<int64_t> tensor;  // Left open, one degree for all groups, or one for each.
+  std::vector<int64_t> tensor;  // Left open, one degree for all pipeline ranks, or one for each.
   std::optional<int64_t> micro_batch;
   std::optional<int> expert;
   int64_t most_pipeline_ranks = 1;
 };
 
-// Every share needs a head, a column of every MLP and a row of the vocabulary. Also names what sets the limit.
+// Every tensor-parallel rank needs a head, a column of every MLP and a row of the vocabulary. Also names what sets the
+// limit.
 std::pair<int64_t, const char*> largest_degree(const model::ModelSettings& model);
 
 // Copies of `base` with each grouping that is worth trying. Without `ranks`, only the smallest single replica.

@@ -25,7 +25,7 @@ PipelineTask task_of(const Stage& stage, const Layout& layout, int micro_batches
           .paced_by = stage.kind == Stage::Kind::Embedding ? first_of_layers : -1};
 }
 
-// The ranks of the smaller group each carry a share.
+// The ranks of the smaller pipeline rank each carry a shard.
 std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& network) {
   std::vector<Edge> edges;
   for (const Route& route : arrangement.routing.routes) {
@@ -38,7 +38,7 @@ std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& networ
   return edges;
 }
 
-// Follows each group's activations and messages through the events.
+// Follows each pipeline rank's activations and messages through the events.
 void add_activations(const Arrangement& arrangement, Simulation& result) {
   std::vector<std::array<double, 2>> arriving(arrangement.stages.size());
   std::vector<double> sending(result.pipeline_ranks.size());

@@ -64,7 +64,8 @@ Accesses price_units(Stage& stage, const Layout& layout, CostCache& costs) {
   return accesses;
 }
 
-// Each end copies a message once in each direction. A receiving group gathers it, and a CPU does the receiving itself.
+// Each end copies a message once in each direction. A receiving pipeline rank gathers it, and a CPU does the receiving
+// itself.
 void price_route(const Route& route, double bytes, const Workload& work, const Network& network,
                  std::vector<Stage>& stages) {
   const Work& copying = work.speed.seconds[kCopy];
@@ -114,7 +115,7 @@ double load_of(const Stage& stage, const Layout& layout) {
              : stage.total_seconds();
 }
 
-// What each further row adds to a group's load.
+// What each further row adds to a pipeline rank's load.
 double row_load(const Layout& layout, int pipeline_rank, CostCache& costs) {
   const Workload& work = costs.work();
   const int64_t degree = layout.tensor[pipeline_rank];
@@ -129,7 +130,7 @@ double row_load(const Layout& layout, int pipeline_rank, CostCache& costs) {
   return std::max(seconds(2 * kRows) - seconds(kRows), 1e-15) / static_cast<double>(kRows * degree);
 }
 
-// The rest of a group's load depends a little on the parts that there are, so this takes two rounds.
+// The rest of a pipeline rank's load depends a little on the parts that there are, so this takes two rounds.
 void fill_slack(Layout& layout, CostCache& costs) {
   const Workload& work = costs.work();
   const bool in_tiles = work.model.vocab >= 1024 * layout.ranks_per_replica();
@@ -147,7 +148,7 @@ void fill_slack(Layout& layout, CostCache& costs) {
     }
     for (const Stage& stage : assemble(layout, costs).stages)
       pipeline_ranks[stage.pipeline_rank].load += load_of(stage, layout);
-    // A group that was too full for a part would have to pay for one again.
+    // A pipeline rank that was too full for a part would have to pay for one again.
     for (int pipeline_rank = 0; pipeline_rank < layout.pipeline() && round > 0; ++pipeline_rank) {
       if (layout.vocab_rows[pipeline_rank] == 0) pipeline_ranks[pipeline_rank].load = INFINITY;
     }

@@ -10,7 +10,7 @@
 
 namespace cinch::parallel {
 
-// Units that one group runs in one go.
+// Units that one pipeline rank runs in one go.
 struct Stage {
   // In the order of the stages. All but Layers exist only where the vocabulary is spread.
   enum class Kind { Embedding, Layers, Head, Loss };

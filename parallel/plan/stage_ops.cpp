@@ -21,7 +21,7 @@ bool is_communicated(const Unit& unit, int buffer) {
          std::any_of(unit.backward.begin(), unit.backward.end(), communicates_it);
 }
 
-// By route and direction, for both ends of a route within a group.
+// By route and direction, for both ends of a route within a pipeline rank.
 using Messages = std::map<std::pair<const Route*, Part>, Operand>;
 
 class StageBuilder {
@@ -230,7 +230,7 @@ class StageBuilder {
   }
 
   // Calls visit(part of the slice, its columns in the message) for each range of the route, or for each part of those
-  // that this share owns.
+  // that this tensor-parallel rank owns.
   template <typename Visit>
   void for_each_range(const Route& route, Part direction, const Ref& message, bool owned, const Visit& visit) const {
     Range cols;
@@ -245,8 +245,8 @@ class StageBuilder {
     }
   }
 
-  // Between groups, a split slice is summed before it leaves: of its values only the owners' count, and only they take
-  // its gradient.
+  // Between pipeline ranks, a split slice is summed before it leaves: of its values only the owners' count, and only
+  // they take its gradient.
   bool is_assembled(const Route& route, int other) const {
     return route.split && tensor_group_ >= 0 && !is_on_own_ranks(other);
   }

@@ -12,8 +12,8 @@ namespace cinch::parallel {
 // Indices into a program's ops.
 using OpList = std::vector<int>;
 
-// One end of a route, in one direction. The message is [T, values]: every rank of the sending stage packs its share of
-// the tokens, each value crosses once, and the receiving stage gathers the shares. Two stages of one group
+// One end of a route, in one direction. The message is [T, values]: every rank of the sending stage packs its shard of
+// the tokens, each value crosses once, and the receiving stage gathers the shards. Two stages of one pipeline rank
 // just share the buffer.
 struct TransferOps {
   OpList pack;      // After the sender's pass.

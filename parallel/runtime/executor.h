@@ -26,7 +26,7 @@ class Executor {
            std::unique_ptr<distributed::Communicator> communicator);
 
   // On a GPU, the first use of a kernel, shape or link may wait for the whole device, and so for a peer that is waiting
-  // for this rank. These two use each once on meaningless values: first every op, alone, and then every exchange.
+  // for this rank. These two use each once on meaningless values: first every op, alone, and then every collective.
   void warm_up_ops();
   void warm_up_collectives();
 
@@ -59,7 +59,7 @@ class Executor {
   void sum_over_ranks(const device::Tensor& tensor);
 
   // Shows each action in `pulse`. Once `must_abandon` holds, train() and evaluate() leave out the rest of their ops,
-  // and so end soon, with results that mean nothing. They still exchange all that other ranks wait for.
+  // and so end soon, with results that mean nothing. They still communicate all that other ranks wait for.
   void watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon);
   bool has_abandoned() const { return has_abandoned_; }
 
@@ -76,7 +76,7 @@ class Executor {
   device::Tensor front(Region region, int64_t tokens) const;
   device::Tensor router_region() const;
   void set_positions(std::span<const int32_t> positions);
-  // Without `computes`, only the exchanges.
+  // Without `computes`, only the collectives.
   void run(const Program& program, int micro_batches, model::Pass pass, bool computes = true);
   std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
   Ticket post(const Op& op, std::span<const device::Tensor> operands, const model::Pass& pass,

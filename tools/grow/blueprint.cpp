@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/text.h"
-#include "model/layers/branches.h"
 #include "model/model.h"
 #include "train/settings.h"
 

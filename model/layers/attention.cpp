@@ -1,10 +1,9 @@
-#include "model/layers/branches.h"
+#include "model/layers/attention.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "model/layers/linear.h"
-#include "model/layers/pointwise.h"
 
 namespace cinch::model {
 namespace {
@@ -30,7 +29,7 @@ Phase with_positions(const Unit& unit, const char* name, Op op, const Refs&... r
       name, [op](const Pass& pass, auto... tensors) { op(pass, tensors..., Tensor{}); }, refs...);
 }
 
-// Forward moves heads from `in` to `out`, turning the first `turned`; backward moves their gradients back.
+// Forward moves heads from `in` to `out`, applying RoPE to the first `rotated`; backward moves their gradients back.
 void add_rope(Unit& unit, const Activation& in, const Activation& out, const Ref& angles, int64_t heads,
               int64_t rotated) {
   const auto rotation = [&](const Ref& to, const Ref& from, bool inverse) {
@@ -92,8 +91,6 @@ int64_t live_inputs(const ModelSettings& model, int64_t layer) {
 
 }  // namespace
 
-std::string layer_prefix(int64_t layer) { return fmt::format("model.layers.{}.", layer); }
-
 void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out,
                    const AttentionTap& tap) {
   const int64_t width = model.widths[layer];
@@ -143,40 +140,6 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   unit.flops += 2 * heads.sequence * queries * size;
   if (padded) add_rope(unit, attended, merged, angles, queries, 0);
   add_linear(unit, {o_weight, merged, out});
-}
-
-Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
-  const int64_t width = model.widths[layer];
-  const int64_t all = model.inners[layer];
-  const Range mine = unit.placement.part_of(all);
-  const Scaling& scaling = model.scaling;
-  const BranchShape shape = model.branch_shape(BranchType::Mlp, layer);
-  const std::string prefix = layer_prefix(layer) + "mlp.";
-  Weight ups;
-  Weight up_biases;
-  const auto stack = [&](const std::string& name, Role role, Role bias_role) {
-    ups.parts.push_back(rows_of(scaling.matrix(prefix + name + "weight", all, width, role, shape), mine));
-    up_biases.parts.push_back(cols_of(scaling.vector(prefix + name + "bias", all, bias_role, shape), mine));
-  };
-  if (model.is_gated()) stack("gate_proj.", Role::MlpGate, Role::MlpGateBias);
-  stack("up_proj.", Role::MlpUp, Role::MlpUpBias);
-  const Activation up_weight = unit.weight(ups);
-  const Activation down_weight =
-      unit.weight({{cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::MlpDown, shape), mine)}});
-  const Ref inputs = unit.buffer(ups.rows());
-  const Activation projected{.value = inputs, .gradient = inputs};
-
-  add_linear(unit, {up_weight, in, projected});
-  for (int64_t part = 0; model.bias && part < std::ssize(up_biases.parts); ++part) {
-    add_bias(unit, unit.weight({{up_biases.parts[part]}}), projected.cols(Range{part, part + 1}.scaled(mine.size())));
-  }
-  const Activation hidden = add_activation(unit, model.activation, inputs);
-  add_linear(unit, {down_weight, hidden, out});
-  if (model.bias) {
-    const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::MlpDownBias, shape);
-    add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.tensor_rank == 0);
-  }
-  return {.values = hidden.value, .inputs = inputs};
 }
 
 }  // namespace cinch::model

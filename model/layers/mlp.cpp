@@ -1,0 +1,42 @@
+#include "model/layers/mlp.h"
+
+#include "model/layers/linear.h"
+#include "model/layers/pointwise.h"
+
+namespace cinch::model {
+
+Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  const int64_t width = model.widths[layer];
+  const int64_t all = model.inners[layer];
+  const Range mine = unit.placement.part_of(all);
+  const Scaling& scaling = model.scaling;
+  const BranchShape shape = model.branch_shape(BranchType::Mlp, layer);
+  const std::string prefix = layer_prefix(layer) + "mlp.";
+  Weight ups;
+  Weight up_biases;
+  const auto stack = [&](const std::string& name, Role role, Role bias_role) {
+    ups.parts.push_back(rows_of(scaling.matrix(prefix + name + "weight", all, width, role, shape), mine));
+    up_biases.parts.push_back(cols_of(scaling.vector(prefix + name + "bias", all, bias_role, shape), mine));
+  };
+  if (model.is_gated()) stack("gate_proj.", Role::MlpGate, Role::MlpGateBias);
+  stack("up_proj.", Role::MlpUp, Role::MlpUpBias);
+  const Activation up_weight = unit.weight(ups);
+  const Activation down_weight =
+      unit.weight({{cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::MlpDown, shape), mine)}});
+  const Ref inputs = unit.buffer(ups.rows());
+  const Activation projected{.value = inputs, .gradient = inputs};
+
+  add_linear(unit, {up_weight, in, projected});
+  for (int64_t part = 0; model.bias && part < std::ssize(up_biases.parts); ++part) {
+    add_bias(unit, unit.weight({{up_biases.parts[part]}}), projected.cols(Range{part, part + 1}.scaled(mine.size())));
+  }
+  const Activation hidden = add_activation(unit, model.activation, inputs);
+  add_linear(unit, {down_weight, hidden, out});
+  if (model.bias) {
+    const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::MlpDownBias, shape);
+    add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.tensor_rank == 0);
+  }
+  return {.values = hidden.value, .inputs = inputs};
+}
+
+}  // namespace cinch::model
