@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 
-namespace cinch::convert {
+namespace cinch::io {
 namespace {
 
 namespace fs = io::fs;
@@ -82,4 +82,4 @@ void NewFolder::publish() {
   draft_.clear();
 }
 
-}  // namespace cinch::convert
+}  // namespace cinch::io

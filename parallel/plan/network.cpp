@@ -44,8 +44,8 @@ std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const
   std::array<double, kParts> parts = cost.seconds;
   // On a GPU, about half of an all-to-all runs behind the experts' matmuls.
   const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
-  const Work per_all_to_all{link.latency, 0,
-                            (machine_.traits().overlaps_communication ? 0.5 : 1) / in_flight.broadcast};
+  const Work per_all_to_all{between.latency, 0,
+                            (machine_.traits().overlaps_communication ? 0.5 : 1) / between.broadcast};
   for (int part = 0; part < kParts; ++part)
     parts.at(part) += sum_seconds(ranks, cost.sums.at(part)) + cost.all_to_alls.at(part).dot(per_all_to_all);
   return parts;

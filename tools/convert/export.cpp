@@ -37,7 +37,7 @@ void export_file(const ExportRequest& request, std::FILE* log) {
   if (!request.tokenizer.empty() || request.context != 0) {
     throw InputError("{} holds only weights; for --tokenizer and --context, name a folder", request.output);
   }
-  check_parent(request.output);
+  io::check_parent(request.output);
   io::check_replaceable("cannot export to", request.output, R"("by":"cinch export FILE")");
   inference::StoredModel stored(request.run);
   io::Metadata metadata = train::weights_metadata(stored.model(), stored.model_keys());
@@ -72,7 +72,7 @@ void export_folder(const ExportRequest& request, std::FILE* log) {
   inference::StoredModel stored(request.run);
   const std::string type = model_type(stored);
   const bool llama = type != "cinch";
-  NewFolder folder(request.output);
+  io::NewFolder folder(request.output);
   const std::optional<io::Tokenizer> tokenizer = choose_tokenizer(request, stored, log);
   std::vector<TensorShape> tensors = stored.tensors();
   for (TensorShape& tensor : tensors) tensor.name = type == "mixtral" ? mixtral_name(tensor.name) : tensor.name;

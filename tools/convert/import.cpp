@@ -38,7 +38,7 @@ void import_settings(const ImportRequest& request, std::FILE* results, std::FILE
       throw RunError("cannot write the settings: {}", std::strerror(errno));
     }
   } else {
-    check_parent(request.output);
+    io::check_parent(request.output);
     if (io::is_present(request.output)) throw InputError("{} exists; name a new file, or remove it", request.output);
     io::write_atomically(request.output, yaml);
     fmt::print(log, "wrote the settings to {}\n", request.output);
@@ -129,7 +129,7 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
   choose_eos(tokenizer, kept, model.vocab, settings);
   settings.set("data.context", *settings.find("data.sequence"));
 
-  NewFolder folder(request.output);
+  io::NewFolder folder(request.output);
   settings.set("model.init_from", "weights.safetensors");
   write_weights(
       folder.draft() / "weights.safetensors", tensors, train::weights_metadata(model, settings),

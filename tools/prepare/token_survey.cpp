@@ -22,7 +22,7 @@ constexpr int64_t kMostShownTokens = 1 << 20;
 constexpr int64_t kAnyId = std::numeric_limits<int32_t>::max();
 
 // The last three may be unknown.
-struct Counts {
+struct Census {
   int64_t tokens = 0;
   std::optional<int64_t> documents;
   std::optional<int64_t> targets;
@@ -74,8 +74,8 @@ std::optional<int64_t> indexed_documents(const io::TokenFile& file) {
   return io::megatron_documents(io::MappedFile(path), path);
 }
 
-Counts count(const io::TokenFile& file, const SurveyRequest& request, ProgressBar& progress) {
-  Counts counts{.tokens = file.size(), .documents = indexed_documents(file)};
+Census count(const io::TokenFile& file, const SurveyRequest& request, ProgressBar& progress) {
+  Census counts{.tokens = file.size(), .documents = indexed_documents(file)};
   if (file.mask_path().empty()) counts.targets = file.size();
   if (!request.scans || file.size() == 0) return counts;
   const int32_t eos = request.eos.value_or(-1);
@@ -96,7 +96,7 @@ Counts count(const io::TokenFile& file, const SurveyRequest& request, ProgressBa
   return {counts.tokens, counts.documents, targets, largest};
 }
 
-void add(const Counts& part, Counts& total) {
+void add(const Census& part, Census& total) {
   const auto sum = [](std::optional<int64_t> a, std::optional<int64_t> b) {
     return a && b ? std::optional(*a + *b) : std::nullopt;
   };
@@ -104,7 +104,7 @@ void add(const Counts& part, Counts& total) {
            std::max(total.largest_id, part.largest_id)};
 }
 
-void describe(const Counts& counts, Json& json) {
+void describe(const Census& counts, Json& json) {
   const auto or_null = [](std::optional<int64_t> value) { return value ? Json(*value) : Json(); };
   json["tokens"] = counts.tokens;
   json["documents"] = or_null(counts.documents);
@@ -154,10 +154,10 @@ std::string survey_tokens(const SurveyRequest& request, bool as_json, std::FILE*
   int64_t bytes = 0;
   for (const io::TokenFile& file : files) bytes += file.size() * file.layout().width;
   ProgressBar progress(log, "read", bytes);
-  Counts total{.documents = 0, .targets = 0};
+  Census total{.documents = 0, .targets = 0};
   Json rows = Json::array();
   for (const io::TokenFile& file : files) {
-    const Counts counts = count(file, request, progress);
+    const Census counts = count(file, request, progress);
     add(counts, total);
     Json row{{"path", file.path().string()}, {"type", file.layout().is_text ? "text" : file.layout().type_name()}};
     describe(counts, row);

@@ -14,7 +14,7 @@ const char* name_of(Kind kind);
 
 struct Row {
   model::Unit unit;
-  model::Probes shown;
+  model::Probes probes;
   Kind kind = Kind::Embedding;
   int64_t from = 0, width = 0;  // The stream's first coordinates that it reads, and writes.
   int64_t channels = 0;         // M, of a residual branch.
