@@ -40,14 +40,14 @@ Progress::Options progress_options(const LoopSettings& loop, std::FILE* log) {
 // A run is done only if its last checkpoint loads.
 void verify_checkpoint(Job& job, distributed::World& world) {
   together(world, [&] {
-    const std::vector<io::FileRange>& pieces = job.checkpoint->manifest().pieces;
+    const std::vector<io::StoredBox>& pieces = job.checkpoint->manifest().pieces;
     const Range own = shard(std::ssize(pieces), world.size(), world.rank());
     const io::fs::path& folder = job.checkpoint->folder();
     const auto refuse = [&](const std::string& cause) {
       throw Error(kDamaged, fmt::format("cannot load the checkpoint {}: {}", folder.string(), cause));
     };
     io::verify_pieces(folder, std::span(pieces).subspan(own.begin, own.size()), refuse,
-                      [&](const io::FileRange& /*piece*/) { job.heartbeat.beat(); });
+                      [&](const io::StoredBox& /*piece*/) { job.heartbeat.beat(); });
   });
 }
 
