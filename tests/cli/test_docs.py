@@ -11,8 +11,8 @@ from harness import BINARY
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
-SETTINGS = ROOT / "docs" / "settings.md"
-PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+SETTINGS = ROOT / "docs" / "reference" / "settings.md"
+PAGES = [README, ROOT / "benchmarks" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -67,7 +67,7 @@ def value_of(text):
         return yaml.safe_load(text)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_resolve(page):
     assert broken_links(page) == []
 

@@ -22,7 +22,7 @@ cinch_layout_test(gpu_layouts device=emulated train.precision=fp32 ${too_slow})
 # cinch must override this.
 set_property(TEST gpu_layouts APPEND PROPERTY ENVIRONMENT NCCL_COMM_BLOCKING=0)
 
-# The counts of docs/gpu-step.md.
+# The counts of docs/reference/gpu-step.md.
 add_executable(count_step count_step.cpp)
 set_target_properties(count_step PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_link_libraries(count_step PRIVATE test_support)

@@ -159,7 +159,7 @@ Calls calls_per_layer(const Overrides& overrides) {
   return calls;
 }
 
-// The figures of docs/gpu-step.md.
+// The figures of docs/reference/gpu-step.md.
 TEST(GpuTraining, CallsPerLayer) {
   if (gpu_device() != "emulated") GTEST_SKIP() << "only the emulated device counts its calls";
   EXPECT_EQ(calls_per_layer({"model.width=16"}), (Calls{12, 12, 2, 0}));
