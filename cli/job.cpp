@@ -1,12 +1,11 @@
-#include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "cli/command.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "launch/job.h"
-#include "parallel/plan/layout.h"
 
-namespace cinch::launch {
+namespace cinch::cli {
 namespace {
 
 constexpr int kMaxCores = 1024;
@@ -42,13 +41,10 @@ int64_t parse_time(const std::string& text) {
   return seconds;
 }
 
-void declare_resources(CLI::App& command, JobArguments& job) {
-  const CLI::Range ranks(1, parallel::kMaxRanks);
-  command.add_option("--nodes", job.nodes, "Nodes (default: 1)")->check(ranks);
-  CLI::Option* gpus = command.add_option("--gpus-per-node", job.gpus, "GPUs on each node, a rank each")->check(ranks);
-  command.add_option("--tasks-per-node", job.tasks, "CPU ranks on each node (default: 1)")
-      ->check(ranks)
-      ->excludes(gpus);
+void add_resources(CLI::App& command, launch::JobRequest& job) {
+  add_ranks(command, "--nodes", job.nodes, "Nodes (default: 1)");
+  CLI::Option* gpus = add_ranks(command, "--gpus-per-node", job.gpus, "GPUs on each node, a rank each");
+  add_ranks(command, "--tasks-per-node", job.tasks, "CPU ranks on each node (default: 1)")->excludes(gpus);
   command.add_option("--cores-per-task", job.cores, "Cores for each rank (default: `threads`, or 4 with a GPU, or 1)")
       ->check(CLI::Range(1, kMaxCores));
   command.add_option_function<std::string>(
@@ -64,13 +60,13 @@ void declare_resources(CLI::App& command, JobArguments& job) {
 
 }  // namespace
 
-void declare_job_flags(CLI::App& command, JobArguments& job) {
+void add_job_flags(CLI::App& command, launch::JobRequest& job) {
   command.add_option("--scheduler", job.scheduler, "What will run the script")
       ->required()
       ->check(CLI::IsMember({"slurm", "pbs", "lsf", "mpirun"}));
   command.add_option("-o,--script", job.script, "Write the script here, not to standard output")->type_name("FILE");
   command.add_option("--template", job.own_template, "A template of your own")->type_name("FILE");
-  declare_resources(command, job);
+  add_resources(command, job);
   command.add_option("--log", job.log, "The log to append to (default: NAME.log)")->type_name("FILE");
   command.add_option("--site", job.site, "A bash file to source, for modules and environment")->type_name("FILE");
   command.add_option("--container", job.container, "Words before each rank's command: 'apptainer exec --nv x.sif'");
@@ -83,4 +79,13 @@ void declare_job_flags(CLI::App& command, JobArguments& job) {
       ->check(CLI::Range(1, kMaxWarning));
 }
 
-}  // namespace cinch::launch
+Command declare_job(CLI::App& app) {
+  const auto request = std::make_shared<launch::JobRequest>();
+  CLI::App& command =
+      *app.add_subcommand("job", "Write a script for Slurm, PBS, LSF or mpirun that sees a run through");
+  add_config(command, request->config);
+  add_job_flags(command, *request);
+  return as_one_task(command, request, launch::job_command, &launch::JobRequest::script);
+}
+
+}  // namespace cinch::cli

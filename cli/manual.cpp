@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "launch/commands.h"
 #include "train/settings.h"
+#include "train/setup/config_file.h"
 
-namespace cinch::launch {
+namespace cinch::cli {
 namespace {
 
 namespace fs = std::filesystem;
@@ -41,7 +41,7 @@ void describe(const CLI::App& parent, const std::string& path, std::string& page
 Keys configs_like(const std::string& start) {
   Keys names;
   std::error_code unreadable;
-  for (const fs::path& file : fs::directory_iterator(presets_folder(), unreadable)) {
+  for (const fs::path& file : fs::directory_iterator(train::presets_folder(), unreadable)) {
     if (file.extension() == ".yaml" && file.stem().string().starts_with(start)) names.push_back(file.stem());
   }
   for (const fs::path& file : fs::directory_iterator(".", unreadable)) {
@@ -98,4 +98,4 @@ Keys completions(const CLI::App& app, std::span<const std::string> words) {
   return found;
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::cli

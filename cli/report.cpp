@@ -1,25 +1,15 @@
-#include "cli/report.h"
-
-#include <CLI/CLI.hpp>
-
-#include "io/file/replace.h"
 #include "tools/report/report.h"
+#include "cli/command.h"
 
-namespace cinch::launch {
+namespace cinch::cli {
 
-void declare_report(CLI::App& app, ReportArguments& arguments) {
-  CLI::App* command = app.add_subcommand("report", "Draw runs, sweeps and analyses on one HTML page");
-  command->add_option("FOLDERS", arguments.inputs, "Of runs, sweeps or analyses")->required()->type_name("");
-  command->add_option("-o,--output", arguments.page, "The page to write (default: report.html)")->type_name("FILE");
-  command->add_option("--title", arguments.title, "Its heading");
+Command declare_report(CLI::App& app) {
+  const auto request = std::make_shared<tools::ReportRequest>();
+  CLI::App& command = *app.add_subcommand("report", "Draw runs, sweeps and analyses on one HTML page");
+  add_positional(command, "FOLDERS", request->inputs, "Of runs, sweeps or analyses")->required();
+  command.add_option("-o,--output", request->page, "The page to write (default: report.html)")->type_name("FILE");
+  command.add_option("--title", request->title, "Its heading");
+  return as_one_task(command, request, tools::report_command, &tools::ReportRequest::page);
 }
 
-int report_command(const ReportArguments& arguments) {
-  const io::fs::path page = arguments.page;
-  io::check_replaceable("-o", page, tools::kReportMark);
-  io::write_atomically(page, tools::report_page({arguments.inputs.begin(), arguments.inputs.end()}, arguments.title));
-  std::fprintf(stderr, "wrote %s\n", page.c_str());
-  return 0;
-}
-
-}  // namespace cinch::launch
+}  // namespace cinch::cli

@@ -1,17 +1,15 @@
-#include <CLI/CLI.hpp>
-
-#include "parallel/plan/layout.h"
-#include "parallel/plan/machine.h"
+#include "cli/command.h"
+#include "tools/shape/shape.h"
 #include "tools/sweep/command.h"
 
-namespace cinch::launch {
+namespace cinch::cli {
 namespace {
 
 constexpr int kMaxJobs = 1024;
 
-CLI::Option* declare_scheduler(CLI::App& command, JobArguments& job) {
+CLI::Option* declare_scheduler(CLI::App& command, launch::JobRequest& job) {
   const size_t own = command.get_options().size();
-  declare_job_flags(command, job);
+  add_job_flags(command, job);
   CLI::Option* scheduler = command.get_option("--scheduler");
   scheduler->required(false)->description("Write a job array, with the flags below for each run");
   // Of the schedulers of `cinch job`, only this one.
@@ -27,41 +25,36 @@ CLI::Option* declare_scheduler(CLI::App& command, JobArguments& job) {
 
 }  // namespace
 
-void declare_sweep(CLI::App& app, SweepArguments& arguments) {
+Command declare_sweep(CLI::App& app) {
+  const auto request = std::make_shared<tools::SweepRequest>();
   CLI::App& command = *app.add_subcommand("sweep", "Train a grid of runs, here or as a Slurm array, and tabulate them");
-  command
-      .add_option("CONFIG", arguments.job.config.config, "A YAML file or a preset; or a sweep's folder, for its table")
-      ->required()
-      ->type_name("");
-  command.add_option("OVERRIDES", arguments.job.config.overrides, "key=value, for all runs")->type_name("");
-  command
-      .add_option("--axis", arguments.axes, "Add or change an axis, as 'optimizer.lr=[1e-3, 3e-3]'; may be repeated")
+  add_positional(command, "CONFIG", request->job.config.file,
+                 "A YAML file or a preset; or a sweep's folder, for its table")
+      ->required();
+  add_positional(command, "OVERRIDES", request->job.config.overrides, "key=value, for all runs");
+  command.add_option("--axis", request->axes, "Add or change an axis, as 'optimizer.lr=[1e-3, 3e-3]'; may be repeated")
       ->allow_extra_args(false);
-  command.add_flag("--dry-run", arguments.dry_run, "Check and plan all runs, and print their hours");
-  std::vector<std::string> cards = parallel::built_in_machines();
-  std::erase(cards, "cpu");
-  command.add_option("--gpu", arguments.gpu, "Plan for this card, in a dry run or for Slurm")
-      ->transform(CLI::IsMember(cards, CLI::ignore_case));
-  command.add_option("-j,--jobs", arguments.jobs, "Runs at once (default: 1, or 8 under Slurm)")
+  command.add_flag("--dry-run", request->dry_run, "Check and plan all runs, and print their hours");
+  add_gpu(command, request->gpu, "Plan for this GPU, in a dry run or for Slurm");
+  command.add_option("-j,--jobs", request->jobs, "Runs at once (default: 1, or 8 under Slurm)")
       ->check(CLI::Range(1, kMaxJobs));
-  CLI::Option* ranks = command.add_option("--ranks,--gpus", arguments.ranks, "Ranks for each run here (default: 1)")
-                           ->check(CLI::Range(1, parallel::kMaxRanks));
-  command.add_flag("--json", arguments.json, "Print one JSON value");
-  ranks->excludes(declare_scheduler(command, arguments.job));
+  CLI::Option* ranks = add_ranks(command, "--ranks,--gpus", request->ranks, "Ranks for each run here (default: 1)");
+  add_json(command, request->json);
+  ranks->excludes(declare_scheduler(command, request->job));
   // What an array's script calls.
-  CLI::Option* task = command.add_option("--task", arguments.task)->group("");
-  command.add_option("--status", arguments.status)->group("")->needs(task);
+  CLI::Option* task = command.add_option("--task", request->task)->group("");
+  command.add_option("--status", request->status)->group("")->needs(task);
+  return {command, [request] { return is_own_work({}) ? tools::sweep_command(*request) : 0; }};
 }
 
-void declare_shape(CLI::App& app, ShapeArguments& arguments) {
+Command declare_shape(CLI::App& app) {
+  const auto request = std::make_shared<tools::ShapeRequest>();
   CLI::App& command = *app.add_subcommand("shape", "Find the depth and width for a budget of parameters");
-  command
-      .add_option("CONFIG", arguments.config.config,
-                  "The model to reshape: a YAML file or a preset (default: depthbench)")
-      ->type_name("");
-  command.add_option("OVERRIDES", arguments.config.overrides, "key=value, such as model.vocab=32000")->type_name("");
+  add_positional(command, "CONFIG", request->config.file,
+                 "The model to reshape: a YAML file or a preset (default: depthbench)");
+  add_positional(command, "OVERRIDES", request->config.overrides, "key=value, such as model.vocab=32000");
   const auto wish = [&](const char* flag, const char* key, const char* summary) {
-    const auto add = [&arguments, key](const std::string& text) { arguments.wishes.push_back(key + ("=" + text)); };
+    const auto add = [request, key](const std::string& text) { request->wishes.push_back(key + ("=" + text)); };
     return command.add_option_function<std::string>(flag, add, summary)->type_name("N");
   };
   CLI::Option* parameters = wish("--parameters", "shape.parameters", "The budget, as 400M, 1.6B or 4e8");
@@ -69,7 +62,8 @@ void declare_shape(CLI::App& app, ShapeArguments& arguments) {
   CLI::Option* aspect = wish("--aspect", "shape.aspect", "Width over layers");
   wish("--layers", "model.layers", "Instead: the depth (default: the model's)")->excludes(aspect);
   wish("--quantum", "shape.quantum", "The width is a multiple of it (default: lcm(32, 2 heads))");
-  command.add_flag("--json", arguments.json, "Print one JSON value");
+  add_json(command, request->json);
+  return as_one_task(command, request, tools::shape_command);
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::cli

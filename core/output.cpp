@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 
-namespace cinch::launch {
+namespace cinch {
 
 void print(std::string_view text, std::string_view what) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
@@ -20,4 +20,4 @@ void let_writes_fail() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch

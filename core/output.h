@@ -3,7 +3,7 @@
 #include <string_view>
 
 // How a command writes its result.
-namespace cinch::launch {
+namespace cinch {
 
 // To standard output, at once. A failure is a RunError, "cannot write `what`: ...".
 void print(std::string_view text, std::string_view what);
@@ -11,4 +11,4 @@ void print(std::string_view text, std::string_view what);
 // From here on, a closed log or a limit on file sizes fails a write, rather than kill the process.
 void let_writes_fail();
 
-}  // namespace cinch::launch
+}  // namespace cinch

@@ -25,11 +25,11 @@ void write_script(const fs::path& file, const std::string& script) {
 
 }  // namespace
 
-void check_script_file(const JobArguments& job) {
+void check_script_file(const JobRequest& job) {
   if (!job.script.empty()) io::check_replaceable("-o", job.script, kMark);
 }
 
-void write_job_script(const JobArguments& job, const TemplateValues& values, const std::string& usual_template) {
+void write_job_script(const JobRequest& job, const TemplateValues& values, const std::string& usual_template) {
   std::string script =
       fill_template(job.own_template.empty() ? values.library / usual_template : fs::path(job.own_template), values);
   script.insert(script.find('\n') + 1, kMark);
@@ -40,11 +40,10 @@ void write_job_script(const JobArguments& job, const TemplateValues& values, con
   }
 }
 
-int job_command(const JobArguments& job) {
+void job_command(const JobRequest& job) {
   std::signal(SIGXFSZ, SIG_IGN);
   check_script_file(job);
   write_job_script(job, job_values(job), job.scheduler + ".in");
-  return 0;
 }
 
 }  // namespace cinch::launch

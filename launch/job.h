@@ -4,18 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "launch/commands.h"
-
-namespace CLI {
-class App;
-}
+#include "train/setup/config_file.h"
 
 // `cinch job`: a script that runs `cinch train` on a cluster until the run is done.
 namespace cinch::launch {
 
 // A zero, or empty text, means that the flag was not given.
-struct JobArguments {
-  ConfigArguments config;
+struct JobRequest {
+  train::ConfigSource config;
   std::string scheduler;  // slurm, pbs, lsf or mpirun
   std::string script, own_template;
 
@@ -36,8 +32,6 @@ struct JobArguments {
   int64_t ranks() const { return int64_t{nodes} * tasks_per_node(); }
 };
 
-void declare_job_flags(CLI::App& command, JobArguments& job);
-
-int job_command(const JobArguments& job);
+void job_command(const JobRequest& job);
 
 }  // namespace cinch::launch

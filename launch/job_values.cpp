@@ -36,7 +36,7 @@ std::string existing_file(const char* flag, const std::string& path) {
 }
 
 // The words after CONFIG. The user's come after those that they may overrule.
-Words settings_of(const JobArguments& job, const train::RunSettings& run, int cores) {
+Words settings_of(const JobRequest& job, const train::RunSettings& run, int cores) {
   Words words{fmt::format("monitor.grace={}", job.warning)};
   for (const std::string& word : job.config.overrides) {
     const std::string key = word.substr(0, word.find('='));
@@ -59,7 +59,7 @@ std::string plain_name(std::string name) {
   return name.empty() || std::isalnum(name.front()) == 0 ? "cinch" + name : name;
 }
 
-std::string name_of(const JobArguments& job, const fs::path& output) {
+std::string name_of(const JobRequest& job, const fs::path& output) {
   if (job.name.empty()) return plain_name((output.has_filename() ? output : output.parent_path()).filename());
   if (job.scheduler == "pbs" && job.name != plain_name(job.name)) {
     throw InputError("--name {}: PBS takes letters and digits, and after the first also - _ .", printable(job.name));
@@ -70,7 +70,7 @@ std::string name_of(const JobArguments& job, const fs::path& output) {
   return job.name;
 }
 
-std::string log_of(const JobArguments& job, const std::string& name) {
+std::string log_of(const JobRequest& job, const std::string& name) {
   std::string log = absolute(job.log.empty() ? plain_name(name) + ".log" : job.log);
   if (io::is_folder(log) || !io::is_folder(fs::path(log).parent_path())) {
     throw InputError("--log {}: name a file in a folder that exists", printable(log));
@@ -90,7 +90,7 @@ std::string as_pattern(const std::string& path) {
 
 Placeholder if_given(int64_t number) { return number > 0 ? Placeholder{number} : Placeholder{""}; }
 
-void add_resources(const JobArguments& job, int cores, TemplateValues& values) {
+void add_resources(const JobRequest& job, int cores, TemplateValues& values) {
   const int64_t cores_per_node = int64_t{cores} * job.tasks_per_node();
   const std::string clock =
       fmt::format("{:02}:{:02}:{:02}", job.seconds / 3600, job.seconds / 60 % 60, job.seconds % 60);
@@ -130,7 +130,7 @@ void warn_of_conflicts(const SettingsNode& tree, const train::RunSettings& run, 
 
 }  // namespace
 
-void check_job_flags(const JobArguments& job) {
+void check_job_flags(const JobRequest& job) {
   const auto refuse_if = [&](bool wrong, std::string_view problem) {
     if (wrong) throw InputError("--scheduler {} {}", job.scheduler, problem);
   };
@@ -153,7 +153,7 @@ void check_job_flags(const JobArguments& job) {
   }
 }
 
-void check_grace(const JobArguments& job, const SettingsNode& tree, double seconds) {
+void check_grace(const JobRequest& job, const SettingsNode& tree, double seconds) {
   const SettingsNode* grace = tree.find("monitor.grace");
   if (grace == nullptr || grace->origin != "command line" || seconds <= static_cast<double>(job.warning)) return;
   throw InputError(
@@ -161,7 +161,7 @@ void check_grace(const JobArguments& job, const SettingsNode& tree, double secon
       grace->text, job.warning);
 }
 
-std::string device_of(const JobArguments& job, const SettingsNode& tree) {
+std::string device_of(const JobRequest& job, const SettingsNode& tree) {
   const std::string given = train::EarlySettings::read(tree).device;
   if (job.gpus > 0) {
     if (given == "cpu" && tree.find("device")->origin == "command line") {
@@ -176,14 +176,14 @@ std::string device_of(const JobArguments& job, const SettingsNode& tree) {
   return given == "auto" ? "cpu" : given;
 }
 
-int cores_of(const JobArguments& job, int threads) {
+int cores_of(const JobRequest& job, int threads) {
   if (job.cores > 0 && threads > job.cores) {
     throw InputError("threads = {}, but --cores-per-task is {}; give each thread a core", threads, job.cores);
   }
   return job.cores > 0 ? job.cores : std::max(threads, job.gpus > 0 ? kCoresPerGpu : 1);
 }
 
-Words mpirun_words(const JobArguments& job) {
+Words mpirun_words(const JobRequest& job) {
   const fs::path home = fs::read_symlink("/proc/self/exe").parent_path();
   const fs::path own = home.parent_path().parent_path() / "bin/mpirun";
   if (job.mpirun == "mpirun" && io::is_present(home / "env/bin/mpirun") && io::is_present(own)) return {own};
@@ -192,7 +192,7 @@ Words mpirun_words(const JobArguments& job) {
   return words;
 }
 
-TemplateValues site_values(const JobArguments& job, const fs::path& output, int cores) {
+TemplateValues site_values(const JobRequest& job, const fs::path& output, int cores) {
   const fs::path self = fs::read_symlink("/proc/self/exe");
   // A bare name is left to the ranks' PATH, which in a container is not this one.
   const bool on_path = job.binary.find('/') == std::string::npos;
@@ -225,21 +225,21 @@ TemplateValues site_values(const JobArguments& job, const fs::path& output, int 
   return values;
 }
 
-TemplateValues job_values(const JobArguments& job) {
+TemplateValues job_values(const JobRequest& job) {
   check_job_flags(job);
-  const SettingsNode given = load(job.config);
+  const SettingsNode given = train::load_run_config(job.config);
   const SettingsNode tree = train::with(given, {"device=" + device_of(job, given)});
   const auto run = train::RunSettings::read(tree, job.ranks());
   check_grace(job, tree, run.loop.grace_seconds);
   run.choose({.ranks_per_node = job.nodes > 1 ? job.tasks_per_node() : 0});
   warn_of_conflicts(tree, run, static_cast<int>(job.ranks()));
 
-  const std::string config = absolute(job.config.config);
+  const std::string config = absolute(job.config.file);
   const bool is_preset = !io::is_present(config) || io::is_folder(config);
   const int cores = cores_of(job, run.loop.threads);
   TemplateValues values = site_values(job, run.loop.output, cores);
   values.placeholders.insert(
-      {{"config", {is_preset ? job.config.config : config, "CONFIG"}},
+      {{"config", {is_preset ? job.config.file : config, "CONFIG"}},
        {"budget_seconds", if_given(std::llround(std::ceil(std::min(run.loop.budget_seconds, 1e15))))},
        {"settings", {settings_of(job, run, cores), "the setting"}}});
   return values;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/output.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
 #include "io/checkpoint/checkpoint.h"
@@ -108,6 +109,15 @@ Inspection inspect(const fs::path& run, bool verify, std::FILE* log) {
   check_cover(found, list_states(found));
   if (verify) verify_shards(found, log);
   return found;
+}
+
+void inspect_command(const InspectRequest& request) {
+  const Inspection found = inspect(request.run, !request.no_verify, stderr);
+  print(request.json ? inspection_json(found) : inspection_text(found), "the listing");
+  if (found.damage.empty()) return;
+  const std::string more = found.damage.size() > 1 ? fmt::format(", and {} more", found.damage.size() - 1) : "";
+  throw InputError("cannot load the checkpoint {}: {}{}. {}", found.checkpoint.string(), found.damage.front(), more,
+                   io::way_out_of_damage(found.checkpoint));
 }
 
 }  // namespace cinch::tools

@@ -10,6 +10,15 @@
 
 namespace cinch::tools {
 
+struct InspectRequest {
+  std::string run;
+  bool json = false;
+  bool no_verify = false;
+};
+
+// Prints the listing. Damage is then an InputError.
+void inspect_command(const InspectRequest& request);
+
 struct Inspection {
   io::fs::path checkpoint;
   std::vector<io::fs::path> others;      // Of the same run, oldest first.

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <CLI/CLI.hpp>
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -15,20 +14,18 @@
 #include "tools/generate/prompt.h"
 #include "tools/generate/whole_text.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
-constexpr int64_t kMostTokens = 1 << 24;
-
-void check(const GenerateArguments& arguments) {
-  const inference::Sampling& sampling = arguments.sampling;
+void check(const GenerateRequest& request) {
+  const inference::Sampling& sampling = request.sampling;
   if (!std::isfinite(sampling.temperature) || sampling.temperature < 0) {
     throw InputError("--temperature is {}, and must be a finite number from 0 on", sampling.temperature);
   }
   if (std::isnan(sampling.top_p) || sampling.top_p <= 0 || sampling.top_p > 1) {
     throw InputError("--top-p is {}, and must be over 0 and at most 1", sampling.top_p);
   }
-  for (const std::string& word : arguments.overrides) {
+  for (const std::string& word : request.overrides) {
     const auto sets = [&](const char* key) { return word.starts_with(key); };
     if (sets("device=") || sets("threads=") || sets("train.precision=") || sets("train.stream_precision=") ||
         sets("data.sequence=") || sets("data.bos=")) {
@@ -41,10 +38,11 @@ void check(const GenerateArguments& arguments) {
   }
 }
 
-std::vector<std::string> prompts_of(const GenerateArguments& arguments) {
-  if (arguments.prompts) return io::read_prompts(*arguments.prompts == "-" ? "/dev/stdin" : *arguments.prompts);
-  if (arguments.prompt) return {*arguments.prompt};
-  return {arguments.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(arguments.prompt_file.value_or("-")) : ""};
+std::vector<std::string> prompts_of(const GenerateRequest& request) {
+  if (request.prompts) return io::read_prompts(*request.prompts == "-" ? "/dev/stdin" : *request.prompts);
+  if (request.prompt) return {*request.prompt};
+  return {request.prompt_file || isatty(STDIN_FILENO) == 0 ? launch::read_prompt(request.prompt_file.value_or("-"))
+                                                           : ""};
 }
 
 // Without a prompt, the model starts a document, or else a line.
@@ -102,9 +100,9 @@ std::string as_json(const inference::Completion& completion, const std::string& 
   const std::optional<double> speed = tokens_per_second(completion);
   const int64_t cached = decoder.capacity(prompt_ids);
   const io::Json json{{"format", 1},
-                      {"prompt", WholeText(false).add(prompt, true)},
+                      {"prompt", launch::WholeText(false).add(prompt, true)},
                       {"prompt_ids", prompt_ids},
-                      {"text", WholeText(false).add(tokenizer.decode(completion.ids), true)},
+                      {"text", launch::WholeText(false).add(tokenizer.decode(completion.ids), true)},
                       {"ids", completion.ids},
                       {"stop", completion.ended ? "eos" : "tokens"},
                       {"prompt_seconds", completion.prompt_seconds},
@@ -118,66 +116,27 @@ std::string as_json(const inference::Completion& completion, const std::string& 
 
 }  // namespace
 
-void declare_generate(CLI::App& app, GenerateArguments& arguments) {
-  CLI::App* command = app.add_subcommand("generate", "Continue a prompt with a trained model");
-  command->add_option("RUN", arguments.run, "A run's folder, one of its checkpoints, or an imported model")
-      ->required()
-      ->type_name("");
-  command
-      ->add_option("OVERRIDES", arguments.overrides, "device=, threads=, train.precision=, data.sequence= or data.bos=")
-      ->type_name("");
-  // Not bound to the optional, which an empty value would leave unset.
-  CLI::Option* prompt = command->add_option_function<std::string>(
-      "-p,--prompt", [&](const std::string& text) { arguments.prompt = text; },
-      "The text to continue (default: standard input, unless that is a terminal)");
-  CLI::Option* prompt_file =
-      command->add_option("--prompt-file", arguments.prompt_file, "A file that holds it; - is standard input")
-          ->type_name("FILE")
-          ->excludes(prompt);
-  command
-      ->add_option("--prompts", arguments.prompts, "JSON Lines, each with a prompt; prints a line of --json for each")
-      ->type_name("FILE")
-      ->excludes(prompt, prompt_file);
-  command->add_option("-n,--tokens", arguments.tokens, "The most tokens to write (default: 256)")
-      ->check(CLI::Range(int64_t{1}, kMostTokens));
-  inference::Sampling& sampling = arguments.sampling;
-  CLI::Option* greedy = command->add_flag("--greedy", arguments.greedy, "Always take the likeliest token");
-  command->add_option("--temperature", sampling.temperature, "Divides the logits; 0 is greedy (default: 1)")
-      ->excludes(greedy);
-  command->add_option("--top-k", sampling.top_k, "Draw from so many of the likeliest tokens (default: 0, for all)")
-      ->check(CLI::Range(int64_t{0}, int64_t{INT32_MAX}))
-      ->excludes(greedy);
-  command
-      ->add_option("--top-p", sampling.top_p, "Draw from the fewest tokens that are this likely together (default: 1)")
-      ->excludes(greedy);
-  command->add_option("--seed", sampling.seed, "The same seed gives the same text (default: 0)")
-      ->check(CLI::Range(int64_t{0}, int64_t{INT64_MAX}));
-  command->add_option("--tokenizer", arguments.tokenizer, "A tokenizer's file or folder, or bytes (default: the run's)")
-      ->type_name("PATH");
-  command->add_flag("--json", arguments.json, "Print one JSON value, with the ids");
-}
-
-int generate_command(const GenerateArguments& arguments) {
-  check(arguments);
+void generate_command(const GenerateRequest& request) {
+  check(request);
   const std::unique_ptr<distributed::World> world = distributed::solo_world();
-  inference::Inference inference(arguments.run, arguments.overrides, *world);
-  const io::Tokenizer tokenizer = inference.stored().tokenizer(arguments.tokenizer);
+  inference::Inference inference(request.run, request.overrides, *world);
+  const io::Tokenizer tokenizer = inference.stored().tokenizer(request.tokenizer);
   const io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
-  const std::vector<std::string> prompts = prompts_of(arguments);
+  const std::vector<std::string> prompts = prompts_of(request);
   std::vector<inference::Decoder::Prompt> ids(prompts.size());
   std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokens); });
-  inference::Decoding decoding{.tokens = arguments.tokens,
+  inference::Decoding decoding{.tokens = request.tokens,
                                .context = tokens.context,
-                               .sampling = arguments.sampling,
+                               .sampling = request.sampling,
                                .allowed = allowed_ids(tokens, inference.settings().model.vocab),
                                .ends = tokens.stops,
                                .boundary = tokens.cuts_at_eos ? tokens.eos : std::nullopt};
-  if (arguments.greedy) decoding.sampling.temperature = 0;
+  if (request.greedy) decoding.sampling.temperature = 0;
   inference::Decoder decoder(inference, ids, std::move(decoding));
   note_long_prompts(decoder, ids);
 
-  const bool json = arguments.json || arguments.prompts;
-  WholeText text(isatty(STDOUT_FILENO) == 1);
+  const bool json = request.json || request.prompts;
+  launch::WholeText text(isatty(STDOUT_FILENO) == 1);
   if (!json) print(text.add(prompts.front()), "the text");
   const auto start = std::chrono::steady_clock::now();
   int64_t written = 0;
@@ -199,7 +158,6 @@ int generate_command(const GenerateArguments& arguments) {
   }
   summary += size_of_cache(decoder, decoder.batch() * inference.plan().execution.cached_tokens);
   std::fputs(summary.c_str(), stderr);
-  return 0;
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -6,13 +6,10 @@
 
 #include "inference/sampler.h"
 
-namespace CLI {
-class App;
-}
+// `cinch generate`
+namespace cinch::tools {
 
-namespace cinch::launch {
-
-struct GenerateArguments {
+struct GenerateRequest {
   std::string run;
   std::vector<std::string> overrides;
   std::optional<std::string> prompt, prompt_file, prompts;
@@ -23,8 +20,6 @@ struct GenerateArguments {
   bool json = false;
 };
 
-void declare_generate(CLI::App& app, GenerateArguments& arguments);
-// As one process. It returns the exit status, or throws.
-int generate_command(const GenerateArguments& arguments);
+void generate_command(const GenerateRequest& request);
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

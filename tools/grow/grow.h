@@ -20,6 +20,7 @@ struct GrowRequest {
   std::vector<std::string> overrides;
   std::vector<std::string> data;  // Files to measure the loss on, in place of the run's.
   int64_t tokens = 4096;          // To measure it on. Zero for no loss.
+  bool json = false;
 };
 
 struct GrowResult {

@@ -20,7 +20,7 @@
 #include "tools/prepare/prepared_report.h"
 #include "tools/prepare/token_survey.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
@@ -158,7 +158,7 @@ io::corpus::Prepared prepare_with_progress(const Preparation& job) {
   double seconds = 0;
   io::corpus::Prepared prepared;
   {
-    tools::ProgressBar progress(stderr, "tokenized", size_of(job.files));
+    ProgressBar progress(stderr, "tokenized", size_of(job.files));
     prepared = io::corpus::prepare(job, [&](int64_t bytes) {
       read += bytes;
       progress.add(bytes);
@@ -184,31 +184,30 @@ std::string as_word(const std::string& text) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || std::strchr("=./_-", letter) != nullptr;
   };
-  return std::all_of(text.begin(), text.end(), is_plain) ? text : quote_shell(text);
+  return std::all_of(text.begin(), text.end(), is_plain) ? text : launch::quote_shell(text);
 }
 
 }  // namespace
 
-int prepare_command(const DataArguments& arguments) {
+void prepare_command(const DataArguments& arguments) {
   const Preparation job = preparation_of(arguments);
   handle_signals();
   const io::corpus::Prepared prepared = prepare_with_progress(job);
-  std::vector<std::string> settings = tools::settings_to_train(job, arguments.tokenizer);
+  std::vector<std::string> settings = settings_to_train(job, arguments.tokenizer);
   if (arguments.json) {
-    show(tools::prepared_json(job, prepared, settings));
-    return 0;
+    show(prepared_json(job, prepared, settings));
+    return;
   }
   // The first is model.vocab. Pasted, it would break a model whose vocabulary is padded.
   const std::string vocab = settings.front().substr(settings.front().find('=') + 1);
   settings.erase(settings.begin());
   for (std::string& setting : settings) setting = as_word(setting);
-  show(fmt::format("{}model.vocab must be at least {}\nTrain with: {}\n", tools::prepared_text(job, prepared), vocab,
+  show(fmt::format("{}model.vocab must be at least {}\nTrain with: {}\n", prepared_text(job, prepared), vocab,
                    join(settings, " ")));
-  return 0;
 }
 
-int survey_command(const DataArguments& arguments) {
-  tools::SurveyRequest request{
+void survey_command(const DataArguments& arguments) {
+  SurveyRequest request{
       .raw = {.dtype = arguments.dtype, .option = "--dtype "}, .scans = !arguments.no_scan, .first = arguments.from};
   for (const std::string& name : arguments.files) {
     const std::vector<fs::path> found = io::find_token_files(name);
@@ -221,11 +220,10 @@ int survey_command(const DataArguments& arguments) {
   request.eos = eos_of(arguments.eos, request.tokenizer);
   if (arguments.count >= 0) request.count = arguments.count;
   if (arguments.decode) {
-    tools::decode_tokens(request, show);
+    decode_tokens(request, show);
   } else {
-    show(tools::survey_tokens(request, arguments.json, stderr));
+    show(survey_tokens(request, arguments.json, stderr));
   }
-  return 0;
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -4,12 +4,8 @@
 #include <string>
 #include <vector>
 
-namespace CLI {
-class App;
-}
-
 // `cinch data`, as one process.
-namespace cinch::launch {
+namespace cinch::tools {
 
 // Of both its commands. What was not given is empty, or negative.
 struct DataArguments {
@@ -36,11 +32,7 @@ struct DataArguments {
   bool no_scan = false;
 };
 
-void declare_data(CLI::App& app, DataArguments& arguments);
+void prepare_command(const DataArguments& arguments);
+void survey_command(const DataArguments& arguments);
 
-// These return the exit status, or throw.
-int data_command(const CLI::App& app, const DataArguments& arguments);
-int prepare_command(const DataArguments& arguments);
-int survey_command(const DataArguments& arguments);
-
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -1,9 +1,11 @@
 #include "tools/report/report.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <set>
 
 #include "core/error.h"
+#include "io/file/replace.h"
 #include "tools/analyze/criticality/view.h"
 #include "tools/analyze/depth/pictures.h"
 #include "tools/report/sections.h"
@@ -13,6 +15,8 @@ namespace {
 
 namespace fs = io::fs;
 
+// How every page starts.
+constexpr const char* kReportMark = "<!doctype html>\n<!-- cinch report, format 1 -->\n";
 constexpr const char* kHead = R"(<html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -105,12 +109,13 @@ std::vector<fs::path> findings_in(const fs::path& folder) {
 
 }  // namespace
 
-std::string report_page(const std::vector<fs::path>& inputs, const std::string& title) {
+void report_command(const ReportRequest& request) {
+  io::check_replaceable("-o", request.page, kReportMark);
   std::set<fs::path> seen;
   const auto is_new = [&](const fs::path& path) { return seen.insert(fs::canonical(path)).second; };
   std::vector<fs::path> runs;
   std::string sections;
-  for (const fs::path& input : inputs) {
+  for (const fs::path input : request.inputs) {
     const bool is_run = io::is_present(input / "plan.json");
     const std::vector<fs::path> files = io::is_folder(input) ? findings_in(input) : std::vector{input};
     if (!io::is_present(input) || (!is_run && files.empty())) {
@@ -121,8 +126,10 @@ std::string report_page(const std::vector<fs::path>& inputs, const std::string& 
     if (is_run && is_new(input)) runs.push_back(input);
     for (const fs::path& file : files) sections += is_new(file) ? section_of(file) : "";
   }
-  return fmt::format("{}{}{}</head>\n<body>{}\n{}{}</body></html>\n", kReportMark, kHead, element("title", title),
-                     element("h1", title), runs.empty() ? "" : runs_section(runs), sections);
+  io::write_atomically(request.page, fmt::format("{}{}{}</head>\n<body>{}\n{}{}</body></html>\n", kReportMark, kHead,
+                                                 element("title", request.title), element("h1", request.title),
+                                                 runs.empty() ? "" : runs_section(runs), sections));
+  std::fprintf(stderr, "wrote %s\n", request.page.c_str());
 }
 
 }  // namespace cinch::tools

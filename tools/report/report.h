@@ -1,15 +1,18 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
+// `cinch report`
 namespace cinch::tools {
 
-// One HTML page that needs no other file, of runs (with their analyses), sweeps and analyses in any mix.
-std::string report_page(const std::vector<std::filesystem::path>& inputs, const std::string& title);
+struct ReportRequest {
+  std::vector<std::string> inputs;
+  std::string page = "report.html";
+  std::string title = "cinch report";
+};
 
-// How every such page starts.
-inline constexpr const char* kReportMark = "<!doctype html>\n<!-- cinch report, format 1 -->\n";
+// Writes one HTML page that needs no other file, of runs (with their analyses), sweeps and analyses in any mix.
+void report_command(const ReportRequest& request);
 
 }  // namespace cinch::tools

@@ -6,9 +6,20 @@
 
 #include "core/settings.h"
 #include "model/settings.h"
+#include "train/setup/config_file.h"
 
 // The depth and width that spend a budget of parameters.
 namespace cinch::tools {
+
+inline constexpr const char* kUsualShapeConfig = "depthbench";
+
+struct ShapeRequest {
+  train::ConfigSource config{kUsualShapeConfig};
+  std::vector<std::string> wishes;  // The flags, as overrides.
+  bool json = false;
+};
+
+void shape_command(const ShapeRequest& request);
 
 struct ParameterCount {
   int64_t total = 0;

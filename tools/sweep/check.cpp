@@ -23,7 +23,7 @@
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/tokenizer_fit.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
@@ -93,10 +93,10 @@ void check_same_start(const fs::path& folder, RunSettings run) {
 
 // A result must not appear under settings that did not give it.
 void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const RunSettings& run) {
-  const fs::path file = folder / tools::kRunSettingsName;
+  const fs::path file = folder / kRunSettingsName;
   if (!io::is_present(file)) return;
   check_same_start(folder, run);
-  const SettingsNode tree = train::with(load_config(file), {"parallel=null", "train.recompute=null"});
+  const SettingsNode tree = train::with(train::load_config(file), {"parallel=null", "train.recompute=null"});
   const ResolvedSettings before = to_store(tree, RunSettings::read(tree, std::nullopt));
   std::string lines;
   for (const auto& [key, value] : changes(before, now)) {
@@ -110,7 +110,7 @@ void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const 
       folder.string(), lines);
 }
 
-tools::DataChecksums open_inputs(RunSettings run) {
+DataChecksums open_inputs(RunSettings run) {
   if (!run.loop.resume_from.empty()) io::find_checkpoint(run.loop.resume_from);
   if (!run.model.init_from.empty() && !io::is_present(run.model.init_from)) {
     throw InputError("model.init_from: there is no file {}", run.model.init_from.string());
@@ -118,7 +118,7 @@ tools::DataChecksums open_inputs(RunSettings run) {
   const io::Tokenizer tokenizer = train::open_tokenizer(run, false).tokenizer;
   run.data.eos = train::end_of_document(run.data, tokenizer);
   const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
-  tools::DataChecksums checksums{data.scan(), data.scan_valid()};
+  DataChecksums checksums{data.scan(), data.scan_valid()};
   train::check_tokenizer_fits(data, run.data, tokenizer);
   return checksums;
 }
@@ -138,14 +138,14 @@ int share_of_cores(int64_t sharers) {
 
 class Checker {
  public:
-  explicit Checker(const SweepArguments& arguments)
-      : arguments_(arguments), job_(arguments.job), file_(SweepFile::read(job_.config, arguments.axes)) {
+  explicit Checker(const SweepRequest& request)
+      : request_(request), job_(request.job), file_(SweepFile::read(job_.config, request.axes)) {
     sweep_ = {.folder = file_.output,
               .name = file_.name,
               .metric = file_.metric == "loss" ? "loss" : "valid_loss",
               .seeds = file_.seeds,
               .along = file_.along,
-              .ranks = arguments.is_local() ? arguments.ranks : static_cast<int>(job_.ranks())};
+              .ranks = request.is_local() ? request.ranks : static_cast<int>(job_.ranks())};
     for (const SweepFile::Axis& axis : file_.axes) {
       if (axis.name != kRateAxis && axis.name != kSeedAxis) sweep_.axes.push_back({axis.name});
     }
@@ -153,7 +153,7 @@ class Checker {
 
   CheckedSweep run() {
     const std::vector<SweepFile::Point> points = file_.points();
-    tools::check_sweep_folder(sweep_.folder);
+    check_sweep_folder(sweep_.folder);
     Clock::time_point shown = Clock::now();
     for (size_t i = 0; i < points.size(); ++i) {
       try {
@@ -165,16 +165,16 @@ class Checker {
       std::fprintf(stderr, "checked %zu of %zu runs\n", i + 1, points.size());
       shown = Clock::now();
     }
-    for (tools::Configuration& configuration : sweep_.configurations) {
+    for (Configuration& configuration : sweep_.configurations) {
       // With one rate there is nothing to wait for.
-      std::vector<tools::SweepRun>& runs = configuration.runs;
+      std::vector<SweepRun>& runs = configuration.runs;
       if (std::all_of(runs.begin(), runs.end(), [&](const auto& run) { return run.rate == runs.front().rate; })) {
-        for (tools::SweepRun& run : runs) run.task = run.name;
+        for (SweepRun& run : runs) run.task = run.name;
       }
-      tools::read_outcomes(sweep_, configuration);
+      read_outcomes(sweep_, configuration);
     }
     if (!sweep_.along.empty()) choose_baseline();
-    sweep_.left_out = tools::runs_left_out(sweep_);
+    sweep_.left_out = runs_left_out(sweep_);
     for (const auto& [kind, text] : warnings_) std::fprintf(stderr, "warning: %s\n", text.c_str());
     return {std::move(sweep_), cores_, on_gpus_};
   }
@@ -187,14 +187,14 @@ class Checker {
 
   // Settles the device and the threads.
   SettingsNode placed(SettingsNode tree) {
-    if (!arguments_.gpu.empty()) apply_overrides(tree, Keys{"device=cuda", "parallel.machine=" + arguments_.gpu});
+    if (!request_.gpu.empty()) apply_overrides(tree, Keys{"device=cuda", "parallel.machine=" + request_.gpu});
     const auto threads =
         Settings(io::DataSettings::without_lists(tree), RunSettings::keys()).integer_or("auto", "threads", {});
     Keys words;
-    if (!arguments_.is_local()) {
-      const int cores = cores_of(job_, static_cast<int>(threads.value_or(0)));
+    if (!request_.is_local()) {
+      const int cores = launch::cores_of(job_, static_cast<int>(threads.value_or(0)));
       cores_ = std::max(cores_, cores);
-      words.push_back("device=" + device_of(job_, tree));
+      words.push_back("device=" + launch::device_of(job_, tree));
       if (!threads) words.push_back(fmt::format("threads={}", cores));
       const SettingsNode* grace = tree.find("monitor.grace");
       if (grace == nullptr || grace->origin != "command line")
@@ -205,8 +205,8 @@ class Checker {
       if (own_device_.empty()) own_device_ = train::likely_device();
       words.push_back("device=" + own_device_);
     }
-    if (!threads && arguments_.jobs > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-      words.push_back(fmt::format("threads={}", share_of_cores(int64_t{arguments_.jobs} * sweep_.ranks)));
+    if (!threads && request_.jobs > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
+      words.push_back(fmt::format("threads={}", share_of_cores(int64_t{request_.jobs} * sweep_.ranks)));
     }
     return train::with(std::move(tree), words);
   }
@@ -228,24 +228,22 @@ class Checker {
     return simulations_[key] = {choice.plan.simulation.seconds, choice.plan.flops_per_token};
   }
 
-  std::string name_or_all(const tools::AxisValues& values) const {
-    return values.empty() ? "all" : file_.name_of(values);
-  }
+  std::string name_or_all(const AxisValues& values) const { return values.empty() ? "all" : file_.name_of(values); }
 
-  void add_configuration(tools::AxisValues values, const RunSettings& run) {
+  void add_configuration(AxisValues values, const RunSettings& run) {
     const model::ModelSettings& model = run.model;
     const std::string name = name_or_all(values);
-    const tools::ParameterCount count = tools::count_parameters(model);
+    const ParameterCount count = count_parameters(model);
     const int64_t all_widths = std::accumulate(model.widths.begin(), model.widths.end(), int64_t{0});
     const int64_t kv_values =
         2 * std::inner_product(model.kv_heads.begin(), model.kv_heads.end(), model.head_sizes.begin(), int64_t{0});
     const int64_t tokens = run.batch.tokens() * run.loop.last_step();
-    for (tools::SweepAxis& axis : sweep_.axes) {
+    for (SweepAxis& axis : sweep_.axes) {
       const auto found = values.find(axis.name);
       if (found == values.end() || std::count(axis.values.begin(), axis.values.end(), found->second) > 0) continue;
       axis.values.push_back(found->second);
     }
-    tools::AxisValues family = values;
+    AxisValues family = values;
     family.erase(sweep_.along);
     sweep_.configurations.push_back(
         {.name = name,
@@ -262,7 +260,7 @@ class Checker {
          .kv_bytes = kv_values * run.batch.sequence * device::size_of(run.execution.dtype)});
   }
 
-  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, tools::SweepRun& entry) {
+  void check_inputs(const RunSettings& run, const ResolvedSettings& stored, SweepRun& entry) {
     if (!validates_last_step(run) && sweep_.metric == "valid_loss") {
       if (file_.metric != "auto") {
         throw InputError(
@@ -271,7 +269,7 @@ class Checker {
       sweep_.metric = "loss";
     }
     const fs::path folder = sweep_.folder_of(entry);
-    const tools::Outcome outcome = tools::read_outcome(sweep_, entry);
+    const Outcome outcome = read_outcome(sweep_, entry);
     if (!io::list_checkpoints(folder).empty() || outcome.has_ended()) check_unchanged(folder, stored, run);
     const auto is_input = [](const std::string& key) {
       return key.starts_with("data.") || key == "model.vocab" || key.ends_with("_from");
@@ -293,17 +291,17 @@ class Checker {
 
   void add(const SweepFile::Point& point) {
     SettingsNode tree = placed(file_.settings_at(point));
-    check_scales(tree);
-    const bool lacks_data = arguments_.dry_run && tree.find("data.train") == nullptr;
+    train::check_scales(tree);
+    const bool lacks_data = request_.dry_run && tree.find("data.train") == nullptr;
     if (lacks_data) apply_overrides(tree, Keys{"data.train=unnamed", "data.valid_documents=null"});
     const RunSettings run = RunSettings::read(tree, sweep_.ranks);
     train::check_within_window(run.resolved, "data.sequence", run.data.sequence);
-    if (!arguments_.is_local()) check_grace(job_, tree, run.loop.grace_seconds);
+    if (!request_.is_local()) launch::check_grace(job_, tree, run.loop.grace_seconds);
     const ResolvedSettings stored = to_store(tree, run);
     on_gpus_ = on_gpus_ || run.loop.device == "cuda";
     if (sweep_.configurations.empty()) sweep_.settings = (first_ = stored).entries();
 
-    tools::AxisValues values = point.values;
+    AxisValues values = point.values;
     values.erase(kRateAxis);
     values.erase(kSeedAxis);
     const std::string start = values.empty() ? "" : file_.name_of(values) + ",";
@@ -311,14 +309,14 @@ class Checker {
     // Always with both, so that an axis of either can be added later.
     const std::string name = fmt::format("{}lr={},seed={}", start, run.schedule.peak, run.loop.seed);
     const bool tunes = sweep_.seeds == "all" || point.has_first_seed;
-    tools::SweepRun& entry = sweep_.configurations.back().runs.emplace_back(tools::SweepRun{
-        .name = name,
-        .task = tunes ? name : fmt::format("{}lr=best,seed={}", start, run.loop.seed),
-        .rate = run.schedule.peak,
-        .seed = static_cast<int64_t>(run.loop.seed),
-        .steps = run.loop.last_step(),
-        .planned_seconds = simulation(run, name).step_seconds * static_cast<double>(run.loop.last_step()),
-        .changes = changes(first_, stored)});
+    SweepRun& entry = sweep_.configurations.back().runs.emplace_back(
+        SweepRun{.name = name,
+                 .task = tunes ? name : fmt::format("{}lr=best,seed={}", start, run.loop.seed),
+                 .rate = run.schedule.peak,
+                 .seed = static_cast<int64_t>(run.loop.seed),
+                 .steps = run.loop.last_step(),
+                 .planned_seconds = simulation(run, name).step_seconds * static_cast<double>(run.loop.last_step()),
+                 .changes = changes(first_, stored)});
     if (!names_.insert(name).second)
       throw InputError("another run has the folder {} too; remove one of the values", name);
     const auto [twin, is_new] = recipes_.emplace(digest(stored, [](const std::string& /*key*/) { return true; }), name);
@@ -327,7 +325,7 @@ class Checker {
   }
 
   void choose_baseline() {
-    for (const tools::Configuration& one : sweep_.configurations) {
+    for (const Configuration& one : sweep_.configurations) {
       if (!std::includes(one.values.begin(), one.values.end(), file_.baseline.begin(), file_.baseline.end())) continue;
       sweep_.baseline = one.family;
       return;
@@ -336,16 +334,16 @@ class Checker {
                      file_.name_of(file_.baseline));
   }
 
-  const SweepArguments& arguments_;
-  const JobArguments& job_;
+  const SweepRequest& request_;
+  const launch::JobRequest& job_;
   SweepFile file_;
-  tools::Sweep sweep_;
+  Sweep sweep_;
   ResolvedSettings first_;
   std::string own_device_;
   int cores_ = 1;
   bool on_gpus_ = false;
   std::map<uint64_t, Simulation> simulations_;
-  std::map<uint64_t, tools::DataChecksums> inputs_;
+  std::map<uint64_t, DataChecksums> inputs_;
   std::set<std::string> names_;
   std::map<uint64_t, std::string> recipes_;
   std::map<std::string, std::string> warnings_;  // The first of each kind.
@@ -353,6 +351,6 @@ class Checker {
 
 }  // namespace
 
-CheckedSweep check_sweep(const SweepArguments& arguments) { return Checker(arguments).run(); }
+CheckedSweep check_sweep(const SweepRequest& request) { return Checker(request).run(); }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -7,11 +7,11 @@
 #include "launch/job.h"
 #include "tools/sweep/sweep.h"
 
-// `cinch sweep` and `cinch shape`.
-namespace cinch::launch {
+// `cinch sweep`
+namespace cinch::tools {
 
-struct SweepArguments {
-  JobArguments job;  // Without a scheduler, the runs start here.
+struct SweepRequest {
+  launch::JobRequest job;  // Without a scheduler, the runs start here.
   std::vector<std::string> axes;
   bool dry_run = false;
   bool json = false;
@@ -25,20 +25,8 @@ struct SweepArguments {
   bool is_local() const { return job.scheduler.empty(); }
 };
 
-struct ShapeArguments {
-  ConfigArguments config{"depthbench"};
-  std::vector<std::string> wishes;  // The flags, as overrides.
-  bool json = false;
-};
-
-// sweep_flags.cpp
-
-void declare_sweep(CLI::App& app, SweepArguments& arguments);
-void declare_shape(CLI::App& app, ShapeArguments& arguments);
-
-// These return the exit status, or throw.
-int sweep_command(const SweepArguments& arguments);
-int shape_command(const ShapeArguments& arguments);
+// Returns the exit status, or throws.
+int sweep_command(const SweepRequest& request);
 
 // To standard output.
 void print_result(const std::string& text);
@@ -46,30 +34,30 @@ void print_result(const std::string& text);
 // sweep_check.cpp
 
 struct CheckedSweep {
-  tools::Sweep sweep;
+  Sweep sweep;
   int cores = 1;         // The most that a rank needs, under a scheduler.
   bool on_gpus = false;  // Whether any run is.
 };
 
 // Reads, checks and plans every run, and looks up those that have begun. It writes nothing.
-CheckedSweep check_sweep(const SweepArguments& arguments);
+CheckedSweep check_sweep(const SweepRequest& request);
 
 // sweep_local.cpp
 
 // For each run that goes at once, its CUDA_VISIBLE_DEVICES or empty text. Refuses what this machine cannot start.
-std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gpus);
+std::vector<std::string> local_seats(const SweepRequest& request, bool on_gpus);
 // Trains what is left of a sweep whose folder is ours, and returns the exit status.
-int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, tools::Sweep& sweep);
+int run_here(const SweepRequest& request, const std::vector<std::string>& seats, Sweep& sweep);
 
 // "done, with valid_loss 2.7591", or the like.
-std::string outcome_text(const tools::Sweep& sweep, const tools::SweepRun& run);
+std::string outcome_text(const Sweep& sweep, const SweepRun& run);
 
 // sweep_slurm.cpp
 
 // Writes the script, and returns how many tasks it has. With none, it writes nothing.
-size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked);
+size_t write_array(const SweepRequest& request, const CheckedSweep& checked);
 // Without a status, readies the task's run and prints its folder, unless there is nothing to train. With one, records
 // how the run ended and prints its state.
-void serve_task(const SweepArguments& arguments, tools::Sweep& sweep);
+void serve_task(const SweepRequest& request, Sweep& sweep);
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

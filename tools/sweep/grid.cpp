@@ -10,7 +10,7 @@
 #include "tools/sweep/sweep_file.h"
 #include "train/settings.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
 using Kind = SettingsNode::Kind;
@@ -121,7 +121,8 @@ SettingsNode start_of(const SweepFile& file, const SweepFile::Point& point) {
   if (parent->kind != Kind::Scalar)
     throw InputError("{}: extends takes the name of one preset or file", parent->origin);
   const io::fs::path beside = parent->folder / expand_home(parent->text);
-  SettingsNode tree = load_config(io::is_present(beside) && !io::is_folder(beside) ? beside.string() : parent->text);
+  SettingsNode tree =
+      train::load_config(io::is_present(beside) && !io::is_folder(beside) ? beside.string() : parent->text);
   assign_all(tree, assignments_in(file.base));
   return tree;
 }
@@ -138,7 +139,7 @@ std::string short_name(const std::vector<SweepFile::Axis>& axes, const std::stri
 
 }  // namespace
 
-bool SweepFile::Override::holds(const tools::AxisValues& values) const {
+bool SweepFile::Override::holds(const AxisValues& values) const {
   return std::all_of(when.begin(), when.end(), [&](const auto& condition) {
     const auto found = values.find(condition.first);
     return found != values.end() && std::count(condition.second.begin(), condition.second.end(), found->second) > 0;
@@ -168,7 +169,7 @@ SettingsNode SweepFile::settings_at(const Point& point) const {
   apply_overrides(tree, first);
   for (const Assignments* settings : point.settings) assign_all(tree, *settings);
   apply_overrides(tree, last);
-  if (const std::optional<tools::Shape> shape = tools::take_shape(tree, start)) {
+  if (const std::optional<Shape> shape = take_shape(tree, start)) {
     if (tree.find("model.width")->origin == "command line") {
       throw InputError("command line: the shape solver chooses model.width; change its budget, or pass shape=null");
     }
@@ -177,7 +178,7 @@ SettingsNode SweepFile::settings_at(const Point& point) const {
   return tree;
 }
 
-std::string SweepFile::name_of(const tools::AxisValues& values) const {
+std::string SweepFile::name_of(const AxisValues& values) const {
   Keys parts;
   std::string whole;
   bool is_altered = false;
@@ -201,4 +202,4 @@ std::string SweepFile::name_of(const tools::AxisValues& values) const {
   return text.substr(0, kLongestName) + "-" + io::hexadecimal(io::checksum(std::as_bytes(std::span(whole)))).substr(8);
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -22,13 +22,10 @@
 #include "tools/sweep/command.h"
 #include "tools/sweep/results.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
-using tools::Configuration;
-using tools::RunState;
-using tools::SweepRun;
 using Clock = std::chrono::steady_clock;
 
 constexpr const char* kCardsVariable = "CUDA_VISIBLE_DEVICES";
@@ -64,10 +61,10 @@ std::string variable(const char* name) {
 }
 
 // The words before a run's settings file.
-Keys train_command_words(const SweepArguments& arguments) {
+Keys train_command_words(const SweepRequest& request) {
   Keys words;
-  if (arguments.ranks > 1) {
-    words = mpirun_words(arguments.job);
+  if (request.ranks > 1) {
+    words = launch::mpirun_words(request.job);
     const Keys folders = words[0].find('/') == std::string::npos ? split(variable("PATH"), ':') : Keys{""};
     const auto folder = std::find_if(folders.begin(), folders.end(), [&](const fs::path& one) {
       return access((one / words[0]).c_str(), X_OK) == 0 && !io::is_folder(one / words[0]);
@@ -76,8 +73,8 @@ Keys train_command_words(const SweepArguments& arguments) {
       throw InputError("--mpirun: there is no program {}; --ranks needs one", printable(words[0]));
     words[0] = fs::path(*folder) / words[0];
     // By default, the launchers of several runs would all bind to the first cores.
-    if (arguments.job.mpirun == "mpirun") words.insert(words.end(), {"--bind-to", "none"});
-    words.insert(words.end(), {"-n", std::to_string(arguments.ranks)});
+    if (request.job.mpirun == "mpirun") words.insert(words.end(), {"--bind-to", "none"});
+    words.insert(words.end(), {"-n", std::to_string(request.ranks)});
   }
   words.insert(words.end(), {fs::read_symlink("/proc/self/exe"), "train"});
   return words;
@@ -117,8 +114,8 @@ pid_t spawn(Keys words, const std::string& cards, const fs::path& log) {
 
 class Runner {
  public:
-  Runner(const SweepArguments& arguments, const Keys& seats, tools::Sweep& sweep)
-      : arguments_(arguments), sweep_(sweep), command_(train_command_words(arguments)) {
+  Runner(const SweepRequest& request, const Keys& seats, Sweep& sweep)
+      : request_(request), sweep_(sweep), command_(train_command_words(request)) {
     seats_.reserve(seats.size());
     for (const std::string& cards : seats) seats_.push_back({cards});
     for (Configuration& configuration : sweep.configurations) enqueue(configuration);
@@ -126,7 +123,7 @@ class Runner {
 
   int run() {
     catch_signals();
-    const tools::SweepResults results = tools::results_of(sweep_);
+    const SweepResults results = results_of(sweep_);
     std::fprintf(
         stderr, "%s\n",
         fmt::format("{} in {}, {} to train", counted(results.runs, "run"), sweep_.folder.string(), results.runs_left)
@@ -142,7 +139,7 @@ class Runner {
       if (stopping) pass_signal_on();
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
-    if (tools::results_of(sweep_).runs_left == 0) return 0;
+    if (results_of(sweep_).runs_left == 0) return 0;
     const bool has_failed = failed_ > 0 && !stopping;
     std::fprintf(stderr, "%s; run the same command again to carry on\n",
                  has_failed ? (counted(failed_, "run") + " failed").c_str() : "the sweep is unfinished");
@@ -162,7 +159,7 @@ class Runner {
   };
 
   void enqueue(Configuration& configuration) {
-    for (const size_t place : tools::standing_of(sweep_, configuration).wanted) {
+    for (const size_t place : standing_of(sweep_, configuration).wanted) {
       SweepRun& run = configuration.runs[place];
       if (!run.outcome.has_ended()) queue_.push_back({&configuration, &run});
     }
@@ -172,10 +169,10 @@ class Runner {
     seat.turn = queue_.front();
     queue_.pop_front();
     const fs::path folder = sweep_.folder_of(*seat.turn.run);
-    tools::prepare_run(sweep_, *seat.turn.run);
+    prepare_run(sweep_, *seat.turn.run);
     Keys words = command_;
-    words.push_back(folder / tools::kRunSettingsName);
-    seat.pid = spawn(std::move(words), seat.cards, folder / tools::kRunLogName);
+    words.push_back(folder / kRunSettingsName);
+    seat.pid = spawn(std::move(words), seat.cards, folder / kRunLogName);
     std::fprintf(stderr, "%s: %s\n", seat.turn.run->name.c_str(),
                  seat.turn.restarts > 0 ? "starting again" : "starting");
   }
@@ -187,15 +184,15 @@ class Runner {
     // The signal may have come before the run could catch it.
     const int status = stopping ? kExitUnfinished : WIFEXITED(code) ? WEXITSTATUS(code) : 128 + WTERMSIG(code);
     SweepRun& run = *seat.turn.run;
-    run.outcome = tools::record_outcome(sweep_, run, status);
-    tools::write_results(sweep_);
+    run.outcome = record_outcome(sweep_, run, status);
+    write_results(sweep_);
     std::fprintf(stderr, "%s: %s (%s left)\n", run.name.c_str(), outcome_text(sweep_, run).c_str(),
-                 with_commas(tools::results_of(sweep_).runs_left).c_str());
-    if (run.tunes() && run.outcome.has_ended() && tools::standing_of(sweep_, *seat.turn.configuration).tuned) {
+                 with_commas(results_of(sweep_).runs_left).c_str());
+    if (run.tunes() && run.outcome.has_ended() && standing_of(sweep_, *seat.turn.configuration).tuned) {
       enqueue(*seat.turn.configuration);
     }
     if (run.outcome.state != RunState::Failed) return;
-    if (status != 0 && status != kExitBadInput && seat.turn.restarts++ < arguments_.job.restarts) {
+    if (status != 0 && status != kExitBadInput && seat.turn.restarts++ < request_.job.restarts) {
       queue_.push_back(seat.turn);
     } else {
       ++failed_;
@@ -210,12 +207,12 @@ class Runner {
     signalled_ = Clock::now();
     has_killed_ = has_killed_ || kills;
     for (const Affinity& seat : seats_) {
-      if (seat.pid != 0) kill(seat.pid, !kills ? SIGUSR1 : arguments_.ranks > 1 ? SIGTERM : SIGKILL);
+      if (seat.pid != 0) kill(seat.pid, !kills ? SIGUSR1 : request_.ranks > 1 ? SIGTERM : SIGKILL);
     }
   }
 
-  const SweepArguments& arguments_;
-  tools::Sweep& sweep_;
+  const SweepRequest& request_;
+  Sweep& sweep_;
   Keys command_;
   std::vector<Affinity> seats_;
   std::deque<Turn> queue_;
@@ -226,9 +223,9 @@ class Runner {
 
 }  // namespace
 
-std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gpus) {
-  train_command_words(arguments);
-  Keys seats(std::max(1, arguments.jobs));
+std::vector<std::string> local_seats(const SweepRequest& request, bool on_gpus) {
+  train_command_words(request);
+  Keys seats(std::max(1, request.jobs));
   if (!on_gpus) return seats;
   if (const auto reason = distributed::why_no_gpu()) {
     throw InputError("device = cuda, but {}; set device=cpu, or use --dry-run or --scheduler slurm", *reason);
@@ -236,20 +233,20 @@ std::vector<std::string> local_seats(const SweepArguments& arguments, bool on_gp
   // One run may span several hosts.
   if (seats.size() == 1 || variable("CINCH_SHARE_GPU") == "1") return seats;
   const int count = distributed::load_gpu_module("cuda").count_devices();
-  if (count < int64_t{arguments.jobs} * arguments.ranks) {
-    throw InputError("--jobs {} of {} each need more than this machine's {}; run fewer at once", arguments.jobs,
-                     counted(arguments.ranks, "rank"), counted(count, "GPU"));
+  if (count < int64_t{request.jobs} * request.ranks) {
+    throw InputError("--jobs {} of {} each need more than this machine's {}; run fewer at once", request.jobs,
+                     counted(request.ranks, "rank"), counted(count, "GPU"));
   }
   const Keys visible = split(variable(kCardsVariable), ',');
-  for (int card = 0; card < arguments.jobs * arguments.ranks; ++card) {
-    std::string& seat = seats[card / arguments.ranks];
+  for (int card = 0; card < request.jobs * request.ranks; ++card) {
+    std::string& seat = seats[card / request.ranks];
     seat += (seat.empty() ? "" : ",") + (card < std::ssize(visible) ? visible[card] : std::to_string(card));
   }
   return seats;
 }
 
-int run_here(const SweepArguments& arguments, const std::vector<std::string>& seats, tools::Sweep& sweep) {
-  return Runner(arguments, seats, sweep).run();
+int run_here(const SweepRequest& request, const std::vector<std::string>& seats, Sweep& sweep) {
+  return Runner(request, seats, sweep).run();
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

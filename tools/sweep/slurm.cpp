@@ -7,42 +7,39 @@
 #include "tools/sweep/command.h"
 #include "tools/sweep/results.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
-
-using tools::Configuration;
-using tools::SweepRun;
 
 constexpr int kUsualJobs = 8;
 constexpr size_t kUsualArraySize = 1001;  // Slurm's default MaxArraySize.
 
-void start_task(const tools::Sweep& sweep, const SweepRun& run) {
+void start_task(const Sweep& sweep, const SweepRun& run) {
   if (run.outcome.has_ended()) {
     std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
     return;
   }
-  tools::prepare_run(sweep, run);
+  prepare_run(sweep, run);
   std::fprintf(stderr, "%s: starting\n", run.name.c_str());
   print_result(sweep.folder_of(run).string() + "\n");
 }
 
-void end_task(tools::Sweep& sweep, SweepRun& run, int status) {
-  run.outcome = tools::record_outcome(sweep, run, status);
+void end_task(Sweep& sweep, SweepRun& run, int status) {
+  run.outcome = record_outcome(sweep, run, status);
   std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
   print_result(fmt::format("{}\n", name_of(run.outcome.state)));
-  if (run.outcome.state == tools::RunState::Unfinished) return;  // The job may be about to be killed.
-  for (Configuration& configuration : sweep.configurations) tools::read_outcomes(sweep, configuration);
-  tools::write_results(sweep);
+  if (run.outcome.state == RunState::Unfinished) return;  // The job may be about to be killed.
+  for (Configuration& configuration : sweep.configurations) read_outcomes(sweep, configuration);
+  write_results(sweep);
 }
 
 }  // namespace
 
-size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked) {
-  const tools::Sweep& sweep = checked.sweep;
+size_t write_array(const SweepRequest& request, const CheckedSweep& checked) {
+  const Sweep& sweep = checked.sweep;
   Keys tasks;
   Keys later;
   for (const Configuration& configuration : sweep.configurations) {
-    const tools::Standing standing = tools::standing_of(sweep, configuration);
+    const Standing standing = standing_of(sweep, configuration);
     for (const size_t place : standing.wanted) {
       if (!configuration.runs[place].outcome.has_ended()) tasks.push_back(configuration.runs[place].task);
     }
@@ -52,16 +49,15 @@ size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked)
   tasks.insert(tasks.end(), later.begin(), later.end());
   if (tasks.empty()) return 0;
   const auto range = [&](size_t begin, size_t end) {
-    return begin == end ? ""
-                        : fmt::format("{}-{}%{}", begin, end - 1, arguments.jobs > 0 ? arguments.jobs : kUsualJobs);
+    return begin == end ? "" : fmt::format("{}-{}%{}", begin, end - 1, request.jobs > 0 ? request.jobs : kUsualJobs);
   };
-  TemplateValues values = site_values(arguments.job, sweep.folder, checked.cores);
+  launch::TemplateValues values = launch::site_values(request.job, sweep.folder, checked.cores);
   values.placeholders.insert({{"config", {sweep.folder.string(), "output"}},
                               {"settings", {Keys{}}},
                               {"tasks", {tasks}},
                               {"array", {range(0, first)}},
                               {"later_array", {range(first, tasks.size())}}});
-  write_job_script(arguments.job, values, "slurm-array.in");
+  launch::write_job_script(request.job, values, "slurm-array.in");
   if (tasks.size() > kUsualArraySize) {
     std::fprintf(
         stderr,
@@ -71,24 +67,24 @@ size_t write_array(const SweepArguments& arguments, const CheckedSweep& checked)
   return tasks.size();
 }
 
-void serve_task(const SweepArguments& arguments, tools::Sweep& sweep) {
-  const auto is_task = [&](const SweepRun& run) { return run.task == arguments.task; };
+void serve_task(const SweepRequest& request, Sweep& sweep) {
+  const auto is_task = [&](const SweepRun& run) { return run.task == request.task; };
   const auto configuration =
       std::find_if(sweep.configurations.begin(), sweep.configurations.end(),
                    [&](const Configuration& one) { return std::any_of(one.runs.begin(), one.runs.end(), is_task); });
   if (configuration == sweep.configurations.end()) {
     throw InputError("{} has no run {}; the sweep has changed since its script was written", sweep.folder.string(),
-                     printable(arguments.task));
+                     printable(request.task));
   }
-  tools::read_outcomes(sweep, *configuration);
-  const tools::Standing standing = tools::standing_of(sweep, *configuration);
+  read_outcomes(sweep, *configuration);
+  const Standing standing = standing_of(sweep, *configuration);
   for (const size_t place : standing.wanted) {
     SweepRun& run = configuration->runs[place];
     if (!is_task(run)) continue;
-    return arguments.status ? end_task(sweep, run, *arguments.status) : start_task(sweep, run);
+    return request.status ? end_task(sweep, run, *request.status) : start_task(sweep, run);
   }
-  std::fprintf(stderr, "%s: not run, as %s\n", arguments.task.c_str(),
+  std::fprintf(stderr, "%s: not run, as %s\n", request.task.c_str(),
                standing.tuned ? "every rate has diverged" : "some rates have not been tried to the end");
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

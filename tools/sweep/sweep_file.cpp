@@ -9,7 +9,7 @@
 #include "core/yaml.h"
 #include "train/settings.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
@@ -311,8 +311,8 @@ SweepFile::Assignments assignments_in(const SettingsNode& map, const std::string
   return settings;
 }
 
-SweepFile SweepFile::read(const ConfigArguments& config, const Keys& axis_flags) {
-  SweepFile file{.name = config_name(config.config), .base = load_config(config.config)};
+SweepFile SweepFile::read(const train::ConfigSource& config, const Keys& axis_flags) {
+  SweepFile file{.name = train::config_name(config.file), .base = train::load_config(config.file)};
   for (const std::string& word : config.overrides) {
     if (word.starts_with("sweep.") || word.starts_with("sweep=") || word.starts_with("output=")) {
       apply_overrides(file.base, Keys{word});
@@ -331,4 +331,4 @@ SweepFile SweepFile::read(const ConfigArguments& config, const Keys& axis_flags)
   return file;
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

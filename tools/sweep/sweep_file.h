@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "launch/commands.h"
 #include "tools/sweep/sweep.h"
+#include "train/setup/config_file.h"
 
 // The section `sweep` of a configuration, and the grid that it spans.
-namespace cinch::launch {
+namespace cinch::tools {
 
 inline constexpr const char* kRateAxis = "optimizer.lr";
 inline constexpr const char* kSeedAxis = "train.seed";
@@ -32,11 +32,11 @@ struct SweepFile {
     std::map<std::string, std::optional<std::vector<Value>>> axes;  // Nothing drops the axis.
     bool skip = false;
 
-    bool holds(const tools::AxisValues& values) const;
+    bool holds(const AxisValues& values) const;
   };
   // One run. It points into the file.
   struct Point {
-    tools::AxisValues values;
+    AxisValues values;
     std::vector<const Assignments*> settings;  // In the order in which they apply.
     bool has_first_seed = true;
   };
@@ -50,10 +50,10 @@ struct SweepFile {
   std::string seeds;
   std::string metric;
   std::string along;
-  tools::AxisValues baseline;
+  AxisValues baseline;
 
   // `axis_flags` are the words after --axis.
-  static SweepFile read(const ConfigArguments& config, const Keys& axis_flags);
+  static SweepFile read(const train::ConfigSource& config, const Keys& axis_flags);
 
   // sweep_grid.cpp
 
@@ -61,10 +61,10 @@ struct SweepFile {
   std::vector<Point> points() const;
   SettingsNode settings_at(const Point& point) const;
   // As "residual=hc,shape=L24", and fit for a folder's name.
-  std::string name_of(const tools::AxisValues& values) const;
+  std::string name_of(const AxisValues& values) const;
 };
 
 // A map of settings, dotted or nested, as a list.
 SweepFile::Assignments assignments_in(const SettingsNode& map, const std::string& prefix = "");
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -1,4 +1,4 @@
-#include "launch/tasks.h"
+#include "cli/ranks.h"
 
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -6,25 +6,25 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <thread>
 
+#include "core/output.h"
 #include "core/settings_tree.h"
 #include "device/cpu/machine.h"
 #include "distributed/launcher.h"
 #include "io/file/checksum.h"
 #include "io/file/files.h"
 
-// MPI cannot tell tasks of each other's commands: it starts once in a task, and waits for all of them. So a task claims
-// its command by making a link, which is atomic on network file systems too, in a folder of the launch.
-namespace cinch::launch {
+namespace cinch::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
 constexpr std::chrono::seconds kHeadStart(2);
-constexpr std::chrono::days kClaimsKept(7);
+constexpr std::chrono::days kLocksKept(7);
 
 std::string digest(const std::string& text) { return io::hexadecimal(io::checksum(std::as_bytes(std::span(text)))); }
 
@@ -48,11 +48,11 @@ void remove_old_launches(const fs::path& launches) {
   std::error_code raced;
   for (const fs::path& launch : io::list_folder(launches)) {
     const fs::file_time_type time = fs::last_write_time(launch, raced);
-    if (!raced && time < fs::file_time_type::clock::now() - kClaimsKept) fs::remove_all(launch, raced);
+    if (!raced && time < fs::file_time_type::clock::now() - kLocksKept) fs::remove_all(launch, raced);
   }
 }
 
-// Launchers give rank 0 the standard input, so it has the first claim.
+// Launchers give rank 0 the standard input, so it gets the lock first.
 void wait_for(const fs::path& file) {
   const auto end = std::chrono::steady_clock::now() + kHeadStart;
   while (!io::is_reachable(file) && std::chrono::steady_clock::now() < end) {
@@ -60,31 +60,75 @@ void wait_for(const fs::path& file) {
   }
 }
 
-}  // namespace
-
+// The words after the program's name, each ended by a zero byte.
 std::string command_line() {
   std::ifstream file("/proc/self/cmdline", std::ios::binary);
   const std::string words(std::istreambuf_iterator<char>(file), {});
   return words.substr(words.find('\0') + 1);
 }
 
+// Ranks work on one model. With commands of their own, they would compute a mixture, or wait for each other for ever.
+void check_same_command(distributed::World& world) {
+  const std::string first = distributed::on_first_rank(world, command_line);
+  distributed::together(world, [&] {
+    if (command_line() == first) return;
+    throw InputError(
+        "the arguments differ from rank 0's, but the ranks of this command work as one. Give all the same, or give "
+        "each command its own mpirun or srun");
+  });
+}
+
+}  // namespace
+
+int report_error(const std::exception& error) {
+  std::fprintf(stderr, "cinch: error: %s\n", error.what());
+  const auto* known = dynamic_cast<const Error*>(&error);
+  return known != nullptr ? known->exit_status() : kExitFailure;
+}
+
+int run_on_all_ranks(const std::function<void(distributed::World&)>& work) {
+  let_writes_fail();
+  const std::unique_ptr<distributed::World> world = distributed::join_world();
+  const distributed::LaunchInfo launch = distributed::launch_info();
+  if (launch.tasks > 0 && launch.tasks != world->size()) {
+    const InputError error(
+        "the launcher started {} tasks, but MPI sees {}; use the mpirun of the MPI that cinch was built "
+        "with, or srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH)",
+        launch.tasks, world->size());
+    return launch.rank == 0 ? report_error(error) : error.exit_status();
+  }
+  try {
+    check_same_command(*world);
+    work(*world);
+    return 0;
+  } catch (const distributed::SharedError& error) {
+    return world->rank() == 0 ? report_error(error) : error.exit_status();
+  } catch (const std::exception& error) {
+    if (world->size() == 1) return report_error(error);
+    world->abort(report_error(RunError("on rank {}: {}", world->rank(), error.what())));
+  }
+  return kExitFailure;
+}
+
+// MPI cannot tell tasks of each other's commands: it starts once in a task, and waits for all of them. So a task locks
+// its command by making a link, which is atomic on network file systems too, in a folder of the launch.
 bool is_own_work(const fs::path& output) {
   const distributed::LaunchInfo launch = distributed::launch_info();
   if (!launch.launched || launch.tasks == 1 || (output.empty() && distributed::has_own_streams())) return true;
   const std::string host = !output.empty() && is_on_local_disk(output) ? device::cpu::host_name() : "";
   const fs::path folder = launches_folder() / digest(distributed::launch_name());
-  const fs::path claim = folder / digest(host + '\0' + fs::current_path().string() + '\0' + command_line());
+  const fs::path lock = folder / digest(host + '\0' + fs::current_path().string() + '\0' + command_line());
   const std::string rank = std::to_string(launch.rank);
   std::error_code failure;
   const bool is_new = fs::create_directories(folder, failure);
-  // Without claims, work may be done twice, but none is left undone.
+  // Without locks, work may be done twice, but none is left undone.
   if (failure) return true;
   if (is_new) remove_old_launches(folder.parent_path());
   if (launch.rank != 0) wait_for(folder / "begun");
-  fs::create_symlink(rank, claim, failure);
+  fs::create_symlink(rank, lock, failure);
   fs::create_directory(folder / "begun", failure);
-  const fs::path owner = fs::read_symlink(claim, failure);
+  const fs::path owner = fs::read_symlink(lock, failure);
   return failure || owner == rank;
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::cli
