@@ -40,7 +40,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sweep, name, metric, seeds, along, baseline, 
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;  // The macros above know no other.
+using SortedJson = nlohmann::json;  // The macros above know no other.
 
 constexpr int kFormat = 1;
 constexpr const char* kFormatKey = "cinch_sweep_format";
@@ -54,17 +54,17 @@ constexpr int64_t kLastStepsOfAll = 20;  // The mean loss is over one step in so
 template <typename Value>
 Value read_stored(const fs::path& file, const char* way_out) {
   try {
-    const Json json = Json::parse(io::MappedFile(file).bytes());
+    const SortedJson json = SortedJson::parse(io::MappedFile(file).bytes());
     if (json.at(kFormatKey).get<int64_t>() > kFormat) {
       throw InputError("{} was written by a newer cinch; use that one", file.string());
     }
     return json.get<Value>();
-  } catch (const Json::exception&) {
+  } catch (const SortedJson::exception&) {
     throw InputError("{} is damaged, or not from cinch sweep; {}", file.string(), way_out);
   }
 }
 
-double number_at(const Json& line, const char* key, double fallback) {
+double number_at(const SortedJson& line, const char* key, double fallback) {
   const auto found = line.find(key);
   return found == line.end() ? fallback : found->is_number() ? found->get<double>() : NAN;
 }
@@ -93,7 +93,7 @@ Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
   std::ifstream file(path, std::ios::binary);
   if (!file && errno != ENOENT) io::fail_to_read("open", path, errno);
   for (std::string text; std::getline(file, text);) {
-    const Json line = Json::parse(text, nullptr, false);
+    const SortedJson line = SortedJson::parse(text, nullptr, false);
     const double step = number_at(line, "step", 0);
     if (!(step >= 1 && step <= static_cast<double>(run.steps))) continue;
     outcome.step = std::llround(step);
@@ -214,11 +214,11 @@ void check_sweep_folder(const fs::path& folder) {
 }
 
 void write_grid(const Sweep& sweep) {
-  Json json = sweep;
+  SortedJson json = sweep;
   json[kFormatKey] = kFormat;
   try {
     io::write_atomically(sweep.folder / kGridName, json.dump() + "\n");
-  } catch (const Json::exception&) {
+  } catch (const SortedJson::exception&) {
     throw InputError("the sweep's settings hold a path or a name that is not UTF-8; rename it");
   }
 }
@@ -297,9 +297,10 @@ Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status) {
   if (outcome.state == RunState::Diverged && outcome.data.train.empty()) outcome.data = run.data;
   // A job that only repeats the last validation saves no checkpoint to say what that read.
   if (run.outcome.state == RunState::Unfinished && run.outcome.step == run.steps) outcome.data.valid = run.data.valid;
-  Json json = outcome;
+  SortedJson json = outcome;
   json[kFormatKey] = kFormat;
-  write_shared(sweep.folder_of(run) / kOutcomeName, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  write_shared(sweep.folder_of(run) / kOutcomeName,
+               json.dump(2, ' ', false, SortedJson::error_handler_t::replace) + "\n");
   return checked(sweep, run, outcome);
 }
 
