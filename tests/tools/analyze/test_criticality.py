@@ -12,7 +12,7 @@ import pytest
 import yaml
 from harness import BINARY, assert_mentions, column, letters, snapshot
 from pytest import approx
-from test_report import AWKWARD, Page, report
+from report_page import AWKWARD, Page, report
 
 DESIGNS = ["pre_ln", "sandwich", "lns", "deepnorm", "keel", "moda", "hc", "mhc", "block_attnres", "full_attnres"]
 EXPERTS = "model.moe.experts=4 model.moe.top_k=2 model.moe.inner=24"

@@ -5,13 +5,12 @@ import re
 import shlex
 import shutil
 import subprocess
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 from harness import assert_mentions, column
+from report_page import AWKWARD, Page, report
 
-AWKWARD = "<script>alert(1)<script>&amp;\"é'"
 SWEEP = """\
 extends: tiny.yaml
 sweep:
@@ -19,30 +18,6 @@ sweep:
     model.residual: [pre_ln, hc]
     optimizer.lr: [0.001, 0.01]
 """
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.texts, self.charts = set(), [], {}
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        attributes = dict(attributes)
-        self.tags.add(tag)
-        assert not {"src", "href"} & attributes.keys()
-        if tag == "svg":
-            self.paths = self.charts[attributes["aria-label"]] = []
-        elif tag == "path":
-            self.paths.append(attributes["d"])
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-
-def report(cinch, *arguments):
-    cinch.run("report", *arguments)
-    return Page(Path("report.html").read_text())
 
 
 def write_everything(cinch):
