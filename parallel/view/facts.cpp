@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 
+#include <array>
 #include "core/text.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"
@@ -9,7 +10,8 @@
 namespace cinch::parallel {
 namespace {
 
-// Of each group's busiest rank: blocks to and from workers, and without a sharded optimizer, results to the replicas.
+// Of the busiest rank in each pipeline rank: blocks to and from workers, and without a sharded optimizer, results to
+// the replicas.
 void add_muon_traffic(const Plan& plan, const Network& network, std::vector<Traffic>& links) {
   const Layout& layout = plan.layout;
   const std::vector<MuonLoad> loads = muon_loads(plan);
@@ -25,11 +27,15 @@ void add_muon_traffic(const Plan& plan, const Network& network, std::vector<Traf
     const double bytes = *std::max_element(sent.begin() + ranks.begin, sent.begin() + ranks.end) +
                          results * (layout.replicas - 1) / layout.replicas;
     const bool between = network.spans_nodes(ranks) || (results > 0 && network.replicas_span_nodes());
-    if (bytes > 0) links.push_back({"muon", pipeline_rank, pipeline_rank, bytes, between});
+    if (bytes > 0) links.push_back({Traffic::Kind::Muon, pipeline_rank, pipeline_rank, bytes, between});
   }
 }
 
 }  // namespace
+
+const char* name_of(Traffic::Kind kind) {
+  return std::array{"pipeline", "tensor", "experts", "replicas", "muon"}.at(static_cast<size_t>(kind));
+}
 
 std::vector<Traffic> list_traffic(const Plan& plan) {
   const Layout& layout = plan.layout;
@@ -44,7 +50,7 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
   for (const auto& [pipeline_ranks, bytes] : pairs) {
     const auto [low, high] = pipeline_ranks;
     const Range ranks{layout.ranks_of(low).begin, layout.ranks_of(high).end};
-    if (low != high) links.push_back({"pipeline", low, high, bytes, network.spans_nodes(ranks)});
+    if (low != high) links.push_back({Traffic::Kind::Pipeline, low, high, bytes, network.spans_nodes(ranks)});
   }
   for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
     const auto others = [](int64_t size) { return static_cast<double>(size - 1) / static_cast<double>(size); };
@@ -57,15 +63,17 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
       }
     }
     if (layout.expert > 1)
-      links.push_back({"experts", pipeline_rank, pipeline_rank, all_to_alls, network.experts_span_nodes()});
+      links.push_back(
+          {Traffic::Kind::Experts, pipeline_rank, pipeline_rank, all_to_alls, network.experts_span_nodes()});
     const auto per_parameter = static_cast<double>(
         device::kF32Bytes + (layout.shard_optimizer ? device::size_of(plan.execution.dtype) : device::kF32Bytes));
     if (layout.tensor[pipeline_rank] > 1) {
-      links.push_back({"tensor", pipeline_rank, pipeline_rank, 2 * others(layout.tensor[pipeline_rank]) * sums,
+      links.push_back({Traffic::Kind::Tensor, pipeline_rank, pipeline_rank,
+                       2 * others(layout.tensor[pipeline_rank]) * sums,
                        network.spans_nodes(layout.ranks_of(pipeline_rank))});
     }
     if (layout.replicas > 1) {
-      links.push_back({"replicas", pipeline_rank, pipeline_rank,
+      links.push_back({Traffic::Kind::Replicas, pipeline_rank, pipeline_rank,
                        others(layout.replicas) * per_parameter *
                            plan.simulation.pipeline_ranks[pipeline_rank].parameter_bytes.shared,
                        network.replicas_span_nodes()});

@@ -1,6 +1,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include <set>
+#include "core/transformed.h"
 #include "parallel/plan/muon.h"
 #include "parallel/view/view.h"
 
@@ -38,30 +40,23 @@ Json stages_json(const Plan& plan) {
   return stages;
 }
 
-Json links_json(const Plan& plan) {
-  Json links = Json::array();
-  for (const Traffic& link : list_traffic(plan)) {
-    links.push_back({{"kind", link.kind},
-                     {"groups", link.pipeline_rank == link.other ? Json::array({link.pipeline_rank})
-                                                                 : Json::array({link.pipeline_rank, link.other})},
-                     {"bytes_per_step", std::llround(link.bytes)},
-                     {"between_nodes", link.between_nodes}});
-  }
-  return links;
+Json link_json(const Traffic& link) {
+  const std::set ends{link.pipeline_rank, link.other};
+  return {{"kind", name_of(link.kind)},
+          {"groups", ends},
+          {"bytes_per_step", std::llround(link.bytes)},
+          {"between_nodes", link.between_nodes}};
 }
 
 Json muon_json(const Plan& plan) {
   Json json = {{"matrices", plan.matrices.size()}};
-  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
-    json["group_seconds"].push_back(pipeline_rank.muon);
+  json["group_seconds"] = transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::muon);
   for (const MuonLoad& load : muon_loads(plan)) json["rank_flops"].push_back(std::llround(load.flops));
   return json;
 }
 
 Json candidate_json(const Candidate& candidate) {
   const Layout& layout = candidate.layout;
-  Json levels = Json::array();
-  for (const model::Recompute level : layout.recompute) levels.push_back(name_of(level));
   return {{"replicas", layout.replicas},
           {"expert", layout.expert},
           {"pipeline", layout.pipeline()},
@@ -71,7 +66,7 @@ Json candidate_json(const Candidate& candidate) {
           {"in_flight", layout.in_flight},
           {"vocab", vocab_json(layout)},
           {"micro_batch", layout.micro_batch},
-          {"recompute", std::move(levels)},
+          {"recompute", transformed(layout.recompute, [](model::Recompute level) { return name_of(level); })},
           {"step_seconds", candidate.seconds},
           {"bubble", candidate.bubble},
           {"memory_bytes", std::llround(candidate.bytes)},
@@ -85,9 +80,6 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
   const Layout& layout = plan.layout;
   std::vector<int64_t> held(layout.ranks());
   for (int rank = 0; rank < std::ssize(held); ++rank) held[rank] = plan.shards_of(rank).values;
-  std::vector<double> busy;
-  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
-    busy.push_back(pipeline_rank.passes);
   Json json = {{"format", kPlanFormat},
                {"widths", plan.model.widths},
                {"parameters", plan.parameter_count()},
@@ -112,8 +104,8 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
                {"stream_values_per_token", stream_values(plan)},
                {"step_seconds", plan.simulation.seconds},
                {"bubble", plan.simulation.bubble},
-               {"group_seconds", busy},
-               {"links", links_json(plan)},
+               {"group_seconds", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::passes)},
+               {"links", transformed(list_traffic(plan), link_json)},
                {"rank_parameters", held},
                {"rank_memory_bytes", rank_bytes}};
   if (plan.muon) json["muon"] = muon_json(plan);

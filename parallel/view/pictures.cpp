@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "core/transformed.h"
 #include "parallel/view/view.h"
 
 namespace cinch::parallel {
@@ -12,14 +13,14 @@ constexpr int kColumns = 100;
 
 bool is_drawn(const Event& event) { return event.kind == Event::Kind::Pass && event.end > event.start; }
 
-// Capitals for a group's first stage of layers, and so on in turn.
+// Capitals for a pipeline rank's first stage of layers, and so on in turn.
 char letter(const Plan& plan, const Event& pass) {
   const Stage& stage = plan.stages[pass.index];
   if (stage.kind != Stage::Kind::Layers) return 'v';
   return (stage.number / plan.layout.pipeline() % 2 == 0 ? "FBW" : "fbw")[pass.part];
 }
 
-// Per group: what it does in the middle of each column.
+// Per pipeline rank: what it does in the middle of each column.
 std::vector<std::string> sample(const Plan& plan, double start, double column_seconds, int columns) {
   std::vector<std::string> rows(plan.layout.pipeline(), std::string(columns, '.'));
   const auto column_at = [&](double time) {
@@ -67,7 +68,7 @@ std::string width_chart(const Plan& plan) {
     text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
   if (plan.layout.stages() == 1) return text;
-  text += fmt::format("{:>8} ", "group");
+  text += fmt::format("{:>8} ", "PP rank");
   for (int64_t column = 0, stage = 0, marked = -1; column < columns; ++column) {
     while (!plan.stages[stage].positions.contains(position_at(column))) ++stage;
     text += std::exchange(marked, stage) == stage ? "─" : std::to_string(plan.stages[stage].pipeline_rank % 10);
@@ -77,9 +78,7 @@ std::string width_chart(const Plan& plan) {
 
 std::string schedule_chart(const Plan& plan) {
   constexpr double kColumnsPerMicroBatch = 3;
-  double end = 0;
-  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
-    end = std::max(end, pipeline_rank.end);
+  const double end = std::ranges::max(transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::end));
   const double columns = kColumnsPerMicroBatch * (plan.micro_batches() + plan.layout.pipeline());
   const bool whole = columns <= kColumns;
   const double column_seconds = end / (whole ? kColumns : columns);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/transformed.h"
 #include "parallel/plan/muon.h"
 #include "parallel/view/view.h"
 
@@ -24,11 +25,8 @@ std::string width_list(const std::vector<int64_t>& widths) {
 std::string bytes_text(double bytes) { return as_bytes(static_cast<int64_t>(bytes)); }
 
 std::string recompute_text(const Layout& layout) {
-  std::vector<std::string> levels;
-  for (const model::Recompute level : std::set(layout.recompute.begin(), layout.recompute.end())) {
-    levels.emplace_back(name_of(level));
-  }
-  return join(levels, "/");
+  const std::set levels(layout.recompute.begin(), layout.recompute.end());
+  return join(transformed(levels, [](model::Recompute level) { return std::string(name_of(level)); }), "/");
 }
 
 std::string tensor_text(const Layout& layout) {
@@ -38,13 +36,13 @@ std::string tensor_text(const Layout& layout) {
   std::vector<std::string> runs;
   for (auto run = degrees.begin(); run != degrees.end();) {
     const auto end = std::find_if(run, degrees.end(), [&](int64_t degree) { return degree != *run; });
-    runs.push_back(end - run == 1 ? std::to_string(*run) : fmt::format("{} in {} groups", *run, end - run));
+    runs.push_back(end - run == 1 ? std::to_string(*run) : fmt::format("{} in {} pipeline ranks", *run, end - run));
     run = end;
   }
   return "[" + join(runs, ", ") + "]";
 }
 
-std::string holdings_text(const Plan& plan, int pipeline_rank) {
+std::string contents_text(const Plan& plan, int pipeline_rank) {
   const Layout& layout = plan.layout;
   const bool whole = !layout.spreads_head();
   std::vector<std::string> holds;
@@ -64,10 +62,10 @@ std::string holdings_text(const Plan& plan, int pipeline_rank) {
   return holds.empty() ? "the stream alone" : join(holds, ", ");
 }
 
-std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
-  constexpr auto kRow = "{:>5} {:>6} {:>15} {:>11} {:>16} {:>5}  {}\n";
-  std::string text =
-      fmt::format(kRow, "group", "tensor", "parameters/rank", "memory/rank", "time/micro-batch", "busy", "holds");
+std::string pipeline_table(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
+  constexpr auto kRow = "{:>13} {:>6} {:>15} {:>11} {:>16} {:>5}  {}\n";
+  std::string text = fmt::format(kRow, "pipeline rank", "tensor", "parameters/rank", "memory/rank", "time/micro-batch",
+                                 "busy", "holds");
   for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
     const Range ranks = plan.layout.ranks_of(pipeline_rank);
     int64_t parameters = 0;
@@ -82,7 +80,7 @@ std::string group_table(const Plan& plan, const std::vector<int64_t>& rank_bytes
                         with_seconds(passes / plan.micro_batches()),
                         fmt::format("{:.0f}%", 100 * (passes + plan.simulation.pipeline_ranks[pipeline_rank].update) /
                                                    plan.simulation.seconds),
-                        holdings_text(plan, pipeline_rank));
+                        contents_text(plan, pipeline_rank));
   }
   return text;
 }
@@ -101,9 +99,7 @@ std::string muon_text(const Plan& plan) {
     total += load.flops;
     most = std::max(most, load.flops);
   }
-  double seconds = 0;
-  for (const Simulation::PipelineRank& pipeline_rank : plan.simulation.pipeline_ranks)
-    seconds = std::max(seconds, pipeline_rank.muon);
+  const double seconds = std::ranges::max(transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::muon));
   return fmt::format("muon     {} in {} per step: {}, at most {} on a rank\n",
                      plan.matrices.size() == 1 ? "1 matrix" : with_commas(std::ssize(plan.matrices)) + " matrices",
                      with_seconds(seconds), with_prefix(total, "FLOP"), with_prefix(most, "FLOP"));
@@ -115,13 +111,14 @@ std::string links_text(const Plan& plan) {
   std::vector<Traffic> links = list_traffic(plan);
   if (links.empty()) return "";
   std::stable_sort(links.begin(), links.end(), [](const Traffic& a, const Traffic& b) { return a.bytes > b.bytes; });
-  std::string text = fmt::format("\n{:<30} {:>12}\n", "link", "bytes/step");
+  std::string text = fmt::format("\n{:<38} {:>12}\n", "link", "bytes/step");
   for (size_t index = 0; index < std::min(kMostShown, links.size()); ++index) {
     const Traffic& link = links[index];
-    const std::string name = link.kind == "pipeline"
-                                 ? fmt::format("groups {} and {}", link.pipeline_rank, link.other)
-                                 : fmt::format("group {}, {} (per rank)", link.pipeline_rank, link.kind);
-    text += fmt::format("{:<30} {:>12}{}\n", name, bytes_text(link.bytes), link.between_nodes ? "  between nodes" : "");
+    const std::string name =
+        link.kind == Traffic::Kind::Pipeline
+            ? fmt::format("pipeline ranks {} and {}", link.pipeline_rank, link.other)
+            : fmt::format("pipeline rank {}, {} (per rank)", link.pipeline_rank, name_of(link.kind));
+    text += fmt::format("{:<38} {:>12}{}\n", name, bytes_text(link.bytes), link.between_nodes ? "  between nodes" : "");
   }
   return links.size() > kMostShown ? text + fmt::format("and {} smaller; --json lists all\n", links.size() - kMostShown)
                                    : text;
@@ -129,8 +126,7 @@ std::string links_text(const Plan& plan) {
 
 std::string verdict(const Choice& choice) {
   const Candidate& best = choice.candidates.front();
-  const auto plain = std::find_if(choice.candidates.begin(), choice.candidates.end(),
-                                  [](const Candidate& candidate) { return candidate.is_data_parallel(); });
+  const auto plain = std::ranges::find_if(choice.candidates, &Candidate::is_data_parallel);
   const std::string subject = "Plain data parallelism with a sharded optimizer";
   if (plain == choice.candidates.end()) {
     return fmt::format("{} is no candidate: {} cannot share {} in whole micro-batches{}.", subject,
@@ -196,12 +192,12 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
   text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(simulation.seconds),
                       with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / simulation.seconds)),
                       100 * simulation.bubble, machine_text(plan.machine));
-  text += group_table(plan, rank_bytes);
-  const std::vector<Traffic> links = list_traffic(plan);
-  if (std::any_of(links.begin(), links.end(),
-                  [](const Traffic& link) { return link.kind == "tensor" && link.between_nodes; })) {
+  text += pipeline_table(plan, rank_bytes);
+  const auto is_slow = [](const Traffic& link) { return link.kind == Traffic::Kind::Tensor && link.between_nodes; };
+  if (std::ranges::any_of(list_traffic(plan), is_slow)) {
     text +=
-        "\nwarning: a tensor group spans nodes, which is slow; a rank count that divides the batch would avoid it\n";
+        "\nwarning: a tensor-parallel group spans nodes, which is slow; a rank count that divides the batch would "
+        "avoid it\n";
   }
   if (plan.layout.pipeline() == 1) return text;
   double heaviest = 0;
@@ -211,10 +207,11 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
     mean += simulation.pipeline_ranks[pipeline_rank].passes * static_cast<double>(plan.layout.tensor[pipeline_rank]) /
             plan.layout.ranks_per_replica();
   }
-  return text + fmt::format(
-                    "\nbalance  the heaviest group has {:.3f} times the mean time, and {:.3f} times the mean FLOPs\n"
-                    "         {} per token cross between groups\n",
-                    heaviest / mean, plan.imbalance(), counted(stream_values(plan), "stream value"));
+  return text +
+         fmt::format(
+             "\nbalance  the heaviest pipeline rank has {:.3f} times the mean time, and {:.3f} times the mean FLOPs\n"
+             "         {} per token cross between pipeline ranks\n",
+             heaviest / mean, plan.imbalance(), counted(stream_values(plan), "stream value"));
 }
 
 std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes) {

@@ -20,16 +20,19 @@ inline constexpr const char* kPredictedTraceMark = R"("otherData":{"source":"cin
 
 // Bytes in one step of one replica.
 struct Traffic {
-  std::string
-      kind;  // pipeline: between two groups, both ways. tensor, experts, replicas: what each rank of a group sends.
+  // Pipeline: between two pipeline ranks, both ways. The others: what each rank of one pipeline rank sends.
+  enum class Kind { Pipeline, Tensor, Experts, Replicas, Muon };
+
+  Kind kind = Kind::Pipeline;
   int pipeline_rank = 0;
   int other = 0;
   double bytes = 0;
   bool between_nodes = false;
 };
 
+const char* name_of(Traffic::Kind kind);
 std::vector<Traffic> list_traffic(const Plan& plan);
-// Per token, summed over the forward transfers between groups.
+// Per token, summed over the forward transfers between pipeline ranks.
 int64_t stream_values(const Plan& plan);
 // Where a stage begins and ends, in whole or half layers.
 std::pair<double, double> layers_of(const Plan& plan, const Stage& stage);
@@ -38,7 +41,7 @@ std::string name_of(const Plan& plan, const Event& pass);
 // text.cpp
 
 std::string summary(const Layout& layout);
-// The widths, the parameters, the groups and their balance.
+// The widths, the parameters, the pipeline ranks and their balance.
 std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes);
 // That, with the schedule, the links and the candidates.
 std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes);

@@ -7,9 +7,9 @@
 #include "train/setup/resources.h"
 
 // Describes the machine at hand for the planner, in two steps: idle ranks would disturb the second.
-namespace cinch::train {
+namespace cinch::tools {
 
-struct Survey {
+struct MachineSurvey {
   parallel::Machine machine;  // So far with the built-in speeds.
   std::string device;
   std::vector<int> cpus;  // Of all ranks on the first one's machine.
@@ -20,9 +20,9 @@ struct Survey {
 
 // Collective. Times the links from the first rank to another on its node, and to one on another node, where there are
 // such ranks.
-Survey survey_links(const std::string& device, distributed::World& world);
+MachineSurvey survey_links(const std::string& device, distributed::World& world);
 
-// In one process: trains a probe model with every op timed, and fits the rates to that.
-void measure_speeds(Survey& survey);
+// In one process: trains a probe model with every op timed, and fits the costs to that.
+void measure_speeds(MachineSurvey& survey);
 
-}  // namespace cinch::train
+}  // namespace cinch::tools

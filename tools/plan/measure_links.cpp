@@ -6,14 +6,14 @@
 #include "tools/plan/measure.h"
 #include "train/setup/device.h"
 
-namespace cinch::train {
+namespace cinch::tools {
 namespace {
 
 using distributed::Collective;
 using distributed::World;
 
 // Between rank 0 and `peer`, on blocks like a run's, and more of them than a cache holds.
-parallel::Link time_link(const Device& device, World& world, int peer) {
+parallel::Link time_link(const train::Device& device, World& world, int peer) {
   constexpr int64_t kValues = 24 << 20;
   const int64_t block = device.gpu != nullptr ? 8 << 20 : 1 << 20;
   const auto communicator = device.connect(world, {{0, peer}});
@@ -33,22 +33,23 @@ parallel::Link time_link(const Device& device, World& world, int peer) {
     }
     return std::max(seconds, 1e-9) / static_cast<double>(3 * count);
   };
-  const auto rate = [&](const Collective& collective) {
+  const auto bandwidth = [&](const Collective& collective) {
     return static_cast<double>(block * device::kF32Bytes) / seconds_each(collective, block, kValues / block);
   };
   return {seconds_each({Collective::Kind::AllReduce, 0, 0}, 64, 200) / 2,
-          rate(world.rank() == 0 ? Collective{Collective::Kind::Receive, peer} : Collective{Collective::Kind::Send, 0}),
-          rate({Collective::Kind::Broadcast, peer, 0}), rate({Collective::Kind::Reduce, 0, 0})};
+          bandwidth(world.rank() == 0 ? Collective{Collective::Kind::Receive, peer}
+                                      : Collective{Collective::Kind::Send, 0}),
+          bandwidth({Collective::Kind::Broadcast, peer, 0}), bandwidth({Collective::Kind::Reduce, 0, 0})};
 }
 
 }  // namespace
 
-Survey survey_links(const std::string& device, World& world) {
-  const std::vector<Affinity> affinities = gather_affinities(world);
-  const Device opened = open_device(device, false, affinities, world);
+MachineSurvey survey_links(const std::string& device, World& world) {
+  const std::vector<train::Affinity> affinities = train::gather_affinities(world);
+  const train::Device opened = train::open_device(device, false, affinities, world);
   const device::DeviceInfo info = opened.backend->info();
   const bool on_gpu = opened.gpu != nullptr;
-  Survey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_gpu(info.name) : "cpu"), opened.kind};
+  MachineSurvey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_gpu(info.name) : "cpu"), opened.kind};
   parallel::Machine& machine = survey.machine;
   machine.name = info.name;
   machine.measured = true;
@@ -79,4 +80,4 @@ Survey survey_links(const std::string& device, World& world) {
   return survey;
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::tools

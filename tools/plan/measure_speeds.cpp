@@ -12,7 +12,7 @@
 #include "tools/plan/measure.h"
 #include "train/trainer.h"
 
-namespace cinch::train {
+namespace cinch::tools {
 namespace {
 
 using parallel::Activity;
@@ -79,17 +79,18 @@ void add_timings(const parallel::Plan& plan, const parallel::Program& program, c
   }
 }
 
-Timings time_probe(const Survey& survey, device::Backend& backend, const char* precision) {
+Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const char* precision) {
   const auto world = distributed::solo_world();
   Timings timings;
   for (const auto& [model, length, steps] : probes_for(survey.device)) {
-    const RunSettings run = RunSettings::read(
-        with({}, {"model={" + model + "}", fmt::format("data.sequence={}", length), "train.batch=1",
-                  "train.recompute=none", fmt::format("train.precision={}", precision), "device=" + survey.device}),
-        1, Purpose::Plan);
+    const train::RunSettings run = train::RunSettings::read(
+        train::with({},
+                    {"model={" + model + "}", fmt::format("data.sequence={}", length), "train.batch=1",
+                     "train.recompute=none", fmt::format("train.precision={}", precision), "device=" + survey.device}),
+        1, train::Purpose::Plan);
     const parallel::Plan plan = run.choose().plan;
     parallel::Executor executor(plan, backend, *world, world->connect({}));
-    optim::Optimizer optimizer(run.optimizer, updated_parts(plan, executor, 0), plan.execution.dtype, backend);
+    optim::Optimizer optimizer(run.optimizer, train::updated_parts(plan, executor, 0), plan.execution.dtype, backend);
     fill_with_noise(plan, executor, optimizer, backend.stream());
     std::map<int, double> op_seconds;  // The update counts as op -1.
     for (int step = 0; step <= steps; ++step) {
@@ -115,7 +116,7 @@ parallel::Speed fit_speed(parallel::Speed speed, const Timings& timings) {
 }
 
 // Neighbours share the caches, the memory's bandwidth and the power.
-parallel::Speed cpu_speed(const Survey& survey, device::DType dtype, int threads, int ranks) {
+parallel::Speed cpu_speed(const MachineSurvey& survey, device::DType dtype, int threads, int ranks) {
   std::vector<std::future<Timings>> workers;
   workers.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -135,13 +136,13 @@ parallel::Speed cpu_speed(const Survey& survey, device::DType dtype, int threads
 
 }  // namespace
 
-void measure_speeds(Survey& survey) {
+void measure_speeds(MachineSurvey& survey) {
   constexpr int kMostWorkers = 8;  // Each takes 0.6 GiB.
   parallel::Machine& machine = survey.machine;
   machine.speeds.clear();
   if (machine.on_gpu) {
     const auto world = distributed::solo_world();
-    const Device device = open_device(survey.device, false, gather_affinities(*world), *world);
+    const train::Device device = train::open_device(survey.device, false, train::gather_affinities(*world), *world);
     machine.speeds = {fit_speed({device::DType::BF16}, time_probe(survey, *device.backend, "bf16")),
                       fit_speed({device::DType::F32}, time_probe(survey, *device.backend, "fp32"))};
     return;
@@ -156,4 +157,4 @@ void measure_speeds(Survey& survey) {
   }
 }
 
-}  // namespace cinch::train
+}  // namespace cinch::tools

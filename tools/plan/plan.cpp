@@ -53,7 +53,7 @@ MachineSurvey survey_machine(const PlanRequest& request, distributed::World& wor
     }
     if (world.rank() == 0) io::check_replaceable("--measure", request.measure, R"("cinch_machine_format":)");
   });
-  MachineSurvey survey = train::survey_links(device, world);
+  MachineSurvey survey = survey_links(device, world);
   survey.bf16 = bf16;
   return survey;
 }
@@ -61,7 +61,7 @@ MachineSurvey survey_machine(const PlanRequest& request, distributed::World& wor
 void write_machine(const PlanRequest& request, MachineSurvey& survey) {
   std::fprintf(stderr, "timing the ops of %s; this takes about a minute, and the machine should be idle\n",
                survey.machine.name.c_str());
-  train::measure_speeds(survey);
+  measure_speeds(survey);
   io::write_atomically(request.measure, parallel::machine_json(survey.machine));
   std::fprintf(stderr, "wrote %s; pass it as parallel.machine. %s\n", request.measure.c_str(),
                survey.timed_between && survey.timed_inside ? "Links inside and between nodes are measured"

@@ -9,8 +9,6 @@
 // `cinch plan`
 namespace cinch::tools {
 
-using MachineSurvey = train::Survey;
-
 struct PlanRequest {
   train::ConfigSource config;  // Its `file` may be empty with `measure`.
   std::optional<int> ranks;

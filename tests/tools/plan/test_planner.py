@@ -17,7 +17,7 @@ def spans(trace, process, rank):
 def test_a_plan_for_gpus_gives_its_reasons(cinch):
     text = cinch.run("plan 200m --gpu H100 --gpus-per-node 4 --ranks 8 parallel.pipeline=4").stdout
     assert_mentions(text, "simulated for the built-in h100, 4 to a node", "time/micro-batch", "% idle", "F forward")
-    assert_mentions(text, "groups 0 and 1", "between nodes", "8 replicas", "Plain data parallelism")
+    assert_mentions(text, "pipeline ranks 0 and 1", "between nodes", "8 replicas", "Plain data parallelism")
 
 
 def test_the_runners_up_are_json_on_request(cinch):
