@@ -61,9 +61,13 @@ void add_resources(CLI::App& command, launch::JobRequest& job) {
 }  // namespace
 
 void add_job_flags(CLI::App& command, launch::JobRequest& job) {
-  command.add_option("--scheduler", job.scheduler, "What will run the script")
+  const std::vector<std::string> names(launch::kSchedulerNames.begin(), launch::kSchedulerNames.end());
+  const auto choose = [&job, names](const std::string& name) {
+    job.scheduler = static_cast<launch::Scheduler>(std::ranges::find(names, name) - names.begin());
+  };
+  command.add_option_function<std::string>("--scheduler", choose, "What will run the script")
       ->required()
-      ->check(CLI::IsMember({"slurm", "pbs", "lsf", "mpirun"}));
+      ->check(CLI::IsMember(names));
   command.add_option("-o,--script", job.script, "Write the script here, not to standard output")->type_name("FILE");
   command.add_option("--template", job.own_template, "A template of your own")->type_name("FILE");
   add_resources(command, job);

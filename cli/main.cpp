@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/settings.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "device/cpu/machine.h"
 
 namespace cinch::cli {
@@ -36,8 +37,7 @@ std::string usage_problem(CLI::App& app, const CLI::ParseError& error, int argc,
     return fmt::format("{}; {}see `cinch {} --help`", error.what(),
                        stray_flag ? "settings go without dashes, as optimizer.lr=1e-3; " : "", command);
   }
-  std::vector<std::string> names;
-  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+  const Keys names = transformed(app.get_subcommands({}), &CLI::App::get_name);
   const std::string problem = argc < 2 ? "name a command" : fmt::format("there is no command '{}'", printable(argv[1]));
   return fmt::format("{}; the commands are {}. See `cinch --help`", problem, join(names, ", "));
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "core/transformed.h"
 #include "train/settings.h"
 #include "train/setup/config_file.h"
 
@@ -80,8 +81,7 @@ Keys completions(const CLI::App& app, std::span<const std::string> words) {
     command = named.front();
   }
   const std::string& start = words.back();
-  Keys found;
-  for (const CLI::App* inner : command->get_subcommands({})) found.push_back(inner->get_name());
+  Keys found = transformed(command->get_subcommands({}), &CLI::App::get_name);
   if (start.starts_with('-')) {
     for (const CLI::Option* option : options_of(*command)) {
       for (const std::string& name : option->get_lnames()) found.push_back("--" + name);

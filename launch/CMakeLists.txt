@@ -1,4 +1,4 @@
-cinch_library(launch USES cinch_train)
+cinch_library(launch USES cinch_train PRIVATE Boost::headers)
 
 # The binary finds the templates of job scripts in a folder beside it.
 file(RELATIVE_PATH templates ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/templates)

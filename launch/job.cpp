@@ -4,7 +4,6 @@
 
 #include "core/output.h"
 #include "io/file/replace.h"
-#include "launch/job_values.h"
 
 namespace cinch::launch {
 namespace {
@@ -43,7 +42,7 @@ void write_job_script(const JobRequest& job, const TemplateValues& values, const
 void job_command(const JobRequest& job) {
   std::signal(SIGXFSZ, SIG_IGN);
   check_script_file(job);
-  write_job_script(job, job_values(job), job.scheduler + ".in");
+  write_job_script(job, job_values(job), name_of(*job.scheduler) + ".in");
 }
 
 }  // namespace cinch::launch

@@ -4,6 +4,9 @@
 #include <string>
 #include <vector>
 
+#include <filesystem>
+#include <optional>
+#include "launch/job_template.h"
 #include "train/setup/config_file.h"
 
 // `cinch job`: a script that runs `cinch train` on a cluster until the run is done.
@@ -12,7 +15,7 @@ namespace cinch::launch {
 // A zero, or empty text, means that the flag was not given.
 struct JobRequest {
   train::ConfigSource config;
-  std::string scheduler;  // slurm, pbs, lsf or mpirun
+  std::optional<Scheduler> scheduler;
   std::string script, own_template;
 
   int nodes = 1;
@@ -33,5 +36,25 @@ struct JobRequest {
 };
 
 void job_command(const JobRequest& job);
+
+// Its parts, which a sweep puts together for many runs.
+
+void check_script_file(const JobRequest& job);
+// Fills the job's own template, or else the one of this name, and writes or prints the script.
+void write_job_script(const JobRequest& job, const TemplateValues& values, const std::string& usual_template);
+
+// job_values.cpp
+
+// What the flags and settings put into a template. Refuses a job that would fail once its wait in the queue is over.
+TemplateValues job_values(const JobRequest& job);
+void check_job_flags(const JobRequest& job);
+void check_grace(const JobRequest& job, const SettingsNode& tree, double seconds);
+// Always spelled out, so that a node whose GPUs are broken fails rather than trains on its CPUs.
+std::string device_of(const JobRequest& job, const SettingsNode& tree);
+int cores_of(const JobRequest& job, int threads);
+// By default, the one that scripts/install has put beside cinch, if the site had no MPI.
+std::vector<std::string> mpirun_words(const JobRequest& job);
+// All placeholders but those of the settings.
+TemplateValues site_values(const JobRequest& job, const std::filesystem::path& output, int cores);
 
 }  // namespace cinch::launch

@@ -50,13 +50,13 @@ std::vector<std::string> split_words(std::string_view text, std::string_view fla
   return words;
 }
 
-std::string_view directive_prefix(std::string_view scheduler) {
-  return scheduler == "slurm" ? "#SBATCH" : scheduler == "pbs" ? "#PBS" : scheduler == "lsf" ? "#BSUB" : "";
+std::string_view directive_prefix(Scheduler scheduler) {
+  return std::array{"#SBATCH", "#PBS", "#BSUB", ""}.at(static_cast<size_t>(scheduler));
 }
 
-std::string quote_directive(std::string_view scheduler, std::string_view text, std::string_view flag) {
+std::string quote_directive(Scheduler scheduler, std::string_view text, std::string_view flag) {
   // Only Slurm has a dependable escape, and the others may hand a value on to a shell.
-  const std::string_view forbidden = scheduler == "slurm" ? "" : "\"'\\$`";
+  const std::string_view forbidden = scheduler == Scheduler::Slurm ? "" : "\"'\\$`";
   std::string word = "\"";
   for (const char c : text) {
     if (is_control(c) || is_among(c, forbidden)) {
@@ -69,7 +69,7 @@ std::string quote_directive(std::string_view scheduler, std::string_view text, s
   return word + '"';
 }
 
-std::string directive_line(std::string_view scheduler, std::string_view option) {
+std::string directive_line(Scheduler scheduler, std::string_view option) {
   const bool is_long = option.starts_with("--");
   const std::string_view key = option.substr(0, option.find_first_of(is_long ? "= " : " "));
   const auto fits_key = [](unsigned char c) { return std::isalnum(c) != 0 || is_among(c, "-_"); };

@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/file/files.h"
-#include "launch/job_quoting.h"
 
 namespace cinch::launch {
 namespace {
@@ -18,23 +18,20 @@ constexpr std::string_view kInclude = "{{include ";
 
 const Placeholder& look_up(const std::string& name, const TemplateValues& values, const std::string& place) {
   if (const auto found = values.placeholders.find(name); found != values.placeholders.end()) return found->second;
-  std::vector<std::string> names;
-  for (const auto& entry : values.placeholders) names.push_back(entry.first);
+  const auto names = transformed(values.placeholders, [](const auto& entry) { return entry.first; });
   throw InputError(
       "{}: there is no placeholder '{}'; there are {}, and on lines of their own, directives and include FILE", place,
       printable(name), join(names, ", "));
 }
 
 // Empty text gives nothing in a directive, and '' in bash.
-std::string spell(const Placeholder& placeholder, const std::string& scheduler, bool in_directive) {
+std::string spell(const Placeholder& placeholder, Scheduler scheduler, bool in_directive) {
   if (const auto* number = std::get_if<int64_t>(&placeholder.value)) return std::to_string(*number);
   const auto quote = [&](const std::string& text) {
     return !in_directive ? quote_shell(text) : text.empty() ? "" : quote_directive(scheduler, text, placeholder.flag);
   };
   if (const auto* text = std::get_if<std::string>(&placeholder.value)) return quote(*text);
-  Placeholder::Words words = std::get<Placeholder::Words>(placeholder.value);
-  for (std::string& word : words) word = quote(word);
-  return join(words, " ");
+  return join(transformed(std::get<Placeholder::Words>(placeholder.value), quote), " ");
 }
 
 std::string fill_line(const std::string& line, const TemplateValues& values, const std::string& place) {

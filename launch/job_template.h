@@ -6,6 +6,7 @@
 #include <string>
 #include <variant>
 #include <vector>
+#include "launch/job_quoting.h"
 
 // Templates of job scripts: bash, with {{placeholders}}.
 namespace cinch::launch {
@@ -19,7 +20,7 @@ struct Placeholder {
 };
 
 struct TemplateValues {
-  std::string scheduler;
+  Scheduler scheduler = Scheduler::Slurm;
   std::map<std::string, Placeholder> placeholders;
   std::vector<std::string> directives;  // For a line {{directives}}.
   std::filesystem::path library;        // For a line {{include NAME}}, if NAME is not beside the template.

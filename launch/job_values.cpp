@@ -1,10 +1,11 @@
-#include "launch/job_values.h"
+#include "launch/job.h"
 
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 #include <cstdio>
 
+#include <boost/algorithm/string/replace.hpp>
 #include "core/text.h"
 #include "core/yaml.h"
 #include "distributed/mpi/world.h"
@@ -44,8 +45,8 @@ Words settings_of(const JobRequest& job, const train::RunSettings& run, int core
     const std::string value = parse_yaml(run.resolved.find(key).value_or("null"), key, false).text;
     words.push_back(value.starts_with('/') ? key + "=" + value : word);
   }
-  // Without a scheduler, the ranks may as well share out all the cores.
-  if (run.loop.threads == 0 && (job.scheduler != "mpirun" || job.cores > 0)) {
+  // Without a scheduler, the ranks may as well divide up all the cores.
+  if (run.loop.threads == 0 && (job.scheduler != Scheduler::Mpirun || job.cores > 0)) {
     words.push_back(fmt::format("threads={}", cores));
   }
   words.insert(words.end(), {"device=" + run.loop.device, "output=" + run.loop.output.string()});
@@ -59,12 +60,12 @@ std::string plain_name(std::string name) {
   return name.empty() || std::isalnum(name.front()) == 0 ? "cinch" + name : name;
 }
 
-std::string name_of(const JobRequest& job, const fs::path& output) {
+std::string job_name(const JobRequest& job, const fs::path& output) {
   if (job.name.empty()) return plain_name((output.has_filename() ? output : output.parent_path()).filename());
-  if (job.scheduler == "pbs" && job.name != plain_name(job.name)) {
+  if (job.scheduler == Scheduler::Pbs && job.name != plain_name(job.name)) {
     throw InputError("--name {}: PBS takes letters and digits, and after the first also - _ .", printable(job.name));
   }
-  if (job.scheduler == "lsf" && job.name.find('[') != std::string::npos) {
+  if (job.scheduler == Scheduler::Lsf && job.name.find('[') != std::string::npos) {
     throw InputError("--name {}: LSF would take the bracket for a job array", printable(job.name));
   }
   return job.name;
@@ -75,17 +76,10 @@ std::string log_of(const JobRequest& job, const std::string& name) {
   if (io::is_folder(log) || !io::is_folder(fs::path(log).parent_path())) {
     throw InputError("--log {}: name a file in a folder that exists", printable(log));
   }
-  if (job.scheduler == "slurm" && log.find('\\') != std::string::npos) {
+  if (job.scheduler == Scheduler::Slurm && log.find('\\') != std::string::npos) {
     throw InputError("--log {}: Slurm drops backslashes from a log's path; name another", printable(log));
   }
   return log;
-}
-
-// Slurm expands %j and the like.
-std::string as_pattern(const std::string& path) {
-  std::string pattern;
-  for (const char c : path) pattern.append(c == '%' ? 2 : 1, c);
-  return pattern;
 }
 
 Placeholder if_given(int64_t number) { return number > 0 ? Placeholder{number} : Placeholder{""}; }
@@ -132,22 +126,23 @@ void warn_of_conflicts(const SettingsNode& tree, const train::RunSettings& run, 
 
 void check_job_flags(const JobRequest& job) {
   const auto refuse_if = [&](bool wrong, std::string_view problem) {
-    if (wrong) throw InputError("--scheduler {} {}", job.scheduler, problem);
+    if (wrong) throw InputError("--scheduler {} {}", name_of(*job.scheduler), problem);
   };
-  const bool plain = job.scheduler == "mpirun";
-  const bool slurm = job.scheduler == "slurm";
+  const bool plain = job.scheduler == Scheduler::Mpirun;
+  const bool slurm = job.scheduler == Scheduler::Slurm;
   refuse_if(plain && !(job.account.empty() && job.partition.empty() && job.directives.empty()),
             "takes no --account, --partition or --directive");
   refuse_if(plain && job.nodes > 1 && job.hostfile.empty(), "needs --hostfile for more than one node");
   refuse_if(!plain && !job.hostfile.empty(), "chooses the hosts itself; remove --hostfile");
   refuse_if(!slurm && !job.mpi.empty(), "takes no --mpi, which is for srun; see --mpirun");
   refuse_if(slurm && job.mpirun != "mpirun", "starts the ranks with srun; remove --mpirun");
-  refuse_if(job.scheduler == "pbs" && job.seconds == 0, "needs --time, as it sends no warning before its limit");
+  refuse_if(job.scheduler == Scheduler::Pbs && job.seconds == 0,
+            "needs --time, as it sends no warning before its limit");
   if (job.ranks() > parallel::kMaxRanks) {
     throw InputError("--nodes {} gives {} ranks, over the limit of {}", job.nodes, job.ranks(), parallel::kMaxRanks);
   }
   // Slurm's warning may come a minute early, and LSF's is in whole minutes.
-  const int64_t lead = job.warning + (slurm || job.scheduler == "lsf" ? 60 : 0);
+  const int64_t lead = job.warning + (slurm || job.scheduler == Scheduler::Lsf ? 60 : 0);
   if (job.seconds > 0 && job.seconds <= lead) {
     throw InputError("--time leaves no time to train: the warning may come {} s before the limit; see --warning", lead);
   }
@@ -170,7 +165,7 @@ std::string device_of(const JobRequest& job, const SettingsNode& tree) {
     return "cuda";
   }
   // A directive may ask for GPUs in a site's own way.
-  if (given == "cuda" && job.scheduler != "mpirun" && job.directives.empty()) {
+  if (given == "cuda" && job.scheduler != Scheduler::Mpirun && job.directives.empty()) {
     throw InputError("device = cuda, but the job asks for no GPU; add --gpus-per-node, or set device=cpu");
   }
   return given == "auto" ? "cpu" : given;
@@ -195,31 +190,23 @@ Words mpirun_words(const JobRequest& job) {
 TemplateValues site_values(const JobRequest& job, const fs::path& output, int cores) {
   const fs::path self = fs::read_symlink("/proc/self/exe");
   // A bare name is left to the ranks' PATH, which in a container is not this one.
-  const bool on_path = job.binary.find('/') == std::string::npos;
-  const std::string name = name_of(job, output);
+  const std::string binary = job.binary.find('/') == std::string::npos ? job.binary : absolute(job.binary);
+  const std::string name = job_name(job, output);
   const std::string log = log_of(job, name);
-  const bool open_mpi = distributed::mpi::library().starts_with("Open MPI");
+  const std::string usual_mpi = distributed::mpi::library().starts_with("Open MPI") ? "pmix" : "pmi2";
 
-  TemplateValues values{job.scheduler, {}, job.directives, self.parent_path() / "templates"};
+  TemplateValues values{*job.scheduler, {}, job.directives, self.parent_path() / "templates"};
   values.placeholders = {
       {"name", {name, "--name"}},
       {"log", {log, "--log"}},
-      {"log_pattern", {as_pattern(log), "--log"}},
+      {"log_pattern", {boost::replace_all_copy(log, "%", "%%"), "--log"}},  // Slurm expands %j and the like.
       {"folder", {fs::current_path().string(), "the working directory"}},
       {"site", {existing_file("--site", job.site), "--site"}},
       {"hostfile", {existing_file("--hostfile", job.hostfile), "--hostfile"}},
-      {"mpi",
-       {!job.mpi.empty() ? job.mpi
-        : open_mpi       ? "pmix"
-                         : "pmi2",
-        "--mpi"}},
+      {"mpi", {job.mpi.empty() ? usual_mpi : job.mpi, "--mpi"}},
       {"mpirun", {mpirun_words(job), "--mpirun"}},
       {"container", {split_words(job.container, "--container"), "--container"}},
-      {"binary",
-       {job.binary.empty() ? self.string()
-        : on_path          ? job.binary
-                           : absolute(job.binary),
-        "--binary"}},
+      {"binary", {binary.empty() ? self.string() : binary, "--binary"}},
   };
   add_resources(job, cores, values);
   return values;

@@ -1,6 +1,6 @@
 cinch_library(tools
   USES cinch_inference cinch_launch
-  PRIVATE Eigen3::Eigen nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  PRIVATE Boost::headers Eigen3::Eigen nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 # The binary holds the modelling file as a string.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS convert/modeling_cinch.py)

@@ -8,6 +8,7 @@
 
 #include "core/output.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "inference/decoder.h"
 #include "io/file/json.h"
 #include "tools/eval/task.h"
@@ -123,8 +124,7 @@ void generate_command(const GenerateRequest& request) {
   const io::Tokenizer tokenizer = inference.stored().tokenizer(request.tokenizer);
   const io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
   const std::vector<std::string> prompts = prompts_of(request);
-  std::vector<inference::Decoder::Prompt> ids(prompts.size());
-  std::ranges::transform(prompts, ids.begin(), [&](const std::string& text) { return ids_of(text, tokens); });
+  const auto ids = transformed(prompts, [&](const std::string& text) { return ids_of(text, tokens); });
   inference::Decoding decoding{.tokens = request.tokens,
                                .context = tokens.context,
                                .sampling = request.sampling,

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/transformed.h"
 #include "io/file/replace.h"
 #include "tools/analyze/criticality/view.h"
 #include "tools/analyze/depth/pictures.h"
@@ -36,10 +37,6 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 </style>
 )";
 
-void check_version(const io::Json& version, const fs::path& file) {
-  if (version.get<double>() > 1) throw InputError("{} was written by a newer cinch; use that one", file.string());
-}
-
 std::string analysis_section(const io::Json& json, std::string_view text) {
   const io::Json& model = json.at("model");
   const std::string step = model.at("step").is_null() ? "" : ", step " + count_cell(number_in(model, "step"));
@@ -54,9 +51,7 @@ std::string analysis_section(const io::Json& json, std::string_view text) {
     shares.push_back(
         {one.key(), fmt::format("{:g}", number_in(one.value(), "threshold")), fmt::format("{:.0f}%", 100 * share)});
   }
-  std::vector<std::string> svgs;
-  for (Picture& picture : analysis_pictures(text)) svgs.push_back(std::move(picture.svg));
-  return html + (shares.size() > 1 ? table(shares) : "") + figures(svgs);
+  return html + (shares.size() > 1 ? table(shares) : "") + figures(transformed(analysis_pictures(text), &Picture::svg));
 }
 
 // A long table is folded away, so that the pictures stay in view.
@@ -66,9 +61,7 @@ std::string criticality_section(std::string_view json) {
   std::string html = element("h2", view.title);
   for (const std::string& line : view.summary) html += element("p", line);
   for (const std::string& warning : view.warnings) html += element("aside", warning);
-  std::vector<std::string> svgs;
-  for (Picture& picture : criticality_pictures(json)) svgs.push_back(std::move(picture.svg));
-  html += figures(svgs);
+  html += figures(transformed(criticality_pictures(json), &Picture::svg));
   for (const auto& [caption, rows] : view.tables) {
     html += fmt::format("<details{}>{}{}</details>\n", rows.size() > kMostOpenRows ? "" : " open",
                         element("summary", caption), table(rows));
@@ -86,7 +79,9 @@ std::string section_of(const fs::path& file) {
     if (!is_sweep && !has_format("cinch-analysis") && !has_format(kCriticalityFormat)) {
       throw InputError("{} is neither a sweep's results nor an analysis; for a run, name its folder", file.string());
     }
-    check_version(json.at(is_sweep ? "cinch_sweep_format" : "version"), file);
+    if (json.at(is_sweep ? "cinch_sweep_format" : "version").get<double>() > 1) {
+      throw InputError("{} was written by a newer cinch; use that one", file.string());
+    }
     html = is_sweep                         ? sweep_section(json)
            : has_format(kCriticalityFormat) ? criticality_section(text)
                                             : analysis_section(json, text);
@@ -97,9 +92,7 @@ std::string section_of(const fs::path& file) {
 // In a folder: its results, its analysis, or those of a run, by step.
 std::vector<fs::path> findings_in(const fs::path& folder) {
   std::vector<fs::path> places = io::list_folder(io::is_folder(folder / "analysis") ? folder / "analysis" : folder);
-  std::sort(places.begin(), places.end(), [](const fs::path& a, const fs::path& b) {
-    return std::pair(a.native().size(), a) < std::pair(b.native().size(), b);
-  });
+  std::ranges::sort(places, {}, [](const fs::path& path) { return std::pair(path.native().size(), path); });
   places.insert(places.begin(), {folder, folder / "analysis"});
   std::vector<fs::path> files{folder / "results.json"};
   for (const fs::path& place : places) files.insert(files.end(), {place / "analysis.json", place / kCriticalityFile});

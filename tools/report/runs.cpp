@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/text.h"
+#include "core/transformed.h"
 #include "parallel/plan/saved.h"
 #include "parallel/view/view.h"
 #include "tools/charts/charts.h"
@@ -68,9 +69,8 @@ Run read_run(const io::fs::path& folder, const std::string& name) {
 
 // Folders' own names, unless two are the same.
 std::vector<std::string> names_of(const std::vector<io::fs::path>& folders) {
-  std::vector<std::string> names;
-  names.reserve(folders.size());
-  for (const io::fs::path& folder : folders) names.push_back(io::fs::canonical(folder).filename());
+  const Cells names =
+      transformed(folders, [](const auto& folder) { return io::fs::canonical(folder).filename().string(); });
   return std::set(names.begin(), names.end()).size() == names.size() ? names : Cells(folders.begin(), folders.end());
 }
 
@@ -88,10 +88,10 @@ std::string summary(const std::vector<Run>& runs) {
 }
 
 std::string text_of(const SettingsNode& node) {
-  Cells items;
-  for (const SettingsNode& child : node.children)
-    items.push_back((child.key.empty() ? "" : child.key + ": ") + text_of(child));
-  return node.kind == SettingsNode::Kind::Scalar ? node.text : "[" + join(items, ", ") + "]";
+  const auto item = [](const SettingsNode& child) {
+    return (child.key.empty() ? "" : child.key + ": ") + text_of(child);
+  };
+  return node.kind == SettingsNode::Kind::Scalar ? node.text : "[" + join(transformed(node.children, item), ", ") + "]";
 }
 
 // Whether the settings under a key have their own rows.

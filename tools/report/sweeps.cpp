@@ -12,9 +12,9 @@ namespace {
 
 using io::Json;
 
-std::string best_rates(const Json& configurations) {
-  std::vector<Cells> rows{
-      {"Configuration", "Parameters", "Best rate", "Loss", "Deviation", "Seeds", "Time", "Peak memory", "KV cache"}};
+std::string best_learning_rates(const Json& configurations) {
+  std::vector<Cells> rows{{"Configuration", "Parameters", "Best learning rate", "Loss", "Standard deviation", "Seeds",
+                           "Time", "Peak memory", "KV cache"}};
   for (const Json& one : configurations) {
     const auto get = [&](const char* key) { return number_in(one, key); };
     const std::string edge =
@@ -28,7 +28,7 @@ std::string best_rates(const Json& configurations) {
 }
 
 // A chart for every few configurations.
-void add_rate_charts(const Json& results, std::vector<std::string>& svgs) {
+void add_learning_rate_charts(const Json& results, std::vector<std::string>& svgs) {
   constexpr size_t kPerChart = 7;
   std::vector<LineChart> charts;
   for (const Json& one : results.at("configurations")) {
@@ -50,7 +50,7 @@ void add_depth_chart(const Json& results, std::vector<std::string>& svgs) {
     for (const Json& one : results.at("configurations")) {
       groups[one.at("values").value(axis.at("name").get<std::string>(), "")].push_back(&one);
     }
-    LineChart chart{"Loss by depth, at the best rate", "layers", results.at("metric")};
+    LineChart chart{"Loss by depth, at the best learning rate", "layers", results.at("metric")};
     for (const auto& [name, group] : groups) {
       std::map<double, double> losses;
       for (const Json* one : group) {
@@ -93,13 +93,13 @@ std::string add_fits(const Json& results, std::vector<std::string>& svgs) {
 }  // namespace
 
 std::string sweep_section(const Json& results) {
-  std::string html =
-      element("h2", "Sweep " + results.at("name").get<std::string>()) + best_rates(results.at("configurations"));
+  std::string html = element("h2", "Sweep " + results.at("name").get<std::string>()) +
+                     best_learning_rates(results.at("configurations"));
   for (const Json& warning : results.at("warnings")) html += element("aside", warning.get<std::string>());
   std::vector<std::string> svgs;
   add_depth_chart(results, svgs);
   if (!results.at("fit").is_null()) html += add_fits(results, svgs);
-  add_rate_charts(results, svgs);
+  add_learning_rate_charts(results, svgs);
   return html + figures(svgs);
 }
 

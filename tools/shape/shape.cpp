@@ -6,7 +6,9 @@
 #include <cmath>
 #include <numeric>
 
+#include <utility>
 #include "core/error.h"
+#include "core/output.h"
 #include "core/text.h"
 #include "model/model.h"
 #include "model/sizing.h"
@@ -136,8 +138,9 @@ class Solver {
     const model::Sizing::Heads heads = sizing_.heads_at(0, width, shape.layers);
     const int64_t ups = (model_.is_gated() ? 2 : 1) * shape.inner;
     const int64_t mlp = (ups + shape.inner) * std::max<int64_t>(model_.experts, 1) + model_.experts;
-    const int64_t gains = !model_.norm ? 0 : model_.has_attention() ? 2 : 1;
-    return width * (2 * (heads.queries + heads.keys) * heads.size + mlp + gains) + (model_.bias ? ups + width : 0);
+    const int64_t norm_weights = !model_.norm ? 0 : model_.has_attention() ? 2 : 1;
+    return width * (2 * (heads.queries + heads.keys) * heads.size + mlp + norm_weights) +
+           (model_.bias ? ups + width : 0);
   }
 
   model::ModelSettings model_;
@@ -147,15 +150,11 @@ class Solver {
   double budget_;
 };
 
-SettingsNode only(SettingsNode tree, const std::string& section) {
-  std::erase_if(tree.children, [&](const SettingsNode& child) { return child.key != section; });
-  return tree;
-}
-
-// At the same share of `layers` as it had of the depth that it was given for.
+// At the same fraction of `layers` as it had of the depth that it was given for.
 int64_t moved_waist(const SettingsNode& tree, const SettingsNode& start, int64_t layers) {
   const auto number = [](const SettingsNode& from, const std::string& key) {
-    return static_cast<double>(Settings(only(from, "model"), train::RunSettings::keys()).integer(key, {}));
+    return static_cast<double>(
+        Settings(train::only_keys(from, {"model"}), train::RunSettings::keys()).integer(key, {}));
   };
   const bool is_inherited = tree.find(kWaistKey)->layer <= start.layer && start.find("model.layers") != nullptr;
   const double depth = number(is_inherited ? start : tree, "model.layers");
@@ -169,7 +168,7 @@ ParameterCount count_parameters(const model::ModelSettings& model) {
   for (const Parameter& parameter : model::list_parameters(model::build_units(model, {}))) {
     const int64_t size = parameter.shape.whole().size();
     count.total += size;
-    count.backbone += parameter.shape.name.starts_with("model.layers.") ? size : 0;
+    count.backbone += parameter.layer >= 0 ? size : 0;
   }
   return count;
 }
@@ -180,7 +179,7 @@ model::ModelSettings read_model(const SettingsNode& tree) {
 }
 
 std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start) {
-  const SettingsNode section = only(tree, "shape");
+  const SettingsNode section = train::only_keys(tree, {"shape"});
   std::erase_if(tree.children, [](const SettingsNode& child) { return child.key == "shape"; });
   const Keys keys{"shape.parameters", "shape.backbone", "shape.aspect", "shape.quantum"};
   Settings settings(section, keys);
@@ -210,6 +209,38 @@ std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start) {
     shape.overrides.push_back(fmt::format("{}={}", kWaistKey, moved_waist(tree, start, shape.layers)));
   }
   return shape;
+}
+
+void shape_command(const ShapeRequest& request) {
+  train::ConfigSource config = request.config;
+  if (config.file.find('=') < config.file.find('/')) {
+    config.overrides.insert(config.overrides.begin(), std::exchange(config.file, kUsualShapeConfig));
+  }
+  SettingsNode tree = train::load_run_config(config);
+  apply_overrides(tree, request.wishes);
+  if (tree.find("shape.parameters") == nullptr && tree.find("shape.backbone") == nullptr) {
+    throw InputError("give a budget, as --parameters 400M or --backbone 300M; see `cinch shape --help`");
+  }
+  const Shape shape = *take_shape(tree, train::load_config(config.file));
+  apply_overrides(tree, shape.overrides);
+  train::check_scales(tree);
+  const model::ModelSettings model = read_model(tree);
+  const ParameterCount count = count_parameters(model);
+  const double aspect = static_cast<double>(shape.width) / static_cast<double>(shape.layers);
+  if (request.json) {
+    print(fmt::format(R"({{"layers": {}, "width": {}, "aspect": {}, "head_size": {}, "inner": {}, "parameters": {}, )"
+                      R"("backbone_parameters": {}, "overrides": ["{}"]}})"
+                      "\n",
+                      shape.layers, shape.width, aspect, shape.head_size, shape.inner, count.total, count.backbone,
+                      join(shape.overrides, R"(", ")")),
+          "the result");
+  } else {
+    print(fmt::format("{} of width {}: aspect {:.1f}{}, inner size {}\n{} parameters, {} in the layers\n{}\n",
+                      counted(shape.layers, "layer"), shape.width, aspect,
+                      model.has_attention() ? fmt::format(", head size {}", shape.head_size) : "", shape.inner,
+                      with_commas(count.total), with_commas(count.backbone), join(shape.overrides, " ")),
+          "the result");
+  }
 }
 
 }  // namespace cinch::tools

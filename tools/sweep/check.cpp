@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -13,7 +12,7 @@
 #include "io/data/dataset.h"
 #include "io/file/checksum.h"
 #include "io/run/run_directory.h"
-#include "launch/job_values.h"
+#include "launch/job.h"
 #include "tools/shape/shape.h"
 #include "tools/sweep/command.h"
 #include "tools/sweep/sweep_file.h"
@@ -32,18 +31,18 @@ using train::RunSettings;
 
 // Where and how a run is carried out. These may differ between the runs in a table, and all other keys may not.
 bool is_placement(const std::string& key, const RunSettings& run) {
-  constexpr std::array<std::string_view, 10> kStarts{"parallel.",
-                                                     "monitor.",
-                                                     "checkpoint.",
-                                                     "log.",
-                                                     "device",
-                                                     "threads",
-                                                     "train.recompute",
-                                                     "train.valid_every",
-                                                     "train.max_skipped",
-                                                     "train.stop_after_minutes"};
+  static const Keys prefixes{"parallel.",
+                             "monitor.",
+                             "checkpoint.",
+                             "log.",
+                             "device",
+                             "threads",
+                             "train.recompute",
+                             "train.valid_every",
+                             "train.max_skipped",
+                             "train.stop_after_minutes"};
   return (key == "train.micro_batch" && run.model.experts == 0) ||
-         std::any_of(kStarts.begin(), kStarts.end(), [&](std::string_view start) { return key.starts_with(start); });
+         std::ranges::any_of(prefixes, [&](const std::string& prefix) { return key.starts_with(prefix); });
 }
 
 // With absolute paths. What the run's own job settles stays open.
@@ -130,10 +129,10 @@ bool validates_last_step(const RunSettings& run) {
   return is_due && (!run.data.valid.empty() || run.data.split > 0);
 }
 
-int share_of_cores(int64_t sharers) {
+int cores_per_rank(int64_t ranks) {
   int cores = device::cpu::count_cores(device::cpu::allowed_cpus());
   if (const auto quota = device::cpu::cpu_quota()) cores = std::min(cores, *quota);
-  return static_cast<int>(std::max<int64_t>(1, cores / sharers));
+  return static_cast<int>(std::max<int64_t>(1, cores / ranks));
 }
 
 class Checker {
@@ -147,11 +146,11 @@ class Checker {
               .along = file_.along,
               .ranks = request.is_local() ? request.ranks : static_cast<int>(job_.ranks())};
     for (const SweepFile::Axis& axis : file_.axes) {
-      if (axis.name != kRateAxis && axis.name != kSeedAxis) sweep_.axes.push_back({axis.name});
+      if (axis.name != kLearningRateAxis && axis.name != kSeedAxis) sweep_.axes.push_back({axis.name});
     }
   }
 
-  CheckedSweep run() {
+  Sweep run() {
     const std::vector<SweepFile::Point> points = file_.points();
     check_sweep_folder(sweep_.folder);
     Clock::time_point shown = Clock::now();
@@ -166,7 +165,7 @@ class Checker {
       shown = Clock::now();
     }
     for (Configuration& configuration : sweep_.configurations) {
-      // With one rate there is nothing to wait for.
+      // With one learning rate there is nothing to wait for.
       std::vector<SweepRun>& runs = configuration.runs;
       if (std::all_of(runs.begin(), runs.end(), [&](const auto& run) { return run.rate == runs.front().rate; })) {
         for (SweepRun& run : runs) run.task = run.name;
@@ -176,10 +175,11 @@ class Checker {
     if (!sweep_.along.empty()) choose_baseline();
     sweep_.left_out = runs_left_out(sweep_);
     for (const auto& [kind, text] : warnings_) std::fprintf(stderr, "warning: %s\n", text.c_str());
-    return {std::move(sweep_), cores_, on_gpus_};
+    return std::move(sweep_);
   }
 
  private:
+  enum class Warning { Memory, SameSettings };
   struct Simulation {
     double step_seconds = 0;
     int64_t flops_per_token = 0;
@@ -193,7 +193,7 @@ class Checker {
     Keys words;
     if (!request_.is_local()) {
       const int cores = launch::cores_of(job_, static_cast<int>(threads.value_or(0)));
-      cores_ = std::max(cores_, cores);
+      sweep_.cores = std::max(sweep_.cores, cores);
       words.push_back("device=" + launch::device_of(job_, tree));
       if (!threads) words.push_back(fmt::format("threads={}", cores));
       const SettingsNode* grace = tree.find("monitor.grace");
@@ -206,20 +206,21 @@ class Checker {
       words.push_back("device=" + own_device_);
     }
     if (!threads && request_.jobs > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-      words.push_back(fmt::format("threads={}", share_of_cores(int64_t{request_.jobs} * sweep_.ranks)));
+      words.push_back(fmt::format("threads={}", cores_per_rank(int64_t{request_.jobs} * sweep_.ranks)));
     }
     return train::with(std::move(tree), words);
   }
 
   const Simulation& simulation(const RunSettings& run, const std::string& name) {
     const uint64_t key =
-        digest(run.resolved, [](const std::string& one) { return one != kRateAxis && one != kSeedAxis; });
+        digest(run.resolved, [](const std::string& one) { return one != kLearningRateAxis && one != kSeedAxis; });
     if (const auto found = simulations_.find(key); found != simulations_.end()) return found->second;
     const parallel::Choice choice = run.choose({.ranks_per_node = job_.nodes > 1 ? job_.tasks_per_node() : 0});
     if (!choice.candidates.front().fits) {
-      warnings_.emplace("memory", fmt::format("{} needs {} on a rank, more than {} has; give each run more ranks", name,
-                                              as_bytes(static_cast<int64_t>(choice.candidates.front().bytes)),
-                                              choice.plan.machine.name));
+      warnings_.emplace(
+          Warning::Memory,
+          fmt::format("{} needs {} on a rank, more than {} has; give each run more ranks", name,
+                      as_bytes(static_cast<int64_t>(choice.candidates.front().bytes)), choice.plan.machine.name));
     }
     if (simulations_.empty()) {
       sweep_.device = run.loop.device;
@@ -278,7 +279,7 @@ class Checker {
     if (!job_.container.empty()) return;
     const uint64_t key = digest(stored, is_input);
     if (!inputs_.contains(key)) inputs_[key] = open_inputs(run);
-    if (job_.container.empty() && !run.model.init_from.empty() && run.loop.resume_from.empty()) {
+    if (!run.model.init_from.empty() && run.loop.resume_from.empty()) {
       train::check_weights_fit(io::SafetensorsReader(run.model.init_from), run.model, run.resolved);
     }
     entry.data = inputs_[key];
@@ -298,11 +299,11 @@ class Checker {
     train::check_within_window(run.resolved, "data.sequence", run.data.sequence);
     if (!request_.is_local()) launch::check_grace(job_, tree, run.loop.grace_seconds);
     const ResolvedSettings stored = to_store(tree, run);
-    on_gpus_ = on_gpus_ || run.loop.device == "cuda";
+    sweep_.on_gpus = sweep_.on_gpus || run.loop.device == "cuda";
     if (sweep_.configurations.empty()) sweep_.settings = (first_ = stored).entries();
 
     AxisValues values = point.values;
-    values.erase(kRateAxis);
+    values.erase(kLearningRateAxis);
     values.erase(kSeedAxis);
     const std::string start = values.empty() ? "" : file_.name_of(values) + ",";
     if (sweep_.configurations.empty() || sweep_.configurations.back().values != values) add_configuration(values, run);
@@ -320,7 +321,8 @@ class Checker {
     if (!names_.insert(name).second)
       throw InputError("another run has the folder {} too; remove one of the values", name);
     const auto [twin, is_new] = recipes_.emplace(digest(stored, [](const std::string& /*key*/) { return true; }), name);
-    if (!is_new) warnings_.emplace("twins", fmt::format("{} and {} have the same settings", twin->second, name));
+    if (!is_new)
+      warnings_.emplace(Warning::SameSettings, fmt::format("{} and {} have the same settings", twin->second, name));
     if (!lacks_data) check_inputs(run, stored, entry);
   }
 
@@ -340,17 +342,15 @@ class Checker {
   Sweep sweep_;
   ResolvedSettings first_;
   std::string own_device_;
-  int cores_ = 1;
-  bool on_gpus_ = false;
   std::map<uint64_t, Simulation> simulations_;
   std::map<uint64_t, DataChecksums> inputs_;
   std::set<std::string> names_;
   std::map<uint64_t, std::string> recipes_;
-  std::map<std::string, std::string> warnings_;  // The first of each kind.
+  std::map<Warning, std::string> warnings_;  // The first of each kind.
 };
 
 }  // namespace
 
-CheckedSweep check_sweep(const SweepRequest& request) { return Checker(request).run(); }
+Sweep check_sweep(const SweepRequest& request) { return Checker(request).run(); }
 
 }  // namespace cinch::tools

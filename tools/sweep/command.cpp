@@ -10,7 +10,7 @@
 #include "core/text.h"
 #include "distributed/launcher.h"
 #include "io/file/lock.h"
-#include "launch/job_values.h"
+#include "launch/job.h"
 #include "tools/sweep/results.h"
 
 namespace cinch::tools {
@@ -19,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 void print_results(const SweepRequest& request, const Sweep& sweep) {
-  print_result(request.json ? results_json(sweep) : request.dry_run ? forecast_text(sweep) : results_text(sweep));
+  print(request.json ? results_json(sweep) : request.dry_run ? plan_table(sweep) : results_text(sweep), "the result");
 }
 
 int visit_folder(const SweepRequest& request, const fs::path& folder) {
@@ -62,49 +62,39 @@ void check_flags(const SweepRequest& request) {
   }
 }
 
-void open_folder(const Sweep& sweep, io::FolderLock& claim) {
+void open_folder(const Sweep& sweep, io::FolderLock& lock) {
   std::error_code error;
   fs::create_directories(sweep.folder, error);
   if (!error && access(sweep.folder.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
   if (error)
     throw InputError("output: cannot write to {}: {}; choose another output", sweep.folder.string(), error.message());
-  claim.take();
+  lock.take();
   write_grid(sweep);
   write_results(sweep);
 }
 
 }  // namespace
 
-void print_result(const std::string& text) { print(text, "the result"); }
-
-std::string outcome_text(const Sweep& sweep, const SweepRun& run) {
-  const Outcome& outcome = run.outcome;
-  if (outcome.state == RunState::Done) return fmt::format("done, with {} {:.4f}", sweep.metric, sweep.loss_of(run));
-  if (outcome.message.empty()) return fmt::format("stopped after step {} of {}", outcome.step, run.steps);
-  return fmt::format("{}: {}", name_of(outcome.state), outcome.message);
-}
-
 int sweep_command(const SweepRequest& request) {
   let_writes_fail();
   const fs::path named = expand_home(request.job.config.file);
   if (is_sweep_folder(named)) return visit_folder(request, named);
   check_flags(request);
-  CheckedSweep checked = check_sweep(request);
-  Sweep& sweep = checked.sweep;
+  Sweep sweep = check_sweep(request);
   if (request.dry_run) {
     print_results(request, sweep);
     return 0;
   }
-  io::FolderLock claim(sweep.folder);
+  io::FolderLock lock(sweep.folder);
   if (request.is_local()) {
-    const std::vector<std::string> seats = local_seats(request, checked.on_gpus);
-    open_folder(sweep, claim);
-    const int status = run_here(request, seats, sweep);
+    const std::vector<std::string> gpus = assign_gpus(request, sweep.on_gpus);
+    open_folder(sweep, lock);
+    const int status = run_here(request, gpus, sweep);
     print_results(request, sweep);
     return status;
   }
-  const size_t tasks = write_array(request, checked);
-  open_folder(sweep, claim);
+  const size_t tasks = write_array(request, sweep);
+  open_folder(sweep, lock);
   if (tasks == 0) {
     std::fprintf(stderr, "all runs have ended, so there is no script\n");
   } else {

@@ -22,40 +22,28 @@ struct SweepRequest {
   std::string task;
   std::optional<int> status;
 
-  bool is_local() const { return job.scheduler.empty(); }
+  bool is_local() const { return !job.scheduler; }
 };
 
 // Returns the exit status, or throws.
 int sweep_command(const SweepRequest& request);
 
-// To standard output.
-void print_result(const std::string& text);
-
-// sweep_check.cpp
-
-struct CheckedSweep {
-  Sweep sweep;
-  int cores = 1;         // The most that a rank needs, under a scheduler.
-  bool on_gpus = false;  // Whether any run is.
-};
+// check.cpp
 
 // Reads, checks and plans every run, and looks up those that have begun. It writes nothing.
-CheckedSweep check_sweep(const SweepRequest& request);
+Sweep check_sweep(const SweepRequest& request);
 
-// sweep_local.cpp
+// local.cpp
 
 // For each run that goes at once, its CUDA_VISIBLE_DEVICES or empty text. Refuses what this machine cannot start.
-std::vector<std::string> local_seats(const SweepRequest& request, bool on_gpus);
+std::vector<std::string> assign_gpus(const SweepRequest& request, bool on_gpus);
 // Trains what is left of a sweep whose folder is ours, and returns the exit status.
-int run_here(const SweepRequest& request, const std::vector<std::string>& seats, Sweep& sweep);
+int run_here(const SweepRequest& request, const std::vector<std::string>& gpus, Sweep& sweep);
 
-// "done, with valid_loss 2.7591", or the like.
-std::string outcome_text(const Sweep& sweep, const SweepRun& run);
-
-// sweep_slurm.cpp
+// slurm.cpp
 
 // Writes the script, and returns how many tasks it has. With none, it writes nothing.
-size_t write_array(const SweepRequest& request, const CheckedSweep& checked);
+size_t write_array(const SweepRequest& request, const Sweep& sweep);
 // Without a status, readies the task's run and prints its folder, unless there is nothing to train. With one, records
 // how the run ended and prints its state.
 void serve_task(const SweepRequest& request, Sweep& sweep);

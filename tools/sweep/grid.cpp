@@ -17,57 +17,46 @@ using Kind = SettingsNode::Kind;
 
 constexpr int64_t kMaxRuns = 10000;
 constexpr int kMaxKeyParts = 16;
-// With the rate and the seed, a name stays within a file system's 255 bytes.
+// With the learning rate and the seed, a name stays within a file system's 255 bytes.
 constexpr size_t kLongestName = 160;
 
-class Expansion {
- public:
-  explicit Expansion(const SweepFile& file) : file_(file) { extend({}, 0); }
-
-  std::vector<SweepFile::Point> take() { return std::move(points_); }
-
- private:
-  // Null where the axis is dropped.
-  const std::vector<SweepFile::Value>* values_at(const SweepFile::Point& point, const SweepFile::Axis& axis) const {
-    const std::vector<SweepFile::Value>* values = &axis.values;
-    for (const SweepFile::Override& rule : file_.overrides) {
-      const auto found = rule.axes.find(axis.name);
-      if (found != rule.axes.end() && rule.holds(point.values)) values = found->second ? &*found->second : nullptr;
-    }
-    return values;
+// Null where the axis is dropped.
+const std::vector<SweepFile::Value>* values_at(const SweepFile& file, const SweepFile::Point& point,
+                                               const SweepFile::Axis& axis) {
+  const std::vector<SweepFile::Value>* values = &axis.values;
+  for (const SweepFile::Override& rule : file.overrides) {
+    const auto found = rule.axes.find(axis.name);
+    if (found != rule.axes.end() && rule.holds(point.values)) values = found->second ? &*found->second : nullptr;
   }
+  return values;
+}
 
-  void finish(SweepFile::Point point) {
-    for (const SweepFile::Override& rule : file_.overrides) {
+// Adds the runs that share the point's values on the axes before `index`, depth first.
+void expand(const SweepFile& file, SweepFile::Point point, size_t index, std::vector<SweepFile::Point>& points,
+            int64_t& visits) {
+  // Skipped runs take time too.
+  if (std::ssize(points) == kMaxRuns || ++visits > 100 * kMaxRuns) {
+    throw InputError("the sweep has over {} runs; give its axes fewer values", with_commas(kMaxRuns));
+  }
+  if (index == file.axes.size()) {
+    for (const SweepFile::Override& rule : file.overrides) {
       if (!rule.holds(point.values)) continue;
       if (rule.skip) return;
       point.settings.push_back(&rule.settings);
     }
-    points_.push_back(std::move(point));
+    return points.push_back(std::move(point));
   }
-
-  void extend(const SweepFile::Point& point, size_t place) {
-    // Skipped runs take time too.
-    if (std::ssize(points_) == kMaxRuns || ++visits_ > 100 * kMaxRuns) {
-      throw InputError("the sweep has over {} runs; give its axes fewer values", with_commas(kMaxRuns));
-    }
-    if (place == file_.axes.size()) return finish(point);
-    const SweepFile::Axis& axis = file_.axes[place];
-    const std::vector<SweepFile::Value>* values = values_at(point, axis);
-    if (values == nullptr) return extend(point, place + 1);
-    for (const SweepFile::Value& value : *values) {
-      SweepFile::Point next = point;
-      next.values[axis.name] = value.label;
-      next.settings.push_back(&value.settings);
-      if (axis.name == kSeedAxis) next.has_first_seed = &value == &values->front();
-      extend(next, place + 1);
-    }
+  const SweepFile::Axis& axis = file.axes[index];
+  const std::vector<SweepFile::Value>* values = values_at(file, point, axis);
+  if (values == nullptr) return expand(file, std::move(point), index + 1, points, visits);
+  for (const SweepFile::Value& value : *values) {
+    SweepFile::Point next = point;
+    next.values[axis.name] = value.label;
+    next.settings.push_back(&value.settings);
+    if (axis.name == kSeedAxis) next.has_first_seed = &value == &values->front();
+    expand(file, std::move(next), index + 1, points, visits);
   }
-
-  const SweepFile& file_;
-  std::vector<SweepFile::Point> points_;
-  int64_t visits_ = 0;
-};
+}
 
 void set_layer(SettingsNode& node, int layer) {
   node.layer = layer;
@@ -85,8 +74,7 @@ void assign(SettingsNode& root, const SettingsNode& setting) {
   for (size_t start = 0, dot = 0; dot != std::string::npos; start = dot + 1) {
     dot = key.find('.', start);
     const std::string part = key.substr(start, dot - start);
-    auto child = std::find_if(node->children.begin(), node->children.end(),
-                              [&](const SettingsNode& other) { return other.key == part; });
+    auto child = std::ranges::find(node->children, part, &SettingsNode::key);
     node = child != node->children.end() ? &*child : &node->children.emplace_back(SettingsNode{.kind = Kind::Null});
     if (dot == std::string::npos) {
       if (!replaces(setting, *node)) return;
@@ -147,7 +135,9 @@ bool SweepFile::Override::holds(const AxisValues& values) const {
 }
 
 std::vector<SweepFile::Point> SweepFile::points() const {
-  std::vector<Point> all = Expansion(*this).take();
+  std::vector<Point> all;
+  int64_t visits = 0;
+  expand(*this, {}, 0, all, visits);
   if (all.empty()) throw InputError("{}: the overrides skip every run of the sweep", base.origin);
   return all;
 }

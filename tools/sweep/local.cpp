@@ -11,14 +11,16 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
-#include <sstream>
 #include <thread>
 
+#include <boost/algorithm/string.hpp>
+#include <cstdlib>
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "distributed/gpu_module.h"
 #include "io/file/files.h"
-#include "launch/job_values.h"
+#include "launch/job.h"
 #include "tools/sweep/command.h"
 #include "tools/sweep/results.h"
 
@@ -28,7 +30,7 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-constexpr const char* kCardsVariable = "CUDA_VISIBLE_DEVICES";
+constexpr const char* kGpusVariable = "CUDA_VISIBLE_DEVICES";
 constexpr int kCannotStart = 127;
 // A launcher loses a signal that comes before its ranks are up, so it is repeated.
 constexpr std::chrono::seconds kRepeatSignal(5);
@@ -48,16 +50,12 @@ void catch_signals() {
   std::signal(SIGCHLD, SIG_DFL);
 }
 
-Keys split(const std::string& text, char separator) {
+// The parts of an environment variable, of which an unset or empty one has none.
+Keys list_in(const char* variable, const char* separator) {
+  const char* value = std::getenv(variable);
   Keys parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  if (value != nullptr && *value != '\0') boost::split(parts, std::string_view(value), boost::is_any_of(separator));
   return parts;
-}
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 // The words before a run's settings file.
@@ -65,7 +63,7 @@ Keys train_command_words(const SweepRequest& request) {
   Keys words;
   if (request.ranks > 1) {
     words = launch::mpirun_words(request.job);
-    const Keys folders = words[0].find('/') == std::string::npos ? split(variable("PATH"), ':') : Keys{""};
+    const Keys folders = words[0].find('/') == std::string::npos ? list_in("PATH", ":") : Keys{""};
     const auto folder = std::find_if(folders.begin(), folders.end(), [&](const fs::path& one) {
       return access((one / words[0]).c_str(), X_OK) == 0 && !io::is_folder(one / words[0]);
     });
@@ -80,22 +78,12 @@ Keys train_command_words(const SweepRequest& request) {
   return words;
 }
 
-std::vector<char*> pointers_to(Keys& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  std::transform(words.begin(), words.end(), pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
-}
-
 // In a process group of its own, which Ctrl-C does not reach. It saves and stops if this process is killed.
-pid_t spawn(Keys words, const std::string& cards, const fs::path& log) {
-  Keys environment;
-  if (!cards.empty()) environment.push_back(fmt::format("{}={}", kCardsVariable, cards));
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    if (cards.empty() || text.substr(0, text.find('=')) != kCardsVariable) environment.emplace_back(text);
-  }
-  const std::vector<char*> argv = pointers_to(words);
-  const std::vector<char*> envp = pointers_to(environment);
+pid_t spawn(Keys words, const std::string& gpus, const fs::path& log) {
+  // Here, since the child may not allocate. This process has no more use for the variable.
+  if (!gpus.empty()) setenv(kGpusVariable, gpus.c_str(), 1);
+  std::vector<char*> argv(words.size() + 1);
+  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) throw RunError("cannot start a run: {}", std::strerror(errno));
@@ -107,34 +95,30 @@ pid_t spawn(Keys words, const std::string& cards, const fs::path& log) {
   const int output = open(log.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
   if (getppid() == parent && dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0 &&
       dup2(output, STDERR_FILENO) >= 0) {
-    execve(argv[0], argv.data(), envp.data());
+    execv(argv[0], argv.data());
   }
   _exit(kCannotStart);
 }
 
 class Runner {
  public:
-  Runner(const SweepRequest& request, const Keys& seats, Sweep& sweep)
+  Runner(const SweepRequest& request, const Keys& gpus, Sweep& sweep)
       : request_(request), sweep_(sweep), command_(train_command_words(request)) {
-    seats_.reserve(seats.size());
-    for (const std::string& cards : seats) seats_.push_back({cards});
+    slots_ = transformed(gpus, [](const std::string& own) { return Slot{own}; });
     for (Configuration& configuration : sweep.configurations) enqueue(configuration);
   }
 
   int run() {
     catch_signals();
     const SweepResults results = results_of(sweep_);
-    std::fprintf(
-        stderr, "%s\n",
-        fmt::format("{} in {}, {} to train", counted(results.runs, "run"), sweep_.folder.string(), results.runs_left)
-            .c_str());
+    std::fprintf(stderr, "%s in %s, %s to train\n", counted(results.runs, "run").c_str(), sweep_.folder.c_str(),
+                 std::to_string(results.runs_left).c_str());
     while (true) {
-      for (Affinity& seat : seats_) {
-        if (seat.pid != 0) collect(seat);
-        if (seat.pid == 0 && !stopping && !queue_.empty()) start(seat);
+      for (Slot& slot : slots_) {
+        if (slot.pid != 0) collect(slot);
+        if (slot.pid == 0 && !stopping && !queue_.empty()) start(slot);
       }
-      const bool is_idle =
-          std::all_of(seats_.begin(), seats_.end(), [](const Affinity& seat) { return seat.pid == 0; });
+      const bool is_idle = std::ranges::all_of(slots_, [](const Slot& slot) { return slot.pid == 0; });
       if (is_idle && (stopping || queue_.empty())) break;
       if (stopping) pass_signal_on();
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
@@ -147,53 +131,54 @@ class Runner {
   }
 
  private:
-  struct Turn {
+  struct Attempt {
     Configuration* configuration = nullptr;
     SweepRun* run = nullptr;
     int restarts = 0;
   };
-  struct Affinity {
-    std::string cards;
+  // For one of the runs that go at once.
+  struct Slot {
+    std::string gpus;
     pid_t pid = 0;
-    Turn turn;
+    Attempt attempt;
   };
 
   void enqueue(Configuration& configuration) {
-    for (const size_t place : standing_of(sweep_, configuration).wanted) {
-      SweepRun& run = configuration.runs[place];
+    for (const size_t index : standing_of(sweep_, configuration).wanted) {
+      SweepRun& run = configuration.runs[index];
       if (!run.outcome.has_ended()) queue_.push_back({&configuration, &run});
     }
   }
 
-  void start(Affinity& seat) {
-    seat.turn = queue_.front();
+  void start(Slot& slot) {
+    slot.attempt = queue_.front();
     queue_.pop_front();
-    const fs::path folder = sweep_.folder_of(*seat.turn.run);
-    prepare_run(sweep_, *seat.turn.run);
+    const fs::path folder = sweep_.folder_of(*slot.attempt.run);
+    prepare_run(sweep_, *slot.attempt.run);
     Keys words = command_;
     words.push_back(folder / kRunSettingsName);
-    seat.pid = spawn(std::move(words), seat.cards, folder / kRunLogName);
-    std::fprintf(stderr, "%s: %s\n", seat.turn.run->name.c_str(),
-                 seat.turn.restarts > 0 ? "starting again" : "starting");
+    slot.pid = spawn(std::move(words), slot.gpus, folder / kRunLogName);
+    std::fprintf(stderr, "%s: %s\n", slot.attempt.run->name.c_str(),
+                 slot.attempt.restarts > 0 ? "starting again" : "starting");
   }
 
-  void collect(Affinity& seat) {
+  void collect(Slot& slot) {
     int code = 0;
-    if (waitpid(seat.pid, &code, WNOHANG) != seat.pid) return;
-    seat.pid = 0;
+    if (waitpid(slot.pid, &code, WNOHANG) != slot.pid) return;
+    slot.pid = 0;
     // The signal may have come before the run could catch it.
     const int status = stopping ? kExitUnfinished : WIFEXITED(code) ? WEXITSTATUS(code) : 128 + WTERMSIG(code);
-    SweepRun& run = *seat.turn.run;
+    SweepRun& run = *slot.attempt.run;
     run.outcome = record_outcome(sweep_, run, status);
     write_results(sweep_);
-    std::fprintf(stderr, "%s: %s (%s left)\n", run.name.c_str(), outcome_text(sweep_, run).c_str(),
+    std::fprintf(stderr, "%s (%s left)\n", outcome_text(sweep_, run).c_str(),
                  with_commas(results_of(sweep_).runs_left).c_str());
-    if (run.tunes() && run.outcome.has_ended() && standing_of(sweep_, *seat.turn.configuration).tuned) {
-      enqueue(*seat.turn.configuration);
+    if (run.tunes() && run.outcome.has_ended() && standing_of(sweep_, *slot.attempt.configuration).tuned) {
+      enqueue(*slot.attempt.configuration);
     }
     if (run.outcome.state != RunState::Failed) return;
-    if (status != 0 && status != kExitBadInput && seat.turn.restarts++ < request_.job.restarts) {
-      queue_.push_back(seat.turn);
+    if (status != 0 && status != kExitBadInput && slot.attempt.restarts++ < request_.job.restarts) {
+      queue_.push_back(slot.attempt);
     } else {
       ++failed_;
     }
@@ -206,16 +191,16 @@ class Runner {
     if (!signalled_) std::fprintf(stderr, "stopping once the runs have saved; a second Ctrl-C does not wait\n");
     signalled_ = Clock::now();
     has_killed_ = has_killed_ || kills;
-    for (const Affinity& seat : seats_) {
-      if (seat.pid != 0) kill(seat.pid, !kills ? SIGUSR1 : request_.ranks > 1 ? SIGTERM : SIGKILL);
+    for (const Slot& slot : slots_) {
+      if (slot.pid != 0) kill(slot.pid, !kills ? SIGUSR1 : request_.ranks > 1 ? SIGTERM : SIGKILL);
     }
   }
 
   const SweepRequest& request_;
   Sweep& sweep_;
   Keys command_;
-  std::vector<Affinity> seats_;
-  std::deque<Turn> queue_;
+  std::vector<Slot> slots_;
+  std::deque<Attempt> queue_;
   int64_t failed_ = 0;
   std::optional<Clock::time_point> signalled_;
   bool has_killed_ = false;
@@ -223,30 +208,28 @@ class Runner {
 
 }  // namespace
 
-std::vector<std::string> local_seats(const SweepRequest& request, bool on_gpus) {
+std::vector<std::string> assign_gpus(const SweepRequest& request, bool on_gpus) {
   train_command_words(request);
-  Keys seats(std::max(1, request.jobs));
-  if (!on_gpus) return seats;
+  Keys slots(std::max(1, request.jobs));
+  if (!on_gpus) return slots;
   if (const auto reason = distributed::why_no_gpu()) {
     throw InputError("device = cuda, but {}; set device=cpu, or use --dry-run or --scheduler slurm", *reason);
   }
   // One run may span several hosts.
-  if (seats.size() == 1 || variable("CINCH_SHARE_GPU") == "1") return seats;
+  if (slots.size() == 1 || list_in("CINCH_SHARE_GPU", ",") == Keys{"1"}) return slots;
   const int count = distributed::load_gpu_module("cuda").count_devices();
   if (count < int64_t{request.jobs} * request.ranks) {
     throw InputError("--jobs {} of {} each need more than this machine's {}; run fewer at once", request.jobs,
                      counted(request.ranks, "rank"), counted(count, "GPU"));
   }
-  const Keys visible = split(variable(kCardsVariable), ',');
-  for (int card = 0; card < request.jobs * request.ranks; ++card) {
-    std::string& seat = seats[card / request.ranks];
-    seat += (seat.empty() ? "" : ",") + (card < std::ssize(visible) ? visible[card] : std::to_string(card));
+  const Keys visible = list_in(kGpusVariable, ",");
+  for (int gpu = 0; gpu < request.jobs * request.ranks; ++gpu) {
+    std::string& slot = slots[gpu / request.ranks];
+    slot += (slot.empty() ? "" : ",") + (gpu < std::ssize(visible) ? visible[gpu] : std::to_string(gpu));
   }
-  return seats;
+  return slots;
 }
 
-int run_here(const SweepRequest& request, const std::vector<std::string>& seats, Sweep& sweep) {
-  return Runner(request, seats, sweep).run();
-}
+int run_here(const SweepRequest& request, const Keys& gpus, Sweep& sweep) { return Runner(request, gpus, sweep).run(); }
 
 }  // namespace cinch::tools

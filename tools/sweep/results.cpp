@@ -5,8 +5,10 @@
 #include <numeric>
 #include <set>
 
+#include <map>
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 
 namespace cinch::tools {
 namespace {
@@ -17,7 +19,7 @@ double mean_of(const Values& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
-// The sum of the products of the distances from the means.
+// The covariance, times the number of values.
 double comoment(const Values& x, const Values& y) {
   const double mean_x = mean_of(x);
   const double mean_y = mean_of(y);
@@ -26,8 +28,8 @@ double comoment(const Values& x, const Values& y) {
   return sum;
 }
 
-AtRate at_rate(const Sweep& sweep, const Configuration& configuration, double rate, bool tuning_only) {
-  AtRate result{.rate = rate};
+AtLearningRate at_learning_rate(const Sweep& sweep, const Configuration& configuration, double rate, bool tuning_only) {
+  AtLearningRate result{.rate = rate};
   Values losses;
   Values seconds;
   for (const SweepRun& run : configuration.runs) {
@@ -41,65 +43,54 @@ AtRate at_rate(const Sweep& sweep, const Configuration& configuration, double ra
   if (losses.empty()) return result;
   result.seeds = std::ssize(losses);
   result.loss = mean_of(losses);
-  result.least = *std::min_element(losses.begin(), losses.end());
-  result.most = *std::max_element(losses.begin(), losses.end());
+  result.least = std::ranges::min(losses);
+  result.most = std::ranges::max(losses);
   result.seconds = mean_of(seconds);
-  if (result.seeds > 1) result.deviation = std::sqrt(comoment(losses, losses) / static_cast<double>(result.seeds - 1));
+  if (result.seeds > 1)
+    result.standard_deviation = std::sqrt(comoment(losses, losses) / static_cast<double>(result.seeds - 1));
   return result;
 }
 
-// Least squares on the logarithms. Nothing unless the sizes differ, and all values are positive.
-std::optional<PowerLaw> fit(const Family& family, double Configuration::*size) {
-  Values x;
-  Values y;
-  x.reserve(family.points.size());
-  y.reserve(family.points.size());
-  for (const Family::Point& point : family.points) {
-    x.push_back(std::log(point.configuration->*size));
-    y.push_back(std::log(point.loss));
-  }
-  if (std::adjacent_find(x.begin(), x.end(), std::not_equal_to()) == x.end()) return std::nullopt;
+// Least squares on the logarithms. Not known unless the sizes differ, and all values are positive.
+PowerLaw fit(const Family& family, double Family::Point::*size) {
+  const Values x = transformed(family.points, [&](const Family::Point& point) { return std::log(point.*size); });
+  const Values y = transformed(family.points, [](const Family::Point& point) { return std::log(point.loss); });
+  if (std::adjacent_find(x.begin(), x.end(), std::not_equal_to()) == x.end()) return {};
   const double exponent = comoment(x, y) / comoment(x, x);
   const double scale = std::exp(mean_of(y) - exponent * mean_of(x));
-  if (!std::isnormal(scale)) return std::nullopt;
-  return PowerLaw{scale, exponent, comoment(y, y) > 0 ? exponent * comoment(x, y) / comoment(y, y) : 1};
+  if (!std::isnormal(scale)) return {};
+  return {scale, exponent, comoment(y, y) > 0 ? exponent * comoment(x, y) / comoment(y, y) : 1};
 }
 
 // The size at which a falling curve reaches a loss.
-std::optional<double> size_for(const std::optional<PowerLaw>& law, double loss) {
-  if (!law || law->exponent >= 0) return std::nullopt;
-  const double size = std::pow(loss / law->scale, 1 / law->exponent);
-  return std::isnormal(size) ? std::optional(size) : std::nullopt;
+double size_for(const PowerLaw& law, double loss) {
+  const double size = std::pow(loss / law.scale, 1 / law.exponent);
+  return law.exponent < 0 && std::isnormal(size) ? size : NAN;
 }
 
 void match(Family& family, const Family::Point& target) {
-  const std::optional<double> flops = size_for(family.law, target.loss);
-  if (!flops) return;
-  family.match = Family::Match{.loss = target.loss,
-                               .flops = *flops,
-                               .flops_ratio = *flops / target.configuration->flops,
-                               .extrapolated = *flops < family.points.front().configuration->flops ||
-                                               *flops > family.points.back().configuration->flops};
-  if (const std::optional<double> width = size_for(fit(family, &Configuration::mean_width), target.loss)) {
-    family.match->mean_width_ratio = *width / target.configuration->mean_width;
-  }
+  const double flops = size_for(family.law, target.loss);
+  if (std::isnan(flops)) return;
+  family.match = {
+      .loss = target.loss,
+      .flops = flops,
+      .flops_ratio = flops / target.flops,
+      .mean_width_ratio = size_for(fit(family, &Family::Point::mean_width), target.loss) / target.mean_width,
+      .extrapolated = flops < family.points.front().flops || flops > family.points.back().flops};
 }
 
 std::vector<Family> fit_families(const Sweep& sweep, const std::vector<Standing>& standings) {
   std::vector<Family> families;
-  const auto named = [&](const std::string& name) {
-    return std::find_if(families.begin(), families.end(), [&](const Family& family) { return family.name == name; });
-  };
-  for (size_t i = 0; i < standings.size(); ++i) {
-    const Configuration& configuration = sweep.configurations[i];
-    if (named(configuration.family) == families.end()) families.push_back({configuration.family});
-    if (standings[i].best) named(configuration.family)->points.push_back({&configuration, *standings[i].best->loss});
+  const auto named = [&](const std::string& name) { return std::ranges::find(families, name, &Family::name); };
+  for (const Standing& standing : standings) {
+    const Configuration& one = standing.configuration;
+    if (named(one.family) == families.end()) families.push_back({one.family});
+    if (standing.has_best())
+      named(one.family)->points.push_back({one.name, one.flops, one.mean_width, standing.best.loss});
   }
   for (Family& family : families) {
-    std::sort(family.points.begin(), family.points.end(), [](const Family::Point& a, const Family::Point& b) {
-      return a.configuration->flops < b.configuration->flops;
-    });
-    family.law = fit(family, &Configuration::flops);
+    std::ranges::sort(family.points, {}, &Family::Point::flops);
+    family.law = fit(family, &Family::Point::flops);
   }
   const auto baseline = named(sweep.baseline);
   if (baseline == families.end() || baseline->points.empty()) return families;
@@ -109,19 +100,19 @@ std::vector<Family> fit_families(const Sweep& sweep, const std::vector<Standing>
   return families;
 }
 
-void add_warnings(const Configuration& configuration, const Standing& standing, std::vector<std::string>& warnings) {
-  const auto warn = [&](const std::string& text) { warnings.push_back(configuration.name + ": " + text); };
+void add_warnings(const Standing& standing, std::vector<std::string>& warnings) {
+  const auto warn = [&](const std::string& text) { warnings.push_back(standing.configuration.name + ": " + text); };
   if (!standing.edge.empty()) {
-    warn(fmt::format("the best rate, {}, is the {} of the grid; add a {} one", standing.best->rate, standing.edge,
-                     standing.edge == "lowest" ? "lower" : "higher"));
+    warn(fmt::format("the best learning rate, {}, is the {} of the grid; add a {} one", standing.best.rate,
+                     standing.edge, standing.edge == "lowest" ? "lower" : "higher"));
   }
-  if (standing.tuned && !standing.best) warn("it diverged at every rate; add a lower one");
-  if (standing.best && standing.best->diverged > 0) {
-    warn(fmt::format("at the best rate, the loss leaves out {} that diverged",
-                     counted(standing.best->diverged, "seed")));
+  if (standing.tuned && !standing.has_best()) warn("it diverged at every learning rate; add a lower one");
+  if (standing.best.diverged > 0) {
+    warn(fmt::format("at the best learning rate, the loss leaves out {} that diverged",
+                     counted(standing.best.diverged, "seed")));
   }
-  for (const size_t place : standing.wanted) {
-    const SweepRun& run = configuration.runs[place];
+  for (const size_t index : standing.wanted) {
+    const SweepRun& run = standing.configuration.runs[index];
     if (run.outcome.state != RunState::Failed) continue;
     warnings.push_back(fmt::format("runs/{} failed: {}", run.name, run.outcome.message));
   }
@@ -136,8 +127,8 @@ void add_warnings_of_runs(const Sweep& sweep, std::vector<std::string>& warnings
   std::map<std::string, Kind> kinds;
   for (const Configuration& configuration : sweep.configurations) {
     for (const SweepRun& run : configuration.runs) {
-      for (const std::string& warning : run.outcome.warnings) {
-        Kind& kind = kinds[kind_of_warning(warning)];
+      for (const auto& [key, warning] : run.outcome.warnings) {
+        Kind& kind = kinds[key];
         if (kind.runs++ == 0) kind.first = fmt::format("runs/{}: {}", run.name, warning);
       }
     }
@@ -160,30 +151,30 @@ void add_hours(const Sweep& sweep, const SweepRun& run, const Outcome& outcome, 
 }  // namespace
 
 Standing standing_of(const Sweep& sweep, const Configuration& configuration) {
-  Standing standing{.tuned = true};
+  Standing standing{configuration};
   std::set<double> rates;
   for (const SweepRun& run : configuration.runs) {
     if (!run.tunes()) continue;
     rates.insert(run.rate);
     standing.tuned = standing.tuned && run.outcome.has_ended();
   }
-  standing.rates.reserve(rates.size());
-  for (const double rate : rates) standing.rates.push_back(at_rate(sweep, configuration, rate, true));
-  // A rate must not gain by a seed that diverged.
-  const auto best = std::min_element(
-      standing.rates.begin(), standing.rates.end(),
-      [](const AtRate& a, const AtRate& b) { return a.seeds != b.seeds ? a.seeds > b.seeds : a.loss < b.loss; });
-  if (best != standing.rates.end() && best->loss) standing.best = at_rate(sweep, configuration, best->rate, false);
-  if (standing.best && standing.tuned && rates.size() > 1) {
+  standing.rates = transformed(rates, [&](double rate) { return at_learning_rate(sweep, configuration, rate, true); });
+  // A learning rate must not gain by a seed that diverged.
+  const auto best =
+      std::ranges::min_element(standing.rates, {}, [](const auto& at) { return std::pair(-at.seeds, at.loss); });
+  if (best != standing.rates.end() && best->seeds > 0) {
+    standing.best = at_learning_rate(sweep, configuration, best->rate, false);
+  }
+  if (standing.has_best() && standing.tuned && rates.size() > 1) {
     standing.edge = best->rate == *rates.begin() ? "lowest" : best->rate == *rates.rbegin() ? "highest" : "";
   }
   std::set<std::string> open_tasks;
-  for (size_t place = 0; place < configuration.runs.size(); ++place) {
-    const SweepRun& run = configuration.runs[place];
-    if (run.tunes() || (standing.tuned && standing.best && run.rate == standing.best->rate)) {
-      standing.wanted.push_back(place);
+  for (size_t index = 0; index < configuration.runs.size(); ++index) {
+    const SweepRun& run = configuration.runs[index];
+    if (run.tunes() || (standing.tuned && run.rate == standing.best.rate)) {
+      standing.wanted.push_back(index);
     } else if (!standing.tuned && open_tasks.insert(run.task).second) {
-      standing.waiting.push_back(place);
+      standing.waiting.push_back(index);
     }
   }
   return standing;
@@ -194,14 +185,14 @@ SweepResults results_of(const Sweep& sweep) {
   for (const Configuration& configuration : sweep.configurations) {
     const Standing& standing = results.standings.emplace_back(standing_of(sweep, configuration));
     const std::vector<SweepRun>& runs = configuration.runs;
-    for (const size_t place : standing.wanted) add_hours(sweep, runs[place], runs[place].outcome, results);
-    for (const size_t place : standing.waiting) add_hours(sweep, runs[place], {}, results);
-    add_warnings(configuration, standing, results.warnings);
+    for (const size_t index : standing.wanted) add_hours(sweep, runs[index], runs[index].outcome, results);
+    for (const size_t index : standing.waiting) add_hours(sweep, runs[index], {}, results);
+    add_warnings(standing, results.warnings);
   }
   add_warnings_of_runs(sweep, results.warnings);
   if (!sweep.along.empty()) results.families = fit_families(sweep, results.standings);
   for (const Family& family : results.families) {
-    if (!family.law || family.law->exponent < 0) continue;
+    if (!(family.law.exponent >= 0)) continue;
     results.warnings.push_back(family.name + ": the loss does not fall with compute, so the fit says nothing");
   }
   if (!sweep.left_out.empty()) {

@@ -4,44 +4,51 @@
 #include <string>
 #include <vector>
 
+#include <cmath>
 #include "tools/sweep/sweep.h"
 
-// What the outcomes of a sweep's runs add up to.
+// What the outcomes of a sweep's runs add up to. A number that is not known is NaN, which is null in JSON.
 namespace cinch::tools {
 
-// The finished runs at one rate.
-struct AtRate {
-  double rate = 0;
+// The finished runs at one learning rate.
+struct AtLearningRate {
+  double rate = NAN;
   int64_t seeds = 0;
   int64_t diverged = 0;
-  std::optional<double> loss, least, most;
-  std::optional<double> deviation;  // Of the sample, so from two seeds.
-  double seconds = 0;
+  double loss = NAN, least = NAN, most = NAN;
+  double standard_deviation = NAN;  // Of the sample, so from two seeds.
+  double seconds = NAN;
   int64_t peak_memory_bytes = 0;
 };
 
-// Where a configuration stands. Runs are given by their places in it.
+// Where a configuration stands. Runs are given by their indices in it.
 struct Standing {
-  std::vector<AtRate> rates;    // Rising, over the runs that choose the rate.
-  std::optional<AtRate> best;   // So far, over all seeds.
-  bool tuned = false;           // All runs that choose the rate have ended.
-  std::string edge;             // lowest, highest, or empty
-  std::vector<size_t> wanted;   // The runs that are to be trained, or have been.
-  std::vector<size_t> waiting;  // One run for each task whose rate is still open.
+  const Configuration& configuration;
+  std::vector<AtLearningRate> rates;  // Rising, over the runs that choose the learning rate.
+  AtLearningRate best;                // So far, over all seeds.
+  bool tuned = true;                  // All runs that choose the learning rate have ended.
+  std::string edge;                   // lowest, highest, or empty
+  std::vector<size_t> wanted;         // The runs that are to be trained, or have been.
+  std::vector<size_t> waiting;        // One run for each task whose learning rate is still open.
+
+  bool has_best() const { return best.seeds > 0; }
+  size_t runs() const { return wanted.size() + waiting.size(); }
 };
 
 Standing standing_of(const Sweep& sweep, const Configuration& configuration);
 
 // y = scale * x ^ exponent
 struct PowerLaw {
-  double scale = 0;
-  double exponent = 0;
-  double r2 = 0;
+  double scale = NAN;
+  double exponent = NAN;
+  double r2 = NAN;
 };
 
 struct Family {
   struct Point {
-    const Configuration* configuration = nullptr;
+    std::string configuration;
+    double flops = 0;
+    double mean_width = 0;
     double loss = 0;
   };
   // With the baseline's largest model.
@@ -49,13 +56,13 @@ struct Family {
     double loss = 0;
     double flops = 0;
     double flops_ratio = 0;
-    std::optional<double> mean_width_ratio;
+    double mean_width_ratio = 0;
     bool extrapolated = false;
   };
 
   std::string name;
   std::vector<Point> points;  // By rising FLOPs.
-  std::optional<PowerLaw> law;
+  PowerLaw law;
   std::optional<Match> match;
 };
 
@@ -72,12 +79,14 @@ struct SweepResults {
 
 SweepResults results_of(const Sweep& sweep);
 
-// sweep_report.cpp
+// report.cpp
 
 std::string results_json(const Sweep& sweep);
 std::string results_text(const Sweep& sweep);
 // The configurations with the planner's figures, for a dry run.
-std::string forecast_text(const Sweep& sweep);
+std::string plan_table(const Sweep& sweep);
+// "NAME: done, with valid_loss 2.7591", or the like.
+std::string outcome_text(const Sweep& sweep, const SweepRun& run);
 // Brings results.json up to date.
 void write_results(const Sweep& sweep);
 

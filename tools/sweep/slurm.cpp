@@ -2,8 +2,9 @@
 #include <cstdio>
 
 #include "core/error.h"
+#include "core/output.h"
 #include "core/text.h"
-#include "launch/job_values.h"
+#include "launch/job.h"
 #include "tools/sweep/command.h"
 #include "tools/sweep/results.h"
 
@@ -15,18 +16,18 @@ constexpr size_t kUsualArraySize = 1001;  // Slurm's default MaxArraySize.
 
 void start_task(const Sweep& sweep, const SweepRun& run) {
   if (run.outcome.has_ended()) {
-    std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
+    std::fprintf(stderr, "%s\n", outcome_text(sweep, run).c_str());
     return;
   }
   prepare_run(sweep, run);
   std::fprintf(stderr, "%s: starting\n", run.name.c_str());
-  print_result(sweep.folder_of(run).string() + "\n");
+  print(sweep.folder_of(run).string() + "\n", "the result");
 }
 
 void end_task(Sweep& sweep, SweepRun& run, int status) {
   run.outcome = record_outcome(sweep, run, status);
-  std::fprintf(stderr, "%s: %s\n", run.name.c_str(), outcome_text(sweep, run).c_str());
-  print_result(fmt::format("{}\n", name_of(run.outcome.state)));
+  std::fprintf(stderr, "%s\n", outcome_text(sweep, run).c_str());
+  print(fmt::format("{}\n", name_of(run.outcome.state)), "the result");
   if (run.outcome.state == RunState::Unfinished) return;  // The job may be about to be killed.
   for (Configuration& configuration : sweep.configurations) read_outcomes(sweep, configuration);
   write_results(sweep);
@@ -34,16 +35,15 @@ void end_task(Sweep& sweep, SweepRun& run, int status) {
 
 }  // namespace
 
-size_t write_array(const SweepRequest& request, const CheckedSweep& checked) {
-  const Sweep& sweep = checked.sweep;
+size_t write_array(const SweepRequest& request, const Sweep& sweep) {
   Keys tasks;
   Keys later;
   for (const Configuration& configuration : sweep.configurations) {
     const Standing standing = standing_of(sweep, configuration);
-    for (const size_t place : standing.wanted) {
-      if (!configuration.runs[place].outcome.has_ended()) tasks.push_back(configuration.runs[place].task);
+    for (const size_t index : standing.wanted) {
+      if (!configuration.runs[index].outcome.has_ended()) tasks.push_back(configuration.runs[index].task);
     }
-    for (const size_t place : standing.waiting) later.push_back(configuration.runs[place].task);
+    for (const size_t index : standing.waiting) later.push_back(configuration.runs[index].task);
   }
   const size_t first = tasks.size();
   tasks.insert(tasks.end(), later.begin(), later.end());
@@ -51,7 +51,7 @@ size_t write_array(const SweepRequest& request, const CheckedSweep& checked) {
   const auto range = [&](size_t begin, size_t end) {
     return begin == end ? "" : fmt::format("{}-{}%{}", begin, end - 1, request.jobs > 0 ? request.jobs : kUsualJobs);
   };
-  launch::TemplateValues values = launch::site_values(request.job, sweep.folder, checked.cores);
+  launch::TemplateValues values = launch::site_values(request.job, sweep.folder, sweep.cores);
   values.placeholders.insert({{"config", {sweep.folder.string(), "output"}},
                               {"settings", {Keys{}}},
                               {"tasks", {tasks}},
@@ -69,22 +69,22 @@ size_t write_array(const SweepRequest& request, const CheckedSweep& checked) {
 
 void serve_task(const SweepRequest& request, Sweep& sweep) {
   const auto is_task = [&](const SweepRun& run) { return run.task == request.task; };
-  const auto configuration =
-      std::find_if(sweep.configurations.begin(), sweep.configurations.end(),
-                   [&](const Configuration& one) { return std::any_of(one.runs.begin(), one.runs.end(), is_task); });
+  const auto has_task = [&](const Configuration& one) { return std::ranges::any_of(one.runs, is_task); };
+  const auto configuration = std::ranges::find_if(sweep.configurations, has_task);
   if (configuration == sweep.configurations.end()) {
     throw InputError("{} has no run {}; the sweep has changed since its script was written", sweep.folder.string(),
                      printable(request.task));
   }
   read_outcomes(sweep, *configuration);
   const Standing standing = standing_of(sweep, *configuration);
-  for (const size_t place : standing.wanted) {
-    SweepRun& run = configuration->runs[place];
+  for (const size_t index : standing.wanted) {
+    SweepRun& run = configuration->runs[index];
     if (!is_task(run)) continue;
     return request.status ? end_task(sweep, run, *request.status) : start_task(sweep, run);
   }
-  std::fprintf(stderr, "%s: not run, as %s\n", request.task.c_str(),
-               standing.tuned ? "every rate has diverged" : "some rates have not been tried to the end");
+  std::fprintf(
+      stderr, "%s: not run, as %s\n", request.task.c_str(),
+      standing.tuned ? "every learning rate has diverged" : "some learning rates have not been tried to the end");
 }
 
 }  // namespace cinch::tools

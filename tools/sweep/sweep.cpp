@@ -69,16 +69,18 @@ double number_at(const SortedJson& line, const char* key, double fallback) {
   return found == line.end() ? fallback : found->is_number() ? found->get<double>() : NAN;
 }
 
-// Of all its starts.
-std::vector<std::string> warnings_in_log(const fs::path& file) {
+// Of all its starts. A run keeps its warnings only as lines of its log, so a kind is a line's letters: warnings that
+// differ only in their numbers, or in details in parentheses, are of one kind.
+std::map<std::string, std::string> warnings_in_log(const fs::path& file) {
   if (!io::is_present(file)) return {};
   const io::MappedFile log(file);
-  std::vector<std::string> warnings;
-  std::set<std::string> kinds;
+  std::map<std::string, std::string> warnings;
   for (size_t at = 0; (at = log.bytes().find(kWarningMark, at)) != std::string_view::npos;) {
     at += kWarningMark.size();
     const std::string line(log.bytes().substr(at, log.bytes().find('\n', at) - at));
-    if (kinds.insert(kind_of_warning(line)).second) warnings.push_back(line);
+    std::string kind = line.substr(0, line.find(" ("));
+    std::erase_if(kind, [](unsigned char letter) { return std::isalpha(letter) == 0; });
+    warnings.emplace(kind, line);
   }
   return warnings;
 }
@@ -174,12 +176,6 @@ DataChecksums data_in(const fs::path& run) {
     }
   }
   return {};
-}
-
-std::string kind_of_warning(std::string warning) {
-  warning.resize(std::min(warning.size(), warning.find(" (")));
-  std::erase_if(warning, [](unsigned char letter) { return std::isalpha(letter) == 0; });
-  return warning;
 }
 
 const char* name_of(RunState state) {

@@ -38,17 +38,18 @@ struct Outcome {
   int64_t peak_memory_bytes = 0;
   std::string message;
   DataChecksums data;
-  std::vector<std::string> warnings;  // The first of each kind in its log, unless it diverged. They are not stored.
+  // By their kind, the first of each in its log, unless it diverged. They are not stored.
+  std::map<std::string, std::string> warnings;
 
   bool has_ended() const { return state == RunState::Done || state == RunState::Diverged; }
 };
 
 struct SweepRun {
   std::string name;  // Of its folder.
-  // What a scheduler asks for. That is its name if it has a say in the choice of the rate. Otherwise the runs of one
-  // seed at all rates share a task, and only the one at the best rate is trained.
+  // What a scheduler asks for. That is its name if it has a say in the choice of the learning rate. Otherwise the runs
+  // of one seed at all learning rates share a task, and only the one at the best is trained.
   std::string task;
-  double rate = 0;
+  double rate = 0;  // The peak learning rate.
   int64_t seed = 0;
   int64_t steps = 0;
   double planned_seconds = 0;
@@ -61,7 +62,7 @@ struct SweepRun {
 
 using AxisValues = std::map<std::string, std::string>;
 
-// Runs that differ only in the rate and the seed.
+// Runs that differ only in the learning rate and the seed.
 struct Configuration {
   std::string name;
   AxisValues values;
@@ -96,7 +97,10 @@ struct Sweep {
   std::vector<SweepAxis> axes;
   std::vector<ResolvedSettings::Entry> settings;  // Those of the first run, since a list of data may be long.
   std::vector<Configuration> configurations;
-  std::vector<std::string> left_out;  // See runs_left_out(). It is not stored.
+  // The rest is not stored.
+  std::vector<std::string> left_out;  // See runs_left_out().
+  int cores = 1;                      // The most that a rank needs, under a scheduler.
+  bool on_gpus = false;               // Whether any run is.
 
   std::filesystem::path folder_of(const SweepRun& run) const { return folder / "runs" / run.name; }
   double loss_of(const SweepRun& run) const { return metric == "loss" ? run.outcome.loss : run.outcome.valid_loss; }
@@ -118,9 +122,6 @@ std::vector<std::string> runs_left_out(const Sweep& sweep);
 // A run that was trained or validated on other data than the sweep's has failed.
 Outcome read_outcome(const Sweep& sweep, const SweepRun& run);
 void read_outcomes(const Sweep& sweep, Configuration& configuration);
-
-// The same for warnings that differ only in their numbers, or in details in parentheses.
-std::string kind_of_warning(std::string warning);
 
 // Makes the run's folder ready for `cinch train` of its settings, with the output appended to its log.
 void prepare_run(const Sweep& sweep, const SweepRun& run);

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "core/yaml.h"
 #include "train/settings.h"
 
@@ -23,9 +24,7 @@ constexpr size_t kMaxAxes = 32;
   throw InputError("{}: {}", node.origin, problem);
 }
 
-bool contains(const Keys& words, const std::string& word) {
-  return std::find(words.begin(), words.end(), word) != words.end();
-}
+bool contains(const Keys& words, const std::string& word) { return std::ranges::find(words, word) != words.end(); }
 
 void check_map(const SettingsNode& map, const std::string& what, const Keys& keys) {
   if (map.kind != Kind::Map) refuse(map, fmt::format("{} must be a map, with the keys {}", what, join(keys, ", ")));
@@ -46,12 +45,8 @@ SettingsNode map_at(const SettingsNode& parent, const std::string& key, const ch
 // Numbers get one spelling, so that 2e-3 and 0.002 are the same run.
 std::string label_of(const SettingsNode& node) {
   if (node.kind == Kind::Null) return "null";
-  if (node.kind != Kind::Scalar) {
-    Keys parts;
-    parts.reserve(node.children.size());
-    for (const SettingsNode& child : node.children) parts.push_back(label_of(child));
-    return parts.empty() ? "empty" : join(parts, "-");
-  }
+  if (node.kind != Kind::Scalar)
+    return node.children.empty() ? "empty" : join(transformed(node.children, label_of), "-");
   double number = 0;
   const char* end = node.text.data() + node.text.size();
   const auto [stop, error] = std::from_chars(node.text.data(), end, number);
@@ -65,12 +60,7 @@ std::vector<SettingsNode> items_of(const SettingsNode& node) {
   return node.children;
 }
 
-Keys labels_of(const std::vector<Value>& values) {
-  Keys labels;
-  labels.reserve(values.size());
-  for (const Value& value : values) labels.push_back(value.label);
-  return labels;
-}
+Keys labels_of(const std::vector<Value>& values) { return transformed(values, &Value::label); }
 
 std::vector<Value> distinct(std::vector<Value> values, const SettingsNode& node) {
   Keys labels = labels_of(values);
@@ -104,7 +94,7 @@ std::vector<Value> values_in_step(const std::vector<SettingsNode>& lists) {
 Axis read_axis(const SettingsNode& node) {
   const auto all_are = [&](const auto& test) { return std::all_of(node.children.begin(), node.children.end(), test); };
   if (node.kind != Kind::Map) return {node.key, true, distinct(values_in_step({node}), node)};
-  if (node.key == kRateAxis || node.key == kSeedAxis) refuse(node, node.key + " takes a list of numbers");
+  if (node.key == kLearningRateAxis || node.key == kSeedAxis) refuse(node, node.key + " takes a list of numbers");
   const bool in_step = all_are([](const SettingsNode& child) { return child.kind == Kind::List; });
   const bool named =
       all_are([](const SettingsNode& child) { return child.kind == Kind::Map || child.kind == Kind::Null; });
@@ -122,15 +112,13 @@ Axis read_axis(const SettingsNode& node) {
   return axis;
 }
 
-size_t rank_in_replica(const std::vector<Axis>& axes, const std::string& name) {
-  return std::find_if(axes.begin(), axes.end(), [&](const Axis& axis) { return axis.name == name; }) - axes.begin();
+size_t index_of(const std::vector<Axis>& axes, const std::string& name) {
+  return std::ranges::find(axes, name, &Axis::name) - axes.begin();
 }
 
 const Axis& axis_named(const SweepFile& file, const std::string& name, const SettingsNode& asker) {
-  if (const size_t place = rank_in_replica(file.axes, name); place < file.axes.size()) return file.axes[place];
-  Keys names;
-  names.reserve(file.axes.size());
-  for (const Axis& axis : file.axes) names.push_back(axis.name);
+  if (const size_t index = index_of(file.axes, name); index < file.axes.size()) return file.axes[index];
+  const Keys names = transformed(file.axes, &Axis::name);
   refuse(asker, fmt::format("there is no axis {}; the axes are {}", printable(name), join(names, ", ")));
 }
 
@@ -172,29 +160,28 @@ SweepFile::Override read_override(const SweepFile& file, const SettingsNode& nod
   const SettingsNode when = map_at(node, "when", "{model.residual: lns}");
   if (when.children.empty()) refuse(node, "an override needs `when`, as {model.residual: lns}");
   SweepFile::Override rule{.settings = assignments_in(map_at(node, "set", "{train.steps: 100}"))};
-  SettingsNode flag = node;
-  std::erase_if(flag.children, [](const SettingsNode& child) { return child.key != "skip"; });
-  rule.skip = Settings(flag, {"skip"}).flag("skip", false);
+  rule.skip = Settings(train::only_keys(node, {"skip"}), {"skip"}).flag("skip", false);
   size_t latest = 0;
   for (const SettingsNode& condition : when.children) {
     rule.when[condition.key] = labels_in(condition, all_labels(file, axis_named(file, condition.key, condition)));
-    latest = std::max(latest, rank_in_replica(file.axes, condition.key));
+    latest = std::max(latest, index_of(file.axes, condition.key));
   }
   for (const SettingsNode& change : map_at(node, "axes", "{optimizer.lr: [0.01, 0.02]}").children) {
     const Axis& axis = axis_named(file, change.key, change);
-    if (rank_in_replica(file.axes, change.key) <= latest) {
+    if (index_of(file.axes, change.key) <= latest) {
       refuse(change,
-             fmt::format("the axis {} must come after those in `when`, here {}; the rate and the seed count as last",
-                         printable(change.key), printable(file.axes[latest].name)));
+             fmt::format(
+                 "the axis {} must come after those in `when`, here {}; the learning rate and the seed count as last",
+                 printable(change.key), printable(file.axes[latest].name)));
     }
     rule.axes[change.key] = change.kind == Kind::Null ? std::nullopt : std::optional(other_values(axis, change));
   }
   return rule;
 }
 
-void put_rate_and_seed_last(std::vector<Axis>& axes) {
-  for (const char* name : {kRateAxis, kSeedAxis}) {
-    const auto axis = axes.begin() + static_cast<std::ptrdiff_t>(rank_in_replica(axes, name));
+void put_learning_rate_and_seed_last(std::vector<Axis>& axes) {
+  for (const char* name : {kLearningRateAxis, kSeedAxis}) {
+    const auto axis = axes.begin() + static_cast<std::ptrdiff_t>(index_of(axes, name));
     if (axis != axes.end()) std::rotate(axis, axis + 1, axes.end());
   }
 }
@@ -209,13 +196,13 @@ void apply_axis_flag(SweepFile& file, const std::string& word) {
   SettingsNode node = parse_yaml(text.front() == '[' || text.front() == '{' ? text : "[" + text + "]",
                                  "--axis " + printable(word), false);
   node.key = word.substr(0, equals);
-  const size_t place = rank_in_replica(file.axes, node.key);
-  if (place == file.axes.size()) {
+  const size_t index = index_of(file.axes, node.key);
+  if (index == file.axes.size()) {
     file.axes.push_back(read_axis(node));
-    put_rate_and_seed_last(file.axes);
+    put_learning_rate_and_seed_last(file.axes);
     return;
   }
-  Axis& axis = file.axes[place];
+  Axis& axis = file.axes[index];
   axis.values = other_values(axis, node);
   const Keys labels = labels_of(axis.values);
   for (SweepFile::Override& rule : file.overrides) {
@@ -229,8 +216,8 @@ void apply_axis_flag(SweepFile& file, const std::string& word) {
 // Runs would differ in their names alone if anything else gave an axis' key.
 void check_keys(const SweepFile& file) {
   const auto is_axis = [&](const std::string& key) {
-    const size_t place = rank_in_replica(file.axes, key);
-    return place < file.axes.size() && file.axes[place].is_key;
+    const size_t index = index_of(file.axes, key);
+    return index < file.axes.size() && file.axes[index].is_key;
   };
   const auto check = [&](const SweepFile::Assignments& settings, const std::string& own) {
     for (const SettingsNode& setting : settings) {
@@ -246,8 +233,7 @@ void check_keys(const SweepFile& file) {
   for (const SweepFile::Override& rule : file.overrides) check(rule.settings, "");
   for (const std::string& word : file.command_line) {
     const std::string key = word.substr(0, word.find('='));
-    if (!is_axis(key) &&
-        (rank_in_replica(file.axes, key) == file.axes.size() || contains(train::RunSettings::keys(), key))) {
+    if (!is_axis(key) && (index_of(file.axes, key) == file.axes.size() || contains(train::RunSettings::keys(), key))) {
       continue;
     }
     throw InputError("command line: {} is an axis of the sweep; write --axis '{}'", printable(key), printable(word));
@@ -257,12 +243,13 @@ void check_keys(const SweepFile& file) {
 void read_fit(SweepFile& file, const SettingsNode& fit) {
   check_map(fit, "sweep.fit", {"along", "baseline"});
   const SettingsNode* along = fit.find("along");
-  if (along == nullptr || along->text == kRateAxis || along->text == kSeedAxis) {
-    refuse(fit, "sweep.fit needs `along`: the axis along which compute grows, which is not the rate or the seed");
+  if (along == nullptr || along->text == kLearningRateAxis || along->text == kSeedAxis) {
+    refuse(fit,
+           "sweep.fit needs `along`: the axis along which compute grows, which is not the learning rate or the seed");
   }
   file.along = axis_named(file, along->text, *along).name;
   for (const SettingsNode& value : map_at(fit, "baseline", "{model.residual: pre_ln}").children) {
-    if (value.key == file.along || value.key == kRateAxis || value.key == kSeedAxis) {
+    if (value.key == file.along || value.key == kLearningRateAxis || value.key == kSeedAxis) {
       refuse(value, fmt::format("a family spans all of {}; leave it out of the baseline", printable(value.key)));
     }
     axis_named(file, value.key, value);
@@ -275,7 +262,7 @@ void read_section(SweepFile& file, const SettingsNode& section, const Keys& axis
   for (const SettingsNode& node : map_at(section, "axes", "{optimizer.lr: [0.001, 0.003]}").children) {
     if (node.kind != Kind::Null) file.axes.push_back(read_axis(node));
   }
-  put_rate_and_seed_last(file.axes);
+  put_learning_rate_and_seed_last(file.axes);
   if (const SettingsNode* overrides = section.find("overrides")) {
     for (const SettingsNode& node : items_of(*overrides)) file.overrides.push_back(read_override(file, node));
   }
@@ -286,9 +273,7 @@ void read_section(SweepFile& file, const SettingsNode& section, const Keys& axis
         file.base.origin, kMaxAxes);
   }
   if (const SettingsNode* fit = section.find("fit")) read_fit(file, *fit);
-  SettingsNode choices = section;
-  std::erase_if(choices.children,
-                [](const SettingsNode& child) { return child.key != "seeds" && child.key != "metric"; });
+  SettingsNode choices = train::only_keys(section, {"seeds", "metric"});
   choices.key = "sweep";
   Settings settings({.children = {choices}}, {"sweep.seeds", "sweep.metric"});
   file.seeds = settings.choice("sweep.seeds", {"all", "best"});
@@ -321,8 +306,7 @@ SweepFile SweepFile::read(const train::ConfigSource& config, const Keys& axis_fl
     }
   }
   const SettingsNode section = map_at(file.base, "sweep", "{axes: {optimizer.lr: [0.001, 0.003]}}");
-  SettingsNode output = file.base;
-  std::erase_if(output.children, [](const SettingsNode& child) { return child.key != "output"; });
+  const SettingsNode output = train::only_keys(file.base, {"output"});
   file.output = Settings(output, {"output"}).output_path("output", fs::path("sweeps") / file.name);
   std::erase_if(file.base.children,
                 [](const SettingsNode& child) { return child.key == "sweep" || child.key == "output"; });

@@ -10,7 +10,7 @@
 // The section `sweep` of a configuration, and the grid that it spans.
 namespace cinch::tools {
 
-inline constexpr const char* kRateAxis = "optimizer.lr";
+inline constexpr const char* kLearningRateAxis = "optimizer.lr";
 inline constexpr const char* kSeedAxis = "train.seed";
 
 struct SweepFile {
@@ -45,7 +45,7 @@ struct SweepFile {
   std::filesystem::path output;
   SettingsNode base;
   Keys command_line;       // What is applied to each run last.
-  std::vector<Axis> axes;  // The rate and then the seed come last.
+  std::vector<Axis> axes;  // The learning rate and then the seed come last.
   std::vector<Override> overrides;
   std::string seeds;
   std::string metric;
@@ -55,7 +55,7 @@ struct SweepFile {
   // `axis_flags` are the words after --axis.
   static SweepFile read(const train::ConfigSource& config, const Keys& axis_flags);
 
-  // sweep_grid.cpp
+  // grid.cpp
 
   // The runs of a configuration follow one another.
   std::vector<Point> points() const;

@@ -1,5 +1,6 @@
 #include "train/setup/config_file.h"
 
+#include <algorithm>
 #include "core/error.h"
 #include "core/yaml.h"
 #include "io/run/run_directory.h"
@@ -8,6 +9,11 @@
 namespace cinch::train {
 
 namespace fs = std::filesystem;
+
+SettingsNode only_keys(SettingsNode map, const std::vector<std::string>& keys) {
+  std::erase_if(map.children, [&](const SettingsNode& child) { return std::ranges::count(keys, child.key) == 0; });
+  return map;
+}
 
 void check_scales(const SettingsNode& tree) {
   const SettingsNode* stds = tree.find("model.scaling.stds");

@@ -20,6 +20,9 @@ std::filesystem::path presets_folder();
 SettingsNode load_config(const std::string& config);
 std::string config_name(const std::string& config);
 
+// A map with only these of its keys.
+SettingsNode only_keys(SettingsNode map, const std::vector<std::string>& keys);
+
 // Refuses a change of shape on top of model.scaling.stds, where model.scaling.tuned_for does not say which shape they
 // suit. They go by a tensor's name, and would silently replace the new shape's own.
 void check_scales(const SettingsNode& tree);

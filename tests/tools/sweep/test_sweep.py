@@ -80,7 +80,7 @@ def test_the_table_is_of_the_runs_and_a_run_is_as_by_hand(cinch):
         assert row["flops"] == saved_plan(runs[1e-2][0])["flops_per_token"] * column("tokens", runs[1e-2][0])[-1]
     text = cinch.run("sweep out").stdout
     assert_mentions(
-        text, f"{row['loss']:.4f}", "0.01!", "8 runs: 8 done", "kv_heads=1: the best rate, 0.01, is the high"
+        text, f"{row['loss']:.4f}", "0.01!", "8 runs: 8 done", "kv_heads=1: the best learning rate, 0.01, is the high"
     )
     cinch.train("data.split=0.2 model.kv_heads=1 optimizer.lr=0.01 train.seed=1")
     assert history() == history(runs[1e-2][1])
@@ -100,7 +100,9 @@ def test_rates_are_tuned_on_one_seed_and_divergence_is_a_result(cinch):
     assert row["loss"] == pytest.approx(np.mean([column("loss", folder(f"lr=0.1,seed={s}"))[-1] for s in (3, 4)]))
 
     assert states(sweep(cinch, SGD, "--axis train.seed=3,4,5")) == expected | {"lr=0.1,seed=5": "done"}
-    assert_mentions(sweep(cinch, SGD, "--axis optimizer.lr=1e30 --axis train.seed=3")["warnings"][0], "every rate")
+    assert_mentions(
+        sweep(cinch, SGD, "--axis optimizer.lr=1e30 --axis train.seed=3")["warnings"][0], "every learning rate"
+    )
     assert_mentions(cinch.refuse("sweep grid.yaml", SGD, "train.steps=7"), "train.steps: was 6, now 7")
 
 
@@ -231,7 +233,7 @@ def test_a_signal_saves_and_the_sweep_resumes(cinch, number, ranks):
     first = folder("lr=0.003,seed=0")
     options = f"--ranks {ranks} --mpirun {shlex.quote(shlex.join(MPIRUN))}"
     steps = 0
-    for _ in range(3 - ranks):
+    for _ in range(2):
         with cinch.start("sweep grid.yaml", options) as process:
             wait_for(lambda steps=steps: lines_so_far(first) > steps + 3, process)
             process.send_signal(number)
