@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "io/file/source.h"
+#include "io/file/decompressed_file.h"
 
 namespace cinch::io::corpus {
 

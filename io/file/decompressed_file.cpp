@@ -1,4 +1,4 @@
-#include "io/file/source.h"
+#include "io/file/decompressed_file.h"
 
 #define ZLIB_CONST
 #include <zlib.h>
