@@ -4,11 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <map>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
 #include "core/yaml.h"
 
@@ -80,16 +80,13 @@ std::string show(const SettingsNode& node) {
   return node.kind == Kind::Map ? "{" + join(parts, ", ") + "}" : "[" + join(parts, ", ") + "]";
 }
 
-// Takes the whole text or nothing. Underscores may group digits.
+// Underscores may group digits.
 template <typename Number>
-std::optional<Number> parse_number(const SettingsNode& node) {
+std::optional<Number> number_in(const SettingsNode& node) {
   if (node.kind != Kind::Scalar) return std::nullopt;
   std::string digits = node.text.substr(node.text.starts_with('+') ? 1 : 0);
   std::erase(digits, '_');
-  Number value{};
-  const char* end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+  return parse_number<Number>(digits);
 }
 
 // The limits that only keep a value finite are named when they are what it breaks.
@@ -235,8 +232,8 @@ const SettingsNode& Settings::as_list_node(const std::string& key, const Setting
 }
 
 int64_t Settings::to_integer(const std::string& key, const SettingsNode& node, IntegerLimits limits) const {
-  std::optional<int64_t> value = parse_number<int64_t>(node);
-  const std::optional<double> real = parse_number<double>(node);
+  std::optional<int64_t> value = number_in<int64_t>(node);
+  const std::optional<double> real = number_in<double>(node);
   // 2e4 and 25.0 are whole numbers, but 25.000 may well mean thousands.
   const size_t dot = node.text.find('.');
   const bool may_be_grouped = dot != std::string::npos && dot + 4 == node.text.size() && node.text.ends_with("000");
@@ -251,7 +248,7 @@ int64_t Settings::to_integer(const std::string& key, const SettingsNode& node, I
 }
 
 double Settings::to_real(const std::string& key, const SettingsNode& node, RealLimits limits) const {
-  const double value = parse_number<double>(node).value_or(NAN);
+  const double value = number_in<double>(node).value_or(NAN);
   const bool above = limits.exclude_min ? value > limits.min : value >= limits.min;
   const bool below = limits.exclude_max ? value < limits.max : value <= limits.max;
   if (!above || !below) {
@@ -270,7 +267,7 @@ int64_t Settings::integer(const std::string& key, IntegerLimits limits, std::opt
 std::optional<int64_t> Settings::integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
                                             std::optional<int64_t> fallback) {
   const SettingsNode* node = take(key, false);
-  if (node != nullptr ? parse_number<double>(*node).has_value() : fallback.has_value()) {
+  if (node != nullptr ? number_in<double>(*node).has_value() : fallback.has_value()) {
     return integer(key, limits, fallback);
   }
   if (node != nullptr && node->text != word) refuse(key, fmt::format("expected {}, or a whole number", word));

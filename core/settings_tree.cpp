@@ -1,14 +1,12 @@
 #include "core/settings_tree.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
-#include <cstring>
-#include <fstream>
 #include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "core/yaml.h"
 
 namespace cinch {
@@ -17,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = SettingsNode::Kind;
 
-constexpr size_t kMaxFileBytes = 1 << 20;
+constexpr int64_t kMaxFileBytes = 1 << 20;
 constexpr int kMaxExtends = 8;
 constexpr int kMaxKeyParts = 16;
 // Where a word is short for {kind: WORD}.
@@ -81,21 +79,9 @@ fs::path locate(const std::string& name, const fs::path& folder, const fs::path&
                    names.empty() ? "none found in " + presets.string() : join(names, ", "));
 }
 
-std::string read_settings_file(const fs::path& file) {
-  std::ifstream stream(file, std::ios::binary);
-  if (!stream) throw InputError("cannot read {}: {}", file.string(), std::strerror(errno));
-  std::string text(kMaxFileBytes + 1, '\0');
-  stream.read(text.data(), std::ssize(text));
-  if (stream.bad()) throw RunError("cannot read {}: {}", file.string(), std::strerror(errno));
-  text.resize(stream.gcount());
-  if (text.size() > kMaxFileBytes) {
-    throw InputError("{} is over 1 MiB, too large for settings; data belongs in data.train=FILE", file.string());
-  }
-  return text;
-}
-
 SettingsNode load_file(const fs::path& file, const fs::path& presets, int depth) {
-  SettingsNode root = parse_settings(read_settings_file(file), file.string());
+  const char* advice = "too large for settings; data belongs in data.train=FILE";
+  SettingsNode root = parse_settings(read_small_file(file, kMaxFileBytes, advice), file.string());
   stamp(root, file.parent_path(), -depth);
   const SettingsNode* parent = root.find("extends");
   if (parent != nullptr && parent->kind != Kind::Scalar) {

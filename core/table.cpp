@@ -2,14 +2,9 @@
 
 #include <algorithm>
 
+#include "core/utf8.h"
+
 namespace cinch {
-namespace {
-
-int64_t count_characters(const std::string& text) {
-  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
-}
-
-}  // namespace
 
 std::string as_table(const std::vector<std::vector<std::string>>& rows, Range numbers, const std::string& indent) {
   std::vector<int64_t> widths;

@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "core/utf8.h"
 
 namespace cinch {
@@ -22,48 +23,25 @@ constexpr size_t kMaxValues = 20000;
 constexpr std::string_view kStandardTag = "tag:yaml.org,2002:";
 
 // libyaml takes only printable UTF-8, but a path may hold any byte. So each byte from 0x80 on passes through the parser
-// as a private-use character, U+10FE80 onwards: these two bytes, and two more that hold its bits.
-constexpr std::string_view kCarrier = "\xf4\x8f";
+// as a private-use character, which is the byte plus this.
+constexpr char32_t kCarrier = 0x10fe00;
 
 std::string with_carriers(std::string_view text) {
   std::string carried;
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (code < 0x80) {
-      carried += letter;
-    } else {
-      carried.append(kCarrier).append({static_cast<char>(0xb8 | code >> 6), static_cast<char>(0x80 | (code & 0x3f))});
-    }
-  }
+  for (const uint8_t byte : text) append_character(byte < 0x80 ? byte : kCarrier + byte, carried);
   return carried;
 }
 
 std::string without_carriers(std::string_view carried) {
   std::string text;
-  while (!carried.empty()) {
-    const bool is_carrier = carried.starts_with(kCarrier) && (carried[2] == '\xba' || carried[2] == '\xbb');
-    text += is_carrier ? static_cast<char>((carried[2] & 3) << 6 | (carried[3] & 0x3f)) : carried[0];
-    carried.remove_prefix(is_carrier ? 4 : 1);
+  for (const char32_t code : code_points(carried)) {
+    if (code >= kCarrier + 0x80 && code <= kCarrier + 0xff) {
+      text += static_cast<char>(code - kCarrier);
+    } else {
+      append_character(code, text);
+    }
   }
   return text;
-}
-
-std::string parser_input(std::string_view yaml) {
-  if (yaml.starts_with("\xff\xfe") || yaml.starts_with("\xfe\xff")) return std::string(yaml);  // UTF-16
-  return with_carriers(yaml.substr(yaml.starts_with("\xef\xbb\xbf") ? 3 : 0));
-}
-
-// They end in LF, CR or both, as the parser counts them.
-std::vector<std::string> lines_of(const std::string& yaml) {
-  std::vector<std::string> lines(1);
-  char previous = 0;
-  for (const char letter : yaml) {
-    if (letter == '\0') continue;  // Half of a UTF-16 character.
-    if (letter == '\r' || (letter == '\n' && previous != '\r')) lines.emplace_back();
-    if (letter != '\r' && letter != '\n') lines.back() += letter;
-    previous = letter;
-  }
-  return lines;
 }
 
 std::string text_of(const yaml_char_t* text) { return text == nullptr ? "" : reinterpret_cast<const char*>(text); }
@@ -72,8 +50,10 @@ std::string text_of(const yaml_char_t* text) { return text == nullptr ? "" : rei
 // merge.
 class TreeBuilder {
  public:
-  TreeBuilder(const std::string& yaml, std::string name, bool numbered_lines)
-      : lines_(lines_of(yaml)), name_(std::move(name)), numbered_lines_(numbered_lines) {}
+  TreeBuilder(std::string_view yaml, std::string name, bool numbered_lines)
+      : name_(std::move(name)), numbered_lines_(numbered_lines) {
+    while (!yaml.empty()) lines_.push_back(take_line(yaml));
+  }
 
   SettingsNode take() { return root_ ? std::move(*root_) : node(Kind::Null, {}); }
 
@@ -229,7 +209,7 @@ class TreeBuilder {
     root_ = std::move(document);
   }
 
-  std::vector<std::string> lines_;
+  std::vector<std::string_view> lines_;
   std::string name_;
   bool numbered_lines_;
   std::vector<Open> open_;
@@ -250,7 +230,7 @@ std::string likely_cause(const std::string& yaml) {
                                 const TreeBuilder& builder) {
   if (parser.error == YAML_MEMORY_ERROR) throw std::bad_alloc();
   if (parser.error == YAML_READER_ERROR) {
-    builder.refuse(lines_of(input.substr(0, parser.problem_offset)).size() - 1, parser.problem);
+    builder.refuse(std::count(input.data(), &input[parser.problem_offset], '\n'), parser.problem);
   }
   const std::string_view context = parser.context == nullptr ? "" : parser.context;
   if (context == "while scanning a quoted scalar") builder.refuse(parser.context_mark.line, "the quote is not closed");
@@ -262,15 +242,17 @@ std::string likely_cause(const std::string& yaml) {
 }  // namespace
 
 SettingsNode parse_yaml(const std::string& yaml, const std::string& name, bool numbered_lines) {
-  const std::string input = parser_input(yaml);
+  // Older runs hold the bytes of a path as they are.
+  const std::string text = TextDecoder{name, InvalidUtf8::Keep}.decode(yaml);
+  const std::string input = with_carriers(text);
   yaml_parser_t parser;
   if (yaml_parser_initialize(&parser) == 0) throw std::bad_alloc();
   const std::unique_ptr<yaml_parser_t, void (*)(yaml_parser_t*)> parser_owner(&parser, yaml_parser_delete);
   yaml_parser_set_input_string(&parser, reinterpret_cast<const unsigned char*>(input.data()), input.size());
-  TreeBuilder builder(yaml, name, numbered_lines);
+  TreeBuilder builder(text, name, numbered_lines);
   while (true) {
     yaml_event_t event;
-    if (yaml_parser_parse(&parser, &event) == 0) refuse_syntax(parser, input, likely_cause(yaml), builder);
+    if (yaml_parser_parse(&parser, &event) == 0) refuse_syntax(parser, input, likely_cause(text), builder);
     const std::unique_ptr<yaml_event_t, void (*)(yaml_event_t*)> event_owner(&event, yaml_event_delete);
     if (event.type == YAML_STREAM_END_EVENT) return builder.take();
     builder.handle(event);

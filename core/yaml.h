@@ -8,7 +8,7 @@ namespace cinch {
 
 // Parses one YAML document of any kind. Origins are "name:line", or `name` alone without `numbered_lines`.
 // Resolves aliases and `<<`. Refuses repeated keys, unknown tags, further documents, and trees beyond the limits of
-// nesting and size. Bytes that are not UTF-8 are kept. A null keeps its spelling as its text.
+// nesting and size. Stray bytes that are not UTF-8 are kept. A null keeps its spelling as its text.
 SettingsNode parse_yaml(const std::string& yaml, const std::string& name, bool numbered_lines);
 
 // False for a key with nothing after it, as when all of its section is commented out, over an inherited map. Over any

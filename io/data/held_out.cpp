@@ -8,8 +8,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/utf8.h"
 #include "io/file/checksum.h"
-#include "io/file/utf8.h"
 
 namespace cinch::io {
 namespace {

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/text_file.h"
 
 namespace cinch::io {
 namespace {
@@ -240,9 +241,7 @@ void refuse_wrapped(std::string_view start, const fs::path& path) {
     if (start.starts_with(magic)) refuse_archive(path, kind);
   }
   if (start.size() > 3 && start.starts_with("BZh") && start.substr(4).starts_with("1AY")) refuse_archive(path, "bzip2");
-  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
-    throw InputError("{} is UTF-16 text; convert it with `iconv -f UTF-16 -t UTF-8`", path.string());
-  }
+  refuse_utf16(start, path);
   if (start.starts_with("version https://git-lfs")) {
     throw InputError("{} is a Git LFS pointer, not the data; run `git lfs pull`", path.string());
   }
@@ -293,11 +292,9 @@ void refuse_structured(const fs::path& path, const TokenLayout& layout) {
 TokenLayout text_layout(const MappedFile& file, const fs::path& path) {
   const std::string_view start = file.bytes().substr(0, kSampleBytes);
   refuse_wrapped(start, path);
-  if (start.find('\0') != std::string_view::npos) {
-    throw InputError("{} holds zero bytes, so it is binary or UTF-16; give UTF-8 text, .npy or Megatron .bin/.idx",
-                     path.string());
-  }
-  const int64_t mark = start.starts_with("\xef\xbb\xbf") ? 3 : 0;
+  // Only to refuse what is not text: the tokens are the bytes as they are.
+  TextDecoder{path, InvalidUtf8::Keep, "; give UTF-8 text, .npy or Megatron .bin/.idx"}.decode(std::string(start));
+  const int64_t mark = std::ssize(start) - std::ssize(without_byte_order_mark(start));
   return {.offset = mark, .count = file.size() - mark, .is_text = true};
 }
 

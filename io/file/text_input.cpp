@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/utf8.h"
 #include "io/data/token_formats.h"
-#include "io/file/utf8.h"
 
 namespace cinch::io::corpus {
 namespace {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "core/text_file.h"
 #include "io/tokenizer/bpe/added.h"
 #include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/json_file.h"
@@ -39,7 +40,7 @@ fs::path file_of(const fs::path& path) {
 }
 
 bool is_json(std::string_view text) {
-  const size_t start = text.find_first_not_of(" \t\r\n");
+  const size_t start = text.find_first_not_of(" \t\n");
   return start != std::string_view::npos && (text[start] == '{' || text[start] == '[');
 }
 
@@ -47,9 +48,6 @@ void check_kind(std::string_view text) {
   if (text.empty()) throw InputError("it is empty; copy it again");
   if (text.size() > kLargestFile) throw InputError("it is larger than a tokenizer's limit of 64 MiB");
   if (text.starts_with("version https://git-lfs")) throw InputError("it is a Git LFS pointer; run `git lfs pull`");
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw InputError("it is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`");
-  }
   // A protocol buffer that opens with a piece: its text, then its score.
   if (text.size() > 4 && text[0] == '\n' && text[2] == '\n' && text.substr(0, 64).find('\x15') != std::string::npos) {
     throw InputError(
@@ -57,65 +55,67 @@ void check_kind(std::string_view text) {
   }
 }
 
-bpe::Recipe recipe_of_bytes() {
-  bpe::Recipe recipe;
-  recipe.tokens.reserve(kBytes);
-  for (int byte = 0; byte < kBytes; ++byte) recipe.tokens.push_back({std::string(1, static_cast<char>(byte)), byte});
-  return recipe;
+bpe::Definition definition_of_bytes() {
+  bpe::Definition definition;
+  definition.tokens.reserve(kBytes);
+  for (int byte = 0; byte < kBytes; ++byte)
+    definition.tokens.push_back({std::string(1, static_cast<char>(byte)), byte});
+  return definition;
 }
 
 // As save() writes it for bytes.
-bool is_plain_bytes(const bpe::Recipe& recipe) {
+bool is_plain_bytes(const bpe::Definition& definition) {
   const auto is_itself = [](const bpe::Token& token) {
     return token.bytes.size() == 1 && static_cast<uint8_t>(token.bytes[0]) == token.id;
   };
-  return recipe.tokens.size() == kBytes && std::all_of(recipe.tokens.begin(), recipe.tokens.end(), is_itself) &&
-         recipe.unreachable.empty() && recipe.added.empty() && recipe.splits.empty() && !recipe.composes &&
-         !recipe.space_before && !recipe.eos && !recipe.bos;
+  return definition.tokens.size() == kBytes &&
+         std::all_of(definition.tokens.begin(), definition.tokens.end(), is_itself) && definition.unreachable.empty() &&
+         definition.added.empty() && definition.splits.empty() && !definition.is_nfc && !definition.space_before &&
+         !definition.eos && !definition.bos;
 }
 
 }  // namespace
 
 struct Tokenizer::Tables {
-  Tables(bpe::Recipe read, HfFiles own_files, std::vector<int32_t> stop_ids);
+  Tables(bpe::Definition read, HfFiles own_files, std::vector<int32_t> stop_ids);
   void encode(std::string_view text, std::vector<int32_t>& ids) const;
   // The piece lies within the text.
   void split(std::string_view piece, std::string_view text, size_t step, std::vector<int32_t>& ids) const;
 
-  bpe::Recipe recipe;
+  bpe::Definition definition;
   HfFiles files;  // None for a tiktoken file.
   std::vector<int32_t> stops;
-  bpe::AddedTokens raw_tokens{recipe, false};
-  bpe::AddedTokens normalized_tokens{recipe, true};
-  bpe::WordEncoder words{recipe};
+  bpe::AddedTokens raw_tokens{definition, false};
+  bpe::AddedTokens normalized_tokens{definition, true};
+  bpe::WordEncoder words{definition};
   std::vector<bpe::Pattern> patterns;
   std::vector<std::string_view> bytes_by_id;
   std::unordered_map<int32_t, const bpe::AddedToken*> added_by_id;
 };
 
-Tokenizer::Tables::Tables(bpe::Recipe read, HfFiles own_files, std::vector<int32_t> stop_ids)
-    : recipe(std::move(read)), files(std::move(own_files)), stops(std::move(stop_ids)) {
-  patterns.reserve(recipe.splits.size());
-  for (const bpe::Split& step : recipe.splits) patterns.emplace_back(step);
+Tokenizer::Tables::Tables(bpe::Definition read, HfFiles own_files, std::vector<int32_t> stop_ids)
+    : definition(std::move(read)), files(std::move(own_files)), stops(std::move(stop_ids)) {
+  patterns.reserve(definition.splits.size());
+  for (const bpe::Split& step : definition.splits) patterns.emplace_back(step);
   const auto note = [&](int32_t id, std::string_view bytes) {
     if (id >= std::ssize(bytes_by_id)) bytes_by_id.resize(id + 1);
     bytes_by_id[id] = bytes;
   };
-  for (const bpe::Token& token : recipe.tokens) note(token.id, token.bytes);
-  for (const bpe::Token& token : recipe.unreachable) note(token.id, token.bytes);
-  for (const bpe::AddedToken& token : recipe.added) {
+  for (const bpe::Token& token : definition.tokens) note(token.id, token.bytes);
+  for (const bpe::Token& token : definition.unreachable) note(token.id, token.bytes);
+  for (const bpe::AddedToken& token : definition.added) {
     note(token.id, token.text);
     added_by_id[token.id] = &token;
   }
-  if (recipe.bos >= std::ssize(bytes_by_id)) {
-    throw InputError("its post_processor adds the id {}, which is not one of its tokens", *recipe.bos);
+  if (definition.bos >= std::ssize(bytes_by_id)) {
+    throw InputError("its post_processor adds the id {}, which is not one of its tokens", *definition.bos);
   }
 }
 
 void Tokenizer::Tables::encode(std::string_view text, std::vector<int32_t>& ids) const {
   raw_tokens.encode(text, ids, [&](std::string_view raw) {
     std::string copy;
-    const std::string_view normalized = recipe.composes ? bpe::composed(raw, copy) : raw;
+    const std::string_view normalized = definition.is_nfc ? bpe::to_nfc(raw, copy) : raw;
     normalized_tokens.encode(normalized, ids, [&](std::string_view piece) { split(piece, normalized, 0, ids); });
   });
 }
@@ -124,7 +124,7 @@ void Tokenizer::Tables::split(std::string_view piece, std::string_view text, siz
                               std::vector<int32_t>& ids) const {
   thread_local bpe::WordCache cache;
   thread_local std::array<std::vector<std::string_view>, bpe::kMostSteps> pieces_by_step;
-  if (recipe.space_before == step && piece[0] != ' ') {
+  if (definition.space_before == step && piece[0] != ' ') {
     const std::string spaced = std::string(" ").append(piece);
     return split(spaced, spaced, step, ids);
   }
@@ -132,7 +132,7 @@ void Tokenizer::Tables::split(std::string_view piece, std::string_view text, siz
   std::vector<std::string_view>& pieces = pieces_by_step.at(step);
   pieces.clear();
   patterns[step].split(piece, pieces);
-  const bool are_words = step + 1 == patterns.size() && recipe.space_before != step + 1;
+  const bool are_words = step + 1 == patterns.size() && definition.space_before != step + 1;
   if (are_words) return cache.encode(words, text, pieces, ids);
   for (const std::string_view part : pieces) split(part, text, step + 1, ids);
 }
@@ -142,17 +142,18 @@ Tokenizer::Tokenizer() = default;
 Tokenizer::Tokenizer(const fs::path& path) {
   const fs::path name = file_of(path);
   const MappedFile file(name);
-  const std::string_view text = file.bytes().substr(file.bytes().starts_with("\xef\xbb\xbf") ? 3 : 0);
+  const std::string_view bytes = without_byte_order_mark(file.bytes());
   try {
-    check_kind(text);
+    check_kind(bytes);
+    const std::string text = TextDecoder{name.filename()}.decode(std::string(bytes));
     const bool json = is_json(text);
-    bpe::Recipe recipe = json ? bpe::read_tokenizer_json(text, name) : bpe::read_tiktoken(text, name);
-    if (is_plain_bytes(recipe)) return;
+    bpe::Definition definition = json ? bpe::read_tokenizer_json(text, name) : bpe::read_tiktoken(text, name);
+    if (is_plain_bytes(definition)) return;
     const bool has_side_files = json && name.filename() == "tokenizer.json";
     const fs::path folder = fs::absolute(name).parent_path();
     HfFiles files = has_side_files ? read_tokenizer_files(folder) : HfFiles();
-    if (json) files["tokenizer.json"] = text;
-    tables_ = std::make_shared<const Tables>(std::move(recipe), std::move(files),
+    if (json) files["tokenizer.json"] = bytes;
+    tables_ = std::make_shared<const Tables>(std::move(definition), std::move(files),
                                              end_ids(has_side_files ? read_config_files(folder) : HfFiles()));
   } catch (const InputError& error) {
     throw InputError("cannot use the tokenizer {}: {}", name.string(), error.what());
@@ -161,15 +162,15 @@ Tokenizer::Tokenizer(const fs::path& path) {
 
 int64_t Tokenizer::size() const { return is_bytes() ? kBytes : std::ssize(tables_->bytes_by_id); }
 
-std::optional<int32_t> Tokenizer::bos() const { return is_bytes() ? std::nullopt : tables_->recipe.bos; }
+std::optional<int32_t> Tokenizer::bos() const { return is_bytes() ? std::nullopt : tables_->definition.bos; }
 
-std::optional<int32_t> Tokenizer::eos() const { return is_bytes() ? std::nullopt : tables_->recipe.eos; }
+std::optional<int32_t> Tokenizer::eos() const { return is_bytes() ? std::nullopt : tables_->definition.eos; }
 
 std::span<const int32_t> Tokenizer::stops() const { return is_bytes() ? kNoIds : tables_->stops; }
 
-std::span<const int32_t> Tokenizer::prefix() const { return is_bytes() ? kNoIds : tables_->recipe.prefix; }
+std::span<const int32_t> Tokenizer::prefix() const { return is_bytes() ? kNoIds : tables_->definition.prefix; }
 
-std::span<const int32_t> Tokenizer::suffix() const { return is_bytes() ? kNoIds : tables_->recipe.suffix; }
+std::span<const int32_t> Tokenizer::suffix() const { return is_bytes() ? kNoIds : tables_->definition.suffix; }
 
 bool Tokenizer::is_added(int32_t id) const { return !is_bytes() && tables_->added_by_id.contains(id); }
 
@@ -180,13 +181,13 @@ bool Tokenizer::ends_text(int32_t id) const { return bpe::is_end_of_text(name_of
 bool Tokenizer::ends_turns(int32_t id) const {
   if (!is_special(id) || ends_text(id)) return false;
   const auto writes = [&](const std::string& text) {
-    return tables_->recipe.chat_templates.find(text) != std::string::npos;
+    return tables_->definition.chat_templates.find(text) != std::string::npos;
   };
   return writes(name_of(id)) || (id == eos() && writes("eos_token"));
 }
 
 std::string Tokenizer::name_of(int32_t id) const {
-  return is_added(id) ? decode({&id, 1}) : bpe::spelled(decode({&id, 1}));
+  return is_added(id) ? decode({&id, 1}) : bpe::to_byte_level(decode({&id, 1}));
 }
 
 void Tokenizer::encode(std::string_view text, std::vector<int32_t>& ids) const {
@@ -209,11 +210,11 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
 }
 
 HfFiles Tokenizer::files() const {
-  const bpe::Recipe bytes = recipe_of_bytes();
-  const bpe::Recipe& recipe = is_bytes() ? bytes : tables_->recipe;
+  const bpe::Definition bytes = definition_of_bytes();
+  const bpe::Definition& definition = is_bytes() ? bytes : tables_->definition;
   HfFiles files = is_bytes() ? HfFiles() : tables_->files;
-  if (files.empty()) files["tokenizer.json"] = bpe::tokenizer_json(recipe);
-  files.emplace("tokenizer_config.json", bpe::tokenizer_config_json(recipe));
+  if (files.empty()) files["tokenizer.json"] = bpe::tokenizer_json(definition);
+  files.emplace("tokenizer_config.json", bpe::tokenizer_config_json(definition));
   return files;
 }
 

@@ -91,9 +91,10 @@ TEST(Settings, ReadsFilesAsEditorsSaveThem) {
   std::string utf16 = "\xff\xfe";
   for (const char letter : std::string(kModel)) utf16 += {letter, '\0'};
   const std::string windows = "\xef\xbb\xbfmodel:\r\n  vocab: 10\r\n  width: 8\r\n\r\n  layers: 2\r\n  heads: 2\r\n";
-  for (const std::string& saved : {utf16, windows, "---\n" + std::string(kModel) + "---\n"}) {
+  for (const std::string& saved : {windows, "---\n" + std::string(kModel) + "---\n"}) {
     EXPECT_EQ(read(saved).resolved.entries(), read(kModel).resolved.entries());
   }
+  EXPECT_TRUE(refuses([&] { read(utf16); }, {"run.yaml, line 1", "iconv -f UTF-16"}));
   EXPECT_TRUE(refuses([] { read("model:\n\tvocab: 10\n"); }, {"run.yaml:2", "tabs"}));
 }
 

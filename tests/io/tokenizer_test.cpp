@@ -77,7 +77,7 @@ TEST(Tokenizer, ScannersSplitAsTheirPatternsDo) {
 
 TEST(Tokenizer, ComposingLeavesInvalidBytes) {
   std::string copy;
-  EXPECT_EQ(bpe::composed("\xff\u0301e\u0301\x80\u0301e\xe4\xb8\u0323", copy), "\xff\u0301é\x80\u0301e\xe4\xb8\u0323");
+  EXPECT_EQ(bpe::to_nfc("\xff\u0301e\u0301\x80\u0301e\xe4\xb8\u0323", copy), "\xff\u0301é\x80\u0301e\xe4\xb8\u0323");
 }
 
 TEST(Tokenizer, BytesSurviveSaving) {

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "core/box.h"
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 
 namespace cinch::tools {
 namespace {
@@ -170,15 +170,13 @@ std::string shade(double share) {
 
 std::string escaped(std::string_view text) {
   std::string safe;
-  while (!text.empty()) {
-    const auto [code, bytes] = first_character(text);
-    if (code == kNotUtf8 || code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t')) {
-      safe += "&#xfffd;";
+  for (const char32_t code : code_points(text)) {
+    const bool is_forbidden = code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t');
+    if (is_forbidden || std::u32string_view(U"<>&\"'").find(code) != std::u32string_view::npos) {
+      safe += is_forbidden ? "&#xfffd;" : fmt::format("&#{};", static_cast<int>(code));
     } else {
-      const bool is_markup = code == '<' || code == '>' || code == '&' || code == '"' || code == '\'';
-      safe += is_markup ? fmt::format("&#{};", static_cast<int>(code)) : std::string(text.substr(0, bytes));
+      append_character(code, safe);
     }
-    text.remove_prefix(bytes);
   }
   return safe;
 }

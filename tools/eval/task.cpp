@@ -8,9 +8,9 @@
 #include "core/random.h"
 #include "core/settings.h"
 #include "core/text.h"
+#include "core/utf8.h"
 #include "io/file/json.h"
 #include "io/file/text_input.h"
-#include "io/file/utf8.h"
 
 namespace cinch::io {
 namespace {

@@ -2,18 +2,17 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <bit>
 
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 
 namespace cinch::launch {
 namespace {
 
+// Of a byte and those that continue it.
 bool is_unfinished(std::string_view bytes) {
   const int wanted = std::countl_one(static_cast<unsigned char>(bytes[0]));
-  return wanted <= 4 && std::ssize(bytes) < wanted && wanted > 1 &&
-         std::all_of(bytes.begin() + 1, bytes.end(), continues_character);
+  return std::ssize(bytes) < wanted && wanted <= 4;
 }
 
 bool is_control(char32_t code) {
@@ -23,20 +22,19 @@ bool is_control(char32_t code) {
 }  // namespace
 
 std::string WholeText::add(std::string_view bytes, bool last) {
-  constexpr char32_t kReplacement = 0xfffd;
   held_ += bytes;
+  if (held_.empty()) return "";
+  const size_t start = character_start(held_, held_.size() - 1);
+  const size_t whole = !last && is_unfinished(held_.substr(start)) ? start : held_.size();
   std::string text;
-  std::string_view rest = held_;
-  while (!rest.empty() && (last || !is_unfinished(rest))) {
-    const Character character = first_character(rest);
-    if (for_terminal_ && is_control(character.code)) {
-      text += fmt::format("\\x{:02x}", static_cast<unsigned>(character.code));
+  for (const char32_t code : code_points(held_.substr(0, whole))) {
+    if (for_terminal_ && is_control(code)) {
+      text += fmt::format("\\x{:02x}", static_cast<unsigned>(code));
     } else {
-      io::append_character(character.code == kNotUtf8 ? kReplacement : character.code, text);
+      append_character(code, text);
     }
-    rest.remove_prefix(character.bytes);
   }
-  held_.erase(0, held_.size() - rest.size());
+  held_.erase(0, whole);
   return text;
 }
 

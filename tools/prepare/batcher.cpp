@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 #include "io/tokenizer/bpe/unicode.h"
 
 namespace cinch::io::corpus {

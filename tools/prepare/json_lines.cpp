@@ -3,7 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 #include "tools/prepare/documents.h"
 #include "tools/prepare/json_scanner.h"
 

@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 
 namespace cinch::io::corpus {
 namespace {

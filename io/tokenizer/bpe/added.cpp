@@ -3,39 +3,17 @@
 #include <algorithm>
 #include <cstring>
 
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 #include "io/tokenizer/bpe/unicode.h"
 
 namespace cinch::io::bpe {
-namespace {
 
-std::string_view without_trailing_space(std::string_view text) {
-  while (!text.empty()) {
-    const size_t last = character_start(text, text.size() - 1);
-    const Character character = first_character(text.substr(last));
-    if (last + character.bytes != text.size() || !is_white_space(character.code)) break;
-    text = text.substr(0, last);
-  }
-  return text;
-}
-
-size_t skip_space(std::string_view text, size_t at) {
-  while (at < text.size()) {
-    const Character character = first_character(text.substr(at));
-    if (!is_white_space(character.code)) break;
-    at += character.bytes;
-  }
-  return at;
-}
-
-}  // namespace
-
-AddedTokens::AddedTokens(const Recipe& recipe, bool normalized) {
-  for (const AddedToken& token : recipe.added) {
+AddedTokens::AddedTokens(const Definition& definition, bool normalized) {
+  for (const AddedToken& token : definition.added) {
     if (token.normalized != normalized) continue;
     std::string& text = tokens_.emplace_back(token).text;
     std::string copy;
-    if (normalized && recipe.composes) text = std::string(composed(text, copy));
+    if (normalized && definition.is_nfc) text = std::string(to_nfc(text, copy));
     for (int second = 0; second < 256; ++second) {
       if (text.size() == 1 || static_cast<uint8_t>(text[1]) == second)
         starts_[second << 8 | static_cast<uint8_t>(text[0])] = 1;
@@ -83,11 +61,11 @@ void AddedTokens::encode(std::string_view text, std::vector<int32_t>& ids,
       continue;
     }
     std::string_view before = text.substr(done, at - std::min(at, done));
-    if (token->strips_left) before = without_trailing_space(before);
+    if (token->strips_left) before = trim_right(before);
     if (!before.empty()) encode_rest(before);
     ids.push_back(token->id);
     at += token->text.size();
-    done = token->strips_right ? skip_space(text, std::max(at, done)) : at;
+    done = token->strips_right ? text.size() - trim_left(text.substr(std::max(at, done))).size() : at;
   }
   if (done < text.size()) encode_rest(text.substr(done));
 }

@@ -4,15 +4,15 @@
 #include <functional>
 #include <string_view>
 
-#include "io/tokenizer/bpe/recipe.h"
+#include "io/tokenizer/bpe/definition.h"
 
 namespace cinch::io::bpe {
 
 // Finds added tokens in text: the leftmost first, and of those the longest.
 class AddedTokens {
  public:
-  // Takes those of the recipe that are, or are not, sought in normalized text.
-  AddedTokens(const Recipe& recipe, bool normalized);
+  // Takes those of the definition that are, or are not, sought in normalized text.
+  AddedTokens(const Definition& definition, bool normalized);
 
   // Appends their ids, and in between hands each stretch of other text to `encode_rest`.
   void encode(std::string_view text, std::vector<int32_t>& ids,

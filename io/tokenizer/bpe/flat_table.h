@@ -27,7 +27,7 @@ struct HugePages {
   bool operator==(const HugePages&) const = default;
 };
 
-// A hash table of fixed capacity with open addressing. A key may repeat. Most searches fail, and a filter that is small
+// A hash table of fixed capacity with open addressing. A key may repeat. Most searches fail, and a Bloom filter small
 // enough to stay in the cache answers those.
 template <typename Value>
 class FlatTable {

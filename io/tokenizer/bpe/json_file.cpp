@@ -3,8 +3,9 @@
 #include <array>
 
 #include "core/text.h"
+#include "core/text_file.h"
+#include "core/utf8.h"
 #include "io/file/json.h"
-#include "io/file/utf8.h"
 
 namespace cinch::io::bpe {
 namespace {
@@ -41,9 +42,6 @@ void refuse(const std::string& feature) {
 }
 
 Tree parse_object(std::string_view text) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw InputError("it is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`");
-  }
   if (nests_deeper(text, kDeepest)) throw InputError("it nests deeper than the limit of {}", kDeepest);
   try {
     Tree tree = Tree::parse(text);
@@ -60,7 +58,7 @@ Tree read_side_file(const fs::path& path) {
   const MappedFile file(path);
   try {
     if (file.size() > kLargestSideFile) throw InputError("it is larger than the limit of 16 MiB");
-    return parse_object(file.bytes());
+    return parse_object(TextDecoder{path.filename()}.decode(std::string(file.bytes())));
   } catch (const InputError& error) {
     throw InputError("{} beside it: {}", path.filename().string(), error.what());
   }
@@ -96,28 +94,28 @@ int32_t checked_id(const Tree& id, size_t count, std::string_view token) {
   return checked_id(id.is_number_integer() ? id.get<int64_t>() : int64_t{-1}, count, token);
 }
 
-void add_token(Recipe& recipe, AddedToken token) {
+void add_token(Definition& definition, AddedToken token) {
   if (token.text.empty() || token.text.size() > kLongestAddedToken) {
     throw InputError("the added token \"{}\" must have 1 to {} bytes", printable(token.text), kLongestAddedToken);
   }
-  recipe.added.push_back(std::move(token));
+  definition.added.push_back(std::move(token));
 }
 
 bool is_end_of_text(std::string_view name) { return name == "<|endoftext|>" || name == "<|end_of_text|>"; }
 
-void find_end_of_text(Recipe& recipe) {
-  for (const AddedToken& token : recipe.added) {
-    if (!recipe.eos && is_end_of_text(token.text)) recipe.eos = token.id;
+void find_end_of_text(Definition& definition) {
+  for (const AddedToken& token : definition.added) {
+    if (!definition.eos && is_end_of_text(token.text)) definition.eos = token.id;
   }
 }
 
-std::string spelled(std::string_view bytes) {
+std::string to_byte_level(std::string_view bytes) {
   std::string text;
   for (const char byte : bytes) append_character(kAlphabet.letters[static_cast<uint8_t>(byte)], text);
   return text;
 }
 
-std::optional<std::string> unspelled(std::string_view text) {
+std::optional<std::string> from_byte_level(std::string_view text) {
   std::string bytes;
   while (!text.empty()) {
     const Character letter = first_character(text);

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "core/error.h"
 #include "io/file/files.h"
-#include "io/tokenizer/bpe/recipe.h"
+#include "io/tokenizer/bpe/definition.h"
 
 // What the readers and the writer of the formats share.
 namespace cinch::io::bpe {
@@ -30,17 +31,27 @@ std::string text_of(const Tree& node, const char* key);
 int32_t checked_id(int64_t id, size_t count, std::string_view token);
 int32_t checked_id(const Tree& id, size_t count, std::string_view token);
 
-void add_token(Recipe& recipe, AddedToken token);
+void add_token(Definition& definition, AddedToken token);
 // Whether a token has a name such as <|endoftext|>.
 bool is_end_of_text(std::string_view name);
 // Takes the added token of such a name to end documents, unless another does already.
-void find_end_of_text(Recipe& recipe);
+void find_end_of_text(Definition& definition);
+
+// By the texts that the tree of a tokenizer.json holds.
+using Ids = std::unordered_map<std::string_view, int32_t>;
+
+// An entry of added_tokens, or of added_tokens_decoder.
+AddedToken added_token_of(const Tree& entry, int32_t id);
+
+// Adds what the files beside a tokenizer.json declare, as `transformers` does: further tokens, which are special, and
+// which start and end a text.
+void read_side_files(const fs::path& folder, const Ids& ids, Definition& definition);
 
 // A post_processor that puts this token before a text.
 Tree start_processor(const std::string& token, int32_t id);
 
 // tokenizer.json spells each byte as a printable character.
-std::string spelled(std::string_view bytes);
-std::optional<std::string> unspelled(std::string_view text);
+std::string to_byte_level(std::string_view bytes);
+std::optional<std::string> from_byte_level(std::string_view text);
 
 }  // namespace cinch::io::bpe

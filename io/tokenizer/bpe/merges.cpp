@@ -71,13 +71,13 @@ struct Merger::Symbol {
   Outcome with_next{};
 };
 
-Merger::Merger(const Recipe& recipe, size_t capacity)
-    : unknown_(recipe.unknown),
-      fuses_unknown_(recipe.fuses_unknown),
+Merger::Merger(const Definition& definition, size_t capacity)
+    : unknown_(definition.unknown),
+      fuses_unknown_(definition.fuses_unknown),
       pairs_(capacity),
       first_pairs_(kFirstIds * kFirstIds) {
   byte_ids_.fill(kNoId);
-  for (const Token& token : recipe.tokens) {
+  for (const Token& token : definition.tokens) {
     if (token.bytes.size() == 1) byte_ids_[static_cast<uint8_t>(token.bytes[0])] = token.id;
   }
 }
@@ -97,7 +97,7 @@ void Merger::add(const Merge& merge, int32_t rank) {
   }
 }
 
-void Merger::spell(std::string_view word, std::vector<Symbol>& symbols) const {
+void Merger::to_symbols(std::string_view word, std::vector<Symbol>& symbols) const {
   if (word.size() > kLongestWord) throw InputError("the text holds a word of more than 1 GiB; break it up");
   symbols.clear();
   bool follows_unknown = false;
@@ -133,7 +133,7 @@ void Merger::merge(std::span<Symbol> symbols, Queue queue) const {
 void Merger::encode(std::string_view word, std::vector<int32_t>& ids) const {
   thread_local std::vector<Symbol> kept;
   std::vector<Symbol>& symbols = kept;
-  spell(word, symbols);
+  to_symbols(word, symbols);
   if (symbols.empty()) return;
   if (symbols.size() <= ShortQueue::kLongest) {
     merge(symbols, ShortQueue(symbols.size()));
@@ -143,14 +143,15 @@ void Merger::encode(std::string_view word, std::vector<int32_t>& ids) const {
   for (int32_t at = 0; at != kNone; at = symbols[at].next) ids.push_back(symbols[at].id);
 }
 
-WordEncoder::WordEncoder(const Recipe& recipe) : serial_(++encoders_made), merger_(recipe, recipe.merges.size()) {
+WordEncoder::WordEncoder(const Definition& definition)
+    : serial_(++encoders_made), merger_(definition, definition.merges.size()) {
   // Backwards, since `tokenizers` gives a pair that is listed twice its later rank.
-  for (auto rank = static_cast<int32_t>(recipe.merges.size()) - 1; rank >= 0; --rank) {
-    merger_.add(recipe.merges[rank], rank);
+  for (auto rank = static_cast<int32_t>(definition.merges.size()) - 1; rank >= 0; --rank) {
+    merger_.add(definition.merges[rank], rank);
   }
-  if (!recipe.whole_words_first) return;
-  whole_words_.emplace(recipe.tokens.size());
-  for (const Token& token : recipe.tokens) whole_words_->insert(key_of(token.bytes), &token);
+  if (!definition.whole_words_first) return;
+  whole_words_.emplace(definition.tokens.size());
+  for (const Token& token : definition.tokens) whole_words_->insert(key_of(token.bytes), &token);
 }
 
 void WordEncoder::encode(std::string_view word, std::vector<int32_t>& ids) const {
@@ -162,13 +163,13 @@ void WordEncoder::encode(std::string_view word, std::vector<int32_t>& ids) const
 
 // Wherever a token forms, the merges inside it are those of its bytes alone. So it only ever forms from one pair: what
 // the shorter tokens make of those bytes.
-std::vector<Merge> merges_from_ranks(const Recipe& recipe) {
+std::vector<Merge> merges_from_ranks(const Definition& definition) {
   std::vector<const Token*> by_length;
-  by_length.reserve(recipe.tokens.size());
-  for (const Token& token : recipe.tokens) by_length.push_back(&token);
+  by_length.reserve(definition.tokens.size());
+  for (const Token& token : definition.tokens) by_length.push_back(&token);
   std::sort(by_length.begin(), by_length.end(),
             [](const Token* a, const Token* b) { return a->bytes.size() < b->bytes.size(); });
-  Merger merger(recipe, by_length.size());
+  Merger merger(definition, by_length.size());
   std::vector<Merge> merges;
   std::vector<int32_t> parts;
   for (const Token* token : by_length) {

@@ -4,16 +4,16 @@
 #include <span>
 #include <string_view>
 
+#include "io/tokenizer/bpe/definition.h"
 #include "io/tokenizer/bpe/flat_table.h"
-#include "io/tokenizer/bpe/recipe.h"
 
 namespace cinch::io::bpe {
 
 // Turns a word's bytes into ids, by joining the neighbours of the lowest rank, the leftmost first, while any can join.
 class Merger {
  public:
-  // Takes the recipe's single bytes, and has room for this many merges.
-  Merger(const Recipe& recipe, size_t capacity);
+  // Takes the definition's single bytes, and has room for this many merges.
+  Merger(const Definition& definition, size_t capacity);
 
   // Does nothing if the pair has a merge already.
   void add(const Merge& merge, int32_t rank);
@@ -27,7 +27,7 @@ class Merger {
   };
   struct Symbol;
   Outcome find(int32_t left, int32_t right) const;
-  void spell(std::string_view word, std::vector<Symbol>& symbols) const;
+  void to_symbols(std::string_view word, std::vector<Symbol>& symbols) const;
   template <typename Queue>
   void merge(std::span<Symbol> symbols, Queue queue) const;
 
@@ -38,11 +38,11 @@ class Merger {
   std::vector<Outcome> first_pairs_;  // Those of the lowest ids, which the single bytes usually have.
 };
 
-// A Merger with the recipe's merges, which first tries the whole word if the recipe says so. It refers to the recipe's
-// tokens.
+// A Merger with the definition's merges, which first tries the whole word if the definition says so. It refers to the
+// definition's tokens.
 class WordEncoder {
  public:
-  explicit WordEncoder(const Recipe& recipe);
+  explicit WordEncoder(const Definition& definition);
 
   void encode(std::string_view word, std::vector<int32_t>& ids) const;
 
@@ -56,6 +56,6 @@ class WordEncoder {
 };
 
 // The merges that give what tiktoken does, which joins any two neighbours that spell a token, the lowest id first.
-std::vector<Merge> merges_from_ranks(const Recipe& recipe);
+std::vector<Merge> merges_from_ranks(const Definition& definition);
 
 }  // namespace cinch::io::bpe

@@ -12,7 +12,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 #include "io/tokenizer/bpe/unicode.h"
 
 namespace cinch::io::bpe {

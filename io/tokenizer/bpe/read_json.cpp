@@ -6,7 +6,6 @@
 #include "io/tokenizer/bpe/json_file.h"
 #include "io/tokenizer/bpe/pattern.h"
 #include "io/tokenizer/bpe/scanners.h"
-#include "io/tokenizer/bpe/side_files.h"
 
 namespace cinch::io::bpe {
 namespace {
@@ -39,13 +38,13 @@ void flatten(const Tree& step, const char* key, std::vector<const Tree*>& steps)
   if (steps.size() > kMostSteps) throw InputError("it has more than the limit of {} {}", kMostSteps, key);
 }
 
-void read_normalizer(const Tree& normalizer, Recipe& recipe) {
+void read_normalizer(const Tree& normalizer, Definition& definition) {
   std::vector<const Tree*> steps;
   flatten(normalizer, "normalizers", steps);
   for (const Tree* step : steps) {
     const std::string type = text_of(*step, "type");
     if (type != "NFC") refuse(fmt::format("the normalizer {}", printable(type)));
-    recipe.composes = true;
+    definition.is_nfc = true;
   }
 }
 
@@ -62,7 +61,7 @@ Split read_split(const Tree& step) {
   return {source, !keeps_only_matches};
 }
 
-void read_pre_tokenizer(const Tree& pre_tokenizer, Recipe& recipe) {
+void read_pre_tokenizer(const Tree& pre_tokenizer, Definition& definition) {
   std::vector<const Tree*> steps;
   flatten(pre_tokenizer, "pretokenizers", steps);
   bool is_byte_level = false;
@@ -70,13 +69,13 @@ void read_pre_tokenizer(const Tree& pre_tokenizer, Recipe& recipe) {
     const std::string type = text_of(*step, "type");
     if (is_byte_level) refuse(fmt::format("the pre-tokenizer {} after ByteLevel", printable(type)));
     if (type == "Split") {
-      recipe.splits.push_back(read_split(*step));
+      definition.splits.push_back(read_split(*step));
     } else if (type == "Digits") {
-      recipe.splits.push_back({std::string(kDigitPattern) + (flag_of(*step, "individual_digits") ? "" : "+")});
+      definition.splits.push_back({std::string(kDigitPattern) + (flag_of(*step, "individual_digits") ? "" : "+")});
     } else if (type == "ByteLevel") {
       is_byte_level = true;
-      if (flag_of(*step, "add_prefix_space")) recipe.space_before = recipe.splits.size();
-      if (!step->contains("use_regex") || flag_of(*step, "use_regex")) recipe.splits.push_back({kGpt2Pattern});
+      if (flag_of(*step, "add_prefix_space")) definition.space_before = definition.splits.size();
+      if (!step->contains("use_regex") || flag_of(*step, "use_regex")) definition.splits.push_back({kGpt2Pattern});
     } else {
       refuse(fmt::format("the pre-tokenizer {}{}", printable(type), type == "Metaspace" ? " (SentencePiece's)" : ""));
     }
@@ -84,13 +83,13 @@ void read_pre_tokenizer(const Tree& pre_tokenizer, Recipe& recipe) {
   if (!is_byte_level) refuse("BPE over characters, without the pre-tokenizer ByteLevel,");
 }
 
-Ids read_vocabulary(const Tree& vocabulary, Recipe& recipe) {
+Ids read_vocabulary(const Tree& vocabulary, Definition& definition) {
   if (!vocabulary.is_object() || vocabulary.empty()) throw InputError("model.vocab must map tokens to ids");
   Ids ids(vocabulary.size());
   for (const auto& [text, value] : vocabulary.get_ref<const Tree::object_t&>()) {
     const int32_t id = ids[text] = checked_id(value, vocabulary.size(), text);
-    const std::optional<std::string> bytes = unspelled(text);
-    (bytes ? recipe.tokens : recipe.unreachable).push_back({bytes.value_or(text), id});
+    const std::optional<std::string> bytes = from_byte_level(text);
+    (bytes ? definition.tokens : definition.unreachable).push_back({bytes.value_or(text), id});
   }
   return ids;
 }
@@ -106,7 +105,7 @@ std::array<std::string_view, 2> parts_of(const Tree& merge) {
   return {text.substr(0, space), text.substr(space + 1)};
 }
 
-void read_merges(const Tree& model, const Ids& ids, Recipe& recipe) {
+void read_merges(const Tree& model, const Ids& ids, Definition& definition) {
   const auto id_of = [&](std::string_view token, const char* user) {
     const auto found = ids.find(token);
     if (found == ids.end()) throw InputError("{} needs \"{}\", which is not in model.vocab", user, printable(token));
@@ -114,41 +113,41 @@ void read_merges(const Tree& model, const Ids& ids, Recipe& recipe) {
   };
   const Tree& merges = member(model, "merges");
   if (!merges.is_array()) throw InputError("model.merges must be a list");
-  recipe.merges.reserve(merges.size());
+  definition.merges.reserve(merges.size());
   for (const Tree& merge : merges) {
     const auto [left, right] = parts_of(merge);
     if (merge.is_string() && left == "#version:") continue;
-    recipe.merges.push_back(
+    definition.merges.push_back(
         {id_of(left, "a merge"), id_of(right, "a merge"), id_of(std::string(left).append(right), "a merge")});
   }
-  recipe.whole_words_first = flag_of(model, "ignore_merges");
-  recipe.fuses_unknown = flag_of(model, "fuse_unk");
+  definition.whole_words_first = flag_of(model, "ignore_merges");
+  definition.fuses_unknown = flag_of(model, "fuse_unk");
   const auto is_byte = [](const Token& token) { return token.bytes.size() == 1; };
-  const bool lacks_bytes = std::count_if(recipe.tokens.begin(), recipe.tokens.end(), is_byte) < 256;
+  const bool lacks_bytes = std::count_if(definition.tokens.begin(), definition.tokens.end(), is_byte) < 256;
   const std::string unknown = text_of(model, "unk_token");
-  if (lacks_bytes && !unknown.empty()) recipe.unknown = id_of(unknown, "unk_token");
+  if (lacks_bytes && !unknown.empty()) definition.unknown = id_of(unknown, "unk_token");
 }
 
 // As in `tokenizers`, the ids written beside them do not count: each has its id in the vocabulary, or the next one.
-void read_added_tokens(const Tree& list, Ids& ids, Recipe& recipe) {
+void read_added_tokens(const Tree& list, Ids& ids, Definition& definition) {
   if (!list.is_null() && !list.is_array()) throw InputError("added_tokens must be a list");
   for (const Tree& entry : list) {
     if (text_of(entry, "content").empty()) continue;
     const auto next = static_cast<int32_t>(ids.size());
     const int32_t id = ids.try_emplace(entry.at("content").get_ref<const std::string&>(), next).first->second;
-    add_token(recipe, added_token_of(entry, id));
+    add_token(definition, added_token_of(entry, id));
   }
 }
 
 // The ids that `tokenizers` puts around a single text. Each later step wraps the earlier ones.
-void read_post_processor(const Tree& post_processor, size_t count, Recipe& recipe) {
+void read_post_processor(const Tree& post_processor, size_t count, Definition& definition) {
   std::vector<const Tree*> steps;
   flatten(post_processor, "processors", steps);
   for (const Tree* step : steps) {
     std::vector<int32_t> before;
     std::vector<int32_t>* side = &before;
     for (const Tree& piece : member(*step, "single")) {
-      if (piece.contains("Sequence")) side = &recipe.suffix;
+      if (piece.contains("Sequence")) side = &definition.suffix;
       const std::string name = text_of(member(piece, "SpecialToken"), "id");
       for (const Tree& id : member(member(member(*step, "special_tokens"), name.c_str()), "ids")) {
         side->push_back(checked_id(id, count, name));
@@ -156,32 +155,32 @@ void read_post_processor(const Tree& post_processor, size_t count, Recipe& recip
       if (side->size() > kMostSteps) throw InputError("its post_processor adds over {} tokens", kMostSteps);
     }
     // RoBERTa's and BERT's steps give each as its text and its id.
-    for (const auto& [key, ids] : {std::pair{"cls", &before}, std::pair{"sep", &recipe.suffix}}) {
+    for (const auto& [key, ids] : {std::pair{"cls", &before}, std::pair{"sep", &definition.suffix}}) {
       if (const Tree& pair = member(*step, key); pair.is_array() && pair.size() == 2) {
         ids->push_back(checked_id(pair[1], count, key));
       }
     }
-    recipe.prefix.insert(recipe.prefix.begin(), before.begin(), before.end());
+    definition.prefix.insert(definition.prefix.begin(), before.begin(), before.end());
   }
-  if (recipe.prefix.size() == 1) recipe.bos = recipe.prefix.front();
+  if (definition.prefix.size() == 1) definition.bos = definition.prefix.front();
 }
 
 }  // namespace
 
-Recipe read_tokenizer_json(std::string_view text, const fs::path& path) {
+Definition read_tokenizer_json(std::string_view text, const fs::path& path) {
   const Tree tree = parse_object(text);
   const Tree& model = member(tree, "model");
   check_model(model);
-  Recipe recipe;
-  read_normalizer(member(tree, "normalizer"), recipe);
-  read_pre_tokenizer(member(tree, "pre_tokenizer"), recipe);
-  Ids ids = read_vocabulary(member(model, "vocab"), recipe);
-  read_merges(model, ids, recipe);
-  read_added_tokens(member(tree, "added_tokens"), ids, recipe);
-  read_post_processor(member(tree, "post_processor"), ids.size(), recipe);
-  if (path.filename() == "tokenizer.json") read_side_files(path.parent_path(), ids, recipe);
-  find_end_of_text(recipe);
-  return recipe;
+  Definition definition;
+  read_normalizer(member(tree, "normalizer"), definition);
+  read_pre_tokenizer(member(tree, "pre_tokenizer"), definition);
+  Ids ids = read_vocabulary(member(model, "vocab"), definition);
+  read_merges(model, ids, definition);
+  read_added_tokens(member(tree, "added_tokens"), ids, definition);
+  read_post_processor(member(tree, "post_processor"), ids.size(), definition);
+  if (path.filename() == "tokenizer.json") read_side_files(path.parent_path(), ids, definition);
+  find_end_of_text(definition);
+  return definition;
 }
 
 }  // namespace cinch::io::bpe

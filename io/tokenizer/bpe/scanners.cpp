@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstring>
 
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 #include "io/tokenizer/bpe/unicode.h"
 
 namespace cinch::io::bpe {

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "io/tokenizer/bpe/recipe.h"
+#include "io/tokenizer/bpe/definition.h"
 
 // The commonest patterns as plain code, which is several times as fast as PCRE2 on words this short.
 namespace cinch::io::bpe {

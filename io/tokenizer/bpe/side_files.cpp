@@ -1,9 +1,8 @@
-#include "io/tokenizer/bpe/side_files.h"
-
-#include <charconv>
 #include <map>
 
+#include "core/parse_number.h"
 #include "core/text.h"
+#include "io/tokenizer/bpe/json_file.h"
 
 namespace cinch::io::bpe {
 namespace {
@@ -11,27 +10,28 @@ namespace {
 // As in `tokenizers`, an added token has its id in the vocabulary, or else the next one, whatever a file says.
 class Declarations {
  public:
-  Declarations(const Ids& ids, Recipe& recipe) : ids_(ids), recipe_(recipe), next_(static_cast<int32_t>(ids.size())) {
-    for (size_t place = 0; place < recipe.added.size(); ++place) places_[recipe.added[place].text] = place;
+  Declarations(const Ids& ids, Definition& definition)
+      : ids_(ids), definition_(definition), next_(static_cast<int32_t>(ids.size())) {
+    for (size_t place = 0; place < definition.added.size(); ++place) places_[definition.added[place].text] = place;
   }
 
   std::optional<int32_t> id_of(const std::string& text) const {
-    if (places_.contains(text)) return recipe_.added[places_.at(text)].id;
+    if (places_.contains(text)) return definition_.added[places_.at(text)].id;
     return ids_.contains(text) ? std::optional(ids_.at(text)) : std::nullopt;
   }
 
   // The added token of this text, which is `token` if there was none.
   AddedToken& declare(AddedToken token) {
-    if (places_.contains(token.text)) return recipe_.added[places_.at(token.text)];
+    if (places_.contains(token.text)) return definition_.added[places_.at(token.text)];
     token.id = ids_.contains(token.text) ? ids_.at(token.text) : next_++;
-    places_[token.text] = recipe_.added.size();
-    add_token(recipe_, std::move(token));
-    return recipe_.added.back();
+    places_[token.text] = definition_.added.size();
+    add_token(definition_, std::move(token));
+    return definition_.added.back();
   }
 
  private:
   const Ids& ids_;
-  Recipe& recipe_;
+  Definition& definition_;
   int32_t next_;
   std::unordered_map<std::string, size_t> places_;
 };
@@ -45,10 +45,7 @@ void declare_listed(const Tree& config, const fs::path& folder, Declarations& to
   std::multimap<int64_t, AddedToken> by_id;
   const Tree& decoder = member(config, "added_tokens_decoder");
   for (const auto& entry : decoder.items()) {
-    const std::string& key = entry.key();
-    int64_t id = 0;
-    std::from_chars(key.data(), key.data() + key.size(), id);
-    by_id.emplace(id, token_in(entry.value()));
+    by_id.emplace(parse_number<int64_t>(entry.key()).value_or(0), token_in(entry.value()));
   }
   // The older form, which says nothing of a token that is there already.
   const Tree older = decoder.is_null() ? read_side_file(folder / "added_tokens.json") : Tree::object();
@@ -95,10 +92,10 @@ AddedToken added_token_of(const Tree& entry, int32_t id) {
   return token;
 }
 
-void read_side_files(const fs::path& folder, const Ids& ids, Recipe& recipe) {
+void read_side_files(const fs::path& folder, const Ids& ids, Definition& definition) {
   const Tree config = read_side_file(folder / "tokenizer_config.json");
   const Tree map = read_side_file(folder / "special_tokens_map.json");
-  Declarations tokens(ids, recipe);
+  Declarations tokens(ids, definition);
   // An export of bytes sets this, as it names ordinary tokens for its end and padding.
   const bool finds_special = !flag_of(config, "split_special_tokens");
   if (finds_special) declare_listed(config, folder, tokens);
@@ -109,14 +106,14 @@ void read_side_files(const fs::path& folder, const Ids& ids, Recipe& recipe) {
                      printable(eos));
   }
   if (finds_special) declare_special(config, map, tokens);
-  if (!eos.empty()) recipe.eos = tokens.id_of(eos);
+  if (!eos.empty()) definition.eos = tokens.id_of(eos);
   const std::string bos = named(config, map, "bos_token").text;
-  if (recipe.prefix.empty() && flag_of(config, "add_bos_token") && !bos.empty()) recipe.bos = tokens.id_of(bos);
+  if (definition.prefix.empty() && flag_of(config, "add_bos_token") && !bos.empty()) definition.bos = tokens.id_of(bos);
   if (const Tree& templates = member(config, "chat_template"); !templates.is_null()) {
-    recipe.chat_templates = templates.dump();
+    definition.chat_templates = templates.dump();
   }
   if (is_present(folder / "chat_template.jinja")) {
-    recipe.chat_templates = MappedFile(folder / "chat_template.jinja").bytes();
+    definition.chat_templates = MappedFile(folder / "chat_template.jinja").bytes();
   }
 }
 

@@ -1,8 +1,10 @@
 #include <algorithm>
-#include <charconv>
 #include <unordered_set>
 
+#include "core/parse_number.h"
 #include "core/text.h"
+#include "core/text_file.h"
+#include "core/utf8.h"
 #include "io/file/checksum.h"
 #include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/json_file.h"
@@ -100,67 +102,63 @@ std::vector<Token> read_ranks(std::string_view text) {
   const size_t most = std::count(text.begin(), text.end(), ' ');
   std::vector<Token> tokens;
   for (int64_t number = 1; !text.empty(); ++number) {
-    std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
-    line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
+    const std::string_view line = trim_right(take_line(text));
     if (line.empty()) continue;
     const std::string_view token = line.substr(0, line.find(' '));
-    const std::string_view digits = line.substr(std::min(token.size() + 1, line.size()));
-    int64_t rank = 0;
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), rank);
+    const std::optional<int64_t> rank = parse_number<int64_t>(line.substr(std::min(token.size() + 1, line.size())));
     std::optional<std::string> bytes = from_base64(token);
-    if (!bytes || error != std::errc() || end != digits.data() + digits.size()) {
+    if (!bytes || !rank) {
       throw InputError(
           "it is neither a tokenizer.json nor a tiktoken file: line {} is \"{}\", not a token in base 64 and its rank",
           number, printable(line));
     }
-    tokens.push_back({*std::move(bytes), checked_id(rank, most, token)});
+    tokens.push_back({*std::move(bytes), checked_id(*rank, most, token)});
   }
   std::sort(tokens.begin(), tokens.end(), [](const Token& a, const Token& b) { return a.id < b.id; });
   return tokens;
 }
 
-void check_tokens(const Recipe& recipe) {
-  std::unordered_set<std::string_view> texts(recipe.tokens.size());
-  std::unordered_set<int32_t> ids(recipe.tokens.size());
+void check_tokens(const Definition& definition) {
+  std::unordered_set<std::string_view> texts(definition.tokens.size());
+  std::unordered_set<int32_t> ids(definition.tokens.size());
   const auto note = [&](std::string_view text, int32_t id) {
     if (!ids.insert(id).second) throw InputError("two tokens have the id {}", id);
     if (!texts.insert(text).second) throw InputError("the token with the id {} is there twice", id);
   };
-  for (const Token& token : recipe.tokens) note(token.bytes, token.id);
+  for (const Token& token : definition.tokens) note(token.bytes, token.id);
   for (int byte = 0; byte < 256; ++byte) {
     if (!texts.contains(std::string(1, static_cast<char>(byte)))) {
       throw InputError("it has no token for the byte {}, so it may be cut short; copy it again", byte);
     }
   }
-  for (const AddedToken& token : recipe.added) note(token.text, token.id);
+  for (const AddedToken& token : definition.added) note(token.text, token.id);
 }
 
 }  // namespace
 
-Recipe read_tiktoken(std::string_view text, const fs::path& path) {
-  Recipe recipe{.tokens = read_ranks(text), .whole_words_first = true};
+Definition read_tiktoken(std::string_view text, const fs::path& path) {
+  Definition definition{.tokens = read_ranks(text), .whole_words_first = true};
   const fs::path side = path.string() + ".json";
   const std::optional<Encoding> encoding =
-      is_present(side) ? described(side, recipe.tokens.size()) : published(recipe.tokens);
+      is_present(side) ? described(side, definition.tokens.size()) : published(definition.tokens);
   if (!encoding) {
     throw InputError(
         "a tiktoken file holds no pattern or special tokens, and these {} are not those of r50k_base, p50k_base, "
         "cl100k_base, o200k_base or Llama 3. Name the model's tokenizer.json instead, or write {} with the arguments "
         R"(of its tiktoken.Encoding: {{"pat_str": "...", "special_tokens": {{"<|endoftext|>": ID}}}})",
-        counted(std::ssize(recipe.tokens), "token"), side.string());
+        counted(std::ssize(definition.tokens), "token"), side.string());
   }
-  recipe.splits.push_back({encoding->pattern, false});
+  definition.splits.push_back({encoding->pattern, false});
   for (AddedToken token : encoding->special) {
     token.special = true;
     // Llama 3's, which its tokenizer.json puts before every text.
-    if (token.text == "<|begin_of_text|>") recipe.prefix = {*(recipe.bos = token.id)};
-    add_token(recipe, std::move(token));
+    if (token.text == "<|begin_of_text|>") definition.prefix = {*(definition.bos = token.id)};
+    add_token(definition, std::move(token));
   }
-  check_tokens(recipe);
-  find_end_of_text(recipe);
-  recipe.merges = merges_from_ranks(recipe);
-  return recipe;
+  check_tokens(definition);
+  find_end_of_text(definition);
+  definition.merges = merges_from_ranks(definition);
+  return definition;
 }
 
 }  // namespace cinch::io::bpe

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/ensure.h"
-#include "io/file/utf8.h"
+#include "core/utf8.h"
 #include "io/tokenizer/bpe/unicode_changes.h"
 
 namespace cinch::io::bpe {
@@ -54,8 +54,8 @@ void decompose(char32_t code, std::vector<int32_t>& codes) {
   codes.insert(codes.end(), parts.begin(), parts.begin() + count);
 }
 
-// Whether NFC may change the character, or join it to the one before.
-bool is_unsettled(char32_t code) {
+// NFC's quick check: whether it may change the character, or join it to the one before.
+bool fails_quick_check(char32_t code) {
   if (code < kFirstMark || is_left_alone(code)) return false;
   const bool is_jamo = code >= 0x1100 && code < 0x1200;
   if (is_jamo || major_category(code) == 'M') return true;
@@ -67,13 +67,13 @@ bool is_unsettled(char32_t code) {
 }
 
 // The first such character from `at` on, or the text's size.
-size_t find_unsettled(std::string_view text, size_t at) {
+size_t find_unnormalized(std::string_view text, size_t at) {
   // Each is worked out when it is first met. Zero is not yet known.
   static std::array<std::atomic<int8_t>, kNotUtf8 + 1> known;
   while ((at = skip_ascii(text, at)) < text.size()) {
     const auto [code, bytes] = first_character(text.substr(at));
     int8_t answer = known[code].load(std::memory_order_relaxed);
-    if (answer == 0) known[code].store(answer = is_unsettled(code) ? 1 : -1, std::memory_order_relaxed);
+    if (answer == 0) known[code].store(answer = fails_quick_check(code) ? 1 : -1, std::memory_order_relaxed);
     if (answer > 0) break;
     at += bytes;
   }
@@ -88,12 +88,12 @@ char major_category(char32_t code) {
   return utf8proc_category_string(static_cast<int32_t>(change != nullptr ? change->stand_in : code))[0];
 }
 
-std::string_view composed(std::string_view text, std::string& copy) {
-  size_t at = find_unsettled(text, 0);
+std::string_view to_nfc(std::string_view text, std::string& copy) {
+  size_t at = find_unnormalized(text, 0);
   if (at == text.size()) return text;
   copy.clear();
   std::vector<int32_t> codes;
-  for (size_t done = 0; done < text.size(); at = find_unsettled(text, done)) {
+  for (size_t done = 0; done < text.size(); at = find_unnormalized(text, done)) {
     // The character before may take the marks that follow.
     size_t settled = at;
     if (at > done && at < text.size()) {

@@ -10,9 +10,9 @@ Tree byte_level() {
   return {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
 }
 
-Tree pre_tokenizer(const Recipe& recipe) {
+Tree pre_tokenizer(const Definition& definition) {
   Tree steps = Tree::array();
-  for (const Split& split : recipe.splits) {
+  for (const Split& split : definition.splits) {
     steps.push_back({{"type", "Split"},
                      {"pattern", {{"Regex", split.pattern}}},
                      {"behavior", split.keeps_gaps ? "Isolated" : "Removed"},
@@ -22,16 +22,16 @@ Tree pre_tokenizer(const Recipe& recipe) {
   return {{"type", "Sequence"}, {"pretokenizers", steps}};
 }
 
-Tree model(const Recipe& recipe) {
+Tree model(const Definition& definition) {
   std::unordered_map<int32_t, std::string> texts;
   Tree vocabulary = Tree::object();
-  for (const Token& token : recipe.tokens) vocabulary[texts[token.id] = spelled(token.bytes)] = token.id;
+  for (const Token& token : definition.tokens) vocabulary[texts[token.id] = to_byte_level(token.bytes)] = token.id;
   // Only here does `tokenizers` take an added token's id as written, gaps and all.
-  for (const AddedToken& token : recipe.added) vocabulary[token.text] = token.id;
+  for (const AddedToken& token : definition.added) vocabulary[token.text] = token.id;
   Tree merges = Tree::array();
-  for (const Merge& merge : recipe.merges) merges.push_back(texts.at(merge.left) + " " + texts.at(merge.right));
+  for (const Merge& merge : definition.merges) merges.push_back(texts.at(merge.left) + " " + texts.at(merge.right));
   return {{"type", "BPE"},
-          {"ignore_merges", recipe.whole_words_first},
+          {"ignore_merges", definition.whole_words_first},
           {"vocab", std::move(vocabulary)},
           {"merges", std::move(merges)}};
 }
@@ -48,11 +48,11 @@ Tree start_processor(const std::string& token, int32_t id) {
   return {{"type", "TemplateProcessing"}, {"single", single}, {"pair", pair}, {"special_tokens", {{token, entry}}}};
 }
 
-std::string tokenizer_json(const Recipe& recipe) {
+std::string tokenizer_json(const Definition& definition) {
   Tree added = Tree::array();
   Tree post_processor;
-  for (const AddedToken& token : recipe.added) {
-    if (token.id == recipe.bos) post_processor = start_processor(token.text, token.id);
+  for (const AddedToken& token : definition.added) {
+    if (token.id == definition.bos) post_processor = start_processor(token.text, token.id);
     added.push_back({{"id", token.id},
                      {"content", token.text},
                      {"single_word", false},
@@ -64,21 +64,21 @@ std::string tokenizer_json(const Recipe& recipe) {
   const Tree tree{{"version", "1.0"},
                   {"added_tokens", added},
                   {"normalizer", nullptr},
-                  {"pre_tokenizer", pre_tokenizer(recipe)},
+                  {"pre_tokenizer", pre_tokenizer(definition)},
                   {"post_processor", post_processor},
                   {"decoder", byte_level()},
-                  {"model", model(recipe)}};
+                  {"model", model(definition)}};
   return tree.dump() + "\n";
 }
 
-std::string tokenizer_config_json(const Recipe& recipe) {
+std::string tokenizer_config_json(const Definition& definition) {
   // This class takes tokenizer.json as it stands, where a model's own class would rebuild parts of it.
   Tree config{{"tokenizer_class", "PreTrainedTokenizerFast"},
               {"clean_up_tokenization_spaces", false},
               {"model_input_names", Tree::array({"input_ids", "attention_mask"})}};
-  for (const AddedToken& token : recipe.added) {
-    if (token.id == recipe.eos) config["eos_token"] = token.text;
-    if (token.id == recipe.bos) config["bos_token"] = token.text;
+  for (const AddedToken& token : definition.added) {
+    if (token.id == definition.eos) config["eos_token"] = token.text;
+    if (token.id == definition.bos) config["bos_token"] = token.text;
   }
   return config.dump(2, ' ', false, Tree::error_handler_t::replace) + "\n";
 }

@@ -130,12 +130,13 @@ def test_imported_settings_train_and_the_rest_is_listed(cinch):
     assert_mentions(cinch.refuse("import theirs.yml ours.yaml --gpus 2"), "ours.yaml exists")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_reads_like_a_clean_one(cinch, encoding):
+def test_a_file_from_windows_reads_like_a_clean_one(cinch):
     write()
     clean = imported(cinch)
-    Path("theirs.yml").write_text("\n" + Path("theirs.yml").read_text(), encoding, newline="\r\n")
+    Path("theirs.yml").write_text("\n" + Path("theirs.yml").read_text(), "utf-8-sig", newline="\r\n")
     assert imported(cinch) == clean
+    Path("theirs.yml").write_text(Path("theirs.yml").read_text(), "utf-16")
+    assert_mentions(cinch.refuse("import theirs.yml --gpus 1"), "theirs.yml, line 1", "iconv -f UTF-16")
 
 
 def test_the_batch_counts_replicas(cinch):

@@ -29,7 +29,7 @@ struct AddedToken {
   bool normalized = false;    // Sought in the normalized text.
   bool strips_left = false;   // Takes the white space before it along.
   bool strips_right = false;  // And that after it.
-  bool special = false;       // It is a mark, and no text.
+  bool special = false;       // A control token, which stands for no text.
 };
 
 // One step from text to words. It applies to each piece that the step before it left.
@@ -39,7 +39,7 @@ struct Split {
 };
 
 // All that a tokenizer's files say, whatever their format.
-struct Recipe {
+struct Definition {
   std::vector<Token> tokens;
   std::vector<Token> unreachable;  // Only ever decoded.
   std::vector<Merge> merges;       // An earlier one goes first.
@@ -47,7 +47,7 @@ struct Recipe {
   int32_t unknown = kNoId;         // For a byte that has no token; without it, the byte is dropped.
   bool fuses_unknown = false;
   std::vector<AddedToken> added;
-  bool composes = false;  // To NFC.
+  bool is_nfc = false;  // Whether text is normalized to NFC.
   std::vector<Split> splits;
   std::optional<size_t> space_before;   // Each piece is made to start with a space, after this many splits.
   std::vector<int32_t> prefix, suffix;  // What the post-processor puts around a text.
