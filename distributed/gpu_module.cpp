@@ -22,13 +22,13 @@ Function* find(void* library, const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
-// Cards are /dev/nvidia0 and up. A scheduler leaves the files of other jobs' cards in place, but bars opening them.
-bool can_open_a_card() {
+// GPUs are /dev/nvidia0 and up. A scheduler leaves the files of other jobs' GPUs in place, but bars opening them.
+bool can_open_a_gpu() {
   std::error_code unreadable;
   for (const fs::directory_entry& entry : fs::directory_iterator("/dev", unreadable)) {
     const std::string name = entry.path().filename();
-    const bool is_card = name.starts_with("nvidia") && name.size() > 6 && name[6] >= '0' && name[6] <= '9';
-    if (is_card && std::ifstream(entry.path()).is_open()) return true;
+    const bool is_gpu = name.starts_with("nvidia") && name.size() > 6 && name[6] >= '0' && name[6] <= '9';
+    if (is_gpu && std::ifstream(entry.path()).is_open()) return true;
   }
   return false;
 }
@@ -56,20 +56,20 @@ GpuModule& load_gpu_module(const std::string& name) {
 
 std::optional<std::string> why_no_gpu() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  // NoDevFiles is Slurm's word for a job without cards.
+  // NoDevFiles is Slurm's word for a job without GPUs.
   const std::string_view given = visible == nullptr ? "" : visible;
   if (visible != nullptr && (given.empty() || given.front() == '-' || given == "NoDevFiles"))
-    return "CUDA_VISIBLE_DEVICES hides all cards";
+    return "CUDA_VISIBLE_DEVICES hides all GPUs";
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   const int status = driver == nullptr ? kStubLibrary : find<int(unsigned)>(driver, "cuInit")(0);
   if (status == 0) return std::nullopt;
-  // A login node often has the driver's library and nothing behind it, but a job that was given cards must get them.
-  const bool expects_card = visible != nullptr || can_open_a_card();
-  if (status == kStubLibrary && !expects_card) return "there is no NVIDIA driver";
-  if (status == kNoDevice && !expects_card) return "the NVIDIA driver finds no card";
+  // A login node often has the driver's library and nothing behind it, but a job that was given GPUs must get them.
+  const bool expects_gpu = visible != nullptr || can_open_a_gpu();
+  if (status == kStubLibrary && !expects_gpu) return "there is no NVIDIA driver";
+  if (status == kNoDevice && !expects_gpu) return "the NVIDIA driver finds no GPU";
   if (status == kStubLibrary) {
     throw InputError("{}, but the driver's libcuda.so.1 is missing, or a stub comes first in LD_LIBRARY_PATH",
-                     visible != nullptr ? "CUDA_VISIBLE_DEVICES names a card" : "the machine has a card");
+                     visible != nullptr ? "CUDA_VISIBLE_DEVICES names a GPU" : "the machine has a GPU");
   }
   const char* cause = nullptr;
   find<int(int, const char**)>(driver, "cuGetErrorString")(status, &cause);

@@ -16,7 +16,7 @@ class GpuModule {
  public:
   virtual ~GpuModule() = default;
 
-  // The cards that this process sees. Here and in open(), one that cannot be used is an InputError.
+  // The GPUs that this process sees. Here and in open(), one that cannot be used is an InputError.
   virtual int count_devices() = 0;
   virtual std::unique_ptr<device::Backend> open(int index, bool deterministic) = 0;
   // As World::connect, for the tensors of a back end that open() gave.
@@ -31,8 +31,8 @@ extern "C" [[gnu::visibility("default")]] GpuModule* cinch_gpu_module();
 // Loads libcinch_NAME.so from the program's folder or the one above, for good. A failure is an InputError.
 GpuModule& load_gpu_module(const std::string& name);
 
-// Asks the NVIDIA driver, with no module. Returns why the machine has no card for this process, or nothing if it has.
-// A card behind a driver that does not work is an InputError.
+// Asks the NVIDIA driver, with no module. Returns why the machine has no GPU for this process, or nothing if it has.
+// A GPU behind a driver that does not work is an InputError.
 std::optional<std::string> why_no_gpu();
 
 }  // namespace cinch::distributed

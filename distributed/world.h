@@ -1,9 +1,14 @@
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "core/error.h"
@@ -18,7 +23,7 @@ class World {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  // Every rank's bytes, in rank order.
+  // Every rank's bytes, in rank order. The functions below send values.
   virtual std::vector<std::string> all_gather(const std::string& mine) = 0;
   // For tensors in host memory. All ranks pass the same groups. The communicator must not outlive the world.
   virtual std::unique_ptr<Communicator> connect(const std::vector<Group>& groups) = 0;
@@ -38,11 +43,117 @@ class SharedError : public Error {
   using Error::Error;
 };
 
-// Runs `work`, which must not communicate. If it throws on any rank, all throw the first such rank's error.
-void together(World& world, const std::function<void()>& work);
+// Calls copy(address, bytes) on the parts of a value that ranks can send: one that is trivially copyable and holds no
+// pointer, a string, a vector or map of such values, or a struct whose fields() ties its members.
+template <typename Value, typename Copy>
+void serialize(Value& value, const Copy& copy) {
+  static_assert(!std::is_pointer_v<Value>);
+  if constexpr (std::is_trivially_copyable_v<Value>) {
+    copy(&value, sizeof value);
+  } else if constexpr (requires { value.fields(); }) {
+    std::apply([&](auto&... fields) { (serialize(fields, copy), ...); }, value.fields());
+  } else if constexpr (requires { value.second; }) {
+    serialize(value.first, copy);
+    serialize(value.second, copy);
+  } else if constexpr (requires { typename Value::mapped_type; }) {
+    std::vector<std::pair<typename Value::key_type, typename Value::mapped_type>> items(value.begin(), value.end());
+    serialize(items, copy);
+    value = Value(items.begin(), items.end());
+  } else {
+    size_t size = value.size();
+    serialize(size, copy);
+    value.resize(size);
+    for (auto& item : value) serialize(item, copy);
+  }
+}
 
-// The same, for work that rank 0 alone does. All ranks get its result.
-std::string on_first_rank(World& world, const std::function<std::string()>& work);
+template <typename Value>
+std::string pack(Value value) {
+  std::string bytes;
+  serialize(value, [&](const void* part, size_t size) { bytes.append(static_cast<const char*>(part), size); });
+  return bytes;
+}
+
+template <typename Value>
+Value unpack(std::string_view bytes) {
+  Value value{};
+  serialize(value, [&](void* part, size_t size) {
+    ensure(size <= bytes.size(), "all ranks send values of one type");
+    std::memcpy(part, bytes.data(), size);
+    bytes.remove_prefix(size);
+  });
+  return value;
+}
+
+// Every rank's value, in rank order.
+template <typename Value>
+std::vector<Value> all_gather(World& world, const Value& mine) {
+  std::vector<Value> all;
+  for (const std::string& bytes : world.all_gather(pack(mine))) all.push_back(unpack<Value>(bytes));
+  return all;
+}
+
+// Rank 0's value.
+template <typename Value>
+Value broadcast(World& world, const Value& mine) {
+  return unpack<Value>(world.all_gather(world.rank() == 0 ? pack(mine) : "").front());
+}
+
+// The value of the first rank that has one. It is cheapest if none has.
+template <typename Value>
+std::optional<Value> first_over_ranks(World& world, const std::optional<Value>& mine) {
+  for (const std::string& bytes : world.all_gather(mine ? pack(*mine) : "")) {
+    if (!bytes.empty()) return unpack<Value>(bytes);
+  }
+  return std::nullopt;
+}
+
+// Runs `work`, which must not communicate. If it throws on any rank, all throw the first such rank's error, as a
+// SharedError. An error of the subclass `Kept` keeps its type.
+template <typename Kept = SharedError>
+void together(World& world, const std::function<void()>& work) {
+  struct Failure {
+    int exit_status = kExitFailure;
+    bool is_kept = false;
+    std::string message;
+
+    auto fields() { return std::tie(exit_status, is_kept, message); }
+  };
+  std::optional<Failure> own;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    const auto* known = dynamic_cast<const Error*>(&error);
+    own = {known != nullptr ? known->exit_status() : kExitFailure, dynamic_cast<const Kept*>(&error) != nullptr,
+           world.rank() == 0 ? error.what() : fmt::format("on rank {}: {}", world.rank(), error.what())};
+  }
+  const std::optional<Failure> first = first_over_ranks(world, own);
+  if (first && first->is_kept) throw Kept(first->exit_status, first->message);
+  if (first) throw SharedError(first->exit_status, first->message);
+}
+
+// The same, for work that rank 0 alone does. All ranks get its result, if it has one.
+template <typename Work>
+auto on_first_rank(World& world, const Work& work) {
+  if constexpr (std::is_void_v<decltype(work())>) {
+    together(world, [&] {
+      if (world.rank() == 0) work();
+    });
+  } else {
+    decltype(work()) result{};
+    on_first_rank(world, std::function<void()>([&] { result = work(); }));
+    return broadcast(world, result);
+  }
+}
+
+// Refuses, as bad input, a value that is not the same on all ranks.
+template <typename Value>
+void require_same(World& world, const Value& mine, std::string_view message) {
+  const Value first = broadcast(world, mine);
+  together(world, [&] {
+    if (mine != first) throw InputError("{}", message);
+  });
+}
 
 // Replaces each value by its sum over the ranks, taken in rank order, so that all get the same bits.
 void sum_over_ranks(World& world, std::span<double> values);

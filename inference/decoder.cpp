@@ -1,16 +1,16 @@
 #include "inference/decoder.h"
 
 #include <algorithm>
-#include <chrono>
 #include <exception>
 #include <map>
 
+#include "core/clock.h"
 #include "parallel/runtime/kv_cache.h"
 
 namespace cinch::inference {
 namespace {
 
-// A prompt on its way.
+// A prompt that is being continued.
 struct Sequence {
   size_t index;
   Sampler sampler;
@@ -20,7 +20,7 @@ struct Sequence {
 
   // Where the latest tokens do not fit, the cache starts again from the end of the text: with as many tokens as are
   // new, up to all that fit, and at least half of that.
-  parallel::Extension extend(int64_t place, int64_t capacity, std::optional<int32_t> boundary) {
+  parallel::Extension extend(int64_t slot, int64_t capacity, std::optional<int32_t> boundary) {
     int64_t past = std::ssize(context);
     context.insert(context.end(), latest.begin(), latest.end());
     if (const auto end = std::find(context.rbegin() + 1, context.rend(), boundary); end != context.rend()) {
@@ -31,23 +31,23 @@ struct Sequence {
       context.erase(context.begin(), context.end() - std::clamp(std::ssize(latest), ceil_div(capacity, 2), capacity));
       past = 0;
     }
-    return {place, past, std::span(context).subspan(past)};
+    return {slot, past, std::span(context).subspan(past)};
   }
 };
 
-using Places = std::map<int64_t, Sequence>;  // By their place in the cache.
+using Slots = std::map<int64_t, Sequence>;  // By their slot in the KV cache.
 
 // Leaves each sequence's next token in `latest`.
-void step(parallel::Executor& executor, Places& places, std::optional<int32_t> boundary) {
+void step(parallel::Executor& executor, Slots& slots, std::optional<int32_t> boundary) {
   std::vector<parallel::Extension> extensions;
-  for (auto& [place, sequence] : places) {
-    extensions.push_back(sequence.extend(place, executor.plan().execution.cached_tokens, boundary));
+  for (auto& [slot, sequence] : slots) {
+    extensions.push_back(sequence.extend(slot, executor.plan().execution.cached_tokens, boundary));
   }
   const std::vector<std::vector<float>> logits = parallel::extend_cache(executor, extensions);
   std::exception_ptr failure;
 #pragma omp parallel for
   for (size_t i = 0; i < extensions.size(); ++i) {
-    Sequence& sequence = places.at(extensions[i].sequence);
+    Sequence& sequence = slots.at(extensions[i].sequence);
     try {
       sequence.latest = {sequence.sampler.draw(logits[i])};
     } catch (...) {
@@ -69,18 +69,18 @@ Decoder::Decoder(Inference& inference, std::span<const Prompt> prompts, Decoding
 
 void Decoder::run(const std::function<void(int32_t)>& drawn,
                   const std::function<void(size_t, const Completion&)>& done) {
-  Places places;
+  Slots slots;
   std::map<size_t, Completion> finished;
   for (size_t started = 0, given = 0; given < prompts_.size();) {
-    for (int64_t place = 0; place < batch() && started < prompts_.size(); ++place) {
-      if (places.contains(place)) continue;
-      places.emplace(place, Sequence{started, {decoding_.sampling, decoding_.allowed}, prompts_[started]});
+    for (int64_t slot = 0; slot < batch() && started < prompts_.size(); ++slot) {
+      if (slots.contains(slot)) continue;
+      slots.emplace(slot, Sequence{started, {decoding_.sampling, decoding_.allowed}, prompts_[started]});
       ++started;
     }
-    const auto start = std::chrono::steady_clock::now();
-    step(inference_.executor(), places, decoding_.boundary);
-    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    for (auto next = places.begin(); next != places.end();) {
+    const Clock::time_point start = Clock::now();
+    step(inference_.executor(), slots, decoding_.boundary);
+    const double seconds = seconds_since(start);
+    for (auto next = slots.begin(); next != slots.end();) {
       Completion& completion = next->second.completion;
       const int32_t id = next->second.latest.front();
       (completion.ids.empty() ? completion.prompt_seconds : completion.seconds) += seconds;
@@ -88,7 +88,7 @@ void Decoder::run(const std::function<void(int32_t)>& drawn,
       if (!completion.ended) drawn(completion.ids.emplace_back(id));
       const bool is_done = completion.ended || std::ssize(completion.ids) == decoding_.tokens;
       if (is_done) finished.emplace(next->second.index, std::move(completion));
-      next = is_done ? places.erase(next) : std::next(next);
+      next = is_done ? slots.erase(next) : std::next(next);
     }
     for (; finished.contains(given); ++given) done(given, finished.extract(given).mapped());
   }

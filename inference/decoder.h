@@ -28,7 +28,7 @@ struct Completion {
   double seconds = 0;         // After that.
 };
 
-// Continues prompts side by side, each as it would be alone: when one ends, the next takes its place in the KV cache.
+// Continuous batching: each prompt goes as it would alone, and when one ends, the next takes its slot in the KV cache.
 // A sequence's cache holds at most the model's context, so the model meets no position that it was not trained on.
 class Decoder {
  public:

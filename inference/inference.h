@@ -43,11 +43,9 @@ class Inference {
 
  private:
   train::RunSettings settings_for(const Shape& shape) const;
-  void settle_plan(train::RunSettings run);
   void read_weights();
 
   distributed::World& world_;
-  std::vector<train::Affinity> affinities_;
   std::optional<StoredModel> stored_;
   SettingsNode tree_;
   train::Device device_;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdio>
 
 #include "distributed/monitor/monitor.h"
@@ -9,6 +8,6 @@
 namespace cinch::train {
 
 // Takes a job's steps, and returns its exit status. Collective. `start` is when its budget of time began.
-int run_loop(Job& job, distributed::Monitor& monitor, std::chrono::steady_clock::time_point start, std::FILE* log);
+int run_loop(Job& job, distributed::Monitor& monitor, Clock::time_point start, std::FILE* file);
 
 }  // namespace cinch::train

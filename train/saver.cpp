@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <sstream>
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
@@ -12,17 +11,10 @@
 namespace cinch::train {
 namespace {
 
-using distributed::on_first_rank;
-using distributed::together;
-
 // Until one has been timed.
 constexpr double kAssumedBytesPerSecond = 100e6;
 constexpr double kAssumedSecondsPerDataset = 100e-6;
-constexpr double kAssumedSecondsPerPiece = 6e-6;
-
-double elapsed(std::chrono::steady_clock::time_point time) {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - time).count();
-}
+constexpr double kAssumedSecondsPerBox = 6e-6;
 
 template <typename Result>
 bool is_ready(const std::future<Result>& future) {
@@ -38,45 +30,44 @@ bool all_finite(std::span<const float> values) {
 }
 
 // Whether every machine has that much for each of its ranks, with a fifth to spare.
-bool fits_everywhere(int64_t bytes, distributed::World& world) {
-  const std::string host = device::cpu::host_name();
+bool fits_everywhere(int64_t bytes, const std::vector<Affinity>& affinities, distributed::World& world) {
   const int64_t free = device::cpu::spare_memory();
+  const std::vector<int64_t> all = all_gather(world, bytes);
   int64_t needed = 0;
-  for (const std::string& text : world.all_gather(fmt::format("{} {}", bytes, host))) {
-    needed += text.substr(text.find(' ') + 1) == host ? std::stoll(text) : 0;
-  }
-  return !distributed::on_any_rank(world, needed > free / 5 * 4);
+  for (size_t rank = 0; rank < all.size(); ++rank)
+    needed += affinities[rank].host == affinities[world.rank()].host ? all[rank] : 0;
+  return !on_any_rank(world, needed > free / 5 * 4);
 }
 
 }  // namespace
 
-Saver::Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress, const StopRule& stop_rule,
-             std::function<void()> sync_metrics)
+Saver::Saver(const Job& job, const Trainer& trainer, distributed::Monitor& monitor, TrainingLog& log,
+             const StopRule& stop_rule, std::function<void()> sync_metrics)
     : job_(job),
       trainer_(trainer),
-      world_(world),
-      progress_(progress),
+      heartbeat_(monitor.heartbeat()),
+      world_(monitor.world()),
+      log_(log),
       stop_rule_(stop_rule),
       sync_metrics_(std::move(sync_metrics)),
       states_(trainer.owned_states()),
-      saved_step_(job.branch ? 0 : job.start.step) {
+      saved_step_(job.start().is_branch ? 0 : job.start().position.step) {
   for (const Trainer::State& state : states_) values_ += state.values.size();
   const int64_t bytes = values_ * device::kF32Bytes;
-  const int64_t tensors = job.plan.execution.on_gpu ? 0 : job.device.backend->allocated_bytes();
-  can_save_async_ = job.run.loop.checkpoint_background && fits_everywhere(bytes + tensors, world);
+  const int64_t tensors = job.plan().execution.on_gpu ? 0 : job.device().backend->allocated_bytes();
+  can_save_async_ =
+      job.run().loop.checkpoint_background && fits_everywhere(bytes + tensors, job.device().affinities, world_);
   const auto datasets = std::count_if(states_.begin(), states_.end(), [&](const Trainer::State& state) {
     return &state - states_.data() < io::ShardWriter::kUnpackedPieces ||
            !io::ShardWriter::is_packed(state.values.size());
   });
-  std::array pieces{static_cast<double>(states_.size())};
-  distributed::sum_over_ranks(world, pieces);
+  std::array boxes{static_cast<double>(states_.size())};
+  distributed::sum_over_ranks(world_, boxes);
   likely_write_seconds_ =
       static_cast<double>(bytes) / kAssumedBytesPerSecond + static_cast<double>(datasets) * kAssumedSecondsPerDataset;
-  likely_commit_seconds_ = 0.1 + pieces[0] * kAssumedSecondsPerPiece;
-  together(world, [&] {
-    const io::KeepRule rule{job.run.loop.checkpoint_keep, job.run.loop.checkpoint_keep_every};
-    if (job.directory != nullptr) retention_.emplace(*job.directory, rule, saved_step_);
-  });
+  likely_commit_seconds_ = 0.1 + boxes[0] * kAssumedSecondsPerBox;
+  const io::KeepRule rule{job.run().loop.checkpoint_keep, job.run().loop.checkpoint_keep_every};
+  on_first_rank(world_, [&] { retention_.emplace(*job.folder().directory(), rule, saved_step_); });
 }
 
 void Saver::prepare() {
@@ -96,30 +87,29 @@ void Saver::save_now() {
   finish();
 }
 
-void Saver::begin(bool behind) {
+void Saver::begin(bool is_async) {
   const Clock::time_point start = Clock::now();
   finish();
   position_ = trainer_.position();
-  job_.heartbeat.enter(position_.step, "saving");
-  draft_ = on_first_rank(world_, [&] { return job_.directory->begin_checkpoint(position_.step).string(); });
+  heartbeat_.enter(position_.step, "saving");
+  draft_ = on_first_rank(world_, [&] { return job_.folder().directory()->begin_checkpoint(position_.step).string(); });
   together(world_, [&] {
-    if (!behind) return;
+    if (!is_async) return;
     prepare();
     preparing_.wait();
     if (std::ssize(copy_) != values_)
       throw RunError("there is no memory for a copy to save from; set checkpoint.background=false");
     float* next = copy_.data();
     for (const Trainer::State& state : states_) {
-      job_.device.backend->stream().download(next, state.values);
+      job_.device().backend->stream().download(next, state.values);
       next += state.values.size();
-      job_.heartbeat.beat();
+      heartbeat_.beat();
     }
   });
   // A deferred task runs on this thread, when its result is asked for.
-  writing_ =
-      std::async(behind ? std::launch::async : std::launch::deferred, [this, behind] { return write_shard(behind); });
-  phase_ = Phase::Writing;
-  stall_ = behind ? elapsed(start) : 0;
+  writing_ = std::async(is_async ? std::launch::async : std::launch::deferred,
+                        [this, is_async] { return write_shard(is_async); });
+  stall_ = is_async ? seconds_since(start) : 0;
 }
 
 std::vector<io::StoredBox> Saver::write_shard(bool from_copy) {
@@ -130,42 +120,40 @@ std::vector<io::StoredBox> Saver::write_shard(bool from_copy) {
   for (const auto& [name, part, tensor] : states_) {
     if (!from_copy) {
       streamed.resize(tensor.size());
-      job_.device.backend->stream().download(streamed.data(), tensor);
+      job_.device().backend->stream().download(streamed.data(), tensor);
     }
     const std::span<const float> values = from_copy ? std::span(copy_).subspan(offset, tensor.size()) : streamed;
     offset += tensor.size();
     // Such a checkpoint could never be trained on, and would push out the last good ones.
     if (!all_finite(values)) {
-      throw Error(kDiverged, fmt::format("step {} is not saved: {} of {} overflowed", position_.step, name,
-                                         part->parameter->shape.name));
+      throw Divergence(kExitFailure, fmt::format("step {} is not saved: {} of {} overflowed", position_.step, name,
+                                                 part->parameter->shape.name));
     }
     shard.write(name, part->parameter->shape, part->box, values);
-    job_.heartbeat.beat();
+    heartbeat_.beat();
   }
-  std::vector<io::StoredBox> pieces = shard.finish();
-  write_seconds_ = elapsed(start);
-  return pieces;
+  std::vector<io::StoredBox> boxes = shard.finish();
+  write_seconds_ = seconds_since(start);
+  return boxes;
 }
 
-std::string Saver::commit(const std::vector<std::string>& pieces) {
+std::string Saver::commit(const std::vector<std::string>& shards) {
   const Clock::time_point start = Clock::now();
-  io::Manifest manifest{position_,      world_.size(),      job_.run.resolved.yaml(),
-                        job_.plan_json, job_.data_checksum, job_.plan.tensor_shapes()};
-  manifest.data = job_.data_record_at(position_);
-  for (const std::string& text : pieces) io::append_from_text(text, manifest.pieces);
-  const double listing_seconds = elapsed(start);
+  io::Manifest manifest = job_.manifest_at(position_);
+  for (const std::string& text : shards) io::append_from_text(text, manifest.pieces);
+  const double listing_seconds = seconds_since(start);
   const bool has_view = io::write_virtual_file(draft_, manifest, [&] {
-    job_.heartbeat.beat();
-    return !stop_rule_.cause().empty();
+    heartbeat_.beat();
+    return stop_rule_.cause().has_value();
   });
   const Clock::time_point after_view = Clock::now();
   // A checkpoint must never be ahead of the metrics, or a resumed run would miss their lines.
   sync_metrics_();
-  const std::string folder = job_.directory->commit_checkpoint(manifest).string();
-  job_.heartbeat.beat();
+  const std::string folder = job_.folder().directory()->commit_checkpoint(manifest).string();
+  heartbeat_.beat();
   // While steps are skipped the weights may be beyond repair, and must not push out the checkpoints before them.
   Keys clauses = position_.skipped_in_a_row == 0 ? retention_->prune(position_.step) : Keys{};
-  commit_seconds_ = listing_seconds + elapsed(after_view);
+  commit_seconds_ = listing_seconds + seconds_since(after_view);
   if (!has_view)
     clauses.push_back(fmt::format("there was no time for {}, which `cinch reshard` adds", io::kVirtualFileName));
   clauses.insert(clauses.begin(),
@@ -174,27 +162,20 @@ std::string Saver::commit(const std::vector<std::string>& pieces) {
 }
 
 void Saver::advance(bool waits) {
-  if (phase_ == Phase::Writing) {
-    if (!waits && distributed::on_any_rank(world_, !is_ready(writing_))) return;
-    phase_ = Phase::Idle;
+  if (writing_.valid()) {
+    if (!waits && on_any_rank(world_, !is_ready(writing_))) return;
     std::string own;
-    together(world_, [&] { own = io::to_text(writing_.get()); });
+    distributed::together<Divergence>(world_, [&] { own = io::to_text(writing_.get()); });
     likely_write_seconds_ = write_seconds_;
-    std::vector<std::string> pieces = world_.all_gather(own);
-    if (world_.rank() == 0) {
-      committing_ = std::async(waits ? std::launch::deferred : std::launch::async,
-                               [this, all = std::move(pieces)] { return commit(all); });
-    }
-    phase_ = Phase::Committing;
+    committing_ = std::async(waits || world_.rank() > 0 ? std::launch::deferred : std::launch::async,
+                             [this, is_first = world_.rank() == 0, shards = world_.all_gather(own)] {
+                               return is_first ? commit(shards) : "";
+                             });
   }
-  if (phase_ == Phase::Committing) {
-    if (!waits && distributed::on_any_rank(world_, world_.rank() == 0 && !is_ready(committing_))) return;
-    phase_ = Phase::Idle;
-    progress_.say(on_first_rank(world_, [&] { return committing_.get(); }));
-    likely_commit_seconds_ = 0.1 + 1e-3 * static_cast<double>(distributed::max_over_ranks(
-                                              world_, static_cast<int64_t>(1e3 * commit_seconds_)));
-    saved_step_ = position_.step;
-  }
+  if (!committing_.valid() || (!waits && on_any_rank(world_, !is_ready(committing_)))) return;
+  together(world_, [&] { log_.say(committing_.get()); });
+  likely_commit_seconds_ = 0.1 + std::ranges::max(all_gather(world_, commit_seconds_));
+  saved_step_ = position_.step;
 }
 
 }  // namespace cinch::train

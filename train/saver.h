@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <future>
 #include <optional>
@@ -8,15 +7,18 @@
 #include <vector>
 
 #include "io/checkpoint/retention.h"
-#include "train/log/progress.h"
+#include "train/log/training_log.h"
 #include "train/setup/job.h"
 #include "train/stop.h"
 #include "train/trainer.h"
 
 namespace cinch::train {
 
-// The status of a SharedError whose message is the cause of a divergence. No process exits with it.
-inline constexpr int kDiverged = 4;
+// Its message is the cause.
+class Divergence : public distributed::SharedError {
+ public:
+  using SharedError::SharedError;
+};
 
 // Writes a job's checkpoints. Each rank writes its shard, and once all are on the disk rank 0 commits them. Both may
 // run on another thread, while the ranks agree between steps on how far they are. All methods but the accessors and
@@ -24,8 +26,8 @@ inline constexpr int kDiverged = 4;
 class Saver {
  public:
   // Call it before the trainer has touched its memory. All arguments must outlive it.
-  Saver(Job& job, Trainer& trainer, distributed::World& world, Progress& progress, const StopRule& stop_rule,
-        std::function<void()> sync_metrics);
+  Saver(const Job& job, const Trainer& trainer, distributed::Monitor& monitor, TrainingLog& log,
+        const StopRule& stop_rule, std::function<void()> sync_metrics);
 
   // Whether a copy of the state fits beside it. If not, every save blocks and streams.
   bool can_save_async() const { return can_save_async_; }
@@ -45,18 +47,16 @@ class Saver {
   void finish() { advance(true); }
 
  private:
-  using Clock = std::chrono::steady_clock;
-  enum class Phase { Idle, Writing, Committing };
-
-  void begin(bool behind);
+  void begin(bool is_async);
   void advance(bool waits);
   std::vector<io::StoredBox> write_shard(bool from_copy);
-  std::string commit(const std::vector<std::string>& pieces);
+  std::string commit(const std::vector<std::string>& shards);
 
-  Job& job_;
-  Trainer& trainer_;
+  const Job& job_;
+  const Trainer& trainer_;
+  distributed::Heartbeat& heartbeat_;
   distributed::World& world_;
-  Progress& progress_;
+  TrainingLog& log_;
   const StopRule& stop_rule_;
   std::function<void()> sync_metrics_;
   std::optional<io::Retention> retention_;  // On rank 0.
@@ -67,14 +67,13 @@ class Saver {
   double likely_write_seconds_ = 0;
   double likely_commit_seconds_ = 0;
 
-  Phase phase_ = Phase::Idle;
   io::Position position_;  // Of the save under way.
   io::fs::path draft_;
   double stall_ = 0;
   double write_seconds_ = 0;
   double commit_seconds_ = 0;
   std::vector<float> copy_;
-  // These come last, since their threads use the rest.
+  // These come last, since their threads use the rest. Of the last two, the one that a save has reached is valid.
   std::future<void> preparing_;
   std::future<std::vector<io::StoredBox>> writing_;
   std::future<std::string> committing_;

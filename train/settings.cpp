@@ -1,6 +1,7 @@
 #include "train/settings.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <sstream>
 
@@ -16,6 +17,7 @@ namespace {
 constexpr int64_t kMaxBatch = 1 << 24;
 constexpr int64_t kMaxThreads = 1024;
 constexpr double kMaxSeconds = 1e8;
+constexpr RealLimits kMinutes{.max = kMaxSeconds / 60};
 // Without a batch, a plan assumes this many micro-batches for each rank.
 constexpr int64_t kAssumedMicroBatches = 8;
 
@@ -23,14 +25,14 @@ EarlySettings read_early(Settings& settings) {
   // `emulated` is for cinch's own tests, so a refusal does not offer it.
   const Keys devices = settings.is("device", "emulated") ? Keys{"emulated"} : Keys{"auto", "cpu", "cuda"};
   return {.output = settings.output_path("output", "runs/default"),
-          .device = settings.choice("device", devices),
+          .device = device_named(settings.choice("device", devices)),
           .deterministic = settings.flag("train.deterministic", false),
           .timeout = settings.real("monitor.timeout", {.min = 0.5, .max = kMaxSeconds}, 600)};
 }
 
-model::Execution read_execution(Settings& settings, const model::ModelSettings& model, const std::string& device) {
+model::Execution read_execution(Settings& settings, const model::ModelSettings& model, DeviceKind device) {
   constexpr int64_t kLargestGpuHead = 8192;
-  model::Execution execution{.on_gpu = device != "cpu"};
+  model::Execution execution{.on_gpu = device != DeviceKind::Cpu};
   const std::string precision = settings.choice("train.precision", {"auto", "fp32", "bf16"});
   if (precision == "bf16" || (precision == "auto" && execution.on_gpu)) execution.dtype = device::DType::BF16;
   const std::string stream = settings.choice("train.stream_precision", {"auto", "fp32", "bf16"});
@@ -51,11 +53,6 @@ parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<i
                                      purpose == Purpose::Plan ? std::optional(assumed) : std::nullopt)};
 }
 
-// Zero if it is left out.
-double read_minutes(Settings& settings, const std::string& key) {
-  return settings.has(key) ? 60 * settings.real(key, {.max = kMaxSeconds / 60}) : 0;
-}
-
 void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpose, LoopSettings& loop) {
   // The token count must fit 64 bits.
   const int64_t most_steps = std::min<int64_t>(INT32_MAX, std::numeric_limits<int64_t>::max() / batch.tokens());
@@ -65,7 +62,8 @@ void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpos
   loop.valid_every = settings.integer("train.valid_every", {.min = 0}, 500);
   if (settings.has("train.valid_sequences")) loop.valid_sequences = settings.integer("train.valid_sequences", {});
   if (settings.has("train.stop_after")) loop.stop_after = settings.integer("train.stop_after", {});
-  loop.budget_seconds = read_minutes(settings, "train.stop_after_minutes");
+  if (settings.has("train.stop_after_minutes"))
+    loop.budget_seconds = 60 * settings.real("train.stop_after_minutes", kMinutes);
   loop.resume_from = settings.input_path("train.resume_from");
   loop.max_skipped = settings.integer("train.max_skipped", {.min = 0}, 4);
 }
@@ -75,24 +73,31 @@ void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_keep = settings.integer_or("all", "checkpoint.keep", {}, 3).value_or(0);
   if (settings.has("checkpoint.keep_every"))
     loop.checkpoint_keep_every = settings.integer("checkpoint.keep_every", {.min = 0});
-  loop.checkpoint_seconds = 60 * settings.real("checkpoint.minutes", {.max = kMaxSeconds / 60}, 20);
+  loop.checkpoint_seconds = 60 * settings.real("checkpoint.minutes", kMinutes, 20);
   loop.checkpoint_background = settings.flag("checkpoint.background", true);
   loop.grace_seconds = settings.real("monitor.grace", {.max = kMaxSeconds}, 30);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
-  loop.progress = settings.choice("log.progress", {"auto", "bar", "lines"});
+  const std::string progress = settings.choice("log.progress", {"auto", "bar", "lines"});
+  if (progress != "auto") loop.progress = progress == "bar" ? ProgressMode::Bar : ProgressMode::Lines;
   loop.profile = settings.flag("log.profile", false);
   if (settings.has("log.trace")) loop.trace_step = settings.integer("log.trace", {});
-  const EarlySettings early = read_early(settings);
-  loop.deterministic = early.deterministic;
-  loop.device = early.device == "auto" ? "cpu" : early.device;
-  loop.output = early.output;
-  if (loop.profile && loop.device == "cpu") {
+  static_cast<EarlySettings&>(loop) = read_early(settings);
+  if (loop.device == DeviceKind::Auto) loop.device = DeviceKind::Cpu;
+  if (loop.profile && loop.device == DeviceKind::Cpu) {
     settings.refuse("log.profile", "times the ops of a GPU; on the CPU, use a profiler such as perf");
   }
   loop.threads = static_cast<int>(settings.integer_or("auto", "threads", {.max = kMaxThreads}).value_or(0));
 }
 
 }  // namespace
+
+std::string device_name(DeviceKind kind) { return kind; }
+
+DeviceKind device_named(const std::string& name) { return name; }
+
+SettingsNode with_device(SettingsNode tree, DeviceKind kind) {
+  return with(std::move(tree), {"device=" + device_name(kind)});
+}
 
 Keys RunSettings::keys() {
   Keys keys{"device", "threads", "output", kPlannedKey};
@@ -136,7 +141,7 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   run.data.record_lists(run.resolved);
   run.resolved.set("train.precision", device::precision_name(run.execution.dtype));
 
-  run.resolved.set("device", run.loop.device);
+  run.resolved.set("device", device_name(run.loop.device));
   // A job script gives its own time this way, which must not bind the next job through config.yaml.
   const SettingsNode* budget = tree.find("train.stop_after_minutes");
   if (budget != nullptr && budget->origin == "command line") mark_as_planned("train.stop_after_minutes", run.resolved);
@@ -144,7 +149,9 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
 }
 
 parallel::Choice RunSettings::choose(const Site& site) const {
-  parallel::Workload work{model, batch, execution, optimizer.f32_copies(execution.dtype),
+  // The search knows only training steps. One with no optimizer state is the nearest to a forward pass.
+  const optim::OptimizerSettings stateless{.kind = optim::OptimizerSettings::Kind::Sgd};
+  parallel::Workload work{model, batch, execution, (forward_only ? stateless : optimizer).f32_copies(execution.dtype),
                           machine.describe(execution.on_gpu, site)};
   const std::optional<parallel::Speed> speed = work.machine.speed(execution.dtype, loop.threads, request.ranks());
   if (!speed)
@@ -160,6 +167,7 @@ parallel::Choice RunSettings::choose(const Site& site) const {
         "ranks, or fix fewer of the settings",
         as_bytes(*machine.memory), as_bytes(static_cast<int64_t>(best.bytes)), parallel::summary(best.layout));
   }
+  choice.plan.forward_only = forward_only;
   return choice;
 }
 

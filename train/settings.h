@@ -17,8 +17,31 @@
 
 namespace cinch::train {
 
-// The loop's own settings. A zero count means never, or no limit.
-struct LoopSettings {
+// `Emulated` runs the CUDA back end on the CPU, for cinch's own tests.
+struct DeviceKind : std::string {
+  static constexpr const char *Auto = "auto", *Cpu = "cpu", *Cuda = "cuda", *Emulated = "emulated";
+  DeviceKind(const char* name = Auto) : std::string(name) {}
+  DeviceKind(const std::string& name) : std::string(name) {}
+};
+// As the key `device` spells it.
+std::string device_name(DeviceKind kind);
+DeviceKind device_named(const std::string& name);
+SettingsNode with_device(SettingsNode tree, DeviceKind kind);
+
+enum class ProgressMode { Auto, Bar, Lines };
+
+// What a job must know before it can read the rest: the run's folder decides the layout, and the device the precision.
+struct EarlySettings {
+  std::filesystem::path output;
+  DeviceKind device = DeviceKind::Auto;
+  bool deterministic = false;
+  double timeout = 0;
+
+  static EarlySettings read(const SettingsNode& tree);
+};
+
+// The loop's own settings. A zero count means never, or no limit. The device is never Auto.
+struct LoopSettings : EarlySettings {
   int64_t steps = 0;
   uint64_t seed = 0;
   int64_t valid_every = 0;
@@ -34,13 +57,10 @@ struct LoopSettings {
   double grace_seconds = 0;
   std::filesystem::path resume_from;
   int64_t log_every = 0;  // Zero paces the lines by time.
-  std::string progress;   // auto, bar or lines
+  ProgressMode progress = ProgressMode::Auto;
   bool profile = false;
   int64_t trace_step = 0;
-  bool deterministic = false;
-  std::string device;  // cpu, cuda or emulated
-  int threads = 0;     // Zero for auto.
-  std::filesystem::path output;
+  int threads = 0;  // Zero for auto.
 
   int64_t last_step() const { return stop_after > 0 ? std::min(stop_after, steps) : steps; }
 };
@@ -60,6 +80,7 @@ struct RunSettings {
   model::Execution execution;
   LoopSettings loop;
   ResolvedSettings resolved;
+  bool forward_only = false;  // For inference, whose plans hold no gradients and no optimizer.
 
   static Keys keys();
   // Without `ranks`, the layout is one replica. `device: auto` means the CPU here; a job settles it beforehand.
@@ -69,16 +90,6 @@ struct RunSettings {
   parallel::Choice choose(const Site& site = {}) const;
   // Adds the choices to `resolved`.
   void record(const parallel::Plan& plan, const Site& site = {});
-};
-
-// What a job must know before it can read the rest: the run's folder decides the layout, and the device the precision.
-struct EarlySettings {
-  std::filesystem::path output;
-  std::string device;  // Or auto.
-  bool deterministic = false;
-  double timeout = 0;
-
-  static EarlySettings read(const SettingsNode& tree);
 };
 
 // A run's config.yaml lists under this key what the planner chose, as "key=value; ...".

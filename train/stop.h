@@ -1,7 +1,7 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <optional>
 #include <string>
 
@@ -9,25 +9,30 @@
 
 namespace cinch::train {
 
+struct StopCause {
+  bool is_budget = true;  // Or else a request.
+  std::string text = "train.stop_after_minutes";
+
+  auto fields() { return std::tie(is_budget, text); }
+};
+
 // When one rank thinks that the job should stop, and whether there is time to finish the step. Times are in seconds.
 class StopRule {
  public:
-  using Clock = std::chrono::steady_clock;
-
   // A zero budget is none.
   StopRule(const distributed::Monitor& monitor, double grace, Clock::time_point start, double budget)
       : monitor_(monitor), grace_(grace), start_(start), budget_(budget) {}
 
   // Before each step: how long it is likely to take, or zero, and how long a save.
   void expect(double step_seconds, double save_seconds);
-  // Why no further step should begin. Empty if one should. Any thread may ask.
-  std::string cause() const;
+  // Why no further step should begin. Nothing if one should. Any thread may ask.
+  std::optional<StopCause> cause() const;
   // During a step.
   bool must_abandon() const;
 
  private:
-  double since_start(Clock::time_point time) const { return std::chrono::duration<double>(time - start_).count(); }
-  double likely_end() const;
+  double likely_end() const { return std::max(step_end_.load(), seconds_since(start_)); }
+  bool is_over_budget() const { return budget_ > 0 && likely_end() + reserve_ > budget_; }
 
   const distributed::Monitor& monitor_;
   double grace_;
@@ -36,7 +41,5 @@ class StopRule {
   std::atomic<double> step_end_ = 0;
   std::atomic<double> reserve_ = 0;
 };
-
-inline constexpr const char* kBudgetCause = "train.stop_after_minutes";
 
 }  // namespace cinch::train

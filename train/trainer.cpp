@@ -7,11 +7,11 @@
 
 #include "io/checkpoint/safetensors.h"
 #include "train/log/routers.h"
+#include "train/setup/resume.h"
 
 namespace cinch::train {
 namespace {
 
-using distributed::together;
 using optim::Trainable;
 
 std::vector<std::string> stored_states(const optim::OptimizerSettings& optimizer) {
@@ -33,7 +33,7 @@ std::vector<Trainable> updated_parts(const parallel::Plan& plan, const parallel:
   return parts;
 }
 
-Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, Device& device,
+Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, const Device& device,
                  distributed::World& world)
     : run_(run),
       plan_(plan),
@@ -44,24 +44,18 @@ Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::D
       optimizer_(run.optimizer, updated_parts(plan, executor_, world.rank()), plan.execution.dtype, *device.backend),
       samples_(run.data) {
   step_targets_ = plan.batch.tokens();  // For an update on gradients that the caller has filled in.
-  if (plan.execution.on_gpu) warm_up();
-}
-
-// On zero weights and gradients, which leave the optimizer's state at zero.
-void Trainer::warm_up() {
-  together(world_, [&] {
-    executor_.warm_up_ops();
+  if (!plan.execution.on_gpu) return;
+  // On zero weights and gradients, which leave the optimizer's state at zero.
+  warm_up(executor_, stream_, world, [&] {
     optimizer_.refresh_weights();
     optimizer_.measure_gradient();
     optimizer_.step(0, 1, [] {});
-    stream_.finish();
   });
-  executor_.warm_up_collectives();
   executor_.sum_over_ranks(optimizer_.measure_gradient());
   stream_.finish();
 }
 
-void Trainer::publish_loaded_weights() {
+void Trainer::all_gather_loaded_weights() {
   optimizer_.refresh_weights();
   executor_.all_gather_weights();
   stream_.finish();
@@ -93,35 +87,28 @@ void Trainer::initialize() {
         initial_values(*part.parameter, run_.loop.seed, part.box, values);
       });
     }
-    try {
+    io::naming("model.init_from", [&] {
       const io::SafetensorsReader file(run_.model.init_from);
       file.expect(plan_.tensor_shapes());
       load(io::kWeightsState,
            [&](const Trainable& part, std::span<float> values) { file.read(part.parameter->shape, part.box, values); });
-    } catch (const InputError& error) {
-      throw InputError("model.init_from: {}", error.what());
-    }
+    });
   });
-  publish_loaded_weights();
+  all_gather_loaded_weights();
 }
 
-void Trainer::restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer,
-                      int exit_status) {
-  together(world_, [&] {
+void Trainer::restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer) {
+  read_checkpoint(world_, [&] {
     ensure(checkpoint.manifest().tensors == plan_.tensor_shapes(), "equal settings give equal tensors");
-    try {
-      for (const std::string& state : stored_states(run_.optimizer)) {
-        if (!with_optimizer && state != io::kWeightsState) break;
-        load(state, [&](const Trainable& part, std::span<float> values) {
-          checkpoint.read(state, part.parameter->shape.name, part.box, values);
-        });
-      }
-    } catch (const InputError& error) {
-      throw Error(exit_status, error.what());
+    for (const std::string& state : stored_states(run_.optimizer)) {
+      if (!with_optimizer && state != io::kWeightsState) break;
+      load(state, [&](const Trainable& part, std::span<float> values) {
+        checkpoint.read(state, part.parameter->shape.name, part.box, values);
+      });
     }
   });
   position_ = position;
-  publish_loaded_weights();
+  all_gather_loaded_weights();
 }
 
 std::vector<Trainer::State> Trainer::owned_states() const {
@@ -176,11 +163,11 @@ void Trainer::compute_gradients() {
   executor_.train(static_cast<float>(1 / static_cast<double>(step_targets_)));
 }
 
-void Trainer::take_optimizer_step(StepResult& result) {
+void Trainer::take_optimizer_step(io::StepMetrics& result) {
   executor_.enter({parallel::Activity::kUpdate});
   const device::Tensor squared_norm = optimizer_.measure_gradient();
   executor_.sum_over_ranks(squared_norm);
-  optimizer_.step(result.rate, position_.updates + 1, [&] { executor_.orthogonalize(); });
+  optimizer_.step(result.lr, position_.updates + 1, [&] { executor_.orthogonalize(); });
   executor_.all_gather_weights();
   try {
     read_batch(position_.sequences + plan_.batch.sequences);  // While the device works.
@@ -203,12 +190,12 @@ void Trainer::take_optimizer_step(StepResult& result) {
   position_.skipped_in_a_row = result.skipped ? position_.skipped_in_a_row + 1 : 0;
 }
 
-StepResult Trainer::update() {
-  StepResult result{.rate = run_.schedule.lr(position_.step), .targets = step_targets_};
+io::StepMetrics Trainer::update() {
+  io::StepMetrics result{.lr = run_.schedule.lr(position_.step), .targets = step_targets_};
   if (result.targets > 0) take_optimizer_step(result);
-  position_.step += 1;
+  result.step = ++position_.step;
   position_.sequences += plan_.batch.sequences;
-  position_.tokens += plan_.batch.tokens();
+  result.tokens = position_.tokens += plan_.batch.tokens();
   return result;
 }
 

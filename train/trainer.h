@@ -15,15 +15,6 @@
 
 namespace cinch::train {
 
-struct StepResult {
-  double loss = 0;
-  double grad_norm = 0;  // Before clipping.
-  double rate = 0;
-  int64_t targets = 0;  // Those that count. With none, the step is empty: it moves on in the data, and does no more.
-  bool skipped = false;
-  std::optional<io::ExpertMetrics> experts;
-};
-
 // The blocks on which a rank takes the optimizer's step.
 std::vector<optim::Trainable> updated_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank);
 
@@ -32,13 +23,13 @@ std::vector<optim::Trainable> updated_parts(const parallel::Plan& plan, const pa
 class Trainer {
  public:
   // All arguments must outlive it.
-  Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, Device& device,
+  Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, const Device& device,
           distributed::World& world);
 
   // Starts from model.init_from, or else from the seed.
   void initialize();
-  // Without `with_optimizer`, its state stays zero. The reader's errors become SharedErrors with `exit_status`.
-  void restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer, int exit_status);
+  // Without `with_optimizer`, its state stays zero. It may throw a DamagedCheckpoint.
+  void restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer);
 
   struct State {
     std::string name;
@@ -56,8 +47,8 @@ class Trainer {
   // The first half of a step: forward and backward over its batch. It does not wait for the device.
   void compute_gradients();
   // The second, which waits once all is queued. If any gradient is not finite, it leaves the weights and the
-  // optimizer's state untouched.
-  StepResult update();
+  // optimizer's state untouched. A step with no targets only moves on in the data. The result has no times or memory.
+  io::StepMetrics update();
 
   // The mean loss over the held-out sequences, each counted once, and how many of their targets counted.
   double validate();
@@ -77,13 +68,12 @@ class Trainer {
   // Fills the owned blocks' weights, or a state of those that keep it.
   void load(const std::string& state, const Source& source);
   std::optional<device::Tensor> state_of(size_t part, const std::string& state) const;
-  void warm_up();
-  void publish_loaded_weights();
+  void all_gather_loaded_weights();
   // Reads the replica's part of the batch that starts at a position in the data, unless `samples_` holds it already.
   void read_batch(int64_t position);
   // Over all replicas.
   int64_t count_targets();
-  void take_optimizer_step(StepResult& result);
+  void take_optimizer_step(io::StepMetrics& result);
   // Adds to each part's summed loss and count of targets, on the rank that reports them.
   void score_round(Range round, int micro_batches, std::span<double> losses, std::span<double> targets);
   void upload();

@@ -5,7 +5,6 @@
 #include <sys/random.h>
 
 #include <boost/asio/read_until.hpp>
-#include <boost/asio/write.hpp>
 #include <cstring>
 
 #include "core/error.h"
@@ -19,6 +18,7 @@ using ErrorCode = boost::system::error_code;
 Channel::Channel(Tcp::socket socket) : socket_(std::move(socket)) {
   ErrorCode ignored;
   socket_.set_option(Tcp::no_delay(true), ignored);
+  socket_.non_blocking(true, ignored);
 }
 
 void Channel::listen() {
@@ -39,19 +39,8 @@ void Channel::listen() {
 }
 
 void Channel::send(const std::string& line) {
-  constexpr size_t kMostQueued = 64;
-  if (output_.size() >= kMostQueued || !socket_.is_open()) return;
-  output_.push_back(line.substr(0, kLongestLine - 1) + "\n");
-  if (output_.size() == 1) write_next();
-}
-
-void Channel::write_next() {
-  asio::async_write(socket_, asio::buffer(output_.front()),
-                    [self = shared_from_this()](const ErrorCode& error, size_t) {
-                      if (error) return;  // The reading side reports it.
-                      self->output_.pop_front();
-                      if (!self->output_.empty()) self->write_next();
-                    });
+  ErrorCode ignored;  // The reading side reports a broken connection.
+  socket_.send(asio::buffer(line.substr(0, kLongestLine - 1) + "\n"), 0, ignored);
 }
 
 void Channel::close() {

@@ -5,7 +5,6 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 // clang-format on
-#include <deque>
 #include <functional>
 #include <memory>
 #include <string>
@@ -26,16 +25,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::function<void()> on_end;  // Not after close().
 
   void listen();
-  // Drops the line if the peer has long stopped reading.
+  // Never blocks: it drops the line if the peer has stopped reading for so long that the socket's buffer is full.
   void send(const std::string& line);
   void close();
 
  private:
-  void write_next();
-
   Tcp::socket socket_;
   std::string input_;
-  std::deque<std::string> output_;
 };
 
 // The IPv4 addresses of this machine that another might reach.

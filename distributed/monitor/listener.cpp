@@ -4,31 +4,17 @@
 
 #include <sstream>
 
-#include "core/text.h"
-
 namespace cinch::distributed {
 
 namespace asio = boost::asio;
 using ErrorCode = boost::system::error_code;
 
-std::string Invitation::text() const {
-  return std::to_string(port) + " " + password + " " + answer + " " + join(addresses, " ");
-}
-
-Invitation Invitation::from_text(const std::string& text) {
-  Invitation invitation;
-  std::istringstream words(text);
-  words >> invitation.port >> invitation.password >> invitation.answer;
-  for (std::string address; words >> address;) invitation.addresses.push_back(address);
-  return invitation;
-}
-
 Listener::Listener(asio::io_context& context, bool loopback_only, int ranks, Admit admit)
     : acceptor_(context, {loopback_only ? asio::ip::address_v4::loopback() : asio::ip::address_v4::any(), 0}),
       ranks_(ranks),
       admit_(std::move(admit)),
-      invitation_{acceptor_.local_endpoint().port(), draw_secret(), draw_secret(),
-                  loopback_only ? std::vector<std::string>{"127.0.0.1"} : outward_addresses()} {
+      endpoint_{acceptor_.local_endpoint().port(), draw_secret(), draw_secret(),
+                loopback_only ? std::vector<std::string>{"127.0.0.1"} : outward_addresses()} {
   // The usual soft limit is too low for a socket to each of a thousand ranks.
   rlimit files{};
   if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -41,55 +27,55 @@ Listener::Listener(asio::io_context& context, bool loopback_only, int ranks, Adm
 void Listener::close() {
   ErrorCode ignored;
   acceptor_.close(ignored);
-  for (const std::shared_ptr<Channel>& stranger : std::exchange(strangers_, {})) stranger->close();
+  for (const std::shared_ptr<Channel>& connection : std::exchange(unauthenticated_, {})) connection->close();
 }
 
 void Listener::accept() {
   acceptor_.async_accept([this](const ErrorCode& error, Tcp::socket socket) {
     if (!acceptor_.is_open()) return;
-    if (!error) vet(std::make_shared<Channel>(std::move(socket)));
+    if (!error) authenticate(std::make_shared<Channel>(std::move(socket)));
     accept();
   });
 }
 
-// Silent strangers cannot use up the sockets: the oldest makes room.
-void Listener::vet(const std::shared_ptr<Channel>& stranger) {
-  if (std::ssize(strangers_) >= ranks_ + 64) {
-    strangers_.front()->close();
-    strangers_.pop_front();
+// Connections that stay silent cannot use up the sockets: the oldest makes room.
+void Listener::authenticate(const std::shared_ptr<Channel>& connection) {
+  if (std::ssize(unauthenticated_) >= ranks_ + 64) {
+    unauthenticated_.front()->close();
+    unauthenticated_.pop_front();
   }
-  strangers_.push_back(stranger);
-  stranger->on_line = [this, channel = stranger.get()](const std::string& line) {
+  unauthenticated_.push_back(connection);
+  connection->on_line = [this, channel = connection.get()](const std::string& line) {
     std::string password;
     int rank = 0;
     std::istringstream(line) >> password >> rank;
     const std::shared_ptr<Channel> owned = channel->shared_from_this();
-    strangers_.remove(owned);
-    if (!same_secret(password, invitation_.password) || rank < 1 || rank >= ranks_) return channel->close();
-    channel->send(invitation_.answer);
+    unauthenticated_.remove(owned);
+    if (!same_secret(password, endpoint_.password) || rank < 1 || rank >= ranks_) return channel->close();
+    channel->send(endpoint_.answer);
     admit_(rank, owned);
   };
-  stranger->listen();
+  connection->listen();
 }
 
-std::shared_ptr<Channel> knock(asio::io_context& context, const Invitation& invitation, int rank) {
-  constexpr auto kPatience = std::chrono::seconds(5);
-  for (const std::string& address : invitation.addresses) {
+std::shared_ptr<Channel> connect_to(asio::io_context& context, const Endpoint& endpoint, int rank) {
+  constexpr auto kConnectTimeout = std::chrono::seconds(5);
+  for (const std::string& address : endpoint.addresses) {
     Tcp::socket socket(context);
     std::shared_ptr<Channel> channel;
     std::optional<bool> admitted;
-    socket.async_connect({asio::ip::make_address(address), invitation.port}, [&](const ErrorCode& error) {
+    socket.async_connect({asio::ip::make_address(address), endpoint.port}, [&](const ErrorCode& error) {
       if (error || admitted) {
         admitted = false;
         return;
       }
       channel = std::make_shared<Channel>(std::move(socket));
-      channel->on_line = [&](const std::string& line) { admitted = same_secret(line, invitation.answer); };
+      channel->on_line = [&](const std::string& line) { admitted = same_secret(line, endpoint.answer); };
       channel->on_end = [&] { admitted = false; };
-      channel->send(invitation.password + " " + std::to_string(rank));
+      channel->send(endpoint.password + " " + std::to_string(rank));
       channel->listen();
     });
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + kConnectTimeout;
     context.restart();
     while (!admitted && context.run_one_until(deadline) > 0) {
     }

@@ -20,7 +20,6 @@ namespace cinch::distributed {
 namespace {
 
 namespace asio = boost::asio;
-using Clock = std::chrono::steady_clock;
 using ErrorCode = boost::system::error_code;
 
 // SIGHUP stays ignored under nohup. SIGUSR2 and SIGXCPU are schedulers' warnings of a limit.
@@ -98,10 +97,8 @@ class Monitor::Service {
         interval_(std::min(1.0, options_.timeout / 10)),
         watchdog_(hosts_, options_.timeout) {
     if (!options_.fail) options_.fail = end_process;
-    const std::string invitation = world.all_gather(rank_ == 0 && world.size() > 1 ? open_door() : "").front();
-    if (rank_ > 0 && !invitation.empty()) {
-      if (const auto channel = knock(context_, Invitation::from_text(invitation), rank_)) admit(0, channel);
-    }
+    const Endpoint endpoint = broadcast(world, rank_ == 0 && world.size() > 1 ? listen() : Endpoint{});
+    if (const auto channel = rank_ > 0 ? connect_to(context_, endpoint, rank_) : nullptr) admit(0, channel);
     const bool connected = rank_ == 0 || !peers_.empty();
     if (options_.takes_signals) take_signals();
     tick();
@@ -111,8 +108,8 @@ class Monitor::Service {
       context_.run();
     });
 
-    const std::vector<std::string> answers = world.all_gather(connected ? "connected" : "");
-    const auto missing = std::find(answers.begin(), answers.end(), "") - answers.begin();
+    const std::vector<bool> answers = all_gather(world, connected);
+    const auto missing = std::find(answers.begin(), answers.end(), false) - answers.begin();
     if (missing < world.size()) {
       warning = fmt::format(
           "rank {} on {} cannot reach {} by TCP, so there are no heartbeats; each rank notices only its own hang",
@@ -131,7 +128,7 @@ class Monitor::Service {
   ~Service() {  // NOLINT(bugprone-exception-escape): a monitor that cannot stop must end the process
     asio::post(context_, [this] {
       leave();
-      asio::post(context_, [this] { context_.stop(); });
+      context_.stop();
     });
     thread_.join();
     if (options_.takes_signals && stopping) ignore_stop_signals();
@@ -151,22 +148,21 @@ class Monitor::Service {
   std::atomic<bool> dismissed = false;
 
  private:
-  std::string open_door() {
-    const bool one_node =
-        std::all_of(hosts_.begin(), hosts_.end(), [&](const std::string& host) { return host == hosts_[0]; });
+  Endpoint listen() {
+    const bool one_node = std::ranges::count(hosts_, hosts_[0]) == std::ssize(hosts_);
     try {
       listener_.emplace(context_, one_node, static_cast<int>(hosts_.size()),
                         [this](int rank, const std::shared_ptr<Channel>& channel) { admit(rank, channel); });
-      return listener_->invitation().text();
+      return listener_->endpoint();
     } catch (const std::exception&) {
-      return "";
+      return {};
     }
   }
 
   void admit(int rank, const std::shared_ptr<Channel>& channel) {
     if (peers_.contains(rank)) peers_[rank]->close();
     peers_[rank] = channel;
-    watchdog_.hear(rank, {});
+    watchdog_.receive_report(rank, {});
     channel->on_line = [this, rank](const std::string& line) { receive(rank, line); };
     channel->on_end = [this, rank] {
       if (dismissed) watchdog_.release(rank);
@@ -188,11 +184,11 @@ class Monitor::Service {
   void receive(int rank, const std::string& line) {
     std::istringstream words(line);
     std::string kind;
-    Report report;
+    HeartbeatReport report;
     words >> kind;
     if (kind == "beat") words >> report.beats >> report.waiting >> report.starting;
     std::getline(words >> std::ws, report.text);
-    if (kind == "beat" && watchdog_.watches(rank)) watchdog_.hear(rank, report);
+    if (kind == "beat" && watchdog_.watches(rank)) watchdog_.receive_report(rank, report);
     if (kind == "stop") stop(report.text);
     if (kind == "fail") fail("");
     if (kind == "bye") watchdog_.release(rank);
@@ -205,26 +201,25 @@ class Monitor::Service {
     tell_peers("stop " + cause);
   }
 
-  // Rank 0 speaks for the job. Where it is the one that is lost, rank 1 does; the launcher has usually ended the rest
+  // Rank 0 reports for the job. Where it is the one that is lost, rank 1 does; the launcher has usually ended the rest
   // by the time that they would. A rank that is told to fail waits too, or the launcher might cut the message off.
   void fail(const std::string& message) {
-    if (message.empty() && !speaks_) verdict_.clear();  // Another rank has spoken meanwhile.
+    if (message.empty() && !reports_) failure_.clear();  // Another rank has reported meanwhile.
     if (std::exchange(failed_, true)) return;
-    verdict_ = message;
-    speaks_ = !message.empty() && (rank_ <= 1 || has_left_);
-    if (rank_ == 0 || speaks_) tell_peers("fail");
-    timer_.expires_after(std::chrono::milliseconds(speaks_ ? 0 : message.empty() ? 200 : 2000));
-    timer_.async_wait([this](const ErrorCode& /*error*/) { options_.fail(verdict_); });
+    failure_ = message;
+    reports_ = !message.empty() && (rank_ <= 1 || has_left_);
+    if (rank_ == 0 || reports_) tell_peers("fail");
+    timer_.expires_after(std::chrono::milliseconds(reports_ ? 0 : message.empty() ? 200 : 2000));
+    timer_.async_wait([this](const ErrorCode& /*error*/) { options_.fail(failure_); });
   }
 
   void tick() {
-    const Report own{heartbeat.beats(), heartbeat.is_waiting(), heartbeat.is_starting(), heartbeat.text()};
-    watchdog_.hear(rank_, own);
+    const HeartbeatReport own{heartbeat.beats(), heartbeat.is_waiting(), heartbeat.is_starting(), heartbeat.text()};
+    watchdog_.receive_report(rank_, own);
     if (!has_left_) tell_peers(fmt::format("beat {} {:d} {:d} {}", own.beats, own.waiting, own.starting, own.text));
     const Clock::time_point now = Clock::now();
-    const double seconds =
-        std::min(std::chrono::duration<double>(now - std::exchange(last_tick_, now)).count(), 2 * interval_);
-    if (const auto verdict = watchdog_.pass(seconds, rank_ == 0 || !watchdog_.watches(0))) return fail(*verdict);
+    const double seconds = std::min(seconds_between(std::exchange(last_tick_, now), now), 2 * interval_);
+    if (const auto failure = watchdog_.pass(seconds, rank_ == 0 || !watchdog_.watches(0))) return fail(*failure);
     timer_.expires_after(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(interval_)));
     timer_.async_wait([this](const ErrorCode& error) {
       if (!error && !failed_) tick();
@@ -273,8 +268,8 @@ class Monitor::Service {
   Clock::time_point last_tick_ = Clock::now();
   bool has_left_ = false;
   bool failed_ = false;
-  bool speaks_ = false;
-  std::string verdict_;
+  bool reports_ = false;
+  std::string failure_;
   std::jthread thread_;
 };
 

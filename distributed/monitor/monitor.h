@@ -1,18 +1,18 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "core/clock.h"
 #include "distributed/heartbeat.h"
 #include "distributed/world.h"
 
 namespace cinch::distributed {
 
 struct StopRequest {
-  std::chrono::steady_clock::time_point since;
+  Clock::time_point since;
   std::string cause;
   bool is_urgent = false;  // The launcher is about to kill this rank.
 };
@@ -25,7 +25,8 @@ class Monitor {
     double timeout = 600;
     std::string host;
     bool takes_signals = true;
-    // Called on the monitor's thread, with a message on the one rank that is to speak. By default it ends the process.
+    // Called on the monitor's thread, with a message on the one rank that is to report it. By default it ends the
+    // process.
     std::function<void(const std::string&)> fail;
   };
 
@@ -33,7 +34,7 @@ class Monitor {
   Monitor(World& world, Options options);
   ~Monitor();
 
-  // The same world, whose waits show in the pulse.
+  // The same world, whose waits show in the heartbeat.
   World& world();
   Heartbeat& heartbeat();
   // Why there are no heartbeats, if there are none. Each rank then still notices its own hang.

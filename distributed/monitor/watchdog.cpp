@@ -9,8 +9,8 @@ namespace cinch::distributed {
 Watchdog::Watchdog(std::vector<std::string> hosts, double timeout)
     : hosts_(std::move(hosts)), timeout_(timeout), ranks_(hosts_.size()) {}
 
-void Watchdog::hear(int rank, const Report& report) {
-  if (report.beats != ranks_[rank].report.beats) still_ = 0;
+void Watchdog::receive_report(int rank, const HeartbeatReport& report) {
+  if (report.beats != ranks_[rank].report.beats) stalled_seconds_ = 0;
   ranks_[rank] = {report, 0, true};
 }
 
@@ -49,9 +49,9 @@ std::optional<std::string> Watchdog::pass(double seconds, bool sees_all) {
     all_answer &= own.silent < timeout_ / 2;
     if (suspect < 0 || (ranks_[suspect].report.waiting && !own.report.waiting)) suspect = rank;
   }
-  still_ += seconds;
+  stalled_seconds_ += seconds;
   const double limit = starting ? std::max(timeout_, kLeastWhileStarting) : timeout_;
-  if (!sees_all || !all_answer || still_ <= limit || suspect < 0) return std::nullopt;
+  if (!sees_all || !all_answer || stalled_seconds_ <= limit || suspect < 0) return std::nullopt;
   return fmt::format("{} hangs {}: nothing has moved for {:g} s (monitor.timeout){}", name(suspect),
                      ranks_[suspect].report.text, limit, others_than(suspect));
 }

@@ -7,22 +7,22 @@
 
 namespace cinch::distributed {
 
-// A rank's pulse, as it travels.
-struct Report {
+// A snapshot of a rank's Heartbeat.
+struct HeartbeatReport {
   int64_t beats = 0;
   bool waiting = false;
   bool starting = true;
   std::string text = "starting";
 };
 
-// Judges the ranks that one rank watches, itself among them. It counts only the time that it is told of, so a job that
-// is suspended as a whole does not wake to find itself overdue.
+// Finds dead and hung ranks among those that one rank watches, itself included. It counts only the time that it is told
+// of, so a job that is suspended as a whole does not wake to find itself overdue.
 class Watchdog {
  public:
   Watchdog(std::vector<std::string> hosts, double timeout);
 
   // The first report of a rank begins its watch.
-  void hear(int rank, const Report& report);
+  void receive_report(int rank, const HeartbeatReport& report);
   void release(int rank) { ranks_[rank].watched = false; }
   bool watches(int rank) const { return ranks_[rank].watched; }
 
@@ -32,7 +32,7 @@ class Watchdog {
 
  private:
   struct Rank {
-    Report report;
+    HeartbeatReport report;
     double silent = 0;
     bool watched = false;
   };
@@ -43,7 +43,7 @@ class Watchdog {
   std::vector<std::string> hosts_;
   double timeout_;
   std::vector<Rank> ranks_;
-  double still_ = 0;  // Since any rank got further.
+  double stalled_seconds_ = 0;  // Since any rank got further.
 };
 
 }  // namespace cinch::distributed

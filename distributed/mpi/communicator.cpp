@@ -66,10 +66,10 @@ class MpiCommunicator final : public Communicator {
     return last_ticket_;
   }
 
-  // Receives go first, so that no piece has to be buffered.
+  // Receives go first, so that no part has to be buffered.
   Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) override {
     Pending& pending = pending_[++last_ticket_];
-    if (strict_) meet(communicators_.at(group));
+    if (strict_) barrier(communicators_.at(group));
     for (const bool outgoing : {false, true}) {
       for (const AllToAllPart& part : parts) {
         check_message(part.tensor);
@@ -106,14 +106,14 @@ class MpiCommunicator final : public Communicator {
 
   struct Pending {
     std::vector<Request> requests;
-    std::vector<int> counts, starts;  // MPI reads these until a gather ends.
+    std::vector<int> counts, starts;  // MPI reads these until an all-gather ends.
   };
 
   static void check_message(const device::Tensor& tensor) {
     ensure(tensor.is_packed() && tensor.size() <= INT_MAX, "a message is packed and holds under 2^31 values");
   }
 
-  static void meet(MPI_Comm members) {
+  static void barrier(MPI_Comm members) {
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Ibarrier(members, &request);
     finish(request);
@@ -149,7 +149,7 @@ class MpiCommunicator final : public Communicator {
     const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), collective.peer) - group.begin());
     MPI_Datatype type = type_of(tensor);
     MPI_Op sum = type == MPI_FLOAT ? MPI_SUM : bf16_sum_;
-    if (strict_) meet(members);
+    if (strict_) barrier(members);
     MPI_Request* request = &pending.requests.emplace_back().handle;
     if (collective.kind == Kind::AllReduce) {
       MPI_Iallreduce(MPI_IN_PLACE, tensor.data, count, type, sum, members, request);

@@ -30,7 +30,7 @@ class MpiWorld final : public World {
     MPI_Comm_size(communicator_, &size_);
   }
 
-  ~MpiWorld() override {  // NOLINT(bugprone-exception-escape): a rank that cannot take leave must end the job
+  ~MpiWorld() override {  // NOLINT(bugprone-exception-escape): a rank that cannot finalise must end the job
     if (communicator_ == MPI_COMM_WORLD) {
       // The first rank to exit with an error makes the launcher kill the rest, so none leaves before all are done.
       all_gather("");

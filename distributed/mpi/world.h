@@ -13,7 +13,7 @@ std::unique_ptr<World> start_world();
 std::string library();
 
 // For tests, while the world above lives: its first `size` ranks as a world of their own, or null on the other ranks.
-// A strict world finishes each exchange, unbuffered, before it returns from posting it.
+// A strict world finishes each collective, unbuffered, before it returns from posting it.
 std::unique_ptr<World> first_ranks(int size, bool strict);
 
 }  // namespace cinch::distributed::mpi

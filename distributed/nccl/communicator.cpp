@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <exception>
 #include <map>
 #include <mutex>
@@ -43,10 +42,10 @@ class NcclCommunicator final : public Communicator {
       : backend_(backend), groups_(std::move(groups)) {
     // Otherwise the variable can make any call return before its work is queued, and the events would come too soon.
     setenv("NCCL_COMM_BLOCKING", "1", 1);
-    // Pipeline traffic, replica traffic and the exchanges within a pass each get a stream. Otherwise one stream keeps
+    // Pipeline traffic, replica traffic and the collectives within a pass each get a stream. Otherwise one stream keeps
     // the order.
-    for (int lanes = keeps_launch_order() ? 3 : 1; lanes > 0; --lanes) {
-      lanes_.push_back(device::cuda::make_stream(true));
+    for (int streams = keeps_launch_order() ? 3 : 1; streams > 0; --streams) {
+      streams_.push_back(device::cuda::make_stream(true));
     }
     // Transfers use a last group of all ranks.
     Group& everyone = groups_.emplace_back(world.size());
@@ -67,24 +66,24 @@ class NcclCommunicator final : public Communicator {
     if (spare_events_.empty()) spare_events_.push_back(device::cuda::make_event());
     const Event& event = events_[++last_ticket_] = std::move(spare_events_.back());
     spare_events_.pop_back();
-    check(cudaEventRecord(event.get(), backend_.compute_stream()), "ordering an exchange");
+    check(cudaEventRecord(event.get(), backend_.compute_stream()), "ordering a collective");
     return last_ticket_;
   }
 
   Ticket post(const Collective& collective, Tensor tensor, std::optional<Ticket> marked) override {
     ensure(tensor.is_packed(), "a message is packed");
-    return on_lane(collective.kind, marked ? *marked : mark(),
-                   [&](cudaStream_t lane) { enqueue(collective, tensor, lane); });
+    return on_stream(collective.kind, marked ? *marked : mark(),
+                     [&](cudaStream_t stream) { enqueue(collective, tensor, stream); });
   }
 
   Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) override {
-    return on_lane(Kind::AllToAll, mark(), [&](cudaStream_t lane) {
+    return on_stream(Kind::AllToAll, mark(), [&](cudaStream_t stream) {
       check_nccl(ncclGroupStart(), "an all-to-all");
       for (const auto& [member, tensor, outgoing] : parts) {
         ensure(tensor.is_packed(), "a message is packed");
         check_nccl(outgoing
-                       ? ncclSend(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], lane)
-                       : ncclRecv(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], lane),
+                       ? ncclSend(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], stream)
+                       : ncclRecv(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], stream),
                    "an all-to-all");
       }
       check_nccl(ncclGroupEnd(), "an all-to-all");
@@ -92,7 +91,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void wait(Ticket ticket) override {
-    check(cudaStreamWaitEvent(backend_.compute_stream(), events_.at(ticket).get(), 0), "ordering an exchange");
+    check(cudaStreamWaitEvent(backend_.compute_stream(), events_.at(ticket).get(), 0), "ordering a collective");
     spare_events_.push_back(std::move(events_.extract(ticket).mapped()));
   }
 
@@ -105,35 +104,31 @@ class NcclCommunicator final : public Communicator {
 
   // A wait takes the event as last recorded, so one event can mark first the start and then the end.
   template <typename Enqueue>
-  Ticket on_lane(Kind kind, Ticket ticket, const Enqueue& enqueue) {
+  Ticket on_stream(Kind kind, Ticket ticket, const Enqueue& enqueue) {
     cudaEvent_t event = events_.at(ticket).get();
-    cudaStream_t lane = lane_of(kind);
-    check(cudaStreamWaitEvent(lane, event, 0), "ordering an exchange");
-    enqueue(lane);
-    check(cudaEventRecord(event, lane), "ordering an exchange");
+    cudaStream_t stream = stream_of(kind);
+    check(cudaStreamWaitEvent(stream, event, 0), "ordering a collective");
+    enqueue(stream);
+    check(cudaEventRecord(event, stream), "ordering a collective");
     return ticket;
   }
 
   // Each group's first rank makes its id. All ranks then join their groups in the same order.
   void join_groups(World& world) {
-    std::string own_ids;
+    std::vector<ncclUniqueId> own_ids;
     together(world, [&] {
       for (const Group& group : groups_) {
-        if (group.front() != world.rank()) continue;
-        ncclUniqueId id{};
-        check_nccl(ncclGetUniqueId(&id), "starting");
-        own_ids.append(reinterpret_cast<const char*>(&id), sizeof id);
+        if (group.front() == world.rank()) check_nccl(ncclGetUniqueId(&own_ids.emplace_back()), "starting");
       }
     });
-    const std::vector<std::string> ids = world.all_gather(own_ids);
+    const std::vector<std::vector<ncclUniqueId>> ids = all_gather(world, own_ids);
     std::vector<size_t> used(ids.size());
     for (const Group& group : groups_) {
-      ncclUniqueId id{};
-      std::memcpy(&id, &ids[group.front()][sizeof id * used[group.front()]++], sizeof id);
+      const ncclUniqueId& id = ids[group.front()][used[group.front()]++];
       ncclComm_t& communicator = communicators_.emplace_back(nullptr);
       if (!std::binary_search(group.begin(), group.end(), world.rank())) continue;
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-      // A receive waits on the card, beside the products, so it must not hold many multiprocessors.
+      // A receive waits on the GPU, beside the matmuls, so it must not hold many multiprocessors.
       if (&group == &groups_.back()) config.maxCTAs = 4;
       check_nccl(ncclCommInitRankConfig(&communicator, static_cast<int>(group.size()), id,
                                         index_in(group, world.rank()), &config),
@@ -145,14 +140,14 @@ class NcclCommunicator final : public Communicator {
     return static_cast<int>(std::lower_bound(group.begin(), group.end(), rank) - group.begin());
   }
 
-  cudaStream_t lane_of(Kind kind) const {
-    const size_t lane = kind == Kind::Send || kind == Kind::Receive       ? 0
-                        : kind == Kind::Reduce || kind == Kind::Broadcast ? 1
-                                                                          : 2;
-    return lanes_[lane % lanes_.size()].get();
+  cudaStream_t stream_of(Kind kind) const {
+    const size_t stream = kind == Kind::Send || kind == Kind::Receive       ? 0
+                          : kind == Kind::Reduce || kind == Kind::Broadcast ? 1
+                                                                            : 2;
+    return streams_[stream % streams_.size()].get();
   }
 
-  void enqueue(const Collective& collective, const Tensor& tensor, cudaStream_t lane) const {
+  void enqueue(const Collective& collective, const Tensor& tensor, cudaStream_t stream) const {
     const size_t index = collective.group < 0 ? groups_.size() - 1 : collective.group;
     ncclComm_t members = communicators_[index];
     const int peer = index_in(groups_[index], collective.peer);
@@ -160,29 +155,30 @@ class NcclCommunicator final : public Communicator {
     const size_t count = tensor.size();
     switch (collective.kind) {
       case Kind::Send:
-        return check_nccl(ncclSend(tensor.data, count, type, peer, members, lane), "a send");
+        return check_nccl(ncclSend(tensor.data, count, type, peer, members, stream), "a send");
       case Kind::Receive:
-        return check_nccl(ncclRecv(tensor.data, count, type, peer, members, lane), "a receive");
+        return check_nccl(ncclRecv(tensor.data, count, type, peer, members, stream), "a receive");
       case Kind::AllReduce:
-        return check_nccl(ncclAllReduce(tensor.data, tensor.data, count, type, ncclSum, members, lane),
+        return check_nccl(ncclAllReduce(tensor.data, tensor.data, count, type, ncclSum, members, stream),
                           "an all-reduce");
       case Kind::Reduce:
-        return check_nccl(ncclReduce(tensor.data, tensor.data, count, type, ncclSum, peer, members, lane),
+        return check_nccl(ncclReduce(tensor.data, tensor.data, count, type, ncclSum, peer, members, stream),
                           "a reduction");
       case Kind::Broadcast:
-        return check_nccl(ncclBroadcast(tensor.data, tensor.data, count, type, peer, members, lane), "a broadcast");
+        return check_nccl(ncclBroadcast(tensor.data, tensor.data, count, type, peer, members, stream), "a broadcast");
       case Kind::AllToAll:
-        return ensure(false, "an all-to-all is posted as pieces");
+        return ensure(false, "an all-to-all is posted as parts");
       case Kind::AllGather:
-        // NCCL's own needs equal shares.
-        check_nccl(ncclGroupStart(), "a gather");
+        // ncclAllGather needs equal shards.
+        check_nccl(ncclGroupStart(), "an all-gather");
         for (int member = 0; member < std::ssize(groups_[index]); ++member) {
           const Tensor rows = tensor.row_range(shard(tensor.rows, std::ssize(groups_[index]), member));
           if (rows.size() > 0) {
-            check_nccl(ncclBroadcast(rows.data, rows.data, rows.size(), type, member, members, lane), "a gather");
+            check_nccl(ncclBroadcast(rows.data, rows.data, rows.size(), type, member, members, stream),
+                       "an all-gather");
           }
         }
-        return check_nccl(ncclGroupEnd(), "a gather");
+        return check_nccl(ncclGroupEnd(), "an all-gather");
     }
   }
 
@@ -200,7 +196,7 @@ class NcclCommunicator final : public Communicator {
         if (status == ncclSuccess || status == ncclInProgress) continue;
         std::fprintf(
             stderr,
-            "cinch: error: on rank %d: an NCCL exchange among %zu ranks failed: %s (NCCL_DEBUG=WARN shows more)\n",
+            "cinch: error: on rank %d: an NCCL collective among %zu ranks failed: %s (NCCL_DEBUG=WARN shows more)\n",
             rank, groups_[index].size(), ncclGetErrorString(status));
         std::_Exit(kExitFailure);
       }
@@ -210,7 +206,7 @@ class NcclCommunicator final : public Communicator {
   device::cuda::CudaBackend& backend_;
   std::vector<Group> groups_;
   std::vector<ncclComm_t> communicators_;  // Per group; null where this rank is no member.
-  std::vector<device::cuda::OwnedStream> lanes_;
+  std::vector<device::cuda::OwnedStream> streams_;
   std::map<Ticket, Event> events_;
   std::vector<Event> spare_events_;
   Ticket last_ticket_ = 0;

@@ -22,7 +22,7 @@ def use_fake_driver(cinch, status):
 
 
 def test_auto_says_why_it_takes_the_cpu(cinch):
-    assert_mentions(cinch.train(), "device   cpu (auto, as CUDA_VISIBLE_DEVICES hides all cards)")
+    assert_mentions(cinch.train(), "device   cpu (auto, as CUDA_VISIBLE_DEVICES hides all GPUs)")
     assert saved_plan()["device"] == "cpu"
 
 
@@ -48,7 +48,7 @@ class TestWithADriver:
     @pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a card")
     def test_no_card_means_the_cpu(self, cinch):
         use_fake_driver(cinch, NO_DEVICE)
-        assert "the NVIDIA driver finds no card" in cinch.train()
+        assert "the NVIDIA driver finds no GPU" in cinch.train()
 
     def test_a_job_that_was_given_a_card_never_takes_the_cpu(self, cinch):
         for status in NO_DEVICE, STUB:
@@ -79,7 +79,7 @@ class TestEmulated:
         [
             ("CINCH_EMULATED_SM", 75, "needs sm80"),
             ("CINCH_EMULATED_ERROR", OLD_DRIVER, "update the driver"),
-            ("CINCH_EMULATED_DEVICES", 0, "no card"),
+            ("CINCH_EMULATED_DEVICES", 0, "no GPU"),
             ("CINCH_EMULATED_MEMORY", 100 << 20, "the plan needs"),
         ],
     )
@@ -121,7 +121,7 @@ class TestEmulated:
 
     def test_a_broken_link_ends_the_job(self, cinch):
         cinch.environment["CINCH_EMULATED_BROKEN_LINK"] = "1"
-        assert "an NCCL exchange among 2 ranks failed" in cinch.train(
+        assert "an NCCL collective among 2 ranks failed" in cinch.train(
             "device=emulated train.steps=100000", ranks=2, status=1
         )
 

@@ -2,6 +2,7 @@
 
 #include <barrier>
 #include <future>
+#include <map>
 #include <thread>
 
 #include "distributed/deadline.h"
@@ -31,24 +32,25 @@ TEST(Deadline, EndsOnlyAProcessThatOutstaysIt) {
 
 TEST(Watchdog, NamesARankThatFallsSilent) {
   Watchdog watchdog({"a", "b", "c"}, 10);
-  watchdog.hear(2, {1, false, false, "in step 7, computing"});
-  std::optional<std::string> verdict;
+  watchdog.receive_report(2, {1, false, false, "in step 7, computing"});
+  std::optional<std::string> failure;
   int seconds = 0;
-  while (!verdict) {
+  while (!failure) {
     // The others stand still as well, but that is not the cause.
-    for (const int rank : {0, 1}) watchdog.hear(rank, {1, true, false, "waiting"});
-    verdict = watchdog.pass(1, true);
+    for (const int rank : {0, 1}) watchdog.receive_report(rank, {1, true, false, "waiting"});
+    failure = watchdog.pass(1, true);
     ++seconds;
   }
   EXPECT_EQ(seconds, 11);
-  EXPECT_TRUE(verdict->starts_with("rank 2 on c has not answered") && verdict->find("step 7") != std::string::npos)
-      << *verdict;
+  EXPECT_TRUE(failure->starts_with("rank 2 on c has not answered") && failure->find("step 7") != std::string::npos)
+      << *failure;
 }
 
 TEST(Watchdog, BlamesAHangOnTheRankThatWaitsForNobody) {
   Watchdog watchdog({"a", "b", "c"}, 10);
   const auto pass = [&](int64_t beats, bool starting) {
-    for (const int rank : {0, 1, 2}) watchdog.hear(rank, {rank == 0 ? beats : 1, rank != 1, starting, "there"});
+    for (const int rank : {0, 1, 2})
+      watchdog.receive_report(rank, {rank == 0 ? beats : 1, rank != 1, starting, "there"});
     return watchdog.pass(1, true);
   };
   for (int second = 0; second < 50; ++second) EXPECT_FALSE(pass(1, true));
@@ -62,29 +64,29 @@ TEST(Listener, AdmitsOnlyThePasswordWhateverElseArrives) {
   std::vector<int> admitted;
   distributed::Listener listener(context, true, 3,
                                  [&](int rank, const auto& /*channel*/) { admitted.push_back(rank); });
-  const distributed::Invitation invitation = distributed::Invitation::from_text(listener.invitation().text());
-  EXPECT_EQ(invitation.addresses, std::vector<std::string>{"127.0.0.1"});
+  const distributed::Endpoint endpoint = listener.endpoint();
+  EXPECT_EQ(endpoint.addresses, std::vector<std::string>{"127.0.0.1"});
 
-  std::vector<Tcp::socket> strangers;
+  std::vector<Tcp::socket> connections;
   for (uint64_t seed = 0; seed < 100; ++seed) {
     const Random random(seed, "stray bytes");
     std::string bytes(seed % 3 == 0 ? 0 : random.bits(0) % 9000, 'x');
     for (size_t i = 0; i < bytes.size() && seed % 3 == 1; ++i) bytes[i] = static_cast<char>(random.bits(1 + i));
-    if (seed < 3) bytes = invitation.password + std::array{" 0\n", " 3\n", "0 1\n"}.at(seed);
-    Tcp::socket& stranger = strangers.emplace_back(context);
-    stranger.connect({boost::asio::ip::address_v4::loopback(), invitation.port});
-    stranger.send(boost::asio::buffer(bytes));
+    if (seed < 3) bytes = endpoint.password + std::array{" 0\n", " 3\n", "0 1\n"}.at(seed);
+    Tcp::socket& connection = connections.emplace_back(context);
+    connection.connect({boost::asio::ip::address_v4::loopback(), endpoint.port});
+    connection.send(boost::asio::buffer(bytes));
     context.poll();
   }
-  distributed::Invitation forged = invitation;
+  distributed::Endpoint forged = endpoint;
   forged.password = distributed::draw_secret();
-  EXPECT_EQ(distributed::knock(context, forged, 1), nullptr);
-  EXPECT_NE(distributed::knock(context, invitation, 2), nullptr);
+  EXPECT_EQ(distributed::connect_to(context, forged, 1), nullptr);
+  EXPECT_NE(distributed::connect_to(context, endpoint, 2), nullptr);
   EXPECT_EQ(admitted, std::vector{2});
-  // Nor does a rank trust a door that does not know the answer.
-  forged = invitation;
+  // Nor does a rank trust a listener that does not know the answer.
+  forged = endpoint;
   forged.answer = distributed::draw_secret();
-  EXPECT_EQ(distributed::knock(context, forged, 1), nullptr);
+  EXPECT_EQ(distributed::connect_to(context, forged, 1), nullptr);
   listener.close();
 }
 
@@ -114,27 +116,72 @@ class ThreadWorld final : public distributed::World {
   std::barrier<>& barrier_;
 };
 
+void on_thread_ranks(const std::function<void(distributed::World&)>& work) {
+  std::vector<std::string> board(3);
+  std::barrier barrier(3);
+  std::array<std::jthread, 3> threads;
+  for (int rank = 0; rank < 3; ++rank) {
+    threads.at(rank) = std::jthread([&, rank] {
+      ThreadWorld world(rank, board, barrier);
+      work(world);
+    });
+  }
+}
+
+struct Nested {
+  std::optional<int> number;
+  std::vector<std::string> words;
+  std::map<std::string, double> table;
+
+  auto fields() { return std::tie(number, words, table); }
+  bool operator==(const Nested&) const = default;
+};
+
+TEST(World, SendsValuesWhole) {
+  const std::vector<Nested> values{{0, {"a b", "", std::string(2, '\0')}, {{"x y", 0.1}, {"", -1}}}, {}, {7, {"\n"}}};
+  on_thread_ranks([&](distributed::World& world) {
+    const Nested& own = values[world.rank()];
+    EXPECT_EQ(all_gather(world, own), values);
+    EXPECT_EQ(broadcast(world, own), values[0]);
+    EXPECT_EQ(first_over_ranks(world, world.rank() > 0 ? std::optional(own) : std::nullopt), values[1]);
+    EXPECT_THROW(require_same(world, own, "they differ"), distributed::SharedError);
+  });
+}
+
+TEST(World, TheFirstErrorReachesAllRanksWithItsType) {
+  struct Special : distributed::SharedError {
+    using SharedError::SharedError;
+  };
+  on_thread_ranks([](distributed::World& world) {
+    for (const int special_rank : {1, 2}) {
+      try {
+        distributed::together<Special>(world, [&] {
+          if (world.rank() == special_rank) throw Special(kExitFailure, "special");
+          if (world.rank() > 0) throw InputError("plain");
+        });
+        ADD_FAILURE();
+      } catch (const distributed::SharedError& error) {
+        EXPECT_EQ(dynamic_cast<const Special*>(&error) != nullptr, special_rank == 1);
+        EXPECT_EQ(error.exit_status(), special_rank == 1 ? kExitFailure : kExitBadInput);
+        EXPECT_STREQ(error.what(), special_rank == 1 ? "on rank 1: special" : "on rank 1: plain");
+      }
+    }
+  });
+}
+
 // In seconds, and far more than a busy machine keeps a thread waiting.
 constexpr double kTimeout = 2;
 
 // Returns the message with which each of three ranks was failed.
 std::vector<std::string> on_threads(const std::function<void(Monitor&, std::shared_future<std::string>)>& work) {
-  std::vector<std::string> board(3);
   std::vector<std::string> failures(3, "none");
-  std::barrier barrier(3);
-  std::vector<std::jthread> threads;
-  threads.reserve(3);
-  for (int rank = 0; rank < 3; ++rank) {
-    threads.emplace_back([&, rank] {
-      ThreadWorld world(rank, board, barrier);
-      std::promise<std::string> failure;
-      Monitor monitor(world, {kTimeout, "here", false,
-                              [&](const std::string& message) { failure.set_value(failures[rank] = message); }});
-      EXPECT_EQ(monitor.warning(), "");
-      work(monitor, failure.get_future());
-    });
-  }
-  threads.clear();
+  on_thread_ranks([&](distributed::World& world) {
+    std::promise<std::string> failure;
+    Monitor monitor(world, {kTimeout, "here", false,
+                            [&](const std::string& message) { failure.set_value(failures[world.rank()] = message); }});
+    EXPECT_EQ(monitor.warning(), "");
+    work(monitor, failure.get_future());
+  });
   return failures;
 }
 
@@ -168,9 +215,9 @@ TEST(StopRule, AbandonsOnlyAStepThatWouldNotEndInTime) {
   const auto now = std::chrono::steady_clock::now();
   train::StopRule budget(monitor, 100, now, 1000);
   budget.expect(500, 200);
-  EXPECT_EQ(budget.cause(), "");
+  EXPECT_FALSE(budget.cause());
   budget.expect(700, 200);
-  EXPECT_EQ(budget.cause(), train::kBudgetCause);
+  EXPECT_TRUE(budget.cause().value_or(train::StopCause{false}).is_budget);
 
   train::StopRule rule(monitor, 100, now, 0);
   rule.expect(1000, 1);

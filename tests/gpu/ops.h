@@ -129,7 +129,7 @@ class GpuOps : public testing::TestWithParam<Variant> {
  private:
   std::unique_ptr<distributed::World> world_ = distributed::solo_world();
   std::unique_ptr<device::Backend> cpu_ = device::cpu::make_backend();
-  train::Device gpu_ = train::open_device(gpu_device(), true, train::gather_affinities(*world_), *world_);
+  train::Device gpu_ = train::open_device(train::device_named(gpu_device()), true, *world_);
 };
 
 // Under one pack, with a tail, over one warp, and over one block.

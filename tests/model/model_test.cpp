@@ -36,7 +36,7 @@ void expect_matches_reference(const Overrides& overrides) {
     EXPECT_LT(error * entry.second.norm() / size_of_gradient(gradients, entry.first), kGradientTolerance)
         << entry.first;
   }
-  const train::StepResult result = rig.trainer.update();
+  const io::StepMetrics result = rig.trainer.update();
   const Losses wanted = loss_at(weights);
   EXPECT_NEAR(result.loss, wanted.loss, 2e-6);
   EXPECT_NEAR(result.experts ? result.experts->aux_loss : 0, wanted.aux_loss, 1e-6 * wanted.aux_loss);

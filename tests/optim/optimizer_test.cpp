@@ -100,8 +100,7 @@ class Optimizers : public testing::Test {
 
  private:
   std::unique_ptr<distributed::World> world_ = distributed::solo_world();
-  train::Device device_ =
-      train::open_device(kOnGpu ? gpu_device() : "cpu", true, train::gather_affinities(*world_), *world_);
+  train::Device device_ = train::open_device(train::device_named(kOnGpu ? gpu_device() : "cpu"), true, *world_);
   std::vector<device::Memory> memory_;
 };
 

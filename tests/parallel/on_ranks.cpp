@@ -90,8 +90,8 @@ void expect_same_step(Rig& rig, Rig& one) {
         std::max(size_of_gradient(gradients, name), size_of_score_terms(one.plan.model, weights, gradients, name));
     EXPECT_LE(error, kTolerance * size) << name;
   }
-  const train::StepResult got = rig.trainer.update();
-  const train::StepResult wanted = one.trainer.update();
+  const io::StepMetrics got = rig.trainer.update();
+  const io::StepMetrics wanted = one.trainer.update();
   EXPECT_NEAR(got.loss / wanted.loss, 1, kTolerance);
   EXPECT_NEAR(got.grad_norm / wanted.grad_norm, 1, kTolerance);
   if (!wanted.experts) return;

@@ -24,7 +24,7 @@ struct Passes {
     run.execution.cached_sequences = 3;
     plan = run.choose().plan;
     plan.forward_only = cached_tokens > 0;
-    device = train::open_device(run.loop.device, true, train::gather_affinities(world), world);
+    device = train::open_device(run.loop.device, true, world);
     cinch::device::cpu::use_threads(1);
     executor.emplace(plan, *device.backend, world, device.connect(world, plan.groups.all()));
     if (world.size() > 1 && plan.execution.on_gpu) {

@@ -114,13 +114,13 @@ Rig::Rig(const SettingsNode& tree, distributed::World* shared_world)
       run(train::RunSettings::read(tree, world.size())),
       plan(run.choose().plan),
       data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences),
-      device(train::open_device(run.loop.device, true, train::gather_affinities(world), world)),
+      device(train::open_device(run.loop.device, true, world)),
       trainer(run, plan, data, device, world) {
   cinch::device::cpu::use_threads(1);
   trainer.initialize();
 }
 
-train::StepResult Rig::step() {
+io::StepMetrics Rig::step() {
   trainer.compute_gradients();
   return trainer.update();
 }

@@ -36,7 +36,7 @@ parallel::Plan drawn_plan(uint64_t seed, const Overrides& overrides = {});
 struct Rig {
   explicit Rig(const SettingsNode& tree, distributed::World* shared_world = nullptr);
 
-  train::StepResult step();
+  io::StepMetrics step();
   Matrix download(const cinch::device::Tensor& tensor) const;
   void fill(const cinch::device::Tensor& tensor, float value) const;
   // On one rank: every parameter's weights or gradient, whole.

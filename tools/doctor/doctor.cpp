@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
 
-#include "core/text.h"
+#include "core/progress_bar.h"
 #include "device/cpu/backend.h"
 #include "distributed/mpi/world.h"
 #include "train/trainer.h"
@@ -18,7 +17,7 @@ namespace {
 using distributed::Collective;
 using distributed::World;
 
-// Heads of 30 and 134 need padding, and on some cards the second attention path.
+// Heads of 30 and 134 need padding, and on some GPUs the second attention path.
 constexpr const char* kTinyModel = R"(
 model: {vocab: 259, width: 32, layers: 3, heads: 2, widths: [60, 16, 268], mlp_ratio: 1, scaling: {init_std: 0.1}}
 train: {steps: 3}
@@ -41,8 +40,8 @@ io::Dataset sample_data(io::DataSettings settings, int64_t vocab) {
   return data;
 }
 
-std::vector<train::StepResult> train_tiny(const std::vector<std::string>& overrides, train::Device& device,
-                                          World& world) {
+std::vector<io::StepMetrics> train_tiny(const std::vector<std::string>& overrides, train::Device& device,
+                                        World& world) {
   const auto run = train::RunSettings::read(train::with(parse_settings(kTinyModel, "self-test"), overrides),
                                             world.size(), train::Purpose::Plan);
   const parallel::Plan plan = run.choose().plan;
@@ -50,7 +49,7 @@ std::vector<train::StepResult> train_tiny(const std::vector<std::string>& overri
   distributed::together(world, [&] { data = sample_data(run.data, run.model.vocab); });
   train::Trainer trainer(run, plan, *data, device, world);
   trainer.initialize();
-  std::vector<train::StepResult> steps;
+  std::vector<io::StepMetrics> steps;
   while (trainer.position().step < run.loop.steps) {
     trainer.compute_gradients();
     steps.push_back(trainer.update());
@@ -60,12 +59,11 @@ std::vector<train::StepResult> train_tiny(const std::vector<std::string>& overri
 
 class Doctor {
  public:
-  Doctor(const std::string& device, World& world, std::FILE* out)
+  Doctor(train::DeviceKind device, World& world, std::FILE* out)
       : world_(world),
-        out_(out),
-        affinities_(train::gather_affinities(world)),
-        device_(train::open_device(device, false, affinities_, world)) {
-    device::cpu::use_threads(train::choose_threads(affinities_, world.rank(), 0).count);
+        log_(world.rank() == 0 ? out : nullptr, false),
+        device_(train::open_device(device, false, world)) {
+    device_.use_threads(world.rank(), 0);
   }
 
   void examine() {
@@ -76,16 +74,10 @@ class Doctor {
       throw distributed::SharedError(kExitFailure,
                                      counted(failures_, "check") + " failed; do not train on this set-up");
     }
-    say("all checks passed");
+    log_.say("all checks passed");
   }
 
  private:
-  void say(const std::string& line) const {
-    if (world_.rank() != 0) return;
-    std::fprintf(out_, "%s\n", line.c_str());
-    std::fflush(out_);
-  }
-
   const char* verdict(bool passed) {
     failures_ += passed ? 0 : 1;
     return passed ? "ok" : "FAILED";
@@ -93,15 +85,15 @@ class Doctor {
 
   void describe() {
     const device::DeviceInfo info = device_.backend->info();
-    say(fmt::format("libraries  {}, {}, {}{}", distributed::mpi::library(), io::hdf5_library(), info.libraries,
-                    device_.gpu == nullptr ? "" : ", " + device_.gpu->library()));
-    say(fmt::format("device     {}{}", device_.kind, device_.reason));
-    const std::vector<std::string> cards =
+    log_.say(fmt::format("libraries  {}, {}, {}{}", distributed::mpi::library(), io::hdf5_library(), info.libraries,
+                         device_.gpu == nullptr ? "" : ", " + device_.gpu->library()));
+    log_.say(fmt::format("device     {}{}", train::device_name(device_.kind), device_.reason));
+    const std::vector<std::string> devices =
         world_.all_gather(fmt::format("{}{}, {} free", info.name, info.address.empty() ? "" : " at " + info.address,
                                       as_bytes(info.free_bytes.value_or(0))));
-    for (size_t rank = 0; rank < cards.size(); ++rank) {
-      say(fmt::format("rank {:<5} {}: {}; {} allowed", rank, affinities_[rank].host, cards[rank],
-                      counted(std::ssize(affinities_[rank].cpus), "CPU")));
+    for (size_t rank = 0; rank < devices.size(); ++rank) {
+      log_.say(fmt::format("rank {:<5} {}: {}; {} allowed", rank, device_.affinities[rank].host, devices[rank],
+                           counted(std::ssize(device_.affinities[rank].cpus), "CPU")));
     }
   }
 
@@ -128,11 +120,11 @@ class Doctor {
         if (collective) stream.upload(message, values.data());
         stream.finish();
         world_.all_gather("");
-        const auto start = std::chrono::steady_clock::now();
+        const Clock::time_point start = Clock::now();
         if (!collective) continue;
         communicator->wait(communicator->post(*collective, message, std::nullopt));
         stream.finish();
-        seconds_and_wrong[0] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        seconds_and_wrong[0] = seconds_since(start);
         stream.download(values.data(), message);
         for (int64_t i = 0; i < kValues; ++i) {
           seconds_and_wrong[1] += std::abs(values[i] / static_cast<float>(wanted) - pattern(i)) < 0.01F ? 0 : 1;
@@ -140,7 +132,7 @@ class Doctor {
       }
       const int64_t microseconds = distributed::max_over_ranks(world_, 1 + std::llround(seconds_and_wrong[0] * 1e6));
       distributed::sum_over_ranks(world_, seconds_and_wrong);
-      say(fmt::format(
+      log_.say(fmt::format(
           "link       {}: {}, {}", label,
           with_prefix(static_cast<double>(message.bytes()) * 1e6 / static_cast<double>(microseconds), "B/s"),
           verdict(seconds_and_wrong[1] == 0)));
@@ -161,16 +153,16 @@ class Doctor {
     const std::string stages = fmt::format("parallel.pipeline={}", ranks % 2 == 0 ? 2 : 1);
     const std::string degree = fmt::format("parallel.tensor={}", ranks % 4 == 0 ? 2 : 1);
     const std::string batch = fmt::format("train.batch={}", 2 * ranks);
-    // On a card, several of cuDNN's tiles and of ours.
-    const std::string length = fmt::format("data.sequence={}", device_.kind == "cuda" ? 300 : 40);
+    // On a GPU, several of cuDNN's tiles and of ours.
+    const std::string length = fmt::format("data.sequence={}", device_.kind == train::DeviceKind::Cuda ? 300 : 40);
     train::Device cpu{.backend = device::cpu::make_backend()};
-    const std::vector<train::StepResult> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
+    const std::vector<io::StepMetrics> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
     // The other micro-batch makes this a comparison of two computations even on one CPU.
     for (const auto& [precision, tolerance] : {std::pair("fp32", 1e-4), std::pair("bf16", 3e-2)}) {
       if (device_.gpu == nullptr && tolerance > 1e-4) continue;
-      const std::vector<train::StepResult> got =
-          train_tiny({batch, length, stages, degree, "train.micro_batch=2", "device=" + device_.kind,
-                      fmt::format("train.precision={}", precision)},
+      const std::vector<io::StepMetrics> got =
+          train_tiny({batch, length, stages, degree, "train.micro_batch=2",
+                      "device=" + train::device_name(device_.kind), fmt::format("train.precision={}", precision)},
                      device_, world_);
       double error = 0;
       for (size_t i = 0; i < got.size(); ++i) {
@@ -178,17 +170,16 @@ class Doctor {
             std::abs(got[i].loss / wanted[i].loss - 1) + std::abs(got[i].grad_norm / wanted[i].grad_norm - 1);
         error = std::isfinite(off) ? std::max(error, off) : INFINITY;
       }
-      const bool passed =
-          distributed::max_over_ranks(world_, error <= tolerance && got.back().loss < got.front().loss ? 0 : 1) == 0;
-      say(fmt::format("self-test  {}: loss and gradient norm of {} are within {:.1e} of one CPU's (limit {:.0e}), {}",
+      const bool passed = !on_any_rank(world_, !(error <= tolerance && got.back().loss < got.front().loss));
+      log_.say(
+          fmt::format("self-test  {}: loss and gradient norm of {} are within {:.1e} of one CPU's (limit {:.0e}), {}",
                       precision, counted(std::ssize(got), "step"), error, tolerance, verdict(passed)));
     }
-    for (const std::string& slow : device_.backend->info().slow_paths) say("note       " + slow);
+    for (const std::string& slow : device_.backend->info().slow_paths) log_.say("note       " + slow);
   }
 
   World& world_;
-  std::FILE* out_;
-  std::vector<train::Affinity> affinities_;
+  ProgressLine log_;
   train::Device device_;
   int failures_ = 0;
 };
@@ -196,8 +187,9 @@ class Doctor {
 }  // namespace
 
 void doctor(const std::string& device, World& world, std::FILE* out) {
-  distributed::together(world, [&] { train::EarlySettings::read(train::with({}, {"device=" + device})); });
-  Doctor(device, world, out).examine();
+  train::EarlySettings early;
+  distributed::together(world, [&] { early = train::EarlySettings::read(train::with({}, {"device=" + device})); });
+  Doctor(early.device, world, out).examine();
 }
 
 }  // namespace cinch::tools

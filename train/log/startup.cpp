@@ -14,16 +14,16 @@ std::string epochs(double count) { return fmt::format("{:.{}f} epochs", count, c
 
 // Those of a stream in this run. A branch does not count its trunk's.
 double own_epochs(const Job& job, size_t stream) {
-  const io::Dataset& data = *job.data;
-  const int64_t sequences = (job.run.loop.steps - job.data_record.first_step) * job.run.batch.sequences;
+  const io::Dataset& data = job.data().dataset();
+  const int64_t sequences = (job.run().loop.steps - job.data().first_step()) * job.run().batch.sequences;
   const int64_t tokens = data.is_mixed() ? data.sources()[stream].size() : data.tokens();
-  const int64_t per_epoch = (tokens - 1) / job.run.data.sequence;
+  const int64_t per_epoch = (tokens - 1) / job.run().data.sequence;
   return static_cast<double>(sequences) * (data.is_mixed() ? data.share_of(stream) : 1) /
          static_cast<double>(per_epoch);
 }
 
 std::string epochs_text(const Job& job, size_t stream) {
-  const double earlier = job.branch ? job.data->earlier_epochs(stream) : 0;
+  const double earlier = job.start().is_branch ? job.data().dataset().earlier_epochs(stream) : 0;
   return epochs(own_epochs(job, stream)) + (earlier > 0 ? " after the trunk's " + epochs(earlier) : "");
 }
 
@@ -43,8 +43,8 @@ std::string describe(const io::Source& source, const io::TokenStream& stream) {
 }
 
 std::string data_lines(const Job& job) {
-  const io::Dataset& data = *job.data;
-  const io::DataSettings& settings = job.run.data;
+  const io::Dataset& data = job.data().dataset();
+  const io::DataSettings& settings = job.run().data;
   const std::span<const io::TokenStream> sources = data.sources();
   std::string text =
       fmt::format("data     {}, {} held out",
@@ -57,12 +57,12 @@ std::string data_lines(const Job& job) {
   }
   text += left_out_line("data.train", data.left_out_of_train(), "held-out data");
   text += left_out_line("data.valid", data.left_out_of_valid(), "training data");
-  if (!job.tokenizer.tokenizer.is_bytes()) {
-    text += fmt::format("\n         tokenizer {}: {}", job.tokenizer.path.string(),
-                        counted(job.tokenizer.tokenizer.size(), "id"));
+  if (!job.data().tokenizer().tokenizer.is_bytes()) {
+    text += fmt::format("\n         tokenizer {}: {}", job.data().tokenizer().path.string(),
+                        counted(job.data().tokenizer().tokenizer.size(), "id"));
   }
   if (settings.documents) {
-    text += job.run.resolved.find("data.boundaries") == "eos"
+    text += job.run().resolved.find("data.boundaries") == "eos"
                 ? fmt::format("\n         attention stops after each id {}", *settings.eos)
                 : "\n         attention stops after each document";
   }
@@ -86,20 +86,20 @@ void note_inferred_types(const char* key, std::span<const io::TokenStream> strea
 }  // namespace
 
 std::vector<std::string> startup_log(const Job& job) {
-  const LoopSettings& settings = job.run.loop;
-  const io::Dataset& data = *job.data;
-  const int64_t first_step = job.data_record.first_step;
-  const device::DeviceInfo info = job.device.backend->info();
-  const model::Execution& execution = job.plan.execution;
+  const LoopSettings& settings = job.run().loop;
+  const io::Dataset& data = job.data().dataset();
+  const int64_t first_step = job.data().first_step();
+  const device::DeviceInfo info = job.device().backend->info();
+  const model::Execution& execution = job.plan().execution;
   std::vector<std::string> lines{
-      parallel::plan_text(job.plan, job.rank_bytes), data_lines(job),
+      parallel::plan_text(job.plan(), job.rank_bytes()), data_lines(job),
       fmt::format("run      {}{}, {}{}; in {}", counted(settings.steps - first_step, "step"),
                   first_step > 0 ? " after the trunk's " + with_commas(first_step) : "",
-                  counted((settings.steps - first_step) * job.run.batch.tokens(), "token"),
+                  counted((settings.steps - first_step) * job.run().batch.tokens(), "token"),
                   data.is_mixed() ? "" : ", " + epochs_text(job, 0), settings.output.string()),
-      fmt::format("device   {}{}: {}, {}{}\n", settings.device, job.device.reason, info.name,
+      fmt::format("device   {}{}: {}, {}{}\n", device_name(settings.device), job.device().reason, info.name,
                   device::precision_name(execution.dtype),
-                  execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job.threads.count, "thread")))};
+                  execution.on_gpu ? "" : fmt::format(", {} per rank", counted(job.device().threads.count, "thread")))};
   for (const std::string& slow : info.slow_paths) lines.push_back("note: " + slow);
   if (!execution.on_gpu && device::cpu::has_bf16() != (execution.dtype == device::DType::BF16)) {
     lines.emplace_back(device::cpu::has_bf16()
@@ -107,10 +107,11 @@ std::vector<std::string> startup_log(const Job& job) {
                            : "note: this CPU has no bf16 instructions, so train.precision=fp32 would be faster");
   }
   note_inferred_types("data.train", data.sources(), lines);
-  if (!job.run.data.valid.empty()) note_inferred_types("data.valid", data.valid().parts(), lines);
-  if (!job.threads.advice.empty() && !execution.on_gpu) lines.push_back("warning: " + job.threads.advice);
-  for (const std::string& warning : check_configuration(job.run, data)) lines.push_back("warning: " + warning);
-  const Range steps{job.start.step + 1, settings.last_step() + 1};
+  if (!job.run().data.valid.empty()) note_inferred_types("data.valid", data.valid().parts(), lines);
+  if (!job.device().threads.advice.empty() && !execution.on_gpu)
+    lines.push_back("warning: " + job.device().threads.advice);
+  for (const std::string& warning : check_configuration(job.run(), data)) lines.push_back("warning: " + warning);
+  const Range steps{job.start().position.step + 1, settings.last_step() + 1};
   if (settings.trace_step > 0 && !steps.contains(settings.trace_step)) {
     lines.push_back(fmt::format("warning: log.trace = {} is not among this job's steps, {} to {}", settings.trace_step,
                                 steps.begin, steps.end - 1));

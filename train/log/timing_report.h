@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "parallel/runtime/executor.h"
-#include "train/log/progress.h"
 #include "train/log/stragglers.h"
+#include "train/log/training_log.h"
 #include "train/setup/job.h"
 
 namespace cinch::train {
@@ -14,8 +14,7 @@ namespace cinch::train {
 class TimingReport {
  public:
   // All arguments must outlive it.
-  TimingReport(const Job& job, distributed::World& world, Progress& progress)
-      : job_(job), world_(world), progress_(progress) {}
+  TimingReport(const Job& job, distributed::World& world, TrainingLog& log) : job_(job), world_(world), log_(log) {}
 
   // Refuses to trace or profile over a file that cinch did not write.
   void check_files() const;
@@ -28,7 +27,7 @@ class TimingReport {
  private:
   const Job& job_;
   distributed::World& world_;
-  Progress& progress_;
+  TrainingLog& log_;
   Stragglers stragglers_;
 };
 

@@ -52,7 +52,7 @@ std::vector<std::string> check_configuration(const RunSettings& run, const io::D
   }
   if (run.schedule.warmup > run.loop.steps) {
     warnings.push_back(
-        fmt::format("the run ends within its {} warm-up steps, before the rate peaks", run.schedule.warmup));
+        fmt::format("the run ends within its {} warm-up steps, before the learning rate peaks", run.schedule.warmup));
   }
   return warnings;
 }

@@ -5,19 +5,20 @@
 
 #include "core/text.h"
 #include "device/cpu/backend.h"
+#include "device/cpu/machine.h"
 
 namespace cinch::train {
 namespace {
 
 using distributed::together;
 
-// Emulated ranks all name the same card, so for them sharing is the default.
-bool may_share(const std::string& kind) {
+// Emulated ranks all name the same GPU, so for them sharing is the default.
+bool may_share(DeviceKind kind) {
   const char* value = std::getenv("CINCH_SHARE_GPU");
-  return value != nullptr ? std::string_view(value) == "1" : kind == "emulated";
+  return value != nullptr ? std::string_view(value) == "1" : kind == DeviceKind::Emulated;
 }
 
-// NCCL refuses two ranks on one card unless they seem to be on different hosts, and then they talk over TCP.
+// NCCL refuses two ranks on one GPU unless they seem to be on different hosts, and then they talk over TCP.
 void disguise_as_own_host(int rank) {
   setenv("NCCL_HOSTID", fmt::format("cinch-rank-{}", rank).c_str(), 1);
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
@@ -25,41 +26,49 @@ void disguise_as_own_host(int rank) {
   setenv("NCCL_MAX_CTAS", "2", 0);
 }
 
-Device open_local_device(const std::string& wanted, bool deterministic, int64_t local_rank) {
+Device open_local_device(DeviceKind wanted, bool deterministic, int64_t local_rank) {
   const std::optional<std::string> no_gpu =
-      wanted == "auto" || wanted == "cuda" ? distributed::why_no_gpu() : std::nullopt;
-  if (wanted == "cpu") return {.backend = device::cpu::make_backend()};
-  if (no_gpu && wanted == "auto") {
+      wanted == DeviceKind::Auto || wanted == DeviceKind::Cuda ? distributed::why_no_gpu() : std::nullopt;
+  if (wanted == DeviceKind::Cpu) return {.backend = device::cpu::make_backend()};
+  if (no_gpu && wanted == DeviceKind::Auto) {
     return {.reason = fmt::format(" (auto, as {})", *no_gpu), .backend = device::cpu::make_backend()};
   }
   if (no_gpu) throw InputError("{}", *no_gpu);
 
-  Device device{.kind = wanted == "auto" ? "cuda" : wanted, .reason = wanted == "auto" ? " (auto)" : ""};
-  device.gpu = &distributed::load_gpu_module(device.kind);
+  Device device{.kind = wanted == DeviceKind::Auto ? DeviceKind::Cuda : wanted,
+                .reason = wanted == DeviceKind::Auto ? " (auto)" : ""};
+  device.gpu = &distributed::load_gpu_module(device_name(device.kind));
   const int count = device.gpu->count_devices();
-  if (count == 0) throw InputError("CUDA finds no card");
-  // This serves a task that sees only its own card, and one that sees all of the machine's.
+  if (count == 0) throw InputError("CUDA finds no GPU");
+  // This serves a task that sees only its own GPU, and one that sees all of the machine's.
   device.backend = device.gpu->open(static_cast<int>(local_rank % count), deterministic);
   return device;
 }
 
-void check_placement(const std::vector<std::string>& places, const std::vector<Affinity>& affinities, int rank,
+void check_placement(const std::vector<std::string>& addresses, const std::vector<Affinity>& affinities, int rank,
                      bool shared) {
-  if (places[rank].empty() != places[0].empty()) {
+  if (addresses[rank].empty() != addresses[0].empty()) {
     throw InputError("device = auto finds a GPU on {} but none on {}; give every rank one, or set device=cpu",
-                     affinities[places[0].empty() ? rank : 0].host, affinities[places[0].empty() ? 0 : rank].host);
+                     affinities[addresses[0].empty() ? rank : 0].host,
+                     affinities[addresses[0].empty() ? 0 : rank].host);
   }
-  for (int other = 0; other < rank && !places[rank].empty() && !shared; ++other) {
-    if (affinities[other].host != affinities[rank].host || places[other] != places[rank]) continue;
+  for (int other = 0; other < rank && !addresses[rank].empty() && !shared; ++other) {
+    if (affinities[other].host != affinities[rank].host || addresses[other] != addresses[rank]) continue;
     throw InputError("ranks {} and {} would share the GPU {} on {}; start one rank per GPU, or set device=cpu", other,
-                     rank, places[rank], affinities[rank].host);
+                     rank, addresses[rank], affinities[rank].host);
   }
 }
 
 }  // namespace
 
-Device open_device(const std::string& wanted, bool deterministic, const std::vector<Affinity>& affinities,
-                   distributed::World& world) {
+void Device::use_threads(int rank, int requested) {
+  threads = choose_threads(affinities, rank, requested);
+  device::cpu::use_threads(threads.count);
+}
+
+Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world) {
+  const std::vector<Affinity> affinities =
+      all_gather(world, Affinity{device::cpu::host_name(), device::cpu::allowed_cpus()});
   const int rank = world.rank();
   const auto local_rank = std::count_if(affinities.begin(), affinities.begin() + rank, [&](const Affinity& affinity) {
     return affinity.host == affinities[rank].host;
@@ -71,30 +80,34 @@ Device open_device(const std::string& wanted, bool deterministic, const std::vec
       device = open_local_device(wanted, deterministic, local_rank);
       address = device.backend->info().address;
     } catch (const Error& error) {
-      throw InputError("device = {}: cannot use a GPU on {}: {}. To train on CPUs instead, set device=cpu", wanted,
-                       affinities[rank].host, error.what());
+      throw InputError("device = {}: cannot use a GPU on {}: {}. To train on CPUs instead, set device=cpu",
+                       device_name(wanted), affinities[rank].host, error.what());
     }
   });
-  const std::vector<std::string> places = world.all_gather(address);
-  together(world, [&] { check_placement(places, affinities, rank, may_share(device.kind)); });
+  device.affinities = affinities;
+  const std::vector<std::string> addresses = world.all_gather(address);
+  together(world, [&] { check_placement(addresses, affinities, rank, may_share(device.kind)); });
   // Sums within an NVLink switch come in no fixed order.
   if (deterministic) setenv("NCCL_NVLS_ENABLE", "0", 0);
   if (device.gpu != nullptr && may_share(device.kind)) disguise_as_own_host(rank);
   return device;
 }
 
-Site survey_site(const Device& device, const std::vector<Affinity>& affinities, distributed::World& world) {
-  const auto near = std::count_if(affinities.begin(), affinities.end(),
-                                  [&](const Affinity& affinity) { return affinity.host == affinities[0].host; });
-  return {distributed::on_first_rank(world, [&] { return device.gpu != nullptr ? device.backend->info().name : ""; }),
-          near < world.size() ? static_cast<int>(near) : 0};
+void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world,
+             const std::function<void()>& more_ops) {
+  together(world, [&] {
+    executor.warm_up_ops();
+    if (more_ops) more_ops();
+    stream.finish();
+  });
+  executor.warm_up_collectives();
 }
 
-std::string likely_device() {
+DeviceKind likely_device() {
   try {
-    return distributed::why_no_gpu() ? "cpu" : "cuda";
+    return distributed::why_no_gpu() ? DeviceKind::Cpu : DeviceKind::Cuda;
   } catch (const InputError&) {
-    return "cuda";
+    return DeviceKind::Cuda;
   }
 }
 

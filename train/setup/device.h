@@ -1,37 +1,48 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "distributed/gpu_module.h"
-#include "train/setup/machine.h"
+#include "parallel/runtime/executor.h"
+#include "train/settings.h"
 #include "train/setup/resources.h"
 
 namespace cinch::train {
 
 // What one rank computes on.
 struct Device {
-  std::string kind = "cpu";  // Or cuda, or emulated.
-  std::string reason;        // For the log, to follow the kind: why `auto` chose it.
+  DeviceKind kind = DeviceKind::Cpu;  // Never Auto.
+  std::string reason;                 // For the log, to follow the kind: why `auto` chose it.
   distributed::GpuModule* gpu = nullptr;
   std::unique_ptr<device::Backend> backend;
+  std::vector<Affinity> affinities;  // Of all ranks.
+  Threads threads;
 
+  // Has the CPU's kernels run on the threads of choose_threads().
+  void use_threads(int rank, int requested);
   std::unique_ptr<distributed::Communicator> connect(distributed::World& world,
                                                      const std::vector<distributed::Group>& groups) const {
     return gpu != nullptr ? gpu->connect(*backend, world, groups) : world.connect(groups);
   }
 };
 
-// Collective. `auto` takes the CPU only where there is no card: one that cannot be used is a SharedError, as are ranks
-// that disagree, and two ranks on one card unless CINCH_SHARE_GPU=1.
-Device open_device(const std::string& wanted, bool deterministic, const std::vector<Affinity>& affinities,
-                   distributed::World& world);
+// Collective. `auto` takes the CPU only where there is no GPU: one that cannot be used is a SharedError, as are ranks
+// that disagree, and two ranks on one GPU unless CINCH_SHARE_GPU=1.
+Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world);
 
-// Collective. All ranks plan for the first one's card and node, so that they get the same plan.
-Site survey_site(const Device& device, const std::vector<Affinity>& affinities, distributed::World& world);
+inline Device open_device(DeviceKind wanted, bool deterministic, const std::vector<Affinity>&,
+                          distributed::World& world) {
+  return open_device(wanted, deterministic, world);
+}
+
+// Collective. Launches each of a GPU's kernels once, those of `more_ops` too, and then each collective.
+void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world,
+             const std::function<void()>& more_ops = {});
 
 // What `auto` would mean on this machine, without opening anything.
-std::string likely_device();
+DeviceKind likely_device();
 
 }  // namespace cinch::train

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
+#include "io/data/data_files.h"
 #include "io/file/json.h"
 #include "model/model.h"
 #include "train/setup/resume.h"
@@ -55,23 +56,24 @@ io::Metadata metadata_beside(const io::fs::path& weights) {
   return metadata;
 }
 
-struct Start {
+struct WeightsSource {
   io::fs::path file;     // Empty if the weights were drawn.
   int64_t checksum = 0;  // Zero if it is not known: the first release recorded none.
 };
 
 int64_t checksum_of(const io::SafetensorsReader& file) { return static_cast<int64_t>(file.digest() >> 1); }
 
-Start new_start(const RunSettings& run) {
+WeightsSource new_source(const RunSettings& run) {
   if (run.model.init_from.empty()) return {};
   const io::SafetensorsReader file(run.model.init_from);
   check_weights_fit(file, run.model, run.resolved);
   return {file.path(), checksum_of(file)};
 }
 
-Start same_start(const RunSettings& run, const io::CheckpointReader& checkpoint) {
+WeightsSource resumed_source(const RunSettings& run, const io::CheckpointReader& checkpoint) {
   Settings saved(settings_in(checkpoint), RunSettings::keys());
-  Start before{saved.input_path("model.init_from"), saved.integer(kChecksumKey, {.min = 0, .max = INT64_MAX}, 0)};
+  WeightsSource before{saved.input_path("model.init_from"),
+                       saved.integer(kChecksumKey, {.min = 0, .max = INT64_MAX}, 0)};
   const io::fs::path& now = run.model.init_from;
   // The checkpoint has all that the run needs.
   if (now.empty() || !io::is_reachable(now)) return before;
@@ -154,17 +156,13 @@ void check_within_window(const ResolvedSettings& keys, const std::string& name, 
 }
 
 void settle_initial_weights(RunSettings& run, const io::CheckpointReader* checkpoint) {
-  try {
-    const Start start = checkpoint != nullptr ? same_start(run, *checkpoint) : new_start(run);
-    if (start.file.empty()) {
-      if (run.model.init_from.empty()) return;
-      run.resolved.set("model.init_from", "null");
-    } else {
-      run.resolved.set("model.init_from", quote_yaml(start.file));
-      run.resolved.set(kChecksumKey, std::to_string(start.checksum));
-    }
-  } catch (const InputError& error) {
-    throw InputError("model.init_from: {}", error.what());
+  const WeightsSource source = io::naming(
+      "model.init_from", [&] { return checkpoint != nullptr ? resumed_source(run, *checkpoint) : new_source(run); });
+  if (!source.file.empty()) {
+    run.resolved.set("model.init_from", quote_yaml(source.file));
+    run.resolved.set(kChecksumKey, std::to_string(source.checksum));
+  } else if (!run.model.init_from.empty()) {
+    run.resolved.set("model.init_from", "null");
   }
 }
 

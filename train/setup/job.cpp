@@ -2,20 +2,15 @@
 
 #include <algorithm>
 
-#include "device/cpu/backend.h"
-#include "io/file/checksum.h"
+#include "core/text.h"
 #include "parallel/view/view.h"
 #include "train/setup/initial_weights.h"
-#include "train/setup/memory.h"
 #include "train/setup/run_data.h"
 #include "train/setup/run_tokens.h"
 #include "train/setup/tokenizer_fit.h"
 
 namespace cinch::train {
 namespace {
-
-using distributed::on_first_rank;
-using distributed::together;
 
 int64_t tokens_with_masks(std::span<const io::TokenStream> streams) {
   int64_t count = 0;
@@ -25,187 +20,154 @@ int64_t tokens_with_masks(std::span<const io::TokenStream> streams) {
   return count;
 }
 
-// Ranks that read different files under the same name would hang, or train a mixture.
-void check_ranks_agree(const Job& job, const parallel::Machine& machine, distributed::World& world) {
-  const std::string seen = fmt::format(
-      "{} {} {} {} {} {}", job.run.resolved.yaml(), parallel::machine_json(machine), job.data->tokens(),
-      job.data->valid().count(), tokens_with_masks(job.data->sources()), tokens_with_masks(job.data->valid().parts()));
-  const std::string digest = io::hexadecimal(io::checksum(std::as_bytes(std::span(seen))));
-  const std::string first = world.all_gather(digest).front();
+}  // namespace
+
+RunFolder::RunFolder(const io::fs::path& path, distributed::World& world) {
+  checkpoints_ = on_first_rank(world, [&] {
+    directory_.emplace(path);
+    const std::vector<io::fs::path> oldest_first = io::list_checkpoints(path);
+    return std::vector<std::string>(oldest_first.rbegin(), oldest_first.rend());
+  });
+}
+
+void RunFolder::pass_over(const DamagedCheckpoint& error) {
+  damage_.emplace_back(error.what());
+  if (damage_.size() < checkpoints_.size()) return;
+  throw distributed::SharedError(
+      kExitBadInput, join(damage_, "; ") +
+                         ". The run has no other checkpoint: restore one, or choose another `output` to start afresh");
+}
+
+std::vector<std::string> RunFolder::set_aside_damaged() {
+  std::vector<std::string> lines(damage_.size());
+  for (size_t i = 0; i < lines.size(); ++i) {
+    lines[i] = fmt::format("warning: {}. It is passed over, and kept as {}", damage_[i],
+                           directory_->set_aside(checkpoints_[i]));
+  }
+  return lines;
+}
+
+JobData::JobData(RunSettings& run, const parallel::Machine& machine, const io::CheckpointReader* resumed,
+                 distributed::World& world) {
+  run.data.eos = on_first_rank(world, [&] {
+    tokenizer_ = open_tokenizer(run, resumed != nullptr);
+    return end_of_document(run.data, tokenizer_.tokenizer);
+  });
+  record_.is_unscreened = run.data.is_unscreened = resumed != nullptr && is_unscreened(resumed->manifest());
+  together(world, [&] { dataset_.emplace(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences); });
+  io::Dataset& data = *dataset_;
+  // Ranks that read different files under the same name would hang, or train a mixture.
+  const std::vector sizes{data.tokens(), data.valid().count(), tokens_with_masks(data.sources()),
+                          tokens_with_masks(data.valid().parts())};
+  require_same(world, std::pair(run.resolved.yaml() + parallel::machine_json(machine), sizes),
+               "the settings, the size of the data or its masks differ from rank 0's; all ranks need the same files, "
+               "arguments and working directory");
+
+  const io::DataRecord* saved = resumed != nullptr && resumed->manifest().data ? &*resumed->manifest().data : nullptr;
+  if (saved != nullptr) record_.first_step = saved->first_step;
+  checksum_ = on_first_rank(world, [&] { return data.scan(); });
+  on_first_rank(world, [&] {
+    record_.valid_checksum = data.scan_valid();
+    record_.files = saved != nullptr ? saved->files : data.trained_files();
+    if (resumed == nullptr) check_tokenizer_fits(data, run.data, tokenizer_.tokenizer);
+  });
   together(world, [&] {
-    if (digest == first) return;
-    throw InputError(
-        "the settings, the size of the data or its masks differ from rank 0's; all ranks need the same files, "
-        "arguments and working directory");
+    if (resumed != nullptr) resume_data(run, data, checksum_, *resumed);
+    if (resumed == nullptr && run.loop.resume_from.empty()) data.carry_on({}, 0);
   });
 }
 
-void open_data(Job& job, distributed::World& world) {
-  RunSettings& run = job.run;
-  const std::string eos = on_first_rank(world, [&] {
-    job.tokenizer = open_tokenizer(run, job.checkpoint.has_value());
-    const std::optional<int32_t> id = end_of_document(run.data, job.tokenizer.tokenizer);
-    return id ? std::to_string(*id) : "";
-  });
-  if (!eos.empty()) run.data.eos = std::stoi(eos);
-  run.data.is_unscreened = job.checkpoint && is_unscreened(job.checkpoint->manifest());
-  together(world, [&] { job.data.emplace(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences); });
-}
-
-void scan_data(Job& job, distributed::World& world) {
-  job.data_checksum = on_first_rank(world, [&] { return job.data->scan(); });
-  job.data_record.valid_checksum = on_first_rank(world, [&] {
-    std::string checksum = job.data->scan_valid();
-    const bool is_recorded = job.checkpoint && job.checkpoint->manifest().data;
-    job.data_record.files = is_recorded ? job.checkpoint->manifest().data->files : job.data->trained_files();
-    if (!job.checkpoint) check_tokenizer_fits(*job.data, job.run.data, job.tokenizer.tokenizer);
-    return checksum;
-  });
-  job.data_record.is_unscreened = job.run.data.is_unscreened;
-}
-
-void resume_data(Job& job) {
-  const io::Manifest& manifest = job.checkpoint->manifest();
-  check_same_data(job.run, job.data_checksum, resume_order(*job.data, manifest), *job.checkpoint);
-  if (manifest.data) job.data_record.first_step = manifest.data->first_step;
-}
-
-void branch_data(Job& job, distributed::World& world) {
-  bool has_same_data = false;
+void JobData::branch(const RunSettings& run, const io::CheckpointReader& parent, StartingPoint& start,
+                     distributed::World& world) {
+  Trunk trunk;
   const std::string record = on_first_rank(world, [&] {
-    Trunk trunk = trunk_of(job.run, *job.data, job.data_checksum, *job.checkpoint);
-    has_same_data = trunk.has_same_data;
-    for (const auto& [file, tokens] : trunk.record.files) {
-      job.data_record.files[file] = std::max(job.data_record.files[file], tokens);
-    }
+    trunk = trunk_of(run, *dataset_, checksum_, parent);
     return io::to_json(trunk.record);
   });
-  if (!distributed::on_any_rank(world, has_same_data)) job.start.sequences = 0;
-  job.data_record.first_step = job.start.step;
+  trunk = {io::data_record_from_json(record), broadcast(world, trunk.has_same_data)};
+  for (const auto& [file, tokens] : trunk.record.files) record_.files[file] = std::max(record_.files[file], tokens);
+  record_.first_step = start.position.step;
+  if (!trunk.has_same_data) start.position.sequences = 0;
   together(world, [&] {
-    const std::vector<bool> known = job.data->carry_on(io::data_record_from_json(record), job.start.sequences);
+    const std::vector<bool> known = dataset_->carry_on(trunk.record, start.position.sequences);
     for (size_t i = 0; i < known.size(); ++i) {
       if (known[i]) continue;
-      job.branch->notes.push_back(fmt::format("{} or its order is new, so it is read from its start",
-                                              job.data->is_mixed() ? job.run.data.train[i].name() : "the data"));
+      start.notes.push_back(fmt::format("{} or its order is new, so it is read from its start",
+                                        dataset_->is_mixed() ? run.data.train[i].name() : "the data"));
     }
   });
 }
 
-void open_own(Job& job, const io::fs::path& checkpoint) {
-  try {
-    job.checkpoint.emplace(checkpoint);
-  } catch (const io::NewerFormatError&) {
-    throw;  // It is whole, and must not be passed over.
-  } catch (const InputError& error) {
-    throw Error(kDamaged, error.what());
-  }
+io::DataRecord JobData::record_at(const io::Position& position) const {
+  io::DataRecord record = record_;
+  record.streams = dataset_->progress_at(position.sequences);
+  return record;
+}
+
+Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world) : folder_(folder) {
+  const EarlySettings early = EarlySettings::read(given);
+  device_ = open_device(early.device, early.deterministic, world);
+  const SettingsNode tree = with_device(given, device_.kind);
+  const bool resumes = !folder.checkpoint().empty();
+  if (resumes) read_checkpoint(world, [&] { open_own_checkpoint(folder.checkpoint()); });
+  parallel::Machine machine;
+  together(world, [&] {
+    run_ = resumes ? resumed_settings(tree, world.size(), *checkpoint_) : RunSettings::read(tree, world.size());
+    check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
+    machine = run_.machine.describe(run_.execution.on_gpu, {});
+  });
+  data_.emplace(run_, machine, checkpoint(), world);
+  if (resumes) together(world, [&] { start_ = resume_from(run_, *checkpoint_); });
+  if (!resumes && !run_.loop.resume_from.empty()) open_branch(world);
+  on_first_rank(world, [&] {
+    settle_initial_weights(run_, checkpoint());
+    hf_files_ = find_hf_files(checkpoint_ ? checkpoint_->folder() : "", run_.model.init_from);
+    record_tokens(run_, data_->tokenizer().tokenizer, data_->dataset(), checkpoint(), resumes);
+    const std::string jump = checkpoint_ ? learning_rate_jump(run_, *checkpoint_) : "";
+    if (!jump.empty()) start_.notes.push_back(jump);
+  });
+
+  fitted_ = fit_plan(run_, device_, world);
+  device_.use_threads(world.rank(), run_.loop.threads);
+  run_.resolved.set("threads", std::to_string(device_.threads.count));
+  if (world.rank() == 0) plan_json_ = parallel::plan_json(plan(), rank_bytes(), device_name(device_.kind));
+}
+
+void Job::open_own_checkpoint(const io::fs::path& path) {
+  const int64_t step = checkpoint_.emplace(path).manifest().position.step;
   // One that was copied under another name would hide those that are truly newer.
-  const int64_t step = job.checkpoint->manifest().position.step;
-  if (checkpoint.filename() != io::checkpoint_name(step)) {
-    throw Error(kDamaged, fmt::format("{} holds step {}, not that of its name", checkpoint.string(), step));
+  if (path.filename() != io::checkpoint_name(step)) {
+    throw InputError("{} holds step {}, not that of its name", path.string(), step);
   }
 }
 
 // Rank 0 names the checkpoint, since the other run may still be saving newer ones.
-void open_branch(Job& job, distributed::World& world) {
-  const auto named = [](const auto& work) {
-    try {
-      return work();
-    } catch (const InputError& error) {
-      throw InputError("train.resume_from: {}", error.what());
-    }
-  };
+void Job::open_branch(distributed::World& world) {
   std::optional<io::Pin> pin;
-  const std::string folder = on_first_rank(world, [&] {
-    return pin.emplace(named([&] { return io::pin_checkpoint(job.run.loop.resume_from); })).folder().string();
+  const std::string path = on_first_rank(world, [&] {
+    io::naming("train.resume_from", [&] { pin.emplace(io::pin_checkpoint(run_.loop.resume_from)); });
+    return pin->folder().string();
   });
   together(world, [&] {
-    named([&] { job.checkpoint.emplace(folder); });
-    job.branch = branch_from(job.run, *job.checkpoint);
+    io::naming("train.resume_from", [&] { checkpoint_.emplace(path); });
+    start_ = branch_from(run_, *checkpoint_);
   });
-  job.start = job.branch->position;
-  branch_data(job, world);
+  data_->branch(run_, *checkpoint_, start_, world);
 }
 
-// The key stays in a branch's command when that is run again, so it is only an error where it cannot have that meaning.
-void refuse_going_back(const Job& job) {
-  const std::optional<io::fs::path> run = io::run_of(job.run.loop.resume_from);
-  std::error_code absent;
-  if (!run || !io::fs::equivalent(*run, job.run.loop.output, absent) ||
-      io::fs::equivalent(job.run.loop.resume_from, job.checkpoint->folder(), absent)) {
-    return;
-  }
-  throw InputError(
-      "train.resume_from = {} lies in the run itself, which carries on from its newest checkpoint; to go back, branch "
-      "into a new `output`",
-      job.run.loop.resume_from.string());
+std::vector<std::string> Job::start_folder() {
+  std::vector<std::string> lines = folder_.directory()->start(run_.resolved.yaml(), plan_json_);
+  for (const std::string& line : folder_.set_aside_damaged()) lines.push_back(line);
+  keep_tokenizer(data_->tokenizer().tokenizer, run_.loop.output);
+  keep_hf_files(hf_files_, run_.loop.output);
+  return lines;
 }
 
-// Free memory varies from day to day, so it has a say only where the plan would not fit.
-void settle_plan(Job& job, Site site, distributed::World& world) {
-  const std::vector<MemoryPool> pools = gather_pools(*job.device.backend, world);
-  const auto plan_fits = [&] {
-    together(world, [&] { job.plan = job.run.choose(site).plan; });
-    return !on_first_rank(world, [&] {
-              job.rank_bytes = parallel::rank_bytes(job.plan);
-              return fits(job.run, job.plan, job.rank_bytes, pools) ? "fits" : "";
-            }).empty();
-  };
-  if (!plan_fits()) {
-    site.memory = fair_share(job.run, job.plan.layout, pools);
-    plan_fits();
-  }
-  job.run.record(job.plan, site);
-  on_first_rank(world, [&] {
-    check_memory(job.run, job.plan, job.rank_bytes, pools);
-    return "";
-  });
-}
-
-}  // namespace
-
-Job::Job(const SettingsNode& given, const Origin& origin, distributed::Heartbeat& heartbeat, distributed::World& world)
-    : heartbeat(heartbeat), directory(origin.directory), damaged(origin.damaged), affinities(gather_affinities(world)) {
-  const EarlySettings early = EarlySettings::read(given);
-  device = open_device(early.device, early.deterministic, affinities, world);
-  const SettingsNode tree = with(given, {"device=" + device.kind});
-  parallel::Machine machine;
-  together(world, [&] {
-    if (!origin.checkpoint.empty()) open_own(*this, origin.checkpoint);
-    run = checkpoint ? resumed_settings(tree, world.size(), *checkpoint) : RunSettings::read(tree, world.size());
-    check_within_window(run.resolved, "data.sequence", run.data.sequence);
-    machine = run.machine.describe(run.execution.on_gpu, {});
-  });
-  open_data(*this, world);
-  check_ranks_agree(*this, machine, world);
-  scan_data(*this, world);
-
-  together(world, [&] {
-    if (checkpoint) resume_data(*this);
-    if (checkpoint && !run.loop.resume_from.empty()) refuse_going_back(*this);
-    if (!checkpoint && run.loop.resume_from.empty()) data->carry_on({}, 0);
-  });
-  if (checkpoint) start = checkpoint->manifest().position;
-  if (!checkpoint && !run.loop.resume_from.empty()) open_branch(*this, world);
-  together(world, [&] {
-    if (world.rank() != 0) return;
-    settle_initial_weights(run, checkpoint ? &*checkpoint : nullptr);
-    hf_files = find_hf_files(checkpoint ? checkpoint->folder() : "", run.model.init_from);
-    record_tokens(run, tokenizer.tokenizer, *data, checkpoint ? &*checkpoint : nullptr, checkpoint && !branch);
-  });
-
-  settle_plan(*this, survey_site(device, affinities, world), world);
-  threads = choose_threads(affinities, world.rank(), run.loop.threads);
-  device::cpu::use_threads(threads.count);
-  run.resolved.set("threads", std::to_string(threads.count));
-  if (world.rank() == 0) plan_json = parallel::plan_json(plan, rank_bytes, run.loop.device);
-}
-
-io::DataRecord Job::data_record_at(const io::Position& position) const {
-  io::DataRecord record = data_record;
-  record.streams = data->progress_at(position.sequences);
-  return record;
+io::Manifest Job::manifest_at(const io::Position& position) const {
+  io::Manifest manifest{position,   plan().layout.ranks(), run_.resolved.yaml(),
+                        plan_json_, data_->checksum(),     plan().tensor_shapes()};
+  manifest.data = data_->record_at(position);
+  return manifest;
 }
 
 }  // namespace cinch::train

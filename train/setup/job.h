@@ -4,55 +4,96 @@
 #include <string>
 #include <vector>
 
-#include "distributed/heartbeat.h"
-#include "distributed/world.h"
-#include "io/checkpoint/checkpoint.h"
 #include "io/data/dataset.h"
 #include "io/run/run_directory.h"
-#include "parallel/plan/plan.h"
-#include "train/settings.h"
-#include "train/setup/device.h"
-#include "train/setup/resources.h"
+#include "train/setup/memory.h"
 #include "train/setup/resume.h"
 #include "train/setup/run_tokenizer.h"
 
+// All that a job knows before it allocates or writes anything. The constructors are collective: bad input is a
+// SharedError, and leaves every file as it was.
 namespace cinch::train {
 
-// The status of a SharedError that says that the run's checkpoint cannot be loaded. No process exits with it.
-inline constexpr int kDamaged = 3;
+// The run's folder, which the job has locked, and the checkpoints that it found there.
+class RunFolder {
+ public:
+  RunFolder(const io::fs::path& path, distributed::World& world);
 
-// What a job finds in its run's folder.
-struct Origin {
-  io::RunDirectory* directory = nullptr;                      // On rank 0.
-  io::fs::path checkpoint;                                    // The one to try, if any.
-  std::vector<std::pair<io::fs::path, std::string>> damaged;  // Newer ones, and why they failed.
+  // Null but on rank 0.
+  io::RunDirectory* directory() { return directory_ ? &*directory_ : nullptr; }
+  // The newest that has not been passed over, or an empty path.
+  io::fs::path checkpoint() const { return checkpoints_.empty() ? "" : checkpoints_[damage_.size()]; }
+  // Moves on to the one before it. Refuses to, if there is none.
+  void pass_over(const DamagedCheckpoint& error);
+  // Why each was passed over, the newest first.
+  const std::vector<std::string>& damage() const { return damage_; }
+  // On rank 0: renames those. Returns lines for the log.
+  std::vector<std::string> set_aside_damaged();
+
+ private:
+  std::optional<io::RunDirectory> directory_;
+  std::vector<std::string> checkpoints_;  // The newest first.
+  std::vector<std::string> damage_;
 };
 
-// All that a job knows before it allocates or writes anything, checked on every rank.
-struct Job {
-  distributed::Heartbeat& heartbeat;
-  io::RunDirectory* directory;
-  std::vector<std::pair<io::fs::path, std::string>> damaged;
-  std::vector<Affinity> affinities;
-  Device device;
-  RunSettings run;
-  parallel::Plan plan;
-  std::vector<int64_t> rank_bytes;  // On rank 0, as is the next.
-  std::string plan_json;
-  Threads threads;
-  RunTokenizer tokenizer;  // On rank 0, as is the next.
-  io::HfFiles hf_files;
-  std::optional<io::Dataset> data;
-  std::string data_checksum;
-  io::DataRecord data_record;                      // Without its streams, which `data` keeps.
-  std::optional<io::CheckpointReader> checkpoint;  // If the run resumes or branches.
-  std::optional<Branch> branch;
-  io::Position start;
+// The tokens of a job, the same on all ranks and in the order of its run, and what a checkpoint says of them.
+class JobData {
+ public:
+  // `resumed` is the run's own checkpoint, or null. It settles data.eos.
+  JobData(RunSettings& run, const parallel::Machine& machine, const io::CheckpointReader* resumed,
+          distributed::World& world);
+  // Collective. Carries on from what another run has read, and tells `start` of data that is new.
+  void branch(const RunSettings& run, const io::CheckpointReader& parent, StartingPoint& start,
+              distributed::World& world);
 
-  // Collective. Bad input is a SharedError, and leaves every file as it was.
-  Job(const SettingsNode& given, const Origin& origin, distributed::Heartbeat& heartbeat, distributed::World& world);
+  const io::Dataset& dataset() const { return *dataset_; }
+  const RunTokenizer& tokenizer() const { return tokenizer_; }  // On rank 0.
+  const std::string& checksum() const { return checksum_; }
+  // The step that the run branched from, or zero.
+  int64_t first_step() const { return record_.first_step; }
+  io::DataRecord record_at(const io::Position& position) const;
 
-  io::DataRecord data_record_at(const io::Position& position) const;
+ private:
+  RunTokenizer tokenizer_;
+  std::optional<io::Dataset> dataset_;
+  std::string checksum_;
+  io::DataRecord record_;  // Without its streams, which the dataset keeps.
+};
+
+class Job {
+ public:
+  // The folder must outlive it.
+  Job(const SettingsNode& given, RunFolder& folder, distributed::World& world);
+
+  const RunSettings& run() const { return run_; }
+  const Device& device() const { return device_; }
+  const JobData& data() const { return *data_; }
+  const StartingPoint& start() const { return start_; }
+  const parallel::Plan& plan() const { return fitted_.plan; }
+  const std::vector<int64_t>& rank_bytes() const { return fitted_.rank_bytes; }
+  RunFolder& folder() const { return folder_; }
+  // That which it resumes or branches from. Null if there is none, and once it is closed.
+  io::CheckpointReader* checkpoint() { return checkpoint_ ? &*checkpoint_ : nullptr; }
+  void close_checkpoint() { checkpoint_.reset(); }
+
+  // The next two are for rank 0. This is the first write to the run's folder, and returns lines for the log.
+  std::vector<std::string> start_folder();
+  // Of a checkpoint, without its stored boxes.
+  io::Manifest manifest_at(const io::Position& position) const;
+
+ private:
+  void open_own_checkpoint(const io::fs::path& path);
+  void open_branch(distributed::World& world);
+
+  RunFolder& folder_;
+  Device device_;
+  RunSettings run_;
+  std::optional<io::CheckpointReader> checkpoint_;
+  std::optional<JobData> data_;
+  StartingPoint start_;
+  FittedPlan fitted_;
+  std::string plan_json_;  // On rank 0, as is the next.
+  io::HfFiles hf_files_;
 };
 
 }  // namespace cinch::train

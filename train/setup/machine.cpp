@@ -48,8 +48,7 @@ Keys MachineSettings::keys() { return {"parallel.machine", "parallel.ranks_per_n
 MachineSettings MachineSettings::read(Settings& settings) {
   MachineSettings machine;
   const Keys names = parallel::built_in_machines();
-  if (std::any_of(names.begin(), names.end(),
-                  [&](const std::string& name) { return settings.is("parallel.machine", name); })) {
+  if (std::ranges::any_of(names, [&](const std::string& name) { return settings.is("parallel.machine", name); })) {
     machine.name = settings.choice("parallel.machine", names);
   } else {
     machine.file = settings.input_path("parallel.machine");
@@ -64,9 +63,9 @@ MachineSettings MachineSettings::read(Settings& settings) {
 }
 
 parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const {
-  // Settings that name a card may be taken to a CPU, and the other way round.
+  // Settings that name a GPU may be taken to a CPU, and the other way round.
   const std::string built_in = !on_gpu                         ? "cpu"
-                               : name.empty() || name == "cpu" ? parallel::machine_of_gpu(site.card)
+                               : name.empty() || name == "cpu" ? parallel::machine_of_gpu(site.gpu)
                                                                : name;
   parallel::Machine machine = file.empty() ? *parallel::built_in_machine(built_in) : read_machine(file);
   if (machine.on_gpu != on_gpu) {
@@ -81,8 +80,8 @@ parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const
 }
 
 void MachineSettings::record(const Site& site, ResolvedSettings& resolved) const {
-  const std::string card = parallel::machine_of_gpu(site.card);
-  if (name.empty() && file.empty() && card != parallel::machine_of_gpu("")) resolved.set("parallel.machine", card);
+  const std::string gpu = parallel::machine_of_gpu(site.gpu);
+  if (name.empty() && file.empty() && gpu != parallel::machine_of_gpu("")) resolved.set("parallel.machine", gpu);
   if (!ranks_per_node && site.ranks_per_node > 0)
     resolved.set("parallel.ranks_per_node", std::to_string(site.ranks_per_node));
   if (!memory && site.memory) {

@@ -12,7 +12,7 @@ namespace cinch::train {
 
 // What a job finds where it runs. It fills in what the settings leave out.
 struct Site {
-  std::string card;               // As its driver names it.
+  std::string gpu;                // As its driver names it.
   int ranks_per_node = 0;         // Zero for a job on one node.
   std::optional<int64_t> memory;  // For a rank's tensors, if that is known to be scarce.
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
@@ -12,7 +13,7 @@ namespace {
 
 using Overrides = std::vector<std::string>;
 
-// What a GPU's libraries and scratch take beyond the plan. NCCL's part is a guess that no card has confirmed.
+// What a GPU's libraries and scratch take beyond the plan. NCCL's part is a guess that no GPU has confirmed.
 int64_t gpu_allowance(const RunSettings& run, const parallel::Layout& layout) {
   if (!run.execution.on_gpu) return 0;
   constexpr int64_t kLibraries = int64_t{512} << 20;
@@ -25,6 +26,15 @@ int64_t gpu_allowance(const RunSettings& run, const parallel::Layout& layout) {
   const int64_t for_documents = run.execution.documents ? layout.micro_batch * (int64_t{256} << 20) : 0;
   return kLibraries * (layout.ranks() > 1 ? 3 : 1) + for_documents +
          (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0);
+}
+
+// What each rank's tensors may take, so that no pool runs out beside the libraries.
+int64_t memory_per_rank(const RunSettings& run, const parallel::Layout& layout, const std::vector<MemoryPool>& pools) {
+  std::map<std::string, int64_t> ranks_of;
+  for (const MemoryPool& pool : pools) ++ranks_of[pool.name];
+  int64_t least = INT64_MAX;
+  for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes / ranks_of[pool.name]);
+  return std::max<int64_t>(1, least - gpu_allowance(run, layout));
 }
 
 struct Shortage {
@@ -54,7 +64,7 @@ std::optional<Overrides> fitting_values(const RunSettings& run, const Keys& keys
   for (const std::string& key : keys) tree = with(tree, {key + "=null"});
   try {
     RunSettings other = RunSettings::read(with(tree, {"parallel.memory=null"}), ranks);
-    const parallel::Plan changed = other.choose({.memory = fair_share(run, {.replicas = ranks}, pools)}).plan;
+    const parallel::Plan changed = other.choose({.memory = memory_per_rank(run, {.replicas = ranks}, pools)}).plan;
     if (!fits(other, changed, parallel::rank_bytes(changed), pools)) return std::nullopt;
     other.record(changed);
     Overrides values;
@@ -95,19 +105,7 @@ std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed
   const device::DeviceInfo info = backend.info();
   const std::string host = device::cpu::host_name();
   const std::string name = info.address.empty() ? host : fmt::format("the GPU {} of {}", info.address, host);
-  std::vector<MemoryPool> pools;
-  for (const std::string& text : world.all_gather(fmt::format("{} {}", info.free_bytes.value_or(INT64_MAX), name))) {
-    pools.push_back({text.substr(text.find(' ') + 1), std::stoll(text)});
-  }
-  return pools;
-}
-
-int64_t fair_share(const RunSettings& run, const parallel::Layout& layout, const std::vector<MemoryPool>& pools) {
-  std::map<std::string, int64_t> sharers;
-  for (const MemoryPool& pool : pools) ++sharers[pool.name];
-  int64_t least = INT64_MAX;
-  for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes / sharers[pool.name]);
-  return std::max<int64_t>(1, least - gpu_allowance(run, layout));
+  return all_gather(world, MemoryPool{name, info.free_bytes.value_or(INT64_MAX)});
 }
 
 bool fits(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
@@ -121,6 +119,43 @@ void check_memory(const RunSettings& run, const parallel::Plan& plan, const std:
   if (!shortage) return;
   throw InputError("the plan needs {} on {}, which has {} free. {}", as_bytes(shortage->needed), shortage->pool.name,
                    as_bytes(shortage->pool.free_bytes), what_would_fit(run, plan, pools));
+}
+
+// Free memory varies from day to day, so it has a say only where the plan would not fit.
+FittedPlan fit_plan(RunSettings& run, const Device& device, distributed::World& world) {
+  const std::vector<MemoryPool> pools = gather_pools(*device.backend, world);
+  // The search counts memory as for training, which is too much for a forward pass, so only the exact count may refuse.
+  const std::optional<int64_t> limit = run.forward_only ? std::exchange(run.machine.memory, {}) : std::nullopt;
+  // All ranks plan for the first one's GPU and node, so that they get the same plan.
+  const auto near = static_cast<int>(std::ranges::count(device.affinities, device.affinities[0].host, &Affinity::host));
+  Site site{broadcast(world, device.gpu != nullptr ? device.backend->info().name : ""), near < world.size() ? near : 0,
+            limit};
+  FittedPlan fitted;
+  const auto try_plan = [&] {
+    int64_t own = 0;
+    together(world, [&] {
+      fitted.plan = run.choose(site).plan;
+      if (run.forward_only) own = parallel::make_rank_plan(fitted.plan, world.rank()).bytes();
+    });
+    fitted.rank_bytes = run.forward_only ? all_gather(world, own)
+                                         : on_first_rank(world, [&] { return parallel::rank_bytes(fitted.plan); });
+    return fits(run, fitted.plan, fitted.rank_bytes, pools) &&
+           std::ranges::max(fitted.rank_bytes) <= limit.value_or(INT64_MAX);
+  };
+  bool is_found = try_plan();
+  for (; !is_found && run.execution.cached_sequences > 1; is_found = try_plan()) run.execution.cached_sequences /= 2;
+  if (!is_found) {
+    site.memory = std::min(limit.value_or(INT64_MAX), memory_per_rank(run, fitted.plan.layout, pools));
+    is_found = try_plan();
+  }
+  if (!run.forward_only) run.record(fitted.plan, site);
+  if (is_found) return fitted;
+  if (!run.forward_only) on_first_rank(world, [&] { check_memory(run, fitted.plan, fitted.rank_bytes, pools); });
+  throw distributed::SharedError(
+      kExitBadInput, fmt::format("the model needs {} on a rank, and {} {}; start more ranks, or lower data.sequence",
+                                 as_bytes(std::ranges::max(fitted.rank_bytes)),
+                                 site.memory == limit ? "parallel.memory allows" : "there is room for",
+                                 as_bytes(site.memory.value_or(0))));
 }
 
 }  // namespace cinch::train

@@ -4,23 +4,20 @@
 #include <string>
 #include <vector>
 
-#include "device/backend.h"
-#include "distributed/world.h"
-#include "train/settings.h"
+#include "train/setup/device.h"
 
 namespace cinch::train {
 
-// The memory that a rank draws on: its card's, or its machine's. Ranks with equal names share it.
+// The memory that a rank draws on: its GPU's, or its machine's. Ranks with equal names share it.
 struct MemoryPool {
   std::string name;
   int64_t free_bytes = 0;
+
+  auto fields() { return std::tie(name, free_bytes); }
 };
 
 // Every rank's. Collective.
 std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed::World& world);
-
-// What each rank's tensors may take, so that no pool runs out beside the libraries.
-int64_t fair_share(const RunSettings& run, const parallel::Layout& layout, const std::vector<MemoryPool>& pools);
 
 bool fits(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
           const std::vector<MemoryPool>& pools);
@@ -28,5 +25,14 @@ bool fits(const RunSettings& run, const parallel::Plan& plan, const std::vector<
 // Refuses a run that does not fit, and names a change that would. The run's settings must hold the plan's layout.
 void check_memory(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
                   const std::vector<MemoryPool>& pools);
+
+struct FittedPlan {
+  parallel::Plan plan;
+  std::vector<int64_t> rank_bytes;
+};
+
+// Collective. The best plan that fits the free memory, with fewer cached sequences if need be. A plan for training is
+// recorded in `run`. Where none fits, that is a SharedError.
+FittedPlan fit_plan(RunSettings& run, const Device& device, distributed::World& world);
 
 }  // namespace cinch::train

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <sstream>
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
@@ -12,16 +11,7 @@
 namespace cinch::train {
 
 std::vector<Affinity> gather_affinities(distributed::World& world) {
-  std::string mine = device::cpu::host_name() + "\n";
-  for (const int cpu : device::cpu::allowed_cpus()) mine += fmt::format(" {}", cpu);
-  std::vector<Affinity> affinities;
-  for (const std::string& text : world.all_gather(mine)) {
-    std::istringstream words(text);
-    Affinity& affinity = affinities.emplace_back();
-    std::getline(words, affinity.host);
-    for (int cpu = 0; words >> cpu;) affinity.cpus.push_back(cpu);
-  }
-  return affinities;
+  return all_gather(world, Affinity{device::cpu::host_name(), device::cpu::allowed_cpus()});
 }
 
 Threads choose_threads(const std::vector<Affinity>& affinities, int rank, int requested) {
@@ -31,10 +21,7 @@ Threads choose_threads(const std::vector<Affinity>& affinities, int rank, int re
   for (const Affinity& affinity : affinities) {
     if (affinity.host != own.host) continue;
     ++neighbours;
-    rivals += std::find_first_of(affinity.cpus.begin(), affinity.cpus.end(), own.cpus.begin(), own.cpus.end()) !=
-                      affinity.cpus.end()
-                  ? 1
-                  : 0;
+    if (std::ranges::find_first_of(affinity.cpus, own.cpus) != affinity.cpus.end()) ++rivals;
   }
   const char* from_environment = std::getenv("OMP_NUM_THREADS");
   if (requested == 0 && from_environment != nullptr) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "distributed/world.h"
@@ -12,9 +12,10 @@ namespace cinch::train {
 struct Affinity {
   std::string host;
   std::vector<int> cpus;  // Those that the rank may run on.
+
+  auto fields() { return std::tie(host, cpus); }
 };
 
-// Every rank's seat. Collective.
 std::vector<Affinity> gather_affinities(distributed::World& world);
 
 struct Threads {

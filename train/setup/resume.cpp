@@ -47,9 +47,15 @@ std::string precision_in(const SettingsNode& tree) {
   return node == nullptr ? "auto" : node->text;
 }
 
+bool is_checkpoint_of(const io::fs::path& path, const io::fs::path& run) {
+  std::error_code absent;
+  return io::fs::equivalent(io::run_of(path).value_or(""), run, absent);
+}
+
 // The run that it branched from may move or go away, but no other may take its place. It may name itself.
 bool has_same_trunk(const io::fs::path& saved, const io::fs::path& now, const io::fs::path& output) {
-  if (now.empty() || !io::is_reachable(now) || io::is_same_file(io::run_of(now).value_or(now), output)) return true;
+  if (now.empty() || !io::is_reachable(now) || is_checkpoint_of(now, output) || io::is_same_file(now, output))
+    return true;
   return !saved.empty() && (!io::is_reachable(saved) || io::is_same_file(saved, now));
 }
 
@@ -107,6 +113,18 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
 
 }  // namespace
 
+void read_checkpoint(distributed::World& world, const std::function<void()>& work) {
+  distributed::together<DamagedCheckpoint>(world, [&] {
+    try {
+      work();
+    } catch (const io::NewerFormatError&) {
+      throw;  // It is whole, and must not be passed over.
+    } catch (const InputError& error) {
+      throw DamagedCheckpoint(kExitBadInput, error.what());
+    }
+  });
+}
+
 SettingsNode settings_in(const io::CheckpointReader& checkpoint) {
   SettingsNode tree = parse_settings(checkpoint.manifest().settings, checkpoint.folder() / io::kManifestName);
   const auto is_on = [&](const char* key) { return tree.find(key) != nullptr && tree.find(key)->text == "true"; };
@@ -114,6 +132,10 @@ SettingsNode settings_in(const io::CheckpointReader& checkpoint) {
   const bool lacks_rule =
       (is_on("data.documents") || is_on("data.valid_documents")) && tree.find("data.boundaries") == nullptr;
   return lacks_rule ? with(std::move(tree), {"data.boundaries=eos"}) : tree;
+}
+
+RunSettings saved_settings(const io::CheckpointReader& checkpoint) {
+  return RunSettings::read(settings_in(checkpoint), static_cast<int>(checkpoint.manifest().ranks));
 }
 
 io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab) {
@@ -163,7 +185,7 @@ RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& sa
 }
 
 std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReader& checkpoint) {
-  const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(checkpoint.manifest().ranks));
+  const RunSettings saved = saved_settings(checkpoint);
   const int64_t step = checkpoint.manifest().position.step;
   const double next = run.schedule.lr(step);
   if (step == 0 || next == saved.schedule.lr(step)) return "";
@@ -176,10 +198,8 @@ std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReade
 
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
-  // Read by this release's code, so that a setting added since then compares by its default.
-  const SettingsNode saved_tree = settings_in(checkpoint);
-  RunSettings saved = RunSettings::read(saved_tree, static_cast<int>(manifest.ranks));
-  RunSettings run = in_saved_precision(given, saved_tree, saved, [&](const SettingsNode& tree) {
+  RunSettings saved = saved_settings(checkpoint);
+  RunSettings run = in_saved_precision(given, settings_in(checkpoint), saved, [&](const SettingsNode& tree) {
     std::optional<RunSettings> kept =
         manifest.ranks == ranks ? in_saved_layout(tree, saved, manifest.plan) : std::nullopt;
     return kept ? std::move(*kept) : RunSettings::read(tree, ranks);
@@ -206,9 +226,26 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
                    adds_tokenizer ? kAddingATokenizer : "");
 }
 
-Branch branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint) {
+// The key stays in a branch's command when that is run again, so it is only an error where it cannot have that meaning.
+StartingPoint resume_from(const RunSettings& run, const io::CheckpointReader& checkpoint) {
+  const io::fs::path& named = run.loop.resume_from;
+  std::error_code absent;
+  if (is_checkpoint_of(named, run.loop.output) && !io::fs::equivalent(named, checkpoint.folder(), absent)) {
+    throw InputError(
+        "train.resume_from = {} lies in the run itself, which carries on from its newest checkpoint; to go back, "
+        "branch into a new `output`",
+        named.string());
+  }
+  StartingPoint start{.position = checkpoint.manifest().position};
+  if (start.position.step > 0) start.notes.push_back(fmt::format("resuming after step {}", start.position.step));
+  if (!named.empty())
+    start.notes.emplace_back("note: train.resume_from is not read, as the run has checkpoints of its own");
+  return start;
+}
+
+StartingPoint branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
-  const RunSettings saved = RunSettings::read(settings_in(checkpoint), static_cast<int>(manifest.ranks));
+  const RunSettings saved = saved_settings(checkpoint);
   std::vector<Difference> changes = differences(saved, run);
   std::erase_if(changes, [](const Difference& change) { return change.key == "train.steps"; });
   std::vector<Difference> of_model = changes;
@@ -222,10 +259,11 @@ Branch branch_from(const RunSettings& run, const io::CheckpointReader& checkpoin
                      checkpoint.folder().string(), manifest.position.step,
                      run.loop.steps > manifest.position.step ? "train.stop_after" : "train.steps");
   }
-  Branch branch{manifest.position,
-                saved.optimizer.state_names() == run.optimizer.state_names(),
-                {fmt::format("branching from {}{}", checkpoint.folder().string(),
-                             changes.empty() ? "" : ", with" + as_lines(changes))}};
+  StartingPoint branch{true,
+                       manifest.position,
+                       saved.optimizer.state_names() == run.optimizer.state_names(),
+                       {fmt::format("branching from {}{}", checkpoint.folder().string(),
+                                    changes.empty() ? "" : ", with" + as_lines(changes))}};
   branch.position.skipped_in_a_row = 0;
   if (!branch.keeps_optimizer) {
     branch.position.updates = 0;

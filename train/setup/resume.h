@@ -4,10 +4,20 @@
 #include <string>
 #include <vector>
 
+#include "distributed/world.h"
 #include "io/checkpoint/checkpoint.h"
 #include "train/settings.h"
 
 namespace cinch::train {
+
+// A checkpoint that cannot be loaded. If it is the run's own, the job tries the one before it.
+class DamagedCheckpoint : public distributed::SharedError {
+ public:
+  using SharedError::SharedError;
+};
+
+// As `together`, for work whose InputErrors mean a DamagedCheckpoint.
+void read_checkpoint(distributed::World& world, const std::function<void()>& work);
 
 inline constexpr const char* kWayToANewRun =
     "To start a new run, choose another `output`, with train.resume_from to keep the weights";
@@ -17,6 +27,8 @@ inline constexpr const char* kWayToANewRun =
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint);
 
 SettingsNode settings_in(const io::CheckpointReader& checkpoint);
+// Read by this release's code, so that a setting added since then has its default.
+RunSettings saved_settings(const io::CheckpointReader& checkpoint);
 
 // The `data` section of a stored model's settings.
 io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab);
@@ -39,14 +51,17 @@ RunSettings in_saved_precision(const SettingsNode& given, const SettingsNode& sa
 // rates on both sides of the checkpoint, or nothing if the next step's is as it would have been.
 std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReader& checkpoint);
 
-// How a new run takes over another's checkpoint.
-struct Branch {
+// The state that a job's first step starts from.
+struct StartingPoint {
+  bool is_branch = false;  // It is another run's checkpoint.
   io::Position position;
   bool keeps_optimizer = true;
   std::vector<std::string> notes;  // For the log.
 };
 
+// The run's own checkpoint. Refuses a train.resume_from that names another of them.
+StartingPoint resume_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
 // Refuses another model.
-Branch branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
+StartingPoint branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
 
 }  // namespace cinch::train

@@ -13,10 +13,6 @@ using Progresses = std::vector<io::StreamProgress>;
 // Without the weights.
 std::string content_of(const std::string& checksum) { return checksum.substr(0, checksum.find('-')); }
 
-RunSettings saved_settings(const io::CheckpointReader& checkpoint) {
-  return RunSettings::read(settings_in(checkpoint), static_cast<int>(checkpoint.manifest().ranks));
-}
-
 // For a checkpoint without a record of its data: from the files of its settings, or the branch's if those are the same.
 io::DataRecord recounted(const RunSettings& saved, const RunSettings& run, const std::string& checksum,
                          const io::Manifest& manifest) {
@@ -63,19 +59,20 @@ bool resume_order(io::Dataset& data, const io::Manifest& manifest) {
   return !manifest.data || std::ranges::count(known, false) == 0;
 }
 
-void check_same_data(const RunSettings& run, const std::string& checksum, bool has_same_sources,
-                     const io::CheckpointReader& checkpoint) {
+void resume_data(const RunSettings& run, io::Dataset& data, const std::string& checksum,
+                 const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
+  const bool has_same_sources = resume_order(data, manifest);
   if (checksum == manifest.data_checksum && has_same_sources) return;
+  const RunSettings saved = saved_settings(checkpoint);
   const bool has_other_weights = has_same_sources && content_of(checksum) == content_of(manifest.data_checksum);
   throw InputError(
       "cannot resume {} from step {}: data.train{} {}:\n  was {}\n  now {}\n{}; to resume, restore the data.",
       run.loop.output.string(), manifest.position.step,
-      run.data.valid.empty() && saved_settings(checkpoint).data.valid.empty() ? "" : ", less any files of data.valid,",
+      run.data.valid.empty() && saved.data.valid.empty() ? "" : ", less any files of data.valid,",
       has_other_weights ? "has other weights than the run was trained with"
                         : "does not hold the tokens and masks that the run was trained on",
-      saved_settings(checkpoint).resolved.find("data.train").value_or(""), run.resolved.find("data.train").value_or(""),
-      kWayToANewRun);
+      saved.resolved.find("data.train").value_or(""), run.resolved.find("data.train").value_or(""), kWayToANewRun);
 }
 
 void check_same_training(const io::Dataset& data, const io::Manifest& manifest) {

@@ -17,9 +17,9 @@ bool is_unscreened(const io::Manifest& manifest);
 // Sets the order to where the checkpoint's own run was. False if `data` holds other sources.
 bool resume_order(io::Dataset& data, const io::Manifest& manifest);
 
-// `checksum` is that of `data`. Refuses other tokens, masks or weights.
-void check_same_data(const RunSettings& run, const std::string& checksum, bool has_same_sources,
-                     const io::CheckpointReader& checkpoint);
+// The same, but it refuses other tokens, masks or weights. `checksum` is that of `data`.
+void resume_data(const RunSettings& run, io::Dataset& data, const std::string& checksum,
+                 const io::CheckpointReader& checkpoint);
 
 // For a command that scores a stored run on its own data. These refuse data that has changed since the checkpoint.
 void check_same_training(const io::Dataset& data, const io::Manifest& manifest);
