@@ -1,0 +1,2 @@
+extends: bowtie.yaml
+model: {residual: mhc, mlp_ratio: 2, init_from: mhc.safetensors}
