@@ -10,6 +10,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 END = "<|endoftext|>"
@@ -112,7 +113,7 @@ def from_hub(name):
     try:
         for file in "tokenizer_config.json", "tokenizer.json":
             path = huggingface_hub.try_to_load_from_cache(name, file) or huggingface_hub.hf_hub_download(name, file)
-    except Exception as error:
+    except LocalEntryNotFoundError as error:  # The hub is out of reach. A wrong name raises something else.
         pytest.skip(f"cannot download {name}: {error}")
     return Path(path).parent
 
