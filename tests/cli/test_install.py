@@ -1,5 +1,6 @@
 """An installed tree, after it has been moved: the command, its manual and completion, and the library."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,6 +74,13 @@ def test_completion(cinch, prefix, words, expected):
     script = 'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _cinch; echo "${COMPREPLY[@]}"'
     file = prefix / "share/bash-completion/completions/cinch"
     assert run("bash", "-c", script, file, prefix / "bin/cinch", *words).split() == expected
+
+
+def test_the_installed_headers_include_no_others(prefix):
+    headers = {str(path.relative_to(prefix / "include/cinch")): path for path in prefix.glob("include/**/*.h")}
+    assert "train/train.h" in headers and not (prefix / "include/cinch/model").exists()
+    for path in headers.values():
+        assert set(re.findall(r'#include "(.*)"', path.read_text())) <= headers.keys(), path
 
 
 def test_the_example_trains_through_the_library(cinch, prefix):

@@ -1,0 +1,2 @@
+message(FATAL_ERROR "This build has kernels for one GPU architecture, and a package needs all. "
+                    "First run: scripts/build -DCINCH_ALL_GPUS=ON")
