@@ -150,13 +150,13 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-onednn", action="store_true", help="leave the CPU's matmuls to the BLAS")
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_workload_arguments(parser)
     parser.add_argument("--save", type=Path, metavar="FILE.safetensors", help="write the final weights")
     parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's choice)")
     parser.add_argument("--device", default="cpu")
-    args = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args(arguments)
 
     torch.backends.mkldnn.enabled = not args.no_onednn
     if args.threads:

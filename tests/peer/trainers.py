@@ -11,13 +11,14 @@ import pytest
 from harness import BINARY
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.pytorch import trainer
+
 ROOT = Path(__file__).resolve().parents[2]
-TRAINER = (sys.executable, "-m", "benchmarks.pytorch.trainer")
 PIPELINE = (sys.executable, "-m", "benchmarks.pytorch.pipeline")
 
 LOSS_ERROR = 2e-5
 NORM_ERROR = 1e-4  # relative
-RATE_ERROR = 1e-6  # relative
+LR_ERROR = 1e-6  # relative
 UPDATE_ERROR = 2e-3  # relative to how far training moved the tensor
 
 VOCAB, SEQUENCE, STEPS, BATCH = 67, 20, 6, 4
@@ -36,7 +37,7 @@ BASE = {
     },
     "data": {"train": "tokens.npy", "sequence": SEQUENCE, "shuffle": False},
     "train": {"steps": STEPS, "batch": BATCH, "micro_batch": 2, "precision": "fp32"},
-    # Adam's first update is the gradient's sign, which rounding can flip. The warm-up gives that step rate 0.
+    # Adam's first update is the gradient's sign, which rounding can flip. So that step's learning rate is 0.
     "optimizer": {"kind": "adamw", "lr": 0.01, "schedule": {"kind": "constant", "warmup": 1}},
     "device": "cpu",
     "threads": 1,
@@ -68,12 +69,13 @@ def train_cinch(config, output, *overrides):
 def train_pytorch(config, output, *overrides):
     """Returns the file of final weights."""
     weights = output.with_suffix(".safetensors")
-    run(*TRAINER, config, *overrides, f"--output={output}", f"--save={weights}", "--threads=1")
+    # In this process, since importing PyTorch takes far longer than the training.
+    assert trainer.main([str(config), *overrides, f"--output={output}", f"--save={weights}", "--threads=1"]) == 0
     return weights
 
 
 def randomise_routing(file):
-    """At their symmetric start, routes hide a transposed mix and get no gradient. Gains of 1 hide a swap, too."""
+    """At their symmetric start, routes hide a transposed mix and get no gradient. Norm weights of 1 hide a swap."""
     weights, random = load_file(file), np.random.default_rng(0)
     for name, weight in sorted(weights.items()):
         if any(part in name for part in (".hc.", ".mhc.", ".depth.", "norm.")):
@@ -88,7 +90,7 @@ def metric(output, key):
 
 def assert_same_metrics(ours, theirs):
     assert metric(ours, "step") == metric(theirs, "step") == list(range(1, STEPS + 1))
-    assert metric(ours, "lr") == pytest.approx(metric(theirs, "lr"), rel=RATE_ERROR)
+    assert metric(ours, "lr") == pytest.approx(metric(theirs, "lr"), rel=LR_ERROR)
     assert metric(ours, "loss") == pytest.approx(metric(theirs, "loss"), abs=LOSS_ERROR)
     assert metric(ours, "grad_norm") == pytest.approx(metric(theirs, "grad_norm"), rel=NORM_ERROR)
 
