@@ -19,8 +19,8 @@ INCLUDE = re.compile(r'#include "(\w+)/')
 
 def breaches(root: Path) -> list[str]:
     found = []
-    for place, folder in enumerate(ORDER):
-        allowed = set(ORDER[: place + 1]) - BARRED.get(folder, set())
+    for index, folder in enumerate(ORDER):
+        allowed = set(ORDER[: index + 1]) - BARRED.get(folder, set())
         for source in sorted(
             path for path in (root / folder).rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")
         ):

@@ -1,4 +1,4 @@
-# The residual designs' yardstick: 24 layers of width 512, with DepthBench's heads, MLP and optimizer.
+# The residual designs' reference workload: 24 layers of width 512, with DepthBench's heads, MLP and optimizer.
 model:
   vocab: 8192
   width: 512

@@ -1,4 +1,4 @@
-# The yardstick for experts: the widths and active size of cpu-bowtie.yaml, with 33M parameters in all.
+# The reference for experts: the widths and active size of cpu-bowtie.yaml, with 33M parameters in all.
 model:
   vocab: 8192
   width: 256

@@ -18,13 +18,13 @@ from benchmarks.harness.programs import DEFAULT_CINCH, ROOT, Failure
 
 COMMANDS = list(dict.fromkeys(case.command for case in CASES))
 SIZES = ("small", "large")
-HEADINGS = ["Gap", "Command", "Input", "Seconds to exit", "CPU seconds", "Rate", "Beside", "Target"]
+HEADINGS = ["Gap", "Command", "Input", "Seconds to exit", "CPU seconds", "Throughput", "Beside", "Target"]
 
 
 def row_of(name: str, result: Result) -> list[str]:
     gap = f"**{result.gap:.2f}**" if result.gap > 1 else f"{result.gap:.2f}"
     seconds = f"{result.usage.seconds:.2f}", f"{result.usage.cpu_seconds:.2f}"
-    return [gap, name, result.input, *seconds, result.rate, result.beside, result.target]
+    return [gap, name, result.input, *seconds, result.throughput, result.beside, result.target]
 
 
 def measure(args: argparse.Namespace, inputs: Inputs) -> tuple[list[tuple[str, Result]], list[str]]:

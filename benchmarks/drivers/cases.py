@@ -24,7 +24,7 @@ START_SECONDS = 0.1  # A bound allows this much for starting the program.
 OVER_TRANSFORMERS = {"bf16": 2.0, "fp32": 1.0}
 ANALYSIS_RATIO = 1.5
 SCORED_TOKENS, DECODED_TOKENS = 1024, 48
-# Where PyTorch emulates a precision, its rate is taken on fewer.
+# Where PyTorch emulates a precision, its throughput is taken on fewer.
 FEW_SCORED_TOKENS, FEW_DECODED_TOKENS = 128, 8
 STORY = "The old lighthouse stood at the end of a long stone pier, and every evening its keeper climbed the stairs to"
 
@@ -33,16 +33,18 @@ STORY = "The old lighthouse stood at the end of a long stone pier, and every eve
 class Result:
     input: str
     usage: Usage  # cinch's, from start to exit
-    rate: str  # cinch's, if it is judged by one
+    throughput: str  # cinch's, if it is judged by one
     beside: str
     target: str
     gap: float  # cinch's time over what the target allows
 
 
-def beside_peer(input: str, usage: Usage, rate: float, unit: str, peer: str, its_rate: float, least: float) -> Result:
-    figure = f"{rate:,.1f} {unit}, {rate / its_rate:.2f} times the peer"
-    beside = f"{its_rate:,.1f} {unit}: {peer}"
-    return Result(input, usage, figure, beside, f"{least:g} times as fast", least * its_rate / rate)
+def beside_peer(
+    input: str, usage: Usage, throughput: float, unit: str, peer: str, its_throughput: float, least: float
+) -> Result:
+    figure = f"{throughput:,.1f} {unit}, {throughput / its_throughput:.2f} times the peer"
+    beside = f"{its_throughput:,.1f} {unit}: {peer}"
+    return Result(input, usage, figure, beside, f"{least:g} times as fast", least * its_throughput / throughput)
 
 
 def beside_bound(input: str, usage: Usage, bound: str, seconds: float, most: float) -> Result:
@@ -104,8 +106,8 @@ def evaluate(inputs: Inputs, precision: str, sequences: int) -> Result:
     length, count = (FEW_SCORED_TOKENS, 1) if is_emulated(precision) else (SCORED_TOKENS, sequences)
     peer = transformers(inputs, "score", tokens_file(length * count), length, precision)
     input = f"{Path(inputs.model).name}, {sequences} x {SCORED_TOKENS:,} tokens, {precision}"
-    rate = sequences * SCORED_TOKENS / (usage.seconds - loading)
-    return beside_peer(input, usage, rate, "tokens/s", *peer, OVER_TRANSFORMERS[precision])
+    throughput = sequences * SCORED_TOKENS / (usage.seconds - loading)
+    return beside_peer(input, usage, throughput, "tokens/s", *peer, OVER_TRANSFORMERS[precision])
 
 
 def generate(inputs: Inputs, precision: str, prompts: int) -> Result:
@@ -159,7 +161,7 @@ def analyze(inputs: Inputs, config: Path, windows: int) -> Result:
     flops = math.fsum(analysis["flops"] for analysis in json.loads(usage.output)["analyses"].values())
     seconds = flops / max(step["flops_per_second"] for step in read_steps(run))
     input = f"{config.name}, {windows} windows"
-    return beside_bound(input, usage, "its FLOPs at the training rate", seconds, ANALYSIS_RATIO)
+    return beside_bound(input, usage, "its FLOPs at the training throughput", seconds, ANALYSIS_RATIO)
 
 
 def plan(inputs: Inputs, words: str, budget: float) -> Result:

@@ -83,12 +83,12 @@ def print_report(jobs: dict[str, Usage], copies: dict[str, list[Usage]]) -> None
         print(f"| {name} | {job.seconds:.1f} | {job.peak_bytes / 2**20:,.0f} |")
     target = f"At most {MOST_RATIO} times, under {MOST_BYTES // 2**30} GiB"
     print(f"\n| Command | Seconds (range over rounds) | Over the copy | Peak MiB | {target} |\n{'|---' * 5}|")
-    yardstick = statistics.median(timing.seconds for timing in copies[COPY])
+    baseline = statistics.median(timing.seconds for timing in copies[COPY])
     for name, timings in copies.items():
         seconds = [timing.seconds for timing in timings]
         median, peak = statistics.median(seconds), max(timing.peak_bytes for timing in timings)
-        verdict = "met" if median <= MOST_RATIO * yardstick and peak < MOST_BYTES else "missed"
-        cells = ["", "", ""] if name == COPY else [f"{median / yardstick:.2f}", f"{peak / 2**20:,.0f}", verdict]
+        verdict = "met" if median <= MOST_RATIO * baseline and peak < MOST_BYTES else "missed"
+        cells = ["", "", ""] if name == COPY else [f"{median / baseline:.2f}", f"{peak / 2**20:,.0f}", verdict]
         print(f"| {name} | {median:.1f} ({min(seconds):.1f} to {max(seconds):.1f}) | {' | '.join(cells)} |")
 
 

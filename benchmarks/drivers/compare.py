@@ -14,12 +14,12 @@ from benchmarks.harness.programs import CINCH, CONFIGS, Failure, Json, pytorch_v
 from benchmarks.harness.shapes import draw_shape
 
 BOWTIE = CONFIGS / "cpu-bowtie.yaml"
-YARDSTICKS = (BOWTIE, CONFIGS / "cpu-200m.yaml")
+WORKLOADS = (BOWTIE, CONFIGS / "cpu-200m.yaml")
 MEMORY_TARGET = 0.5
 
 
 def speed_target(config: Path | None) -> float | None:
-    """For a yardstick, or with None for a drawn shape."""
+    """For a reference workload, or with None for a drawn shape."""
     if has_bf16():
         return 2.0 if config == BOWTIE else 1.7
     return 1.5 if config else None
@@ -78,7 +78,7 @@ def main() -> int:
     parser.add_argument("--draw", type=int, metavar="SEED", help="draw the model's shape and batch from this seed")
     add_eager_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
-    args = parse_workload(parser, *YARDSTICKS)
+    args = parse_workload(parser, *WORKLOADS)
     cores = pin_to_cores(parser, args.threads)
     if args.draw is not None:
         if args.config.resolve() != BOWTIE:

@@ -1,4 +1,4 @@
-"""Compares the batched decoding rate and the KV cache of a bowtie with those of its constant-width twin."""
+"""Compares the batched decoding throughput and the KV cache of a bowtie with those of its constant-width twin."""
 
 import argparse
 import json
@@ -38,13 +38,13 @@ def write_prompts(path: Path, prompts: list[str]) -> None:
 
 
 def decode(cinch: str, run: Path, prompts: Path, tokens: int, *words: str) -> Decoded:
-    """The prompts must make one batch: the rate is taken over the time of the one that goes on longest."""
+    """The prompts must make one batch: the throughput is taken over the time of the one that goes on longest."""
     command = [cinch, "generate", str(run), "--prompts", str(prompts), f"--tokens={tokens}", "--greedy", "device=cpu"]
     usage = execute([*command, *words])
     records = [json.loads(line) for line in usage.output.splitlines()]
     passes = [len(record["ids"]) - (record["stop"] != "eos") for record in records]
     if not any(passes):
-        raise Failure("every prompt ended with its first token, so no rate can be taken")
+        raise Failure("every prompt ended with its first token, so no throughput can be taken")
     seconds = max(passes) / records[passes.index(max(passes))]["tokens_per_second"]
     return Decoded(usage, sum(passes) / seconds, sum(record["cache_bytes"] for record in records))
 
@@ -66,12 +66,21 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, list[Decoded]]:
 def print_report(results: dict[str, list[Decoded]]) -> None:
     rows, figures = [], []
     for preset, runs in results.items():
-        rates = [run.tokens_per_second for run in runs]
-        rate, cache, peak = statistics.median(rates), runs[0].cache_bytes / 2**20, runs[0].usage.peak_bytes / 2**20
-        rows.append(
-            [f"`{preset}`", f"{rate:.1f} ({min(rates):.1f} to {max(rates):.1f})", f"{cache:,.1f}", f"{peak:,.0f}"]
+        throughputs = [run.tokens_per_second for run in runs]
+        throughput, cache, peak = (
+            statistics.median(throughputs),
+            runs[0].cache_bytes / 2**20,
+            runs[0].usage.peak_bytes / 2**20,
         )
-        figures.append((rate, cache, peak))
+        rows.append(
+            [
+                f"`{preset}`",
+                f"{throughput:.1f} ({min(throughputs):.1f} to {max(throughputs):.1f})",
+                f"{cache:,.1f}",
+                f"{peak:,.0f}",
+            ]
+        )
+        figures.append((throughput, cache, peak))
     rows.append(["The bowtie over its twin", *(f"{ours / twin:.3f}" for ours, twin in zip(*figures, strict=True))])
     print_table(["Model", "Tokens/s (range over rounds)", "KV cache, MiB", "Peak MiB"], rows)
 

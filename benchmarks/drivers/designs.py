@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, ExitStack
 
 from benchmarks.harness.cpu_arguments import parse_workload, pin_to_cores
 from benchmarks.harness.cpu_report import Target, print_table, print_workload
-from benchmarks.harness.lockstep import ENDLESS, Paused, paused, ratio_of, take_turns
+from benchmarks.harness.lockstep import ENDLESS, Paused, paused, ratio_of, step_in_lockstep
 from benchmarks.harness.modes import Contest, add_eager_option, trainers
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure, environment_of
 from benchmarks.pytorch.config import DESIGN_NAMES
 
-YARDSTICK = CONFIGS / "cpu-designs.yaml"
+WORKLOAD = CONFIGS / "cpu-designs.yaml"
 CORES = 2
 SPEED_TARGET, COST_TARGET = Target(least=1.3), Target(most=1.2)
 EXEMPT_FROM_COST = ("moda", "full_attnres")
@@ -36,7 +36,7 @@ def measure(args: argparse.Namespace, contest: Contest) -> Results:
                 others = {
                     str(peer): stack.enter_context(start(peer.program, design, *peer.words)) for peer in contest.peers
                 }
-                results[design] = take_turns((own or {CINCH: plain}) | others, args.rounds)
+                results[design] = step_in_lockstep((own or {CINCH: plain}) | others, args.rounds)
             medians = (f"{name} {statistics.median(steps):.3f} s" for name, steps in results[design].items())
             print(f"{design}: {', '.join(medians)}", file=sys.stderr)
     return results
@@ -75,7 +75,7 @@ def main() -> int:
     choice = parser.add_mutually_exclusive_group()
     add_eager_option(choice)
     choice.add_argument("--no-torch", action="store_true", help="compare only with cinch's Pre-LN")
-    args = parse_workload(parser, YARDSTICK, rounds=7)
+    args = parse_workload(parser, WORKLOAD, rounds=7)
     if any(word.startswith("model.residual") for word in args.overrides):
         parser.error("model.residual is set by the benchmark; use --designs")
     cores = pin_to_cores(parser, CORES)

@@ -1,4 +1,4 @@
-"""Compares a bowtie's FLOP/s on two CPU cores with its constant-width twin's, and with the machine's sgemm rate."""
+"""Compares a bowtie's FLOP/s on two CPU cores with its constant-width twin's, and with the machine's sgemm."""
 
 import argparse
 import os
@@ -11,10 +11,10 @@ from pathlib import Path
 from benchmarks.harness import sgemm
 from benchmarks.harness.cpu_arguments import parse_workload, pin_to_cores
 from benchmarks.harness.cpu_report import Target, print_table, print_workload
-from benchmarks.harness.lockstep import ENDLESS, paused, ratio_of, take_turns
+from benchmarks.harness.lockstep import ENDLESS, paused, ratio_of, step_in_lockstep
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure, Programs, read_steps
 
-YARDSTICK = CONFIGS / "cpu-bowtie.yaml"
+WORKLOAD = CONFIGS / "cpu-bowtie.yaml"
 CORES = 2
 SGEMM_TARGET, TWIN_TARGET = Target(least=0.8), Target(least=0.98)
 BOWTIE, TWIN = "The bowtie", "Its twin"
@@ -40,31 +40,32 @@ def measure(args: argparse.Namespace) -> dict[str, list[float]]:
             first = read_steps(running[name].output)[0]
             flops[name] = first["flops_per_second"] * first["step_seconds"]
         return {
-            name: [flops[name] / step for step in steps] for name, steps in take_turns(running, args.rounds).items()
+            name: [flops[name] / step for step in steps]
+            for name, steps in step_in_lockstep(running, args.rounds).items()
         }
 
 
-def print_report(rates: dict[str, list[float]], judged: bool) -> None:
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    print_table(["Program", "GFLOP/s"], [[name, f"{rate / 1e9:.1f}"] for name, rate in medians.items()])
+def print_report(throughputs: dict[str, list[float]], judged: bool) -> None:
+    medians = {name: statistics.median(values) for name, values in throughputs.items()}
+    print_table(["Program", "GFLOP/s"], [[name, f"{throughput / 1e9:.1f}"] for name, throughput in medians.items()])
     rows = []
     for name, target in ((max(sgemm.LIBRARIES, key=medians.__getitem__), SGEMM_TARGET), (TWIN, TWIN_TARGET)):
-        ratio, cell = ratio_of(rates[BOWTIE], rates[name])
+        ratio, cell = ratio_of(throughputs[BOWTIE], throughputs[name])
         rows.append([name, cell, target.verdict(ratio, judged)])
     print_table(["The bowtie's FLOP/s over", "Ratio (range over rounds)", "Target"], rows)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    args = parse_workload(parser, YARDSTICK, rounds=11)
+    args = parse_workload(parser, WORKLOAD, rounds=11)
     cores = pin_to_cores(parser, CORES)
     try:
-        rates = measure(args)
+        throughputs = measure(args)
     except (Failure, OSError) as error:
         print(f"efficiency: {error}", file=sys.stderr)
         return 1
     print_workload(args, cores)
-    print_report(rates, args.with_targets)
+    print_report(throughputs, args.with_targets)
     return 0
 
 

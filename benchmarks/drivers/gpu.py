@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness.data_sheets import find_ceilings
-from benchmarks.harness.gpu_report import TARGET_CARD, TWIN, Result, print_report
+from benchmarks.harness.gpu_report import TARGET_GPU, TWIN, Result, print_report
 from benchmarks.harness.gpu_timing import WARM_UP_STEPS, NotMeasured, Timing, time_run
 from benchmarks.harness.programs import (
     CINCH,
@@ -106,16 +106,16 @@ class Benchmark:
     def report(self) -> None:
         args = self.args
         runs = [result.runs[CINCH] for result in self.results.values()]
-        card = next((run.card for run in runs if isinstance(run, Timing)), "") or "an unknown card"
-        ceilings = find_ceilings(TARGET_CARD if args.rehearse else card, args.peak_tflops, args.peak_gbps)
+        gpu = next((run.gpu for run in runs if isinstance(run, Timing)), "") or "an unknown GPU"
+        ceilings = find_ceilings(TARGET_GPU if args.rehearse else gpu, args.peak_tflops, args.peak_gbps)
         sequence = next(iter(self.results.values())).sequence
         if args.rehearse:
             print(MEANINGLESS)
-        print(f"{card}; PyTorch {pytorch_version() or 'absent'}")
+        print(f"{gpu}; PyTorch {pytorch_version() or 'absent'}")
         workload = " ".join([f"bf16, {args.batch} sequences of {sequence} random tokens", *args.overrides])
         print(f"{workload}; the median of {args.steps} steps after {WARM_UP_STEPS}.")
         same_model = all(word.startswith("train.") for word in args.overrides)
-        print_report(self.results, self.peer, ceilings, TARGET_CARD in card and same_model and not args.rehearse)
+        print_report(self.results, self.peer, ceilings, TARGET_GPU in gpu and same_model and not args.rehearse)
         if args.rehearse:
             print(f"\n{MEANINGLESS}")
 
@@ -136,7 +136,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cinch-seconds", type=float, default=180, help="for each run of cinch (default: %(default)s)")
     add("--pytorch-seconds", type=float, default=900, help="for each run of PyTorch (default: %(default)s)")
     add("--no-pytorch", action="store_true", help="time cinch alone")
-    add("--peak-tflops", type=float, help="the card's dense bf16 TFLOP/s (default: its data sheet's)")
+    add("--peak-tflops", type=float, help="the GPU's dense bf16 TFLOP/s (default: its data sheet's)")
     add("--peak-gbps", type=float, help="its memory bandwidth in GB/s (likewise)")
     add("--rehearse", action="store_true", help="tiny shapes on the emulated device, and eager PyTorch on the CPU")
     add("--cinch", default=DEFAULT_CINCH, help="default: $CINCH or build/cinch")

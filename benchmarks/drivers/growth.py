@@ -11,7 +11,7 @@ from benchmarks.harness.layouts import Layout, run_layout
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure, Programs, environment_of
 from benchmarks.pytorch.config import load_config
 
-YARDSTICK = CONFIGS / "cpu-growth.yaml"
+WORKLOAD = CONFIGS / "cpu-growth.yaml"
 CORES, FACTOR, PLANNED_RANKS = 2, 10, 96
 ONE_RANK, TWO_RANKS, MANY_RANKS = "One rank", "Two ranks", "Replicas, on the same cores"
 
@@ -63,7 +63,7 @@ def planning(cinch: str) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    args = parse_workload(parser, YARDSTICK, rounds=2)
+    args = parse_workload(parser, WORKLOAD, rounds=2)
     cores = pin_to_cores(parser, CORES)
     try:
         print_workload(args, cores)

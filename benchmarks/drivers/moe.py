@@ -1,4 +1,4 @@
-"""Times a mixture of experts on two CPU cores: cinch against PyTorch, and against its own rate on a dense model."""
+"""Times a mixture of experts on two CPU cores: cinch against PyTorch, and against its FLOP/s on a dense model."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ from benchmarks.harness.modes import Contest, add_eager_option, has_bf16, traine
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure
 from benchmarks.pytorch.config import ConfigError, load_config
 
-YARDSTICK = CONFIGS / "cpu-moe.yaml"
+WORKLOAD = CONFIGS / "cpu-moe.yaml"
 CORES = 2
 SPEED_TARGET, DENSE_TARGET = Target(least=1.7 if has_bf16() else 1.5), Target(least=0.8)
 MEMORY_TARGET = Target(most=0.5) if has_bf16() else None
@@ -63,7 +63,7 @@ def print_report(runs: dict[str, list[Run]], judged: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_eager_option(parser)
-    args = parse_workload(parser, YARDSTICK)
+    args = parse_workload(parser, WORKLOAD)
     cores = pin_to_cores(parser, CORES)
     try:
         contest = Contest(args.cinch, args.config, args.overrides, CORES, trainers(args.eager))

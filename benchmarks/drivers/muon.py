@@ -18,7 +18,7 @@ from benchmarks.harness.cpu_report import (
 from benchmarks.harness.cpu_timing import Run, alternate, median_seconds, run_to_end
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure, Programs
 
-YARDSTICK = CONFIGS / "cpu-bowtie.yaml"
+WORKLOAD = CONFIGS / "cpu-bowtie.yaml"
 CORES = 2
 COST_TARGET, REPLICA_TARGET = Target(most=0.3), Target(most=0.15)
 THREADS, ALONE, REPLICAS = "1 rank of 2 threads", "1 rank of 1 thread", "2 replicas of 1 thread"
@@ -27,7 +27,7 @@ KINDS = ("adamw", "muon")
 
 
 def run(programs: Programs, kind: str, ranks: int, threads: int) -> list[Run]:
-    """Every rank gets the workload's whole batch, so that only its share of the update differs."""
+    """Every rank gets the workload's whole batch, so that only its shard of the update differs."""
     launcher = [*shlex.split(os.environ.get("CINCH_MPIRUN", "mpirun")), "-n", str(ranks)] if ranks > 1 else []
     batch = programs.plan["micro_batch"] * programs.plan["micro_batches"] * ranks
     keys = [f"optimizer.kind={kind}", f"train.batch={batch}", "parallel.pipeline=1", "parallel.tensor=1"]
@@ -53,8 +53,8 @@ def print_report(runs: dict[str, list[Run]], judged: bool) -> None:
     print_table(["Layout", "AdamW", "Muon", "Added"], rows)
     print_ratios(
         [
-            (f"Added, over AdamW's step: {layout}", share, REPLICA_TARGET if layout == REPLICAS else COST_TARGET)
-            for layout, share in added.items()
+            (f"Added, over AdamW's step: {layout}", fraction, REPLICA_TARGET if layout == REPLICAS else COST_TARGET)
+            for layout, fraction in added.items()
         ],
         judged,
     )
@@ -62,7 +62,7 @@ def print_report(runs: dict[str, list[Run]], judged: bool) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    args = parse_workload(parser, YARDSTICK, rounds=2)
+    args = parse_workload(parser, WORKLOAD, rounds=2)
     if any(word.startswith(("optimizer.kind", "parallel")) for word in args.overrides):
         parser.error("optimizer.kind and the layout are set by the benchmark")
     cores = pin_to_cores(parser, CORES)

@@ -23,7 +23,7 @@ from benchmarks.harness.layouts import Layout, best_plan, equal_split, measure_m
 from benchmarks.harness.modes import Contest, add_eager_option
 from benchmarks.harness.programs import CONFIGS, PIPELINED, PIPELINED_COMPILED, Failure, Json
 
-YARDSTICK = CONFIGS / "cpu-pipeline.yaml"
+WORKLOAD = CONFIGS / "cpu-pipeline.yaml"
 CORES, BALANCE_RANKS = 2, 4
 OVER_EQUAL_TARGET, OVER_ONE_RANK_TARGET, BALANCE_TARGET = Target(least=1.15), Target(least=1.8), Target(most=1.10)
 OVER_PYTORCH_TARGET = Target(least=1.55)
@@ -44,7 +44,7 @@ TINY_RUN = [*TINY_MODEL, "data.sequence=8", "train.steps=2"]
 
 
 @dataclass(frozen=True)
-class Bench:
+class Benchmark:
     contest: Contest
     cores: list[int]
     rounds: int
@@ -69,26 +69,33 @@ def schedule_of(runs: list[Run]) -> str:
     return f"`{plan['schedule']}`" if plan and plan["pipeline"] > 1 else ""
 
 
-def speed(bench: Bench) -> None:
-    jobs = bench.jobs({BEST: best_plan(CORES), EQUAL: equal_split(CORES), ONE_RANK: Layout(1)})
-    jobs[SIDE_BY_SIDE] = partial(run_one_per_core, bench.contest.programs, bench.cores)
-    peers = bench.contest.peer_jobs()
-    runs = alternate(jobs | peers, bench.rounds)
+def speed(benchmark: Benchmark) -> None:
+    jobs = benchmark.jobs({BEST: best_plan(CORES), EQUAL: equal_split(CORES), ONE_RANK: Layout(1)})
+    jobs[SIDE_BY_SIDE] = partial(run_one_per_core, benchmark.contest.programs, benchmark.cores)
+    peers = benchmark.contest.peer_jobs()
+    runs = alternate(jobs | peers, benchmark.rounds)
     tokens, _ = work_of_step(runs[BEST][0])
-    rate = {name: tokens / median_seconds(results) for name, results in runs.items()}
+    throughput = {name: tokens / median_seconds(results) for name, results in runs.items()}
     together = sum(tokens / median_seconds(runs[SIDE_BY_SIDE][core::CORES]) for core in range(CORES))
-    peer = max(peers, key=rate.__getitem__)
+    peer = max(peers, key=throughput.__getitem__)
 
     print("\n## Speed on two ranks")
-    rows = [[name, schedule_of(results), seconds_cell(results), f"{rate[name]:,.0f}"] for name, results in runs.items()]
+    rows = [
+        [name, schedule_of(results), seconds_cell(results), f"{throughput[name]:,.0f}"]
+        for name, results in runs.items()
+    ]
     print_table(["Program", "Schedule", SECONDS_HEADING, "Tokens/s"], rows)
     ratios = [
-        ("Best plan over the equal split", rate[BEST] / rate[EQUAL], OVER_EQUAL_TARGET),
-        ("Best plan over one rank", rate[BEST] / rate[ONE_RANK], OVER_ONE_RANK_TARGET),
-        ("Two independent ranks together over one: the machine's ceiling", together / rate[ONE_RANK], None),
-        (f"Best plan over {peer}", rate[BEST] / rate[peer], None if bench.eager else OVER_PYTORCH_TARGET),
+        ("Best plan over the equal split", throughput[BEST] / throughput[EQUAL], OVER_EQUAL_TARGET),
+        ("Best plan over one rank", throughput[BEST] / throughput[ONE_RANK], OVER_ONE_RANK_TARGET),
+        ("Two independent ranks together over one: the machine's ceiling", together / throughput[ONE_RANK], None),
+        (
+            f"Best plan over {peer}",
+            throughput[BEST] / throughput[peer],
+            None if benchmark.eager else OVER_PYTORCH_TARGET,
+        ),
     ]
-    print_ratios(ratios, bench.judged)
+    print_ratios(ratios, benchmark.judged)
 
 
 def compute_seconds(run: Run, rank: int) -> float:
@@ -100,14 +107,14 @@ def compute_seconds(run: Run, rank: int) -> float:
     return float(sum(required(span, "tdur") for span in spans if span.get("cat") != "wait")) / 1e6
 
 
-def balance(bench: Bench) -> None:
+def balance(benchmark: Benchmark) -> None:
     layouts = {BEST: best_plan(BALANCE_RANKS), EQUAL: equal_split(BALANCE_RANKS)}
     ranks = range(BALANCE_RANKS)
     rows = []
-    for name, runs in alternate(bench.jobs(layouts, "log.trace=3"), bench.rounds).items():
+    for name, runs in alternate(benchmark.jobs(layouts, "log.trace=3"), benchmark.rounds).items():
         seconds = [statistics.median(compute_seconds(run, rank) for run in runs) for rank in ranks]
         ratio = max(seconds) / statistics.mean(seconds)
-        verdict = BALANCE_TARGET.verdict(ratio, bench.judged) if name == BEST else ""
+        verdict = BALANCE_TARGET.verdict(ratio, benchmark.judged) if name == BEST else ""
         rows.append([name, schedule_of(runs), *(f"{value:.3f}" for value in seconds), f"{ratio:.3f}", verdict])
 
     print("\n## Balance on four ranks: compute, in seconds of thread CPU time")
@@ -118,26 +125,26 @@ def largest(runs: list[Run], key: str) -> int:
     return int(max(required(step, key) for run in runs for step in run.steps))
 
 
-def prediction(bench: Bench) -> None:
+def prediction(benchmark: Benchmark) -> None:
     with tempfile.TemporaryDirectory(prefix="cinch-machine-") as scratch:
         machine = Path(scratch) / "machine.json"
-        measure_machine(bench.contest.programs, bench.cores, machine)
-        results = alternate(bench.jobs(PREDICTED_LAYOUTS, f"parallel.machine={machine}"), bench.rounds)
-    tiny = bench.jobs(PREDICTED_LAYOUTS, *TINY_RUN)
+        measure_machine(benchmark.contest.programs, benchmark.cores, machine)
+        results = alternate(benchmark.jobs(PREDICTED_LAYOUTS, f"parallel.machine={machine}"), benchmark.rounds)
+    tiny = benchmark.jobs(PREDICTED_LAYOUTS, *TINY_RUN)
 
     times, memories = [], []
     for name, runs in results.items():
         plan = runs[0].file("plan.json")
         predicted = required(plan, "step_seconds")
         ratio = predicted / median_seconds(runs)
-        verdict = TIME_TARGET.verdict(ratio, bench.judged)
+        verdict = TIME_TARGET.verdict(ratio, benchmark.judged)
         times.append([name, schedule_of(runs), f"{predicted:.3f}", seconds_cell(runs), f"{ratio:.3f}", verdict])
 
         planned, allocated = max(required(plan, "rank_memory_bytes")), largest(runs, "tensor_memory_bytes")
         resident = largest(runs, "peak_memory_bytes") - largest(tiny[name](), "peak_memory_bytes")
         ratio = planned / allocated
         sizes = [f"{size / 2**20:,.1f}" for size in (planned, allocated, resident)]
-        memories.append([name, *sizes, f"{ratio:.3f}", MEMORY_TARGET.verdict(ratio, bench.judged)])
+        memories.append([name, *sizes, f"{ratio:.3f}", MEMORY_TARGET.verdict(ratio, benchmark.judged)])
 
     print("\n## Predicted time")
     print_table(["Layout", "Schedule", "Predicted", SECONDS_HEADING, "Predicted over measured", "Target"], times)
@@ -153,7 +160,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="only this one; may be repeated")
     add_eager_option(parser)
-    args = parse_workload(parser, YARDSTICK)
+    args = parse_workload(parser, WORKLOAD)
     if any(word.startswith("parallel") for word in args.overrides):
         parser.error("parallel is set by the benchmark")
     cores = pin_to_cores(parser, CORES)
@@ -164,7 +171,7 @@ def main() -> int:
         print_workload(args, cores)
         print(contest)
         for part in parts:
-            PARTS[part](Bench(contest, cores, args.rounds, args.with_targets, args.eager))
+            PARTS[part](Benchmark(contest, cores, args.rounds, args.with_targets, args.eager))
     except (Failure, OSError) as error:
         print(f"pipeline: {error}", file=sys.stderr)
         return 1

@@ -7,20 +7,20 @@ from pathlib import Path
 from benchmarks.harness.programs import DEFAULT_CINCH
 
 
-def parse_workload(parser: argparse.ArgumentParser, *yardsticks: Path, rounds: int = 3) -> argparse.Namespace:
+def parse_workload(parser: argparse.ArgumentParser, *references: Path, rounds: int = 3) -> argparse.Namespace:
     """Adds the shared arguments and parses. The result also holds `config`, `overrides` and `with_targets`."""
     parser.add_argument(
         "workload",
         nargs="*",
         metavar="CONFIG|key=value",
-        help=f"a configuration (default: {yardsticks[0].name}) and overrides, which reach every program",
+        help=f"a configuration (default: {references[0].name}) and overrides, which reach every program",
     )
     parser.add_argument("--rounds", type=int, default=rounds, help=f"runs of each program (default: {rounds})")
     parser.add_argument("--cinch", default=DEFAULT_CINCH, help="default: $CINCH or build/cinch")
     args = parser.parse_intermixed_args()
 
     args.overrides = [word for word in args.workload if "=" in word]
-    configs = [Path(word) for word in args.workload if "=" not in word] or [yardsticks[0]]
+    configs = [Path(word) for word in args.workload if "=" not in word] or [references[0]]
     if len(configs) > 1:
         parser.error(f"expected one configuration, got {len(configs)}")
     args.config = configs[0]
@@ -28,8 +28,8 @@ def parse_workload(parser: argparse.ArgumentParser, *yardsticks: Path, rounds: i
         parser.error("threads, device and output are set by the benchmark; see --help")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    # The targets are stated for the yardsticks; only their length may change.
-    args.with_targets = args.config.resolve() in yardsticks and all(
+    # The targets are stated for the references; only their length may change.
+    args.with_targets = args.config.resolve() in references and all(
         o.startswith("train.steps=") for o in args.overrides
     )
     return args

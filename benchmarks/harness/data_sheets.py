@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-# A pattern for the card's name, dense bf16 TFLOP/s, and memory GB/s. The first match counts.
+# A pattern for the GPU's name, dense bf16 TFLOP/s, and memory GB/s. The first match counts.
 DATA_SHEETS = (
     (r"\bA100\b.*40GB", 312, 1555),
     (r"\bA100\b.*PCIe", 312, 1935),
@@ -23,8 +23,8 @@ class Ceilings:
     bytes_per_second: float
 
 
-def find_ceilings(card: str, tflops: float | None, gigabytes: float | None) -> Ceilings | None:
+def find_ceilings(gpu: str, tflops: float | None, gigabytes: float | None) -> Ceilings | None:
     """Figures that are given take precedence over the data sheet's."""
-    sheet = next((row[1:] for row in DATA_SHEETS if re.search(row[0], card)), (None, None))
+    sheet = next((row[1:] for row in DATA_SHEETS if re.search(row[0], gpu)), (None, None))
     tflops, gigabytes = tflops or sheet[0], gigabytes or sheet[1]
     return Ceilings(tflops * 1e12, gigabytes * 1e9) if tflops and gigabytes else None

@@ -8,8 +8,8 @@ from benchmarks.harness.gpu_timing import NotMeasured, Timing
 from benchmarks.harness.programs import CINCH, Json
 
 TWIN = "-constant"
-TARGET_PRESET, TARGET_CARD = "2b", "H100"
-RATE_TARGET, RATE_AIM, PYTORCH_TARGET, TWIN_TARGET = 43_000, 48_000, 1.25, 0.98
+TARGET_PRESET, TARGET_GPU = "2b", "H100"
+THROUGHPUT_TARGET, THROUGHPUT_AIM, PYTORCH_TARGET, TWIN_TARGET = 43_000, 48_000, 1.25, 0.98
 # These run once in a step, whatever its batch.
 OPTIMIZER_OPS = ("adamw", "sgd", "gradient norm")
 
@@ -24,7 +24,7 @@ class Result:
     flops_per_token: int
     runs: dict[str, Timing | NotMeasured] = field(default_factory=dict)
 
-    def rate(self, name: str) -> float | None:
+    def throughput(self, name: str) -> float | None:
         run = self.runs.get(name)
         return self.batch * self.sequence / run.seconds if isinstance(run, Timing) else None
 
@@ -36,32 +36,41 @@ def print_rates(results: dict[str, Result], ceilings: Ceilings | None) -> None:
             if isinstance(run, NotMeasured):
                 print(f"{preset:15}{name:18}not measured: {run.reason}")
                 continue
-            rate = result.rate(name) or 0
-            flops = rate * result.flops_per_token  # both are credited with cinch's count
-            share = f"{flops / ceilings.flops_per_second:.1%}" if ceilings else "-"
+            throughput = result.throughput(name) or 0
+            flops = throughput * result.flops_per_token  # both are credited with cinch's count
+            fraction = f"{flops / ceilings.flops_per_second:.1%}" if ceilings else "-"
             spread = f"{min(run.step_seconds):.3f}-{max(run.step_seconds):.3f}"
-            figures = f"{run.seconds:8.3f}{spread:>14}{rate:10,.0f}{flops / 1e12:9.1f}{share:>9}{run.loss:9.4f}"
+            figures = (
+                f"{run.seconds:8.3f}{spread:>14}{throughput:10,.0f}{flops / 1e12:9.1f}{fraction:>9}{run.loss:9.4f}"
+            )
             print(f"{preset:15}{name:18}{figures}")
 
 
-def ratio(rate: float | None, other: float | None) -> float | None:
-    return rate / other if rate and other else None
+def ratio(throughput: float | None, other: float | None) -> float | None:
+    return throughput / other if throughput and other else None
 
 
 def print_comparisons(results: dict[str, Result], peer: str, judged: bool) -> None:
-    """`judged` says that the card and workload are those for which the targets are stated."""
+    """`judged` says that the GPU and workload are those for which the targets are stated."""
     for preset, result in results.items():
-        rate = result.rate(CINCH)
-        rows = [(f"times {peer}", ratio(rate, result.rate(peer)), PYTORCH_TARGET, ".2f")]
+        throughput = result.throughput(CINCH)
+        rows = [(f"times {peer}", ratio(throughput, result.throughput(peer)), PYTORCH_TARGET, ".2f")]
         if preset + TWIN in results:
-            rows.append(("of its twin's rate", ratio(rate, results[preset + TWIN].rate(CINCH)), TWIN_TARGET, ".3f"))
+            rows.append(
+                (
+                    "of its twin's throughput",
+                    ratio(throughput, results[preset + TWIN].throughput(CINCH)),
+                    TWIN_TARGET,
+                    ".3f",
+                )
+            )
         if preset == TARGET_PRESET:
-            rows.insert(0, (f"tokens/s, aiming for {RATE_AIM:,}", rate, RATE_TARGET, ",.0f"))
+            rows.insert(0, (f"tokens/s, aiming for {THROUGHPUT_AIM:,}", throughput, THROUGHPUT_TARGET, ",.0f"))
         for label, value, target, form in rows:
             line = f"{preset:15}{'not measured' if value is None else format(value, form):>12} {label}"
             if preset == TARGET_PRESET:
                 verdict = "not judged" if value is None or not judged else "met" if value >= target else "missed"
-                line += f" (target on an {TARGET_CARD}: at least {target:,}: {verdict})"
+                line += f" (target on an {TARGET_GPU}: at least {target:,}: {verdict})"
             print(line)
 
 
@@ -93,10 +102,10 @@ def print_kernels(ops: list[Json], ceilings: Ceilings | None) -> None:
         flops, moved = (op[key] / op["seconds"] if op["seconds"] else 0 for key in ("flops", "bytes"))
         bound = "-"
         if ceilings:
-            share, kind = max(
+            fraction, kind = max(
                 (flops / ceilings.flops_per_second, "compute"), (moved / ceilings.bytes_per_second, "memory")
             )
-            bound = f"{share:6.1%} {kind}"
+            bound = f"{fraction:6.1%} {kind}"
         arithmetic = f"{flops / 1e12:.1f}" if op["flops"] else "-"
         print(
             f"{op['op']:{width}}{op['calls']:7}{op['seconds'] * 1e3:9.2f}{op['seconds'] / total:9.1%}"
@@ -109,7 +118,7 @@ def print_report(results: dict[str, Result], peer: str, ceilings: Ceilings | Non
         flops, moved = ceilings.flops_per_second / 1e12, ceilings.bytes_per_second / 1e9
         print(f"Ceilings: {flops:,.0f} TFLOP/s in dense bf16, and {moved:,.0f} GB/s.\n")
     else:
-        print("This card's ceilings are unknown; give --peak-tflops and --peak-gbps.\n")
+        print("This GPU's ceilings are unknown; give --peak-tflops and --peak-gbps.\n")
     print_rates(results, ceilings)
     print()
     print_comparisons(results, peer, judged)

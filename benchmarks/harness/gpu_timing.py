@@ -22,7 +22,7 @@ WARM_UP_STEPS = 2
 class Timing:
     step_seconds: list[float]
     loss: float  # of the last timed step
-    card: str = ""
+    gpu: str = ""
     notes: list[str] = field(default_factory=list)
     ops: list[Json] = field(default_factory=list)  # of one further step
 
@@ -77,7 +77,7 @@ def time_run(programs: Programs, name: str, timed_steps: int, seconds: float) ->
         times, loss = [row["step_seconds"] for row in rows[WARM_UP_STEPS:end]], rows[end - 1]["loss"]
         if name != CINCH:
             return Timing(times, loss)
-        card = re.search(r"^device +\w+: (.*), \w+$", log, re.MULTILINE)
+        gpu = re.search(r"^device +\w+: (.*), \w+$", log, re.MULTILINE)
         notes = re.findall(r"^note: (.*)", log, re.MULTILINE)
         ops = json.loads((output / "profile.json").read_text())["ops"]
-        return Timing(times, loss, card[1] if card else "", notes, ops)
+        return Timing(times, loss, gpu[1] if gpu else "", notes, ops)

@@ -66,7 +66,7 @@ def paused(command_for: Callable[[Path], list[str]], environment: dict[str, str]
             process.wait()
 
 
-def take_turns(trainers: Mapping[str, Paused], rounds: int) -> dict[str, list[float]]:
+def step_in_lockstep(trainers: Mapping[str, Paused], rounds: int) -> dict[str, list[float]]:
     """Seconds per step. Every other round goes backwards."""
     seconds: dict[str, list[float]] = {name: [] for name in trainers}
     for index in range(rounds):

@@ -27,8 +27,8 @@ from benchmarks.harness.programs import (
 )
 
 PRECISION_KEY = "train.precision="
-# Of the best matmul rate. Autocast adds casts, so fp32 can win a whole step with matmuls at half bf16's speed.
-CONTENDING_SHARE = 0.4
+# Of the best matmul throughput. Autocast adds casts, so fp32 can win a whole step with matmuls at half bf16's speed.
+CONTENDING_FRACTION = 0.4
 # oneDNN is on by default, and stays so unless it loses by more than the probe's noise.
 ONEDNN_MARGIN = 1.1
 
@@ -40,7 +40,7 @@ class Matmuls:
     precision: str
     blas: str
     onednn: bool
-    rate: float
+    throughput: float
 
     def __str__(self) -> str:
         return f"{self.precision}, {self.blas}, oneDNN {'on' if self.onednn else 'off'}"
@@ -91,14 +91,14 @@ def probe(threads: int) -> dict[str, Matmuls]:
     command = [sys.executable, "-m", "benchmarks.pytorch.probe", f"--threads={threads}"]
     ways = [Matmuls(**row) for row in json.loads(execute(command, environment_of(EAGER)).output)]
     for way in ways:
-        print(f"PyTorch's matmuls in {way}: {way.rate / 1e9:.0f} GFLOP/s", file=sys.stderr)
-    ways.sort(key=lambda way: way.rate * (ONEDNN_MARGIN if way.onednn else 1))
+        print(f"PyTorch's matmuls in {way}: {way.throughput / 1e9:.0f} GFLOP/s", file=sys.stderr)
+    ways.sort(key=lambda way: way.throughput * (ONEDNN_MARGIN if way.onednn else 1))
     return {way.precision: way for way in ways}
 
 
 def contenders(threads: int) -> list[Matmuls]:
     ways = probe(threads).values()
-    return [way for way in ways if way.rate >= CONTENDING_SHARE * max(way.rate for way in ways)]
+    return [way for way in ways if way.throughput >= CONTENDING_FRACTION * max(way.throughput for way in ways)]
 
 
 class Contest:

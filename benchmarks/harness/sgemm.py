@@ -6,8 +6,8 @@ import ctypes.util
 from collections.abc import Callable
 from pathlib import Path
 
-SIZE, PRODUCTS = 2048, 12
-FLOPS = 2 * SIZE**3 * PRODUCTS
+SIZE, MATMULS = 2048, 12
+FLOPS = 2 * SIZE**3 * MATMULS
 LIBRARIES = ("oneDNN", "NumPy's BLAS")
 
 
@@ -23,7 +23,7 @@ def product_by(library: str) -> Callable[[], object]:
 
     def multiply() -> None:
         if sgemm(plain, plain, size, size, size, one, a.ctypes, size, b.ctypes, size, zero, out.ctypes, size) != 0:
-            raise RuntimeError("oneDNN refused the product")
+            raise RuntimeError("oneDNN refused the matmul")
 
     return multiply
 
@@ -37,7 +37,7 @@ def main() -> None:
     args.output.mkdir()
     with (args.output / "metrics.jsonl").open("w") as metrics:
         while True:
-            for _ in range(PRODUCTS):
+            for _ in range(MATMULS):
                 multiply()
             print("{}", file=metrics, flush=True)
 

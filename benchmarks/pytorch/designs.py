@@ -53,7 +53,7 @@ class Stream:
 
 class Sublayer(NamedTuple):
     number: int  # twice the layer for attention, and one more for the MLP
-    gain: Tensor
+    norm_weight: Tensor
     branch: Callable[[Tensor], Tensor]  # without norm, multiplier or addition
 
 
@@ -86,22 +86,22 @@ class PreLN(nn.Module):
         self.roles[name] = role
         return self.owned[-1]
 
-    def norm(self, x: Tensor, gain: Tensor, eps: float | None = None) -> Tensor:
-        return F.rms_norm(x, gain.shape, gain, self.config.norm_eps if eps is None else eps)
+    def norm(self, x: Tensor, norm_weight: Tensor, eps: float | None = None) -> Tensor:
+        return F.rms_norm(x, norm_weight.shape, norm_weight, self.config.norm_eps if eps is None else eps)
 
     def start(self, embedding: Tensor) -> Any:
         return Stream(embedding)
 
     def update(self, state: Any, sublayer: Sublayer) -> None:
-        x = state.resize(len(sublayer.gain), carry=self.config.expand == "carry")
+        x = state.resize(len(sublayer.norm_weight), carry=self.config.expand == "carry")
         state.x = self.step(x, sublayer)
 
     def step(self, x: Tensor, sublayer: Sublayer) -> Tensor:
-        return x.add(sublayer.branch(self.norm(x, sublayer.gain)), alpha=self.mult)
+        return x.add(sublayer.branch(self.norm(x, sublayer.norm_weight)), alpha=self.mult)
 
-    def finish(self, state: Any, gain: Tensor) -> Stream:
+    def finish(self, state: Any, norm_weight: Tensor) -> Stream:
         """Returns one stream, after the final norm."""
-        return Stream(self.norm(state.x, gain), state.tails)
+        return Stream(self.norm(state.x, norm_weight), state.tails)
 
 
 class Sandwich(PreLN):
@@ -109,13 +109,13 @@ class Sandwich(PreLN):
 
     def build(self, layers: Sequence[Layer]) -> None:
         self.post_gains = {
-            number: self.add(f"{prefix(number)}post_norm.weight", "gain", torch.ones(width))
+            number: self.add(f"{prefix(number)}post_norm.weight", "norm_weight", torch.ones(width))
             for number, width in enumerate(self.widths)
             if number >= self.FIRST_POST_NORM
         }
 
     def step(self, x: Tensor, sublayer: Sublayer) -> Tensor:
-        y = sublayer.branch(self.norm(x, sublayer.gain)).to(x.dtype)
+        y = sublayer.branch(self.norm(x, sublayer.norm_weight)).to(x.dtype)
         return x + self.norm(y, self.post_gains[sublayer.number], self.config.norm_eps / self.mult**2)
 
 
@@ -124,14 +124,14 @@ class Keel(Sandwich):
 
     def step(self, x: Tensor, sublayer: Sublayer) -> Tensor:
         skip = 1 if sublayer.number < 2 else len(self.widths)
-        x = x.add(sublayer.branch(self.norm(x, sublayer.gain)), alpha=self.mult / skip)
+        x = x.add(sublayer.branch(self.norm(x, sublayer.norm_weight)), alpha=self.mult / skip)
         return self.norm(x, self.post_gains[sublayer.number], self.config.norm_eps / skip**2) if sublayer.number else x
 
 
 class Lns(PreLN):
     def step(self, x: Tensor, sublayer: Sublayer) -> Tensor:
-        gain = sublayer.gain / math.sqrt(sublayer.number // 2 + 1)
-        return x.add(sublayer.branch(self.norm(x, gain)), alpha=self.mult)
+        norm_weight = sublayer.norm_weight / math.sqrt(sublayer.number // 2 + 1)
+        return x.add(sublayer.branch(self.norm(x, norm_weight)), alpha=self.mult)
 
 
 class DeepNorm(PreLN):
@@ -142,7 +142,7 @@ class DeepNorm(PreLN):
     def step(self, x: Tensor, sublayer: Sublayer) -> Tensor:
         skip = len(self.widths) ** 0.25
         y = x.add(sublayer.branch(x), alpha=self.mult / skip)
-        return F.layer_norm(y, sublayer.gain.shape, sublayer.gain, None, self.config.norm_eps / skip**2)
+        return F.layer_norm(y, sublayer.norm_weight.shape, sublayer.norm_weight, None, self.config.norm_eps / skip**2)
 
 
 class Moda(PreLN):
@@ -161,8 +161,8 @@ class Moda(PreLN):
         return Stream(embedding, pairs=[])
 
     def update(self, state: Any, sublayer: Sublayer) -> None:
-        x = state.resize(len(sublayer.gain))
-        normed = self.norm(x, sublayer.gain)
+        x = state.resize(len(sublayer.norm_weight))
+        normed = self.norm(x, sublayer.norm_weight)
         if sublayer.number in self.projections:
             both = F.linear(normed, self.projections[sublayer.number])
             state.pairs.append(both.unflatten(-1, (2, self.config.kv_heads, -1)).unbind(2))
@@ -200,11 +200,15 @@ class HyperConnections(PreLN):
         with torch.autocast(x.device.type, enabled=False):
             mix, write = self.route(x, self.routers[sublayer.number])
             read, kept = (mix @ x).split((1, N), 2)
-        y = sublayer.branch(self.norm(read.squeeze(2), sublayer.gain))
+        y = sublayer.branch(self.norm(read.squeeze(2), sublayer.norm_weight))
         return torch.addcmul(kept, self.mult * write[..., None], y[:, :, None])
 
-    def finish(self, state: Any, gain: Tensor) -> Stream:
-        x = self.norm(state.x.sum(2), gain) if self.config.residual.sum_before_norm else self.norm(state.x, gain).sum(2)
+    def finish(self, state: Any, norm_weight: Tensor) -> Stream:
+        x = (
+            self.norm(state.x.sum(2), norm_weight)
+            if self.config.residual.sum_before_norm
+            else self.norm(state.x, norm_weight).sum(2)
+        )
         return Stream(x, [tail.sum(2) for tail in state.tails])
 
 
@@ -235,8 +239,8 @@ class ConstrainedConnections(HyperConnections):
         mix = sinkhorn(mix.permute(2, 0, 1).contiguous().unflatten(0, (N, N))).permute(2, 3, 0, 1)
         return torch.cat((read.sigmoid()[:, :, None], mix), 2), 2 * write.sigmoid()
 
-    def finish(self, state: Any, gain: Tensor) -> Stream:
-        return Stream(self.norm(state.x.mean(2), gain), [tail.mean(2) for tail in state.tails])
+    def finish(self, state: Any, norm_weight: Tensor) -> Stream:
+        return Stream(self.norm(state.x.mean(2), norm_weight), [tail.mean(2) for tail in state.tails])
 
 
 def fit(x: Tensor, width: int) -> Tensor:
@@ -263,7 +267,7 @@ class Source:
 
 @dataclass
 class Sources:
-    directions: Tensor  # each mixer's query times its key gain, padded with zeros; mixer 1 is the first
+    directions: Tensor  # each mixer's query times its key norm weight, padded with zeros; mixer 1 is the first
     sources: list[Source]
     pairs: None = None
 
@@ -277,11 +281,11 @@ class AttentionResiduals(PreLN):
         for number, width in enumerate([*self.widths[1:], self.widths[-1]], 1):
             name = (prefix(number) if number < len(self.widths) else "model.") + "depth."
             query = self.add(f"{name}query", "decayed", torch.zeros(width))
-            self.mixers.append((query, self.add(f"{name}key_gain", "gain", torch.ones(width))))
+            self.mixers.append((query, self.add(f"{name}key_gain", "norm_weight", torch.ones(width))))
 
     def start(self, embedding: Tensor) -> Sources:
         widest = max(self.config.width, *self.widths)
-        directions = torch.stack([fit(query * gain, widest) for query, gain in self.mixers])
+        directions = torch.stack([fit(query * norm_weight, widest) for query, norm_weight in self.mixers])
         with torch.autocast(embedding.device.type, enabled=False):
             return Sources(directions, [Source(embedding, directions, range(1, len(self.widths) + 1))])
 
@@ -291,11 +295,11 @@ class AttentionResiduals(PreLN):
         return weighted_sum(weights, [fit(source.value, width) for source in sources])
 
     def update(self, state: Any, sublayer: Sublayer) -> None:
-        number, width, sources = sublayer.number, len(sublayer.gain), state.sources
+        number, width, sources = sublayer.number, len(sublayer.norm_weight), state.sources
         if number == 0:
-            x = self.norm(fit(sources[0].value, width), sublayer.gain)
+            x = self.norm(fit(sources[0].value, width), sublayer.norm_weight)
         else:
-            x = self.norm(self.mix(sources, number, width, width), sublayer.gain, MIXER_EPS)
+            x = self.norm(self.mix(sources, number, width, width), sublayer.norm_weight, MIXER_EPS)
         y = sublayer.branch(x).to(x.dtype)
         if number % self.block:
             total = sources.pop().value
@@ -307,9 +311,11 @@ class AttentionResiduals(PreLN):
         with torch.autocast(y.device.type, enabled=False):
             sources.append(Source(y, state.directions, range(number + 1, last_mixer + 1)))
 
-    def finish(self, state: Any, gain: Tensor) -> Stream:
-        mixed = Stream(self.mix(state.sources, len(self.widths), len(gain), max(len(gain), self.config.width)))
-        return Stream(self.norm(mixed.resize(len(gain)), gain, MIXER_EPS), mixed.tails)
+    def finish(self, state: Any, norm_weight: Tensor) -> Stream:
+        mixed = Stream(
+            self.mix(state.sources, len(self.widths), len(norm_weight), max(len(norm_weight), self.config.width))
+        )
+        return Stream(self.norm(mixed.resize(len(norm_weight)), norm_weight, MIXER_EPS), mixed.tails)
 
 
 DESIGNS: dict[str, type[PreLN]] = {

@@ -60,7 +60,7 @@ def weighted_sum(weights: Tensor, terms: Sequence[Tensor]) -> Tensor:
 
 
 class Layer(nn.Module):
-    """Attention and MLP on [sequences, positions, width], with q/k/v and gate/up as one product each."""
+    """Attention and MLP on [sequences, positions, width], with q/k/v and gate/up as one matmul each."""
 
     def __init__(self, config: Model, previous_width: int, width: int, sequence: int) -> None:
         super().__init__()
@@ -73,10 +73,10 @@ class Layer(nn.Module):
 
         draw_in, draw_out = inits(config, width)
         self.expansion = make_expansion(config, previous_width, width)
-        self.attention_gain = nn.Parameter(torch.ones(width))
+        self.attention_norm_weight = nn.Parameter(torch.ones(width))
         self.qkv = draw_in(sum(self.qkv_rows), width)
         self.out = draw_out(width, width)
-        self.mlp_gain = nn.Parameter(torch.ones(width))
+        self.mlp_norm_weight = nn.Parameter(torch.ones(width))
         self.mlp = make_mlp(config, width)
 
         frequencies = config.rope_theta ** (-torch.arange(0, self.head_size, 2, dtype=torch.float64) / self.head_size)
@@ -88,7 +88,7 @@ class Layer(nn.Module):
         """With MoDA's list, attends to that too, and then appends to it."""
         qkv = F.linear(x, self.qkv).unflatten(-1, (-1, self.head_size))
         q, k, v = qkv.split((self.heads, self.kv_heads, self.kv_heads), 2)
-        inputs = [self.rotate(q), self.rotate(k), v]
+        inputs = [self.rope(q), self.rope(k), v]
         mixed = self.attend_with_list(inputs, pairs) if pairs else self.attend(inputs)
         if pairs is not None:
             pairs.append((k, v))
@@ -110,7 +110,7 @@ class Layer(nn.Module):
         return mixed.transpose(1, 2)
 
     def attend_with_list(self, inputs: list[Tensor], pairs: list[Pair]) -> Tensor:
-        """SDPA gives no log-sum-exp to merge by. On a CPU at 256 positions, plain products are about as fast."""
+        """SDPA gives no log-sum-exp to merge by. On a CPU at 256 positions, plain matmuls are about as fast."""
         q, k, v = (part.unflatten(2, (self.kv_heads, -1)) for part in inputs)  # [..., key heads, group, head size]
         q, length = q * self.score_scale, q.shape[1]
         future = q.new_full((length, length), -math.inf).triu(1)
@@ -120,10 +120,10 @@ class Layer(nn.Module):
         from_list = weighted_sum(on_list.permute(4, 0, 3, 1, 2), [value[:, :, :, None] for _, value in pairs])
         return from_list + torch.einsum("bghts,bsgic->btghc", on_sequence, v)
 
-    def rotate(self, x: Tensor) -> Tensor:
+    def rope(self, x: Tensor) -> Tensor:
         low, high = x.chunk(2, -1)
-        turned = torch.addcmul(low * self.cos, high, -self.sin), torch.addcmul(high * self.cos, low, self.sin)
-        return torch.cat(turned, -1).to(x.dtype)
+        rotated = torch.addcmul(low * self.cos, high, -self.sin), torch.addcmul(high * self.cos, low, self.sin)
+        return torch.cat(rotated, -1).to(x.dtype)
 
     @torch.no_grad()
     def scale_weights(self, projections: Sequence[str], factor: float) -> None:
@@ -137,12 +137,12 @@ class Layer(nn.Module):
     def named_weights(self) -> dict[str, Tensor]:
         q, k, v = self.qkv.split(self.qkv_rows)
         weights = {
-            "input_layernorm": self.attention_gain,
+            "input_layernorm": self.attention_norm_weight,
             "self_attn.q_proj": q,
             "self_attn.k_proj": k,
             "self_attn.v_proj": v,
             "self_attn.o_proj": self.out,
-            "post_attention_layernorm": self.mlp_gain,
+            "post_attention_layernorm": self.mlp_norm_weight,
         }
         weights |= {f"mlp.{name}": weight for name, weight in self.mlp.named_weights().items()}
         if self.expansion is not None:

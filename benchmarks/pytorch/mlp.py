@@ -15,7 +15,7 @@ Z_LOSS_WEIGHT = 0.1
 @dataclass(frozen=True)
 class Normal:
     std: float
-    truncate: float | None  # in deviations
+    truncate: float | None  # in standard deviations
 
     def __call__(self, *shape: int) -> nn.Parameter:
         if self.truncate is None:
@@ -46,7 +46,7 @@ class Dense(nn.Module):
         return named_projections(self.gate_up, self.down)
 
 
-# As custom ops, the grouped products hide the groups' sizes from torch.compile, which so sees one static graph.
+# As custom ops, the grouped matmuls hide the groups' sizes from torch.compile, which so sees one static graph.
 @torch.library.custom_op("peer::grouped_product", mutates_args=())
 def grouped_product(x: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
     """Multiplies each run of counts[e] rows by matrices[e], which is [in, out]."""
@@ -101,12 +101,12 @@ class Experts(nn.Module):
         chosen = chosen.flatten()
         counts = chosen.new_zeros(self.experts).scatter_add(0, chosen, torch.ones_like(chosen))
         order = chosen.argsort(stable=True)
-        tokens, shares = order // self.top_k, best.softmax(-1).flatten().index_select(0, order)
+        tokens, gates = order // self.top_k, best.softmax(-1).flatten().index_select(0, order)
 
         host_counts = counts.cpu()  # the layer's one wait for a GPU
         hidden = swiglu(grouped_product(flat.to(dtype).index_select(0, tokens), self.gate_up.to(dtype).mT, host_counts))
         outputs = grouped_product(hidden, self.down.to(dtype).mT, host_counts)
-        mixed = torch.zeros_like(flat).index_add_(0, tokens, outputs * shares[:, None])
+        mixed = torch.zeros_like(flat).index_add_(0, tokens, outputs * gates[:, None])
 
         balance = self.experts * (logits.softmax(-1).mean(0) * counts).sum() / len(chosen)
         return mixed.view_as(x), balance + Z_LOSS_WEIGHT * logits.logsumexp(-1).square().mean()

@@ -1,4 +1,4 @@
-"""The variable-width transformer in PyTorch: the yardstick for cinch's speed and a check on its results."""
+"""The variable-width transformer in PyTorch: the baseline for cinch's speed and a check on its results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,7 +36,7 @@ class Transformer(nn.Module):
             Layer(config, previous, width, sequence)
             for previous, width in zip(previous_widths, config.widths, strict=True)
         )
-        self.final_gain = nn.Parameter(torch.ones(config.widths[-1]))
+        self.final_norm_weight = nn.Parameter(torch.ones(config.widths[-1]))
         self.expansion = make_expansion(config, config.widths[-1], config.width)
         self.head = self.embedding if config.tie_embeddings else draw(config.vocab, config.width)
         self.design = DESIGNS[config.residual.kind](config, self.layers)
@@ -61,25 +61,25 @@ class Transformer(nn.Module):
             if layer.expansion is not None:
                 state.x = layer.expansion(state.x)
             attention, mlp = partial(layer.attention, pairs=state.pairs), partial(run_mlp, layer.mlp, router_losses)
-            self.design.update(state, Sublayer(2 * index, layer.attention_gain, attention))
-            self.design.update(state, Sublayer(2 * index + 1, layer.mlp_gain, mlp))
+            self.design.update(state, Sublayer(2 * index, layer.attention_norm_weight, attention))
+            self.design.update(state, Sublayer(2 * index + 1, layer.mlp_norm_weight, mlp))
         return router_losses
 
     def logits(self, state: Any) -> Tensor:
-        stream = self.design.finish(state, self.final_gain)
+        stream = self.design.finish(state, self.final_norm_weight)
         x = stream.resize(self.config.width) if self.expansion is None else self.expansion(stream.x)
         return F.linear(x / self.config.scaling.width_mult, self.head)  # x is far smaller than the logits
 
     def roles(self) -> dict[Tensor, str]:
-        """`hidden` takes muP's lower rate, `gain` is decayed on request, and `decayed` and `undecayed` are plain."""
-        roles = {parameter: "decayed" if parameter.ndim > 1 else "gain" for parameter in self.parameters()}
+        """`hidden` takes muP's lower learning rate, and a `norm_weight` is decayed on request; the others are plain."""
+        roles = {parameter: "decayed" if parameter.ndim > 1 else "norm_weight" for parameter in self.parameters()}
         roles |= {matrix: "hidden" for layer in self.layers for matrix in layer.matrices()}
         return roles | dict(zip(self.design.owned, self.design.roles.values(), strict=True))
 
     @torch.no_grad()
     def named_weights(self) -> dict[str, Tensor]:
         """Views of the parameters under cinch's tensor names."""
-        weights = {"model.embed_tokens": self.embedding, "model.norm": self.final_gain}
+        weights = {"model.embed_tokens": self.embedding, "model.norm": self.final_norm_weight}
         if not self.config.tie_embeddings:
             weights["lm_head"] = self.head
         if self.expansion is not None:

@@ -38,7 +38,7 @@ class Stage(nn.Module):
         if not self.first:
             del model.embedding
         if not self.last:
-            del model.final_gain, model.expansion, model.head
+            del model.final_norm_weight, model.expansion, model.head
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes tokens or the stream, and returns the stream or logits."""

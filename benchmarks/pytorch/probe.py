@@ -15,7 +15,7 @@ ROUNDS, ROUND_SECONDS = 3, 0.05
 BLAS_NAMES = {"open": "OpenBLAS", "mkl": "MKL"}
 
 
-def best_rate(precision: str, onednn: bool) -> float:
+def best_throughput(precision: str, onednn: bool) -> float:
     torch.backends.mkldnn.enabled = onednn
     shapes = (TOKENS, INPUTS), (OUTPUTS, INPUTS), (TOKENS, OUTPUTS)
     x, weight, grad = (torch.randn(shape, dtype=DTYPES[precision]) for shape in shapes)
@@ -30,12 +30,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, required=True)
     torch.set_num_threads(parser.parse_args().threads)
-    rates = dict.fromkeys(itertools.product(DTYPES, (True, False)), 0.0)
-    for _, key in itertools.product(range(ROUNDS), list(rates)):
-        rates[key] = max(rates[key], best_rate(*key))
+    throughputs = dict.fromkeys(itertools.product(DTYPES, (True, False)), 0.0)
+    for _, key in itertools.product(range(ROUNDS), list(throughputs)):
+        throughputs[key] = max(throughputs[key], best_throughput(*key))
     built_with = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     blas = BLAS_NAMES.get(built_with[1], built_with[1]) if built_with else "its own BLAS"
-    rows = [{"precision": key[0], "blas": blas, "onednn": key[1], "rate": rate} for key, rate in rates.items()]
+    rows = [
+        {"precision": key[0], "blas": blas, "onednn": key[1], "throughput": throughput}
+        for key, throughput in throughputs.items()
+    ]
     print(json.dumps(rows))
 
 

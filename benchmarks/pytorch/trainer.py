@@ -20,28 +20,30 @@ from benchmarks.pytorch.model import Transformer
 
 
 def learning_rate(config: Optimizer, finished: int, steps: int) -> float:
-    """The base rate of the step that follows `finished` steps."""
+    """The base learning rate of the step that follows `finished` steps."""
     schedule = config.schedule
     t = max(finished, schedule.warmup)
-    rate = config.lr
+    lr = config.lr
     if schedule.kind == "power" and t > 0:
-        rate = min(rate, schedule.a * (t * schedule.c) ** schedule.b)
+        lr = min(lr, schedule.a * (t * schedule.c) ** schedule.b)
     elif schedule.kind == "cosine":
         progress = (t - schedule.warmup) / max(steps - schedule.warmup, 1)
-        rate *= schedule.final_ratio + (1 - schedule.final_ratio) * (1 + math.cos(math.pi * progress)) / 2
+        lr *= schedule.final_ratio + (1 - schedule.final_ratio) * (1 + math.cos(math.pi * progress)) / 2
     elif schedule.kind == "wsd" and t > steps - schedule.decay:
-        rate *= schedule.final_ratio + (1 - schedule.final_ratio) * (steps - t) / max(schedule.decay, 1)
-    return rate * finished / schedule.warmup if finished < schedule.warmup else rate
+        lr *= schedule.final_ratio + (1 - schedule.final_ratio) * (steps - t) / max(schedule.decay, 1)
+    return lr * finished / schedule.warmup if finished < schedule.warmup else lr
 
 
 def make_optimizer(model: Transformer, config: Optimizer) -> torch.optim.Optimizer:
-    """Each group's `lr_mult` is its share of the base rate."""
-    members = defaultdict(list)
+    """Each group's `lr_mult` is its multiple of the base learning rate."""
+    grouped = defaultdict(list)
     for parameter, role in model.roles().items():
         lr_mult = 1 / model.config.scaling.width_mult if role == "hidden" else 1.0
-        decay = 0.0 if role == "undecayed" or (role == "gain" and not config.decay_norms) else config.weight_decay
-        members[lr_mult, decay].append(parameter)
-    groups = [{"params": group, "lr_mult": mult, "weight_decay": decay} for (mult, decay), group in members.items()]
+        decay = (
+            0.0 if role == "undecayed" or (role == "norm_weight" and not config.decay_norms) else config.weight_decay
+        )
+        grouped[lr_mult, decay].append(parameter)
+    groups = [{"params": group, "lr_mult": mult, "weight_decay": decay} for (mult, decay), group in grouped.items()]
     if config.kind == "sgd":
         return torch.optim.SGD(groups, config.lr, momentum=config.momentum, nesterov=config.nesterov, fused=True)
     return torch.optim.AdamW(groups, config.lr, betas=tuple(config.betas), eps=config.eps, fused=True)
@@ -95,7 +97,7 @@ def autocast(config: Config, device: torch.device) -> torch.autocast:
 
 def accumulate_gradients(config: Config, model: Transformer, device: torch.device, batch: Tensor) -> dict[str, Tensor]:
     """Runs the micro-batches forward and backward, and returns the means of their losses."""
-    share = config.train.micro_batch / config.train.batch
+    fraction = config.train.micro_batch / config.train.batch
     means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
     for tokens in batch.to(device).split(config.train.micro_batch):
         with autocast(config, device):
@@ -103,9 +105,9 @@ def accumulate_gradients(config: Config, model: Transformer, device: torch.devic
         objective = losses["loss"]
         if config.model.moe:
             objective = objective + config.model.moe.aux_weight * losses["aux_loss"]
-        (objective * share).backward()
+        (objective * fraction).backward()
         for name, loss in losses.items():
-            means[name].add_(loss.detach(), alpha=share)
+            means[name].add_(loss.detach(), alpha=fraction)
     return means
 
 
@@ -121,9 +123,9 @@ def train(
     optimizer = make_optimizer(model, config.optimizer)
     for finished in range(config.train.steps):
         start = time.perf_counter()
-        rate = learning_rate(config.optimizer, finished, config.train.steps)
+        lr = learning_rate(config.optimizer, finished, config.train.steps)
         for group in optimizer.param_groups:
-            group["lr"] = rate * group["lr_mult"]
+            group["lr"] = lr * group["lr_mult"]
         losses = accumulate(batches.after(finished))
         norm = global_norm(torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True))
         if config.optimizer.clip:
@@ -132,7 +134,7 @@ def train(
         optimizer.zero_grad()
         # item() waits for the device, so the clock is read after it.
         figures = {name: value.item() for name, value in (losses | {"grad_norm": norm}).items()}
-        yield {"step": finished + 1, **figures, "lr": rate, "step_seconds": time.perf_counter() - start}
+        yield {"step": finished + 1, **figures, "lr": lr, "step_seconds": time.perf_counter() - start}
 
 
 def write_metrics(steps: Iterator[dict[str, float]], output: Path) -> None:

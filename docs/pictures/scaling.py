@@ -95,10 +95,10 @@ def plot(results: dict[str, list[Result]], counts: list[int]) -> str:
     title = f"Simulated tokens/s per GPU, relative to {counts[0]:,} H100s"
     drawing = Drawing(700, bottom + 46, title)
     drawing.text((left, 20), title, anchor="start", heading=True)
-    for share in (0, 0.25, 0.5, 0.75, 1):
-        y = at(counts[0], share)[1]
+    for fraction in (0, 0.25, 0.5, 0.75, 1):
+        y = at(counts[0], fraction)[1]
         drawing.line([(left, y), (right, y)], INK, width=0.3)
-        drawing.text((left - 10, y + 4), f"{share:.0%}", anchor="end")
+        drawing.text((left - 10, y + 4), f"{fraction:.0%}", anchor="end")
     for gpus in counts:
         drawing.text((at(gpus, 0)[0], bottom + 18), f"{gpus:,}")
     drawing.text(((left + right) / 2, bottom + 38), "H100s")

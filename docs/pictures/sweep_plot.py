@@ -1,4 +1,4 @@
-"""Draws a sweep for the manual: each configuration's loss on every seed, and at every rate."""
+"""Draws a sweep for the manual: each configuration's loss on every seed, and at every learning rate."""
 
 import argparse
 import json

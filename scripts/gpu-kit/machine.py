@@ -41,5 +41,5 @@ def describe() -> dict[str, str]:
         "system": f"{platform.platform()}, {len(os.sched_getaffinity(0))} CPUs",
         "Python": platform.python_version(),
         "MPI": output_of(KIT / "bin" / "mpirun", "--version").partition("\n")[0],
-        "cards": output_of("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"),
+        "GPUs": output_of("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"),
     } | {name: os.path.realpath(path) if path.startswith("/") else path for name, path in libraries}

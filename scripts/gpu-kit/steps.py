@@ -12,7 +12,7 @@ GPU_TESTS, LAYOUT_TESTS = KIT / "build" / "tests" / "gpu_tests", KIT / "build" /
 CONFORMANCE = KIT / "conformance" / "check.py"
 # GoogleTest also succeeds when its filter matches nothing.
 TESTS_RAN = r"\[  PASSED  \] [1-9]"
-SHARED_CARD = {"CINCH_SHARE_GPU": "1"}
+SHARED_GPU = {"CINCH_SHARE_GPU": "1"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def doctor(name: str, device: str, ranks: int) -> Step:
     command: list[str | Path] = [CINCH, "doctor", "--device", device]
     if ranks == 1:
         return Step(name, 60, command)
-    return Step(name, 60, [MPIRUN, "-n", str(ranks), *command], SHARED_CARD)
+    return Step(name, 60, [MPIRUN, "-n", str(ranks), *command], SHARED_GPU)
 
 
 def op_tests(name: str, seconds: float, device: str, pattern: str) -> Step:
@@ -46,14 +46,14 @@ def conformance(name: str, device: str, group: str, precision: str, sample: int 
     command: list[str | Path] = [sys.executable, CONFORMANCE, CINCH, group, f"--precision={precision}"]
     # It splits --mpirun at spaces, so the launcher is found through PATH.
     command += [f"--set=device={device}", "--timeout=60", *([f"--sample={sample}"] if sample else [])]
-    environment = SHARED_CARD | {"PATH": f"{MPIRUN.parent}:{os.environ.get('PATH', os.defpath)}"}
+    environment = SHARED_GPU | {"PATH": f"{MPIRUN.parent}:{os.environ.get('PATH', os.defpath)}"}
     obstacle = None if CONFORMANCE.exists() else "the kit was packed without the conformance suite"
     return Step(name, 120, command, environment, obstacle)
 
 
 def sanitizer(tool: str, device: str, pattern: str, *options: str) -> Step:
     program = find_sanitizer()
-    obstacle = "it needs a real card" if device != "cuda" else None if program else "there is no compute-sanitizer"
+    obstacle = "it needs a real GPU" if device != "cuda" else None if program else "there is no compute-sanitizer"
     # cinch checks every call itself, and NVIDIA's libraries probe with calls that fail.
     command: list[str | Path] = [ENTER, program or "", "--tool", tool, "--error-exitcode", "1", *options]
     command += ["--report-api-errors", "no", GPU_TESTS, "--gtest_brief=1", f"--gtest_filter={pattern}"]
@@ -73,7 +73,7 @@ def benchmarks(device: str, quick: bool) -> Step:
 def layouts(device: str) -> Step:
     command: list[str | Path] = [MPIRUN, "-n", "8", LAYOUT_TESTS, "--gtest_brief=1", "--gtest_color=no"]
     command += [f"device={device}", "train.precision=fp32"]
-    return Step("layouts", float("inf"), command, SHARED_CARD, success=TESTS_RAN, by_default=False)
+    return Step("layouts", float("inf"), command, SHARED_GPU, success=TESTS_RAN, by_default=False)
 
 
 def all_steps(device: str, quick: bool) -> list[Step]:

@@ -19,7 +19,7 @@ MOE = {"experts": 5, "top_k": 2, "inner": 18}
 # It starts and ends narrower than the embedding. The large eps shows which norms it reaches.
 ZIGZAG = {"layers": 6, "widths": [24, 40, 8, 48, 16, 24], "norm_eps": 0.01}
 
-# Some routing gradients all but cancel, and with a small eps or a high rate Adam would magnify their rounding.
+# Some routing gradients all but cancel, and with a small eps or a high learning rate Adam would magnify their rounding.
 ADAMW = {"lr": 0.002, "eps": 1e-3, "weight_decay": 0.3}
 SGD = {"kind": "sgd", "lr": 0.1, "weight_decay": 0.1, "decay_norms": True}
 
@@ -49,7 +49,7 @@ def test_a_design_trains_as_in_pytorch(model, optimizer, tmp_path):
 
 @pytest.mark.parametrize("design", ["deepnorm", "keel", "moda", "hc", "mhc", "block_attnres"])
 def test_a_design_starts_as_in_pytorch(design, tmp_path):
-    """The draws differ. Truncated at one deviation, a matrix's largest value gives that deviation closely."""
+    """The draws differ. Truncated at one standard deviation, a matrix's largest value is close to that."""
     model = {"residual": design, "widths": [48] * 4 if design == "moda" else [48, 32, 40, 56]}
     config = write_config(tmp_path, {"model": model | ({"moe": MOE} if design in ("deepnorm", "hc") else {})})
     ours = load_file(train_cinch(config, tmp_path / "cinch", *STAND_STILL, "model.scaling.truncate=1"))

@@ -18,7 +18,7 @@ SEQUENCE, SEQUENCES = 48, 3
 PROMPTS = ["A", "The stream of café Ā", "Two\nlines"]
 NEW_TOKENS = 16
 
-# The initial weights are large, so that attention is far from uniform. Training moves the gains away from 1.
+# The initial weights are large, so that attention is far from uniform. Training moves the norm weights too.
 MUP = {"kind": "mup", "init_std": 0.4, "width_mult": 2, "embedding_mult": 3, "residual_mult": 0.6}
 BOWTIE = {"vocab": 256, "width": 32, "layers": 4, "heads": 4, "widths": [48, 16, 40, 24], "scaling": MUP}
 LLAMA = BOWTIE | {"widths": None, "kv_heads": 2, "rope_theta": 500, "norm_eps": 0.01}
