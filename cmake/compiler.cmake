@@ -37,11 +37,14 @@ if(CINCH_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-# Gives a target the sources in and under the current folder, but for those whose paths match EXCEPT. The sources of one
-# folder compile as one unit, so their private names must differ.
+# Gives a target the sources in and under the current folder whose paths match ONLY and not EXCEPT, both of which are
+# optional. The sources of one folder compile as one unit, so their private names must differ.
 function(cinch_sources target)
-  cmake_parse_arguments(ARG "" "EXCEPT" "" ${ARGN})
+  cmake_parse_arguments(ARG "" "ONLY;EXCEPT" "" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  if(ARG_ONLY)
+    list(FILTER sources INCLUDE REGEX ${ARG_ONLY})
+  endif()
   if(ARG_EXCEPT)
     list(FILTER sources EXCLUDE REGEX ${ARG_EXCEPT})
   endif()
@@ -52,6 +55,11 @@ function(cinch_sources target)
   endforeach()
   target_sources(${target} PRIVATE ${sources})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${CINCH_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()
+
+# Compiles all the C++ sources of a target as one unit, whatever their folders.
+function(cinch_one_unit target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${CINCH_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 # The current folder as cinch_NAME.

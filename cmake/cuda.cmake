@@ -1,5 +1,6 @@
 # The GPU module, libcinch_cuda.so: device/cuda and distributed/nccl. Without the toolkit, cinch builds for CPUs alone.
 set(CINCH_CUDA AUTO CACHE STRING "Build the GPU module: ON, OFF, or AUTO if the toolkit and NCCL are found")
+option(CINCH_ALL_GPUS "Compile kernels for every supported GPU architecture, rather than for one" ON)
 set(CINCH_HAS_CUDA OFF)
 if(NOT CINCH_CUDA)
   return()
@@ -29,13 +30,34 @@ if(NOT CUDAToolkit_FOUND OR NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
 endif()
 
 set(CINCH_HAS_CUDA ON)
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  # The last is also kept as PTX, which the driver compiles for later cards. Toolkits before 12.8 lack sm100.
-  if(CUDAToolkit_VERSION VERSION_LESS 12.8)
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-  else()
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+
+# The oldest GPU of this machine that both cinch and nvcc support. Without one, as on a login node, it is sm80.
+function(cinch_local_architecture result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE present ERROR_QUIET)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" present "${present}")
+  list(TRANSFORM present REPLACE "[.\n]" "")
+  list(SORT present COMPARE NATURAL)
+  foreach(architecture ${present} 80)
+    if(architecture GREATER_EQUAL 80 AND known MATCHES "sm_${architecture}\n")
+      set(${result} ${architecture} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()
+
+# The last architecture is also kept as PTX, which the driver compiles for later GPUs. Toolkits before 12.8 lack sm100.
+if(DEFINED CMAKE_CUDA_ARCHITECTURES)
+  message(STATUS "Building kernels for the architectures given: ${CMAKE_CUDA_ARCHITECTURES}")
+elseif(NOT CINCH_ALL_GPUS)
+  cinch_local_architecture(CMAKE_CUDA_ARCHITECTURES)
+  if(CMAKE_CUDA_ARCHITECTURES GREATER 80)
+    message(NOTICE "Building for sm${CMAKE_CUDA_ARCHITECTURES} and later GPUs; -DCINCH_ALL_GPUS=ON adds those from the A100 on.")
   endif()
+elseif(CUDAToolkit_VERSION VERSION_LESS 12.8)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+else()
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
 endif()
 enable_language(CUDA)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -51,7 +73,7 @@ file(GLOB CINCH_KERNEL_SOURCES CONFIGURE_DEPENDS device/cuda/*.cu)
 file(GLOB host_sources CONFIGURE_DEPENDS device/cuda/*.cpp distributed/nccl/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "_sdpa\\.cpp$")
 add_library(cinch_gpu_host OBJECT ${host_sources})
-set_target_properties(cinch_gpu_host PROPERTIES UNITY_BUILD ${CINCH_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+cinch_one_unit(cinch_gpu_host)
 target_link_libraries(cinch_gpu_host PUBLIC cinch_distributed)
 target_include_directories(cinch_gpu_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 
@@ -63,7 +85,7 @@ function(cinch_module name)
   set_target_properties(cinch_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} LINKER_LANGUAGE CXX)
 endfunction()
 
-# The sanitizers cannot follow code on a card, so their builds have only the emulated module.
+# The sanitizers cannot follow code on a GPU, so their builds have only the emulated module.
 if(NOT CINCH_SANITIZE)
   cinch_module(cuda ${CINCH_KERNEL_SOURCES})
   # Never libcuda: the runtime finds the driver by itself.
