@@ -69,7 +69,7 @@ std::string man_page(const CLI::App& app) {
          roff(
              "0 on success, 2 for a mistake in the input, 1 for a failure while running, and 75 for a run that saved "
              "and stopped unfinished.") +
-         ".SH SEE ALSO\n" + roff("The manual in share/doc/cinch, where docs/settings.md lists every key.");
+         ".SH SEE ALSO\n" + roff("The manual in share/doc/cinch, where docs/reference/settings.md lists every key.");
 }
 
 Keys completions(const CLI::App& app, std::span<const std::string> words) {

@@ -11,8 +11,7 @@
 // A plan as people and their programs read it.
 namespace cinch::parallel {
 
-// What tells a picture, a trace, and a trace without measurements from other programs' files.
-inline constexpr const char* kScheduleSvgMark = "<!-- cinch plan -->";
+// What tells a trace, and a trace without measurements from other programs' files.
 inline constexpr const char* kTraceMark = R"({"format":1,"displayTimeUnit":"ms",)";
 inline constexpr const char* kPredictedTraceMark = R"("otherData":{"source":"cinch plan"},)";
 
@@ -51,7 +50,6 @@ std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_b
 // A bar chart with a column per half layer, or fewer for a deep model, over a ruler that marks the stages.
 std::string width_chart(const Plan& plan);
 std::string schedule_chart(const Plan& plan);
-std::string schedule_svg(const Plan& plan);
 
 // json.cpp
 

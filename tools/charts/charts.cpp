@@ -18,6 +18,7 @@ constexpr double kTop = 30;
 constexpr double kPlotHeight = 230;
 constexpr double kRight = kWidth - 20;
 constexpr double kBottom = kTop + kPlotHeight;
+constexpr double kLane = 22;
 
 // Okabe and Ito's, which most colour-blind readers tell apart. Further series repeat them with dashes.
 constexpr std::array kColors{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"};
@@ -67,11 +68,11 @@ struct Axis {
     high = std::max(high, scaled(value));
     whole = whole && value == std::floor(value);
   }
-  void pad(double share) {
+  void pad(double fraction) {
     if (low > high) low = high = 0;
     const double alone = log || whole || high == 0 ? 0.5 : std::abs(high) / 10;
     const double margin =
-        high - low > 1e-6 * std::abs(high) ? share * (high - low) : std::max(alone, 1e-6 * std::abs(high));
+        high - low > 1e-6 * std::abs(high) ? fraction * (high - low) : std::max(alone, 1e-6 * std::abs(high));
     low -= margin;
     high += margin;
   }
@@ -152,11 +153,22 @@ std::string curve(const Series& series, size_t color, const Axis& x, const Axis&
   return (series.line ? fmt::format(R"(<path d="{}" {}/>)", path, stroke_of(series, color)) : "") + marks;
 }
 
+// Unless it has a name, a span shows only if it reaches the next half pixel, which bounds their number.
+std::string bar(const Timeline::Span& span, const Axis& x, double top) {
+  const double left = std::round(2 * x.pixel(span.start)) / 2;
+  const double width = std::round(2 * x.pixel(span.end)) / 2 - left;
+  if (!(width > 0) && span.name.empty()) return "";
+  const std::string svg = box(left, top, width > 4 ? width - 0.7 : width, kLane - 4, kColors.at(span.kind), span.name);
+  const bool fits = !span.label.empty() && width > 6.2 * static_cast<double>(span.label.size()) + 1;
+  return (span.pale ? R"(<g opacity="0.45">)" + svg + "</g>" : svg) +
+         (fits ? text_at(left + width / 2, top + 13, span.label, "middle", span.pale ? "" : R"(fill="#fff")") : "");
+}
+
 // Light to dark, evenly enough in lightness to be read in grey.
-std::string shade(double share) {
+std::string shade(double fraction) {
   constexpr std::array<std::array<double, 3>, 5> kStops{
       {{253, 246, 196}, {150, 214, 170}, {52, 160, 180}, {38, 86, 158}, {16, 24, 76}}};
-  const double place = std::clamp(share, 0.0, 1.0) * 4;
+  const double place = std::clamp(fraction, 0.0, 1.0) * 4;
   const size_t stop = std::min<size_t>(3, static_cast<size_t>(place));
   std::string color = "#";
   for (size_t part = 0; part < 3; ++part) {
@@ -274,8 +286,7 @@ std::string svg_of(const HeatMap& map) {
 }
 
 std::string svg_of(const Timeline& timeline) {
-  constexpr double kLane = 22;
-  Axis x{kLeft, 2 * kWidth - 20};
+  Axis x{kLeft, timeline.width - 20};
   x.cover(0);
   for (const auto& [name, spans] : timeline.lanes) {
     for (const Timeline::Span& span : spans) x.cover(x.shows(span.end) ? span.end : 0);
@@ -285,12 +296,7 @@ std::string svg_of(const Timeline& timeline) {
   double top = kTop;
   for (const auto& [name, spans] : timeline.lanes) {
     body += text_at(kLeft - 5, top + 13, name, "end") + box(x.from, top, x.to - x.from, kLane - 4, "#f4f4f4");
-    // A span shows if it reaches the next half pixel, which bounds their number.
-    for (const Timeline::Span& span : spans) {
-      const double left = std::round(2 * x.pixel(span.start)) / 2;
-      const double width = std::round(2 * x.pixel(span.end)) / 2 - left;
-      if (width > 0) body += box(left, top, width > 4 ? width - 0.7 : width, kLane - 4, kColors.at(span.kind));
-    }
+    for (const Timeline::Span& span : spans) body += bar(span, x, top);
     top += kLane;
   }
   for (const double tick : x.ticks()) body += text_at(x.pixel(tick), top + 10, tick_text(tick) + " s");
@@ -298,7 +304,7 @@ std::string svg_of(const Timeline& timeline) {
     const double left = kLeft + 130 * static_cast<double>(kind);
     body += box(left, top + 20, 12, 12, kColors.at(kind)) + text_at(left + 17, top + 30, timeline.kinds[kind], "start");
   }
-  return document(timeline.title, 2 * kWidth, top + 40, body);
+  return document(timeline.title, timeline.width, top + 40, body);
 }
 
 }  // namespace cinch::tools

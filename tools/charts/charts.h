@@ -40,11 +40,15 @@ struct Timeline {
   struct Span {
     double start = 0, end = 0;  // In seconds.
     int kind = 0;
+    bool pale = false;
+    std::string name;   // Shown under the pointer. A span that has one is drawn, however short it is.
+    std::string label;  // Written on it, where that fits.
   };
 
   std::string title;
   std::vector<std::string> kinds;
   std::vector<std::pair<std::string, std::vector<Span>>> lanes;
+  double width = 1040;  // In pixels.
 };
 
 std::string svg_of(const LineChart& chart);

@@ -10,6 +10,7 @@
 #include "device/cpu/isa.h"
 #include "io/file/replace.h"
 #include "parallel/view/view.h"
+#include "tools/charts/charts.h"
 #include "train/settings.h"
 #include "train/setup/device.h"
 
@@ -17,6 +18,38 @@ namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
+
+// What tells the picture from other programs' files.
+constexpr const char* kScheduleSvgMark = "<!-- cinch plan -->";
+
+std::string schedule_svg(const parallel::Plan& plan) {
+  // After the three parts of a pass.
+  constexpr int kUpdate = 3;
+  constexpr int kVocabulary = 4;
+  const parallel::Layout& layout = plan.layout;
+  const parallel::Simulation& step = plan.simulation;
+  Timeline timeline{
+      .title = fmt::format("{}: a simulated step of {}, {:.1f}% idle{}", summary(layout), with_seconds(step.seconds),
+                           100 * step.bubble, layout.chunks > 1 ? "; every other stage is pale" : ""),
+      .kinds = {"forward", "backward", "weight gradients", "update", "vocabulary"},
+      .width = std::clamp(36.0 * layout.chunks * (plan.micro_batches() + layout.pipeline()), 1400.0, 30000.0)};
+  for (const auto& rank : step.pipeline_ranks) {
+    const Timeline::Span reduce{rank.end, rank.end + rank.reduce, kUpdate, false, "reduce the gradients"};
+    const Timeline::Span update{step.update_start, step.update_start + rank.update + rank.publish, kUpdate, false,
+                                "update"};
+    timeline.lanes.push_back({fmt::format("PP rank {}", timeline.lanes.size()), {reduce, update}});
+  }
+  for (const parallel::Event& pass : step.events) {
+    if (pass.kind != parallel::Event::Kind::Pass || pass.end <= pass.start) continue;
+    const parallel::Stage& stage = plan.stages[pass.index];
+    const bool has_layers = stage.kind == parallel::Stage::Kind::Layers;
+    timeline.lanes[stage.pipeline_rank].second.push_back(
+        {pass.start, pass.end, has_layers ? static_cast<int>(pass.part) : kVocabulary,
+         has_layers && stage.number / layout.pipeline() % 2 == 1, name_of(plan, pass), std::to_string(pass.micro)});
+  }
+  std::string svg = svg_of(timeline);
+  return svg.insert(svg.find('>') + 1, kScheduleSvgMark);
+}
 
 SettingsNode load_for_plan(const PlanRequest& request) {
   train::ConfigSource config = request.config;
@@ -75,7 +108,7 @@ void plan_command(const PlanRequest& request) {
   if (request.config.file.empty()) throw InputError("CONFIG is required; see `cinch plan --help`");
   if (!request.svg.empty() && request.svg == request.trace)
     throw InputError("--svg and --trace both name {}; give each a file", request.svg);
-  if (!request.svg.empty()) io::check_replaceable("--svg", request.svg, parallel::kScheduleSvgMark);
+  if (!request.svg.empty()) io::check_replaceable("--svg", request.svg, kScheduleSvgMark);
   if (!request.trace.empty()) io::check_replaceable("--trace", request.trace, parallel::kPredictedTraceMark);
   SettingsNode tree = load_for_plan(request);
   if (!request.measure.empty())
@@ -87,7 +120,7 @@ void plan_command(const PlanRequest& request) {
   const parallel::Plan& plan = choice.plan;
   const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
   choice.candidates.front().bytes = static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
-  if (!request.svg.empty()) io::write_atomically(request.svg, parallel::schedule_svg(plan));
+  if (!request.svg.empty()) io::write_atomically(request.svg, schedule_svg(plan));
   if (!request.trace.empty()) io::write_atomically(request.trace, parallel::chrome_trace(plan));
   if (!request.candidates && request.json) choice.candidates.clear();
   print(request.json ? parallel::plan_json(plan, bytes, run.loop.device, choice.candidates)
