@@ -81,7 +81,7 @@ TEST_P(GpuOps, AttentionWithinDocuments) {
 }
 
 TEST_P(GpuOps, ALargeWorkspaceMeansFewerDocumentsPerCall) {
-  if (GetParam().dtype != DType::BF16 || !GetParam().aligned) return;  // Only these reach cuDNN.
+  if (GetParam().dtype != DType::BF16 || !GetParam().aligned) GTEST_SKIP() << "only aligned bf16 reaches cuDNN";
   compare(3, [](Side& side) { attend_within(side, {3000, 8, {0, 1}, 1, 0.3F}, std::vector<int64_t>(15, 200)); });
 }
 

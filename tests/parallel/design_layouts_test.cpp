@@ -6,9 +6,10 @@ namespace cinch::test {
 namespace {
 
 TEST(DesignLayouts, EveryDesignMatchesOneRankInDrawnLayouts) {
+  if (is_emulated()) GTEST_SKIP() << "too slow on the emulated device";
   uint64_t seed = 5000;
   for (const Overrides& design : design_recipes()) {
-    for (int done = 0; done < (from_command_line().empty() ? 3 : 0);) {
+    for (int done = 0; done < 3;) {
       const DrawnRun drawn = draw_run(++seed, kRanks);
       if (!drawn.refusal.empty()) continue;
       const Scratch scratch;
@@ -35,9 +36,10 @@ TEST(DesignLayouts, EveryKindMatchesOneRank) {
 
 // The second rank has only what the routes carry.
 TEST(DesignLayouts, NoCutChangesABitOfTheLoss) {
+  if (is_emulated()) GTEST_SKIP() << "the one-rank run is on the CPU, whose bits differ";
   std::vector<Overrides> designs = design_recipes();
   designs.push_back({"model.residual=pre_ln"});
-  for (const Overrides& design : from_command_line().empty() ? designs : std::vector<Overrides>{}) {
+  for (const Overrides& design : designs) {
     const Scratch scratch;
     const Overrides recipe = scrambled(scratch, design + Overrides{"train.micro_batch=2", "data.split=0.02"});
     const double wanted = Rig(tiny_run(scratch, recipe)).trainer.validate();

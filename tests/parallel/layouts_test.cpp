@@ -6,9 +6,6 @@
 namespace cinch::test {
 namespace {
 
-// That device is slow, so it takes a sample of the longer lists.
-bool is_emulated() { return !from_command_line().empty(); }
-
 std::vector<double> owned_state(const Rig& rig) {
   std::vector<double> values;
   const optim::Optimizer& optimizer = rig.trainer.optimizer();

@@ -10,8 +10,6 @@
 namespace cinch::test {
 namespace {
 
-bool is_emulated() { return !from_command_line().empty(); }
-
 Matrix box_of(const Matrix& whole, const Box& box) {
   return whole.columns(box.cols).transposed().columns(box.rows).transposed();
 }
@@ -90,7 +88,7 @@ TEST(MuonLayouts, DrawnLayoutsMatchOneRank) {
 
 // MoDA stacks two matrices in one tensor, and the others have routing tensors that are left to AdamW.
 TEST(MuonLayouts, EveryDesignMatchesOneRank) {
-  if (is_emulated()) return;
+  if (is_emulated()) GTEST_SKIP() << "too slow on the emulated device";
   for (const Overrides& design : design_recipes()) {
     const Scratch scratch;
     expect_muon_matches(8, scrambled(scratch, design), {"parallel.tensor=[3, 1]"});
@@ -137,7 +135,7 @@ TEST(MuonLayouts, OneInfiniteGradientChangesNothingAnywhere) {
 // Ten layers have twenty matrices of 256 by 64, of which each rank holds 64 rows. The update leaves the iteration's
 // result in the place of the gradient. The tolerance is the check's own for f32.
 TEST(MuonLayouts, T22GatheredRowShardsGiveTheWholeMatrixsResult) {
-  if (is_emulated()) return;
+  if (is_emulated()) GTEST_SKIP() << "too slow on the emulated device";
   const Overrides recipe{"model.widths=null", "model.width=64",      "model.layers=10",
                          "model.mlp_ratio=4", "optimizer.kind=muon", "parallel.tensor=4"};
   on_ranks(4, recipe, [](Rig& rig, const Scratch& /*scratch*/) {

@@ -1,6 +1,10 @@
 #include "tests/parallel/on_ranks.h"
 
+#include <mpi.h>
+
+#include <chrono>
 #include <cmath>
+#include <thread>
 
 #include "core/text.h"
 #include "distributed/mpi/world.h"
@@ -49,6 +53,15 @@ void expect_same_update(const Rig& rig, const Tensors& before, const Tensors& af
   }
 }
 
+// MPI waits by spinning, and the ranks that a test leaves out would take the cores from those that it uses.
+void sleeping_barrier() {
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibarrier(MPI_COMM_WORLD, &request);
+  for (int done = 0; done == 0; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+  }
+}
+
 }  // namespace
 
 Overrides& from_command_line() {
@@ -59,6 +72,7 @@ Overrides& from_command_line() {
 void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Rig&, const Scratch&)>& test,
               bool strict) {
   SCOPED_TRACE(fmt::format("{} ranks, {}", ranks, join(overrides, " ")));
+  sleeping_barrier();
   const std::unique_ptr<distributed::World> world = distributed::mpi::first_ranks(ranks, strict);
   if (world == nullptr) return;
   const Scratch scratch;

@@ -12,8 +12,10 @@ inline constexpr int kRanks = 8;
 
 // Arguments of the form key=value reach the many-rank runs, which is how they run on a GPU.
 Overrides& from_command_line();
+// That device is slow, so it takes a sample of the longer lists.
+inline bool is_emulated() { return !from_command_line().empty(); }
 
-// Runs `test` on the first ranks, with unbuffered, blocking exchanges unless `strict` is false.
+// Runs `test` on the first ranks, with unbuffered, blocking collectives unless `strict` is false.
 void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Rig&, const Scratch&)>& test,
               bool strict = true);
 
