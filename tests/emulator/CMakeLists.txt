@@ -1,10 +1,8 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
 # Stand-ins for the CUDA runtime, cuBLASLt, cuDNN and NCCL. They take the real headers, and none of the libraries.
-add_library(emulator OBJECT
-  block.cpp copies.cpp cublaslt.cpp cudnn.cpp launch.cpp memory.cpp messages.cpp nccl.cpp runtime.cpp streams.cpp
-  transfers.cpp)
-set_target_properties(emulator PROPERTIES POSITION_INDEPENDENT_CODE ON)
+add_library(emulator OBJECT)
+cinch_sources(emulator EXCEPT _test.cpp$)
 target_include_directories(emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(emulator PUBLIC cinch_core MPI::MPI_CXX Boost::context)
 
@@ -24,6 +22,7 @@ endfunction()
 
 add_executable(emulator_tests kernels_test.cu libraries_test.cpp runtime_test.cpp)
 cinch_emulate_kernels(emulator_tests)
+cinch_one_unit(emulator_tests)
 target_link_libraries(emulator_tests PRIVATE emulator GTest::gtest_main)
 add_test(NAME emulator COMMAND emulator_tests --gtest_brief=1)
 

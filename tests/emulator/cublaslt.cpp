@@ -19,7 +19,7 @@ namespace {
 
 constexpr size_t kScribbledBytes = 4096;
 
-struct Library {};
+struct BlasHandle {};
 
 struct Operation {
   int32_t trans_a = CUBLAS_OP_N;
@@ -61,7 +61,7 @@ struct Algorithm {
   Problem checked;  // The one other problem that it may run: the last that cublasLtMatmulAlgoCheck passed.
 };
 
-Handles<cublasLtHandle_t, Library> libraries("cuBLASLt handle");
+Handles<cublasLtHandle_t, BlasHandle> libraries("cuBLASLt handle");
 Handles<cublasLtMatmulDesc_t, Operation> operations("matmul descriptor");
 Handles<cublasLtMatrixLayout_t, Layout> layouts("matrix layout");
 Handles<cublasLtMatmulPreference_t, Preference> preferences("matmul preference");

@@ -5,6 +5,7 @@ target_link_libraries(cinch_emulated PRIVATE emulator)
 
 add_library(gpu_optimizer_tests OBJECT ../optim/optimizer_test.cpp)
 target_compile_definitions(gpu_optimizer_tests PRIVATE CINCH_ON_GPU)
+target_compile_options(gpu_optimizer_tests PRIVATE -O1)
 target_link_libraries(gpu_optimizer_tests PRIVATE test_support)
 target_sources(gpu_tests PRIVATE $<TARGET_OBJECTS:gpu_optimizer_tests>)
 add_dependencies(gpu_tests cinch_emulated)
@@ -21,11 +22,12 @@ endif()
 cinch_layout_test(gpu_layouts device=emulated train.precision=fp32 ${too_slow})
 # cinch must override this.
 set_property(TEST gpu_layouts APPEND PROPERTY ENVIRONMENT NCCL_COMM_BLOCKING=0)
+# The longest start first, so that none is left to run alone at the end.
+set_tests_properties(gpu_layouts gpu PROPERTIES COST 1000)
 
 # The counts of docs/reference/gpu-step.md.
-add_executable(count_step count_step.cpp)
+cinch_test_program(count_step count_step.cpp)
 set_target_properties(count_step PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-target_link_libraries(count_step PRIVATE test_support)
 add_test(NAME count_step COMMAND count_step 3b 2 1 parallel.expert=2 train.batch=2)
 set_tests_properties(count_step PROPERTIES PASS_REGULAR_EXPRESSION "host wait +40 .*all-to-all +400 ")
 
