@@ -1,7 +1,7 @@
 // The operations that keep the layers. Which axes of a tensor they widen follows from its two shapes: rows are outputs,
 // and the columns of any matrix but the embedding are inputs.
 #include "core/error.h"
-#include "tools/grow/surgery.h"
+#include "tools/grow/growth_operators.h"
 
 namespace cinch::tools::grow {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "tools/grow/surgery.h"
+#include "tools/grow/growth_operators.h"
 
 namespace cinch::tools::grow {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "device/cpu/backend.h"
 #include "io/checkpoint/checkpoint.h"
-#include "tools/analyze/depth/walk.h"
-#include "tools/grow/surgery.h"
+#include "tools/analyze/depth/forward_pass.h"
+#include "tools/grow/growth_operators.h"
 
 namespace cinch::tools::grow {
 namespace {

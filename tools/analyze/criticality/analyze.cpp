@@ -9,10 +9,10 @@
 #include "io/checkpoint/safetensors.h"
 #include "io/file/replace.h"
 #include "model/model.h"
-#include "tools/analyze/criticality/findings.h"
+#include "tools/analyze/criticality/results.h"
 #include "tools/analyze/criticality/view.h"
-#include "tools/analyze/depth/windows.h"
 #include "tools/analyze/results_folder.h"
+#include "tools/analyze/windows.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/memory.h"
 

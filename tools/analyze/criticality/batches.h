@@ -4,7 +4,7 @@
 #include <string>
 
 #include "io/data/dataset.h"
-#include "tools/analyze/criticality/bench.h"
+#include "tools/analyze/criticality/stack_runner.h"
 #include "train/settings.h"
 
 namespace cinch::tools::criticality {

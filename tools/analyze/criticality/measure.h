@@ -3,8 +3,8 @@
 #include <map>
 
 #include "core/random.h"
-#include "tools/analyze/criticality/bench.h"
 #include "tools/analyze/criticality/estimate.h"
+#include "tools/analyze/criticality/stack_runner.h"
 
 namespace cinch::tools::criticality {
 

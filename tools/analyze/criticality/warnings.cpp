@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "tools/analyze/criticality/findings.h"
 #include "tools/analyze/criticality/plain.h"
+#include "tools/analyze/criticality/results.h"
 
 namespace cinch::tools::criticality {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/analyze/depth/walk.h"
+#include "tools/analyze/depth/forward_pass.h"
 
 // The analyses, which docs/analysis.md defines. None knows of any residual design.
 namespace cinch::tools::depth {

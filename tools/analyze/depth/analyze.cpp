@@ -7,7 +7,7 @@
 #include "inference/inference.h"
 #include "tools/analyze/depth/analysis_plan.h"
 #include "tools/analyze/depth/folder.h"
-#include "tools/analyze/depth/windows.h"
+#include "tools/analyze/windows.h"
 #include "train/setup/initial_weights.h"
 
 namespace cinch::tools::depth {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "tools/analyze/depth/analyses.h"
-#include "tools/analyze/depth/spectrum.h"
+#include "tools/analyze/statistics.h"
 
 namespace cinch::tools::depth {
 namespace {

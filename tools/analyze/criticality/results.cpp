@@ -1,4 +1,4 @@
-#include "tools/analyze/criticality/findings.h"
+#include "tools/analyze/criticality/results.h"
 
 #include <algorithm>
 

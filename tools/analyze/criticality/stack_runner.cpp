@@ -1,4 +1,4 @@
-#include "tools/analyze/criticality/bench.h"
+#include "tools/analyze/criticality/stack_runner.h"
 
 #include <algorithm>
 

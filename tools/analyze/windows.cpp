@@ -1,4 +1,4 @@
-#include "tools/analyze/depth/windows.h"
+#include "tools/analyze/windows.h"
 
 #include "core/random.h"
 #include "core/text.h"

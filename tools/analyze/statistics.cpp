@@ -1,4 +1,4 @@
-#include "tools/analyze/depth/spectrum.h"
+#include "tools/analyze/statistics.h"
 
 // Callers already run one matrix on each thread.
 #define EIGEN_DONT_PARALLELIZE

@@ -1,4 +1,4 @@
-#include "tools/analyze/depth/walk.h"
+#include "tools/analyze/depth/forward_pass.h"
 
 #include <algorithm>
 
