@@ -4,7 +4,7 @@
 namespace cinch::cli {
 namespace {
 
-void declare_criticality(CLI::App& command, tools::criticality::Request& request) {
+void declare_criticality(CLI::App& command, tools::AnalyzeRequest& request) {
   const auto own = [](CLI::Option* option) {
     return option->group("Criticality (of settings, or with --measure of a run)");
   };
@@ -35,11 +35,10 @@ void declare_criticality(CLI::App& command, tools::criticality::Request& request
 }  // namespace
 
 Command declare_analyze(CLI::App& app) {
-  const auto request = std::make_shared<tools::AnalyzeArguments>();
-  tools::depth::AnalyzeRequest& common = request->request;
+  const auto request = std::make_shared<tools::AnalyzeRequest>();
   CLI::App& command = *app.add_subcommand(
       "analyze", "Measure how a model uses its depth and width, or predict and tune its initialization");
-  add_positional(command, "RUN", common.run,
+  add_positional(command, "RUN", request->run,
                  "A run's folder, one of its checkpoints, an imported model, or a settings file or preset")
       ->required();
   add_positional(command, "WORDS", request->words,
@@ -47,23 +46,23 @@ Command declare_analyze(CLI::App& app) {
   const auto add_list = [&](const char* flag, std::vector<std::string>& list, const char* type, const char* help) {
     command.add_option(flag, list, help)->delimiter(',')->allow_extra_args(false)->type_name(type);
   };
-  add_list("--only", common.only, "NAME,",
+  add_list("--only", request->only, "NAME,",
            "Of angular, causal, permutation, pruning, lens, routing, mixing, entropy and units (default: all that "
            "apply)");
-  add_list("--windows", common.windows, "[NAME=]N,", "How many random windows, for all analyses or for one");
-  add_list("--length", common.lengths, "[NAME=]N,", "The tokens in a window, likewise");
-  add_list("--threshold", common.thresholds, "NAME=X,", "Of a summary share, or of idle units");
-  command.add_option("--seed", common.seed, "Chooses the windows (default: 0)")->check(CLI::Range(0, INT32_MAX));
-  command.add_option("--tokenizer", common.tokenizer, "A file, a folder or `bytes` (default: the model's own)")
+  add_list("--windows", request->windows, "[NAME=]N,", "How many random windows, for all analyses or for one");
+  add_list("--length", request->lengths, "[NAME=]N,", "The tokens in a window, likewise");
+  add_list("--threshold", request->thresholds, "NAME=X,", "Of a summary share, or of idle units");
+  command.add_option("--seed", request->seed, "Chooses the windows (default: 0)")->check(CLI::Range(0, INT32_MAX));
+  command.add_option("--tokenizer", request->tokenizer, "A file, a folder or `bytes` (default: the model's own)")
       ->type_name("PATH");
   command
-      .add_option("-o,--output", common.output,
+      .add_option("-o,--output", request->output,
                   "Where to write (default: RUN/analysis/step-N, and for settings nowhere)")
       ->type_name("FOLDER");
-  command.add_flag("--force", common.force, "Replace the results in that folder");
-  command.add_flag("--dry-run", common.dry_run, "Only estimate the time of each analysis");
-  command.add_flag("--json", common.json, "Print the JSON rather than a summary");
-  declare_criticality(command, request->criticality);
+  command.add_flag("--force", request->force, "Replace the results in that folder");
+  command.add_flag("--dry-run", request->dry_run, "Only estimate the time of each analysis");
+  command.add_flag("--json", request->json, "Print the JSON rather than a summary");
+  declare_criticality(command, *request);
   command.callback([&command, request] {
     for (const CLI::Option* option : command.parse_order()) request->given.insert(option->get_name());
   });

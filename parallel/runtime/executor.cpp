@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "parallel/runtime/tables.h"
+
 namespace cinch::parallel {
 namespace {
 
@@ -32,11 +34,7 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
     }
   });
   for (const PlacedTable& placed : own_.tables) {
-    const model::Table& table = placed.table;
-    if (!table.value) continue;
-    std::vector<float> values(table.rows * table.cols);
-    for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = table.value(i / table.cols, i % table.cols);
-    stream_.upload(tensor(own_.train, placed.operand(), 0), values.data());
+    upload_table(stream_, placed.table, tensor(own_.train, placed.operand(), 0));
   }
   // Whole sequences, for the warm-up and for micro-batches that are run before they are set.
   std::vector<int32_t> positions(own_.region_sizes[kPositions] / kBytesPerToken);

@@ -5,13 +5,12 @@
 
 #include "device/cpu/backend.h"
 #include "model/model.h"
+#include "model/steps.h"
+#include "parallel/runtime/eager_runner.h"
 #include "tests/support/runs.h"
-#include "tools/analyze/depth/runner.h"
 
 namespace cinch::test {
 namespace {
-
-using tools::depth::Runner;
 
 Overrides relu_mlp(const std::string& shape) {
   return {"model={kind: residual_mlp, vocab: 2, activation: relu, final_norm: false, scaling: {kind: sliding}, " +
@@ -27,9 +26,7 @@ class Stack {
       : model_(settings_of("", overrides).model), parameters_(model::list_parameters(model::build_units(model_, {}))) {
     device::cpu::use_threads(1);
     for (const Parameter& parameter : parameters_) {
-      std::vector<float>& values = weights_[parameter.shape.name];
-      values.resize(parameter.shape.whole().size());
-      subject_.weights[parameter.shape.name] = reinterpret_cast<std::byte*>(values.data());
+      weights_[parameter.shape.name].resize(parameter.shape.whole().size());
     }
     const model::UnitBuilder steps(model_, runner_.placement());
     const auto append = [&](const std::vector<model::ProbedUnit>& more) {
@@ -40,8 +37,7 @@ class Stack {
       append(steps.state(cut));
       if (cut < model_.layers()) append(steps.layer(cut));
     }
-    const std::vector<int32_t> token{0};
-    runner_.set_passage({token, token});
+    runner_.set_batch({.tokens = {0}});
   }
 
   // The embedding is all ones.
@@ -63,11 +59,16 @@ class Stack {
   // h_0 to h_L.
   std::vector<Matrix> states() {
     std::vector<Matrix> all;
-    runner_.run(steps_, slices_, {}, [&](const model::Probes& shown) {
-      if (shown.state.empty()) return;
-      const std::vector<float> values = runner_.read(shown.state.front()).all;
+    for (const auto& [unit, probes] : steps_) {
+      std::vector<std::byte*> places;
+      for (const model::Weight& weight : unit.weights) {
+        places.push_back(reinterpret_cast<std::byte*>(weights_.at(weight.parts.front().parameter.shape.name).data()));
+      }
+      runner_.forward(unit, places, slices_);
+      if (probes.state.empty()) continue;
+      const std::vector<float> values = runner_.read(probes.state.front()).values;
       all.emplace_back(1, model_.width).values.assign(values.begin(), values.end());
-    });
+    }
     return all;
   }
 
@@ -76,9 +77,8 @@ class Stack {
   std::vector<Parameter> parameters_;
   std::map<std::string, std::vector<float>> weights_;
   std::unique_ptr<device::Backend> backend_ = device::cpu::make_backend();
-  tools::depth::Subject subject_{.model = model_, .backend = *backend_};
-  Runner runner_{subject_, 1, [](double /*flops*/) {}};
-  Runner::Slices slices_;
+  parallel::EagerRunner runner_{*backend_, {}};
+  parallel::EagerRunner::Slices slices_;
   std::vector<model::ProbedUnit> steps_;
 };
 

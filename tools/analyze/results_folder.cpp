@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <utility>
+
 #include "core/error.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/replace.h"
@@ -24,10 +26,20 @@ bool is_among_checkpoints(const fs::path& folder) {
   return is_checkpoint;
 }
 
+fs::path folder_for(const AnalyzeRequest& request, std::optional<int64_t> step) {
+  if (!request.output.empty()) return expand_home(request.output);
+  if (!step) return fs::path(request.run) / "analysis";
+  const std::optional<fs::path> run = io::run_of(io::find_checkpoint(request.run));
+  if (!run) throw InputError("the checkpoint {} lies in no run; name a folder for the results with -o", request.run);
+  return *run / "analysis" / io::checkpoint_name(*step);
+}
+
 }  // namespace
 
-ResultsFolder::ResultsFolder(fs::path path, std::vector<std::string> names, bool force)
-    : path_(std::move(path)), names_(std::move(names)) {
+ResultsFolder::ResultsFolder(const AnalyzeRequest& request, std::optional<int64_t> step, std::string json_name,
+                             const std::vector<std::string>& picture_names)
+    : path_(folder_for(request, step)), names_{std::move(json_name)} {
+  for (const std::string& name : picture_names) names_.push_back(name + ".svg");
   if (is_among_checkpoints(path_)) throw InputError("-o {}: that is for checkpoints; choose another", path_.string());
   for (const std::string& name : names_) {
     if (!io::is_present(path_ / name)) continue;
@@ -35,7 +47,7 @@ ResultsFolder::ResultsFolder(fs::path path, std::vector<std::string> names, bool
       throw InputError("{} is not from cinch analyze; move it, or name another folder with -o",
                        (path_ / name).string());
     }
-    if (force) return;
+    if (request.force) return;
     throw InputError("{} exists; name another folder with -o, or replace these results with --force",
                      (path_ / name).string());
   }
@@ -48,16 +60,15 @@ void ResultsFolder::create() const {
   if (error) throw InputError("cannot write to {}: {}; name another folder with -o", path_.string(), error.message());
 }
 
-void ResultsFolder::remove_results() const {
-  std::error_code ignored;
-  for (size_t i = names_.size(); i-- > 0;) fs::remove(path_ / names_[i], ignored);
-}
-
-fs::path usual_results_folder(const fs::path& model, std::optional<int64_t> step) {
-  if (!step) return model / "analysis";
-  const std::optional<fs::path> run = io::run_of(io::find_checkpoint(model));
-  if (!run) throw InputError("the checkpoint {} lies in no run; name a folder for the results with -o", model.string());
-  return *run / "analysis" / io::checkpoint_name(*step);
+void ResultsFolder::write(const std::string& json, const std::vector<Picture>& pictures) {
+  if (!std::exchange(has_written_, true)) {
+    std::error_code ignored;
+    for (size_t i = names_.size(); i-- > 0;) fs::remove(path_ / names_[i], ignored);
+  }
+  io::write_atomically(path_ / names_.front(), json);
+  for (const auto& [name, svg] : pictures) {
+    if (!io::is_present(path_ / (name + ".svg"))) io::write_atomically(path_ / (name + ".svg"), svg);
+  }
 }
 
 }  // namespace cinch::tools

@@ -8,7 +8,16 @@
 #include <numeric>
 #include <vector>
 
-namespace cinch::tools::depth {
+namespace cinch::tools {
+
+double dot(std::span<const float> a, std::span<const float> b) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (size_t i = 0; i < a.size(); ++i) sum += static_cast<double>(a[i]) * b[i];
+  return sum;
+}
+
+double mean_square(std::span<const float> values) { return dot(values, values) / static_cast<double>(values.size()); }
 
 double entropy_of(std::span<const double> parts) {
   const double whole = std::accumulate(parts.begin(), parts.end(), 0.0);
@@ -33,4 +42,4 @@ double spectral_entropy(std::span<const double> matrix, int64_t rows, double pow
   return entropy_of(parts);
 }
 
-}  // namespace cinch::tools::depth
+}  // namespace cinch::tools

@@ -2,10 +2,14 @@
 
 #include "core/random.h"
 #include "core/text.h"
-#include "inference/inference.h"
 #include "tools/eval/token_sources.h"
 
-namespace cinch::tools::depth {
+namespace cinch::tools {
+
+parallel::TokenBatch batch_of(const io::Samples& samples) {
+  const auto copy = [](std::span<const int32_t> values) { return std::vector(values.begin(), values.end()); };
+  return {copy(samples.tokens()), copy(samples.targets()), copy(samples.positions())};
+}
 
 Windows::Windows(const inference::Inference& model, const AnalyzeRequest& request) : seed_(request.seed) {
   io::Sources named;
@@ -22,21 +26,23 @@ Windows::Windows(const inference::Inference& model, const AnalyzeRequest& reques
   }
 }
 
-std::vector<int64_t> Windows::starts(int64_t count, int64_t length) const {
+std::vector<int64_t> Windows::starts(Range windows, int64_t length) const {
   const Random random(seed_, "windows");
-  std::vector<int64_t> found(count);
-  for (int64_t i = 0; i < count; ++i) found[i] = static_cast<int64_t>(random.bits(i) % (stream_.size() - length));
+  std::vector<int64_t> found(windows.size());
+  for (int64_t i = 0; i < windows.size(); ++i) {
+    found[i] = static_cast<int64_t>(random.bits(windows.begin + i) % (stream_.size() - length));
+  }
   return found;
 }
 
-Passage Windows::read(int64_t start, int64_t length) {
-  if (!sample_ || settings_.sequence != length) {
-    settings_.sequence = length;
-    sample_.emplace(settings_);
-  }
-  sample_->reset(1);
-  sample_->read(0, stream_, {start, start + length + 1});
-  return {sample_->tokens(), sample_->targets(), sample_->positions()};
+parallel::TokenBatch Windows::read(Range windows, int64_t length) const {
+  io::DataSettings settings = settings_;
+  settings.sequence = length;
+  io::Samples samples(settings);
+  samples.reset(windows.size());
+  int64_t row = 0;
+  for (const int64_t start : starts(windows, length)) samples.read(row++, stream_, {start, start + length + 1});
+  return batch_of(samples);
 }
 
-}  // namespace cinch::tools::depth
+}  // namespace cinch::tools

@@ -3,17 +3,16 @@
 #include <string>
 #include <vector>
 
+#include "inference/inference.h"
 #include "io/data/samples.h"
-#include "tools/analyze/depth/analyze.h"
-#include "tools/analyze/depth/runner.h"
+#include "parallel/runtime/eager_runner.h"
+#include "tools/analyze/request.h"
 
-namespace cinch::train {
-class Inference;
-}
+namespace cinch::tools {
 
-namespace cinch::tools::depth {
+parallel::TokenBatch batch_of(const io::Samples& samples);
 
-// Random windows of the tokens to analyse.
+// Random windows of the tokens to analyse a stored model on.
 class Windows {
  public:
   // Of the named files end to end, or else of the model's held-out data.
@@ -24,17 +23,15 @@ class Windows {
   // The longest window that leaves its last token a target.
   int64_t most_tokens() const { return stream_.size() - 1; }
 
-  // More windows begin with the same ones.
-  std::vector<int64_t> starts(int64_t count, int64_t length) const;
-  // Good until the next call.
-  Passage read(int64_t start, int64_t length);
+  // Where the windows of these numbers start.
+  std::vector<int64_t> starts(Range windows, int64_t length) const;
+  parallel::TokenBatch read(Range windows, int64_t length) const;
 
  private:
   io::DataSettings settings_;
   int64_t seed_;
   std::string name_;
   io::TokenStream stream_;
-  std::optional<io::Samples> sample_;
 };
 
-}  // namespace cinch::tools::depth
+}  // namespace cinch::tools

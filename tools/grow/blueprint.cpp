@@ -50,7 +50,8 @@ std::vector<std::string> size_overrides(const model::ModelSettings& model, const
   return words;
 }
 
-// What gave the first values of the old shape would now be wrong, or refused. `sliding` finds its own new rates.
+// What gave the first values of the old shape would now be wrong, or refused. `sliding` finds its own new learning
+// rates.
 std::vector<std::string> scaling_overrides(const model::ModelSettings& model, const Shape& shape) {
   const model::Scaling& scaling = model.scaling;
   std::vector<std::string> words{"model.init_from=null", "train.resume_from=null", "model.scaling.stds=null"};
@@ -72,15 +73,20 @@ std::vector<int64_t> Shape::sizes(int64_t Layer::*which) const {
   return values;
 }
 
-Blueprint::Blueprint(SettingsNode tree) : tree_(std::move(tree)) {
+Architecture::Architecture(SettingsNode tree) : tree_(std::move(tree)) {
   Settings settings(tree_, train::RunSettings::keys());
   model_ = model::ModelSettings::read(settings);
-  for (const Parameter& parameter : model::list_parameters(model::build_units(model_, {}))) {
-    parameters_[parameter.shape.name] = parameter;
+  for (const model::Unit& unit : model::build_units(model_, {})) {
+    const std::vector<Parameter> own = model::list_parameters({unit});
+    const auto norm = std::ranges::find(own, Role::NormWeight, &Parameter::role);
+    for (const Parameter& parameter : own) {
+      parameters_.try_emplace(parameter.shape.name, parameter);
+      norms_[parameter.shape.name] = norm == own.end() ? "" : norm->shape.name;
+    }
   }
 }
 
-Shape Blueprint::shape() const {
+Shape Architecture::shape() const {
   Shape found{model_.width, std::vector<Layer>(model_.layers())};
   for (int64_t i = 0; i < model_.layers(); ++i) {
     found.layers[i] = {model_.widths[i], model_.kind == model::Kind::PlainMlp ? 0 : model_.inners[i], model_.heads[i],
@@ -89,22 +95,17 @@ Shape Blueprint::shape() const {
   return found;
 }
 
-Blueprint Blueprint::reshaped(const Shape& shape) const {
+Architecture Architecture::reshaped(const Shape& shape) const {
   std::vector<std::string> words = size_overrides(model_, shape);
   for (std::string& word : scaling_overrides(model_, shape)) words.push_back(std::move(word));
-  Blueprint next(train::with(tree_, words));
+  Architecture next(train::with(tree_, words));
   next.overrides_ = overrides_;
   next.overrides_.insert(next.overrides_.end(), words.begin(), words.end());
   return next;
 }
 
-Place Place::of(const std::string& name) {
-  constexpr std::string_view kPrefix = "model.layers.";
-  if (!name.starts_with(kPrefix)) return {-1, name};
-  const int64_t layer = std::stoll(name.substr(kPrefix.size()));
-  return {layer, name.substr(model::layer_prefix(layer).size())};
+std::string in_layer(const Parameter& parameter, int64_t layer) {
+  return model::layer_prefix(layer) + parameter.shape.name.substr(model::layer_prefix(parameter.layer).size());
 }
-
-std::string Place::in_layer(int64_t other) const { return model::layer_prefix(other) + rest; }
 
 }  // namespace cinch::tools::grow

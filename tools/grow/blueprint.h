@@ -28,34 +28,31 @@ struct Shape {
 };
 
 // A model without its values.
-class Blueprint {
+class Architecture {
  public:
-  explicit Blueprint(SettingsNode tree);
+  explicit Architecture(SettingsNode tree);
 
   const model::ModelSettings& model() const { return model_; }
   const std::map<std::string, Parameter>& parameters() const { return parameters_; }
   Box whole(const std::string& tensor) const { return parameters_.at(tensor).shape.whole(); }
+  // The weight of the norm ahead of the tensor's branch. Empty if there is none.
+  const std::string& norm_of(const std::string& tensor) const { return norms_.at(tensor); }
   Shape shape() const;
-  // The overrides that lead from the first blueprint to this one.
+  // The overrides that lead from the first architecture to this one.
   const std::vector<std::string>& overrides() const { return overrides_; }
 
   // The same parametrization at another shape. One that the settings cannot hold is an InputError.
-  Blueprint reshaped(const Shape& shape) const;
+  Architecture reshaped(const Shape& shape) const;
 
  private:
   SettingsNode tree_;
   model::ModelSettings model_;
   std::map<std::string, Parameter> parameters_;
+  std::map<std::string, std::string> norms_;
   std::vector<std::string> overrides_;
 };
 
-// A tensor's name, taken apart.
-struct Place {
-  int64_t layer = -1;  // Negative outside the layers.
-  std::string rest;    // Such as "mlp.up_proj.weight".
-
-  static Place of(const std::string& name);
-  std::string in_layer(int64_t other) const;
-};
+// The name of the same tensor in another layer.
+std::string in_layer(const Parameter& parameter, int64_t layer);
 
 }  // namespace cinch::tools::grow

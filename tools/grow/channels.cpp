@@ -6,8 +6,6 @@
 namespace cinch::tools::grow {
 namespace {
 
-constexpr const char* kEmbedding = "model.embed_tokens.weight";
-
 bool is_matrix(const Parameter& parameter) { return parameter.shape.dims.size() == 2; }
 
 void require_heads(const Shape& shape, const Operation& operation) {
@@ -15,43 +13,44 @@ void require_heads(const Shape& shape, const Operation& operation) {
 }
 
 // The copies lie one after the other. MoDA's list holds keys and then values, which double each on their own.
-std::vector<Patch> cloned_channels(const Parameter& parameter, const Box& old, double noise) {
+std::vector<Mapping> cloned_channels(const Parameter& parameter, const Box& old, double noise) {
   const std::string& name = parameter.shape.name;
   const Box whole = parameter.shape.whole();
   if (whole == old) return {{old, name, old}};
   if (whole.cols != old.cols) {
     const Scales scales = Scales::of_copies(2, is_matrix(parameter) ? 0.5 : 1);
-    const double deviation = is_matrix(parameter) ? noise : 0;
-    return {{.to = old, .source = name, .from = old, .scales = scales, .noise = deviation},
+    const double own_noise = is_matrix(parameter) ? noise : 0;
+    return {{.to = old, .source = name, .from = old, .scales = scales, .noise = own_noise},
             {.to = {old.rows, old.cols.shifted(old.cols.end)},
              .source = name,
              .from = old,
              .scales = scales,
-             .noise = -deviation}};
+             .noise = -own_noise}};
   }
-  const int64_t parts = name.ends_with("depth_kv.weight") ? 2 : 1;
-  std::vector<Patch> patches(2 * parts);
+  const int64_t parts = parameter.role == Role::DepthKeysValues ? 2 : 1;
+  std::vector<Mapping> mappings(2 * parts);
   for (int64_t i = 0; i < 2 * parts; ++i) {
-    patches[i] = {{shard(whole.rows.end, 2 * parts, i), old.cols},
-                  name,
-                  {shard(old.rows.end, parts, i / 2), old.cols},
-                  Scales::of_copies(2, 1)};
+    mappings[i] = {{shard(whole.rows.end, 2 * parts, i), old.cols},
+                   name,
+                   {shard(old.rows.end, parts, i / 2), old.cols},
+                   Scales::of_copies(2, 1)};
   }
-  return patches;
+  return mappings;
 }
 
 // What the clone of the stream multiplies a tensor by. The logits' multiplier may make up for the doubled sum, and
 // `head` is the factor that it leaves.
 double stream_factor(const Parameter& parameter, const Box& old, const model::ModelSettings& model, double head) {
-  const std::string& name = parameter.shape.name;
-  if (name == (model.tie_embeddings ? "model.norm.weight" : "lm_head.weight")) return head;
-  const bool sums = is_matrix(parameter) ? name != kEmbedding : name.ends_with("depth.query");
+  if (parameter.role == (model.tie_embeddings ? Role::FinalNormWeight : Role::Head)) return head;
+  // A residual design's vector is summed with the stream, as a mixer's query is, unless it is the weight of a norm.
+  const bool is_query = parameter.role == Role::Connection && parameter.decay != Decay::OnRequest;
+  const bool sums = is_matrix(parameter) ? parameter.role != Role::Embedding : is_query;
   return sums && parameter.shape.whole().cols != old.cols ? 0.5 : 1;
 }
 
 }  // namespace
 
-Growth start_growth(const Blueprint& before, const Operation& operation, const Shape& shape) {
+Growth start_growth(const Architecture& before, const Operation& operation, const Shape& shape) {
   try {
     return {before.reshaped(shape)};
   } catch (const InputError& error) {
@@ -62,13 +61,13 @@ Growth start_growth(const Blueprint& before, const Operation& operation, const S
   }
 }
 
-void require_branches(const Blueprint& before, const Operation& operation) {
+void require_branches(const Architecture& before, const Operation& operation) {
   if (before.model().kind != model::Kind::PlainMlp) return;
   operation.refuse(
       "model.kind = plain_mlp has no residual branches; only --clone-stream applies, and doubles its widths");
 }
 
-Growth append_channels(const Blueprint& before, const Operation& operation) {
+Growth append_channels(const Architecture& before, const Operation& operation) {
   require_branches(before, operation);
   Shape shape = before.shape();
   const int64_t amount = operation.amounts().front();
@@ -89,10 +88,10 @@ Growth append_channels(const Blueprint& before, const Operation& operation) {
     (of_heads ? layer.heads : layer.units) += amount;
   }
   Growth growth = start_growth(before, operation, shape);
-  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
+  for (const auto& [name, parameter] : growth.architecture.parameters()) {
     const Box old = before.whole(name);
     const Box whole = parameter.shape.whole();
-    growth.patches[name] = {
+    growth.mappings[name] = {
         {old, name, old},
         {.to = {{old.rows.end, whole.rows.end}, whole.cols}, .source = name},
         {.to = {old.rows, {old.cols.end, whole.cols.end}}, .source = name, .scales = {.weights = 0}}};
@@ -100,7 +99,7 @@ Growth append_channels(const Blueprint& before, const Operation& operation) {
   return growth;
 }
 
-Growth clone_channels(const Blueprint& before, const Operation& operation, double noise) {
+Growth clone_channels(const Architecture& before, const Operation& operation, double noise) {
   require_branches(before, operation);
   Shape shape = before.shape();
   if (operation.kind == Kind::CloneHeads) require_heads(shape, operation);
@@ -111,30 +110,30 @@ Growth clone_channels(const Blueprint& before, const Operation& operation, doubl
     layer.kv_heads *= 2;
   }
   Growth growth = start_growth(before, operation, shape);
-  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
-    growth.patches[name] = cloned_channels(parameter, before.whole(name), noise);
+  for (const auto& [name, parameter] : growth.architecture.parameters()) {
+    growth.mappings[name] = cloned_channels(parameter, before.whole(name), noise);
   }
   return growth;
 }
 
 // Coordinate i becomes 2i and 2i + 1, so that a narrow layer still reads the first ones.
-Growth clone_stream(const Blueprint& before, const Operation& operation, double noise) {
+Growth clone_stream(const Architecture& before, const Operation& operation, double noise) {
   Shape shape = before.shape();
   shape.width *= 2;
   for (Layer& layer : shape.layers) layer.width *= 2;
   Growth growth = start_growth(before, operation, shape);
-  const model::ModelSettings& model = growth.blueprint.model();
+  const model::ModelSettings& model = growth.architecture.model();
   const double head = 0.5 * model.scaling.width_mult / before.model().scaling.width_mult;
   if (model.tie_embeddings && head != 1 && !(model.final_norm && model.widths.back() >= model.width)) {
     operation.refuse(
         "with model.tie_embeddings only the final norm can halve the logits, and it is absent or narrower than "
         "model.width; clone the channels instead, or train with untied embeddings or under mup or sliding");
   }
-  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
+  for (const auto& [name, parameter] : growth.architecture.parameters()) {
     const Box old = before.whole(name);
     const Box whole = parameter.shape.whole();
-    const bool reads_both = is_matrix(parameter) && whole.cols != old.cols && name != kEmbedding;
-    growth.patches[name] = {
+    const bool reads_both = is_matrix(parameter) && whole.cols != old.cols && parameter.role != Role::Embedding;
+    growth.mappings[name] = {
         {.to = whole,
          .source = name,
          .from = old,

@@ -51,7 +51,7 @@ void check_request(const GrowRequest& request) {
   }
 }
 
-Growth apply(const Operation& operation, const Source& before, double noise) {
+Growth apply(const Operation& operation, const SourceModel& before, double noise) {
   switch (operation.kind) {
     case Kind::Glue:
       return glue(before, operation);
@@ -61,28 +61,28 @@ Growth apply(const Operation& operation, const Source& before, double noise) {
       return append_layers(before, operation);
     case Kind::AppendUnits:
     case Kind::AppendHeads:
-      return append_channels(before.blueprint, operation);
+      return append_channels(before.architecture, operation);
     case Kind::CloneStream:
-      return clone_stream(before.blueprint, operation, noise);
+      return clone_stream(before.architecture, operation, noise);
     default:
-      return clone_channels(before.blueprint, operation, noise);
+      return clone_channels(before.architecture, operation, noise);
   }
 }
 
-GrowResult::Side side_of(const Blueprint& blueprint) {
-  GrowResult::Side side{blueprint.shape()};
-  for (const auto& [name, parameter] : blueprint.parameters()) side.parameters += parameter.shape.whole().size();
+GrowResult::Side side_of(const Architecture& architecture) {
+  GrowResult::Side side{architecture.shape()};
+  for (const auto& [name, parameter] : architecture.parameters()) side.parameters += parameter.shape.whole().size();
   return side;
 }
 
 // Layers change their names, so new values must repeat neither the run's first draws nor those of another growth.
-uint64_t seed_for(uint64_t run_seed, int64_t step, const Blueprint& before) {
+uint64_t seed_for(uint64_t run_seed, int64_t step, const Architecture& before) {
   const Random random(run_seed, "grow " + join(before.overrides(), " "));
   return random.fork(step).bits(side_of(before).parameters);
 }
 
-Probe open_probe(const GrowRequest& request, train::RunSettings run, const inference::StoredModel& stored,
-                 const io::CheckpointReader& input) {
+LossCheck open_loss_check(const GrowRequest& request, train::RunSettings run, const inference::StoredModel& stored,
+                          const io::CheckpointReader& input) {
   try {
     if ((run.data.documents || run.data.valid_documents) && !run.data.eos && stored.has_tokenizer()) {
       run.data.eos = train::end_of_document(run.data, stored.tokenizer());
@@ -108,22 +108,22 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
   const SettingsNode tree = train::settings_in(*input);
   const uint64_t seed = Settings(tree, train::RunSettings::keys()).integer("train.seed", {0, INT64_MAX}, 0);
 
-  const Blueprint first(tree);
-  std::vector<Source> sources{{first, reader_of(*input)}};
+  const Architecture first(tree);
+  std::vector<SourceModel> sources{{first, reader_of(*input)}};
   sources.reserve(request.operations.size() + 1);
   std::deque<Remapping> steps;
   for (const Operation& operation : request.operations) {
-    const Source& before = sources.back();
+    const SourceModel& before = sources.back();
     steps.emplace_back(before, apply(operation, before, request.noise),
-                       seed_for(seed, position.step, before.blueprint));
+                       seed_for(seed, position.step, before.architecture));
     sources.push_back(steps.back().source());
   }
-  const Blueprint& last = sources.back().blueprint;
+  const Architecture& last = sources.back().architecture;
   const train::RunSettings run =
       resharded_settings(*input, request.new_run, request.ranks, request.overrides, last.overrides());
   if (run.loop.threads > 0) device::cpu::use_threads(std::min(run.loop.threads, omp_get_max_threads()));
-  std::optional<Probe> probe;
-  if (request.tokens > 0) probe.emplace(open_probe(request, run, stored, *input));
+  std::optional<LossCheck> check;
+  if (request.tokens > 0) check.emplace(open_loss_check(request, run, stored, *input));
 
   Rewrite rewrite(*input, run, request.new_run);
   GrowResult result{.step = position.step, .before = side_of(first), .after = side_of(last)};
@@ -131,14 +131,14 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
       fmt::format("growing {} from {} to {} parameters ({}), for {}: {}", input->folder().string(),
                   with_commas(result.before.parameters), with_commas(result.after.parameters),
                   as_bytes(rewrite.bytes()), counted(request.ranks, "rank"), parallel::summary(rewrite.plan().layout)));
-  if (probe) result.before.loss = probe->loss(sources.front(), log);
+  if (check) result.before.loss = check->loss(sources.front(), log);
   const io::fs::path draft = rewrite.write(sources.back().read, log);
-  if (probe) {
+  if (check) {
     // From the files, so that the figure vouches for them.
     io::CheckpointReader written(draft);
-    result.after.loss = probe->loss({last, reader_of(written)}, log);
-    result.data = probe->name();
-    result.sequences = probe->sequences();
+    result.after.loss = check->loss({last, reader_of(written)}, log);
+    result.data = check->name();
+    result.sequences = check->sequences();
   }
   result.checkpoint = rewrite.publish(log);
   if (run.loop.steps <= position.step) {

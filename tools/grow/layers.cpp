@@ -4,35 +4,19 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "parallel/runtime/weight_loader.h"
 #include "tools/grow/growth_operators.h"
 
 namespace cinch::tools::grow {
 namespace {
 
-// What a new layer is made of.
-struct Origin {
-  enum Way { Kept, Glued, FirstPart, SecondPart, New };
+struct NewLayer {
+  enum Way { Kept, Glued, FirstPart, SecondPart, Fresh };
 
+  Layer sizes;
   Way way = Kept;
-  int64_t layer = 0;  // The first of a glued pair, or the one that a new layer follows.
+  int64_t origin = 0;  // The old layer: the first of a glued pair, or the one that a fresh layer follows.
 };
-
-// What a layer's tensor is to the channels of its branch.
-enum class Part { Up, UpBias, Down, DownBias, Norm, Router, Other };
-
-Part part_of(const std::string& rest) {
-  if (rest.ends_with("layernorm.weight")) return Part::Norm;
-  if (rest == "mlp.gate.weight") return Part::Router;
-  const bool is_down = rest.find(".o_proj.") != std::string::npos || rest.find(".down_proj.") != std::string::npos;
-  if (rest.ends_with("_proj.bias")) return is_down ? Part::DownBias : Part::UpBias;
-  if (rest.ends_with("_proj.weight")) return is_down ? Part::Down : Part::Up;
-  return Part::Other;
-}
-
-std::string norm_of(const std::string& rest) {
-  const bool of_attention = rest.starts_with("self_attn.") || rest.starts_with("input_");
-  return of_attention ? "input_layernorm.weight" : "post_attention_layernorm.weight";
-}
 
 // The box of this size in the last corner of `outer`.
 Box at_end(const Box& box, const Box& outer) {
@@ -44,96 +28,100 @@ double move_factor(const model::ModelSettings& model, int64_t from, int64_t to) 
   return model.residual == "lns" ? std::sqrt(static_cast<double>(to + 1) / static_cast<double>(from + 1)) : 1;
 }
 
-// Whether a branch sees the same input in a layer as in the next.
-bool shares_norm(const Source& before, int64_t layer, const std::string& rest) {
-  const Place norm{layer, norm_of(rest)};
-  if (!before.blueprint.parameters().contains(norm.in_layer(layer))) return true;
-  return move_factor(before.blueprint.model(), layer, layer + 1) == 1 &&
-         before.have_same_weights(norm.in_layer(layer), norm.in_layer(layer + 1));
+bool equals_next_layers(const SourceModel& before, const std::string& tensor) {
+  const Parameter& parameter = before.architecture.parameters().at(tensor);
+  return std::ranges::all_of(parallel::row_blocks(parameter.shape.whole()), [&](const Box& box) {
+    std::vector<float> own(box.size());
+    std::vector<float> next(box.size());
+    before.read(io::kWeightsState, tensor, box, own);
+    before.read(io::kWeightsState, in_layer(parameter, parameter.layer + 1), box, next);
+    return own == next;
+  });
 }
 
-std::vector<Patch> glued(const Source& before, const Place& place, const Box& whole, int64_t first) {
-  const Part part = part_of(place.rest);
-  const bool folds = (part == Part::Up || part == Part::Norm) && !shares_norm(before, first, place.rest);
-  std::vector<Patch> patches;
+// Whether the branch of a tensor of this layer sees the same input as it does in the next.
+bool shares_norm(const SourceModel& before, const std::string& tensor, int64_t layer) {
+  const std::string& norm = before.architecture.norm_of(tensor);
+  return norm.empty() ||
+         (move_factor(before.architecture.model(), layer, layer + 1) == 1 && equals_next_layers(before, norm));
+}
+
+std::vector<Mapping> glued(const SourceModel& before, const Parameter& parameter, int64_t first) {
+  const Box whole = parameter.shape.whole();
+  const Role role = parameter.role;
+  const bool is_norm = role == Role::NormWeight;
+  const bool folds = (is_branch_input(role) || is_norm) && !shares_norm(before, in_layer(parameter, first), first);
+  std::vector<Mapping> mappings;
   for (const int64_t layer : {first, first + 1}) {
-    const std::string source = place.in_layer(layer);
-    if (layer > first && part == Part::Other) break;
-    const Box old = before.blueprint.whole(source);
-    Patch& patch = patches.emplace_back(Patch{layer == first ? old : at_end(old, whole), source, old});
-    if (folds) patch.gain = Place{layer, norm_of(place.rest)}.in_layer(layer);
-    if (part == Part::Up && folds) {
-      patch.scales = Scales::of_copies(1, move_factor(before.blueprint.model(), layer, place.layer));
+    if (layer > first && role == Role::Expansion) break;
+    const std::string source = in_layer(parameter, layer);
+    const Box old = before.architecture.whole(source);
+    Mapping& mapping = mappings.emplace_back(Mapping{layer == first ? old : at_end(old, whole), source, old});
+    if (folds) mapping.norm_weight = before.architecture.norm_of(source);
+    if (folds && !is_norm) {
+      mapping.scales = Scales::of_copies(1, move_factor(before.architecture.model(), layer, parameter.layer));
     } else if (folds) {
-      // A checkpoint has one step count, so the new gain cannot start Adam afresh. Its gradient is the sum of the old
-      // ones times their gains, and that gives a second moment which keeps its first steps as short.
-      patch.scales = {0, 0, 1};
-      patch.inverted = true;
-    } else if (part == Part::Norm || part == Part::Router || part == Part::DownBias) {
-      patch.scales = {layer == first || part == Part::DownBias ? 1.0 : 0.0, 0.5, 0.5};
+      // A checkpoint has one step count, so the new norm weight cannot start Adam afresh. Its gradient is the sum of
+      // the old ones times their weights, and that gives a second moment which keeps its first steps as short.
+      mapping.scales = {0, 0, 1};
+      mapping.inverted = true;
+    } else if (is_norm || role == Role::Router || role == Role::MlpDownBias) {
+      mapping.scales = {layer == first || role == Role::MlpDownBias ? 1.0 : 0.0, 0.5, 0.5};
     }
   }
-  if (part == Part::Norm && folds) patches.push_back({.to = whole, .scales = {.variance = 0}});
-  return patches;
+  if (is_norm && folds) mappings.push_back({.to = whole, .scales = {.variance = 0}});
+  return mappings;
 }
 
-// Its output starts as zero. Behind a norm that would not last a step, so there the gain is what starts as zero.
-Patch fresh(const model::ModelSettings& model, const Place& place, const Box& whole, int64_t layer) {
-  const Part part = part_of(place.rest);
-  const bool is_zero = model.residual == "sandwich" ? place.rest.ends_with("post_norm.weight")
-                                                    : part == Part::Down || part == Part::DownBias;
-  return {.to = whole, .source = place.in_layer(layer), .scales = {.weights = is_zero ? 0.0 : 1.0}};
+// Its output starts as zero. Behind a norm that would not last a step, so there the norm weight is what starts as zero.
+Mapping fresh(const model::ModelSettings& model, const Parameter& parameter, int64_t layer) {
+  const Role role = parameter.role;
+  const bool is_zero =
+      model.residual == "sandwich" ? role == Role::PostNormWeight : is_branch_output(role) || role == Role::MlpDownBias;
+  return {.to = parameter.shape.whole(), .source = in_layer(parameter, layer), .scales = {is_zero ? 0.0 : 1.0}};
 }
 
-std::vector<Patch> patches_of(const Source& before, const Place& place, const Box& whole, const Origin& origin) {
-  const model::ModelSettings& model = before.blueprint.model();
-  if (origin.way == Origin::Glued) return glued(before, place, whole, origin.layer);
-  if (origin.way == Origin::New) return {fresh(model, place, whole, origin.layer)};
-  Patch patch{whole, place.in_layer(origin.layer), whole};
-  if (origin.way == Origin::SecondPart) patch.from = at_end(whole, before.blueprint.whole(patch.source));
-  const Part part = part_of(place.rest);
-  if (part == Part::Norm) patch.scales = Scales::of_copies(1, move_factor(model, origin.layer, place.layer));
-  if (part != Part::DownBias || origin.way != Origin::FirstPart) return {patch};
-  patch.scales.weights = 0;
-  return {patch, {.to = whole, .scales = {0, 0, 0}}};
+std::vector<Mapping> mappings_of(const SourceModel& before, const Parameter& parameter, const NewLayer& layer) {
+  const model::ModelSettings& model = before.architecture.model();
+  if (layer.way == NewLayer::Glued) return glued(before, parameter, layer.origin);
+  if (layer.way == NewLayer::Fresh) return {fresh(model, parameter, layer.origin)};
+  const Box whole = parameter.shape.whole();
+  Mapping mapping{whole, in_layer(parameter, layer.origin), whole};
+  if (layer.way == NewLayer::SecondPart) mapping.from = at_end(whole, before.architecture.whole(mapping.source));
+  const double factor = move_factor(model, layer.origin, parameter.layer);
+  if (parameter.role == Role::NormWeight) mapping.scales = Scales::of_copies(1, factor);
+  if (parameter.role != Role::MlpDownBias || layer.way != NewLayer::FirstPart) return {mapping};
+  mapping.scales.weights = 0;
+  return {mapping, {.to = whole, .scales = {0, 0, 0}}};
 }
 
-// The new layers, in order.
-struct Stack {
-  std::vector<Layer> layers;
-  std::vector<Origin> origins;
-
-  void add(const Layer& layer, Origin::Way way, int64_t from) {
-    layers.push_back(layer);
-    origins.push_back({way, from});
-  }
-};
-
-Growth assemble(const Source& before, const Operation& operation, const Stack& stack) {
-  Growth growth = start_growth(before.blueprint, operation, {before.blueprint.model().width, stack.layers});
-  for (const auto& [name, parameter] : growth.blueprint.parameters()) {
-    const Place place = Place::of(name);
+Growth assemble(const SourceModel& before, const Operation& operation, const std::vector<NewLayer>& layers) {
+  Shape shape{before.architecture.model().width};
+  for (const NewLayer& layer : layers) shape.layers.push_back(layer.sizes);
+  Growth growth = start_growth(before.architecture, operation, shape);
+  for (const auto& [name, parameter] : growth.architecture.parameters()) {
     const Box whole = parameter.shape.whole();
-    growth.patches[name] = place.layer < 0 ? std::vector{Patch{whole, name, whole}}
-                                           : patches_of(before, place, whole, stack.origins[place.layer]);
+    growth.mappings[name] = parameter.layer < 0 ? std::vector{Mapping{whole, name, whole}}
+                                                : mappings_of(before, parameter, layers[parameter.layer]);
   }
   return growth;
 }
 
-void require_design(const Source& before, const Operation& operation, const Keys& designs, const char* reason) {
-  require_branches(before.blueprint, operation);
-  const std::string& design = before.blueprint.model().residual;
+void require_design(const SourceModel& before, const Operation& operation, const Keys& designs, const char* reason) {
+  require_branches(before.architecture, operation);
+  const std::string& design = before.architecture.model().residual;
   if (std::find(designs.begin(), designs.end(), design) != designs.end()) return;
   operation.refuse(fmt::format("under model.residual = {} {}, as it is under {}; append or clone channels instead",
                                design, reason, join(designs, ", ")));
 }
 
-void require_sums(const Source& before, const Operation& operation) {
+void require_sums(const SourceModel& before, const Operation& operation) {
   require_design(before, operation, {"pre_ln", "lns"},
                  "what layers add to the stream is not a plain sum over channels");
 }
 
-void check_pair(const Source& before, const Operation& operation, const std::vector<Layer>& layers, int64_t index) {
+void check_pair(const SourceModel& before, const Operation& operation, const std::vector<Layer>& layers,
+                int64_t index) {
   const auto require_equal = [&](const char* what, int64_t first, int64_t second) {
     if (first == second) return;
     operation.refuse(fmt::format("layers {} and {} differ in {}, {} and {}; name only pairs that agree", index,
@@ -142,16 +130,14 @@ void check_pair(const Source& before, const Operation& operation, const std::vec
   require_equal("width", layers[index].width, layers[index + 1].width);
   require_equal("head size", layers[index].head_size, layers[index + 1].head_size);
   require_equal("query heads per key/value head", layers[index].group(), layers[index + 1].group());
-  const Place router{index, "mlp.gate.weight"};
-  if (before.blueprint.model().experts == 0) return;
-  if (shares_norm(before, index, router.rest) &&
-      before.have_same_weights(router.in_layer(index), router.in_layer(index + 1))) {
-    return;
+  for (const auto& [name, parameter] : before.architecture.parameters()) {
+    if (parameter.role != Role::Router || parameter.layer != index) continue;
+    if (shares_norm(before, name, index) && equals_next_layers(before, name)) return;
+    operation.refuse(
+        fmt::format("layers {} and {} route tokens to their experts differently; with model.moe, only the parts of a "
+                    "split can be glued, before they are trained",
+                    index, index + 1));
   }
-  operation.refuse(
-      fmt::format("layers {} and {} route tokens to their experts differently; with model.moe, only the parts of a "
-                  "split can be glued, before they are trained",
-                  index, index + 1));
 }
 
 Layer first_part(const Operation& operation, const Layer& layer, int64_t index) {
@@ -187,19 +173,19 @@ Layer combined(Layer first, const Layer& second, int64_t sign) {
 
 }  // namespace
 
-Growth glue(const Source& before, const Operation& operation) {
+Growth glue(const SourceModel& before, const Operation& operation) {
   require_sums(before, operation);
   operation.amounts();
-  const std::vector<Layer> layers = before.blueprint.shape().layers;
+  const std::vector<Layer> layers = before.architecture.shape().layers;
   const int64_t count = std::ssize(layers);
   std::vector<bool> named = operation.layers(count);
   for (int64_t index = 0; index < count && operation.names_all(); ++index) {
     named[index] = index % 2 == 0 && (index + 1 < count || count == 1);
   }
-  Stack stack;
+  std::vector<NewLayer> grown;
   for (int64_t index = 0; index < count; ++index) {
     if (!named[index]) {
-      stack.add(layers[index], Origin::Kept, index);
+      grown.push_back({layers[index], NewLayer::Kept, index});
       continue;
     }
     if (index + 1 == count) operation.refuse(fmt::format("no layer follows layer {}; name the first of a pair", index));
@@ -207,44 +193,45 @@ Growth glue(const Source& before, const Operation& operation) {
       operation.refuse(fmt::format("layer {} is in two pairs; name the first of each, or glue again", index + 1));
     }
     check_pair(before, operation, layers, index);
-    stack.add(combined(layers[index], layers[index + 1], 1), Origin::Glued, index);
+    grown.push_back({combined(layers[index], layers[index + 1], 1), NewLayer::Glued, index});
     ++index;
   }
-  return assemble(before, operation, stack);
+  return assemble(before, operation, grown);
 }
 
-Growth split(const Source& before, const Operation& operation) {
+Growth split(const SourceModel& before, const Operation& operation) {
   require_sums(before, operation);
-  const std::vector<Layer> layers = before.blueprint.shape().layers;
+  const std::vector<Layer> layers = before.architecture.shape().layers;
   const std::vector<bool> named = operation.layers(std::ssize(layers));
-  Stack stack;
+  std::vector<NewLayer> grown;
   for (int64_t index = 0; index < std::ssize(layers); ++index) {
     if (!named[index]) {
-      stack.add(layers[index], Origin::Kept, index);
+      grown.push_back({layers[index], NewLayer::Kept, index});
       continue;
     }
     const Layer first = first_part(operation, layers[index], index);
-    stack.add(first, Origin::FirstPart, index);
-    stack.add(combined(layers[index], first, -1), Origin::SecondPart, index);
+    grown.push_back({first, NewLayer::FirstPart, index});
+    grown.push_back({combined(layers[index], first, -1), NewLayer::SecondPart, index});
   }
-  return assemble(before, operation, stack);
+  return assemble(before, operation, grown);
 }
 
-Growth append_layers(const Source& before, const Operation& operation) {
+Growth append_layers(const SourceModel& before, const Operation& operation) {
   // Settings refuse far fewer. This keeps their lists short.
   constexpr size_t kMostLayers = 1 << 14;
   require_design(before, operation, {"pre_ln", "lns", "sandwich", "hc"},
                  "a layer that adds nothing is not the same as none");
-  const std::vector<Layer> layers = before.blueprint.shape().layers;
+  const std::vector<Layer> layers = before.architecture.shape().layers;
   const int64_t amount = operation.amounts().front();
   const std::vector<bool> named = operation.layers(std::ssize(layers));
-  Stack stack;
+  std::vector<NewLayer> grown;
   for (int64_t index = 0; index < std::ssize(layers); ++index) {
-    stack.add(layers[index], Origin::Kept, index);
-    for (int64_t added = 0; added < amount && named[index]; ++added) stack.add(layers[index], Origin::New, index);
-    if (stack.layers.size() > kMostLayers) operation.refuse("that is far over the limit of model.layers; add fewer");
+    grown.push_back({layers[index], NewLayer::Kept, index});
+    for (int64_t added = 0; added < amount && named[index]; ++added)
+      grown.push_back({layers[index], NewLayer::Fresh, index});
+    if (grown.size() > kMostLayers) operation.refuse("that is far over the limit of model.layers; add fewer");
   }
-  return assemble(before, operation, stack);
+  return assemble(before, operation, grown);
 }
 
 }  // namespace cinch::tools::grow

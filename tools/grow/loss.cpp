@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "core/progress_bar.h"
 #include "device/cpu/backend.h"
 #include "io/checkpoint/checkpoint.h"
-#include "tools/analyze/depth/runner.h"
+#include "model/steps.h"
+#include "parallel/runtime/weight_loader.h"
 #include "tools/eval/token_sources.h"
 #include "train/setup/run_data.h"
 
@@ -36,32 +38,43 @@ struct Softmax {
 
 // Takes a batch through the model's own units, each unit over all sequences before the next one is read. The two ends
 // are those of a model with a small vocabulary, which stands for some rows of the real one.
-class Pass {
+class LayerwisePass {
  public:
-  Pass(const Source& source, const io::Samples& samples, int64_t length)
+  LayerwisePass(const SourceModel& source, const io::Samples& samples, int64_t length)
       : source_(source),
-        model_(source.blueprint.model()),
-        samples_(samples),
-        length_(length),
-        backend_(device::cpu::make_backend()),
-        subject_{model_, {}, {.documents = !samples.positions().empty()}, *backend_},
-        runner_(subject_, length, [](double /*flops*/) {}),
-        slices_(samples.tokens().size() / length),
-        places_(samples.tokens().size()) {
-    std::iota(places_.begin(), places_.end(), 0);
+        model_(source.architecture.model()),
+        runner_(*backend_, {{.documents = !samples.positions().empty()}, length, length}),
+        slices_(samples.tokens().size() / length) {
+    const std::set<int32_t> used(samples.tokens().begin(), samples.tokens().end());
+    used_tokens_.assign(used.begin(), used.end());
+    for (int64_t row = 0; row < std::ssize(slices_); ++row) {
+      const auto own = [&](std::span<const int32_t> all) {
+        return all.empty() ? std::vector<int32_t>() : std::vector(&all[row * length], &all[row * length] + length);
+      };
+      sequences_.push_back({own(samples.tokens()), own(samples.targets()), own(samples.positions())});
+      for (int32_t& id : sequences_.back().tokens) {
+        id = static_cast<int32_t>(std::ranges::lower_bound(used_tokens_, id) - used_tokens_.begin());
+      }
+    }
   }
 
-  // Returns one for each token. The meter counts layers.
+  // Returns one for each token. `progress` counts layers.
   std::vector<Softmax> run(ProgressBar& progress) {
-    embed();
-    const model::UnitBuilder steps(model_, runner_.placement());
-    for (int64_t layer = 0; layer <= model_.layers(); ++layer) {
-      for (model::ProbedUnit& step : layer < model_.layers() ? steps.layer(layer) : steps.ending()) {
-        load(step.unit, 0);
-        run_all({std::move(step)});
+    const model::ModelSettings small = with_vocabulary(std::ssize(used_tokens_));
+    loader_.set_source([this](const Parameter& embedding, const Box& box, std::span<float> values) {
+      for (const int32_t id : std::span(used_tokens_).subspan(box.rows.begin, box.rows.size())) {
+        source_.read(io::kWeightsState, embedding.shape.name, {{id, id + 1}, box.cols}, values.first(box.cols.size()));
+        values = values.subspan(box.cols.size());
       }
-      if (layer < model_.layers()) progress.add(1);
+    });
+    run_all(model::UnitBuilder(small, runner_.placement()).embedding());
+    read_from_row(0);
+    const model::UnitBuilder builder(model_, runner_.placement());
+    for (int64_t layer = 0; layer < model_.layers(); ++layer) {
+      run_all(builder.layer(layer));
+      progress.add(1);
     }
+    run_all(builder.ending());
     return read_out();
   }
 
@@ -72,94 +85,55 @@ class Pass {
     return small;
   }
 
-  float* make_room(const model::Weight& weight) {
-    const int64_t bytes = weight.rows() * weight.cols() * device::kF32Bytes;
-    std::byte* const data = weights_.emplace_back(backend_->allocate(bytes, "a layer's weights")).get();
-    subject_.weights[weight.parts.front().parameter.shape.name] = data;
-    return reinterpret_cast<float*>(data);
+  void read_from_row(int64_t first) {
+    loader_.set_source([this, first](const Parameter& parameter, const Box& box, std::span<float> values) {
+      source_.read(io::kWeightsState, parameter.shape.name, {box.rows.shifted(first), box.cols}, values);
+    });
   }
 
-  // In f32 no weight is padded.
-  void load(const model::Unit& unit, int64_t first_row) {
-    weights_.clear();
-    for (const model::Weight& weight : unit.weights) {
-      float* next = make_room(weight);
-      for (const model::WeightPart& part : weight.parts) {
-        for (const Box& box : row_blocks(part.box)) {
-          const std::span<float> values(std::exchange(next, next + box.size()), box.size());
-          source_.read(io::kWeightsState, part.parameter.shape.name, {box.rows.shifted(first_row), box.cols}, values);
-        }
+  void run_all(const std::vector<model::ProbedUnit>& units,
+               const std::function<void(int64_t row, const model::Probes&)>& visit = {}) {
+    for (const auto& [unit, probes] : units) {
+      for (int64_t row = 0; row < std::ssize(sequences_); ++row) {
+        runner_.set_batch(sequences_[row]);
+        runner_.forward(unit, loader_.load(unit), slices_[row]);
+        if (visit) visit(row, probes);
       }
     }
-  }
-
-  void run_all(const std::vector<model::ProbedUnit>& steps,
-               const std::function<void(int64_t, const model::Probes&)>& visit = {}) {
-    for (int64_t row = 0; row < std::ssize(slices_); ++row) {
-      const auto own = [&](std::span<const int32_t> all) {
-        return all.empty() ? all : all.subspan(row * length_, length_);
-      };
-      runner_.set_passage({own(places_), own(samples_.targets()), own(samples_.positions())});
-      runner_.run(steps, slices_[row], {}, [&](const model::Probes& shown) {
-        if (visit) visit(row, shown);
-      });
-    }
-  }
-
-  // From a table with a row for each token of the batch.
-  void embed() {
-    const std::span<const int32_t> tokens = samples_.tokens();
-    const model::ModelSettings small = with_vocabulary(std::ssize(tokens));
-    const std::vector<model::ProbedUnit> steps = model::UnitBuilder(small, runner_.placement()).embedding();
-    const model::Weight& weight = steps.front().unit.weights.front();
-    const std::string& name = weight.parts.front().parameter.shape.name;
-    float* const table = make_room(weight);
-    std::vector<float> values;
-    for (const Box& box : row_blocks(source_.blueprint.whole(name))) {
-      values.resize(box.size());
-      source_.read(io::kWeightsState, name, box, values);
-      for (int64_t i = 0; i < std::ssize(tokens); ++i) {
-        if (!box.rows.contains(tokens[i])) continue;
-        std::copy_n(&values[(tokens[i] - box.rows.begin) * box.cols.end], box.cols.end, &table[i * box.cols.end]);
-      }
-    }
-    run_all(steps);
   }
 
   std::vector<Softmax> read_out() {
-    std::vector<Softmax> softmaxes(places_.size());
-    const int64_t most = std::max<int64_t>(1, kMostLogits / std::max(length_, model_.head_width()));
+    const int64_t length = runner_.placement().tokens;
+    std::vector<Softmax> softmaxes(sequences_.size() * length);
+    const int64_t most = std::max<int64_t>(1, kMostLogits / std::max(length, model_.head_width()));
     for (int64_t first = 0; first < model_.vocab; first += most) {
       const model::ModelSettings small = with_vocabulary(std::min(most, model_.vocab - first));
-      const std::vector<model::ProbedUnit> steps = model::UnitBuilder(small, runner_.placement()).logits();
-      load(steps.front().unit, first);
-      run_all(steps, [&](int64_t row, const model::Probes& shown) {
-        const depth::Values logits = runner_.read(*shown.logits);
+      read_from_row(first);
+      run_all(model::UnitBuilder(small, runner_.placement()).logits(), [&](int64_t row, const model::Probes& probes) {
+        const parallel::HostMatrix logits = runner_.read(*probes.logits);
 #pragma omp parallel for
-        for (int64_t t = 0; t < length_; ++t) {
-          softmaxes[row * length_ + t].add(logits.row(t), samples_.targets()[row * length_ + t] - first);
+        for (int64_t t = 0; t < length; ++t) {
+          softmaxes[row * length + t].add(logits.row(t), sequences_[row].targets[t] - first);
         }
       });
     }
     return softmaxes;
   }
 
-  const Source& source_;
+  const SourceModel& source_;
   const model::ModelSettings& model_;
-  const io::Samples& samples_;
-  int64_t length_;
-  std::unique_ptr<device::Backend> backend_;
-  depth::Subject subject_;
-  depth::Runner runner_;
-  std::vector<depth::Runner::Slices> slices_;  // Of each sequence.
-  std::vector<int32_t> places_;                // Each token's own number, which the embedding takes for its id.
-  std::vector<device::Memory> weights_;
+  std::unique_ptr<device::Backend> backend_ = device::cpu::make_backend();
+  parallel::EagerRunner runner_;
+  parallel::WeightLoader loader_{*backend_, false};
+  std::vector<int32_t> used_tokens_;  // Sorted. In the sequences, a token is its index here.
+  std::vector<parallel::TokenBatch> sequences_;
+  std::vector<parallel::EagerRunner::Slices> slices_;  // Of each sequence.
 };
 
 }  // namespace
 
-Probe::Probe(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
-             const io::Manifest& manifest)
+LossCheck::LossCheck(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
+                     const io::Manifest& manifest)
     : settings_(run.data), position_(manifest.position.sequences), sequences_(ceil_div(tokens, run.data.sequence)) {
   settings_.is_unscreened = files.empty() && train::is_unscreened(manifest);
   if (!files.empty()) settings_.valid.clear();
@@ -177,14 +151,14 @@ Probe::Probe(const train::RunSettings& run, const std::vector<std::string>& file
   if (!held_out().parts().empty()) sequences_ = held_out().count();
 }
 
-double Probe::loss(const Source& source, std::FILE* log) const {
+double LossCheck::loss(const SourceModel& source, std::FILE* log) const {
   const io::HeldOut& valid = held_out();
   const bool is_held_out = !valid.parts().empty();
   const int64_t length = settings_.sequence;
   const int64_t batch = std::max<int64_t>(1, kBatchTokens / length);
   std::vector<double> losses(std::max<size_t>(1, valid.parts().size()));
   std::vector<double> targets(losses.size());
-  ProgressBar progress(log, "evaluated", ceil_div(sequences_, batch) * source.blueprint.model().layers(),
+  ProgressBar progress(log, "evaluated", ceil_div(sequences_, batch) * source.architecture.model().layers(),
                        [](int64_t count) { return counted(count, "layer"); });
   io::Samples samples(settings_);
   for (int64_t first = 0; first < sequences_; first += batch) {
@@ -193,7 +167,7 @@ double Probe::loss(const Source& source, std::FILE* log) const {
     for (int64_t row = 0; row < rows; ++row) {
       is_held_out ? valid.read(first + row, samples, row) : training_->read(position_ + first + row, samples, row);
     }
-    const std::vector<Softmax> softmaxes = Pass(source, samples, length).run(progress);
+    const std::vector<Softmax> softmaxes = LayerwisePass(source, samples, length).run(progress);
     for (int64_t i = 0; i < rows * length; ++i) {
       if (samples.targets()[i] == io::Samples::kMasked) continue;
       const size_t part = is_held_out ? valid.part_of(first + i / length) : 0;

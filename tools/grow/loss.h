@@ -13,20 +13,20 @@
 namespace cinch::tools::grow {
 
 // The sequences that the loss is measured on.
-class Probe {
+class LossCheck {
  public:
   // Enough for `tokens`: the first of `files`, or else of the run's held-out data, or else those that it would train on
   // next. The run's own data must be that of `manifest`. `run.data` must name the id that ends documents, if it has
   // any.
-  Probe(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
-        const io::Manifest& manifest);
+  LossCheck(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
+            const io::Manifest& manifest);
 
   const std::string& name() const { return name_; }
   int64_t sequences() const { return sequences_; }
 
   // On the CPU, in f32. It holds one half layer's weights, or a few rows of the vocabulary, and the streams of a
   // bounded batch of sequences.
-  double loss(const Source& source, std::FILE* log) const;
+  double loss(const SourceModel& source, std::FILE* log) const;
 
  private:
   const io::HeldOut& held_out() const { return training_ ? training_->valid() : own_; }

@@ -49,9 +49,9 @@ int64_t number_in(std::string_view text) {
 
 std::span<const Spelling> spellings() { return kSpellings; }
 
-std::string Operation::text() const { return spelling_of(kind).flag + (value.empty() ? "" : " " + printable(value)); }
-
-void Operation::refuse(const std::string& problem) const { throw InputError("{}: {}", text(), problem); }
+void Operation::refuse(const std::string& problem) const {
+  throw InputError("{}{}: {}", spelling_of(kind).flag, value.empty() ? "" : " " + printable(value), problem);
+}
 
 bool Operation::names_all() const { return split_at(value, ':').front() == "all"; }
 

@@ -33,8 +33,7 @@ struct Operation {
   Kind kind = Kind::Glue;
   std::string value;
 
-  std::string text() const;
-  // Throws an InputError that starts with text().
+  // Throws an InputError that starts with the flag and its value.
   [[noreturn]] void refuse(const std::string& problem) const;
 
   bool names_all() const;

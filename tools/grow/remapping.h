@@ -9,16 +9,10 @@
 
 namespace cinch::tools::grow {
 
-// Cuts a whole tensor into boxes of a few MiB, from the top down.
-std::vector<Box> row_blocks(const Box& whole);
-
 // A model, and a way to read any box of it.
-struct Source {
-  const Blueprint& blueprint;
+struct SourceModel {
+  const Architecture& architecture;
   ReadBox read;
-
-  double mean(const std::string& state, const std::string& tensor, bool of_squares) const;
-  bool have_same_weights(const std::string& first, const std::string& second) const;
 };
 
 // Factors on the weights, on the first moment or momentum, and on Adam's second moment.
@@ -36,7 +30,7 @@ struct Scales {
 };
 
 // One term of a box of a new tensor.
-struct Patch {
+struct Mapping {
   Box to;
   std::string source;
   // Where `to` is a multiple of this, each row or column repeats in place. If it is empty, the term is new: it has the
@@ -45,37 +39,37 @@ struct Patch {
   Scales scales;
   // If it is named, each column's weights are multiplied by its entry g of this vector, and the moments by 1 / g and
   // 1 / g^2. Where `inverted`, g stands for its reciprocal.
-  std::string gain;
+  std::string norm_weight;
   bool inverted = false;
-  // The deviation of normal noise on the weights, over their RMS. Repeated columns get it with opposite signs, as do
-  // two patches of one source with opposite deviations.
+  // The standard deviation of normal noise on the weights, over their RMS. Repeated columns get it with opposite signs,
+  // as do two mappings of one source with opposite values.
   double noise = 0;
 };
 
-// What an operation makes of a model. Each new tensor is the sum of its patches.
+// What an operation makes of a model. Each new tensor is the sum of its mappings.
 struct Growth {
-  Blueprint blueprint;
-  std::map<std::string, std::vector<Patch>> patches;
+  Architecture architecture;
+  std::map<std::string, std::vector<Mapping>> mappings;
 };
 
 // The grown model, computed as it is read. It holds little more than the box that is asked for.
 class Remapping {
  public:
-  Remapping(Source before, Growth growth, uint64_t seed);
+  Remapping(SourceModel before, Growth growth, uint64_t seed);
   Remapping(const Remapping&) = delete;
   Remapping& operator=(const Remapping&) = delete;
 
-  Source source();
+  SourceModel source();
 
  private:
   void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
-  // These leave a patch's term in term_. `box` is part of `to` for the first, and of `from` for the others.
-  void make_new(const std::string& state, const std::string& tensor, const Patch& patch, const Box& box);
-  void fetch(const std::string& state, const Patch& patch, const Box& box);
-  void draw_noise(const Patch& patch, const Box& box);
+  // These leave a mapping's term in term_. `box` is part of `to` for the first, and of `from` for the others.
+  void make_new(const std::string& state, const std::string& tensor, const Mapping& mapping, const Box& box);
+  void fetch(const std::string& state, const Mapping& mapping, const Box& box);
+  void draw_noise(const Mapping& mapping, const Box& box);
   double mean(const std::string& state, const std::string& tensor);
 
-  Source before_;
+  SourceModel before_;
   Growth growth_;
   uint64_t seed_;
   std::vector<float> term_;

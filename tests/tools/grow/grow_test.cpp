@@ -14,24 +14,24 @@ namespace {
 constexpr int64_t kInputs = 4;
 
 // h_L for each token of the vocabulary.
-std::vector<float> last_stream(const Source& source) {
+std::vector<float> last_stream(const SourceModel& source) {
   const std::unique_ptr<device::Backend> backend = device::cpu::make_backend();
-  depth::Subject subject{source.blueprint.model(), {}, {}, *backend};
+  depth::LoadedModel model{
+      source.architecture.model(), {*backend, {.tokens = kInputs, .sequence = kInputs}}, [](double /*flops*/) {}};
   std::vector<device::Memory> weights;
-  weights.reserve(source.blueprint.parameters().size());
-  for (const auto& [name, parameter] : source.blueprint.parameters()) {
+  weights.reserve(source.architecture.parameters().size());
+  for (const auto& [name, parameter] : source.architecture.parameters()) {
     const Box whole = parameter.shape.whole();
     std::byte* const data = weights.emplace_back(backend->allocate(whole.size() * device::kF32Bytes, "weights")).get();
     source.read(io::kWeightsState, name, whole, std::span(reinterpret_cast<float*>(data), whole.size()));
-    subject.weights[name] = data;
+    model.weights[name] = data;
   }
   std::vector<int32_t> tokens(kInputs);
   std::iota(tokens.begin(), tokens.end(), 0);
-  depth::Runner runner(subject, kInputs, [](double /*flops*/) {});
-  depth::Walk walk(runner);
-  walk.start({tokens, tokens});
-  walk.pass_rest();
-  return walk.state().all;
+  depth::ForwardPass pass(model);
+  pass.start({tokens});
+  pass.run_rest();
+  return pass.state().values;
 }
 
 // The tolerance is the law's own, which is of first order in 1 / L. Rounding in f32 is 10^4 times smaller.
@@ -39,18 +39,18 @@ TEST(Grow, T8GluingAllPairsMovesTheStreamByTheRootOfOneOver8L) {
   constexpr int64_t kWidth = 256;
   constexpr uint64_t kNetworks = 100;
   for (const int64_t layers : {8, 32, 128}) {
-    const Blueprint blueprint(parse_settings(
+    const Architecture architecture(parse_settings(
         fmt::format("model: {{kind: residual_mlp, vocab: {}, width: {}, layers: {}, mlp_inner: {}, activation: relu, "
                     "norm: false, final_norm: false, scaling: {{kind: sliding}}}}",
                     kInputs, kWidth, layers, kWidth / layers),
         "test"));
     uint64_t seed = 0;
-    const Source fresh{
-        blueprint, [&](const std::string& /*state*/, const std::string& name, const Box& box, std::span<float> values) {
-          initial_values(blueprint.parameters().at(name), seed, box, values);
-        }};
+    const SourceModel fresh{architecture, [&](const std::string& /*state*/, const std::string& name, const Box& box,
+                                              std::span<float> values) {
+                              initial_values(architecture.parameters().at(name), seed, box, values);
+                            }};
     Remapping glued(fresh, glue(fresh, {Kind::Glue, "all"}), 0);
-    ASSERT_EQ(glued.source().blueprint.model().layers(), layers / 2);
+    ASSERT_EQ(glued.source().architecture.model().layers(), layers / 2);
     double moved = 0;
     double size = 0;
     for (; seed < kNetworks; ++seed) {

@@ -1,14 +1,16 @@
 #include "tools/analyze/criticality/analyze.h"
 
 #include <algorithm>
+#include <charconv>
+#include <memory>
 
 #include "core/progress_bar.h"
 #include "core/text.h"
-#include "device/cpu/backend.h"
 #include "inference/inference.h"
 #include "io/checkpoint/safetensors.h"
 #include "io/file/replace.h"
 #include "model/model.h"
+#include "tools/analyze/criticality/coordinates.h"
 #include "tools/analyze/criticality/results.h"
 #include "tools/analyze/criticality/view.h"
 #include "tools/analyze/results_folder.h"
@@ -31,12 +33,24 @@ constexpr int64_t kMostTunedTensors = 12'000;
 train::RunSettings read_run(const SettingsNode& tree) {
   const bool needs_gpu = tree.find("log.profile") != nullptr;
   train::EarlySettings::read(tree);
-  return train::RunSettings::read(needs_gpu ? train::with(tree, {"device=cuda"}) : tree, std::nullopt,
+  return train::RunSettings::read(needs_gpu ? train::with_device(tree, train::DeviceKind::Cuda) : tree, std::nullopt,
                                   train::Purpose::Plan);
 }
 
-Stack::Shape shape_for(const Request& request, int64_t sequence) {
-  const Stack::Shape shape{request.windows.value_or(4), request.length.value_or(std::min<int64_t>(64, sequence))};
+std::optional<int64_t> one_count(const char* flag, const std::vector<std::string>& words) {
+  if (words.empty()) return std::nullopt;
+  const std::string text = join(words, ",");
+  int64_t count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (error != std::errc() || end != text.data() + text.size() || count < 1 || count > kMostTokens) {
+    throw InputError("{} {}: for criticality, give one whole number from 1 to {}", flag, printable(text), kMostTokens);
+  }
+  return count;
+}
+
+Stack::Shape shape_for(const AnalyzeRequest& request, int64_t sequence) {
+  const Stack::Shape shape{one_count("--windows", request.windows).value_or(4),
+                           one_count("--length", request.lengths).value_or(std::min<int64_t>(64, sequence))};
   if (shape.windows * shape.length > kMostTokens) {
     throw InputError("--windows {} of --length {} are over the limit of {} tokens; lower one", shape.windows,
                      shape.length, with_commas(kMostTokens));
@@ -44,21 +58,10 @@ Stack::Shape shape_for(const Request& request, int64_t sequence) {
   return shape;
 }
 
-Findings predictions(const Request& request, const train::RunSettings& run, const Stack::Shape& shape) {
-  Findings findings{.path = request.common.run, .run = run, .stack = Stack(run.model, shape)};
-  findings.predicted = predict(findings.stack);
-  return findings;
-}
-
-std::string as_blocks(int64_t count) { return counted(count, "block"); }
-std::string as_steps(int64_t count) { return counted(count, "step"); }
-
-// Runs `work` with trials that show their progress.
-template <typename Work>
-auto metered(const char* verb, Trials trials, const Stack& stack, std::FILE* log, const Work& work) {
-  ProgressBar progress(log, verb, trials.count * std::ssize(stack.rows), as_blocks);
-  trials.progress = [&] { progress.add(1); };
-  return work(trials);
+Results predictions(const AnalyzeRequest& request, const train::RunSettings& run, const Stack::Shape& shape) {
+  Results results{.path = request.run, .run = run, .stack = Stack(run.model, shape)};
+  results.predicted = predict(results.stack);
+  return results;
 }
 
 // The streams that a pass keeps, and those of tuning's draws, are what grows with the flags.
@@ -66,7 +69,7 @@ void check_memory(const Stack& stack, int64_t streams, const device::Backend& ba
   double values = 0;
   for (const Row& row : stack.rows)
     values += static_cast<double>(row.width * (stack.rows.back().after.averaged ? 4 : 1));
-  for (const Bench::Term& term : stack.rows.back().after.all)
+  for (const StackRunner::Term& term : stack.rows.back().after.all)
     values += static_cast<double>((streams + 3) * term.cols.size());
   double buffers = 0;
   for (const Row& row : stack.rows) {
@@ -81,203 +84,158 @@ void check_memory(const Stack& stack, int64_t streams, const device::Backend& ba
                    as_bytes(static_cast<int64_t>(bytes)), as_bytes(free));
 }
 
-void add_measurements(Findings& findings, device::Backend& backend, const Trials& trials, std::FILE* log) {
-  const Stack& stack = findings.stack;
-  findings.measured =
-      metered("measured", trials, stack, log, [&](const Trials& own) { return measure(stack, backend, own); });
-  if (trials.stored) return;
+void add_measurements(Results& results, device::Backend& backend, const Trials& trials, std::FILE* log) {
+  const Stack& stack = results.stack;
+  results.measured = measure(stack, backend, trials, log);
+  results.is_stored = trials.stored != nullptr;
+  if (results.is_stored) return;
   std::vector<double> added;
-  added.reserve(findings.measured.size());
-  for (const Measurement& row : findings.measured) added.push_back(row.added.mean);
-  findings.predicted = predict(stack, added);
+  added.reserve(results.measured.size());
+  for (const Measurement& row : results.measured) added.push_back(row.added.mean);
+  results.predicted = predict(stack, added);
 }
 
-std::vector<std::string> file_names() {
-  std::vector<std::string> names{kCriticalityFile};
-  for (const std::string& name : criticality_picture_names()) names.push_back(name + ".svg");
-  return names;
+io::Json method_json(const Trials& trials, bool measures, const Stack::Shape& shape, const std::string& data,
+                     train::DeviceKind device) {
+  return {{"weights", trials.stored ? "stored" : "drawn"},
+          {"draws", measures ? trials.count : 0},
+          {"windows", shape.windows},
+          {"length", shape.length},
+          {"data", data},
+          {"seed", trials.seed},
+          {"device", train::device_name(device)}};
 }
 
-std::string conclude(const Request& request, const Findings& findings, const std::optional<ResultsFolder>& folder) {
-  std::string json = findings_json(findings);
-  if (folder) {
-    folder->create();
-    folder->remove_results();
-    io::write_atomically(folder->path() / kCriticalityFile, json);
-    for (const auto& [name, svg] : criticality_pictures(json))
-      io::write_atomically(folder->path() / (name + ".svg"), svg);
-  }
-  if (request.common.json) return json;
-  return text_of(criticality_view(json)) + (folder ? fmt::format("\nwrote {}\n", folder->path().string()) : "");
+std::string conclude(const AnalyzeRequest& request, const Results& results, ResultsFolder* folder) {
+  std::string json = results_json(results);
+  if (folder != nullptr) folder->write(json, criticality_pictures(json));
+  if (request.json) return json;
+  return text_of(criticality_view(json)) +
+         (folder != nullptr ? fmt::format("\nwrote {}\n", folder->path().string()) : "");
 }
 
-void check_tuning(const Request& request, const model::ModelSettings& model) {
+void check_tuning(const AnalyzeRequest& request, const model::ModelSettings& model) {
   const fs::path file = expand_home(request.tune);
   io::check_replaceable("--tune", file, kTunedMark);
-  if (io::is_present(file) && !request.common.force) {
+  if (io::is_present(file) && !request.force) {
     throw InputError("--tune {}: it exists; name another, or replace it with --force", request.tune);
   }
   if (std::ssize(model::tensors_of(model)) > kMostTunedTensors) {
-    throw InputError("--tune: a settings file holds the deviations of {} tensors at most; lower model.moe.experts",
-                     with_commas(kMostTunedTensors));
+    throw InputError(
+        "--tune: a settings file holds the standard deviations of {} tensors at most; lower model.moe.experts",
+        with_commas(kMostTunedTensors));
   }
   if (model.kind == model::Kind::PlainMlp && model.skip >= 1) {
     throw InputError("--tune: no scale is critical at model.skip = {}; lower it", model.skip);
   }
 }
 
-// A model that is yet to be trained, on its device.
-class Workshop {
- public:
-  Workshop(const Request& request, const SettingsNode& tree, const train::RunSettings& run, distributed::World& world,
-           std::FILE* log)
-      : request_(request),
-        tree_(tree),
-        run_(run),
-        world_(world),
-        log_(log),
-        shape_(shape_for(request, run.data.sequence)),
-        batches_(run, request.common.sources, shape_, request.common.seed),
-        trials_{.count = request.draws.value_or(kUsualDraws),
-                .seed = static_cast<uint64_t>(request.common.seed),
-                .batch = [this](int64_t index) { return batches_.read(index); }} {
-    shape_.documents = batches_.settings().documents;
-    batches_.read(0);  // Finds a bad token before the work begins.
-    const std::vector<train::Affinity> affinities = train::gather_affinities(world);
-    const train::EarlySettings early = train::EarlySettings::read(tree);
-    device_ = train::open_device(early.device, early.deterministic, affinities, world);
-    device::cpu::use_threads(train::choose_threads(affinities, 0, run.loop.threads).count);
-    if (!run.model.init_from.empty()) open_weights();
-    prepare_checks();
-    if (request.measure || !request.tune.empty()) {
-      check_memory(Stack(run.model, shape_), request.tune.empty() ? 0 : trials_.count, *device_.backend, world);
-    }
+parallel::ReadWeights initial_weights(const AnalyzeRequest& request, const train::RunSettings& run, int64_t length) {
+  if (!request.tune.empty() || !request.coordinates.empty()) {
+    throw InputError("--tune and --coordinates draw the weights; set model.init_from=null");
+  }
+  const auto file = std::make_shared<io::SafetensorsReader>(run.model.init_from);
+  train::check_weights_fit(*file, run.model, run.resolved);
+  train::check_within_window(run.resolved, "--length", length);
+  return [file](const Parameter& parameter, const Box& box, std::span<float> values) {
+    file->read(parameter.shape, box, values);
+  };
+}
+
+// Of a model that is yet to be trained, on its device. All input is checked before the folder is made.
+Results run_trials(const AnalyzeRequest& request, const SettingsNode& tree, const train::RunSettings& run,
+                   const ResultsFolder* folder, distributed::World& world, std::FILE* log) {
+  Stack::Shape shape = shape_for(request, run.data.sequence);
+  const Batches batches(run, request.sources, shape, request.seed);
+  batches.read(0);  // Finds a bad token before the work begins.
+  const train::EarlySettings early = train::EarlySettings::read(tree);
+  train::Device device = train::open_device(early.device, early.deterministic, world);
+  device.use_threads(0, run.loop.threads);
+  shape.execution = {.on_gpu = device.gpu != nullptr, .documents = batches.settings().documents};
+
+  Trials trials{.count = request.draws.value_or(kUsualDraws), .seed = static_cast<uint64_t>(request.seed)};
+  trials.batch = [&](int64_t index) { return batches.read(index); };
+  if (!run.model.init_from.empty()) trials.stored = initial_weights(request, run, shape.length);
+
+  if (!request.coordinates.empty() && batches.dataset() == nullptr) {
+    throw InputError("--coordinates trains, and so needs data; name a file of text or tokens, or set data.train");
+  }
+  const int64_t check_draws = request.draws.value_or(kUsualCheckDraws);
+  const CoordinateCheck::Setup setup{shape, request.steps, check_draws, trials.seed, batches, device, world};
+  std::vector<CoordinateCheck> checks;
+  for (const char* axis : {"width", "depth", "both"}) {
+    if (std::ranges::count(request.coordinates, axis) > 0) checks.emplace_back(tree, axis, setup);
   }
 
-  Findings run() {
-    Findings findings = request_.tune.empty() ? predictions(request_, run_, shape_) : tuned();
-    const bool measures = request_.measure || findings.tuning;
-    findings.method = {file_.has_value(), measures ? trials_.count : 0, batches_.name(), device_.kind, trials_.seed};
-    if (measures) add_measurements(findings, *device_.backend, trials_, log_);
-    if (checkers_.empty()) return findings;
-    ProgressBar progress(log_, "trained",
-                         std::ssize(checkers_) * std::ssize(CoordinateChecker::kFactors) * check_.draws * check_.steps,
-                         as_steps);
-    check_.progress = [&] { progress.add(1); };
-    for (CoordinateChecker& checker : checkers_) findings.checks.push_back(checker.run());
-    return findings;
+  Results results = predictions(request, run, shape);
+  const bool measures = request.measure || !request.tune.empty();
+  if (measures) check_memory(results.stack, request.tune.empty() ? 0 : trials.count, *device.backend, world);
+  if (folder != nullptr) folder->create();
+  if (!request.tune.empty()) {
+    Tuning tuning = tune(results.stack, *device.backend, trials, request.added, log);
+    const std::string yaml = tuned_settings(tree, run, tuning);
+    // What follows is of the file's own text, as training will read it.
+    results = predictions(request, read_run(parse_settings(yaml, request.tune)), shape);
+    io::write_atomically(expand_home(request.tune), yaml);
+    results.tuning = std::move(tuning);
+    results.tuned_file = request.tune;
   }
-
- private:
-  void open_weights() {
-    if (!request_.tune.empty() || !request_.coordinates.empty()) {
-      throw InputError("--tune and --coordinates draw the weights; set model.init_from=null");
-    }
-    train::check_weights_fit(file_.emplace(run_.model.init_from), run_.model, run_.resolved);
-    train::check_within_window(run_.resolved, "--length", shape_.length);
-    trials_.stored = [this](const Parameter& parameter, const Box& box, std::span<float> values) {
-      file_->read(parameter.shape, box, values);
-    };
-  }
-
-  void prepare_checks() {
-    if (!request_.coordinates.empty() && batches_.dataset() == nullptr) {
-      throw InputError("--coordinates trains, and so needs data; name a file of text or tokens, or set data.train");
-    }
-    check_ = {shape_, request_.steps, request_.draws.value_or(kUsualCheckDraws), trials_.seed};
-    checkers_.reserve(request_.coordinates.size());
-    for (const char* axis : {"width", "depth", "both"}) {
-      if (std::count(request_.coordinates.begin(), request_.coordinates.end(), axis) == 0) continue;
-      checkers_.emplace_back(tree_, axis, check_, batches_, device_, world_);
-    }
-  }
-
-  // What follows is of the file's own text, as training will read it.
-  Findings tuned() {
-    const Stack stack(run_.model, shape_);
-    Tuning tuning = metered("tuned", trials_, stack, log_,
-                            [&](const Trials& own) { return tune(stack, *device_.backend, own, request_.added); });
-    const std::string yaml = tuned_settings(tree_, run_, tuning);
-    Findings findings = predictions(request_, read_run(parse_settings(yaml, request_.tune)), shape_);
-    io::write_atomically(expand_home(request_.tune), yaml);
-    findings.tuning = std::move(tuning);
-    findings.tuned_file = request_.tune;
-    return findings;
-  }
-
-  const Request& request_;
-  const SettingsNode& tree_;
-  const train::RunSettings& run_;
-  distributed::World& world_;
-  std::FILE* log_;
-  Stack::Shape shape_;
-  Batches batches_;
-  Trials trials_;
-  train::Device device_;
-  std::optional<io::SafetensorsReader> file_;
-  CoordinateRequest check_;
-  std::vector<CoordinateChecker> checkers_;
-};
+  results.method = method_json(trials, measures, shape, batches.name(), device.kind);
+  if (measures) add_measurements(results, *device.backend, trials, log);
+  if (checks.empty()) return results;
+  const int64_t steps = std::ssize(checks) * std::ssize(CoordinateCheck::kFactors) * check_draws * request.steps;
+  ProgressBar progress(log, "trained", steps, [](int64_t count) { return counted(count, "step"); });
+  for (CoordinateCheck& check : checks) results.coordinate_checks.push_back(check.run(progress));
+  return results;
+}
 
 }  // namespace
 
-std::string analyze_settings(const Request& request, const SettingsNode& tree, distributed::World& world,
+std::string analyze_settings(const AnalyzeRequest& request, const SettingsNode& tree, distributed::World& world,
                              std::FILE* log) {
   const train::RunSettings run = read_run(tree);
-  std::optional<ResultsFolder> folder;
-  if (!request.common.output.empty())
-    folder.emplace(expand_home(request.common.output), file_names(), request.common.force);
-  if (!request.tune.empty()) check_tuning(request, run.model);
-  if (!request.measure && request.tune.empty() && request.coordinates.empty()) {
-    return conclude(request, predictions(request, run, {}), folder);
+  std::unique_ptr<ResultsFolder> folder;
+  if (!request.output.empty()) {
+    folder = std::make_unique<ResultsFolder>(request, std::nullopt, kCriticalityFile, criticality_picture_names());
   }
-  Workshop workshop(request, tree, run, world, log);
+  if (!request.tune.empty()) check_tuning(request, run.model);
+  if (request.runs_trials())
+    return conclude(request, run_trials(request, tree, run, folder.get(), world, log), folder.get());
   if (folder) folder->create();
-  return conclude(request, workshop.run(), folder);
+  return conclude(request, predictions(request, run, {}), folder.get());
 }
 
-std::string analyze_stored(const Request& request, distributed::World& world, std::FILE* log) {
-  inference::Inference model(request.common.run, request.common.overrides, world);
+std::string analyze_stored(const AnalyzeRequest& request, distributed::World& world, std::FILE* log) {
+  inference::Inference model(request.run, request.overrides, world);
   inference::StoredModel& stored = model.stored();
-  depth::Windows windows(model, request.common);
+  const Windows windows(model, request);
   Stack::Shape shape = shape_for(request, std::min(stored.sequence(), windows.most_tokens()));
-  shape.documents = windows.has_documents();
+  shape.execution = {.on_gpu = model.settings().execution.on_gpu, .documents = windows.has_documents()};
   train::check_within_window(stored.model_keys(), "--length", shape.length);
   if (shape.length > windows.most_tokens()) {
     throw InputError("--length {}: {} holds windows of {} at most", shape.length, windows.name(),
                      windows.most_tokens());
   }
-  const std::optional<ResultsFolder> folder(std::in_place,
-                                            request.common.output.empty()
-                                                ? usual_results_folder(request.common.run, stored.step())
-                                                : expand_home(request.common.output),
-                                            file_names(), request.common.force);
+  ResultsFolder folder(request, stored.step(), kCriticalityFile, criticality_picture_names());
 
-  Trials trials{.count = request.draws.value_or(kUsualDraws), .seed = static_cast<uint64_t>(request.common.seed)};
+  Trials trials{.count = request.draws.value_or(kUsualDraws), .seed = static_cast<uint64_t>(request.seed)};
   trials.stored = [&](const Parameter& parameter, const Box& box, std::span<float> values) {
     stored.read(parameter.shape, box, values);
   };
-  const std::vector<int64_t> starts = windows.starts(trials.count * shape.windows, shape.length);
   trials.batch = [&](int64_t index) {
-    Batch batch;
-    for (const int64_t start : std::span(starts).subspan(index * shape.windows, shape.windows)) {
-      const depth::Passage passage = windows.read(start, shape.length);
-      batch.tokens.insert(batch.tokens.end(), passage.tokens.begin(), passage.tokens.end());
-      batch.positions.insert(batch.positions.end(), passage.positions.begin(), passage.positions.end());
-    }
-    return batch;
+    return windows.read(Range{index, index + 1}.scaled(shape.windows), shape.length);
   };
-  for (int64_t index = 0; index < trials.count; ++index)
-    trials.batch(index);  // Finds a bad token before the work begins.
+  // Finds a bad token before the work begins.
+  for (int64_t index = 0; index < trials.count; ++index) trials.batch(index);
 
-  Findings findings =
+  Results results =
       predictions(request, read_run(train::with(stored.settings(), {"parallel=null", "train.recompute=null"})), shape);
-  findings.step = stored.step();
-  findings.method = {true, trials.count, windows.name(), model.settings().loop.device, trials.seed};
-  check_memory(findings.stack, 0, model.backend(), world);
-  folder->create();
-  add_measurements(findings, model.backend(), trials, log);
-  return conclude(request, findings, folder);
+  results.step = stored.step();
+  results.method = method_json(trials, true, shape, windows.name(), model.settings().loop.device);
+  check_memory(results.stack, 0, model.backend(), world);
+  folder.create();
+  add_measurements(results, model.backend(), trials, log);
+  return conclude(request, results, &folder);
 }
 
 }  // namespace cinch::tools::criticality

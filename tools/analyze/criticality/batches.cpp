@@ -1,5 +1,7 @@
 #include "tools/analyze/criticality/batches.h"
 
+#include "core/random.h"
+#include "tools/analyze/windows.h"
 #include "tools/eval/token_sources.h"
 #include "train/setup/run_tokenizer.h"
 
@@ -23,17 +25,17 @@ Batches::Batches(const train::RunSettings& run, const std::vector<std::string>& 
   name_ = names_of(settings_.train);
 }
 
-Batch Batches::read(int64_t index) const {
+parallel::TokenBatch Batches::read(int64_t index) const {
   if (!dataset_) {
     const Random random = Random(seed_, "tokens").fork(index);
-    Batch batch{std::vector<int32_t>(windows_ * settings_.sequence)};
+    parallel::TokenBatch batch{std::vector<int32_t>(windows_ * settings_.sequence)};
     for (size_t i = 0; i < batch.tokens.size(); ++i) batch.tokens[i] = static_cast<int32_t>(random.bits(i) % vocab_);
     return batch;
   }
   io::Samples samples(settings_);
   samples.reset(windows_);
   for (int64_t row = 0; row < windows_; ++row) dataset_->read(index * windows_ + row, samples, row);
-  return {{samples.tokens().begin(), samples.tokens().end()}, {samples.positions().begin(), samples.positions().end()}};
+  return batch_of(samples);
 }
 
 }  // namespace cinch::tools::criticality

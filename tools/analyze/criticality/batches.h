@@ -21,7 +21,7 @@ class Batches {
   const io::Dataset* dataset() const { return dataset_ ? &*dataset_ : nullptr; }
 
   // That of training step `index` + 1.
-  Batch read(int64_t index) const;
+  parallel::TokenBatch read(int64_t index) const;
 
  private:
   io::DataSettings settings_;

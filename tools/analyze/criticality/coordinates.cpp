@@ -4,6 +4,8 @@
 
 #include "core/text.h"
 #include "core/yaml.h"
+#include "tools/analyze/criticality/estimate.h"
+#include "tools/analyze/statistics.h"
 #include "train/setup/memory.h"
 #include "train/trainer.h"
 
@@ -12,6 +14,10 @@ namespace {
 
 // In the order of the forward pass.
 constexpr std::array kLines{"embedding", "attention", "hidden", "router", "stream", "logits"};
+// The most that a change may differ between the sizes.
+constexpr double kFlat = 1.5;
+
+using Changes = std::array<Estimate, CoordinateCheck::kFactors.size()>;
 
 // A list in which each layer's value, times `factor`, stands so many times.
 std::string repeated(const std::vector<int64_t>& by_layer, int64_t times, int64_t factor) {
@@ -67,67 +73,58 @@ Tensors weights_of(const train::Trainer& trainer, device::Stream& stream) {
 }
 
 // An expert's rows follow the routing, and so cannot be compared between two passes.
-const char* line_of(const Row& row, const std::string& group) {
-  if (row.kind == Kind::Experts) return group.ends_with("mlp.gate.weight") ? "router" : nullptr;
-  if (!row.is_branch() || group == group_of(row.last_matrix()->shape.name)) return nullptr;
-  return row.kind == Kind::Attention || group.ends_with("depth_kv.weight") ? "attention" : "hidden";
+const char* line_of(const Row& row, Role role) {
+  if (row.kind == Kind::Experts) return role == Role::Router ? "router" : nullptr;
+  if (!row.is_branch() || is_branch_output(role)) return nullptr;
+  return row.kind == Kind::Attention || role == Role::DepthKeysValues ? "attention" : "hidden";
 }
 
 using Observer = std::function<void(const char* line, Values values)>;
 
-void observe(const Stack& stack, Bench& bench, const Tensors& tensors, const Observer& observer) {
-  bench.set_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
+void observe(const Stack& stack, StackRunner& runner, const Tensors& tensors, const Observer& observer) {
+  runner.set_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
     std::copy_n(tensors.at(parameter.shape.name).begin() + box.rows.begin * box.cols.size(), box.size(),
                 values.begin());
   });
-  bench.clear_stream();
+  runner.clear_stream();
   for (const Row& row : stack.rows) {
-    bench.forward(row.unit, [&](const std::string& group, const Values& output) {
-      if (const char* line = line_of(row, group)) observer(line, output);
+    runner.forward(row.unit, [&](const Parameter& matrix, const Values& output) {
+      if (const char* line = line_of(row, matrix.role)) observer(line, output);
     });
-    if (row.kind == Kind::Embedding) observer("embedding", bench.read_stream(row.after, row.width));
-    if (row.kind == Kind::Linear) observer("hidden", bench.read_stream(row.after, row.width));
+    if (row.kind == Kind::Embedding) observer("embedding", runner.read_stream(row.after, row.width));
+    if (row.kind == Kind::Linear) observer("hidden", runner.read_stream(row.after, row.width));
   }
-  observer("stream", bench.read_stream(stack.rows.back().after, stack.rows.back().width));
-  for (const model::ProbedUnit& step : stack.ending) bench.forward(step.unit);
-  observer("logits", bench.read(*stack.ending.back().probes.logits));
+  observer("stream", runner.read_stream(stack.rows.back().after, stack.rows.back().width));
+  for (const model::ProbedUnit& probed : stack.ending) runner.forward(probed.unit);
+  observer("logits", runner.read(*stack.ending.back().probes.logits));
+}
+
+// Of RMS changes by size: the largest over the least, which is NaN if training diverged, and their power of the size.
+io::Json line_json(std::string_view name, const Changes& changes) {
+  const auto [least, most] = std::ranges::minmax(changes, {}, &Estimate::mean);
+  const bool is_finite = std::ranges::all_of(changes, [](const Estimate& one) { return std::isfinite(one.mean); });
+  const double spread = is_finite ? most.mean / least.mean : NAN;
+  const double exponent =
+      std::log(changes.back().mean / changes.front().mean) / std::log(CoordinateCheck::kFactors.back());
+  // Part of the logits' change is from chance overlaps of tokens, and rightly falls as one over the root of the width.
+  const double limit = name == "logits" && exponent < 0 ? std::sqrt(CoordinateCheck::kFactors.back()) : kFlat;
+  return {{"spread", spread}, {"exponent", exponent}, {"flat", spread <= limit}, {"changes", changes}};
 }
 
 }  // namespace
 
-double CoordinateCheck::Line::spread() const {
-  double least = INFINITY;
-  double most = 0;
-  for (const Estimate& change : changes) {
-    if (!std::isfinite(change.mean)) return NAN;
-    least = std::min(least, change.mean);
-    most = std::max(most, change.mean);
-  }
-  return most / least;
-}
-
-// The logits' change has a part from chance overlaps of tokens, which rightly falls as one over the root of the width.
-bool CoordinateCheck::Line::is_flat() const {
-  return spread() <= (name == "logits" && exponent() < 0 ? std::sqrt(CoordinateChecker::kFactors.back()) : kFlat);
-}
-
-double CoordinateCheck::Line::exponent() const {
-  return std::log(changes.back().mean / changes.front().mean) / std::log(CoordinateChecker::kFactors.back());
-}
-
-CoordinateChecker::CoordinateChecker(const SettingsNode& given, std::string axis, const CoordinateRequest& request,
-                                     const Batches& batches, train::Device& device, distributed::World& world)
-    : axis_(std::move(axis)), request_(request), batches_(batches), device_(device), world_(world) {
+CoordinateCheck::CoordinateCheck(const SettingsNode& given, std::string axis, const Setup& setup)
+    : axis_(std::move(axis)), setup_(setup) {
   const SettingsNode tree = train::with(
-      given, {"parallel=null", "log=null", "optimizer.schedule=null", "device=" + device.kind,
-              fmt::format("data.sequence={}", request.shape.length),
-              fmt::format("train={{steps: {0}, batch: {1}, micro_batch: {1}, precision: fp32, recompute: none}}",
-                          request.steps, request.shape.windows)});
+      train::with_device(given, setup.device.kind),
+      {"parallel=null", "log=null", "optimizer.schedule=null", fmt::format("data.sequence={}", setup.shape.length),
+       fmt::format("train={{steps: {0}, batch: {1}, micro_batch: {1}, precision: fp32, recompute: none}}", setup.steps,
+                   setup.shape.windows)});
   const model::ModelSettings model = train::RunSettings::read(tree, 1, train::Purpose::Plan).model;
   if (!model.scaling.stds.empty()) {
     throw InputError("--coordinates: model.scaling.stds suits one size alone; set model.scaling.stds=null");
   }
-  const std::vector<train::MemoryPool> pools = train::gather_pools(*device.backend, world);
+  const std::vector<train::MemoryPool> pools = train::gather_pools(*setup.device.backend, setup.world);
   for (const int64_t factor : kFactors) {
     const std::vector<std::string> words =
         resized(tree, model, axis_ == "depth" ? 1 : factor, axis_ == "width" ? 1 : factor);
@@ -138,7 +135,7 @@ CoordinateChecker::CoordinateChecker(const SettingsNode& given, std::string axis
       throw InputError("{}: {}", size, error.what());
     }
     train::RunSettings& run = runs_.back();
-    run.data = batches.settings();
+    run.data = setup.batches.settings();
     run.execution.documents = run.data.documents;
     plans_.push_back(run.choose().plan);
     // The copies of the weights and values that are compared take less than training does.
@@ -150,57 +147,63 @@ CoordinateChecker::CoordinateChecker(const SettingsNode& given, std::string axis
   }
 }
 
-std::map<std::string, double> CoordinateChecker::train_once(size_t size, int64_t draw) {
+std::map<std::string, double> CoordinateCheck::train_once(size_t size, int64_t draw, ProgressBar& progress) {
   train::RunSettings& run = runs_[size];
-  run.loop.seed = Random(request_.seed, "initializations").bits(draw);
-  train::Trainer trainer(run, plans_[size], *batches_.dataset(), device_, world_);
+  run.loop.seed = Random(setup_.seed, "initializations").bits(draw);
+  train::Trainer trainer(run, plans_[size], *setup_.batches.dataset(), setup_.device, setup_.world);
   trainer.initialize();
-  Stack::Shape shape = request_.shape;
+  Stack::Shape shape = setup_.shape;
   shape.with_ending = true;
   const Stack stack(run.model, shape);
-  Bench bench(stack, *device_.backend);
-  bench.set_batch(batches_.read(0));
+  StackRunner runner(stack, *setup_.device.backend);
+  runner.set_batch(setup_.batches.read(0));
 
   std::vector<Values> before;
-  observe(stack, bench, weights_of(trainer, device_.backend->stream()),
+  observe(stack, runner, weights_of(trainer, setup_.device.backend->stream()),
           [&](const char* /*line*/, Values values) { before.push_back(std::move(values)); });
   bool diverged = false;
-  for (int64_t step = 0; step < request_.steps; ++step) {
+  for (int64_t step = 0; step < setup_.steps; ++step) {
     trainer.compute_gradients();
     diverged = trainer.update().skipped || diverged;
-    request_.progress();
+    progress.add(1);
   }
-  std::map<std::string, Mean> squares;
+  std::map<std::string, Estimate> squares;
   auto earlier = before.begin();
-  observe(stack, bench, weights_of(trainer, device_.backend->stream()), [&](const char* line, Values values) {
+  observe(stack, runner, weights_of(trainer, setup_.device.backend->stream()), [&](const char* line, Values values) {
     std::transform(values.begin(), values.end(), (earlier++)->begin(), values.begin(), std::minus());
     squares[line].add(mean_square(values));
   });
   std::map<std::string, double> changes;
-  for (const auto& [line, square] : squares) changes[line] = diverged ? NAN : std::sqrt(square.estimate().mean);
+  for (const auto& [line, square] : squares) changes[line] = diverged ? NAN : std::sqrt(square.mean);
   return changes;
 }
 
-CoordinateCheck CoordinateChecker::run() {
-  CoordinateCheck check{axis_, request_.steps, request_.draws, runs_.front().schedule.peak};
-  std::map<std::string, std::array<Mean, kFactors.size()>> means;
+io::Json CoordinateCheck::run(ProgressBar& progress) {
+  io::Json json{{"axis", axis_}, {"steps", setup_.steps}, {"draws", setup_.draws}, {"rate", runs_[0].schedule.peak}};
+  std::map<std::string, Changes> changes;
   for (size_t size = 0; size < kFactors.size(); ++size) {
+    const model::ModelSettings& model = runs_[size].model;
     int64_t parameters = 0;
     for (const Parameter& parameter : plans_[size].parameters) parameters += parameter.shape.whole().size();
-    check.sizes.push_back({kFactors.at(size), runs_[size].model.width, runs_[size].model.layers(), parameters});
-    for (int64_t draw = 0; draw < request_.draws; ++draw) {
-      for (const auto& [line, change] : train_once(size, draw)) means[line].at(size).add(change);
+    json["sizes"].push_back({{"factor", kFactors.at(size)},
+                             {"width", model.width},
+                             {"layers", model.layers()},
+                             {"parameters", parameters}});
+    for (int64_t draw = 0; draw < setup_.draws; ++draw) {
+      for (const auto& [line, change] : train_once(size, draw, progress)) changes[line].at(size).add(change);
     }
   }
+  io::Json lines = io::Json::object();
+  bool is_flat = true;
   for (const char* name : kLines) {
-    if (!means.contains(name)) continue;
-    CoordinateCheck::Line line{name};
-    for (const Mean& mean : means[name]) line.changes.push_back(mean.estimate());
-    // What a rate of zero freezes says nothing.
-    const auto is_still = [](const Estimate& change) { return change.mean == 0; };
-    if (!std::all_of(line.changes.begin(), line.changes.end(), is_still)) check.lines.push_back(std::move(line));
+    // What a learning rate of zero freezes says nothing.
+    if (!changes.contains(name) || std::ranges::count(changes[name], 0, &Estimate::mean) == std::ssize(kFactors))
+      continue;
+    lines[name] = line_json(name, changes[name]);
+    is_flat = is_flat && lines[name]["flat"].get<bool>();
   }
-  return check;
+  json.update({{"lines", lines}, {"limit", kFlat}, {"transfers", is_flat && !lines.empty()}});
+  return json;
 }
 
 }  // namespace cinch::tools::criticality

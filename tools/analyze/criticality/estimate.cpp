@@ -10,37 +10,36 @@ namespace {
 constexpr int64_t kMostGroups = 32;
 constexpr int64_t kMostSampledTokens = 256;
 
+// One token's sums: of 1, of the mean over i != j of h_i^2 h_j^2, of the mean of h_i^2, and of the square of that.
+enum Sum { kCount, kPairs, kSquares, kSquaredSquares, kSums };
+
+// The mean over the tokens. The square of a mean is too large by its variance, about 2 / (width * count), which can far
+// exceed F. Products of different initializations are not.
+double fluctuation_of(const std::valarray<double>& sums) {
+  double total = 0;
+  for (const double* own = std::begin(sums); own != std::end(sums); own += kSums) {
+    if (own[kCount] < 2) return NAN;
+    total += own[kPairs] * (own[kCount] - 1) / (own[kSquares] * own[kSquares] - own[kSquaredSquares]) - 1;
+  }
+  return total / (static_cast<double>(sums.size()) / int{kSums});
+}
+
 }  // namespace
 
-void Mean::add(double sample) {
-  const double step = sample - mean_;
-  count_ += 1;
-  mean_ += step / count_;
-  squares_ += step * (sample - mean_);
-}
-
-Estimate Mean::estimate() const {
-  return {count_ > 0 ? mean_ : NAN, count_ > 1 ? std::sqrt(squares_ / (count_ - 1) / count_) : NAN};
-}
-
-void Fluctuation::Sums::add(const Sums& more, double sign) {
-  count += sign * more.count;
-  pairs += sign * more.pairs;
-  squares += sign * more.squares;
-  squared_squares += sign * more.squared_squares;
-}
-
-// The square of a mean is too large by its variance, about 2 / (width * count), which can far exceed F. Products of
-// different initializations are not.
-double Fluctuation::Sums::fluctuation() const {
-  return count < 2 ? NAN : pairs * (count - 1) / (squares * squares - squared_squares) - 1;
+void Estimate::add(double sample) {
+  if (count == 0) mean = 0;
+  const double step = sample - mean;
+  count += 1;
+  mean += step / count;
+  squared_deviations += step * (sample - mean);
+  if (count > 1) error = std::sqrt(squared_deviations / (count - 1) / count);
 }
 
 void Fluctuation::add(std::span<const float> stream, int64_t width) {
   const int64_t all = std::ssize(stream) / width;
   const int64_t tokens = std::min(all, kMostSampledTokens);
-  if (draws_ < kMostGroups) groups_.emplace_back(tokens);
-  std::vector<Sums>& group = groups_[draws_++ % kMostGroups];
+  if (draws_ < kMostGroups) groups_.emplace_back(tokens * kSums);
+  std::valarray<double>& group = groups_[draws_++ % kMostGroups];
   const auto n = static_cast<double>(width);
   for (int64_t t = 0; t < tokens; ++t) {
     double second = 0;
@@ -49,29 +48,18 @@ void Fluctuation::add(std::span<const float> stream, int64_t width) {
       second += value * value;
       fourth += (value * value) * (value * value);
     }
-    group[t].add({1, (second * second - fourth) / (n * (n - 1)), second / n, second * second / (n * n)}, 1);
+    group[std::slice(t * kSums, kSums, 1)] +=
+        std::valarray<double>{1, (second * second - fourth) / (n * (n - 1)), second / n, second * second / (n * n)};
   }
 }
 
 Estimate Fluctuation::estimate() const {
   if (groups_.empty()) return {};
-  std::vector<Sums> totals(groups_.front().size());
-  for (const std::vector<Sums>& group : groups_) {
-    for (size_t t = 0; t < totals.size(); ++t) totals[t].add(group[t], 1);
-  }
-  const auto without = [&](const std::vector<Sums>& group) {
-    double sum = 0;
-    for (size_t t = 0; t < totals.size(); ++t) {
-      Sums rest = totals[t];
-      rest.add(group[t], -1);
-      sum += rest.fluctuation();
-    }
-    return sum / static_cast<double>(totals.size());
-  };
-  Mean partial;
-  for (const std::vector<Sums>& group : groups_) partial.add(without(group));
-  return {without(std::vector<Sums>(totals.size())),
-          partial.estimate().error * static_cast<double>(groups_.size() - 1)};
+  std::valarray<double> totals(groups_.front().size());
+  for (const std::valarray<double>& group : groups_) totals += group;
+  Estimate without_one;
+  for (const std::valarray<double>& group : groups_) without_one.add(fluctuation_of(totals - group));
+  return {fluctuation_of(totals), without_one.error * static_cast<double>(groups_.size() - 1)};
 }
 
 double mean_cosine(std::span<const float> stream, int64_t width) {

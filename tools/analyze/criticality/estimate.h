@@ -3,25 +3,26 @@
 #include <cmath>
 #include <cstdint>
 #include <span>
+#include <valarray>
 #include <vector>
+
+#include "io/file/json.h"
 
 namespace cinch::tools::criticality {
 
-// NaN stands for what is not known.
+// The mean of independent samples, by Welford's algorithm. NaN stands for what is not known.
 struct Estimate {
   double mean = NAN;
   double error = NAN;  // One standard error.
-};
+  double count = 0;
+  double squared_deviations = 0;
 
-// Of independent samples.
-class Mean {
- public:
   void add(double sample);
-  Estimate estimate() const;
-
- private:
-  double count_ = 0, mean_ = 0, squares_ = 0;
 };
+
+inline void to_json(io::Json& json, const Estimate& estimate) {
+  json = {{"mean", estimate.mean}, {"error", estimate.error}};
+}
 
 // F: the covariance over initializations of the squares of two coordinates of a token, over the square of their mean.
 class Fluctuation {
@@ -32,17 +33,7 @@ class Fluctuation {
   Estimate estimate() const;
 
  private:
-  // For one token, over some initializations.
-  struct Sums {
-    double count = 0;
-    double pairs = 0;                         // Of the mean over i != j of h_i^2 h_j^2.
-    double squares = 0, squared_squares = 0;  // Of the mean of h_i^2, and of its square.
-
-    void add(const Sums& more, double sign);
-    double fluctuation() const;
-  };
-
-  std::vector<std::vector<Sums>> groups_;
+  std::vector<std::valarray<double>> groups_;  // Of each, some sums over its initializations, token by token.
   int64_t draws_ = 0;
 };
 

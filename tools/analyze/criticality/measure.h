@@ -2,9 +2,11 @@
 
 #include <map>
 
+#include "core/progress_bar.h"
 #include "core/random.h"
 #include "tools/analyze/criticality/estimate.h"
 #include "tools/analyze/criticality/stack_runner.h"
+#include "tools/analyze/statistics.h"
 
 namespace cinch::tools::criticality {
 
@@ -23,22 +25,24 @@ struct Trials {
   int64_t count = 0;
   uint64_t seed = 0;
   // Without it, every trial draws new weights, and all take batch 0. With it, each takes its own batch.
-  Weights stored;
-  std::function<Batch(int64_t index)> batch;
-  std::function<void()> progress;  // Called once for each row of each trial.
+  parallel::ReadWeights stored;
+  std::function<parallel::TokenBatch(int64_t index)> batch;
 };
 
-std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, const Trials& trials);
+std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, const Trials& trials, std::FILE* log);
 
 // The rest are the steps that tuning shares with it.
 
-// Runs the row from the bench's stream.
-struct Passed {
+// It counts each row of each trial.
+ProgressBar progress_of(const char* verb, const Stack& stack, const Trials& trials, std::FILE* log);
+
+// Runs the row from the runner's stream.
+struct RowValues {
   Values input, output, added;
 };
-Passed pass(const Stack& stack, const Row& row, Bench& bench, const Bench::Visit& visit = {});
+RowValues run_row(const Stack& stack, const Row& row, StackRunner& runner, const StackRunner::Visit& visit = {});
 
 // Directly after the row's forward part.
-double perpendicular_gain(const Row& row, Bench& bench, int64_t tokens, const Random& random);
+double perpendicular_gain(const Row& row, StackRunner& runner, int64_t tokens, const Random& random);
 
 }  // namespace cinch::tools::criticality

@@ -1,6 +1,4 @@
 // Plain MLPs, after Roberts, Yaida and Hanin. The correlations between ReLU layers are our addition.
-#include "tools/analyze/criticality/plain.h"
-
 #include <numbers>
 
 #include "tools/analyze/criticality/predict.h"
@@ -47,8 +45,8 @@ std::vector<Prediction> predict_plain(const Stack& stack) {
   rows.reserve(stack.rows.size());
   for (const Row& row : std::span(stack.rows).subspan(1)) {
     const auto width = static_cast<double>(row.from);
-    const double weight = gain_of(row, "linear.weight");
-    const double bias = gain_of(row, "linear.bias");
+    const double weight = gain_of(row, Role::PlainWeight);
+    const double bias = gain_of(row, Role::PlainBias);
     const model::GaussianAverages at = model::gaussian_averages(stack.model.activation, kernel);
     const double added = bias + weight * at.square;
     const double next = kept * kernel + added;

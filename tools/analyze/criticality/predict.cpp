@@ -13,34 +13,34 @@ namespace {
 constexpr double kCorrelation = 0.5;
 
 // An MLP, or one expert, on an input of some mean square.
-struct Block {
+struct MlpMoments {
   double square = 0;    // The mean square of its output.
   double grouping = 1;  // The factor in that which comes from grouped channels.
   double slope = NAN;   // Its gain on squared gradients.
   double noise = NAN;   // The variance of `square` that the finite number of channels causes.
 };
 
-Block block_of(const Stack& stack, const Row& row, double input) {
-  const bool is_gated = row.find("gate_proj.weight") != nullptr;
-  const double up_gain = gain_of(row, "up_proj.weight");
-  const double up = up_gain * input + gain_of(row, "up_proj.bias");
-  const double bent_gain = is_gated ? gain_of(row, "gate_proj.weight") : up_gain;
-  const double bent = is_gated ? bent_gain * input + gain_of(row, "gate_proj.bias") : up;
-  const double down_gain = gain_of(row, "down_proj.weight");
-  const model::GaussianAverages at = model::gaussian_averages(stack.model.activation, bent);
+MlpMoments moments_of(const Stack& stack, const Row& row, double input) {
+  const bool is_gated = row.find(Role::MlpGate) != nullptr;
+  const double up_gain = gain_of(row, Role::MlpUp);
+  const double up = up_gain * input + gain_of(row, Role::MlpUpBias);
+  const double activated_gain = is_gated ? gain_of(row, Role::MlpGate) : up_gain;
+  const double activated = is_gated ? activated_gain * input + gain_of(row, Role::MlpGateBias) : up;
+  const double down_gain = gain_of(row, Role::MlpDown);
+  const model::GaussianAverages at = model::gaussian_averages(stack.model.activation, activated);
   const double square = at.square * (is_gated ? up : 1);
-  Block block;
+  MlpMoments moments;
   if (const int64_t group = row.last_matrix()->groups.size; group > 1) {
     const double pair =
-        model::pair_average(stack.model.activation, bent, kCorrelation) * (is_gated ? kCorrelation * up : 1);
-    block.grouping += static_cast<double>(group - 1) * kCorrelation * pair / square;
+        model::pair_average(stack.model.activation, activated, kCorrelation) * (is_gated ? kCorrelation * up : 1);
+    moments.grouping += static_cast<double>(group - 1) * kCorrelation * pair / square;
   } else {
     const double fourth = at.fourth * (is_gated ? 3 * up * up : 1);
-    block.slope = down_gain * (is_gated ? at.slope * up * bent_gain + at.square * up_gain : at.slope * up_gain);
-    block.noise = down_gain * down_gain * (fourth - square * square) / static_cast<double>(row.channels);
+    moments.slope = down_gain * (is_gated ? at.slope * up * activated_gain + at.square * up_gain : at.slope * up_gain);
+    moments.noise = down_gain * down_gain * (fourth - square * square) / static_cast<double>(row.channels);
   }
-  block.square = down_gain * square * block.grouping + gain_of(row, "down_proj.bias");
-  return block;
+  moments.square = down_gain * square * moments.grouping + gain_of(row, Role::MlpDownBias);
+  return moments;
 }
 
 // What a norm multiplies a mean square by.
@@ -53,14 +53,15 @@ struct Response {
 };
 
 Response respond(const Stack& stack, const Row& row, double stream) {
-  const model::ResidualRule& law = *row.probes.rule;
-  const double in_gain = law.boost * law.boost * (stack.model.norm ? norm_gain(law.input_norm, stream) : 1);
+  const model::ResidualRule& rule = *row.probes.rule;
+  const double in_gain = rule.boost * rule.boost * (stack.model.norm ? norm_gain(rule.input_norm, stream) : 1);
   // Attention averages its values, and a router's weights sum to 1 at most.
-  const Block block = row.kind == Kind::Attention
-                          ? Block{in_gain * stream * gain_of(row, "v_proj.weight") * gain_of(row, "o_proj.weight")}
-                          : block_of(stack, row, in_gain * stream);
-  const double out_gain = law.scale * law.scale * norm_gain(law.output_norm, block.square);
-  return {out_gain * block.square, out_gain * block.slope * in_gain, out_gain * out_gain * block.noise};
+  const MlpMoments moments =
+      row.kind == Kind::Attention
+          ? MlpMoments{in_gain * stream * gain_of(row, Role::Value) * gain_of(row, Role::AttentionOutput)}
+          : moments_of(stack, row, in_gain * stream);
+  const double out_gain = rule.scale * rule.scale * norm_gain(rule.output_norm, moments.square);
+  return {out_gain * moments.square, out_gain * moments.slope * in_gain, out_gain * out_gain * moments.noise};
 }
 
 // The stream's statistics, row after row.
@@ -68,9 +69,11 @@ class Recursion {
  public:
   explicit Recursion(const Stack& stack) : stack_(stack), variances_(model::widest(stack.model)) {}
 
-  // `open` gives what attention or experts add, from the most that they can.
-  Prediction pass(const Row& row, const std::function<double(double most)>& open) {
-    Prediction found = row.is_branch() ? branch(row, open) : row.kind == Kind::Expansion ? expand(row) : embed(row);
+  // `added_by_data` gives what attention or experts add, from the most that they can.
+  Prediction pass(const Row& row, const std::function<double(double most)>& added_by_data) {
+    Prediction found = row.is_branch()               ? branch(row, added_by_data)
+                       : row.kind == Kind::Expansion ? expand(row)
+                                                     : embed(row);
     found.variance = mean(row.width);
     found.fluctuation = fluctuation(row.width);
     if (row.kind == Kind::Embedding) start_ = found.variance;
@@ -113,7 +116,7 @@ class Recursion {
 
   Prediction expand(const Row& row) {
     const int64_t kept = stack_.model.expand == model::Expand::ProjectAll ? 0 : row.from;
-    const double gain = gain_of(row, "expand.weight");
+    const double gain = gain_of(row, Role::Expansion);
     std::fill(variances_.begin() + kept, variances_.begin() + row.width, gain * mean(row.from));
     for (Noise& noise : noises_) noise.reach = std::min(noise.reach, row.from);
     knows_noise_ = knows_noise_ && gain == 0;
@@ -121,23 +124,23 @@ class Recursion {
     return {.parallel = both, .perpendicular = both};
   }
 
-  Prediction branch(const Row& row, const std::function<double(double most)>& open) {
+  Prediction branch(const Row& row, const std::function<double(double most)>& added_by_data) {
     if (!row.probes.rule) {
       std::fill(variances_.begin(), variances_.end(), NAN);
       return {};
     }
-    const model::ResidualRule& law = *row.probes.rule;
+    const model::ResidualRule& rule = *row.probes.rule;
     const double before = mean(row.width);
     const Response response = respond(stack_, row, before);
-    const double added = row.kind == Kind::Mlp ? response.added : open(response.added);
-    const double gain = norm_gain(law.stream_norm, before + added);
+    const double added = row.kind == Kind::Mlp ? response.added : added_by_data(response.added);
+    const double gain = norm_gain(rule.stream_norm, before + added);
     for (int64_t i = 0; i < row.width; ++i) variances_[i] = gain * (variances_[i] + added);
-    knows_noise_ = knows_noise_ && !law.stream_norm && !law.output_norm;
+    knows_noise_ = knows_noise_ && !rule.stream_norm && !rule.output_norm;
     if (row.kind != Kind::Mlp) return {};
 
     const auto after = [&](double scale) {
       const double sum = scale * scale * before + respond(stack_, row, scale * scale * before).added;
-      return sum * norm_gain(law.stream_norm, sum);
+      return sum * norm_gain(rule.stream_norm, sum);
     };
     const double parallel = (after(1.01) - after(0.99)) / (0.04 * before);
     if (!stack_.model.norm) amplify(row, parallel, before);
@@ -165,14 +168,14 @@ std::vector<Prediction> predict_residual(const Stack& stack, std::span<const dou
   rows.reserve(stack.rows.size());
   Recursion lower(stack);
   Recursion upper(stack);
-  bool is_open = false;
+  bool depends_on_data = false;
   for (const Row& row : stack.rows) {
     const size_t index = rows.size();
     Prediction found = lower.pass(row, [&](double /*most*/) { return added.empty() ? 0 : added[index]; });
     const Prediction most = upper.pass(row, [](double bound) { return bound; });
-    is_open = is_open || (added.empty() && row.is_branch() && row.kind != Kind::Mlp);
+    depends_on_data = depends_on_data || (added.empty() && row.is_branch() && row.kind != Kind::Mlp);
     found.least = found.most = found.variance;
-    if (is_open) {
+    if (depends_on_data) {
       // Behind a norm, an MLP adds the same to any stream that is well above the norm's eps.
       const bool agree = std::abs(most.added - found.added) <= 0.01 * found.added;
       found = {.least = found.variance,
@@ -189,15 +192,15 @@ std::vector<Prediction> predict_residual(const Stack& stack, std::span<const dou
 
 }  // namespace
 
-double gain_of(const Row& row, std::string_view ending) {
-  const Parameter* tensor = row.find(ending);
+double gain_of(const Row& row, Role role) {
+  const Parameter* tensor = row.find(role);
   if (tensor == nullptr) return 0;
   return variance_of(*tensor) * static_cast<double>(tensor->shape.dims.size() == 2 ? tensor->shape.dims[1] : 1);
 }
 
 double diffusion_rate(const Stack& stack, const Row& row) {
   if (!row.probes.rule || row.probes.rule->output_norm) return NAN;
-  const double grouping = row.kind == Kind::Attention ? 1 : block_of(stack, row, 1).grouping;
+  const double grouping = row.kind == Kind::Attention ? 1 : moments_of(stack, row, 1).grouping;
   return std::pow(row.probes.rule->scale, 2) * variance_of(*row.last_matrix()) * static_cast<double>(row.channels) *
          grouping;
 }

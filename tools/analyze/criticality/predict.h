@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 #include <span>
 
+#include "model/scaling/critical_point.h"
 #include "tools/analyze/criticality/stack.h"
 
 namespace cinch::tools::criticality {
@@ -24,10 +26,19 @@ std::vector<Prediction> predict(const Stack& stack, std::span<const double> adde
 // Of a plain MLP's layers, with the embedding first.
 std::vector<Prediction> predict_plain(const Stack& stack);
 
+// What the theory recommends for a plain MLP. NaN where it says nothing.
+struct PlainAdvice {
+  std::optional<model::CriticalPoint> critical;  // At the model's skip.
+  double nu = NAN;                               // Likewise.
+  double best_ratio = NAN;                       // r*, to compare with the sum of one over the widths.
+  double best_skip = NAN;                        // The gamma that makes that sum the best, or zero if it is below.
+};
+PlainAdvice advise(const Stack& stack);
+
 // c: a branch's part of the diffusion rate, which is beta^2 alpha under the sliding rules. NaN behind a norm.
 double diffusion_rate(const Stack& stack, const Row& row);
 
-// The variance that the tensor of this name gives an output whose inputs have a mean square of 1. Zero if it is absent.
-double gain_of(const Row& row, std::string_view ending);
+// The variance that the tensor of this role gives an output whose inputs have a mean square of 1. Zero if it is absent.
+double gain_of(const Row& row, Role role);
 
 }  // namespace cinch::tools::criticality

@@ -2,38 +2,30 @@
 
 #include <optional>
 
-#include "tools/analyze/criticality/coordinates.h"
 #include "tools/analyze/criticality/predict.h"
 #include "tools/analyze/criticality/tune.h"
 
 namespace cinch::tools::criticality {
 
-struct Findings {
-  // What the measurements and checks were taken on.
-  struct Method {
-    bool is_stored = false;  // The weights, rather than drawn.
-    int64_t draws = 0;
-    std::string data, device;
-    uint64_t seed = 0;
-  };
-
+struct Results {
   std::string path;
   std::optional<int64_t> step;
   train::RunSettings run;
   Stack stack;
   std::vector<Prediction> predicted;
-  std::optional<Method> method;
+  io::Json method;                    // What any measurements and checks were taken on.
   std::vector<Measurement> measured;  // Or none.
+  bool is_stored = false;             // The weights that were measured, rather than drawn.
   std::optional<Tuning> tuning;
   std::string tuned_file;
-  std::vector<CoordinateCheck> checks;
+  std::vector<io::Json> coordinate_checks;
 };
 
 // Each names a layer and a setting. They go by the measurements, or without any by the predictions.
-std::vector<std::string> warnings_of(const Findings& findings);
+std::vector<std::string> warnings_of(const Results& results);
 // What has no prediction, and why.
-std::vector<std::string> notes_of(const Findings& findings);
+std::vector<std::string> notes_of(const Results& results);
 
-std::string findings_json(const Findings& findings);
+std::string results_json(const Results& results);
 
 }  // namespace cinch::tools::criticality

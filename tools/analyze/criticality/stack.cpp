@@ -1,9 +1,8 @@
 #include "tools/analyze/criticality/stack.h"
 
-#include "model/layers/linear.h"
-
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -11,17 +10,16 @@
 namespace cinch::tools::criticality {
 namespace {
 
-Kind kind_of(const std::string& unit_name, const Stack& stack) {
-  if (unit_name.ends_with("expand")) return Kind::Expansion;
+Kind kind_of(const model::Probes& probes, const Stack& stack) {
+  if (!probes.hidden) return probes.branch ? Kind::Attention : Kind::Expansion;
   if (stack.is_plain()) return Kind::Linear;
-  if (unit_name.ends_with("self_attn")) return Kind::Attention;
   return stack.model.experts > 0 ? Kind::Experts : Kind::Mlp;
 }
 
-void add_row(Stack& stack, model::ProbedUnit step, int64_t width) {
+void add_row(Stack& stack, model::ProbedUnit probed, int64_t width) {
   const Row& previous = stack.rows.back();
-  Row row{.unit = std::move(step.unit), .probes = std::move(step.probes), .width = width, .before = previous.after};
-  row.kind = kind_of(row.unit.name, stack);
+  Row row{.unit = std::move(probed.unit), .probes = std::move(probed.probes), .width = width, .before = previous.after};
+  row.kind = kind_of(row.probes, stack);
   row.after = row.probes.terms.value_or(row.before);
   if (row.kind == Kind::Expansion || row.kind == Kind::Linear) {
     row.from = previous.width;
@@ -51,14 +49,6 @@ void measure_depth(Stack& stack) {
   }
 }
 
-const model::Weight* matrix_in(const model::Unit& unit, const model::Phase& phase) {
-  const std::optional<model::LinearOperands> linear = model::linear_of(phase);
-  if (!linear || linear->weight.space != model::Ref::Space::Weight) return nullptr;
-  const model::Weight& weight = unit.weights[linear->weight.index];
-  const Parameter& first = weight.parts.front().parameter;
-  return first.shape.dims.size() == 2 && first.init != Init::Ones ? &weight : nullptr;
-}
-
 }  // namespace
 
 const char* name_of(Kind kind) {
@@ -66,37 +56,35 @@ const char* name_of(Kind kind) {
   return kNames.at(static_cast<size_t>(kind));
 }
 
-const Parameter* Row::find(std::string_view ending) const {
+const Parameter* Row::find(Role role) const {
   for (const model::Weight& weight : unit.weights) {
     for (const model::WeightPart& part : weight.parts) {
-      if (part.parameter.shape.name.ends_with(ending)) return &part.parameter;
+      if (part.parameter.role == role) return &part.parameter;
     }
   }
   return nullptr;
 }
 
 const Parameter* Row::last_matrix() const {
-  constexpr std::array kEndings{"embed_tokens.weight", "expand.weight",    "o_proj.weight",
-                                "down_proj.weight",    "down_proj.weight", "linear.weight"};
-  return find(kEndings.at(static_cast<size_t>(kind)));
+  constexpr std::array kRoles{Role::Embedding, Role::Expansion, Role::AttentionOutput,
+                              Role::MlpDown,   Role::MlpDown,   Role::PlainWeight};
+  return find(kRoles.at(static_cast<size_t>(kind)));
 }
 
 Stack::Stack(const model::ModelSettings& settings, const Shape& shape)
     : model(settings),
-      placement{.execution = {.documents = shape.documents},
-                .tokens = shape.windows * shape.length,
-                .sequence = shape.length} {
+      placement{.execution = shape.execution, .tokens = shape.windows * shape.length, .sequence = shape.length} {
   model.balance_over_replicas = false;  // Those counts come from phases that only training runs.
-  const model::UnitBuilder steps(model, placement);
+  const model::UnitBuilder builder(model, placement);
   const model::Terms stream{{{model::kStream, {0, model::widest(model)}}}};
-  rows.push_back({.unit = std::move(steps.embedding().front().unit), .width = model.width, .after = stream});
+  rows.push_back({.unit = std::move(builder.embedding().front().unit), .width = model.width, .after = stream});
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
-    for (model::ProbedUnit& step : steps.layer(layer)) add_row(*this, std::move(step), model.widths[layer]);
+    for (model::ProbedUnit& probed : builder.layer(layer)) add_row(*this, std::move(probed), model.widths[layer]);
   }
   measure_depth(*this);
   if (!shape.with_ending) return;
-  ending = steps.ending();
-  ending.push_back(std::move(steps.logits().front()));
+  ending = builder.ending();
+  ending.push_back(std::move(builder.logits().front()));
 }
 
 int64_t Stack::channels(Kind kind) const {
@@ -105,14 +93,10 @@ int64_t Stack::channels(Kind kind) const {
   return sum;
 }
 
-std::string group_of(const std::string& name) {
-  std::string group;
-  for (size_t at = 0; at < name.size(); ++at) {
-    const size_t end = name.find_first_not_of("0123456789", at);
-    const bool is_number = end > at && group.ends_with('.');
-    group += is_number ? '*' : name[at];
-    if (is_number) at = std::min(end, name.size()) - 1;
-  }
+std::string group_of(const Parameter& parameter) {
+  std::string group = parameter.shape.name;
+  for (const int number : {parameter.layer, parameter.expert})
+    boost::replace_first(group, fmt::format(".{}.", number), ".*.");
   return group;
 }
 
@@ -123,20 +107,6 @@ double variance_of(const Parameter& parameter) {
   if (cut == 0) return square;
   const double density = std::exp(-cut * cut / 2) / std::sqrt(2 * std::numbers::pi);
   return square * (1 - 2 * cut * density / std::erf(cut / std::numbers::sqrt2));
-}
-
-std::vector<std::pair<std::string, model::Ref>> products_of(const model::Unit& unit, const model::Phase& phase) {
-  std::vector<std::pair<std::string, model::Ref>> products;
-  const model::Weight* weight = matrix_in(unit, phase);
-  if (weight == nullptr) return products;
-  const auto [output, input, matrix] = *model::linear_of(phase);
-  int64_t first = -matrix.box.rows.begin;
-  for (const model::WeightPart& part : weight->parts) {
-    const Range cols = intersect(Range{0, part.box.rows.size()}.shifted(first), {0, output.width()});
-    if (!cols.empty()) products.emplace_back(group_of(part.parameter.shape.name), output.cols(cols));
-    first += part.box.rows.size();
-  }
-  return products;
 }
 
 std::vector<model::Terms::Term> first_columns(const model::Terms& terms, int64_t width) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "model/steps.h"
@@ -23,8 +22,8 @@ struct Row {
   double inverse_widths = 0;  // The sum of 1 / width over the layers up to here.
 
   bool is_branch() const { return channels > 0; }
-  // The first of its tensors whose name ends so, or null.
-  const Parameter* find(std::string_view ending) const;
+  // The first of its tensors that has this role, or null.
+  const Parameter* find(Role role) const;
   // The matrix whose output is the row's, if it has one.
   const Parameter* last_matrix() const;
 };
@@ -34,7 +33,7 @@ struct Stack {
   struct Shape {
     int64_t windows = 1;
     int64_t length = 1;
-    bool documents = false;
+    model::Execution execution;  // In f32, and without recomputation.
     bool with_ending = false;
   };
   Stack(const model::ModelSettings& settings, const Shape& shape);
@@ -50,13 +49,10 @@ struct Stack {
 };
 
 // A tensor's name with * for the numbers of layers and experts.
-std::string group_of(const std::string& name);
+std::string group_of(const Parameter& parameter);
 
 // Of each initial value about zero. A constant counts as none.
 double variance_of(const Parameter& parameter);
-
-// The outputs of the random matrices that a phase multiplies by, with their groups. One expert's name stands for all.
-std::vector<std::pair<std::string, model::Ref>> products_of(const model::Unit& unit, const model::Phase& phase);
 
 std::vector<model::Terms::Term> first_columns(const model::Terms& terms, int64_t width);
 

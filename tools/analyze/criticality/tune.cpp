@@ -12,27 +12,22 @@ namespace cinch::tools::criticality {
 namespace {
 
 // Mean squares over the draws.
-struct Reading {
-  Mean input, output, added, perpendicular;
-  std::map<std::string, Mean> outputs;
+struct RowMeans {
+  Estimate input, output, added, perpendicular;
+  std::map<Role, Estimate> outputs;
 };
-
-double mean_of(const Mean& mean) { return mean.estimate().mean; }
 
 class Tuner {
  public:
   Tuner(Stack& stack, device::Backend& backend, const Trials& trials, double added)
-      : stack_(stack),
-        bench_(stack, backend),
-        trials_(trials),
-        added_(added),
-        streams_(trials.count, bench_.save_all()) {
-    bench_.set_batch(trials.batch(0));
+      : stack_(stack), runner_(stack, backend), trials_(trials), added_(added), streams_(trials.count) {
+    runner_.set_batch(trials.batch(0));
     if (stack.is_plain())
       kernel_ = model::critical_point(stack.model.activation).value_or(model::CriticalPoint{}).kernel;
   }
 
-  Tuning run() {
+  Tuning run(std::FILE* log) {
+    ProgressBar progress = progress_of("tuned", stack_, trials_, log);
     for (Row& row : stack_.rows) {
       double target = NAN;
       if (row.kind == Kind::Linear) {
@@ -45,9 +40,9 @@ class Tuner {
       tuning_.targets.push_back(target);
       for (int64_t draw = 0; draw < trials_.count; ++draw) {
         start(draw);
-        bench_.forward(row.unit);
-        streams_[draw] = bench_.save_all();
-        trials_.progress();
+        runner_.forward(row.unit);
+        streams_[draw] = runner_.save_all();
+        progress.add(1);
       }
     }
     return std::move(tuning_);
@@ -55,75 +50,73 @@ class Tuner {
 
  private:
   void start(int64_t draw) {
-    bench_.set_weights(drawn_weights(Random(trials_.seed, "tuning").bits(draw)));
-    bench_.restore(streams_[draw]);
+    runner_.set_weights(drawn_weights(Random(trials_.seed, "tuning").bits(draw)));
+    runner_.clear_stream();
+    runner_.restore(streams_[draw]);
   }
 
-  Reading read(const Row& row) {
-    Reading reading;
+  RowMeans read(const Row& row) {
+    RowMeans means;
     for (int64_t draw = 0; draw < trials_.count; ++draw) {
       start(draw);
-      const Passed passed = pass(stack_, row, bench_, [&](const std::string& group, const Values& output) {
-        reading.outputs[group].add(mean_square(output));
+      const RowValues values = run_row(stack_, row, runner_, [&](const Parameter& matrix, const Values& output) {
+        means.outputs[matrix.role].add(mean_square(output));
       });
-      reading.output.add(mean_square(passed.output));
-      if (!passed.input.empty()) reading.input.add(mean_square(passed.input));
-      if (!passed.added.empty()) reading.added.add(mean_square(passed.added));
+      means.output.add(mean_square(values.output));
+      if (!values.input.empty()) means.input.add(mean_square(values.input));
+      if (!values.added.empty()) means.added.add(mean_square(values.added));
       if (row.kind != Kind::Linear) continue;
       const Random random = Random(trials_.seed, row.unit.name).fork(draw);
-      reading.perpendicular.add(perpendicular_gain(row, bench_, stack_.placement.tokens, random));
+      means.perpendicular.add(perpendicular_gain(row, runner_, stack_.placement.tokens, random));
     }
-    return reading;
+    return means;
   }
 
-  void set(Parameter& parameter, double scale) {
-    parameter.init_scale = scale;
-    tuning_.stds[parameter.shape.name] = scale / (parameter.init == Init::Uniform ? std::sqrt(3.0) : 1);
-  }
-
-  static void for_group(Row& row, const std::string& group, const std::function<void(Parameter&)>& visit) {
+  // Gives each of the row's tensors of one role the scale that `change` returns for it.
+  void set_scales(Row& row, Role role, const std::function<double(Parameter&)>& change) {
     for (model::Weight& weight : row.unit.weights) {
-      for (model::WeightPart& part : weight.parts) {
-        if (group_of(part.parameter.shape.name) == group) visit(part.parameter);
+      for (auto& [parameter, box] : weight.parts) {
+        if (parameter.role != role) continue;
+        parameter.init_scale = change(parameter);
+        tuning_.stds[parameter.shape.name] =
+            parameter.init_scale / (parameter.init == Init::Uniform ? std::sqrt(3.0) : 1);
       }
     }
   }
 
-  // Multiplies the variance of the row's tensors of one group.
-  void multiply(Row& row, const std::string& group, double factor) {
-    for_group(row, group, [&](Parameter& parameter) {
-      if (!std::isnormal(factor) || factor < 0) {
-        throw InputError("cannot tune {}: its output is zero or not finite; start it from a deviation such as 0.02",
-                         parameter.shape.name);
-      }
-      set(parameter, parameter.init_scale * std::sqrt(factor));
+  // Multiplies their variance.
+  void multiply(Row& row, Role role, double factor) {
+    set_scales(row, role, [&](const Parameter& parameter) {
+      if (std::isnormal(factor) && factor > 0) return parameter.init_scale * std::sqrt(factor);
+      throw InputError(
+          "cannot tune {}: its output is zero or not finite; start it from a standard deviation such as 0.02",
+          parameter.shape.name);
     });
   }
 
   // The embedding, or a projection that widens the stream.
   void tune_entry(Row& row) {
     if (row.last_matrix() == nullptr) return;
-    const std::string group = group_of(row.last_matrix()->shape.name);
-    Reading reading = read(row);
+    const Role role = row.last_matrix()->role;
+    RowMeans means = read(row);
     const double first = kernel_.value_or(0) > 0 ? *kernel_ : 1;
-    multiply(row, group,
-             row.kind == Kind::Embedding ? first / mean_of(reading.output)
-                                         : mean_of(reading.input) / mean_of(reading.outputs[group]));
+    multiply(row, role,
+             row.kind == Kind::Embedding ? first / means.output.mean : means.input.mean / means.outputs[role].mean);
   }
 
   // A fresh last matrix has zero mean, so the mean of h R is zero, and taking it as measured would only add noise.
   double tune_branch(Row& row) {
-    const std::string last = group_of(row.last_matrix()->shape.name);
-    for (const auto& [group, square] : read(row).outputs) {
-      if (group != last) multiply(row, group, 1 / mean_of(square));
+    const Role last = row.last_matrix()->role;
+    for (const auto& [role, square] : read(row).outputs) {
+      if (role != last) multiply(row, role, 1 / square.mean);
     }
-    Reading reading = read(row);
+    RowMeans means = read(row);
     if (!row.probes.rule || row.probes.rule->output_norm) {
-      multiply(row, last, 1 / mean_of(reading.outputs[last]));
+      multiply(row, last, 1 / means.outputs[last].mean);
       return NAN;
     }
     const double target = added_ * static_cast<double>(row.channels) / static_cast<double>(stack_.channels(row.kind));
-    multiply(row, last, target / mean_of(reading.added));
+    multiply(row, last, target / means.added.mean);
     return target;
   }
 
@@ -131,21 +124,21 @@ class Tuner {
   // restores K*.
   void tune_plain(Row& row) {
     const double kept = stack_.model.skip * stack_.model.skip;
-    const std::string weights = group_of(row.last_matrix()->shape.name);
+    const Role weights = row.last_matrix()->role;
     const auto set_bias = [&](double variance) {
-      for_group(row, group_of(row.unit.name + ".bias"), [&](Parameter& parameter) {
+      set_scales(row, Role::PlainBias, [&](Parameter& parameter) {
         parameter.init = Init::Normal;
-        set(parameter, std::sqrt(variance));
+        return std::sqrt(variance);
       });
     };
     set_bias(0);
-    const Reading reading = read(row);
-    const double input = mean_of(reading.input);
-    if (!kernel_) return multiply(row, weights, (1 - kept) * input / mean_of(reading.added));
-    const double factor = (1 - kept) / (mean_of(reading.perpendicular) - kept);
+    const RowMeans means = read(row);
+    const double input = means.input.mean;
+    if (!kernel_) return multiply(row, weights, (1 - kept) * input / means.added.mean);
+    const double factor = (1 - kept) / (means.perpendicular.mean - kept);
     multiply(row, weights, factor);
     if (*kernel_ == 0) return;
-    const double bias = *kernel_ - kept * input - factor * mean_of(reading.added);
+    const double bias = *kernel_ - kept * input - factor * means.added.mean;
     set_bias(std::max(bias, 0.0));
     if (is_warned_ || (bias >= 0 && stack_.model.bias)) return;
     is_warned_ = true;
@@ -156,10 +149,10 @@ class Tuner {
   }
 
   Stack& stack_;
-  Bench bench_;
+  StackRunner runner_;
   const Trials& trials_;
   double added_;
-  std::vector<Bench::Saved> streams_;  // Of each draw, before the row that is being tuned.
+  std::vector<StackRunner::Saved> streams_;  // Of each draw, before the row that is being tuned.
   std::optional<double> kernel_;
   bool is_warned_ = false;
   Tuning tuning_;
@@ -167,8 +160,8 @@ class Tuner {
 
 }  // namespace
 
-Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added) {
-  Tuning tuning = Tuner(stack, backend, trials, added).run();
+Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added, std::FILE* log) {
+  Tuning tuning = Tuner(stack, backend, trials, added).run(log);
   const model::ModelSettings& model = stack.model;
   const double logits = variance_of(*stack.rows.front().last_matrix()) * static_cast<double>(model.width) /
                         std::pow(model.scaling.width_mult, 2);
@@ -192,8 +185,8 @@ std::string tuned_settings(const SettingsNode& given, const train::RunSettings& 
   std::map<std::string, double> stds = tuning.stds;
   stds.insert(run.model.scaling.stds.begin(), run.model.scaling.stds.end());
   std::string lines;
-  for (const auto& [name, deviation] : stds) {
-    lines += fmt::format("\n      {}: {}", name, number_yaml(std::stod(fmt::format("{:.6g}", deviation))));
+  for (const auto& [name, value] : stds) {
+    lines += fmt::format("\n      {}: {}", name, number_yaml(std::stod(fmt::format("{:.6g}", value))));
   }
   kept.set("model.scaling.tuned_for", std::to_string(model::shape_digest(run.model)));
   kept.set("model.scaling.stds", lines);

@@ -13,11 +13,12 @@ struct Tuning {
   std::vector<std::string> warnings;
 };
 
-// Visits the random tensors in forward order, and sets each one's deviation from what `trials` measure with those
-// before it set. `added` is G: the variance that the branches of each kind are to add in all.
-Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added);
+// Visits the random tensors in forward order, and sets each one's standard deviation from what `trials` measure with
+// those before it set. `added` is G: the variance that the branches of each kind are to add in all.
+Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added, std::FILE* log);
 
-// A settings file that stands alone: the model in full with these deviations, and what else `given` sets, but `output`.
+// A settings file that stands alone: the model in full with these standard deviations, and what else `given` sets, but
+// `output`.
 std::string tuned_settings(const SettingsNode& given, const train::RunSettings& run, const Tuning& tuning);
 
 // How every such file starts.

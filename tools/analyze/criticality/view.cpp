@@ -111,7 +111,7 @@ Table branch_table(const Json& branches) {
 }
 
 Table group_table(const Json& groups) {
-  Table table{"Groups of tensors, at the peak rate", {{"group", "optimizer", "std", "rate", "eps", "decay"}}};
+  Table table{"Groups of tensors, at the peak learning rate", {{"group", "optimizer", "std", "lr", "eps", "decay"}}};
   for (const auto& group : groups.items()) {
     Cells& cells = table.rows.emplace_back(Cells{group.key(), word(group.value(), "optimizer")});
     for (const char* key : {"std", "rate", "eps", "decay"}) cells.push_back(range(group.value().at(key)));
@@ -188,7 +188,7 @@ std::vector<Table> depth_tables(const Json& json) {
 }
 
 Table check_table(const Json& check) {
-  Table table{fmt::format("Coordinate check ({}): RMS change after {} steps at the rate {}, over {}",
+  Table table{fmt::format("Coordinate check ({}): RMS change after {} steps at the learning rate {}, over {}",
                           word(check, "axis"), count_cell(number_in(check, "steps")), shown(check, "rate"),
                           counted(check.at("draws").get<int64_t>(), "initialization")),
               {{"width x layers"}}};

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tools/analyze/depth/pictures.h"
+#include "tools/analyze/results_folder.h"
 
 // The text of a criticality.json, for people. Text of another layout is an exception.
 namespace cinch::tools {

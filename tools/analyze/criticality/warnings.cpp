@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "tools/analyze/criticality/plain.h"
 #include "tools/analyze/criticality/results.h"
 
 namespace cinch::tools::criticality {
@@ -11,8 +10,6 @@ using ScalingKind = model::Scaling::Kind;
 constexpr double kMostGain = 100;
 constexpr double kMostFluctuation = 0.25;
 constexpr double kMostCosine = 0.95;
-
-bool is_stored(const Findings& findings) { return !findings.measured.empty() && findings.method->is_stored; }
 
 // What makes the branches smaller beside the stream, or larger.
 std::string scale_advice(const Stack& stack, const Row& row, bool lower) {
@@ -64,17 +61,17 @@ std::string width_advice(const Stack& stack, size_t last) {
 
 class Warnings {
  public:
-  explicit Warnings(const Findings& findings) : findings_(findings), stack_(findings.stack) {}
+  explicit Warnings(const Results& results) : results_(results), stack_(results.stack) {}
 
   // At the first row that has the fault, since the later ones inherit it.
   void check(Estimate Measurement::*measured, double Prediction::*predicted,
              const std::function<bool(const Estimate&)>& is_bad,
              const std::function<std::string(size_t, double)>& say) {
-    const bool is_measured = !findings_.measured.empty();
+    const bool is_measured = !results_.measured.empty();
     if (!is_measured && predicted == nullptr) return;
     for (size_t row = 1; row < stack_.rows.size(); ++row) {
       const Estimate value =
-          is_measured ? findings_.measured[row].*measured : Estimate{findings_.predicted[row].*predicted, 0};
+          is_measured ? results_.measured[row].*measured : Estimate{results_.predicted[row].*predicted, 0};
       if (!is_bad(value)) continue;
       all.push_back(fmt::format("{}: {}", stack_.rows[row].unit.name, say(row, value.mean)));
       return;
@@ -83,19 +80,19 @@ class Warnings {
 
   // Initial scales no longer matter to stored weights.
   std::string advice(size_t row, bool lower) const {
-    return is_stored(findings_) ? "compare an earlier checkpoint, and consider optimizer.lr and optimizer.weight_decay"
-                                : scale_advice(stack_, stack_.rows[row], lower);
+    return results_.is_stored ? "compare an earlier checkpoint, and consider optimizer.lr and optimizer.weight_decay"
+                              : scale_advice(stack_, stack_.rows[row], lower);
   }
 
   std::vector<std::string> all;
 
  private:
-  const Findings& findings_;
+  const Results& results_;
   const Stack& stack_;
 };
 
-void check_stream(const Findings& findings, Warnings& warnings) {
-  const Stack& stack = findings.stack;
+void check_stream(const Results& results, Warnings& warnings) {
+  const Stack& stack = results.stack;
   warnings.check(
       &Measurement::variance, nullptr, [](const Estimate& value) { return !std::isnormal(value.mean); },
       [&](size_t row, double value) {
@@ -118,7 +115,7 @@ void check_stream(const Findings& findings, Warnings& warnings) {
                            width_advice(stack, row));
       });
   // Data of few distinct tokens starts out alike.
-  if (findings.measured.empty() || findings.measured.front().cosine.mean > kMostCosine) return;
+  if (results.measured.empty() || results.measured.front().cosine.mean > kMostCosine) return;
   warnings.check(
       &Measurement::cosine, nullptr, [](const Estimate& value) { return value.mean > kMostCosine; },
       [&](size_t row, double value) {
@@ -129,11 +126,11 @@ void check_stream(const Findings& findings, Warnings& warnings) {
 
 }  // namespace
 
-std::vector<std::string> warnings_of(const Findings& findings) {
-  const Stack& stack = findings.stack;
+std::vector<std::string> warnings_of(const Results& results) {
+  const Stack& stack = results.stack;
   const model::ModelSettings& model = stack.model;
-  Warnings warnings(findings);
-  if (findings.tuning) warnings.all = findings.tuning->warnings;
+  Warnings warnings(results);
+  if (results.tuning) warnings.all = results.tuning->warnings;
   const auto first_mlp = std::find_if(stack.rows.begin(), stack.rows.end(),
                                       [](const Row& row) { return row.is_branch() && row.kind != Kind::Attention; });
   if (first_mlp != stack.rows.end() && !model.norm && !model::critical_point(model.activation)) {
@@ -141,8 +138,8 @@ std::vector<std::string> warnings_of(const Findings& findings) {
         "{}: {} has no critical point, and no norm holds its input; set model.norm=true, or another model.activation",
         first_mlp->unit.name, model.activation));
   }
-  check_stream(findings, warnings);
-  if (findings.tuning && stack.is_plain() && model.activation != "tanh") {
+  check_stream(results, warnings);
+  if (results.tuning && stack.is_plain() && model.activation != "tanh") {
     warnings.check(
         &Measurement::parallel, nullptr,
         [](const Estimate& value) { return std::abs(value.mean - 1) > 0.1 + 3 * value.error; },
@@ -153,31 +150,32 @@ std::vector<std::string> warnings_of(const Findings& findings) {
   return warnings.all;
 }
 
-std::vector<std::string> notes_of(const Findings& findings) {
-  const Stack& stack = findings.stack;
+std::vector<std::string> notes_of(const Results& results) {
+  const Stack& stack = results.stack;
   const model::ModelSettings& model = stack.model;
-  const bool is_fed = !findings.measured.empty() && !is_stored(findings);
-  const std::string open = model.experts == 0      ? "attention"
-                           : model.has_attention() ? "attention and experts"
-                                                   : "experts";
+  const bool is_measured = !results.measured.empty() && !results.is_stored;
+  const std::string data_dependent = model.experts == 0      ? "attention"
+                                     : model.has_attention() ? "attention and experts"
+                                                             : "experts";
   std::vector<std::string> notes;
-  if (is_stored(findings)) notes.emplace_back("The predictions are for initialization. One set of weights has no F.");
+  if (results.is_stored) notes.emplace_back("The predictions are for initialization. One set of weights has no F.");
   if (model.has_attention() || model.experts > 0) {
     notes.push_back(fmt::format(
-        "There is no prediction for {}, which the data decides: {}. The predicted F counts dense MLPs alone.", open,
-        is_fed ? "the predicted C takes that part as measured"
-               : "C lies between its values with nothing added there, and with the most that can be"));
+        "There is no prediction for {}, which the data decides: {}. The predicted F counts dense MLPs alone.",
+        data_dependent,
+        is_measured ? "the predicted C takes that part as measured"
+                    : "C lies between its values with nothing added there, and with the most that can be"));
   }
-  if (is_fed && model.has_attention()) {
+  if (is_measured && model.has_attention()) {
     notes.emplace_back(
         "Attention leaves early tokens larger than late ones, so chi_perp can well exceed its prediction.");
   }
   const auto is_negative = [](const Prediction& row) { return row.fluctuation < 0; };
-  if (!is_stored(findings) && std::any_of(findings.predicted.begin(), findings.predicted.end(), is_negative)) {
+  if (!results.is_stored && std::any_of(results.predicted.begin(), results.predicted.end(), is_negative)) {
     notes.emplace_back("F can be negative where a layer's coordinates differ in variance, as after a widening.");
   }
   if (model.scaling.group > 1) notes.emplace_back("Grouped channels have a prediction for neither chi_perp nor F.");
-  if (std::isnan(findings.predicted.back().fluctuation) && model.scaling.group == 1) {
+  if (std::isnan(results.predicted.back().fluctuation) && model.scaling.group == 1) {
     notes.emplace_back(stack.is_plain()
                            ? "With a skip, F has a prediction only for linear, tanh, and ReLU without biases."
                            : "F has no prediction after a projection, a post-norm, or unequal widths without norms.");

@@ -14,48 +14,49 @@ namespace {
 constexpr int64_t kMostWindows = 65536;
 constexpr int64_t kMostLength = 65536;
 
-double later_flops(const Profile& profile) {
-  return std::accumulate(profile.flops_from.begin() + 1, profile.flops_from.end(), 0.0);
+double later_flops(const ModelCosts& costs) {
+  return std::accumulate(costs.flops_from.begin() + 1, costs.flops_from.end(), 0.0);
 }
 
-Cost of_one_pass(const Profile& profile) { return {profile.flops_from[0]}; }
-Cost of_states(const Profile& profile) { return {profile.flops_from[0], profile.state_bytes}; }
+Cost of_one_pass(const ModelCosts& costs) { return {costs.flops_from[0]}; }
+Cost of_states(const ModelCosts& costs) { return {costs.flops_from[0], costs.state_bytes}; }
 
-Cost of_causal(const Profile& profile) {
-  const double last_two = profile.flops_from[std::max<int64_t>(0, profile.model.layers() - 2)];
-  return {2 * profile.flops_from[0] - last_two + later_flops(profile), profile.state_bytes};
+Cost of_causal(const ModelCosts& costs) {
+  const double last_two = costs.flops_from[std::max<int64_t>(0, costs.model.layers() - 2)];
+  return {2 * costs.flops_from[0] - last_two + later_flops(costs), costs.state_bytes};
 }
 
-Cost of_permutation(const Profile& profile) {
-  double flops = profile.flops_from[0] + profile.head_flops;
-  for (int64_t first = 0; first < profile.model.layers(); ++first) {
-    for (int64_t second = first + 1; second < profile.model.layers(); ++second) {
-      if (model::can_swap(profile.model, first, second)) flops += profile.flops_from[first] + profile.head_flops;
+Cost of_permutation(const ModelCosts& costs) {
+  double flops = costs.flops_from[0] + costs.head_flops;
+  for (int64_t first = 0; first < costs.model.layers(); ++first) {
+    for (int64_t second = first + 1; second < costs.model.layers(); ++second) {
+      if (model::can_swap(costs.model, first, second)) flops += costs.flops_from[first] + costs.head_flops;
     }
   }
   return {flops};
 }
 
-Cost of_pruning(const Profile& profile) {
-  const auto passes = static_cast<double>(profile.model.layers() + 1);
-  return {profile.flops_from[0] + later_flops(profile) + passes * profile.head_flops};
+Cost of_pruning(const ModelCosts& costs) {
+  const auto passes = static_cast<double>(costs.model.layers() + 1);
+  return {costs.flops_from[0] + later_flops(costs) + passes * costs.head_flops};
 }
 
-Cost of_lens(const Profile& profile) {
-  return {2 * profile.flops_from[0] + static_cast<double>(profile.model.layers() + 2) * profile.head_flops,
-          static_cast<double>(3 * profile.model.vocab * device::kF32Bytes)};
+Cost of_lens(const ModelCosts& costs) {
+  return {2 * costs.flops_from[0] + static_cast<double>(costs.model.layers() + 2) * costs.head_flops,
+          static_cast<double>(3 * costs.model.vocab * device::kF32Bytes)};
 }
 
 // The cheapest come first, so that a run that is cut short has the most to show.
-constexpr std::array kAnalyses{Analysis{"routing", routing_weights, of_one_pass, 16, 256, {}, &Profile::weighs_sources},
-                               Analysis{"mixing", mixing_ranks, of_one_pass, 4, 256, {}, &Profile::mixes_streams},
-                               Analysis{"units", unit_use, of_one_pass, 32, 512, 0.01},
-                               Analysis{"entropy", matrix_entropies, of_states, 8, 512},
-                               Analysis{"angular", angular_distances, of_states, 128, 512, 0.2},
-                               Analysis{"lens", logit_lens, of_lens, 32, 512},
-                               Analysis{"pruning", pruning_losses, of_pruning, 16, 256},
-                               Analysis{"causal", causal_scores, of_causal, 16, 256, 0.3},
-                               Analysis{"permutation", permutation_scores, of_permutation, 12, 256, 0.02}};
+constexpr std::array kAnalyses{
+    Analysis{"routing", routing_weights, of_one_pass, 16, 256, {}, &ModelCosts::weighs_sources},
+    Analysis{"mixing", mixing_ranks, of_one_pass, 4, 256, {}, &ModelCosts::mixes_streams},
+    Analysis{"units", unit_use, of_one_pass, 32, 512, 0.01},
+    Analysis{"entropy", matrix_entropies, of_states, 8, 512},
+    Analysis{"angular", angular_distances, of_states, 128, 512, 0.2},
+    Analysis{"lens", logit_lens, of_lens, 32, 512},
+    Analysis{"pruning", pruning_losses, of_pruning, 16, 256},
+    Analysis{"causal", causal_scores, of_causal, 16, 256, 0.3},
+    Analysis{"permutation", permutation_scores, of_permutation, 12, 256, 0.02}};
 
 const Analysis& analysis_named(const char* flag, const std::string& name) {
   std::vector<std::string> names;
@@ -89,12 +90,12 @@ std::optional<Number> value_for(const Analysis& analysis, const char* flag, cons
   return own ? own : common;
 }
 
-void check_names(const AnalyzeRequest& request, const Profile& profile) {
+void check_names(const AnalyzeRequest& request, const ModelCosts& costs) {
   for (const std::string& name : request.only) {
     const Analysis& analysis = analysis_named("--only", name);
-    if (analysis.needs == nullptr || profile.*analysis.needs) continue;
-    throw InputError("--only {}: model.residual = {} has no {}; leave it out", name, profile.model.residual,
-                     analysis.needs == &Profile::weighs_sources ? "sources to weigh" : "streams to mix");
+    if (analysis.needs == nullptr || costs.*analysis.needs) continue;
+    throw InputError("--only {}: model.residual = {} has no {}; leave it out", name, costs.model.residual,
+                     analysis.needs == &ModelCosts::weighs_sources ? "sources to weigh" : "streams to mix");
   }
   for (const std::string& word : request.thresholds) {
     const std::string name = word.substr(0, word.find('='));
@@ -103,49 +104,49 @@ void check_names(const AnalyzeRequest& request, const Profile& profile) {
   }
 }
 
-void check_room(const Analysis& analysis, const Profile& profile, int64_t most_tokens) {
+void check_fits(const Analysis& analysis, const ModelCosts& costs, int64_t most_tokens) {
   if (analysis.length > most_tokens) {
     throw InputError("--length {} needs {}, and the data holds {}; lower it, or name more data", analysis.length,
                      counted(analysis.length + 1, "token"), with_commas(most_tokens + 1));
   }
-  const auto bytes = static_cast<int64_t>(analysis.cost(profile).host_bytes) * analysis.length;
-  const std::optional<int64_t> room = device::cpu::available_memory();
-  if (bytes <= room.value_or(bytes)) return;
+  const auto bytes = static_cast<int64_t>(analysis.cost(costs).host_bytes) * analysis.length;
+  const std::optional<int64_t> available = device::cpu::available_memory();
+  if (bytes <= available.value_or(bytes)) return;
   throw InputError("{} needs {} of memory for a window of {}, and {} is free; lower --length", analysis.name,
-                   as_bytes(bytes), counted(analysis.length, "token"), as_bytes(*room));
+                   as_bytes(bytes), counted(analysis.length, "token"), as_bytes(*available));
 }
 
 }  // namespace
 
-Profile::Profile(const model::ModelSettings& settings, int64_t length)
+ModelCosts::ModelCosts(const model::ModelSettings& settings, int64_t length)
     : model(settings), flops_from(settings.layers() + 1) {
-  const model::UnitBuilder steps(model, {.tokens = length, .sequence = length});
+  const model::UnitBuilder builder(model, {.tokens = length, .sequence = length});
   for (int64_t layer = model.layers() - 1; layer >= 0; --layer) {
     flops_from[layer] = flops_from[layer + 1];
-    for (const auto& [unit, shown] : steps.layer(layer)) {
+    for (const auto& [unit, probes] : builder.layer(layer)) {
       flops_from[layer] += static_cast<double>(unit.flops);
-      weighs_sources = weighs_sources || shown.source_weights.has_value();
-      mixes_streams = mixes_streams || shown.mixing.has_value();
+      weighs_sources = weighs_sources || probes.source_weights.has_value();
+      mixes_streams = mixes_streams || probes.mixing.has_value();
     }
   }
-  head_flops = static_cast<double>(steps.head().front().unit.flops);
-  const auto pieces = std::ssize(steps.state(0).front().probes.state);
+  head_flops = static_cast<double>(builder.head().front().unit.flops);
+  const auto pieces = std::ssize(builder.state(0).front().probes.state);
   state_bytes = static_cast<double>((model.layers() + 1) * pieces * model::widest(model) * device::kF32Bytes);
 }
 
 std::vector<Analysis> choose_analyses(const AnalyzeRequest& request, const model::ModelSettings& model,
                                       int64_t sequence, int64_t most_tokens) {
-  const Profile profile(model, 1);
-  check_names(request, profile);
+  const ModelCosts costs(model, 1);
+  check_names(request, costs);
   std::vector<Analysis> chosen;
   for (Analysis one : kAnalyses) {
-    const bool applies = one.needs == nullptr || profile.*one.needs;
+    const bool applies = one.needs == nullptr || costs.*one.needs;
     if (request.only.empty() ? !applies : std::count(request.only.begin(), request.only.end(), one.name) == 0) continue;
     one.windows = value_for<int64_t>(one, "--windows", request.windows, 1, kMostWindows).value_or(one.windows);
     one.length = value_for<int64_t>(one, "--length", request.lengths, 2, kMostLength)
                      .value_or(std::min({one.length, sequence, most_tokens}));
     if (const auto given = value_for<double>(one, "--threshold", request.thresholds, 0, 1e6)) one.threshold = given;
-    check_room(one, profile, most_tokens);
+    check_fits(one, costs, most_tokens);
     chosen.push_back(one);
   }
   return chosen;

@@ -3,14 +3,14 @@
 #include <optional>
 
 #include "tools/analyze/depth/analyses.h"
-#include "tools/analyze/depth/analyze.h"
+#include "tools/analyze/request.h"
 
 // Which analyses run, on how much, and at what cost.
 namespace cinch::tools::depth {
 
 // What a model has, and what one token costs it in a window of some length.
-struct Profile {
-  Profile(const model::ModelSettings& settings, int64_t length);
+struct ModelCosts {
+  ModelCosts(const model::ModelSettings& settings, int64_t length);
 
   const model::ModelSettings& model;
   std::vector<double> flops_from;  // Of the layers from each cut on.
@@ -27,12 +27,12 @@ struct Cost {
 
 struct Analysis {
   const char* name;
-  Figures (*run)(const Bench& bench);
-  Cost (*cost)(const Profile& profile);  // Per token.
+  io::Json (*run)(const Experiment& experiment);
+  Cost (*cost)(const ModelCosts& costs);  // Per token.
   int64_t windows;
   int64_t length;
   std::optional<double> threshold;
-  bool Profile::*needs = nullptr;
+  bool ModelCosts::*needs = nullptr;
 };
 
 // The analyses that the request asks for, with its numbers. No default length exceeds `sequence` or `most_tokens`.

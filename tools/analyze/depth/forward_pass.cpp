@@ -4,63 +4,67 @@
 
 namespace cinch::tools::depth {
 
-void Walk::run(const std::vector<model::ProbedUnit>& some, const Runner::Visit& visit) {
-  runner_.run(some, slices_, names_, visit);
+void ForwardPass::run(const std::vector<model::ProbedUnit>& units, const Visit& visit) {
+  for (const auto& [unit, probes] : units) {
+    std::vector<std::byte*> weights;
+    for (const model::Weight& weight : unit.weights) {
+      const std::string& name = weight.parts.front().parameter.shape.name;
+      weights.push_back(model_.weights.at(swapped_.contains(name) ? swapped_.at(name) : name));
+    }
+    model_.runner.forward(unit, std::move(weights), slices_);
+    if (visit) visit(probes);
+    model_.count(static_cast<double>(unit.flops) * static_cast<double>(unit.placement.tokens));
+  }
 }
 
-void Walk::start(const Passage& passage) {
-  runner_.set_passage(passage);
-  runner_.clear(slices_);
-  surgery_ = {};
-  names_.clear();
+void ForwardPass::start(const parallel::TokenBatch& window) {
+  model_.runner.set_batch(window);
+  model_.runner.clear(slices_);
+  intervention_ = {};
+  swapped_.clear();
   cut_ = 0;
-  run(steps().start());
+  run(builder().start());
 }
 
-void Walk::follow(const Walk& other, const model::Intervention& surgery) {
-  const Subject& subject = runner_.subject();
-  runner_.copy(slices_, other.slices_);
-  surgery_ = surgery;
-  names_ = surgery.first < 0 ? Runner::Names() : model::swapped_names(subject.model, subject.tensors, surgery);
+void ForwardPass::follow(const ForwardPass& other, const model::Intervention& intervention) {
+  model_.runner.copy(slices_, other.slices_);
+  intervention_ = intervention;
+  swapped_.clear();
+  if (intervention.first >= 0) swapped_ = model::swapped_names(model_.settings, model_.tensors, intervention);
   cut_ = other.cut_;
 }
 
-void Walk::pass_layer(const Runner::Visit& visit) { run(steps().layer(cut_++), visit); }
-
-void Walk::pass_rest(const Runner::Visit& visit) {
-  while (!is_at_end()) pass_layer(visit);
+void ForwardPass::run_rest(const Visit& visit) {
+  while (!is_at_end()) run_layer(visit);
 }
 
-Values Walk::state() {
-  Values whole;
-  run(steps().state(cut_), [&](const model::Probes& shown) {
-    const int64_t width = shown.state.front().width();
-    whole.rows = runner_.placement().tokens;
-    whole.cols = width * std::ssize(shown.state);
-    whole.all.resize(whole.rows * whole.cols);
-    for (int64_t index = 0; index < std::ssize(shown.state); ++index) {
-      const Values piece = runner_.read(shown.state[index]);
+HostMatrix ForwardPass::state() {
+  HostMatrix whole{.rows = model_.runner.placement().tokens};
+  run(builder().state(cut_), [&](const model::Probes& probes) {
+    const int64_t width = probes.state.front().width();
+    whole.cols = width * std::ssize(probes.state);
+    whole.values.resize(whole.rows * whole.cols);
+    for (int64_t index = 0; index < std::ssize(probes.state); ++index) {
+      const HostMatrix piece = model_.runner.read(probes.state[index]);
       for (int64_t t = 0; t < whole.rows; ++t) {
-        std::copy_n(piece.row(t).begin(), width, whole.all.begin() + t * whole.cols + index * width);
+        std::ranges::copy(piece.row(t), &whole.values[t * whole.cols + index * width]);
       }
     }
   });
   return whole;
 }
 
-void Walk::read_out(const Runner::Visit& visit) { run(steps().read_out(cut_), visit); }
-
-Values Walk::logits() {
-  Values values;
+HostMatrix ForwardPass::logits() {
+  HostMatrix logits;
   read_out();
-  run(steps().logits(), [&](const model::Probes& shown) { values = runner_.read(*shown.logits); });
-  return values;
+  run(builder().logits(), [&](const model::Probes& probes) { logits = model_.runner.read(*probes.logits); });
+  return logits;
 }
 
-double Walk::summed_loss() {
+double ForwardPass::summed_loss() {
   read_out();
-  run(steps().head());
-  return runner_.summed_loss();
+  run(builder().head());
+  return model_.runner.summed_loss();
 }
 
 }  // namespace cinch::tools::depth

@@ -1,40 +1,55 @@
 #pragma once
 
-#include "tools/analyze/depth/runner.h"
+#include "model/steps.h"
+#include "parallel/runtime/eager_runner.h"
 
 namespace cinch::tools::depth {
 
-// A forward pass that stands between two layers. It can be looked at, and another can carry on from it differently.
-class Walk {
- public:
-  explicit Walk(Runner& runner) : runner_(runner) {}
+using parallel::HostMatrix;
 
-  // Embeds a passage, which becomes that of all the runner's walks.
-  void start(const Passage& passage);
-  // Goes to where `other` stands. The surgery must concern only later layers.
-  void follow(const Walk& other, const model::Intervention& surgery = {});
+// A model whose weights are on a device, with a runner for windows of one length.
+struct LoadedModel {
+  const model::ModelSettings& settings;
+  parallel::EagerRunner runner;
+  std::function<void(double flops)> count;  // Hears of each unit that runs.
+  std::span<const TensorShape> tensors;
+  std::map<std::string, std::byte*> weights;  // Each tensor's first value.
+};
+
+// One that stands between two layers. It can be looked at, and another can carry on from it differently.
+class ForwardPass {
+ public:
+  // Called after each unit, while the runner can read its values.
+  using Visit = std::function<void(const model::Probes&)>;
+
+  explicit ForwardPass(LoadedModel& model) : model_(model) {}
+
+  // Embeds a window, which becomes that of all the model's passes.
+  void start(const parallel::TokenBatch& window);
+  // Goes to where `other` stands. The intervention must concern only later layers.
+  void follow(const ForwardPass& other, const model::Intervention& intervention = {});
 
   // The layers that are behind it.
   int64_t cut() const { return cut_; }
-  bool is_at_end() const { return cut_ == runner_.subject().model.layers(); }
-  void pass_layer(const Runner::Visit& visit = {});
-  void pass_rest(const Runner::Visit& visit = {});
+  bool is_at_end() const { return cut_ == model_.settings.layers(); }
+  void run_layer(const Visit& visit = {}) { run(builder().layer(cut_++), visit); }
+  void run_rest(const Visit& visit = {});
   // [T, pieces * widest]
-  Values state();
+  HostMatrix state();
 
-  // These end the walk where it stands.
-  void read_out(const Runner::Visit& visit = {});
-  Values logits();
+  // These end the pass where it stands.
+  void read_out(const Visit& visit = {}) { run(builder().read_out(cut_), visit); }
+  HostMatrix logits();
   double summed_loss();
 
  private:
-  model::UnitBuilder steps() const { return {runner_.subject().model, runner_.placement(), surgery_}; }
-  void run(const std::vector<model::ProbedUnit>& some, const Runner::Visit& visit = {});
+  model::UnitBuilder builder() const { return {model_.settings, model_.runner.placement(), intervention_}; }
+  void run(const std::vector<model::ProbedUnit>& units, const Visit& visit = {});
 
-  Runner& runner_;
-  Runner::Slices slices_;
-  model::Intervention surgery_;
-  Runner::Names names_;
+  LoadedModel& model_;
+  parallel::EagerRunner::Slices slices_;
+  model::Intervention intervention_;
+  std::map<std::string, std::string> swapped_;  // The tensor that is read in place of each that a swap moves.
   int64_t cut_ = 0;
 };
 

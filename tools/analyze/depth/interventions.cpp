@@ -8,8 +8,8 @@ namespace cinch::tools::depth {
 namespace {
 
 struct Update {
-  const Values& before;
-  const Values& after;
+  const HostMatrix& before;
+  const HostMatrix& after;
 };
 
 // The sum over tokens of how far `changed` is from `intact`, over the length of `intact`.
@@ -23,8 +23,8 @@ double relative_change(const Update& intact, const Update& changed) {
     double distance = 0;
 #pragma omp simd reduction(+ : length, distance)
     for (int64_t i = t * cols; i < (t + 1) * cols; ++i) {
-      const double step = static_cast<double>(intact.after.all[i]) - intact.before.all[i];
-      const double apart = static_cast<double>(changed.after.all[i]) - changed.before.all[i] - step;
+      const double step = static_cast<double>(intact.after.values[i]) - intact.before.values[i];
+      const double apart = static_cast<double>(changed.after.values[i]) - changed.before.values[i] - step;
       length += step * step;
       distance += apart * apart;
     }
@@ -33,76 +33,78 @@ double relative_change(const Update& intact, const Update& changed) {
   return std::accumulate(ratios.begin(), ratios.end(), 0.0);
 }
 
-// The mean loss after each surgery, and last that of the intact model. They must be in the order of their first layers.
-std::vector<double> losses_after(const Bench& bench, const std::vector<model::Intervention>& surgeries) {
-  Figure sums = Figure::list("", std::ssize(surgeries) + 1);
-  Walk intact(bench.runner);
-  Walk changed(bench.runner);
-  for (int64_t window = 0; window < bench.windows; ++window) {
-    intact.start(bench.window(window));
-    for (size_t i = 0; i < surgeries.size(); ++i) {
-      while (intact.cut() < std::max(surgeries[i].skipped, surgeries[i].first)) intact.pass_layer();
-      changed.follow(intact, surgeries[i]);
-      changed.pass_rest();
-      sums.values[i] += changed.summed_loss();
+// The mean loss after each intervention, and last that of the intact model. They must be in the order of their first
+// layers.
+std::vector<double> losses_after(const Experiment& experiment, const std::vector<model::Intervention>& interventions) {
+  Vector sums(std::ssize(interventions) + 1);
+  ForwardPass intact(experiment.model);
+  ForwardPass changed(experiment.model);
+  for (int64_t window = 0; window < experiment.windows; ++window) {
+    intact.start(experiment.window(window));
+    for (size_t i = 0; i < interventions.size(); ++i) {
+      while (intact.cut() < std::max(interventions[i].skipped, interventions[i].first)) intact.run_layer();
+      changed.follow(intact, interventions[i]);
+      changed.run_rest();
+      sums[i] += changed.summed_loss();
     }
-    intact.pass_rest();
-    sums.values.back() += intact.summed_loss();
+    intact.run_rest();
+    sums.back() += intact.summed_loss();
   }
-  return sums.over(static_cast<double>(bench.targets)).values;
+  return divided(sums, static_cast<double>(experiment.targets));
 }
 
 }  // namespace
 
-Figures causal_scores(const Bench& bench) {
-  Figure sums = Figure::triangle("matrix", bench.layers(), 1);
-  Walk intact(bench.runner);
-  Walk changed(bench.runner);
-  for (int64_t window = 0; window < bench.windows; ++window) {
-    const Passage passage = bench.window(window);
-    const std::vector<Values> states = all_states(intact, passage);
-    intact.start(passage);
-    for (int64_t skipped = 0; skipped + 1 < bench.layers(); ++skipped) {
-      if (skipped > 0) intact.pass_layer();
+io::Json causal_scores(const Experiment& experiment) {
+  Matrix sums = upper_triangle(experiment.layers(), 1);
+  ForwardPass intact(experiment.model);
+  ForwardPass changed(experiment.model);
+  for (int64_t window = 0; window < experiment.windows; ++window) {
+    const parallel::TokenBatch batch = experiment.window(window);
+    const std::vector<HostMatrix> states = all_states(intact, batch);
+    intact.start(batch);
+    for (int64_t skipped = 0; skipped + 1 < experiment.layers(); ++skipped) {
+      if (skipped > 0) intact.run_layer();
       changed.follow(intact, {.skipped = skipped});
-      changed.pass_layer();
-      Values before = changed.state();
-      for (int64_t layer = skipped + 1; layer < bench.layers(); ++layer) {
-        changed.pass_layer();
-        Values after = changed.state();
-        sums.at(skipped, layer) += relative_change({states[layer], states[layer + 1]}, {before, after});
+      changed.run_layer();
+      HostMatrix before = changed.state();
+      for (int64_t layer = skipped + 1; layer < experiment.layers(); ++layer) {
+        changed.run_layer();
+        HostMatrix after = changed.state();
+        sums[skipped][layer] += relative_change({states[layer], states[layer + 1]}, {before, after});
         before = std::move(after);
       }
     }
   }
-  return with_share(bench, sums.over(bench.tokens()));
+  return with_share(experiment, divided(sums, experiment.tokens()));
 }
 
-Figures permutation_scores(const Bench& bench) {
-  const int64_t layers = bench.layers();
+io::Json permutation_scores(const Experiment& experiment) {
+  const int64_t layers = experiment.layers();
   std::vector<model::Intervention> swaps;
   for (int64_t first = 0; first < layers; ++first) {
     for (int64_t second = first + 1; second < layers; ++second) {
-      if (model::can_swap(bench.model(), first, second)) swaps.push_back({.first = first, .second = second});
+      if (model::can_swap(experiment.model.settings, first, second))
+        swaps.push_back({.first = first, .second = second});
     }
   }
-  const std::vector<double> losses = losses_after(bench, swaps);
-  Figure scores = Figure::triangle("matrix", layers, layers);
+  const std::vector<double> losses = losses_after(experiment, swaps);
+  Matrix scores = upper_triangle(layers, layers);
   for (size_t i = 0; i < swaps.size(); ++i) {
-    scores.at(swaps[i].first, swaps[i].second) = std::abs(losses[i] - losses.back()) / losses.back();
+    scores[swaps[i].first][swaps[i].second] = std::abs(losses[i] - losses.back()) / losses.back();
   }
-  Figures figures = with_share(bench, std::move(scores));
-  figures.push_back(Figure::number("loss", losses.back()));
-  return figures;
+  io::Json results = with_share(experiment, scores);
+  results["loss"] = losses.back();
+  return results;
 }
 
-Figures pruning_losses(const Bench& bench) {
-  std::vector<model::Intervention> skips(bench.layers());
-  for (int64_t layer = 0; layer < bench.layers(); ++layer) skips[layer].skipped = layer;
-  const std::vector<double> losses = losses_after(bench, skips);
-  Figure increase = Figure::list("increase", bench.layers());
-  for (int64_t layer = 0; layer < bench.layers(); ++layer) increase.values[layer] = losses[layer] - losses.back();
-  return {increase, Figure::number("loss", losses.back())};
+io::Json pruning_losses(const Experiment& experiment) {
+  std::vector<model::Intervention> skips(experiment.layers());
+  for (int64_t layer = 0; layer < experiment.layers(); ++layer) skips[layer].skipped = layer;
+  const std::vector<double> losses = losses_after(experiment, skips);
+  Vector increase(experiment.layers());
+  for (int64_t layer = 0; layer < experiment.layers(); ++layer) increase[layer] = losses[layer] - losses.back();
+  return {{"increase", increase}, {"loss", losses.back()}};
 }
 
 }  // namespace cinch::tools::depth

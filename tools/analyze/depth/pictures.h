@@ -4,12 +4,9 @@
 #include <string_view>
 #include <vector>
 
-namespace cinch::tools {
+#include "tools/analyze/results_folder.h"
 
-struct Picture {
-  std::string name;  // The analysis's own, or lens-top5 or experts.
-  std::string svg;
-};
+namespace cinch::tools {
 
 // Of all the analyses in the text of an analysis.json. Text of another layout is an exception.
 std::vector<Picture> analysis_pictures(std::string_view json);

@@ -27,14 +27,14 @@ void multiply(std::span<const float> step, int64_t size, std::vector<double>& pr
 }
 
 // Adds each token's ranks of the products that begin with matrices[first].
-void add_ranks(const std::vector<Values>& matrices, int64_t first, Figure& sums) {
+void add_ranks(const std::vector<HostMatrix>& matrices, int64_t first, Matrix& sums) {
   const int64_t size = std::llround(std::sqrt(static_cast<double>(matrices[first].cols)));
   for (int64_t t = 0; t < matrices[first].rows; ++t) {
     std::vector<double> product(size * size);
     for (int64_t i = 0; i < size; ++i) product[i * size + i] = 1;
     for (int64_t last = first; last < std::ssize(matrices); ++last) {
       multiply(matrices[last].row(t), size, product);
-      sums.at(first, last) += std::exp(spectral_entropy(product, size, 1));
+      sums[first][last] += std::exp(spectral_entropy(product, size, 1));
     }
   }
 }
@@ -44,10 +44,10 @@ struct Load {
   std::vector<double> energies;  // Of each unit, expert by expert.
   std::vector<double> rows;      // Of each expert.
 
-  void add(Runner& runner, const model::Hidden& hidden, int64_t inner) {
-    const Values values = runner.read(hidden.values);
+  void add(parallel::EagerRunner& runner, const model::Hidden& hidden, int64_t inner) {
+    const HostMatrix values = runner.read(hidden.values);
     const std::vector<float> counts =
-        hidden.counts ? runner.read(*hidden.counts).all : std::vector<float>(1, static_cast<float>(values.rows));
+        hidden.counts ? runner.read(*hidden.counts).values : std::vector<float>(1, static_cast<float>(values.rows));
     rows.resize(counts.size());
     energies.resize(counts.size() * inner);
     for (int64_t expert = 0, next = 0; expert < std::ssize(counts); ++expert) {
@@ -69,76 +69,70 @@ struct Load {
 
 }  // namespace
 
-Figures routing_weights(const Bench& bench) {
-  std::vector<std::vector<double>> mixers;
-  Walk walk(bench.runner);
-  for (int64_t window = 0; window < bench.windows; ++window) {
+io::Json routing_weights(const Experiment& experiment) {
+  Matrix mixers;
+  ForwardPass pass(experiment.model);
+  for (int64_t window = 0; window < experiment.windows; ++window) {
     size_t next = 0;
-    const auto add = [&](const model::Probes& shown) {
-      if (!shown.source_weights) return;
-      const Values weights = bench.runner.read(*shown.source_weights);
+    const auto add = [&](const model::Probes& probes) {
+      if (!probes.source_weights) return;
+      const HostMatrix weights = experiment.model.runner.read(*probes.source_weights);
       if (window == 0) mixers.emplace_back(weights.cols);
-      for (size_t i = 0; i < weights.all.size(); ++i) mixers[next][i % weights.cols] += weights.all[i];
+      for (size_t i = 0; i < weights.values.size(); ++i) mixers[next][i % weights.cols] += weights.values[i];
       ++next;
     };
-    walk.start(bench.window(window));
-    walk.pass_rest(add);
-    walk.read_out(add);
+    pass.start(experiment.window(window));
+    pass.run_rest(add);
+    pass.read_out(add);
   }
-  size_t sources = 0;
-  for (const std::vector<double>& mixer : mixers) sources = std::max(sources, mixer.size());
-  Figure sums{"weights", {std::ssize(mixers), static_cast<int64_t>(sources)}};
-  for (std::vector<double>& mixer : mixers) {
-    mixer.resize(sources, NAN);
-    sums.values.insert(sums.values.end(), mixer.begin(), mixer.end());
-  }
-  return {sums.over(bench.tokens()), Figure::number("block", static_cast<double>(bench.model().block))};
+  const size_t sources = std::ranges::max(mixers, {}, &Vector::size).size();
+  for (Vector& mixer : mixers) mixer.resize(sources, NAN);
+  return {{"weights", divided(mixers, experiment.tokens())}, {"block", experiment.model.settings.block}};
 }
 
-Figures mixing_ranks(const Bench& bench) {
-  Figure sums;
-  Walk walk(bench.runner);
-  for (int64_t window = 0; window < bench.windows; ++window) {
-    std::vector<Values> matrices;
-    walk.start(bench.window(window));
-    walk.pass_rest([&](const model::Probes& shown) {
-      if (shown.mixing) matrices.push_back(bench.runner.read(*shown.mixing));
+io::Json mixing_ranks(const Experiment& experiment) {
+  Matrix sums;
+  ForwardPass pass(experiment.model);
+  for (int64_t window = 0; window < experiment.windows; ++window) {
+    std::vector<HostMatrix> matrices;
+    pass.start(experiment.window(window));
+    pass.run_rest([&](const model::Probes& probes) {
+      if (probes.mixing) matrices.push_back(experiment.model.runner.read(*probes.mixing));
     });
     const auto count = std::ssize(matrices);
-    if (window == 0) sums = Figure::triangle("rank", count, 0);
+    if (window == 0) sums = upper_triangle(count, 0);
 #pragma omp parallel for schedule(dynamic)
     for (int64_t first = 0; first < count; ++first) add_ranks(matrices, first, sums);
   }
-  return {sums.over(bench.tokens())};
+  return {{"rank", divided(sums, experiment.tokens())}};
 }
 
-Figures unit_use(const Bench& bench) {
-  const model::ModelSettings& model = bench.model();
-  std::vector<Load> loads(bench.layers());
-  Walk walk(bench.runner);
-  for (int64_t window = 0; window < bench.windows; ++window) {
-    walk.start(bench.window(window));
-    for (int64_t layer = 0; layer < bench.layers(); ++layer) {
-      walk.pass_layer([&](const model::Probes& shown) {
-        if (shown.hidden) loads[layer].add(bench.runner, *shown.hidden, model.inners[layer]);
+io::Json unit_use(const Experiment& experiment) {
+  const model::ModelSettings& model = experiment.model.settings;
+  std::vector<Load> loads(experiment.layers());
+  ForwardPass pass(experiment.model);
+  for (int64_t window = 0; window < experiment.windows; ++window) {
+    pass.start(experiment.window(window));
+    for (int64_t layer = 0; layer < experiment.layers(); ++layer) {
+      pass.run_layer([&](const model::Probes& probes) {
+        if (probes.hidden) loads[layer].add(experiment.model.runner, *probes.hidden, model.inners[layer]);
       });
     }
   }
-  Figure evenness = Figure::list("evenness", bench.layers());
-  Figure idle = Figure::list("idle", bench.layers());
-  Figure balance = Figure::list("expert_evenness", bench.layers());
-  Figure shares = Figure::matrix("expert_shares", bench.layers(), model.experts);
-  for (int64_t layer = 0; layer < bench.layers(); ++layer) {
+  Vector evenness(experiment.layers());
+  Vector idle(experiment.layers());
+  Vector balance(experiment.layers());
+  Matrix shares(experiment.layers());
+  for (int64_t layer = 0; layer < experiment.layers(); ++layer) {
     const Load& load = loads[layer];
-    evenness.values[layer] = evenness_of(load.energies);
-    idle.values[layer] = load.share_below(bench.threshold);
-    balance.values[layer] = evenness_of(load.rows);
-    const double rows = sum_of(load.rows);
-    for (int64_t expert = 0; expert < model.experts; ++expert) shares.at(layer, expert) = load.rows[expert] / rows;
+    evenness[layer] = evenness_of(load.energies);
+    idle[layer] = load.share_below(experiment.threshold);
+    balance[layer] = evenness_of(load.rows);
+    shares[layer] = divided(load.rows, sum_of(load.rows));
   }
-  Figures figures{evenness, idle, Figure::number("threshold", bench.threshold)};
-  if (model.experts > 0) figures.insert(figures.end(), {balance, shares});
-  return figures;
+  io::Json results{{"evenness", evenness}, {"idle", idle}, {"threshold", experiment.threshold}};
+  if (model.experts > 0) results.update({{"expert_evenness", balance}, {"expert_shares", shares}});
+  return results;
 }
 
 }  // namespace cinch::tools::depth
