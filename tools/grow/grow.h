@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/grow/blueprint.h"
+#include "tools/grow/architecture.h"
 #include "tools/grow/operation.h"
 
 namespace cinch::tools::grow {

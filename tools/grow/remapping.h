@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tools/checkpoint/rewrite.h"
-#include "tools/grow/blueprint.h"
+#include "tools/grow/architecture.h"
 
 namespace cinch::tools::grow {
 

@@ -1,4 +1,4 @@
-#include "tools/grow/blueprint.h"
+#include "tools/grow/architecture.h"
 
 #include <algorithm>
 #include <cmath>
