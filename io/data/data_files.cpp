@@ -52,13 +52,13 @@ struct Selector {
   auto operator<=>(const Selector&) const = default;
 };
 
-struct Candidate {
+struct FoundFile {
   SourceFiles::File file;
   FileIdentity identity;
   Selector selector;
   bool is_others_half = false;
 };
-using Candidates = std::vector<Candidate>;
+using Candidates = std::vector<FoundFile>;
 using HalfTest = bool (*)(const fs::path&, const Names&);
 
 Candidates candidates_of(const fs::path& name, HalfTest is_others_half) {
@@ -76,13 +76,13 @@ Candidates candidates_of(const fs::path& name, HalfTest is_others_half) {
   }
   if (is_named) return found;
   // A pattern that finds nothing else means them.
-  const bool means_them = std::ranges::all_of(found, &Candidate::is_others_half);
+  const bool means_them = std::ranges::all_of(found, &FoundFile::is_others_half);
   Selector selector{found.size()};
-  for (Candidate& one : found) {
+  for (FoundFile& one : found) {
     one.is_others_half = one.is_others_half && !means_them;
     if (!one.is_others_half) selector.files += checksum(std::as_bytes(std::span(&one.identity, 1)));
   }
-  for (Candidate& one : found) one.selector = selector;
+  for (FoundFile& one : found) one.selector = selector;
   return found;
 }
 
@@ -100,16 +100,16 @@ void add_masks(const Source& source, Candidates& candidates) {
 }
 
 // All that data.train or data.valid finds.
-class List {
+class FoundFiles {
  public:
-  List(const Sources& sources, HalfTest is_others_half) : sources_(sources) {
+  FoundFiles(const Sources& sources, HalfTest is_others_half) : sources_(sources) {
     for (const Source& source : sources) {
       Candidates& all = candidates_.emplace_back();
       for (const fs::path& name : source.paths) {
-        for (Candidate& one : candidates_of(name, is_others_half)) all.push_back(std::move(one));
+        for (FoundFile& one : candidates_of(name, is_others_half)) all.push_back(std::move(one));
       }
       if (!source.masks.empty()) add_masks(source, all);
-      for (const Candidate& one : all) {
+      for (const FoundFile& one : all) {
         if (one.is_others_half) continue;
         Selector& narrowest = narrowest_.emplace(one.identity, one.selector).first->second;
         narrowest = std::min(narrowest, one.selector);
@@ -118,7 +118,7 @@ class List {
   }
 
   // Two names for the very same files were given on purpose.
-  bool keeps(const Candidate& one, const List& other, bool refuses_ties) const {
+  bool keeps(const FoundFile& one, const FoundFiles& other, bool refuses_ties) const {
     if (one.is_others_half) return false;
     const auto found = other.narrowest_.find(one.identity);
     if (found == other.narrowest_.end()) return true;
@@ -137,7 +137,7 @@ class List {
     std::vector<SourceFiles> found;
     for (size_t i = 0; i < sources_.size(); ++i) {
       SourceFiles& source = found.emplace_back(SourceFiles{sources_[i]});
-      for (const Candidate& one : candidates_[i]) {
+      for (const FoundFile& one : candidates_[i]) {
         is_kept(one) ? source.files.push_back(one.file) : source.left_out.push_back(one.file.path);
       }
     }
@@ -176,11 +176,11 @@ std::vector<fs::path> left_out_of(std::span<const SourceFiles> sources) {
 }
 
 DataFiles find_data_files(const DataSettings& settings) {
-  const List train = naming("data.train", [&] { return List(settings.train, is_held_out_half); });
-  const List valid = naming("data.valid", [&] { return List(settings.valid, is_training_half); });
+  const FoundFiles train = naming("data.train", [&] { return FoundFiles(settings.train, is_held_out_half); });
+  const FoundFiles valid = naming("data.valid", [&] { return FoundFiles(settings.valid, is_training_half); });
   const bool screens = !settings.is_unscreened;
-  return {train.files([&](const Candidate& one) { return !screens || train.keeps(one, valid, true); }),
-          valid.files([&](const Candidate& one) { return valid.keeps(one, train, screens); })};
+  return {train.files([&](const FoundFile& one) { return !screens || train.keeps(one, valid, true); }),
+          valid.files([&](const FoundFile& one) { return valid.keeps(one, train, screens); })};
 }
 
 std::vector<SourceFiles> find_valid_files(const DataSettings& settings) {
@@ -189,9 +189,9 @@ std::vector<SourceFiles> find_valid_files(const DataSettings& settings) {
     source.masks.clear();
     std::erase_if(source.paths, [](const fs::path& name) { return !can_be_found(name); });
   }
-  const List train(still_there, is_held_out_half);
-  const List valid(settings.valid, is_training_half);
-  return valid.files([&](const Candidate& one) { return valid.keeps(one, train, !settings.is_unscreened); });
+  const FoundFiles train(still_there, is_held_out_half);
+  const FoundFiles valid(settings.valid, is_training_half);
+  return valid.files([&](const FoundFile& one) { return valid.keeps(one, train, !settings.is_unscreened); });
 }
 
 }  // namespace cinch::io

@@ -11,7 +11,7 @@ StreamOrder::StreamOrder(StreamProgress progress, int64_t length, const std::opt
       length_(length),
       sequences_((progress_.identity.tokens - 1) / length),
       random_(random),
-      place_(progress_.joined ? progress_.joined->read : 0) {}
+      cursor_(progress_.joined ? progress_.joined->read : 0) {}
 
 double StreamOrder::epochs() const {
   const std::optional<JoinedOrder>& list = progress_.joined;
@@ -25,18 +25,18 @@ int64_t StreamOrder::sequence_at(int64_t permutation, int64_t read, int64_t coun
   return order.fork(read / count).permuted(read % count, count);
 }
 
-std::optional<int64_t> StreamOrder::joined_token(int64_t place) const {
+std::optional<int64_t> StreamOrder::joined_token(int64_t cursor) const {
   const JoinedOrder& list = *progress_.joined;
-  const int64_t index = sequence_at(list.permutation, place, list.sequences);
+  const int64_t index = sequence_at(list.permutation, cursor, list.sequences);
   const Range own{ceil_div(list.first_token, length_), (list.first_token + progress_.identity.tokens - 1) / length_};
   return own.contains(index) ? std::optional(index * length_ - list.first_token) : std::nullopt;
 }
 
 int64_t StreamOrder::first_token(int64_t read) const {
   if (const std::optional<JoinedOrder>& list = progress_.joined) {
-    while (found_ > read) found_ -= joined_token(--place_) ? 1 : 0;
-    for (const int64_t end = round_up(list->read, list->sequences); place_ < end; ++place_) {
-      const std::optional<int64_t> token = joined_token(place_);
+    while (found_ > read) found_ -= joined_token(--cursor_) ? 1 : 0;
+    for (const int64_t end = round_up(list->read, list->sequences); cursor_ < end; ++cursor_) {
+      const std::optional<int64_t> token = joined_token(cursor_);
       if (token && found_ == read) return *token;
       found_ += token ? 1 : 0;
     }

@@ -25,16 +25,16 @@ class StreamOrder {
 
  private:
   int64_t sequence_at(int64_t permutation, int64_t read, int64_t count) const;
-  // Where the sequence at a place in the joined list's order starts, if it lies within this stream.
-  std::optional<int64_t> joined_token(int64_t place) const;
+  // Where the sequence at an index of the joined list's order starts, if it lies within this stream.
+  std::optional<int64_t> joined_token(int64_t cursor) const;
 
   StreamProgress progress_;
   int64_t length_;
   int64_t sequences_;
   std::optional<Random> random_;
-  // The joined list's order can only be searched. Training asks for nearby sequences, so the search keeps its place.
-  mutable int64_t place_;
-  mutable int64_t found_ = 0;  // This stream's sequences before that place.
+  // The joined list's order can only be searched. Training asks for nearby sequences, so the search keeps its cursor.
+  mutable int64_t cursor_;
+  mutable int64_t found_ = 0;  // This stream's sequences before the cursor.
 };
 
 }  // namespace cinch::io

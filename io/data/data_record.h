@@ -31,7 +31,7 @@ struct StreamProgress {
   static constexpr int64_t kUnmixed = -1;
 
   SourceIdentity identity;
-  int64_t permutation = kUnmixed;  // Its place in the mix that first had it, which selects its shuffling.
+  int64_t permutation = kUnmixed;  // Its index in the mix that first had it, which selects its shuffling.
   int64_t read = 0;                // Sequences, over all epochs.
   // If it was taken out of a list, it first gives its sequences that the list's epoch had not yet reached.
   std::optional<JoinedOrder> joined;

@@ -78,10 +78,8 @@ std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentit
 // Calls visit(path, fingerprint, tokens) for each whole file of a stream.
 template <typename Visit>
 void for_each_file(const TokenStream& stream, const Visit& visit) {
-  Range tokens;
-  for (const TokenStream::FileRange& piece : stream.pieces()) {
-    tokens = {tokens.end, tokens.end + piece.tokens.size()};
-    visit(piece.file->path(), hexadecimal(stream.fingerprint(tokens)), tokens);
+  for (size_t i = 0; i < stream.pieces().size(); ++i) {
+    visit(stream.pieces()[i].file->path(), hexadecimal(stream.fingerprint(stream.tokens_of(i))), stream.tokens_of(i));
   }
 }
 
@@ -134,7 +132,7 @@ double Dataset::share_of(size_t source) const {
 }
 
 Dataset::Sequence Dataset::sequence_at(int64_t position) const {
-  const auto [stream, index] = is_mixed() ? mix_.at(position) : Mix::Draw{0, position};
+  const auto [stream, index] = mix_.at(position);
   return {stream, orders_[stream].first_token(index + offsets_[stream])};
 }
 
@@ -211,7 +209,7 @@ std::vector<bool> Dataset::carry_on(const DataRecord& earlier, int64_t position)
     StreamProgress progress = found ? *found : first_progress(i, streams[i], earlier);
     if (streams.size() < sources.size()) progress.parts = sources;
     known.push_back(found || progress.joined);
-    offsets_.push_back(found ? progress.read - drawn(i, position) : 0);
+    offsets_.push_back(found ? progress.read - mix_.drawn(i, position) : 0);
     orders_.emplace_back(std::move(progress), length_, random_);
   }
   return known;
@@ -220,7 +218,7 @@ std::vector<bool> Dataset::carry_on(const DataRecord& earlier, int64_t position)
 std::vector<StreamProgress> Dataset::progress_at(int64_t position) const {
   Progresses all;
   for (size_t i = 0; i < streams_.size(); ++i) {
-    all.emplace_back(orders_[i].progress()).read = drawn(i, position) + offsets_[i];
+    all.emplace_back(orders_[i].progress()).read = mix_.drawn(i, position) + offsets_[i];
   }
   all.insert(all.end(), unused_.begin(), unused_.end());
   return all;
@@ -250,11 +248,7 @@ std::optional<fs::path> Dataset::held_out_among(const TrainedFiles& earlier) con
 std::string Dataset::scan() const {
   return naming("data.train", [&] {
     if (!has_weights_) return hexadecimal(joined(sources_).scan());
-    std::vector<uint64_t> sums;
-    sums.reserve(sources_.size());
-    for (const TokenStream& source : sources_) sums.push_back(source.scan(std::ssize(sources_)));
-    return hexadecimal(checksum(std::as_bytes(std::span(sums)))) + "-" +
-           hexadecimal(checksum(std::as_bytes(mix_.bounds())));
+    return held_out_checksum(sources_) + "-" + hexadecimal(checksum(std::as_bytes(mix_.bounds())));
   });
 }
 

@@ -21,7 +21,7 @@ class Dataset {
   std::span<const TokenStream> sources() const { return sources_; }
   // The share of the training sequences that a source gives.
   double share_of(size_t source) const;
-  // Whether the sources take turns, each in epochs of its own.
+  // Whether the sources are interleaved, each in epochs of its own.
   bool is_mixed() const { return streams_.size() > 1; }
   int64_t tokens() const { return tokens_; }
   // Whether any target of training may be masked.
@@ -63,7 +63,6 @@ class Dataset {
 
  private:
   void hold_out_ends(const DataSettings& settings, int64_t most_valid);
-  int64_t drawn(size_t stream, int64_t position) const { return is_mixed() ? mix_.drawn(stream, position) : position; }
   std::vector<SourceIdentity> identities() const;
   void mix_by_size();
   StreamProgress first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const;

@@ -1,6 +1,7 @@
 #include "io/data/document_index.h"
 
 #include <algorithm>
+#include <boost/iterator/counting_iterator.hpp>
 
 #include "core/error.h"
 #include "io/data/token_formats.h"
@@ -44,15 +45,9 @@ int64_t DocumentIndex::start_of(int64_t document) const {
 void DocumentIndex::find_ends(int64_t first, std::span<uint8_t> ends) const {
   std::fill(ends.begin(), ends.end(), 0);
   // The first document that starts after `first`.
-  int64_t next = 0;
-  for (int64_t high = documents_; next < high;) {
-    const int64_t middle = (next + high) / 2;
-    if (start_of(middle) > first) {
-      high = middle;
-    } else {
-      next = middle + 1;
-    }
-  }
+  using Count = boost::counting_iterator<int64_t>;
+  int64_t next =
+      *std::partition_point(Count(0), Count(documents_), [&](int64_t one) { return start_of(one) <= first; });
   for (; next <= documents_; ++next) {
     const int64_t last = start_of(next) - 1 - first;
     if (last >= std::ssize(ends)) return;

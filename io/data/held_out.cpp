@@ -14,30 +14,32 @@
 namespace cinch::io {
 namespace {
 
-// Adds up to `most`, each cut to its first `longest` tokens. A document of one token has no target, and is left out.
-void find_documents(const TokenStream& stream, const Boundaries& rule, int64_t longest, int64_t most,
-                    std::vector<Range>& found) {
+// Adds up to `most` of the documents among `tokens`, each cut to one sequence, and returns how many. A document of one
+// token has no target, and is left out.
+int64_t find_documents(const TokenStream& stream, Range tokens, const DataSettings& settings, int64_t most,
+                       std::vector<Range>& found) {
   constexpr int64_t kWindow = 1 << 16;
   std::vector<int32_t> ids;
   std::vector<uint8_t> ends;
-  int64_t begin = 0;
-  for (int64_t first = 0; first < stream.size() && most > 0; first += kWindow) {
-    ids.resize(std::min(kWindow, stream.size() - first));
+  int64_t count = 0;
+  for (int64_t first = tokens.begin, begin = first; first < tokens.end && count < most; first += kWindow) {
+    ids.resize(std::min(kWindow, tokens.end - first));
     stream.read(first, ids);
-    stream.find_ends(first, ids, rule, ends);
-    for (int64_t i = 0; i < std::ssize(ids) && most > 0; ++i) {
+    stream.find_ends(first, ids, {settings.eos, settings.cuts_at_eos}, ends);
+    for (int64_t i = 0; i < std::ssize(ids) && count < most; ++i) {
       const int64_t end = first + i + 1;
-      if (ends[i] == 0 && end < stream.size()) continue;
+      if (ends[i] == 0 && end < tokens.end) continue;
       if (end - begin > 1) {
-        found.push_back({begin, std::min(end, begin + longest)});
-        --most;
+        found.push_back({begin, std::min(end, begin + settings.sequence + 1)});
+        ++count;
       }
       begin = end;
     }
   }
+  return count;
 }
 
-// Divides `total` in proportion to the sizes.
+// Divides `total` in proportion to the sizes, by cumulative rounding.
 std::vector<int64_t> apportion(int64_t total, std::span<const double> sizes) {
   const double whole = std::accumulate(sizes.begin(), sizes.end(), 0.0);
   std::vector<int64_t> shares;
@@ -51,32 +53,26 @@ std::vector<int64_t> apportion(int64_t total, std::span<const double> sizes) {
   return shares;
 }
 
-// For each of the stream's files, the sequences that start in it.
-std::vector<Range> sequences_by_file(const TokenStream& stream, int64_t length) {
-  std::vector<Range> ranges;
-  int64_t end = 0;
-  for (const TokenStream::FileRange& piece : stream.pieces()) {
-    end += piece.tokens.size();
-    ranges.push_back(
-        {ranges.empty() ? 0 : ranges.back().end, std::min(ceil_div(end, length), stream.sequences(length))});
-  }
-  return ranges;
-}
-
-std::vector<int64_t> shares_of(int64_t total, std::span<const Range> ranges) {
-  std::vector<double> sizes;
-  sizes.reserve(ranges.size());
-  for (const Range range : ranges) sizes.push_back(static_cast<double>(range.size()));
+// Each file's share of `total`, in proportion to size_of(file).
+template <typename SizeOf>
+std::vector<int64_t> shares_of_files(const TokenStream& stream, int64_t total, const SizeOf& size_of) {
+  std::vector<double> sizes(stream.pieces().size());
+  for (size_t file = 0; file < sizes.size(); ++file) sizes[file] = static_cast<double>(size_of(file));
   return apportion(total, sizes);
 }
 
 void choose_sequences(const TokenStream& stream, int64_t length, int64_t most, std::vector<Range>& found) {
-  if (stream.sequences(length) == 0) return;
-  const std::vector<Range> files = sequences_by_file(stream, length);
-  const std::vector<int64_t> shares = shares_of(std::min(most, stream.sequences(length)), files);
-  for (size_t file = 0; file < files.size(); ++file) {
-    for (int64_t i = 0; i < std::min(shares[file], files[file].size()); ++i) {
-      found.push_back(Range{0, length + 1}.shifted((files[file].begin + i) * length));
+  const int64_t all = stream.sequences(length);
+  if (all == 0) return;
+  const auto starting_in = [&](size_t file) {
+    return intersect({ceil_div(stream.tokens_of(file).begin, length), ceil_div(stream.tokens_of(file).end, length)},
+                     Range{0, all});
+  };
+  const auto shares =
+      shares_of_files(stream, std::min(most, all), [&](size_t file) { return starting_in(file).size(); });
+  for (size_t file = 0; file < shares.size(); ++file) {
+    for (int64_t i = 0; i < std::min(shares[file], starting_in(file).size()); ++i) {
+      found.push_back(Range{0, length + 1}.shifted((starting_in(file).begin + i) * length));
     }
   }
 }
@@ -84,20 +80,12 @@ void choose_sequences(const TokenStream& stream, int64_t length, int64_t most, s
 // What a file lacks of its share falls to the next.
 void choose_documents(const TokenStream& stream, const DataSettings& settings, int64_t most,
                       std::vector<Range>& found) {
-  std::vector<Range> files;
-  for (const TokenStream::FileRange& piece : stream.pieces()) {
-    const int64_t begin = files.empty() ? 0 : files.back().end;
-    files.push_back({begin, begin + piece.tokens.size()});
-  }
-  const std::vector<int64_t> shares = shares_of(std::min(most, stream.size()), files);
+  const auto size_of = [&](size_t file) { return stream.tokens_of(file).size(); };
+  const std::vector<int64_t> shares = shares_of_files(stream, std::min(most, stream.size()), size_of);
   int64_t owed = 0;
-  for (size_t file = 0; file < files.size(); ++file) {
+  for (size_t file = 0; file < shares.size(); ++file) {
     owed += shares[file];
-    if (owed == 0) continue;
-    std::vector<Range> own;
-    find_documents(stream.slice(files[file]), {settings.eos, settings.cuts_at_eos}, settings.sequence + 1, owed, own);
-    for (const Range document : own) found.push_back(document.shifted(files[file].begin));
-    owed -= std::ssize(own);
+    if (owed > 0) owed -= find_documents(stream, stream.tokens_of(file), settings, owed, found);
   }
 }
 
@@ -173,8 +161,7 @@ HeldOut::HeldOut(std::vector<TokenStream> streams, std::vector<double> weights, 
   const std::vector<int64_t> quota = is_capped ? quotas(most) : std::vector<int64_t>();
   for (size_t i = 0; i < streams_.size(); ++i) {
     if (!is_capped && settings.valid_documents) {
-      find_documents(streams_[i], {settings.eos, settings.cuts_at_eos}, length_ + 1,
-                     std::numeric_limits<int64_t>::max(), chosen_);
+      find_documents(streams_[i], {0, streams_[i].size()}, settings, std::numeric_limits<int64_t>::max(), chosen_);
     } else if (settings.valid_documents) {
       choose_documents(streams_[i], settings, quota[i], chosen_);
     } else if (is_capped) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 namespace cinch::io {
 namespace {
@@ -21,6 +22,24 @@ Bound cut_between(Bound first, Bound last) {
   return cut - 1 > first && middle - *(cut - 1) < *cut - middle ? cut - 1 : cut;
 }
 
+// Bresenham's line algorithm, applied down a weight-balanced binary tree of the sources. Of a node's first n positions,
+// its left child gets its portion, which is off by at most a half. A source inherits only its share of the errors above
+// it, and cuts near the middle of the weight make those shares shrink quickly.
+// The walk leads to `source`, or without one to the source that gets `position`.
+Mix::Draw descend(const std::vector<int64_t>& bounds, int64_t position, std::optional<size_t> source) {
+  auto first = bounds.begin();
+  auto last = bounds.end() - 1;
+  while (last - first > 1) {
+    const auto cut = cut_between(first, last);
+    const int64_t before = portion(position, *cut - *first, *last - *first);
+    const bool is_left =
+        source ? bounds[*source] < *cut : portion(position + 1, *cut - *first, *last - *first) > before;
+    position = is_left ? before : position - before;
+    (is_left ? last : first) = cut;
+  }
+  return {static_cast<size_t>(first - bounds.begin()), position};
+}
+
 }  // namespace
 
 Mix::Mix(std::span<const double> weights) : bounds_{0} {
@@ -31,33 +50,8 @@ Mix::Mix(std::span<const double> weights) : bounds_{0} {
   }
 }
 
-// The sources are cut into two groups, again and again. Of a group's first n positions, its first half gets its
-// portion, which is off by at most a half. A source inherits only its share of the errors above it, and cuts near the
-// middle of the weight make those shares shrink quickly.
-Mix::Draw Mix::at(int64_t position) const {
-  auto first = bounds_.begin();
-  auto last = bounds_.end() - 1;
-  while (last - first > 1) {
-    const auto cut = cut_between(first, last);
-    const int64_t before = portion(position, *cut - *first, *last - *first);
-    const bool in_first_half = portion(position + 1, *cut - *first, *last - *first) > before;
-    position = in_first_half ? before : position - before;
-    (in_first_half ? last : first) = cut;
-  }
-  return {static_cast<size_t>(first - bounds_.begin()), position};
-}
+Mix::Draw Mix::at(int64_t position) const { return descend(bounds_, position, std::nullopt); }
 
-int64_t Mix::drawn(size_t source, int64_t position) const {
-  auto first = bounds_.begin();
-  auto last = bounds_.end() - 1;
-  while (last - first > 1) {
-    const auto cut = cut_between(first, last);
-    const int64_t before = portion(position, *cut - *first, *last - *first);
-    const bool in_first_half = bounds_[source] < *cut;
-    position = in_first_half ? before : position - before;
-    (in_first_half ? last : first) = cut;
-  }
-  return position;
-}
+int64_t Mix::drawn(size_t source, int64_t position) const { return descend(bounds_, position, source).index; }
 
 }  // namespace cinch::io

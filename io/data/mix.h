@@ -6,11 +6,11 @@
 
 namespace cinch::io {
 
-// Deals an endless row of positions out to weighted sources, as evenly as a line is drawn on a grid. It keeps no state,
-// so any position is found at once. Stored runs rely on the order.
+// Interleaves weighted sources evenly, by Bresenham's line algorithm. It keeps no state, so any position is found at
+// once. Stored runs rely on the order.
 class Mix {
  public:
-  // Only the weights' ratios matter, to one part in 2^31.
+  // Only the weights' ratios matter, to one part in 2^31. Without weights, source 0 gets every position.
   explicit Mix(std::span<const double> weights);
 
   struct Draw {

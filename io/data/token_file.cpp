@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/endian/conversion.hpp>
 #include <set>
 #include <utility>
 
@@ -49,13 +50,6 @@ const char* way_out(const TokenLayout& layout) {
                         : "set model.vocab to the tokenizer's size, or tokenize the data again";
 }
 
-template <typename Value>
-Value reversed_bytes(Value value) {
-  auto bytes = std::bit_cast<std::array<std::byte, sizeof value>>(value);
-  std::reverse(bytes.begin(), bytes.end());
-  return std::bit_cast<Value>(bytes);
-}
-
 }  // namespace
 
 fs::path tokens_path(const fs::path& name) {
@@ -99,7 +93,7 @@ void TokenFile::read_as(int64_t first, std::span<int32_t> ids, int64_t vocab) co
     const auto stored = std::span(buffer).first(std::min(kValuesPerRead, std::ssize(ids) - done));
     file_->read(layout_.offset + (first + done) * layout_.width, std::as_writable_bytes(stored));
     for (const Stored value : stored) {
-      const Stored id = layout_.big_endian ? reversed_bytes(value) : value;
+      const Stored id = layout_.big_endian ? boost::endian::endian_reverse(value) : value;
       if (std::cmp_less(id, 0) || std::cmp_greater_equal(id, vocab)) {
         throw InputError("{}: the token at position {} has id {}, outside model.vocab = {}; {}", path_.string(),
                          with_commas(first + done), +id, vocab, way_out(layout_));

@@ -1,6 +1,7 @@
 #include "io/data/token_stream.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -19,11 +20,7 @@ void check_any_file_is_left(const SourceFiles& found) {
       found.source.name(), found.left_out.front().string());
 }
 
-std::string for_shell(const fs::path& path) {
-  std::string word = "'";
-  for (const char letter : path.native()) word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return word + "'";
-}
+std::string for_shell(const fs::path& path) { return "'" + boost::replace_all_copy(path.native(), "'", "'\\''") + "'"; }
 
 [[noreturn]] void refuse_text(const fs::path& file, const DataSettings& settings) {
   const fs::path prefix = fs::path(file).replace_extension().concat("-tokens");
@@ -78,7 +75,7 @@ TokenStream TokenStream::slice(Range tokens) const {
   TokenStream part;
   part.shared_ = shared_;
   for (size_t i = 0; i < pieces_.size(); ++i) {
-    const Range common = intersect(tokens, {starts_[i], starts_[i + 1]});
+    const Range common = intersect(tokens, tokens_of(i));
     part.add({pieces_[i].file, common.shifted(pieces_[i].tokens.begin - starts_[i])});
   }
   return part;

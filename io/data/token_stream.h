@@ -22,6 +22,8 @@ class TokenStream {
 
   int64_t size() const { return starts_.back(); }
   const std::vector<FileRange>& pieces() const { return pieces_; }
+  // Where one of those lies in the stream.
+  Range tokens_of(size_t file) const { return {starts_[file], starts_[file + 1]}; }
   bool has_masks() const;
   // Sequence i is the tokens i * length to (i + 1) * length inclusive.
   int64_t sequences(int64_t length) const { return size() == 0 ? 0 : (size() - 1) / length; }

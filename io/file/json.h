@@ -2,12 +2,24 @@
 
 #include <cstdint>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 namespace cinch::io {
 
 using Json = nlohmann::ordered_json;
+
+// Writes a struct as an object of these members, in their order. The library's own macro would sort them.
+#define CINCH_TO_JSON(Type, ...)                                                         \
+  inline void to_json(::cinch::io::Json& nlohmann_json_j, const Type& nlohmann_json_t) { \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, __VA_ARGS__))             \
+  }
+
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
 
 inline bool nests_deeper(std::string_view json, int most) {
   int64_t depth = 0;
