@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "io/file/checksum.h"
 #include "io/file/transient_error.h"
 #include "io/run/run_directory.h"
@@ -13,13 +14,25 @@ namespace {
 // A checkpoint may have more shards than a process may open.
 constexpr size_t kMostOpenShards = 128;
 // Eight of the largest pieces, as a matrix that eight GPUs split by columns has side by side.
-constexpr size_t kMostHeldValues = size_t{1} << 27;
+constexpr size_t kMostCachedValues = size_t{1} << 27;
 
 std::string checksum_of(std::span<const float> values) { return hexadecimal(checksum(std::as_bytes(values))); }
 
 template <typename Refusal = InputError>
 [[noreturn]] void refuse_checkpoint(const fs::path& folder, const std::string& cause) {
   throw Refusal("cannot load the checkpoint {}: {}", folder.string(), cause);
+}
+
+// The cause, if `read` fails for any but a transient one.
+std::optional<std::string> damage_in(const std::function<void()>& read) {
+  try {
+    read();
+    return std::nullopt;
+  } catch (const TransientIoError&) {
+    throw;
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 // It fails for anything but a regular file, such as a pipe, which HDF5 would wait on.
@@ -92,6 +105,27 @@ std::span<const float> ShardReader::read_into(const StoredBox& piece, std::vecto
   return values;
 }
 
+void verify_pieces(const fs::path& checkpoint, std::span<const StoredBox> pieces,
+                   const std::function<void(const std::string&)>& damaged,
+                   const std::function<void(const StoredBox&)>& done) {
+  std::map<std::string, std::vector<const StoredBox*>> by_file;
+  for (const StoredBox& piece : pieces) by_file[piece.file].push_back(&piece);
+  std::vector<float> buffer;
+  for (const auto& [file, own] : by_file) {
+    const fs::path path = checkpoint / file;
+    std::optional<ShardReader> shard;
+    if (const auto cause = damage_in([&] { shard.emplace(path); })) {
+      damaged(fmt::format("{} (it held {})", *cause, counted(std::ssize(own), "piece")));
+    }
+    for (const StoredBox* piece : own) {
+      if (const auto cause = shard ? damage_in([&] { shard->read_into(*piece, buffer); }) : std::nullopt) {
+        damaged(*cause);
+      }
+      done(*piece);
+    }
+  }
+}
+
 Manifest read_manifest(const fs::path& folder) {
   return manifest_from_json(MappedFile(folder / kManifestName).bytes(), kManifestName);
 }
@@ -114,25 +148,25 @@ ShardReader& CheckpointReader::shard_of(const StoredBox& piece) {
   return shards_.try_emplace(piece.file, folder() / piece.file).first->second;
 }
 
-const float* CheckpointReader::hold(const StoredBox& piece, const Box& wanted) {
-  for (const Held& held : held_) {
-    if (held.piece == &piece) return held.values.data();
+const float* CheckpointReader::cached(const StoredBox& piece, const Box& wanted) {
+  for (const CachedPiece& entry : cache_) {
+    if (entry.piece == &piece) return entry.values.data();
   }
   // A piece that the boxes have passed hands on its memory, which is faster to fill than new pages.
   std::vector<float> buffer;
-  const auto passed = std::find_if(held_.begin(), held_.end(), [&](const Held& held) {
-    return held.piece->state != piece.state || held.piece->tensor != piece.tensor ||
-           held.piece->box.rows.end <= wanted.rows.begin;
+  const auto passed = std::find_if(cache_.begin(), cache_.end(), [&](const CachedPiece& entry) {
+    return entry.piece->state != piece.state || entry.piece->tensor != piece.tensor ||
+           entry.piece->box.rows.end <= wanted.rows.begin;
   });
-  if (passed != held_.end()) {
+  if (passed != cache_.end()) {
     buffer = std::move(passed->values);
-    held_.erase(passed);
+    cache_.erase(passed);
   }
   size_t total = std::max<size_t>(buffer.size(), piece.box.size());
-  for (const Held& held : held_) total += held.values.size();
-  for (; total > kMostHeldValues && !held_.empty(); held_.pop_back()) total -= held_.back().values.size();
+  for (const CachedPiece& entry : cache_) total += entry.values.size();
+  for (; total > kMostCachedValues && !cache_.empty(); cache_.pop_back()) total -= cache_.back().values.size();
   shard_of(piece).read_into(piece, buffer);
-  return held_.emplace_back(Held{&piece, std::move(buffer)}).values.data();
+  return cache_.emplace_back(CachedPiece{&piece, std::move(buffer)}).values.data();
 }
 
 void CheckpointReader::copy(const StoredBox& piece, const Box& box, std::span<float> values) {
@@ -142,7 +176,7 @@ void CheckpointReader::copy(const StoredBox& piece, const Box& box, std::span<fl
   if (common == piece.box && common.cols == box.cols) {
     return shard_of(piece).read(piece, values.subspan(to.rows.begin * box.cols.size(), common.size()));
   }
-  const float* source = hold(piece, box);
+  const float* source = cached(piece, box);
   for (int64_t row = 0; row < common.rows.size(); ++row) {
     std::copy_n(&source[(from.rows.begin + row) * piece.box.cols.size() + from.cols.begin], common.cols.size(),
                 &values[(to.rows.begin + row) * box.cols.size() + to.cols.begin]);
@@ -153,18 +187,15 @@ void CheckpointReader::read(const std::string& state, const std::string& tensor,
                             std::span<float> values) {
   ensure(std::ssize(values) == box.size(), "a box is read whole");
   int64_t covered = 0;
-  try {
+  const std::optional<std::string> damage = damage_in([&] {
     for (const StoredBox* piece : pieces_[{state, tensor}]) {
       const Box common = intersect(piece->box, box);
       if (common.empty()) continue;
       copy(*piece, box, values);
       covered += common.size();
     }
-  } catch (const TransientIoError&) {
-    throw;
-  } catch (const Error& error) {
-    refuse_checkpoint(folder(), error.what());
-  }
+  });
+  if (damage) refuse_checkpoint(folder(), *damage);
   if (covered != box.size()) {
     refuse_checkpoint(folder(),
                       fmt::format("it {} {} of {}", covered < box.size() ? "lacks" : "repeats", state, tensor));

@@ -56,6 +56,12 @@ class ShardReader {
   int64_t pack_number_ = -1;
 };
 
+// Reads these pieces of a checkpoint, a shard at a time, and compares their checksums. It calls `damaged` with the
+// cause for each shard or piece that fails, and `done` after every piece.
+void verify_pieces(const fs::path& checkpoint, std::span<const StoredBox> pieces,
+                   const std::function<void(const std::string&)>& damaged,
+                   const std::function<void(const StoredBox&)>& done);
+
 // Damage is an InputError that gives the cause alone.
 Manifest read_manifest(const fs::path& folder);
 
@@ -64,8 +70,6 @@ Manifest read_manifest(const fs::path& folder);
 class CheckpointReader {
  public:
   explicit CheckpointReader(fs::path checkpoint);
-  CheckpointReader(const CheckpointReader&) = delete;
-  CheckpointReader& operator=(const CheckpointReader&) = delete;
 
   const fs::path& folder() const { return pin_.folder(); }
   const Manifest& manifest() const { return manifest_; }
@@ -74,20 +78,20 @@ class CheckpointReader {
   void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
 
  private:
-  struct Held {
+  struct CachedPiece {
     const StoredBox* piece = nullptr;
     std::vector<float> values;
   };
 
   ShardReader& shard_of(const StoredBox& piece);
-  const float* hold(const StoredBox& piece, const Box& wanted);
+  const float* cached(const StoredBox& piece, const Box& wanted);
   void copy(const StoredBox& piece, const Box& box, std::span<float> values);
 
   Pin pin_;
   Manifest manifest_;
   PieceIndex pieces_;
   std::map<std::string, ShardReader> shards_;  // Those that are open.
-  std::vector<Held> held_;                     // Pieces that later boxes may need.
+  std::vector<CachedPiece> cache_;             // Pieces that later boxes may need.
 };
 
 // The run that a checkpoint lies in, unless it was taken out of it.

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <hdf5.h>
-#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -129,25 +128,26 @@ void Hdf5File::write(const std::string& dataset, const std::vector<int64_t>& dim
 }
 
 void Hdf5File::write_virtual(const std::string& dataset, const std::vector<int64_t>& dims,
-                             std::span<const Source> sources) {
+                             std::span<const StoredBox* const> pieces) {
   const Handle space(check(make_space(dims)));
   const Handle properties(check(H5Pcreate(H5P_DATASET_CREATE)));
   const float missing = std::numeric_limits<float>::quiet_NaN();
   check(H5Pset_fill_value(properties, H5T_NATIVE_FLOAT, &missing));
   const size_t first = 2 - dims.size();  // A vector has no rows.
-  for (const Source& source : sources) {
+  for (const StoredBox* piece : pieces) {
     const auto pair = [](int64_t row, int64_t col) { return std::array{hsize_t(row), hsize_t(col)}; };
-    const std::array start = pair(source.box.rows.begin, source.box.cols.begin);
-    const std::array count = pair(source.box.rows.size(), source.box.cols.size());
-    const Handle from(check(source.length > 0
-                                ? make_space({source.length})
+    const std::array start = pair(piece->box.rows.begin, piece->box.cols.begin);
+    const std::array count = pair(piece->box.rows.size(), piece->box.cols.size());
+    const Handle from(check(piece->is_packed()
+                                ? make_space({kPackValues})
                                 : H5Screate_simple(static_cast<int>(dims.size()), &count.at(first), nullptr)));
-    if (source.length > 0) {
-      const auto [offset, size] = pair(source.offset, source.box.size());
+    if (piece->is_packed()) {
+      const auto [offset, size] = pair(piece->offset, piece->box.size());
       check(H5Sselect_hyperslab(from, H5S_SELECT_SET, &offset, nullptr, &size, nullptr));
     }
     check(H5Sselect_hyperslab(space, H5S_SELECT_SET, &start.at(first), nullptr, &count.at(first), nullptr));
-    check(H5Pset_virtual(properties, space, source.file.c_str(), source.dataset.c_str(), from));
+    // HDF5 looks for a bare name beside the file, so the folder may be moved.
+    check(H5Pset_virtual(properties, space, piece->file.c_str(), piece->dataset().c_str(), from));
   }
   check(H5Dclose(create_dataset(dataset, space, properties)));
 }
@@ -170,13 +170,9 @@ void Hdf5File::read(const std::string& dataset, std::span<float> values) const {
 // Closing only hands the data to the system. The file stays open until it is synced, or the system could forget a
 // writeback that has failed.
 void Hdf5File::finish() {
-  const int kept = fcntl(static_cast<int>(check(descriptor_of(file_))), F_DUPFD_CLOEXEC, 0);
-  if (kept < 0) throw RunError("cannot write {}: {}", path_.string(), std::strerror(errno));
-  const herr_t closed = H5Fclose(std::exchange(file_, -1));
-  const int cause = closed < 0 || fsync(kept) == 0 || errno == EINVAL ? 0 : errno;
-  close(kept);
-  check(closed);
-  if (cause != 0) throw RunError("cannot write {}: {}", path_.string(), std::strerror(cause));
+  const Descriptor kept(fcntl(static_cast<int>(check(descriptor_of(file_))), F_DUPFD_CLOEXEC, 0));
+  if (kept >= 0) check(H5Fclose(std::exchange(file_, -1)));
+  if (kept < 0 || !kept.sync()) throw RunError("cannot write {}: {}", path_.string(), std::strerror(errno));
 }
 
 }  // namespace cinch::io

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "io/checkpoint/manifest.h"
 #include "io/file/files.h"
 
 namespace cinch::io {
@@ -17,15 +18,6 @@ class Hdf5File {
  public:
   enum class Mode { Read, Create };
 
-  // A dataset of another file, and where it lies in a virtual one.
-  struct Source {
-    std::string file;
-    std::string dataset;
-    Box box;
-    int64_t length = 0;  // Unless zero, the dataset is a vector this long, and the box starts at `offset` in it.
-    int64_t offset = 0;
-  };
-
   Hdf5File(fs::path path, Mode mode);
   Hdf5File(const Hdf5File&) = delete;
   Hdf5File& operator=(const Hdf5File&) = delete;
@@ -34,8 +26,10 @@ class Hdf5File {
   const fs::path& path() const { return path_; }
   // Groups along the dataset's path are made as needed.
   void write(const std::string& dataset, const std::vector<int64_t>& dims, std::span<const float> values);
-  // A vector or a matrix that only refers to its sources. What they leave out, or cannot supply, reads as NaN.
-  void write_virtual(const std::string& dataset, const std::vector<int64_t>& dims, std::span<const Source> sources);
+  // A vector or a matrix that only refers to pieces in other files. What they leave out, or cannot supply, reads as
+  // NaN.
+  void write_virtual(const std::string& dataset, const std::vector<int64_t>& dims,
+                     std::span<const StoredBox* const> pieces);
   // On the root group.
   void write_attribute(const std::string& name, int64_t value);
   // The dataset must hold exactly as many values.

@@ -10,6 +10,9 @@
 #include "io/file/json.h"
 
 namespace cinch::io {
+
+CINCH_TO_JSON(Position, step, updates, skipped_in_a_row, sequences, tokens)
+
 namespace {
 
 // Settings escape the bytes that are not UTF-8, which JSON demands. Other names are only shown.
@@ -133,18 +136,13 @@ int format_of(const Manifest& manifest) {
 std::string to_json(const Manifest& manifest) {
   Json tensors = Json::array();
   for (const TensorShape& tensor : manifest.tensors) tensors.push_back({{"name", tensor.name}, {"shape", tensor.dims}});
-  const Position& position = manifest.position;
-  Json json = {{"format", format_of(manifest)},
-               {"step", position.step},
-               {"updates", position.updates},
-               {"skipped_in_a_row", position.skipped_in_a_row},
-               {"sequences", position.sequences},
-               {"tokens", position.tokens},
-               {"data_checksum", manifest.data_checksum},
+  Json json = {{"format", format_of(manifest)}};
+  json.update(manifest.position);
+  json.update({{"data_checksum", manifest.data_checksum},
                {"ranks", manifest.ranks},
                {"settings", manifest.settings},
                {"plan", parse_json(manifest.plan)},
-               {"tensors", std::move(tensors)}};
+               {"tensors", std::move(tensors)}});
   if (manifest.data) json["data"] = parse_json(to_json(*manifest.data));
   std::string members = compact(json);
   members.pop_back();

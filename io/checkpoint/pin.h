@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <utility>
 
 #include "io/file/files.h"
 
@@ -13,15 +12,12 @@ class Pin {
  public:
   // Never fails: reading the checkpoint will say what is wrong with it.
   explicit Pin(fs::path checkpoint);
-  Pin(Pin&& other) noexcept : folder_(std::move(other.folder_)), lock_(std::exchange(other.lock_, -1)) {}
-  Pin& operator=(Pin&&) = delete;
-  ~Pin();
 
   const fs::path& folder() const { return folder_; }
 
  private:
   fs::path folder_;
-  int lock_;
+  Descriptor lock_;
 };
 
 // As find_checkpoint, also of a run that is saving and pruning meanwhile.

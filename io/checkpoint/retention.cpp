@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/json.h"
+#include "io/run/metrics.h"
 
 namespace cinch::io {
 namespace {
@@ -42,21 +43,11 @@ Retention::Retention(RunDirectory& run, KeepRule rule, int64_t step) : run_(run)
 }
 
 void Retention::read_losses(int64_t last_step) {
-  if (!is_present(run_.metrics_path())) return;
-  const MappedFile file(run_.metrics_path());
-  const std::string_view text = file.bytes();
-  for (size_t at = metrics_bytes_read_, end = 0; (end = text.find('\n', at)) != std::string_view::npos; at = end + 1) {
-    try {
-      const Json line = parse_json(text.substr(at, end - at));
-      const int64_t step = integer_in(line.at("step"));
-      if (step > last_step) return;
-      const Json& loss = line.at("loss");
-      if (!line.contains("empty")) blow_ups_.add(step, loss.is_null() ? HUGE_VAL : loss.get<double>());
-      metrics_bytes_read_ = static_cast<int64_t>(end) + 1;
-    } catch (const Json::exception&) {
-      continue;  // A stray line.
-    }
-  }
+  const auto add = [&](int64_t step, const Json& line) {
+    const Json& loss = line.at("loss");
+    if (!line.contains("empty")) blow_ups_.add(step, loss.is_null() ? HUGE_VAL : loss.get<double>());
+  };
+  metrics_bytes_read_ = read_metrics(run_.metrics_path(), metrics_bytes_read_, last_step, add);
 }
 
 bool Retention::is_under_own_rule(const fs::path& checkpoint) {

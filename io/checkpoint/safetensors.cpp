@@ -5,12 +5,17 @@
 #include <functional>
 
 #include "core/error.h"
+#include "core/progress_bar.h"
 #include "core/text.h"
+#include "device/cpu/elements.h"
+#include "io/file/atomic_output.h"
 #include "io/file/checksum.h"
 #include "io/file/json.h"
 
 namespace cinch::io {
 namespace {
+
+using device::cpu::Bf16;
 
 constexpr int64_t kMaxHeaderBytes = 16 << 20;
 constexpr int64_t kValuesPerBox = 1 << 23;
@@ -23,25 +28,21 @@ float from_f16(uint16_t bits) {
   return bits >> 15 != 0 ? -size : size;
 }
 
-// To the nearest, and ties to even.
-uint16_t to_bf16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 template <typename Value>
 std::string_view bytes_of(const std::vector<Value>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)};
 }
 
+int64_t value_bytes(StoredAs type) { return type == StoredAs::F32 ? 4 : 2; }
+
 std::string header_of(const std::vector<TensorShape>& tensors, StoredAs type, Metadata metadata) {
-  const bool wide = type == StoredAs::F32;
   metadata["format"] = "pt";
   std::string text = R"({"__metadata__":)" + Json(metadata).dump();
   int64_t offset = 0;
   for (const TensorShape& tensor : tensors) {
-    const int64_t end = offset + (wide ? 4 : 2) * tensor.whole().size();
-    const Json entry = {{"dtype", wide ? "F32" : "BF16"}, {"shape", tensor.dims}, {"data_offsets", {offset, end}}};
+    const int64_t end = offset + value_bytes(type) * tensor.whole().size();
+    const Json entry = {
+        {"dtype", type == StoredAs::F32 ? "F32" : "BF16"}, {"shape", tensor.dims}, {"data_offsets", {offset, end}}};
     text += fmt::format(",{}:{}", Json(tensor.name).dump(), entry.dump());
     offset = end;
   }
@@ -130,13 +131,6 @@ void SafetensorsReader::expect(const std::vector<TensorShape>& wanted) const {
   }
 }
 
-std::vector<std::string> SafetensorsReader::names() const {
-  std::vector<std::string> all;
-  all.reserve(entries_.size());
-  for (const auto& entry : entries_) all.push_back(entry.first);
-  return all;
-}
-
 void SafetensorsReader::read(const TensorShape& tensor, const Box& box, std::span<float> values) const {
   const Entry& entry = entries_.at(tensor.name);
   const auto convert = [&]<typename Stored>(Stored /*type*/, const auto& widen) {
@@ -152,12 +146,18 @@ void SafetensorsReader::read(const TensorShape& tensor, const Box& box, std::spa
     }
   };
   if (entry.dtype == "F32") convert(float{}, std::identity());
-  if (entry.dtype == "BF16") convert(uint16_t{}, [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+  if (entry.dtype == "BF16") convert(Bf16{}, [](Bf16 value) { return device::cpu::widen(value); });
   if (entry.dtype == "F16") convert(uint16_t{}, from_f16);
   file_.release_pages();
   if (std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) > 0) {
     throw InputError("{}: {} holds NaN or infinity; start from other weights", path_.string(), tensor.name);
   }
+}
+
+int64_t count_values(const std::vector<TensorShape>& tensors) {
+  int64_t count = 0;
+  for (const TensorShape& tensor : tensors) count += tensor.whole().size();
+  return count;
 }
 
 std::vector<Box> row_boxes(const TensorShape& tensor) {
@@ -171,24 +171,27 @@ std::vector<Box> row_boxes(const TensorShape& tensor) {
 }
 
 void write_safetensors(const fs::path& path, const std::vector<TensorShape>& tensors, const FillBox& fill,
-                       StoredAs type, Metadata metadata) {
+                       StoredAs type, Metadata metadata, std::FILE* log) {
   const std::string header = header_of(tensors, type, std::move(metadata));
-  const int64_t header_bytes = std::ssize(header);
+  std::optional<tools::ProgressBar> progress;
+  if (log != nullptr) progress.emplace(log, "wrote", value_bytes(type) * count_values(tensors));
   AtomicFile file(path);
-  file.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
+  file.put<int64_t>(std::ssize(header));
   file.write(header);
   std::vector<float> values;
-  std::vector<uint16_t> halves;
+  std::vector<Bf16> halves;
   for (const TensorShape& tensor : tensors) {
     for (const Box& box : row_boxes(tensor)) {
       values.resize(box.size());
       fill(tensor, box, values);
+      if (progress) progress->add(value_bytes(type) * box.size());
       if (type == StoredAs::F32) {
         file.write(bytes_of(values));
         continue;
       }
       halves.resize(values.size());
-      std::transform(values.begin(), values.end(), halves.begin(), [](float value) { return to_bf16(value); });
+      std::transform(values.begin(), values.end(), halves.begin(),
+                     [](float value) { return device::cpu::narrow<Bf16>(value); });
       file.write(bytes_of(halves));
     }
   }

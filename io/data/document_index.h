@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "io/file/input_file.h"
+#include "io/file/files.h"
 
 namespace cinch::io {
 

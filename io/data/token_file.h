@@ -7,7 +7,6 @@
 #include "io/data/document_index.h"
 #include "io/data/token_formats.h"
 #include "io/file/files.h"
-#include "io/file/input_file.h"
 
 namespace cinch::io {
 

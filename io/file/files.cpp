@@ -1,6 +1,7 @@
 #include "io/file/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -18,8 +19,13 @@ namespace {
   throw RunError("cannot {} {}: {}", action, path.string(), std::strerror(cause));
 }
 
-// Some file systems cannot sync a folder, and say so with EINVAL.
-bool synced(int descriptor) { return fsync(descriptor) == 0 || errno == EINVAL; }
+// O_NONBLOCK keeps a named pipe from holding up the open.
+Descriptor open_to_read(const fs::path& path, struct stat& status) {
+  Descriptor file(path, O_RDONLY | O_NONBLOCK);
+  if (file < 0) fail_to_read("open", path, errno);
+  if (fstat(file, &status) != 0) fail_to_read("read", path, errno);
+  return file;
+}
 
 // Follows links. Nothing if there is no such file, or cannot be one of that name.
 std::optional<struct stat> look_at(const fs::path& path) {
@@ -40,21 +46,34 @@ std::optional<struct stat> look_at(const fs::path& path) {
 
 }  // namespace
 
+Descriptor::Descriptor(const fs::path& path, int flags) : number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
+
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  std::swap(number_, other.number_);
+  return *this;
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+Descriptor::Lock Descriptor::try_lock() const {
+  if (flock(number_, LOCK_EX | LOCK_NB) == 0) return Lock::Taken;
+  return errno == EWOULDBLOCK ? Lock::Busy : Lock::Unsupported;
+}
+
+// Some file systems cannot sync a folder, and say so with EINVAL.
+bool Descriptor::sync() const { return fsync(number_) == 0 || errno == EINVAL; }
+
 MappedFile::MappedFile(const fs::path& path) {
-  // O_NONBLOCK keeps a named pipe from holding up the open.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) fail_to_read("open", path, errno);
   struct stat status {};
-  const bool is_known = fstat(descriptor, &status) == 0;
-  const bool regular = is_known && S_ISREG(status.st_mode);
-  void* pages =
-      regular && status.st_size > 0 ? mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0) : nullptr;
-  const int cause = errno;
-  close(descriptor);
-  if (!is_known) fail_to_read("read", path, cause);
+  const Descriptor file = open_to_read(path, status);
   if (S_ISDIR(status.st_mode)) throw InputError("{} is a folder; name a file", path.string());
-  if (!regular) throw InputError("{} is a pipe or a device; save its content to a file and name that", path.string());
-  if (pages == MAP_FAILED) fail_to_read("map", path, cause);
+  if (!S_ISREG(status.st_mode)) {
+    throw InputError("{} is a pipe or a device; save its content to a file and name that", path.string());
+  }
+  void* pages = status.st_size > 0 ? mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, file, 0) : nullptr;
+  if (pages == MAP_FAILED) fail_to_read("map", path, errno);
   bytes_ = {static_cast<const char*>(pages), static_cast<size_t>(status.st_size)};
 }
 
@@ -66,17 +85,28 @@ void MappedFile::release_pages() const {
   if (!bytes_.empty()) madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
 }
 
-OutputFile::OutputFile(fs::path path, int64_t keep_bytes)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) fail("create", path_, errno);
-  if (ftruncate(descriptor_, keep_bytes) != 0) {
-    const int cause = errno;
-    close(descriptor_);
-    fail("truncate", path_, cause);
+InputFile::InputFile(fs::path path, int64_t bytes) : path_(std::move(path)) {
+  struct stat status {};
+  descriptor_ = open_to_read(path_, status);
+  if (status.st_size != bytes) throw InputError("{} changed its size while it was in use", path_.string());
+}
+
+void InputFile::read(int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_read("read", path_, errno);
+    if (count == 0) throw InputError("{} was cut short while it was in use", path_.string());
+    bytes = bytes.subspan(count);
+    offset += count;
   }
 }
 
-OutputFile::~OutputFile() { close(descriptor_); }
+OutputFile::OutputFile(fs::path path, int64_t keep_bytes)
+    : path_(std::move(path)), descriptor_(path_, O_WRONLY | O_CREAT | O_APPEND) {
+  if (descriptor_ < 0) fail("create", path_, errno);
+  if (ftruncate(descriptor_, keep_bytes) != 0) fail("truncate", path_, errno);
+}
 
 void OutputFile::write(std::string_view bytes) {
   while (!bytes.empty()) {
@@ -87,39 +117,49 @@ void OutputFile::write(std::string_view bytes) {
 }
 
 void OutputFile::sync() {
-  if (!synced(descriptor_)) fail("write", path_, errno);
-}
-
-AtomicFile::AtomicFile(const fs::path& path) : path_(path), draft_(path.string() + ".cinch.partial"), file_(draft_) {}
-
-AtomicFile::~AtomicFile() {
-  if (!draft_.empty()) unlink(draft_.c_str());
-}
-
-void AtomicFile::commit() {
-  file_.sync();
-  rename_durably(draft_, path_);
-  draft_.clear();
-}
-
-void write_atomically(const fs::path& path, std::string_view bytes) {
-  AtomicFile file(path);
-  file.write(bytes);
-  file.commit();
+  if (!descriptor_.sync()) fail("write", path_, errno);
 }
 
 void sync_path(const fs::path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) fail("open", path, errno);
-  const bool done = synced(descriptor);
-  const int cause = errno;
-  close(descriptor);
-  if (!done) fail("write", path, cause);
+  const Descriptor file(path, O_RDONLY);
+  if (file < 0) fail("open", path, errno);
+  if (!file.sync()) fail("write", path, errno);
 }
 
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (rename(from.c_str(), to.c_str()) != 0) fail("create", to, errno);
   sync_path(fs::absolute(to).parent_path());
+}
+
+void create_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directory(folder, error);
+  if (error) fail("create", folder, error.value());
+}
+
+void remove_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::remove_all(folder, error);
+  if (error) fail("remove", folder, error.value());
+}
+
+std::error_code create_durably(const fs::path& folder) {
+  const std::vector<fs::path> created = absent_folders(folder);
+  std::error_code error;
+  fs::create_directories(folder, error);
+  for (const fs::path& path : created) {
+    if (!error && is_reachable(path.parent_path())) sync_path(path.parent_path());
+  }
+  if (!error && access(folder.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
+  return error;
+}
+
+std::vector<fs::path> absent_folders(const fs::path& folder) {
+  std::vector<fs::path> absent;
+  for (fs::path path = fs::absolute(folder); path.has_relative_path() && !is_present(path); path = path.parent_path()) {
+    absent.push_back(path);
+  }
+  return absent;
 }
 
 bool is_present(const fs::path& path) { return look_at(path).has_value(); }

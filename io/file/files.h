@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/box.h"
@@ -15,6 +17,27 @@ namespace cinch::io {
 namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "the stored formats are read in place");
+
+// Closes the file that it stands for. It converts to what open() returned, which is negative for none.
+class Descriptor {
+ public:
+  enum class Lock { Taken, Busy, Unsupported };
+
+  explicit Descriptor(int number = -1) : number_(number) {}
+  // With open()'s flags. A failure leaves its cause in errno, here and in sync().
+  Descriptor(const fs::path& path, int flags);
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept;
+  ~Descriptor();
+
+  operator int() const { return number_; }
+  // An exclusive flock, without waiting. Many cluster file systems have none.
+  Lock try_lock() const;
+  bool sync() const;
+
+ private:
+  int number_;
+};
 
 // A whole regular file, mapped read-only. Failing to open it is an InputError.
 class MappedFile {
@@ -40,14 +63,25 @@ class MappedFile {
   std::string_view bytes_;
 };
 
+// A file that is read in pieces. Unlike a mapped one, it takes no memory for what has been read. Failures are
+// InputErrors.
+class InputFile {
+ public:
+  // `bytes` is the size that the file had when its header was read.
+  InputFile(fs::path path, int64_t bytes);
+
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+
+ private:
+  fs::path path_;
+  Descriptor descriptor_;
+};
+
 // A file open for appending, created if need be. Failures are RunErrors.
 class OutputFile {
  public:
   // Keeps the first `keep_bytes` of an existing file.
   explicit OutputFile(fs::path path, int64_t keep_bytes = 0);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
 
   void write(std::string_view bytes);
   // Returns once all that was written is on the disk.
@@ -55,33 +89,24 @@ class OutputFile {
 
  private:
   fs::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
 };
-
-// A file that appears whole under its name on commit(), or not at all.
-class AtomicFile {
- public:
-  explicit AtomicFile(const fs::path& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
-
-  void write(std::string_view bytes) { file_.write(bytes); }
-  void commit();
-
- private:
-  fs::path path_;
-  fs::path draft_;
-  OutputFile file_;
-};
-
-void write_atomically(const fs::path& path, std::string_view bytes);
 
 // Flushes a file, or a folder's list of names, to the disk.
 void sync_path(const fs::path& path);
 
 // Renames, and returns once the new name is on the disk.
 void rename_durably(const fs::path& from, const fs::path& to);
+
+// In a folder that exists. Failures of both are RunErrors.
+void create_folder(const fs::path& folder);
+void remove_folder(const fs::path& folder);
+
+// Makes a folder to write to, with those above it, and puts the new names on the disk, without which a crash could take
+// all that is in them. Also fails for a folder that exists and is read-only.
+std::error_code create_durably(const fs::path& folder);
+// The folders that this would make, innermost first.
+std::vector<fs::path> absent_folders(const fs::path& folder);
 
 // Only "no such file" means absent. Any other failure to look, a broken link on the way included, throws as
 // fail_to_read does.

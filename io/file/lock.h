@@ -7,15 +7,17 @@
 
 namespace cinch::io {
 
-// The right to write to a folder. On one machine that is a lock, which dies with its process. Many shared file systems
-// keep such locks local or have none, so the holder also keeps rewriting a file there: while that changes, the folder
-// is taken, and when it has stood still for its lease, it is free. No two clocks are compared.
+// Sixteen hexadecimal digits that no other process has.
+std::string random_token();
+
+// The right to write to a folder. On one machine that is a flock, which dies with its process. Many shared file systems
+// keep those local or have none, so it is also a lease: the holder rewrites a lock file every second, and the folder is
+// free once that has stood still for the lease's length. No two clocks are compared.
 class FolderLock {
  public:
   // Changes nothing. Refuses a folder in use, which may take a lease to find out.
   explicit FolderLock(fs::path folder);
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
+  FolderLock(FolderLock&&) = delete;
   ~FolderLock();
 
   // Once the folder exists. Refuses if another job came since.
@@ -25,14 +27,14 @@ class FolderLock {
 
  private:
   void lock();
-  [[noreturn]] void refuse(const std::string& claim) const;
+  [[noreturn]] void refuse(const std::string& lease) const;
   bool is_held() const;
 
   fs::path folder_;
   fs::path file_;
-  int lock_ = -1;
+  Descriptor lock_;
   bool is_locked_ = false;
-  std::string found_;  // The dead claim that was there.
+  std::string found_;  // The expired lease that was there.
   std::string own_;    // All but the count of renewals.
   std::jthread renewal_;
 };

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "io/file/files.h"
+#include "io/file/atomic_output.h"
 
 namespace cinch::io {
 

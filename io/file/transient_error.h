@@ -16,7 +16,7 @@ class TransientIoError : public Error {
 
 bool is_transient(int cause);
 
-// Throws "cannot ACTION PATH: cause": an TransientIoError, or else an InputError.
+// Throws "cannot ACTION PATH: cause": a TransientIoError, or else an InputError.
 [[noreturn]] void fail_to_read(const char* action, const std::filesystem::path& path, int cause);
 
 }  // namespace cinch::io

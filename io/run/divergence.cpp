@@ -1,6 +1,7 @@
 #include "io/run/divergence.h"
 
 #include "core/error.h"
+#include "io/file/atomic_output.h"
 #include "io/file/json.h"
 
 namespace cinch::io {

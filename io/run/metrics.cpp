@@ -5,30 +5,20 @@
 #include <fstream>
 #include <string>
 
+#include "io/file/atomic_output.h"
 #include "io/file/json.h"
 #include "io/file/transient_error.h"
 
 namespace cinch::io {
+
+CINCH_TO_JSON(StepMetrics, step, loss, grad_norm, lr, tokens, step_seconds, tokens_per_second, flops_per_second,
+              peak_memory_bytes, tensor_memory_bytes, targets)
+
 namespace {
 
-// Up to the end of the last whole line of a step no later than `step`. A stray line before that one stays. The caller
-// cuts off the rest, so a file that cannot be read must not pass for a short one.
+// Up to the end of the last line of a step no later than `step`.
 int64_t bytes_through(const fs::path& path, int64_t step) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file && errno != ENOENT) fail_to_read("open", path, errno);
-  int64_t keep = 0;
-  int64_t offset = 0;
-  for (std::string line; std::getline(file, line) && !file.eof();) {
-    offset += std::ssize(line) + 1;
-    try {
-      if (parse_json(line).at("step").get<int64_t>() > step) break;
-      keep = offset;
-    } catch (const Json::exception&) {
-      continue;
-    }
-  }
-  if (file.bad()) fail_to_read("read", path, errno);
-  return keep;
+  return read_metrics(path, 0, step, [](int64_t /*step*/, const Json& /*line*/) {});
 }
 
 // The last line that bytes_through() keeps, with its newline, after all before it.
@@ -58,7 +48,32 @@ void add_validation(double loss, const SetLosses& sets, Json& line) {
 
 }  // namespace
 
-void trim_metrics(const fs::path& path, int64_t step) { OutputFile(path, bytes_through(path, step)).sync(); }
+// Callers cut off the rest, so a file that cannot be read must not pass for a short one.
+int64_t read_metrics(const fs::path& path, int64_t offset, int64_t last_step, const VisitStep& visit) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file && errno != ENOENT) fail_to_read("open", path, errno);
+  file.seekg(offset);
+  int64_t end = offset;
+  for (std::string text; std::getline(file, text) && !file.eof();) {
+    offset += std::ssize(text) + 1;
+    try {
+      const Json line = parse_json(text);
+      const int64_t step = integer_in(line.at("step"));
+      if (step > last_step) break;
+      visit(step, line);
+      end = offset;
+    } catch (const Json::exception&) {
+      continue;
+    }
+  }
+  if (file.bad()) fail_to_read("read", path, errno);
+  return end;
+}
+
+void copy_metrics(const fs::path& from, const fs::path& to, int64_t last_step) {
+  const int64_t bytes = bytes_through(from, last_step);
+  write_atomically(to, MappedFile(from).bytes().substr(0, bytes));
+}
 
 bool is_validation_cut(const fs::path& path, int64_t step) {
   if (!is_present(path)) return false;
@@ -83,29 +98,14 @@ void complete_validation(const fs::path& path, int64_t step, std::optional<doubl
 
 MetricsLog::MetricsLog(const fs::path& path, int64_t step)
     : file_(path, bytes_through(path, step)), events_(path.parent_path(), step) {
-  std::ifstream file(path, std::ios::binary);
-  for (std::string text; events_.kept_step() < step && std::getline(file, text);) {
-    try {
-      const Json line = parse_json(text);
-      if (line.at("step").get<int64_t>() > events_.kept_step()) add_events(line, events_);
-    } catch (const Json::exception&) {
-      continue;
-    }
-  }
+  if (events_.kept_step() >= step) return;
+  read_metrics(path, 0, step, [&](int64_t own, const Json& line) {
+    if (own > events_.kept_step()) add_events(line, events_);
+  });
 }
 
 void MetricsLog::append(const StepMetrics& metrics) {
-  Json line = {{"step", metrics.step},
-               {"loss", metrics.loss},
-               {"grad_norm", metrics.grad_norm},
-               {"lr", metrics.lr},
-               {"tokens", metrics.tokens},
-               {"step_seconds", metrics.step_seconds},
-               {"tokens_per_second", metrics.tokens_per_second},
-               {"flops_per_second", metrics.flops_per_second},
-               {"peak_memory_bytes", metrics.peak_memory_bytes},
-               {"tensor_memory_bytes", metrics.tensor_memory_bytes},
-               {"targets", metrics.targets}};
+  Json line = metrics;
   if (metrics.targets == 0) line["empty"] = true;
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.valid_cut) line["valid_cut"] = true;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <utility>
@@ -42,8 +44,12 @@ struct StepMetrics {
   std::optional<ExpertMetrics> experts;
 };
 
-// Keeps the lines of a metrics.jsonl up to `step`, and returns once they are on the disk.
-void trim_metrics(const fs::path& path, int64_t step);
+// Visits the whole lines of a metrics.jsonl from a byte on, and returns where the last one ends. It skips a stray line,
+// and one for which `visit` throws a JSON exception. An absent file has none.
+using VisitStep = std::function<void(int64_t step, const nlohmann::ordered_json& line)>;
+int64_t read_metrics(const fs::path& path, int64_t offset, int64_t last_step, const VisitStep& visit);
+
+void copy_metrics(const fs::path& from, const fs::path& to, int64_t last_step);
 
 // Whether the line of `step` says that its validation was abandoned.
 bool is_validation_cut(const fs::path& path, int64_t step);

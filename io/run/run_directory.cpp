@@ -1,17 +1,13 @@
 #include "io/run/run_directory.h"
 
-#include <unistd.h>
-
-#include <cerrno>
+#include <algorithm>
 #include <charconv>
 #include <cstdio>
-#include <map>
 #include <utility>
 
 #include "core/error.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/checkpoint/pin.h"
-#include "io/file/transient_error.h"
 #include "io/run/divergence.h"
 #include "io/run/events.h"
 
@@ -22,44 +18,19 @@ namespace {
 constexpr std::string_view kRunMark = "# cinch run, format ";
 constexpr int kRunFormat = 1;
 constexpr std::string_view kStepPrefix = "step-";
-constexpr std::string_view kPartialPrefix = "partial-";
-
-fs::path partial_path(const fs::path& checkpoint) {
-  return checkpoint.parent_path() / (std::string(kPartialPrefix) + checkpoint.filename().string());
-}
-
-void remove_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::remove_all(folder, error);
-  if (error) throw RunError("cannot remove {}: {}", folder.string(), error.message());
-}
 
 // A checkpoint that is write-protected, or open elsewhere over NFS, is no reason to end the run.
 bool discard(const fs::path& folder) {
   try {
     // Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
     const bool is_whole = checkpoint_step(folder) >= 0;
-    if (is_whole && !unless_pinned(folder, [&] { rename_durably(folder, partial_path(folder)); })) return false;
-    remove_folder(is_whole ? partial_path(folder) : folder);
+    if (is_whole && !unless_pinned(folder, [&] { rename_durably(folder, partial_in_run(folder)); })) return false;
+    remove_folder(is_whole ? partial_in_run(folder) : folder);
     return true;
   } catch (const RunError& error) {
     std::fprintf(stderr, "warning: %s; it is no longer needed, so remove it yourself\n", error.what());
     return false;
   }
-}
-
-// Also puts the names of the new folders on the disk, without which a crash could take all that is in them.
-std::error_code create_durably(const fs::path& folder) {
-  std::vector<fs::path> parents;
-  for (fs::path path = fs::absolute(folder); path.has_relative_path() && !is_present(path); path = path.parent_path()) {
-    parents.push_back(path.parent_path());
-  }
-  std::error_code error;
-  fs::create_directories(folder, error);
-  for (const fs::path& parent : parents) {
-    if (!error && access(parent.c_str(), R_OK) == 0) sync_path(parent);
-  }
-  return error;
 }
 
 // Nothing for a file that is not a run's config.yaml.
@@ -70,11 +41,12 @@ std::optional<int64_t> run_format_of(const fs::path& config) {
   return std::strtoll(first_line.c_str() + kRunMark.size(), nullptr, 10);
 }
 
-void check_is_run(const fs::path& path) {
-  if (!is_present(path)) return;
+// Returns the path, if that is a run or can become one.
+fs::path as_run(fs::path path) {
+  if (!is_present(path)) return path;
   if (!is_folder(path)) throw InputError("output: {} is a file; name a folder", path.string());
   if (const std::optional<int64_t> format = run_format_of(path / "config.yaml")) {
-    if (*format <= kRunFormat) return;
+    if (*format <= kRunFormat) return path;
     throw InputError("output: {} was written by a newer cinch; use that one", path.string());
   }
   if (is_present(path / kManifestName) && checkpoint_step(path) >= 0) {
@@ -85,7 +57,7 @@ void check_is_run(const fs::path& path) {
     throw InputError("output: {} holds a run's checkpoints; name the run, one folder up", path.string());
   }
   // Checkpoints vouch for the rest of a run that has lost its config.yaml, but not for another file of that name.
-  if (!is_present(path / "config.yaml") && !list_checkpoints(path).empty()) return;
+  if (!is_present(path / "config.yaml") && !list_checkpoints(path).empty()) return path;
   for (const char* name : {"config.yaml", "plan.json", "metrics.jsonl", kDivergenceName}) {
     if (!is_present(path / name)) continue;
     throw InputError(
@@ -93,10 +65,6 @@ void check_is_run(const fs::path& path) {
         "choose another output",
         path.string(), name);
   }
-}
-
-fs::path as_run(fs::path path) {
-  check_is_run(path);
   return path;
 }
 
@@ -112,13 +80,9 @@ int64_t checkpoint_step(const fs::path& checkpoint) {
 }
 
 std::vector<fs::path> list_checkpoints(const fs::path& run) {
-  std::map<int64_t, fs::path> by_step;
-  for (const fs::path& entry : list_folder(run / "checkpoints")) {
-    if (const int64_t step = checkpoint_step(entry); step >= 0) by_step[step] = entry;
-  }
-  std::vector<fs::path> checkpoints;
-  checkpoints.reserve(by_step.size());
-  for (const auto& [step, path] : by_step) checkpoints.push_back(path);
+  std::vector<fs::path> checkpoints = list_folder(run / "checkpoints");
+  std::erase_if(checkpoints, [](const fs::path& entry) { return checkpoint_step(entry) < 0; });
+  std::ranges::sort(checkpoints, {}, checkpoint_step);
   return checkpoints;
 }
 
@@ -144,15 +108,14 @@ std::optional<fs::path> run_of_config(const fs::path& file) {
 RunDirectory::RunDirectory(fs::path path)
     : path_(as_run(std::move(path))),
       is_new_(!is_present(path_ / "config.yaml")),
-      claim_(path_),
+      lock_(path_),
       found_(list_checkpoints(path_)) {}
 
 std::vector<std::string> RunDirectory::start(const std::string& settings_yaml, const std::string& plan_json) {
   const fs::path checkpoints = path_ / "checkpoints";
   std::error_code error = create_durably(checkpoints);
-  if (!error && access(checkpoints.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
   if (error) throw InputError("output: cannot write to {}: {}; choose another output", path_.string(), error.message());
-  claim_.take();
+  lock_.take();
   // Another job may have come and gone since the checkpoints were listed.
   if (is_new_ ? is_present(path_ / "config.yaml") : list_checkpoints(path_) != found_) {
     throw InputError(
@@ -204,26 +167,20 @@ std::string RunDirectory::set_aside(const fs::path& checkpoint) {
 }
 
 fs::path RunDirectory::begin_checkpoint(int64_t step) {
-  claim_.check();
-  fs::path draft = partial_path(path_ / "checkpoints" / checkpoint_name(step));
-  remove_folder(draft);  // If start() could not.
-  std::error_code error;
-  fs::create_directory(draft, error);
-  if (error) throw RunError("cannot create {}: {}", draft.string(), error.message());
-  return draft;
+  lock_.check();
+  return saving_.emplace(path_ / "checkpoints" / checkpoint_name(step), AtomicFolder::Place::InRun).partial();
 }
 
 fs::path RunDirectory::commit_checkpoint(const Manifest& manifest) {
-  fs::path checkpoint = path_ / "checkpoints" / checkpoint_name(manifest.position.step);
-  claim_.check();
-  write_atomically(partial_path(checkpoint) / kManifestName, to_json(manifest));
+  lock_.check();
+  write_atomically(saving_.value().partial() / kManifestName, to_json(manifest));
   sync_path(path_);  // For the name of metrics.jsonl.
-  rename_durably(partial_path(checkpoint), checkpoint);
-  return checkpoint;
+  saving_->commit();
+  return path_ / "checkpoints" / checkpoint_name(manifest.position.step);
 }
 
 bool RunDirectory::remove_checkpoint(const fs::path& checkpoint) {
-  claim_.check();
+  lock_.check();
   return discard(checkpoint);
 }
 

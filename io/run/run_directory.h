@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "io/checkpoint/manifest.h"
-#include "io/file/files.h"
+#include "io/file/atomic_output.h"
 #include "io/file/lock.h"
 
 namespace cinch::io {
@@ -37,14 +37,14 @@ class RunDirectory {
   // Gives a checkpoint a name that no job reads or removes, so that its step can be saved again, and returns it.
   std::string set_aside(const fs::path& checkpoint);
   // Throws if another job has taken the folder over.
-  void check_claim() const { claim_.check(); }
+  void check_claim() const { lock_.check(); }
 
   const fs::path& path() const { return path_; }
   fs::path metrics_path() const { return path_ / "metrics.jsonl"; }
 
   // Makes the folder that the ranks write their shards to, under a name that no reader takes for a checkpoint.
   fs::path begin_checkpoint(int64_t step);
-  // Once all shards are on the disk: adds the manifest, and gives the folder its name.
+  // Once all shards of that step are on the disk: adds the manifest, and gives the folder its name.
   fs::path commit_checkpoint(const Manifest& manifest);
   // False if it stays: while a command is reading it, or with a warning if it cannot be deleted.
   bool remove_checkpoint(const fs::path& checkpoint);
@@ -54,8 +54,9 @@ class RunDirectory {
 
   fs::path path_;
   bool is_new_;
-  FolderLock claim_;
+  FolderLock lock_;
   std::vector<fs::path> found_;
+  std::optional<AtomicFolder> saving_;
 };
 
 }  // namespace cinch::io

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "io/file/atomic_output.h"
 #include "io/file/json.h"
 
 namespace cinch::io {

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "io/checkpoint/safetensors.h"
+#include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 #include "tests/support/files.h"
 

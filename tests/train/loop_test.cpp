@@ -3,6 +3,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 #include "tests/support/runs.h"
 #include "train/setup/memory.h"

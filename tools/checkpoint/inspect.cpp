@@ -8,7 +8,6 @@
 #include "core/progress_bar.h"
 #include "core/text.h"
 #include "io/checkpoint/checkpoint.h"
-#include "io/checkpoint/verify.h"
 #include "io/run/run_directory.h"
 #include "model/model.h"
 #include "train/settings.h"

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/table.h"
 #include "core/text.h"
+#include "io/checkpoint/safetensors.h"
 #include "io/file/json.h"
 #include "tools/checkpoint/inspect.h"
 
@@ -17,12 +18,6 @@ std::map<std::string, int64_t> count_pieces(const io::Manifest& manifest) {
   std::map<std::string, int64_t> counts;
   for (const io::StoredBox& piece : manifest.pieces) ++counts[piece.tensor];
   return counts;
-}
-
-int64_t count_parameters(const io::Manifest& manifest) {
-  int64_t count = 0;
-  for (const TensorShape& tensor : manifest.tensors) count += tensor.whole().size();
-  return count;
 }
 
 // Plans of earlier releases lack some of the keys.
@@ -46,7 +41,7 @@ std::string layout_text(const io::Manifest& manifest) {
 }
 
 // One tensor, or the same one of all the experts of a layer.
-struct Row {
+struct TensorGroup {
   std::string name;
   std::vector<int64_t> dims;
   int64_t tensors = 0;
@@ -61,25 +56,25 @@ std::string without_expert(std::string name) {
   return name.replace(number, name.find('.', number) - number, "*");
 }
 
-std::vector<Row> list_rows(const io::Manifest& manifest) {
+std::vector<TensorGroup> group_experts(const io::Manifest& manifest) {
   std::map<std::string, int64_t> pieces = count_pieces(manifest);
-  std::map<std::pair<std::string, std::vector<int64_t>>, size_t> places;
-  std::vector<Row> rows;
+  std::map<std::pair<std::string, std::vector<int64_t>>, size_t> indices;
+  std::vector<TensorGroup> groups;
   for (const TensorShape& tensor : manifest.tensors) {
     const std::string name = without_expert(tensor.name);
-    const auto [place, is_new] = places.try_emplace({name, tensor.dims}, rows.size());
-    if (is_new) rows.push_back({name, tensor.dims});
-    rows[place->second].tensors += 1;
-    rows[place->second].pieces += pieces[tensor.name];
+    const auto [index, is_new] = indices.try_emplace({name, tensor.dims}, groups.size());
+    if (is_new) groups.push_back({name, tensor.dims});
+    groups[index->second].tensors += 1;
+    groups[index->second].pieces += pieces[tensor.name];
   }
-  return rows;
+  return groups;
 }
 
 std::string tensor_table(const io::Manifest& manifest) {
   std::vector<std::vector<std::string>> lines{{"tensor", "shape", "pieces"}};
-  for (const Row& row : list_rows(manifest)) {
-    lines.push_back({printable(row.name) + (row.tensors > 1 ? fmt::format(" ({})", row.tensors) : ""),
-                     as_list(row.dims), with_commas(row.pieces)});
+  for (const TensorGroup& group : group_experts(manifest)) {
+    lines.push_back({printable(group.name) + (group.tensors > 1 ? fmt::format(" ({})", group.tensors) : ""),
+                     as_list(group.dims), with_commas(group.pieces)});
   }
   return as_table(lines, {2, 3});
 }
@@ -98,7 +93,7 @@ std::string inspection_text(const Inspection& inspection) {
                             counted(position.tokens, "token")));
     add("layout", layout_text(manifest));
     add("states", join(inspection.states, ", "));
-    add("size", fmt::format("{} in {}; {} in {}", counted(count_parameters(manifest), "parameter"),
+    add("size", fmt::format("{} in {}; {} in {}", counted(io::count_values(manifest.tensors), "parameter"),
                             counted(std::ssize(manifest.tensors), "tensor"), as_bytes(io::stored_bytes(manifest)),
                             counted(std::ssize(manifest.pieces), "piece")));
   }
@@ -116,10 +111,9 @@ std::string inspection_text(const Inspection& inspection) {
 
 std::string inspection_json(const Inspection& inspection) {
   Json json = {{"checkpoint", inspection.checkpoint.string()},
-               {"other_checkpoints", Json::array()},
+               {"other_checkpoints", inspection.others},
                {"verified", inspection.verified},
                {"damage", inspection.damage}};
-  for (const io::fs::path& other : inspection.others) json["other_checkpoints"].push_back(other.string());
   if (inspection.manifest) {
     const io::Manifest& manifest = *inspection.manifest;
     json.update({{"format", io::format_of(manifest)},
@@ -129,7 +123,7 @@ std::string inspection_json(const Inspection& inspection) {
                  {"tokens", manifest.position.tokens},
                  {"layout", layout_of(manifest)},
                  {"states", inspection.states},
-                 {"parameters", count_parameters(manifest)},
+                 {"parameters", io::count_values(manifest.tensors)},
                  {"bytes", io::stored_bytes(manifest)},
                  {"pieces", manifest.pieces.size()},
                  {"tensors", Json::array()}});

@@ -11,18 +11,20 @@ namespace {
 
 namespace fs = io::fs;
 
-constexpr const char* kDraftName = "partial-run";
+constexpr const char* kStagedName = "run";
 // In the order in which they appear, so that a checkpoint is never there without the rest.
 constexpr std::array kEntries{"config.yaml",           "plan.json",      "metrics.jsonl",
                               train::kTokenizerFolder, train::kHfFolder, "checkpoints"};
 
 // Whether publish() began to move the entries up, and did not finish.
 bool is_half_published(const fs::path& path) {
-  return !io::is_present(path / kDraftName / kEntries.front()) && io::is_present(path / kDraftName / kEntries.back()) &&
+  const fs::path partial = io::partial_in_run(path / kStagedName);
+  return !io::is_present(partial / kEntries.front()) && io::is_present(partial / kEntries.back()) &&
          !io::is_present(path / kEntries.back());
 }
 
-void remove_entries(const fs::path& path) {
+void undo_half_published(const fs::path& path) {
+  if (!is_half_published(path)) return;
   std::error_code ignored;
   for (const char* name : {train::kTokenizerFolder, train::kHfFolder}) fs::remove_all(path / name, ignored);
   for (const char* name : kEntries) fs::remove(path / name, ignored);
@@ -40,63 +42,44 @@ void check_vacant(const fs::path& path) {
 
 }  // namespace
 
-NewRun::NewRun(fs::path path) : path_(std::move(path)), draft_path_(path_ / kDraftName) {
-  check_vacant(path_);
-  try {
-    claim();
-  } catch (const Error&) {
-    clean_up();
-    throw;
+NewRun::NewFolders::~NewFolders() {
+  std::error_code ignored;
+  for (const fs::path& folder : paths) {
+    if (fs::is_directory(folder, ignored)) fs::remove(folder, ignored);
   }
 }
 
-NewRun::~NewRun() { clean_up(); }
-
-void NewRun::claim() {
-  for (fs::path folder = fs::absolute(path_); folder.has_relative_path() && !io::is_present(folder);
-       folder = folder.parent_path()) {
-    created_.push_back(folder);
+NewRun::NewRun(fs::path path) : path_(std::move(path)) {
+  check_vacant(path_);
+  created_.paths = io::absent_folders(path_);
+  if (const std::error_code error = io::create_durably(path_)) {
+    throw InputError("cannot write to {}: {}; name another folder", path_.string(), error.message());
   }
-  const auto check = [&](const std::error_code& error) {
-    if (error) throw InputError("cannot write to {}: {}; name another folder", path_.string(), error.message());
-  };
-  std::error_code error;
-  fs::create_directories(path_, error);
-  check(error);
-  claim_.emplace(path_);
+  lock_.emplace(path_);
   check_vacant(path_);  // Another process may have finished one meanwhile.
-  // The draft's lease shows another machine's attempt where locks do not reach.
-  if (!is_half_published(path_)) const io::RunDirectory abandoned(draft_path_);
-  owns_draft_ = true;
-  if (is_half_published(path_)) remove_entries(path_);
-  fs::remove_all(draft_path_, error);
-  check(error);
-  fs::create_directory(draft_path_, error);
-  check(error);
-  draft_.emplace(draft_path_);
+  // The partial run's lease shows another machine's attempt where locks do not reach.
+  if (!is_half_published(path_)) const io::RunDirectory abandoned(io::partial_in_run(path_ / kStagedName));
+  undo_half_published(path_);
+  try {
+    folder_.emplace(path_ / kStagedName, io::AtomicFolder::Place::InRun);
+  } catch (const RunError& error) {
+    throw InputError("{}; name another folder", error.what());
+  }
+  partial_.emplace(folder_->partial());
+}
+
+NewRun::~NewRun() {
+  partial_.reset();
+  undo_half_published(path_);
+  std::error_code ignored;
+  fs::remove_all(folder_->partial(), ignored);
 }
 
 void NewRun::publish() {
   check_vacant(path_);  // Where locks do not reach, a job may have started here.
-  draft_.reset();
-  for (const char* name : kEntries) {
-    if (io::is_present(draft_path_ / name)) io::rename_durably(draft_path_ / name, path_ / name);
-  }
-  for (const fs::path& folder : created_) io::sync_path(folder.parent_path());
-  created_.clear();
-}
-
-void NewRun::clean_up() {
-  std::error_code ignored;
-  draft_.reset();
-  if (owns_draft_) {
-    if (is_half_published(path_)) remove_entries(path_);
-    fs::remove_all(draft_path_, ignored);
-  }
-  claim_.reset();
-  for (const fs::path& folder : created_) {
-    if (io::is_folder(folder)) fs::remove(folder, ignored);  // Only if it is empty.
-  }
+  partial_.reset();
+  folder_->commit_entries(kEntries);
+  created_.paths.clear();
 }
 
 }  // namespace cinch::tools

@@ -13,24 +13,24 @@ class NewRun {
  public:
   // Refuses a folder that holds a run, or that a job is using. Clears what an interrupted attempt left.
   explicit NewRun(io::fs::path path);
-  NewRun(const NewRun&) = delete;
-  NewRun& operator=(const NewRun&) = delete;
   // Without publish(), removes all that it made.
   ~NewRun();
 
-  io::RunDirectory& draft() { return *draft_; }
+  io::RunDirectory& partial() { return *partial_; }
   void publish();
 
  private:
-  void claim();
-  void clean_up();
+  // Innermost first. Those that are empty in the end are removed.
+  struct NewFolders {
+    std::vector<io::fs::path> paths;
+    ~NewFolders();
+  };
 
   io::fs::path path_;
-  io::fs::path draft_path_;
-  std::vector<io::fs::path> created_;  // Folders, innermost first.
-  std::optional<io::RunDirectory> claim_;
-  std::optional<io::RunDirectory> draft_;
-  bool owns_draft_ = false;
+  NewFolders created_;
+  std::optional<io::RunDirectory> lock_;
+  std::optional<io::AtomicFolder> folder_;
+  std::optional<io::RunDirectory> partial_;
 };
 
 }  // namespace cinch::tools

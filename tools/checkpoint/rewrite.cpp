@@ -1,14 +1,13 @@
 #include "tools/checkpoint/rewrite.h"
 
 #include <algorithm>
-#include <array>
 #include <deque>
-#include <fstream>
 
 #include "core/error.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
 #include "io/checkpoint/virtual_file.h"
+#include "io/file/atomic_output.h"
 #include "io/run/metrics.h"
 #include "parallel/view/view.h"
 #include "train/setup/resume.h"
@@ -52,17 +51,10 @@ void check_room(const fs::path& folder, int64_t bytes) {
 void copy_metrics(const io::CheckpointReader& checkpoint, const fs::path& target, std::FILE* log) {
   const std::optional<fs::path> run = io::run_of(checkpoint.folder());
   if (run && io::is_present(*run / target.filename())) {
-    const fs::path path = *run / target.filename();
-    std::ifstream source(path, std::ios::binary);
-    io::OutputFile file(target);
-    for (std::array<char, 1 << 16> bytes{}; source.read(bytes.data(), bytes.size()).gcount() > 0;) {
-      file.write({bytes.data(), static_cast<size_t>(source.gcount())});
-    }
-    if (!source.eof()) throw InputError("cannot read {}: {}", path.string(), std::strerror(errno));
-  } else {
-    say(log, "note: the checkpoint has no metrics.jsonl two folders up, so the new run's starts empty");
+    return io::copy_metrics(*run / target.filename(), target, checkpoint.manifest().position.step);
   }
-  io::trim_metrics(target, checkpoint.manifest().position.step);
+  say(log, "note: the checkpoint has no metrics.jsonl two folders up, so the new run's starts empty");
+  io::write_atomically(target, "");
 }
 
 void copy_tokenizer(const io::CheckpointReader& checkpoint, const fs::path& named, const fs::path& target,
@@ -157,26 +149,23 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   manifest.plan = parallel::plan_json(plan_, parallel::rank_bytes(plan_), run_.loop.device);
   manifest.tensors = plan_.tensor_shapes();
 
-  io::RunDirectory& draft = folder_.draft();
-  draft.start(manifest.settings, manifest.plan);
-  copy_metrics(checkpoint_, draft.metrics_path(), log);
+  io::RunDirectory& partial = folder_.partial();
+  partial.start(manifest.settings, manifest.plan);
+  copy_metrics(checkpoint_, partial.metrics_path(), log);
   if (const std::string jump = train::learning_rate_jump(run_, checkpoint_); !jump.empty()) say(log, jump);
-  copy_tokenizer(checkpoint_, run_.data.tokenizer, draft.metrics_path().parent_path(), log);
-  train::keep_hf_files(train::find_hf_files(checkpoint_.folder(), run_.model.init_from),
-                       draft.metrics_path().parent_path());
-  const fs::path shards = draft.begin_checkpoint(manifest.position.step);
+  copy_tokenizer(checkpoint_, run_.data.tokenizer, partial.path(), log);
+  train::keep_hf_files(train::find_hf_files(checkpoint_.folder(), run_.model.init_from), partial.path());
+  const fs::path shards = partial.begin_checkpoint(manifest.position.step);
   ProgressBar progress(log, "copied", bytes());
   manifest.pieces = write_shards(read, plan_, run_.optimizer, shards, progress);
   seconds_ = progress.seconds();
   io::write_virtual_file(shards, manifest);
-  fs::path written = draft.commit_checkpoint(manifest);
-  name_ = written.filename();
-  return written;
+  return partial.commit_checkpoint(manifest);
 }
 
 fs::path Rewrite::publish(std::FILE* log) {
   folder_.publish();
-  fs::path published = new_run_ / "checkpoints" / name_;
+  fs::path published = new_run_ / "checkpoints" / io::checkpoint_name(checkpoint_.manifest().position.step);
   say(log,
       fmt::format("wrote {} in {}; to carry on, run `cinch train {}` on {}", published.string(), as_duration(seconds_),
                   (new_run_ / "config.yaml").string(), counted(plan_.layout.ranks(), "rank")));

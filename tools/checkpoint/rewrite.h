@@ -25,7 +25,7 @@ ReadBox reader_of(io::CheckpointReader& checkpoint);
 // A run that carries on from a checkpoint's position, with other settings. Without publish(), it leaves nothing.
 class Rewrite {
  public:
-  // Plans the layout, and claims the folder.
+  // Plans the layout, and locks the folder.
   Rewrite(const io::CheckpointReader& checkpoint, train::RunSettings run, const io::fs::path& new_run);
 
   const parallel::Plan& plan() const { return plan_; }
@@ -42,7 +42,6 @@ class Rewrite {
   io::fs::path new_run_;
   parallel::Plan plan_;
   NewRun folder_;
-  io::fs::path name_;
   double seconds_ = 0;
 };
 

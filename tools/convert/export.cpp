@@ -1,15 +1,16 @@
 #include "tools/convert/export.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/file/new_folder.h"
+#include "io/file/atomic_output.h"
 #include "io/file/replace.h"
+#include "model/model.h"
 #include "tools/convert/export_config.h"
 #include "tools/convert/hf_weights.h"
-#include "tools/convert/weights.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/run_tokens.h"
 
@@ -43,9 +44,8 @@ void export_file(const ExportRequest& request, std::FILE* log) {
   io::Metadata metadata = train::weights_metadata(stored.model(), stored.model_keys());
   metadata.merge(train::token_metadata(stored.data()));
   metadata["by"] = "cinch export FILE";  // The keys are sorted, so it starts the header.
-  write_weights(
-      request.output, stored.tensors(), metadata, stored_as(request), log,
-      [&](const TensorShape& tensor, const Box& box, std::span<float> values) { stored.read(tensor, box, values); });
+  io::write_safetensors(request.output, stored.tensors(), std::bind_front(&inference::StoredModel::read, &stored),
+                        stored_as(request), metadata, log);
   fmt::print(log, "wrote {}{} to {}\n", counted(std::ssize(stored.tensors()), "tensor"), of_step(stored),
              request.output);
 }
@@ -70,27 +70,33 @@ std::optional<io::Tokenizer> choose_tokenizer(const ExportRequest& request, cons
 
 void export_folder(const ExportRequest& request, std::FILE* log) {
   inference::StoredModel stored(request.run);
-  const std::string type = model_type(stored);
-  const bool llama = type != "cinch";
-  io::NewFolder folder(request.output);
+  const HfFamily family = family_of(stored);
+  const bool llama = family.type != ModelType::Cinch;
+  io::AtomicFolder folder(request.output, io::AtomicFolder::Place::Anywhere);
   const std::optional<io::Tokenizer> tokenizer = choose_tokenizer(request, stored, log);
-  std::vector<TensorShape> tensors = stored.tensors();
-  for (TensorShape& tensor : tensors) tensor.name = type == "mixtral" ? mixtral_name(tensor.name) : tensor.name;
+  std::vector<TensorShape> tensors;
+  std::map<std::string, Parameter> parameters;  // By the name that is written.
+  for (const Parameter& parameter : model::list_parameters(model::build_units(stored.model(), {}))) {
+    TensorShape& tensor = tensors.emplace_back(parameter.shape);
+    if (family.type == ModelType::Mixtral) tensor.name = mixtral_name(tensor.name);
+    parameters[tensor.name] = parameter;
+  }
+  const auto fill = [&](const TensorShape& tensor, const Box& box, std::span<float> values) {
+    const Parameter& parameter = parameters.at(tensor.name);
+    stored.read(parameter.shape, box, values);
+    const double factor = llama ? llama_factor(stored.model(), parameter.role) : 1;
+    for (float& value : values) value = static_cast<float>(value * factor);
+  };
   model::ModelSettings written = stored.model();
   if (llama) written.scaling = {};  // The multipliers are folded into the weights.
-  write_weights(folder.draft() / "model.safetensors", tensors, train::weights_metadata(written, stored.model_keys()),
-                stored_as(request), log, [&](TensorShape tensor, const Box& box, std::span<float> values) {
-                  tensor.name = our_name(tensor.name);
-                  stored.read(tensor, box, values);
-                  const double factor = llama ? llama_factor(stored.model(), tensor.name) : 1;
-                  for (float& value : values) value = static_cast<float>(value * factor);
-                });
-  if (!llama) io::write_atomically(folder.draft() / "modeling_cinch.py", kModeling);
-  write_configs(folder.draft(), stored, tokenizer, request.context, stored_as(request));
-  folder.publish();
-  fmt::print(
-      log, "wrote the model{} to {}, {}\n", of_step(stored), request.output,
-      llama ? "as a plain " + family_name(type) : "with its modelling file; load it with trust_remote_code=True");
+  io::write_safetensors(folder.partial() / "model.safetensors", tensors, fill, stored_as(request),
+                        train::weights_metadata(written, stored.model_keys()), log);
+  if (!llama) io::write_atomically(folder.partial() / "modeling_cinch.py", kModeling);
+  write_configs(folder.partial(), stored, tokenizer, request.context, stored_as(request));
+  folder.commit();
+  fmt::print(log, "wrote the model{} to {}, {}\n", of_step(stored), request.output,
+             llama ? fmt::format("as a plain {}", family.class_name)
+                   : "with its modelling file; load it with trust_remote_code=True");
 }
 
 }  // namespace

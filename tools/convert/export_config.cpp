@@ -1,13 +1,12 @@
 #include "tools/convert/export_config.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <set>
 
 #include "core/error.h"
+#include "io/file/atomic_output.h"
 #include "tools/convert/export_tokens.h"
-#include "tools/convert/hf_config.h"
 
 namespace cinch::tools::convert {
 namespace {
@@ -39,11 +38,12 @@ void add_data_settings(const inference::StoredModel& stored, Json& config) {
 }
 
 // The config.json that the model was imported with. If it has grown into another type since, only the ids of that.
-Json source_config(const inference::StoredModel& stored, const std::string& type) {
+Json source_config(const inference::StoredModel& stored, const HfFamily& family) {
   const Json source = json_in(stored.hf_files(), "config.json");
   Json kept = Json::object();
   for (const auto& entry : source.items()) {
-    if (source["model_type"] == type || entry.key().ends_with("_token_id")) kept[entry.key()] = entry.value();
+    if (source["model_type"] == family.model_type || entry.key().ends_with("_token_id"))
+      kept[entry.key()] = entry.value();
   }
   return kept;
 }
@@ -59,12 +59,11 @@ void set_any(Json& config, std::initializer_list<const char*> names, const Json&
   }
 }
 
-Json model_config(const inference::StoredModel& stored, io::StoredAs dtype) {
+Json model_config(const inference::StoredModel& stored, const HfFamily& family, io::StoredAs dtype) {
   const model::ModelSettings& model = stored.model();
-  const std::string type = model_type(stored);
-  Json config = source_config(stored, type);
-  config.update({{"architectures", Json::array({family_name(type) + "ForCausalLM"})},
-                 {"model_type", type},
+  Json config = source_config(stored, family);
+  config.update({{"architectures", Json::array({fmt::format("{}ForCausalLM", family.class_name)})},
+                 {"model_type", family.model_type},
                  {"vocab_size", model.vocab},
                  {"hidden_size", model.width},
                  {"num_hidden_layers", model.layers()},
@@ -75,11 +74,11 @@ Json model_config(const inference::StoredModel& stored, io::StoredAs dtype) {
     config.update({{"num_attention_heads", model.heads.front()}, {"num_key_value_heads", model.kv_heads.front()}});
     set_any(config, {"/rope_parameters/rope_theta", "/rope_scaling/rope_theta", "/rope_theta"}, model.rope_theta);
   }
-  if (type == "mixtral") {
+  if (family.type == ModelType::Mixtral) {
     set_any(config, {"/num_experts", "/num_local_experts"}, model.experts);
     config["num_experts_per_tok"] = model.top_k;
   }
-  if (type != "cinch") {
+  if (family.type != ModelType::Cinch) {
     config["intermediate_size"] = model.inners.front();
     config.emplace("hidden_act", "silu");
     if (config.value("head_dim", Json()).is_number()) config["head_dim"] = model.head_sizes.front();
@@ -97,24 +96,39 @@ Json model_config(const inference::StoredModel& stored, io::StoredAs dtype) {
   return config;
 }
 
-bool has_llamas_layers(const model::ModelSettings& model) {
+// The default model has a Llama's parts. So any option but these, a new one too, rules Llama out unless it has its
+// default.
+bool has_llamas_parts(const inference::StoredModel& stored) {
+  // The sizes, what a Llama's config.json states, and what is folded into the weights or matters only to training.
+  const std::set<std::string> free{"vocab",          "width",     "widths",    "layers",       "heads",
+                                   "kv_heads",       "head_size", "expand",    "mlp_ratio",    "mlp_inner",
+                                   "recipe",         "moe",       "norm_eps",  "rope_theta",   "window",
+                                   "tie_embeddings", "scaling",   "init_from", "init_checksum"};
+  Settings defaults(parse_settings("model: {vocab: 2, width: 64, layers: 1, heads: 1}", "defaults"),
+                    model::ModelSettings::keys());
+  model::ModelSettings::read(defaults);
+  return std::ranges::all_of(stored.model_keys().entries(), [&](const auto& entry) {
+    const std::string name = entry.first.substr(entry.first.find('.') + 1);
+    return free.contains(name.substr(0, name.find('.'))) || defaults.resolved().find(entry.first) == entry.second;
+  });
+}
+
+bool has_llamas_sizes(const model::ModelSettings& model) {
   const auto all_are = [&](const std::vector<int64_t>& sizes, int64_t size) {
     return std::count(sizes.begin(), sizes.end(), size) == model.layers();
   };
-  const bool has_its_parts = model.has_attention() && model.residual == "pre_ln" && model.is_gated() && !model.bias &&
-                             model.norm && model.final_norm;
-  return has_its_parts && all_are(model.widths, model.width) && all_are(model.inners, model.inners.front()) &&
+  return all_are(model.widths, model.width) && all_are(model.inners, model.inners.front()) &&
          all_are(model.heads, model.heads.front()) && all_are(model.kv_heads, model.kv_heads.front()) &&
          all_are(model.head_sizes, model.head_sizes.front()) &&
          model.heads.front() * model.head_sizes.front() == model.width;
 }
 
 // An import may have stated more than cinch can take, as with a sliding window.
-int64_t imported_context(const inference::StoredModel& stored, const std::string& type) {
+int64_t imported_context(const inference::StoredModel& stored, const HfFamily& family) {
   const Json source = json_in(stored.hf_files(), "config.json");
-  if (source.value("model_type", Json()) != type) return 0;
+  if (source.value("model_type", Json()) != family.model_type) return 0;
   const Json stated = source.value("max_position_embeddings", Json());
-  return stated.is_number_integer() ? stated.get<int64_t>() : default_context(type);
+  return stated.is_number_integer() ? stated.get<int64_t>() : family.context;
 }
 
 void restate_context(io::HfFiles& files, int64_t context) {
@@ -126,14 +140,12 @@ void restate_context(io::HfFiles& files, int64_t context) {
 
 }  // namespace
 
-std::string model_type(const inference::StoredModel& stored) {
-  if (!has_llamas_layers(stored.model())) return "cinch";
+HfFamily family_of(const inference::StoredModel& stored) {
+  if (!has_llamas_parts(stored) || !has_llamas_sizes(stored.model())) return kCinch;
   const Json source = json_in(stored.hf_files(), "config.json").value("model_type", Json());
-  if (stored.model().experts > 0) return source == "mixtral" ? "mixtral" : "cinch";
-  return source == "mistral" ? "mistral" : "llama";
+  if (stored.model().experts > 0) return source == kMixtral.model_type ? kMixtral : kCinch;
+  return source == kMistral.model_type ? kMistral : kLlama;
 }
-
-std::string family_name(const std::string& type) { return static_cast<char>(std::toupper(type[0])) + type.substr(1); }
 
 Json json_in(const io::HfFiles& files, const std::string& name) {
   const bool is_json = files.contains(name) && Json::accept(files.at(name));
@@ -142,31 +154,30 @@ Json json_in(const io::HfFiles& files, const std::string& name) {
   return value;
 }
 
-double llama_factor(const model::ModelSettings& model, const std::string& tensor) {
+double llama_factor(const model::ModelSettings& model, Role role) {
   const model::Scaling& scaling = model.scaling;
   const int64_t head_size = model.head_sizes.front();
-  if (tensor == "model.embed_tokens.weight") return scaling.embedding_mult;
-  // The final gain stands in for the head, which may be the embedding.
-  if (tensor == "model.norm.weight")
+  if (role == Role::Embedding) return scaling.embedding_mult;
+  // The final norm weight stands in for the head, which may be the embedding.
+  if (role == Role::FinalNormWeight)
     return 1 / (scaling.width_mult * (model.tie_embeddings ? scaling.embedding_mult : 1));
-  if (tensor.ends_with(".q_proj.weight"))
-    return scaling.score_scale(head_size) / (1 / std::sqrt(static_cast<double>(head_size)));
-  if (tensor.ends_with(".o_proj.weight") || tensor.ends_with(".down_proj.weight")) return scaling.residual_mult;
-  return 1;
+  if (role == Role::Query) return scaling.score_scale(head_size) / (1 / std::sqrt(static_cast<double>(head_size)));
+  return is_branch_output(role) ? scaling.residual_mult : 1;
 }
 
 void write_configs(const fs::path& folder, const inference::StoredModel& stored,
                    const std::optional<io::Tokenizer>& tokenizer, int64_t context, io::StoredAs type) {
   const io::TokenSpec tokens = stored.tokens(tokenizer.value_or(io::Tokenizer()), stored.data());
-  Json config = model_config(stored, type);
-  const int64_t imported = imported_context(stored, config["model_type"]);
+  const HfFamily family = family_of(stored);
+  Json config = model_config(stored, family, type);
+  const int64_t imported = imported_context(stored, family);
   if (context == 0) context = std::max(tokens.context, imported);
   config["max_position_embeddings"] = context;
   add_data_settings(stored, config);
   io::HfFiles files = token_files(stored, tokens, tokenizer.has_value(), config);
   if (context != imported) restate_context(files, context);
   io::write_hf_files(files, folder);
-  // Last, so that a draft that was left behind does not load.
+  // Last, so that a partial folder that was left behind does not load.
   io::write_atomically(folder / "config.json", config.dump(2) + "\n");
 }
 

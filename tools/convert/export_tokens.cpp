@@ -9,12 +9,11 @@ namespace cinch::tools::convert {
 namespace {
 
 using io::Json;
+using io::or_null;
 
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kTokenMap = "special_tokens_map.json";
 constexpr const char* kGeneration = "generation_config.json";
-
-Json or_null(std::optional<int32_t> id) { return id ? Json(*id) : Json(); }
 
 // The first id that passes the test.
 template <typename Test>

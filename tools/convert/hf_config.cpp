@@ -12,27 +12,10 @@ namespace {
 
 using std::to_string;
 
-// A kind of model that is ours, with the defaults of its class in `transformers`.
-struct Family {
-  std::string name;
-  double norm_eps = 0;
-  double rope_theta = 0;
-  int64_t kv_heads = 0;  // Zero for one per head.
-  int64_t context = 0;
-  int64_t window = 0;  // Zero for none.
-};
-
-std::vector<Family> families() {
-  return {{"llama", 1e-6, 1e4, 0, 2048, 0},
-          {"mistral", 1e-6, 1e4, 8, 131072, 4096},
-          {"mixtral", 1e-5, 1e6, 8, 131072, 0},
-          {"cinch", 1e-5, 1e4, 0, 1024, 0}};
-}
-
-Family read_family(ForeignConfig& config) {
+HfFamily read_family(ForeignConfig& config) {
   const std::string name = config.text("model_type");
-  for (const Family& family : families()) {
-    if (family.name == name) return family;
+  for (const HfFamily& family : {kLlama, kMistral, kMixtral, kCinch}) {
+    if (family.model_type == name) return family;
   }
   const std::map<std::string, std::string> near_misses{{"olmo", "norms that subtract the mean"},
                                                        {"olmo2", "q/k norms, and norms after its branches"},
@@ -74,11 +57,11 @@ void check_function(ForeignConfig& config, int64_t width, int64_t heads) {
   if (config.real("attention_dropout", 0) != 0) config.note("attention_dropout", "cinch has no dropout");
 }
 
-void read_llama(ForeignConfig& config, const Family& family, ResolvedSettings& out) {
+void read_llama(ForeignConfig& config, const HfFamily& family, ResolvedSettings& out) {
   if (config.has("auto_map"))
     config.refuse("auto_map", "the model runs code of its own; if that is a plain Llama, remove this");
   const std::string inner = to_string(config.integer("intermediate_size"));
-  if (family.name == "mixtral") {
+  if (family.type == ModelType::Mixtral) {
     out.set("model.moe.experts", to_string(config.integer("num_local_experts", config.integer("num_experts", 8))));
     out.set("model.moe.top_k", to_string(config.integer("num_experts_per_tok", 2)));
     out.set("model.moe.inner", inner);
@@ -116,9 +99,9 @@ void read_own(ForeignConfig& config, ResolvedSettings& out) {
                 {"auto_map", "intermediate_sizes", "score_scales", "attention_shapes"});  // They follow from the rest.
 }
 
-void read_tokens(ForeignConfig& config, const Family& family, ResolvedSettings& out) {
+void read_tokens(ForeignConfig& config, const HfFamily& family, ResolvedSettings& out) {
   int64_t context = config.integer("max_position_embeddings", family.context);
-  if (family.name != "llama" && !config.is_null("sliding_window")) {
+  if (family.type != ModelType::Llama && !config.is_null("sliding_window")) {
     const int64_t window = config.integer("sliding_window", family.window);
     if (window > 0) out.set("model.window", to_string(window));
     if (window > 0 && window < context) {
@@ -137,17 +120,10 @@ void read_tokens(ForeignConfig& config, const Family& family, ResolvedSettings& 
 
 }  // namespace
 
-int64_t default_context(const std::string& model_type) {
-  for (const Family& family : families()) {
-    if (family.name == model_type) return family.context;
-  }
-  return 0;
-}
-
 ResolvedSettings from_hugging_face(ForeignConfig& config) {
-  const Family family = read_family(config);
+  const HfFamily family = read_family(config);
   const int64_t width = config.integer("hidden_size");
-  const bool attends = family.name != "cinch" || config.text("cinch.kind", "transformer") == "transformer";
+  const bool attends = family.type != ModelType::Cinch || config.text("cinch.kind", "transformer") == "transformer";
   const int64_t heads = attends ? config.integer("num_attention_heads") : 0;
   const bool grouped = family.kv_heads > 0 && !config.is_null("num_key_value_heads");
   const int64_t kv_heads = config.integer("num_key_value_heads", grouped ? family.kv_heads : heads);
@@ -156,11 +132,11 @@ ResolvedSettings from_hugging_face(ForeignConfig& config) {
   out.set("model.width", to_string(width));
   out.set("model.layers", to_string(config.integer("num_hidden_layers")));
   // Since format 2, these are only the first layer's, and "cinch" has the settings.
-  if (family.name != "cinch" || config.integer("cinch.format") < 2) {
+  if (family.type != ModelType::Cinch || config.integer("cinch.format") < 2) {
     out.set("model.heads", to_string(heads));
     out.set("model.kv_heads", to_string(kv_heads));
   }
-  if (family.name == "cinch") {
+  if (family.type == ModelType::Cinch) {
     read_own(config, out);
   } else {
     read_llama(config, family, out);
@@ -169,7 +145,8 @@ ResolvedSettings from_hugging_face(ForeignConfig& config) {
   const double theta = config.real("rope_scaling.rope_theta", config.real("rope_theta", family.rope_theta));
   if (attends) out.set("model.rope_theta", number_yaml(config.real("rope_parameters.rope_theta", theta)));
   // Saving one of ours again, transformers 4 leaves the key out if it is true.
-  out.set("model.tie_embeddings", config.flag("tie_word_embeddings", family.name == "cinch") ? "true" : "false");
+  out.set("model.tie_embeddings",
+          config.flag("tie_word_embeddings", family.type == ModelType::Cinch) ? "true" : "false");
   read_tokens(config, family, out);
   check_function(config, width, heads);
   config.check();

@@ -1,11 +1,13 @@
 #include "tools/convert/hf_weights.h"
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "model/model.h"
 
 namespace cinch::tools::convert {
 namespace {
@@ -60,6 +62,11 @@ void rename_part(std::string& name, std::string_view from, std::string_view to) 
   if (const size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
 }
 
+std::string our_name(std::string name) {
+  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, theirs, ours);
+  return name;
+}
+
 std::string why_not(const std::string& name) {
   if (name.ends_with(".bias")) return "no biases are imported";
   if (name.ends_with("q_norm.weight") || name.ends_with("k_norm.weight")) return "cinch has no q/k norms";
@@ -71,41 +78,39 @@ std::string why_not(const std::string& name) {
 
 }  // namespace
 
-std::string our_name(std::string name) {
-  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, theirs, ours);
-  return name;
-}
-
 std::string mixtral_name(std::string name) {
   for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, ours, theirs);
   return name;
 }
 
-HubWeights::HubWeights(const fs::path& folder, const std::vector<TensorShape>& wanted) : folder_(folder) {
+HubWeights::HubWeights(const fs::path& folder, const model::ModelSettings& model) : folder_(folder) {
   for (const fs::path& file : weight_files(folder)) open(file);
+  const std::vector<Parameter> wanted = model::list_parameters(model::build_units(model, {}));
+  const TensorShape& embedding = std::ranges::find(wanted, Role::Embedding, &Parameter::role)->shape;
   std::set<std::string> names;
-  for (const TensorShape& tensor : wanted) names.insert(tensor.name);
+  for (const Parameter& parameter : wanted) names.insert(parameter.shape.name);
   for (const auto& [name, source] : sources_) {
     if (names.contains(name) || name == kHead || name.ends_with(".rotary_emb.inv_freq")) continue;
     throw InputError("cannot import {}: it holds {}, but {}", folder.string(), printable(source.name), why_not(name));
   }
-  const bool tied = !names.contains(kHead);
+  const bool has_tied_head = model.tie_embeddings && sources_.contains(kHead);
   // safetensors keeps one name of a shared tensor, and that may be the head's.
-  if (tied && sources_.contains(kHead)) sources_.try_emplace(wanted.front().name, sources_.at(kHead));
-  for (const TensorShape& tensor : wanted) {
+  if (has_tied_head) sources_.try_emplace(embedding.name, sources_.at(kHead));
+  for (const Parameter& parameter : wanted) {
+    const TensorShape& tensor = parameter.shape;
     const auto found = sources_.find(tensor.name);
     if (found == sources_.end()) throw InputError("{} has no tensor {}; {}", folder.string(), tensor.name, kAdvice);
-    const Source& source = found->second;
+    const StoredTensor& source = found->second;
     source.file->expect({source.name, tensor.dims}, kAdvice);
-    all_bf16_ &= source.file->is_bf16(source.name);
+    all_bf16_ &= source.file->entries().at(source.name).dtype == "BF16";
   }
-  if (tied && sources_.contains(kHead)) check_tied_head(wanted.front());
+  if (has_tied_head) check_tied_head(embedding);
 }
 
 void HubWeights::open(const fs::path& file) {
   const io::SafetensorsReader& reader = files_.emplace_back(file);
-  for (const std::string& name : reader.names()) {
-    if (sources_.try_emplace(our_name(name), Source{&reader, name}).second) continue;
+  for (const auto& [name, entry] : reader.entries()) {
+    if (sources_.try_emplace(our_name(name), StoredTensor{&reader, name}).second) continue;
     throw InputError("{} holds {} twice; download it again", folder_.string(), printable(name));
   }
 }
@@ -128,7 +133,7 @@ void HubWeights::check_tied_head(const TensorShape& embedding) const {
 }
 
 void HubWeights::read(const TensorShape& tensor, const Box& box, std::span<float> values) const {
-  const Source& source = sources_.at(tensor.name);
+  const StoredTensor& source = sources_.at(tensor.name);
   source.file->read({source.name, tensor.dims}, box, values);
 }
 

@@ -7,24 +7,24 @@
 #include <vector>
 
 #include "io/checkpoint/safetensors.h"
+#include "model/settings.h"
 
 namespace cinch::tools::convert {
 
 // Mixtral has names of its own for the router and the experts.
-std::string our_name(std::string name);
 std::string mixtral_name(std::string name);
 
 // The tensors of a Hugging Face folder, in one safetensors file or in shards with an index, under our names.
 class HubWeights {
  public:
-  // Refuses a folder that does not hold exactly these tensors, apart from those that follow from them.
-  HubWeights(const io::fs::path& folder, const std::vector<TensorShape>& wanted);
+  // Refuses a folder that does not hold exactly the model's tensors, apart from those that follow from them.
+  HubWeights(const io::fs::path& folder, const model::ModelSettings& model);
 
   bool all_bf16() const { return all_bf16_; }
   void read(const TensorShape& tensor, const Box& box, std::span<float> values) const;
 
  private:
-  struct Source {
+  struct StoredTensor {
     const io::SafetensorsReader* file = nullptr;
     std::string name;
   };
@@ -34,7 +34,7 @@ class HubWeights {
 
   io::fs::path folder_;
   std::list<io::SafetensorsReader> files_;
-  std::map<std::string, Source> sources_;
+  std::map<std::string, StoredTensor> sources_;
   bool all_bf16_ = true;
 };
 

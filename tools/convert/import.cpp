@@ -6,13 +6,12 @@
 #include "core/text.h"
 #include "core/yaml.h"
 #include "inference/stored_model.h"
-#include "io/file/new_folder.h"
+#include "io/file/atomic_output.h"
 #include "model/model.h"
 #include "tools/convert/export_config.h"
 #include "tools/convert/hf_config.h"
 #include "tools/convert/hf_weights.h"
 #include "tools/convert/lm_engine.h"
-#include "tools/convert/weights.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/run_tokens.h"
 
@@ -21,9 +20,9 @@ namespace {
 
 namespace fs = io::fs;
 
-void list_left_behind(const ForeignConfig& config, const char* heading, std::FILE* log) {
+void list_left_behind(const ForeignConfig& config, std::FILE* log) {
   const std::vector<std::string> lines = config.left_behind();
-  if (!lines.empty()) fmt::print(log, "{}:\n  {}\n", heading, join(lines, "\n  "));
+  if (!lines.empty()) fmt::print(log, "not carried over:\n  {}\n", join(lines, "\n  "));
 }
 
 void import_settings(const ImportRequest& request, std::FILE* results, std::FILE* log) {
@@ -43,7 +42,7 @@ void import_settings(const ImportRequest& request, std::FILE* results, std::FILE
     io::write_atomically(request.output, yaml);
     fmt::print(log, "wrote the settings to {}\n", request.output);
   }
-  list_left_behind(config, "not carried over", log);
+  list_left_behind(config, log);
 }
 
 // A model whose tokenizer we cannot read still trains on token files.
@@ -122,32 +121,31 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
   ResolvedSettings settings = from_hugging_face(config);
   const model::ModelSettings model = fit_context(config, settings);
   const std::vector<TensorShape> tensors = model::tensors_of(model);
-  const HubWeights weights(source, tensors);
+  const HubWeights weights(source, model);
   const std::optional<io::Tokenizer> tokenizer = read_tokenizer(source, model.vocab, config);
   const bool has_tokenizer = tokenizer && !tokenizer->is_bytes();
   const io::HfFiles kept = files_to_keep(source, has_tokenizer, config);
   choose_eos(tokenizer, kept, model.vocab, settings);
   settings.set("data.context", *settings.find("data.sequence"));
 
-  io::NewFolder folder(request.output);
+  io::AtomicFolder folder(request.output, io::AtomicFolder::Place::Anywhere);
   settings.set("model.init_from", "weights.safetensors");
-  write_weights(
-      folder.draft() / "weights.safetensors", tensors, train::weights_metadata(model, settings),
-      weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32, log,
-      [&](const TensorShape& tensor, const Box& box, std::span<float> values) { weights.read(tensor, box, values); });
-  io::write_hf_files(kept, folder.draft() / train::kHfFolder);
+  io::write_safetensors(folder.partial() / "weights.safetensors", tensors, std::bind_front(&HubWeights::read, &weights),
+                        weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32,
+                        train::weights_metadata(model, settings), log);
+  io::write_hf_files(kept, folder.partial() / train::kHfFolder);
   if (has_tokenizer) {
-    tokenizer->save(folder.draft() / "tokenizer");
+    tokenizer->save(folder.partial() / "tokenizer");
     settings.set("data.tokenizer", "tokenizer");
   }
   add_recipe(request.output, settings);
   io::write_atomically(
-      folder.draft() / "config.yaml",
+      folder.partial() / "config.yaml",
       "# An imported model. It needs data.train=TOKENS; `train` and `optimizer` are cinch's suggestion.\n" +
           settings.yaml());
-  folder.publish();
-  fmt::print(log, "wrote a model of {} to {}\n", counted(count_values(tensors), "parameter"), request.output);
-  list_left_behind(config, "not carried over", log);
+  folder.commit();
+  fmt::print(log, "wrote a model of {} to {}\n", counted(io::count_values(tensors), "parameter"), request.output);
+  list_left_behind(config, log);
 }
 
 }  // namespace

@@ -224,7 +224,7 @@ void read_optimizer(ForeignConfig& config, ResolvedSettings& out) {
     config.refuse(key, "only AdamW is imported");
   }
   if (config.real(in_model("m_width"), 1) != 1) {
-    config.require("optimizer_args.params_group_method", "mup", "cinch's mup divides the rates too", "null");
+    config.require("optimizer_args.params_group_method", "mup", "cinch's mup divides the learning rates too", "null");
   }
   config.ignore_if("optimizer_args.params_group_method", "mup");
   // Where class_args is given, PyTorch's defaults fill it.

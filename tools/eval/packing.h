@@ -31,7 +31,7 @@ std::vector<Window> cut_windows(std::span<const Passage> passages, int64_t conte
 // Long enough that little of a row is left over, and no longer than there is use for.
 int64_t row_length_for(std::span<const Window> windows);
 
-// Longest first, each into the fullest row that has room. No window may be longer than a row.
+// Best-fit decreasing: longest first, each into the fullest row that has room. No window may be longer than a row.
 std::vector<std::vector<Window>> pack(std::vector<Window> windows, int64_t length);
 
 }  // namespace cinch::tools

@@ -5,23 +5,24 @@
 
 namespace cinch::tools {
 
-void Row::clear() const {
+void PackedRow::clear() const {
   std::fill(tokens.begin(), tokens.end(), 0);
   std::fill(targets.begin(), targets.end(), device::kMasked);
   std::iota(positions.begin(), positions.end(), 0);
 }
 
-void score_rows(inference::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance) {
+void score_rows(inference::Inference& model, int64_t rows, const FillRow& fill, const TakeLosses& take,
+                const std::function<void(int64_t)>& advance) {
   const parallel::Plan& plan = model.plan();
   parallel::Executor& executor = model.executor();
   const int64_t length = plan.batch.sequence;
   std::vector<int32_t> tokens, targets, positions;
   const auto row_at = [&](int64_t at) {
     const auto part = [&](std::vector<int32_t>& all) { return std::span(all).subspan(at * length, length); };
-    return Row{part(tokens), part(targets), part(positions)};
+    return PackedRow{part(tokens), part(targets), part(positions)};
   };
-  for (int64_t first = 0; first < rows.count; first += plan.batch.sequences) {
-    const int64_t count = std::min(plan.batch.sequences, rows.count - first);
+  for (int64_t first = 0; first < rows; first += plan.batch.sequences) {
+    const int64_t count = std::min(plan.batch.sequences, rows - first);
     const Range own = shard(count, plan.layout.replicas, plan.replica_of(model.world().rank())).shifted(first);
     // Every replica takes as many micro-batches as the one with the most rows, which may need its experts.
     const int64_t padded = round_up(ceil_div(count, plan.layout.replicas), plan.layout.micro_batch);
@@ -29,14 +30,14 @@ void score_rows(inference::Inference& model, const Rows& rows, const std::functi
     distributed::together(model.world(), [&] {
       for (int64_t at = 0; at < padded; ++at) {
         row_at(at).clear();
-        if (at < own.size() && executor.rank_plan().reads_tokens) rows.fill(own.begin + at, row_at(at));
+        if (at < own.size() && executor.rank_plan().reads_tokens) fill(own.begin + at, row_at(at));
       }
     });
     executor.set_tokens(tokens, targets, std::span(positions).first(plan.execution.documents ? positions.size() : 0));
     executor.evaluate(static_cast<int>(padded / plan.layout.micro_batch));
     const std::span<const float> losses = executor.losses(own.size() * length);
     for (int64_t at = 0; at < std::ssize(losses) / length; ++at) {
-      rows.take(own.begin + at, row_at(at), losses.subspan(at * length, length));
+      take(own.begin + at, row_at(at), losses.subspan(at * length, length));
     }
     advance(count);
   }

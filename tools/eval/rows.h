@@ -9,20 +9,17 @@
 namespace cinch::tools {
 
 // One sequence of a pass. It starts as one document of padding, in which no target counts.
-struct Row {
+struct PackedRow {
   std::span<int32_t> tokens, targets, positions;
 
   void clear() const;
 };
 
-// Rows to score, in any number, and what to do with their losses.
-struct Rows {
-  int64_t count = 0;
-  std::function<void(int64_t index, const Row&)> fill;
-  std::function<void(int64_t index, const Row&, std::span<const float> losses)> take;  // Called on one rank.
-};
+using FillRow = std::function<void(int64_t index, const PackedRow&)>;
+using TakeLosses = std::function<void(int64_t index, const PackedRow&, std::span<const float> losses)>;
 
-// Collective. It calls `advance` with the rows of each pass that is done.
-void score_rows(inference::Inference& model, const Rows& rows, const std::function<void(int64_t)>& advance);
+// Collective. Each row's losses are taken on one rank. It calls `advance` with the rows of each pass that is done.
+void score_rows(inference::Inference& model, int64_t rows, const FillRow& fill, const TakeLosses& take,
+                const std::function<void(int64_t)>& advance);
 
 }  // namespace cinch::tools

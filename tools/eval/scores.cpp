@@ -3,20 +3,24 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <array>
 
 #include "core/table.h"
 #include "core/text.h"
+#include "io/file/json.h"
 
 namespace cinch::tools {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using io::Json;
 using Line = std::vector<std::string>;
+
+constexpr std::array kAccuracies{std::pair{"acc", &ExampleScore::choice},
+                                 std::pair{"acc_norm", &ExampleScore::choice_norm}};
 
 struct Accuracy {
   double mean = 0;
-  double error = 0;  // The standard error of the mean, from the sample's deviation.
+  double error = 0;  // The standard error of the mean, from the sample's standard deviation.
 };
 
 Accuracy accuracy(const TaskScore& task, int64_t ExampleScore::*choice) {
@@ -75,9 +79,7 @@ Json json_of(const std::vector<SourceScore>& sources) {
   if (sources.empty()) return json;
   add_losses(sum_of(sources, false), sum_of(sources, true), json);
   for (const SourceScore& source : sources) {
-    Json entry;
-    entry["name"] = source.name;
-    entry["weight"] = source.weight > 0 ? Json(source.weight) : Json();
+    Json entry = {{"name", source.name}, {"weight", source.weight > 0 ? Json(source.weight) : Json()}};
     add_losses(source.sum, source.sum, entry);
     json["sources"].push_back(std::move(entry));
   }
@@ -85,34 +87,27 @@ Json json_of(const std::vector<SourceScore>& sources) {
 }
 
 Json json_of(const ExampleScore& example, bool is_multiple_choice) {
-  Json json;
-  json["line"] = example.line;
-  json["truncated"] = example.truncated;
+  Json json = {{"line", example.line}, {"truncated", example.truncated}};
   if (!is_multiple_choice) {
     json["tokens"] = std::llround(example.endings.front().tokens);
     json["log_likelihood"] = -example.endings.front().nats;
     return json;
   }
-  json["answer"] = example.answer;
-  json["choice"] = example.choice;
-  json["choice_norm"] = example.choice_norm;
+  json.update({{"answer", example.answer}, {"choice", example.choice}, {"choice_norm", example.choice_norm}});
   for (const LossSum& ending : example.endings) json["log_likelihoods"].push_back(-ending.nats);
   return json;
 }
 
 Json json_of(const TaskScore& task, bool with_examples) {
-  Json json;
-  json["name"] = task.name;
-  json["kind"] = task.is_multiple_choice ? "multiple_choice" : "nll";
-  json["examples"] = task.examples.size();
-  json["truncated"] = truncated(task);
-  const auto add_accuracy = [&](const std::string& name, const Accuracy& found) {
-    json[name] = found.mean;
-    json[name + "_stderr"] = found.error;
-  };
+  Json json = {{"name", task.name},
+               {"kind", task.is_multiple_choice ? "multiple_choice" : "nll"},
+               {"examples", task.examples.size()},
+               {"truncated", truncated(task)}};
   if (task.is_multiple_choice) {
-    add_accuracy("acc", accuracy(task, &ExampleScore::choice));
-    add_accuracy("acc_norm", accuracy(task, &ExampleScore::choice_norm));
+    for (const auto& [name, choice] : kAccuracies) {
+      json[name] = accuracy(task, choice).mean;
+      json[name + std::string("_stderr")] = accuracy(task, choice).error;
+    }
   } else {
     add_losses(sum_of(task), sum_of(task), json);
   }
@@ -139,7 +134,7 @@ std::string scores_text(const Scores& scores) {
       targets.push_back(loss_line(line, sum_of(task), sum_of(task)));
       continue;
     }
-    for (const auto choice : {&ExampleScore::choice, &ExampleScore::choice_norm}) {
+    for (const auto& [name, choice] : kAccuracies) {
       line.insert(line.end(), {figure(accuracy(task, choice).mean), figure(accuracy(task, choice).error)});
     }
     choices.push_back(line);
@@ -152,12 +147,11 @@ std::string scores_text(const Scores& scores) {
 }
 
 std::string scores_json(const Scores& scores, bool with_examples) {
-  Json json;
-  json["format"] = 1;
-  json["step"] = scores.step ? Json(*scores.step) : Json();
-  json["context"] = scores.context;
-  json["data"] = json_of(scores.sources);
-  json["tasks"] = Json::array();
+  Json json = {{"format", 1},
+               {"step", io::or_null(scores.step)},
+               {"context", scores.context},
+               {"data", json_of(scores.sources)},
+               {"tasks", Json::array()}};
   for (const TaskScore& task : scores.tasks) json["tasks"].push_back(json_of(task, with_examples));
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }

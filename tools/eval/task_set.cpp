@@ -8,17 +8,12 @@
 namespace cinch::tools {
 namespace {
 
-std::vector<int32_t> ids_of(std::string_view text, const io::Tokenizer& tokenizer) {
-  std::vector<int32_t> ids;
-  tokenizer.encode(text, ids);
-  return ids;
-}
-
 // A target is tokenized alone. A choice is what lm-evaluation-harness takes: the ids of prompt and choice together,
 // less as many as the prompt has without its last white space.
 Passage passage_of(const std::string& prompt, const std::string& ending, bool is_choice, const io::TokenSpec& tokens) {
   Passage passage{tokens.encode(is_choice ? io::strip_right(prompt) : prompt)};
-  const std::vector<int32_t> rest = is_choice ? tokens.encode(prompt + ending) : ids_of(ending, tokens.tokenizer);
+  std::vector<int32_t> rest = is_choice ? tokens.encode(prompt + ending) : std::vector<int32_t>();
+  if (!is_choice) tokens.tokenizer.encode(ending, rest);
   passage.scored = std::ssize(rest) - (is_choice ? std::ssize(passage.ids) : 0);
   if (passage.scored <= 0) {
     throw InputError("the {} '{}' adds no token to the prompt, so there is nothing to score",
@@ -81,7 +76,7 @@ void TaskSet::add(const std::string& name, const io::Task& task, const io::Token
 std::vector<TaskScore> TaskSet::score(inference::Inference& model, const std::vector<std::vector<Window>>& rows,
                                       const std::function<void(int64_t)>& advance) const {
   std::vector<double> nats(passages_.size());
-  const auto fill = [&](int64_t index, const Row& row) {
+  const auto fill = [&](int64_t index, const PackedRow& row) {
     int64_t end = 0;
     for (const Window& window : rows[index]) {
       const auto inputs = passages_[window.passage].ids.begin() + window.inputs.begin;
@@ -93,14 +88,14 @@ std::vector<TaskScore> TaskSet::score(inference::Inference& model, const std::ve
     }
     std::iota(row.positions.begin() + end, row.positions.end(), 0);
   };
-  const auto take = [&](int64_t index, const Row& /*row*/, std::span<const float> losses) {
+  const auto take = [&](int64_t index, const PackedRow& /*row*/, std::span<const float> losses) {
     auto end = losses.begin();
     for (const Window& window : rows[index]) {
       end += window.inputs.size();
       nats[window.passage] += std::accumulate(end - window.scored, end, 0.0);
     }
   };
-  score_rows(model, {std::ssize(rows), fill, take}, advance);
+  score_rows(model, std::ssize(rows), fill, take, advance);
   sum_in_parts(model.world(), nats);
 
   std::vector<TaskScore> scores = tasks_;

@@ -48,7 +48,7 @@ size_t TokenSet::source_of(int64_t index) const {
   return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
 }
 
-void TokenSet::fill(int64_t index, const Row& row) {
+void TokenSet::fill(int64_t index, const PackedRow& row) {
   const io::HeldOut& part = parts_[source_of(index)];
   const io::TokenStream& stream = part.parts().front();
   const int64_t own = index - starts_[source_of(index)];
@@ -66,14 +66,14 @@ void TokenSet::fill(int64_t index, const Row& row) {
 
 std::vector<SourceScore> TokenSet::score(inference::Inference& model, const std::function<void(int64_t)>& advance) {
   std::vector<SourceScore> scores = sources_;
-  const auto take = [&](int64_t index, const Row& row, std::span<const float> losses) {
+  const auto take = [&](int64_t index, const PackedRow& row, std::span<const float> losses) {
     LossSum& sum = scores[source_of(index)].sum;
     for (size_t at = 0; at < losses.size(); ++at) {
       const int32_t id = row.targets[at];
       if (id != device::kMasked) sum.add({losses[at], 1, id < std::ssize(bytes_) ? bytes_[id] : 0.0});
     }
   };
-  score_rows(model, {sequences(), [&](int64_t index, const Row& row) { fill(index, row); }, take}, advance);
+  score_rows(model, sequences(), std::bind_front(&TokenSet::fill, this), take, advance);
   for (SourceScore& score : scores) {
     std::array sums{score.sum.nats, score.sum.tokens, score.sum.bytes};
     distributed::sum_over_ranks(model.world(), sums);

@@ -25,7 +25,7 @@ class TokenSet {
   void scan() const;
 
   // Into a cleared row, of at least longest().
-  void fill(int64_t index, const Row& row);
+  void fill(int64_t index, const PackedRow& row);
   // Collective.
   std::vector<SourceScore> score(inference::Inference& model, const std::function<void(int64_t)>& advance);
 

@@ -11,8 +11,7 @@ namespace {
 
 // The checkpoint to compare the held-out data with, on rank 0. An override of data.split asks for other data.
 const io::Manifest* reference_of(const inference::Inference& model) {
-  const SettingsNode* split = model.stored().settings().find("data.split");
-  const bool is_own = model.settings().data.split == (split != nullptr ? std::stod(split->text) : 0);
+  const bool is_own = model.settings().data.split == model.stored().data().split;
   return is_own && model.world().rank() == 0 ? model.stored().manifest() : nullptr;
 }
 

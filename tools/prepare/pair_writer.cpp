@@ -28,10 +28,10 @@ void for_each_length(const MappedFile& lengths, Visit visit) {
 PairWriter::PairWriter(const fs::path& prefix, bool is_wide, bool has_mask)
     : prefix_(prefix),
       is_wide_(is_wide),
-      data_(prefix.string() + ".bin"),
-      index_(prefix.string() + ".idx"),
-      lengths_(prefix.string() + ".lengths") {
-  if (has_mask) mask_.emplace(prefix.string() + ".mask");
+      data_(prefix.string() + ".bin", Writers::First),
+      index_(prefix.string() + ".idx", Writers::First),
+      lengths_(prefix.string() + ".lengths", Writers::First) {
+  if (has_mask) mask_.emplace(prefix.string() + ".mask", Writers::First);
 }
 
 std::vector<fs::path> PairWriter::files_of(const fs::path& prefix) {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "io/file/draft.h"
+#include "io/file/atomic_output.h"
 
 namespace cinch::io::corpus {
 
@@ -27,7 +27,7 @@ class PairWriter {
   void end_document();
   const Counts& counts() const { return counts_; }
 
-  // Puts everything on the disk, still as drafts.
+  // Puts everything on the disk, still under partial names.
   void finish();
   // Replaces whatever the prefix had. The index goes first and comes last, so a pair is never half new.
   void commit();
@@ -37,10 +37,10 @@ class PairWriter {
 
   fs::path prefix_;
   bool is_wide_;
-  Draft data_;
-  Draft index_;
-  Draft lengths_;  // Each document's, as int64, since the index needs them three times over.
-  std::optional<Draft> mask_;
+  AtomicFile data_;
+  AtomicFile index_;
+  AtomicFile lengths_;  // Each document's, as int64, since the index needs them three times over.
+  std::optional<AtomicFile> mask_;
   std::string bytes_;
   Counts counts_;
   int64_t document_start_ = 0;

@@ -5,6 +5,7 @@
 #include "core/table.h"
 #include "core/text.h"
 #include "core/transformed.h"
+#include "io/file/atomic_output.h"
 #include "io/file/json.h"
 #include "tools/sweep/results.h"
 
@@ -221,6 +222,8 @@ std::string outcome_text(const Sweep& sweep, const SweepRun& run) {
   return fmt::format("{}: {}: {}", run.name, name_of(outcome.state), outcome.message);
 }
 
-void write_results(const Sweep& sweep) { write_shared(sweep.folder / "results.json", results_json(sweep)); }
+void write_results(const Sweep& sweep) {
+  io::write_atomically(sweep.folder / "results.json", results_json(sweep), io::Writers::Many);
+}
 
 }  // namespace cinch::tools

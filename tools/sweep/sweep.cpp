@@ -1,7 +1,5 @@
 #include "tools/sweep/sweep.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -13,8 +11,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
-#include "device/cpu/machine.h"
 #include "io/checkpoint/checkpoint.h"
+#include "io/file/atomic_output.h"
 #include "io/file/replace.h"
 #include "io/file/transient_error.h"
 #include "io/run/divergence.h"
@@ -277,7 +275,7 @@ void prepare_run(const Sweep& sweep, const SweepRun& run) {
   constexpr const char* kMark = "# Written by `cinch sweep` at each start.\n";
   io::check_replaceable("output:", folder / kRunSettingsName, kMark);
   fs::remove(folder / kOutcomeName, error);
-  write_shared(folder / kRunSettingsName, kMark + sweep.settings_of(run).yaml());
+  io::write_atomically(folder / kRunSettingsName, kMark + sweep.settings_of(run).yaml(), io::Writers::Many);
   std::ofstream(folder / kRunLogName, std::ios::app) << kLogMark;
 }
 
@@ -295,15 +293,9 @@ Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status) {
   if (run.outcome.state == RunState::Unfinished && run.outcome.step == run.steps) outcome.data.valid = run.data.valid;
   SortedJson json = outcome;
   json[kFormatKey] = kFormat;
-  write_shared(sweep.folder_of(run) / kOutcomeName,
-               json.dump(2, ' ', false, SortedJson::error_handler_t::replace) + "\n");
+  io::write_atomically(sweep.folder_of(run) / kOutcomeName,
+                       json.dump(2, ' ', false, SortedJson::error_handler_t::replace) + "\n", io::Writers::Many);
   return checked(sweep, run, outcome);
-}
-
-void write_shared(const fs::path& file, const std::string& text) {
-  const fs::path own = fmt::format("{}.{}-{}", file.string(), device::cpu::host_name(), getpid());
-  io::write_atomically(own, text);
-  io::rename_durably(own, file);
 }
 
 }  // namespace cinch::tools

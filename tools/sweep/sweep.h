@@ -128,7 +128,4 @@ void prepare_run(const Sweep& sweep, const SweepRun& run);
 // Works out what became of a run that ended with this exit status, and stores that.
 Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status);
 
-// Writes a file that the tasks of an array, on several machines, may all be writing.
-void write_shared(const std::filesystem::path& file, const std::string& text);
-
 }  // namespace cinch::tools

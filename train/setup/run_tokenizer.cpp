@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/checkpoint/checkpoint.h"
+#include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 
 namespace cinch::train {
@@ -65,9 +66,9 @@ std::optional<int32_t> end_of_document(const io::DataSettings& data, const io::T
 
 void keep_tokenizer(const io::Tokenizer& tokenizer, const fs::path& run) {
   if (tokenizer.is_bytes() || io::is_present(run / kTokenizerFolder)) return;
-  const fs::path draft = run / fmt::format("partial-{}", kTokenizerFolder);
-  tokenizer.save(draft);
-  io::rename_durably(draft, run / kTokenizerFolder);
+  io::AtomicFolder folder(run / kTokenizerFolder, io::AtomicFolder::Place::InRun);
+  tokenizer.save(folder.partial());
+  folder.commit();
 }
 
 }  // namespace cinch::train

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 #include "train/setup/resume.h"
 
@@ -71,13 +72,11 @@ io::HfFiles find_hf_files(const fs::path& checkpoint, const fs::path& init_from)
 void keep_hf_files(const io::HfFiles& files, const fs::path& run) {
   if (io::read_hf_files(run / kHfFolder) == files) return;
   // Any that are there are those of a job that never saved.
-  std::error_code error;
-  fs::remove_all(run / kHfFolder, error);
-  if (error) throw RunError("cannot replace {}: {}", (run / kHfFolder).string(), error.message());
+  io::remove_folder(run / kHfFolder);
   if (files.empty()) return;
-  const fs::path draft = run / fmt::format("partial-{}", kHfFolder);
-  io::write_hf_files(files, draft);
-  io::rename_durably(draft, run / kHfFolder);
+  io::AtomicFolder folder(run / kHfFolder, io::AtomicFolder::Place::InRun);
+  io::write_hf_files(files, folder.partial());
+  folder.commit();
 }
 
 bool starts_documents(std::span<const io::TokenStream> streams, int32_t id, std::optional<int32_t> eos) {
