@@ -1,3 +1,5 @@
+#include <map>
+
 #include "cli/command.h"
 #include "io/data/token_formats.h"
 #include "tools/prepare/command.h"
@@ -5,13 +7,25 @@
 namespace cinch::cli {
 namespace {
 
+using tools::data::Division;
+using tools::data::Format;
+
 constexpr const char* kTokenizers = "A tokenizer.json, its folder, a tiktoken file, or bytes";
 constexpr int64_t kLastPosition = int64_t{1} << 62;
+
+template <typename Value>
+void add_choice(CLI::App& command, const char* flag, Value& value, const char* help,
+                const std::vector<std::pair<std::string, Value>>& choices) {
+  const auto set = [&value, by_name = std::map(choices.begin(), choices.end())](const std::string& name) {
+    value = by_name.at(name);
+  };
+  command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(choices));
+}
 
 }  // namespace
 
 Command declare_data_prepare(CLI::App& data) {
-  const auto request = std::make_shared<tools::DataArguments>();
+  const auto request = std::make_shared<tools::data::PrepareRequest>();
   CLI::App& command = *data.add_subcommand("prepare", "Tokenize text and JSON Lines into Megatron's .bin and .idx");
   command.add_option("FILES", request->files, "Text or JSON Lines, plain, gzip or zstd; or patterns, in quotes")
       ->required()
@@ -29,21 +43,23 @@ Command declare_data_prepare(CLI::App& data) {
       ->type_name("NAME");
   command.add_option("--prompt-field", request->prompt_field, "Put this field first, and mask it in PREFIX.mask")
       ->type_name("NAME");
-  command.add_option("--documents", request->documents, "What is one document of plain text (default: file)")
-      ->check(CLI::IsMember({"file", "line", "paragraph"}));
-  command.add_option("--format", request->format, "By default, files named .jsonl, .ndjson or .json are JSON Lines")
-      ->check(CLI::IsMember({"text", "jsonl"}));
-  command.add_option("--dtype", request->dtype, "By default, the smaller that holds every id")
-      ->check(CLI::IsMember({"uint16", "int32"}));
+  add_choice(command, "--documents", request->documents, "What is one document of plain text (default: file)",
+             {{"file", Division::File}, {"line", Division::Line}, {"paragraph", Division::Paragraph}});
+  add_choice(command, "--format", request->format, "By default, files named .jsonl, .ndjson or .json are JSON Lines",
+             {{"text", Format::Text}, {"jsonl", Format::JsonLines}});
+  add_choice(command, "--dtype", request->is_wide, "By default, the smaller that holds every id",
+             {{"uint16", false}, {"int32", true}});
   command.add_option("--threads", request->threads, "By default, one for each CPU")->check(CLI::Range(1, 1024));
-  command.add_flag("--replace-invalid", request->replace_invalid, "Take what is not valid Unicode as U+FFFD");
+  command.add_flag_callback(
+      "--replace-invalid", [request] { request->invalid = InvalidUtf8::Replace; },
+      "Take what is not valid Unicode as U+FFFD");
   command.add_flag("--overwrite", request->overwrite, "Replace the files of that prefix, once the new ones are whole");
   add_json(command, request->json);
-  return as_one_task(command, request, tools::prepare_command, &tools::DataArguments::output);
+  return as_one_task(command, request, tools::data::prepare_command, &tools::data::PrepareRequest::output);
 }
 
 Command declare_data_inspect(CLI::App& data) {
-  const auto request = std::make_shared<tools::DataArguments>();
+  const auto request = std::make_shared<tools::data::InspectRequest>();
   CLI::App& command = *data.add_subcommand("inspect", "Count the tokens and documents of token files, and decode them");
   add_positional(command, "FILES", request->files, "Token files, prefixes, folders or patterns, as in data.train")
       ->required();
@@ -59,7 +75,7 @@ Command declare_data_inspect(CLI::App& data) {
   command.add_flag("--no-scan", request->no_scan, "Count only what the headers tell");
   CLI::Option* json = add_json(command, request->json);
   command.add_flag("--decode", request->decode, "Print only the text")->excludes(json);
-  return as_one_task(command, request, tools::survey_command);
+  return as_one_task(command, request, tools::data::inspect_command);
 }
 
 }  // namespace cinch::cli

@@ -1,7 +1,7 @@
 cinch_library(io
   USES cinch_core
-  PRIVATE Boost::headers found::pcre2-8 found::utf8proc found::xxhash found::z found::zstd HDF5::HDF5
-          nlohmann_json::nlohmann_json)
+  PRIVATE Boost::headers found::pcre2-8 found::simdjson found::utf8proc found::xxhash found::z found::zstd
+          HDF5::HDF5 nlohmann_json::nlohmann_json)
 
 # Only at this level does g++ 12 vectorise the conversion of weights.
 set_source_files_properties(checkpoint/safetensors.cpp PROPERTIES COMPILE_OPTIONS -O3)

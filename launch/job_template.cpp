@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "core/transformed.h"
 #include "io/file/files.h"
 
@@ -53,12 +54,8 @@ std::string fill_line(const std::string& line, const TemplateValues& values, con
 }
 
 std::string fill_file(const fs::path& file, const TemplateValues& values, int depth) {
-  const io::MappedFile mapped(file);
-  if (mapped.size() > kMaxFileBytes || mapped.bytes().find_first_of("\0\r", 0, 2) != std::string_view::npos) {
-    throw InputError("{} is no template: it must be text with Unix line ends, up to {}", file.string(),
-                     as_bytes(kMaxFileBytes));
-  }
-  std::istringstream lines{std::string(mapped.bytes())};
+  const std::string bytes = read_small_file(file, kMaxFileBytes, "too large for a template");
+  std::istringstream lines(TextDecoder{file, InvalidUtf8::Keep}.decode(bytes));
   std::string script;
   int number = 0;
   for (std::string line; std::getline(lines, line);) {

@@ -1,9 +1,9 @@
 #include "io/data/data_settings.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
 #include "core/yaml.h"
 #include "io/data/token_formats.h"
@@ -19,10 +19,7 @@ constexpr size_t kMostValues = 8192;
 constexpr size_t kMostListBytes = 480 << 10;
 
 std::optional<double> number_in(const SettingsNode& node) {
-  double value = 0;
-  const char* end = node.text.data() + node.text.size();
-  const auto [stop, error] = std::from_chars(node.text.data(), end, value);
-  return node.kind == Kind::Scalar && error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+  return node.kind == Kind::Scalar ? parse_number<double>(node.text) : std::nullopt;
 }
 
 class SourceReader {

@@ -9,9 +9,9 @@
 
 #include "core/error.h"
 
-namespace cinch::io::corpus {
+namespace cinch::io {
 
-// As it stands, it copies.
+// The base class copies bytes that are not compressed.
 class Codec {
  public:
   Codec() = default;
@@ -97,9 +97,9 @@ std::unique_ptr<Codec> codec_for(std::string_view start) {
 
 }  // namespace
 
-Source::Source(fs::path path, Progress progress)
+DecompressedFile::DecompressedFile(fs::path path, OnRead on_read)
     : path_(std::move(path)),
-      progress_(std::move(progress)),
+      on_read_(std::move(on_read)),
       file_(std::fopen(path_.c_str(), "rbe"), [](std::FILE* file) { return std::fclose(file); }),
       stored_(kReadBytes, '\0') {
   if (!file_) throw InputError("cannot open {}: {}", path_.string(), std::strerror(errno));
@@ -107,15 +107,15 @@ Source::Source(fs::path path, Progress progress)
   codec_ = codec_for(unread_);
 }
 
-Source::~Source() = default;
+DecompressedFile::~DecompressedFile() = default;
 
-void Source::refill() {
+void DecompressedFile::refill() {
   unread_ = {stored_.data(), std::fread(stored_.data(), 1, stored_.size(), file_.get())};
   if (std::ferror(file_.get()) != 0) throw InputError("cannot read {}: {}", path_.string(), std::strerror(errno));
-  progress_(std::ssize(unread_));
+  if (on_read_) on_read_(std::ssize(unread_));
 }
 
-size_t Source::read(std::span<char> bytes) {
+size_t DecompressedFile::read(std::span<char> bytes) {
   size_t filled = 0;
   while (filled < bytes.size()) {
     if (unread_.empty()) refill();
@@ -133,4 +133,4 @@ size_t Source::read(std::span<char> bytes) {
   return filled;
 }
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::io

@@ -36,10 +36,15 @@ void tokenizer(std::string_view input) {
 
 // Text or JSON Lines, which may be compressed.
 void corpus(std::string_view input) {
-  using namespace io::corpus;
+  using namespace tools::data;
   const int kind = take_choice(input, 5);
-  const bool repairs = take_choice(input, 2) == 1;
-  TextInput text(write_file("corpus", input), repairs, [](int64_t /*bytes*/) {});
+  const PrepareRequest request{.format = Format::Text,
+                               .field = "text",
+                               .prompt_field = kind == 4 ? "prompt" : "",
+                               .documents = static_cast<Division>(kind % 3),
+                               .invalid = take_choice(input, 2) == 1 ? InvalidUtf8::Replace : InvalidUtf8::Refuse};
+  const std::filesystem::path path = write_file("corpus", input);
+  io::TextInput text(path, request.invalid);
   int64_t bytes = 0;
   Batcher documents({}, [&](const Batch& batch) {
     const auto by_end = [](const Batch::Part& a, const Batch::Part& b) { return a.end < b.end; };
@@ -50,9 +55,9 @@ void corpus(std::string_view input) {
     if ((bytes += std::ssize(batch.text)) > 1 << 20) throw InputError("enough");
   });
   if (kind < 3) {
-    read_plain_text(text, static_cast<Division>(kind), documents);
+    add_plain_text(path, text, request, documents);
   } else {
-    read_json_lines(text, {"text", kind == 4 ? "prompt" : ""}, documents);
+    while (std::optional<io::Lines> lines = text.next_lines(0)) add_records(*std::move(lines), request, documents);
   }
   documents.flush();
 }

@@ -268,13 +268,20 @@ def test_a_template_of_the_users_own(cinch):
     assert script(cinch, "--scheduler slurm --template mine.in") == script(cinch, "--scheduler slurm")
 
 
+def test_a_template_from_windows_reads_like_a_clean_one(cinch):
+    Path("clean.in").write_text("#!/bin/sh\n{{directives}}\necho {{nodes}}\n")
+    Path("windows.in").write_text(Path("clean.in").read_text(), "utf-8-sig", newline="\r\n")
+    clean = script(cinch, "--scheduler slurm --template clean.in")
+    assert script(cinch, "--scheduler slurm --template windows.in") == clean
+
+
 @pytest.mark.parametrize(
     ("template", "fragment"),
     [
         ("#!/bin/sh\n{{nodez}}", "mine.in:2: there is no placeholder 'nodez'"),
         ("#!/bin/sh\n{{nodes}", "not closed"),
         ("#!/bin/sh\n{{include mine.in}}", "deep"),
-        ("#!/bin/sh\r\n", "line ends"),
+        ("#!/bin/sh\n\0", "mine.in, line 2: the byte 0x00 is not UTF-8"),
         ("", "#!"),
     ],
 )

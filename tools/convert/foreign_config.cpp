@@ -1,14 +1,14 @@
 #include "tools/convert/foreign_config.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <map>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "core/yaml.h"
-#include "io/file/files.h"
 #include "train/settings.h"
 
 namespace cinch::tools::convert {
@@ -27,10 +27,8 @@ bool is_within(const std::string& key, const std::string& outer) {
 
 std::optional<double> as_number(std::string text) {
   std::erase(text, '_');
-  double value = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  return error == std::errc() && stop == end && std::isfinite(value) ? std::optional(value) : std::nullopt;
+  const std::optional<double> value = parse_number<double>(text);
+  return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
 // One spelling for equal numbers, and for equal truth values.
@@ -52,11 +50,8 @@ std::vector<std::string> shortened(std::vector<std::string> lines) {
 }  // namespace
 
 ForeignConfig::ForeignConfig(std::filesystem::path file) : file_(std::move(file)) {
-  const io::MappedFile mapped(file_);
-  if (mapped.size() > kMaxFileBytes) {
-    throw InputError("{} is over 1 MiB, too large for settings; name a YAML file, or a model's folder", file_.string());
-  }
-  const SettingsNode root = parse_yaml(std::string(mapped.bytes()), file_.string(), true);
+  const char* advice = "too large for settings; name a YAML file, or a model's folder";
+  const SettingsNode root = parse_yaml(read_small_file(file_, kMaxFileBytes, advice), file_.string(), true);
   if (root.kind != Kind::Map) throw InputError("{} holds no settings; expected keys with values", file_.string());
   flatten(root, "");
 }

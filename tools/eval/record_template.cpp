@@ -2,35 +2,31 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
+#include "core/utf8.h"
 
 namespace cinch::io {
 namespace {
 
 using nlohmann::json;
 
-constexpr std::array<std::string_view, 29> kSpaces{
-    " ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\x1c",   "\x1d",   "\x1e",   "\x1f",
-    "\u0085", "\u00a0", "\u1680", "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006",
-    "\u2007", "\u2008", "\u2009", "\u200a", "\u2028", "\u2029", "\u202f", "\u205f", "\u3000"};
 // In the order of RecordTemplate::Filter.
 constexpr std::array<std::string_view, 5> kFilterNames{"", "strip", "lstrip", "capitalize", "line"};
 
-std::string_view strip(std::string_view text) { return strip_left(strip_right(text)); }
+// As Python's str.strip sees it.
+bool is_stripped(char32_t code) { return is_white_space(code) || (code >= 0x1c && code <= 0x1f); }
 
 const json* child_of(const json& parent, std::string_view name) {
   if (parent.is_object()) {
     const auto found = parent.find(std::string(name));
     return found != parent.end() ? &*found : nullptr;
   }
-  size_t index = 0;
-  const auto [end, error] = std::from_chars(name.begin(), name.end(), index);
-  const bool is_index = error == std::errc() && end == name.end();
-  return parent.is_array() && is_index && index < parent.size() ? &parent[index] : nullptr;
+  const std::optional<size_t> index = parse_number<size_t>(name);
+  return parent.is_array() && index && *index < parent.size() ? &parent[*index] : nullptr;
 }
 
 const json& look_up(const json& record, std::string_view path) {
@@ -54,21 +50,9 @@ std::string capitalized(std::string text) {
 
 }  // namespace
 
-std::string_view strip_left(std::string_view text) {
-  for (;;) {
-    const auto* space = std::find_if(kSpaces.begin(), kSpaces.end(), [&](auto one) { return text.starts_with(one); });
-    if (space == kSpaces.end()) return text;
-    text.remove_prefix(space->size());
-  }
-}
+std::string_view strip(std::string_view text) { return trim_left(strip_right(text), is_stripped); }
 
-std::string_view strip_right(std::string_view text) {
-  for (;;) {
-    const auto* space = std::find_if(kSpaces.begin(), kSpaces.end(), [&](auto one) { return text.ends_with(one); });
-    if (space == kSpaces.end()) return text;
-    text.remove_suffix(space->size());
-  }
-}
+std::string_view strip_right(std::string_view text) { return trim_right(text, is_stripped); }
 
 std::string field_names(const json& record) {
   std::vector<std::string> names;
@@ -109,7 +93,7 @@ std::string RecordTemplate::Field::text_of(const json& value) const {
     case Filter::Strip:
       return std::string(strip(text));
     case Filter::LeftStrip:
-      return std::string(strip_left(text));
+      return std::string(trim_left(text, is_stripped));
     case Filter::Capitalize:
       return capitalized(std::move(text));
     case Filter::Line:

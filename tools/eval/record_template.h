@@ -35,8 +35,8 @@ class RecordTemplate {
   std::string end_;
 };
 
-// Without the white space of Unicode, as Python's str.lstrip and str.rstrip see it.
-std::string_view strip_left(std::string_view text);
+// As Python's str.strip and str.rstrip.
+std::string_view strip(std::string_view text);
 std::string_view strip_right(std::string_view text);
 
 // "a, b, c", for a message.

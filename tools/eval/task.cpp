@@ -1,16 +1,16 @@
 #include "tools/eval/task.h"
 
 #include <algorithm>
-#include <charconv>
-#include <functional>
+#include <boost/algorithm/string/replace.hpp>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/random.h"
 #include "core/settings.h"
 #include "core/text.h"
 #include "core/utf8.h"
-#include "io/file/json.h"
-#include "io/file/text_input.h"
+#include "io/file/json_lines.h"
 
 namespace cinch::io {
 namespace {
@@ -18,10 +18,8 @@ namespace {
 using nlohmann::json;
 using Texts = std::vector<std::string>;
 
-constexpr int64_t kMostLineBytes = 16 << 20;
 constexpr int64_t kMostChoices = 1024;
 constexpr int64_t kLetters = 26;
-constexpr int kMostDepth = 64;
 
 RecordTemplate template_of(const Settings& settings, const std::string& key, const SettingsNode* node) {
   if (node == nullptr || node->kind != SettingsNode::Kind::Scalar) {
@@ -53,54 +51,17 @@ TaskFormat plain_format(const json& first) {
   return format;
 }
 
-// Appends the next line, without its end. False if there is none.
-bool read_line(corpus::TextInput& input, std::string& line) {
-  for (std::string_view part; !(part = input.peek()).empty();) {
-    const size_t end = part.find('\n');
-    line += part.substr(0, end);
-    if (std::ssize(line) > kMostLineBytes) input.fail("the line is over the limit of " + as_bytes(kMostLineBytes));
-    input.skip(end == std::string_view::npos ? part.size() : end + 1);
-    if (end != std::string_view::npos) return true;
-  }
-  return !line.empty();
-}
-
-json record_in(std::string_view line) {
-  if (!strip_left(line).starts_with('{')) {
-    throw InputError("expected one JSON object on each line, not '{}'{}", printable(line),
-                     strip_left(line).starts_with('[') ? "; `jq -c '.[]'` converts a list of them" : "");
-  }
-  if (nests_deeper(line, kMostDepth)) throw InputError("the record nests over {} deep", kMostDepth);
-  try {
-    return json::parse(line);
-  } catch (const json::exception& error) {
-    // The library counts lines within the record.
-    const std::string_view cause = error.what();
-    const size_t column = cause.find("column ");
-    throw InputError("not one whole JSON object: {}",
-                     printable(cause.substr(column != std::string_view::npos ? column : cause.find(' ') + 1)));
-  }
-}
-
-std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size())) {
-    result.append(text.substr(0, at)).append(to);
-  }
-  return result.append(text);
-}
-
 // As lm-evaluation-harness cleans HellaSwag: a title ends a sentence, and other marks in brackets go.
 std::string without_wikihow_marks(std::string_view marked) {
   std::string text;
   size_t open = std::string::npos;
-  for (const char letter : replaced(strip_left(strip_right(marked)), " [title]", ". ")) {
+  for (const char letter : boost::replace_all_copy(std::string(strip(marked)), " [title]", ". ")) {
     if (letter == '[' && open == std::string::npos) open = text.size();
     text += letter;
     if (letter == ']' && open != std::string::npos) text.resize(open);
     if (letter == ']' || letter == '\n') open = std::string::npos;
   }
-  return replaced(text, "  ", " ");
+  return boost::replace_all_copy(text, "  ", " ");
 }
 
 Texts choices_in(const json& record, const TaskFormat& format) {
@@ -130,9 +91,7 @@ int64_t answer_in(const json& record, const TaskFormat& format, const Texts& cho
                      printable(answer), printable(join(labels, ", ")), counted(count, "choice"));
   }
   if (!format.answer->is_number(record) && place_in(choices) < count) return place_in(choices);
-  int64_t index = -1;
-  const char* end = answer.data() + answer.size();
-  if (std::from_chars(answer.data(), end, index).ptr != end) index = -1;
+  int64_t index = parse_number<int64_t>(answer).value_or(-1);
   if (answer == "false" || answer == "true") index = answer == "true" ? 1 : 0;
   if (answer.size() == 1 && Range{'A', 'A' + kLetters}.contains(answer[0])) index = answer[0] - 'A';
   if (Range{0, count}.contains(index)) return index;
@@ -167,27 +126,9 @@ Example example_of(json record, const TaskFormat& format, int64_t index) {
   example.answer = answer_in(record, format, choices);
   for (const std::string& choice : choices) {
     example.endings.push_back(format.delimiter + choice);
-    example.characters.push_back(std::count_if(choice.begin(), choice.end(), std::not_fn(continues_character)));
+    example.characters.push_back(count_characters(choice));
   }
   return example;
-}
-
-// Calls visit(record, line) for the first `limit` records, or for all if that is zero.
-void for_each_record(const std::filesystem::path& file, int64_t limit,
-                     const std::function<void(json, int64_t)>& visit) {
-  corpus::TextInput input(file, false, [](int64_t /*bytes*/) {});
-  int64_t records = 0;
-  std::string line;
-  for (int64_t number = 1; (limit == 0 || records < limit) && read_line(input, line); ++number, line.clear()) {
-    if (strip_left(line).empty()) continue;
-    try {
-      visit(record_in(line), number);
-      ++records;
-    } catch (const InputError& error) {
-      throw InputError("{}, line {}: {}", file.string(), number, error.what());
-    }
-  }
-  if (records == 0) throw InputError("{} holds no records; give one on each line", file.string());
 }
 
 }  // namespace
@@ -223,23 +164,14 @@ TaskFormat TaskFormat::read(const SettingsNode& tree) {
 
 Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit) {
   Task task{file};
-  for_each_record(file, limit, [&](json record, int64_t line) {
+  const auto add = [&](json& record, int64_t line) {
     if (!format) format = plain_format(record);
     task.examples.push_back(example_of(std::move(record), *format, std::ssize(task.examples)));
     task.examples.back().line = line;
-  });
+  };
+  io::read_records(file, add, limit > 0 ? limit : INT64_MAX);
   task.is_multiple_choice = !format->target;
   return task;
-}
-
-std::vector<std::string> read_prompts(const std::filesystem::path& file) {
-  std::vector<std::string> prompts;
-  for_each_record(file, 0, [&](json record, int64_t /*line*/) {
-    if (!record["prompt"].is_string())
-      throw InputError(R"(the record has no text "prompt"; write it as {{"prompt": "..."}})");
-    prompts.push_back(record["prompt"]);
-  });
-  return prompts;
 }
 
 }  // namespace cinch::io

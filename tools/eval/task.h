@@ -42,7 +42,4 @@ struct Task {
 // that names the file and the line. `limit` caps the examples, unless it is zero.
 Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit = 0);
 
-// The text `prompt` of each record. There is at least one.
-std::vector<std::string> read_prompts(const std::filesystem::path& file);
-
 }  // namespace cinch::io

@@ -11,7 +11,6 @@
 #include "core/transformed.h"
 #include "inference/decoder.h"
 #include "io/file/json.h"
-#include "tools/eval/task.h"
 #include "tools/generate/prompt.h"
 #include "tools/generate/whole_text.h"
 
@@ -40,10 +39,9 @@ void check(const GenerateRequest& request) {
 }
 
 std::vector<std::string> prompts_of(const GenerateRequest& request) {
-  if (request.prompts) return io::read_prompts(*request.prompts == "-" ? "/dev/stdin" : *request.prompts);
+  if (request.prompts) return read_prompts(*request.prompts);
   if (request.prompt) return {*request.prompt};
-  return {request.prompt_file || isatty(STDIN_FILENO) == 0 ? launch::read_prompt(request.prompt_file.value_or("-"))
-                                                           : ""};
+  return {request.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(request.prompt_file.value_or("-")) : ""};
 }
 
 // Without a prompt, the model starts a document, or else a line.
@@ -101,9 +99,9 @@ std::string as_json(const inference::Completion& completion, const std::string& 
   const std::optional<double> speed = tokens_per_second(completion);
   const int64_t cached = decoder.capacity(prompt_ids);
   const io::Json json{{"format", 1},
-                      {"prompt", launch::WholeText(false).add(prompt, true)},
+                      {"prompt", WholeText(false).add(prompt, true)},
                       {"prompt_ids", prompt_ids},
-                      {"text", launch::WholeText(false).add(tokenizer.decode(completion.ids), true)},
+                      {"text", WholeText(false).add(tokenizer.decode(completion.ids), true)},
                       {"ids", completion.ids},
                       {"stop", completion.ended ? "eos" : "tokens"},
                       {"prompt_seconds", completion.prompt_seconds},
@@ -136,7 +134,7 @@ void generate_command(const GenerateRequest& request) {
   note_long_prompts(decoder, ids);
 
   const bool json = request.json || request.prompts;
-  launch::WholeText text(isatty(STDOUT_FILENO) == 1);
+  WholeText text(isatty(STDOUT_FILENO) == 1);
   if (!json) print(text.add(prompts.front()), "the text");
   const auto start = std::chrono::steady_clock::now();
   int64_t written = 0;

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
-namespace cinch::launch {
+// Every fault is an InputError. The file "-" is standard input.
+namespace cinch::tools {
 
-// The UTF-8 text of a file, or for "-" of standard input, with no byte-order mark, with LF for CRLF, and without the
-// end of its last line. Every fault is an InputError.
+// A file's text, without the end of its last line.
 std::string read_prompt(const std::string& file);
 
-}  // namespace cinch::launch
+// The text `prompt` of each record of JSON Lines. There is at least one.
+std::vector<std::string> read_prompts(const std::string& file);
+
+}  // namespace cinch::tools

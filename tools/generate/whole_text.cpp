@@ -6,7 +6,7 @@
 
 #include "core/utf8.h"
 
-namespace cinch::launch {
+namespace cinch::tools {
 namespace {
 
 // Of a byte and those that continue it.
@@ -38,4 +38,4 @@ std::string WholeText::add(std::string_view bytes, bool last) {
   return text;
 }
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace cinch::launch {
+namespace cinch::tools {
 
 // Turns a model's bytes, as they come, into valid UTF-8. A byte that is part of no character becomes U+FFFD.
 class WholeText {
@@ -19,4 +19,4 @@ class WholeText {
   std::string held_;
 };
 
-}  // namespace cinch::launch
+}  // namespace cinch::tools

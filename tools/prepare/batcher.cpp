@@ -5,10 +5,9 @@
 #include "core/utf8.h"
 #include "io/tokenizer/bpe/unicode.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
 namespace {
 
-constexpr size_t kBatchBytes = 1 << 19;
 constexpr size_t kMostParts = 1 << 14;
 constexpr size_t kLongestPart = 1 << 20;
 // Longer than any added token.
@@ -18,10 +17,10 @@ constexpr int kMostTrials = 64;
 // The first letter of the general category, but Z for all white space.
 char kind_at(std::string_view text, size_t at) {
   const char32_t code = first_character(text.substr(at)).code;
-  return is_white_space(code) ? 'Z' : bpe::major_category(code);
+  return is_white_space(code) ? 'Z' : io::bpe::major_category(code);
 }
 
-bool keeps_ids(const Tokenizer& tokenizer, std::string_view text, size_t cut) {
+bool keeps_ids(const io::Tokenizer& tokenizer, std::string_view text, size_t cut) {
   const size_t begin = character_start(text, cut - kContextBytes);
   const size_t end = character_start(text, cut + kContextBytes);
   std::vector<int32_t> whole;
@@ -34,7 +33,7 @@ bool keeps_ids(const Tokenizer& tokenizer, std::string_view text, size_t cut) {
 
 // The last place up to `at` where a run of one kind of character ends, and where a trial shows that a cut keeps the
 // ids, whatever the tokenizer's patterns are. Zero if there is none.
-size_t find_cut(const Tokenizer& tokenizer, std::string_view text, size_t at) {
+size_t find_cut(const io::Tokenizer& tokenizer, std::string_view text, size_t at) {
   if (tokenizer.is_bytes()) return at;
   for (int trials = 0; at > kContextBytes && trials < kMostTrials;) {
     const size_t previous = character_start(text, at - 1);
@@ -51,7 +50,7 @@ size_t find_cut(const Tokenizer& tokenizer, std::string_view text, size_t at) {
 
 }  // namespace
 
-Batcher::Batcher(Tokenizer tokenizer, std::function<void(Batch)> deliver)
+Batcher::Batcher(io::Tokenizer tokenizer, Deliver deliver)
     : tokenizer_(std::move(tokenizer)), deliver_(std::move(deliver)) {}
 
 void Batcher::append(std::string_view text, bool is_target) {
@@ -76,7 +75,7 @@ void Batcher::cut() {
   }
   if (at == 0) {
     at = latest;
-    ++forced_cuts_;
+    ++batch_.forced_cuts;
   }
   const std::string rest(part.substr(at));
   batch_.text.resize(batch_.text.size() - rest.size());
@@ -86,16 +85,18 @@ void Batcher::cut() {
   searched_ = 0;
 }
 
-bool Batcher::end_document() {
-  if (!std::exchange(in_document_, false)) return false;
+void Batcher::end_document(bool is_record) {
+  if (!std::exchange(in_document_, false)) {
+    batch_.empty_records += is_record ? 1 : 0;
+    return;
+  }
   batch_.parts.push_back({batch_.text.size(), is_target_, true, is_undivided_});
   searched_ = 0;
   if (batch_.text.size() >= kBatchBytes || batch_.parts.size() >= kMostParts) flush();
-  return true;
 }
 
 void Batcher::flush() {
-  if (!batch_.parts.empty()) deliver_(std::exchange(batch_, {}));
+  if (!batch_.parts.empty() || batch_.empty_records > 0) deliver_(std::exchange(batch_, {}));
 }
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

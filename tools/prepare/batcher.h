@@ -6,7 +6,9 @@
 
 #include "io/tokenizer/tokenizer.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
+
+inline constexpr size_t kBatchBytes = 1 << 19;
 
 // Text for one thread to tokenize, a part at a time.
 struct Batch {
@@ -19,36 +21,36 @@ struct Batch {
   std::string text;
   std::vector<Part> parts;
   std::vector<int32_t> ids;
+  int64_t empty_records = 0;
+  int64_t forced_cuts = 0;  // Those that had to be made at a place that may change the ids beside it.
 };
+
+using Deliver = std::function<void(Batch)>;
 
 // Packs documents into batches of bounded size. A long document is cut where that changes none of its ids.
 class Batcher {
  public:
-  Batcher(Tokenizer tokenizer, std::function<void(Batch)> deliver);
+  Batcher(io::Tokenizer tokenizer, Deliver deliver);
 
   // Says whether the documents that follow are plain files that are taken whole.
   void set_undivided(bool is_undivided) { is_undivided_ = is_undivided; }
   // Adds whole characters to the current document. Text is tokenized apart wherever `is_target` changes.
   void append(std::string_view text, bool is_target = true);
-  // False if the document is empty, and so left out.
-  bool end_document();
+  // An empty document is left out, and counted if it is a record.
+  void end_document(bool is_record = false);
   void flush();
-
-  // How many cuts had to be made at a place that may change the ids beside it.
-  int64_t forced_cuts() const { return forced_cuts_; }
 
  private:
   size_t part_start() const { return batch_.parts.empty() ? 0 : batch_.parts.back().end; }
   void cut();
 
-  Tokenizer tokenizer_;
-  std::function<void(Batch)> deliver_;
+  io::Tokenizer tokenizer_;
+  Deliver deliver_;
   Batch batch_;
   bool is_target_ = true;
   bool in_document_ = false;
   bool is_undivided_ = false;
   size_t searched_ = 0;  // The size of the current part when it was last found to have no place to cut.
-  int64_t forced_cuts_ = 0;
 };
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

@@ -1,38 +1,58 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-// `cinch data`, as one process.
-namespace cinch::tools {
+#include "core/text_file.h"
+#include "io/tokenizer/tokenizer.h"
 
-// Of both its commands. What was not given is empty, or negative.
-struct DataArguments {
+// `cinch data`, as one process. A request's fields are its flags, and a text that was not given is empty.
+namespace cinch::tools::data {
+
+enum class Format { Text, JsonLines };
+// A plain file is one document, or each of its lines is, or each run of lines between blank ones.
+enum class Division { File, Line, Paragraph };
+
+struct PrepareRequest {
   std::vector<std::string> files;
+  std::string output;
   std::string tokenizer;
+  std::string bos;
   std::string eos;
-  std::string dtype;
+  std::optional<Format> format;  // By default, each file's name tells.
+  std::string field;
+  std::string prompt_field;  // Its text comes first, and holds no targets.
+  Division documents = Division::File;
+  double split = 0;             // The part of the documents to hold out, evenly spaced.
+  std::optional<bool> is_wide;  // Whether ids are int32, and not uint16.
+  int threads = 0;              // Zero for one on each CPU.
+  InvalidUtf8 invalid = InvalidUtf8::Refuse;
+  bool overwrite = false;
   bool json = false;
 
-  std::string output;
-  std::string bos;
-  std::string format;
-  std::string field;
-  std::string prompt_field;
-  std::string documents = "file";
-  double split = 0;
-  int threads = -1;
-  bool replace_invalid = false;
-  bool overwrite = false;
-
-  int64_t from = 0;
-  int64_t count = -1;
-  bool decode = false;
-  bool no_scan = false;
+  bool has_prompts() const { return !prompt_field.empty(); }
 };
 
-void prepare_command(const DataArguments& arguments);
-void survey_command(const DataArguments& arguments);
+// The files count as one run of tokens.
+struct InspectRequest {
+  std::vector<std::string> files;
+  std::string tokenizer;
+  std::string eos;  // Counts the documents of files that have no index.
+  std::string dtype;
+  int64_t from = 0;
+  std::optional<int64_t> count;
+  bool decode = false;
+  bool no_scan = false;
+  bool json = false;
+};
 
-}  // namespace cinch::tools
+void prepare_command(PrepareRequest request);
+void inspect_command(const InspectRequest& request);
+
+// What --tokenizer and --eos mean to both.
+io::Tokenizer tokenizer_named(const std::string& name);
+std::optional<int32_t> eos_of(const std::string& word, const std::optional<io::Tokenizer>& tokenizer);
+
+}  // namespace cinch::tools::data

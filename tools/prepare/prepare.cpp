@@ -8,13 +8,16 @@
 #include "io/data/data_files.h"
 #include "io/data/token_formats.h"
 #include "io/file/replace.h"
+#include "tools/prepare/documents.h"
 #include "tools/prepare/workers.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
 namespace {
 
-bool is_json_lines(const Preparation& job, const fs::path& path) {
-  return job.is_json_lines.value_or(is_named_json_lines(path));
+namespace fs = std::filesystem;
+
+bool is_json_lines(const PrepareRequest& request, const fs::path& path) {
+  return request.format ? request.format == Format::JsonLines : io::is_named_json_lines(path);
 }
 
 // Exactly the whole part of `documents * split`, though that product may round to just under a whole number.
@@ -30,24 +33,24 @@ void check_split(int64_t documents, double split) {
       split, counted(documents, "document"), split);
 }
 
-void check_inputs(const Preparation& job) {
-  const auto plain = std::count_if(job.files.begin(), job.files.end(),
-                                   [&](const fs::path& path) { return !is_json_lines(job, path); });
-  if (plain == std::ssize(job.files) && job.division == Division::kFile) check_split(plain, job.split);
-  for (const fs::path& path : job.files) {
-    if (job.fields.prompt.empty() || is_json_lines(job, path)) continue;
+void check_inputs(const PrepareRequest& request) {
+  const auto plain = std::count_if(request.files.begin(), request.files.end(),
+                                   [&](const std::string& path) { return !is_json_lines(request, path); });
+  if (plain == std::ssize(request.files) && request.documents == Division::File) check_split(plain, request.split);
+  for (const std::string& path : request.files) {
+    if (!request.has_prompts() || is_json_lines(request, path)) continue;
     throw InputError("{} is read as plain text, which has no --prompt-field; if it is JSON Lines, pass --format jsonl",
-                     path.string());
+                     path);
   }
 }
 
 void make_room(const fs::path& prefix, bool overwrites) {
   for (const fs::path& path : PairWriter::files_of(prefix)) {
-    if (is_folder(path)) throw InputError("{} is a folder; choose another --output", path.string());
-    if (is_present(path) && !has_mark(prefix.string() + ".idx", "MMIDIDX")) {
+    if (io::is_folder(path)) throw InputError("{} is a folder; choose another --output", path.string());
+    if (io::is_present(path) && !io::has_mark(prefix.string() + ".idx", "MMIDIDX")) {
       throw InputError("{} is not part of a prepared pair; remove it, or choose another --output", path.string());
     }
-    if (!overwrites && is_present(path)) {
+    if (!overwrites && io::is_present(path)) {
       throw InputError("{} exists; choose another --output, or pass --overwrite", path.string());
     }
   }
@@ -58,30 +61,33 @@ void make_room(const fs::path& prefix, bool overwrites) {
 
 // It is not removed, since it may as well have been prepared on its own, from other text.
 void refuse_old_held_out(const fs::path& prefix) {
-  const std::string held_out = held_out_prefix(prefix);
-  if (!is_present(held_out + ".bin")) return;
+  const std::string held_out = io::held_out_prefix(prefix);
+  if (!io::is_present(held_out + ".bin")) return;
   throw InputError(
       "{0}.bin would pass for the held-out part of {1}.bin, which may now hold its documents too; pass --split and "
       "--overwrite to make both anew, delete or rename {0}.*, or choose another --output",
       held_out, prefix.string());
 }
 
-// Deals documents to the two pairs.
+// Divides the documents between the training pair and the held-out one.
 class Output {
  public:
-  explicit Output(const Preparation& job) : job_(job), train_(job.prefix, job.is_wide, has_mask()) {
-    if (job.split > 0) valid_.emplace(held_out_prefix(job.prefix), job.is_wide, has_mask());
+  Output(const PrepareRequest& request, const io::TokenSpec& tokens)
+      : request_(request), tokens_(tokens), train_(request.output, *request.is_wide, request.has_prompts()) {
+    if (request.split > 0) valid_.emplace(io::held_out_prefix(request.output), *request.is_wide, request.has_prompts());
   }
 
   void write(const Batch& batch) {
+    empty_records_ += batch.empty_records;
+    forced_cuts_ += batch.forced_cuts;
     size_t begin = 0;
     for (const Batch::Part& part : batch.parts) {
-      const bool is_held_out = held_out_of(documents_ + 1, job_.split) > held_out_of(documents_, job_.split);
+      const bool is_held_out = held_out_of(documents_ + 1, request_.split) > held_out_of(documents_, request_.split);
       PairWriter& pair = is_held_out ? *valid_ : train_;
       append(pair, std::span(batch.ids).subspan(begin, part.end - begin), part);
       begin = part.end;
       if (!part.ends_document) continue;
-      if (job_.tokens.eos) pair.append({&*job_.tokens.eos, 1}, true);
+      if (tokens_.eos) pair.append({&*tokens_.eos, 1}, true);
       end_document(pair);
       ++documents_;
     }
@@ -89,31 +95,29 @@ class Output {
 
   Prepared commit() {
     if (train_.counts().tokens == 0) {
-      throw InputError("there is no text in {}{}", job_.files.front().string(),
-                       job_.files.size() > 1 ? " or the other files" : "");
+      throw InputError("there is no text in {}{}", request_.files.front(),
+                       request_.files.size() > 1 ? " or the other files" : "");
     }
-    check_split(documents_, job_.split);
+    check_split(documents_, request_.split);
     train_.finish();
     if (valid_) valid_->finish();
     // A new held-out pair must never stand beside an old finished one that overlaps it.
     std::error_code left_to_commit;
-    fs::remove(PairWriter::files_of(job_.prefix).front(), left_to_commit);
+    fs::remove(PairWriter::files_of(request_.output).front(), left_to_commit);
     if (valid_) valid_->commit();
     train_.commit();
-    return {train_.counts(), valid_ ? valid_->counts() : Counts{}};
+    return {train_.counts(), valid_ ? valid_->counts() : Counts{}, empty_records_, forced_cuts_};
   }
 
  private:
-  bool has_mask() const { return !job_.fields.prompt.empty(); }
-
   // A whole file often holds many documents, with <|endoftext|> between them.
   void append(PairWriter& pair, std::span<const int32_t> ids, const Batch::Part& part) {
-    const TokenSpec& tokens = job_.tokens;
-    const bool divides = part.is_undivided && tokens.eos && tokens.tokenizer.ends_text(*tokens.eos);
+    const bool divides = part.is_undivided && tokens_.eos && tokens_.tokenizer.ends_text(*tokens_.eos);
     while (!ids.empty()) {
       if (has_ended_) end_document(pair);
-      if (!std::exchange(has_started_, true) && tokens.lacks_start(ids)) pair.append({&*tokens.bos, 1}, !has_mask());
-      const auto end = divides ? std::find(ids.begin(), ids.end(), *tokens.eos) : ids.end();
+      if (!std::exchange(has_started_, true) && tokens_.lacks_start(ids))
+        pair.append({&*tokens_.bos, 1}, !request_.has_prompts());
+      const auto end = divides ? std::find(ids.begin(), ids.end(), *tokens_.eos) : ids.end();
       has_ended_ = end != ids.end();
       const size_t count = end - ids.begin() + (has_ended_ ? 1 : 0);
       pair.append(ids.first(count), part.is_target);
@@ -126,49 +130,58 @@ class Output {
     has_started_ = has_ended_ = false;
   }
 
-  const Preparation& job_;
+  const PrepareRequest& request_;
+  const io::TokenSpec& tokens_;
   PairWriter train_;
   std::optional<PairWriter> valid_;
   int64_t documents_ = 0;
+  int64_t empty_records_ = 0;
+  int64_t forced_cuts_ = 0;
   bool has_started_ = false;  // Whether the current document has any id, and whether its last one ends it.
   bool has_ended_ = false;
 };
 
-// Returns how many records had no text.
-int64_t read_file(const Preparation& job, const fs::path& path, const Progress& progress, Batcher& documents) {
-  TextInput input(path, job.repairs, progress);
-  documents.set_undivided(!is_json_lines(job, path) && job.division == Division::kFile);
-  if (is_json_lines(job, path)) return read_json_lines(input, job.fields, documents);
-  if (!job.is_json_lines && starts_like_json(input.peek())) {
-    throw InputError("{} starts like JSON Lines but is not named so; pass --format jsonl or --format text",
-                     path.string());
+// Workers parse the records. Only a very long one is parsed here, so that all of them share in tokenizing it.
+void add_json_lines(io::TextInput& input, const PrepareRequest& request, const io::Tokenizer& tokenizer,
+                    Batcher& documents, Workers& workers) {
+  while (std::optional<io::Lines> lines = input.next_lines(kBatchBytes / 2)) {
+    if (lines->text.size() > 4 * kBatchBytes) {
+      add_records(*std::move(lines), request, documents);
+      continue;
+    }
+    documents.flush();
+    workers.submit([&request, &tokenizer, own = *std::move(lines)](const Deliver& deliver) mutable {
+      Batcher own_documents(tokenizer, deliver);
+      add_records(std::move(own), request, own_documents);
+      own_documents.flush();
+    });
   }
-  if (!job.is_json_lines && is_named_table(path)) {
-    throw InputError("{} is a table; write its text as JSON Lines, or pass --format text to read it as it is",
-                     path.string());
-  }
-  read_plain_text(input, job.division, documents);
-  return 0;
 }
 
 }  // namespace
 
-Prepared prepare(const Preparation& job, const Progress& progress) {
-  check_inputs(job);
-  if (job.split > 0) make_room(held_out_prefix(job.prefix), job.overwrites);
-  if (job.split == 0) refuse_old_held_out(job.prefix);
-  make_room(job.prefix, job.overwrites);
-  Output output(job);
-  Workers workers(job.tokens.tokenizer, job.threads, [&](const Batch& batch) { output.write(batch); });
-  Batcher documents(job.tokens.tokenizer, [&](Batch batch) { workers.submit(std::move(batch)); });
-  int64_t empty_records = 0;
-  for (const fs::path& path : job.files) empty_records += read_file(job, path, progress, documents);
+Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, const io::OnRead& on_read) {
+  check_inputs(request);
+  if (request.split > 0) make_room(io::held_out_prefix(request.output), request.overwrite);
+  if (request.split == 0) refuse_old_held_out(request.output);
+  make_room(request.output, request.overwrite);
+  Output output(request, tokens);
+  Workers workers(tokens.tokenizer, request.threads, [&](const Batch& batch) { output.write(batch); });
+  Batcher documents(tokens.tokenizer, [&](Batch batch) {
+    workers.submit([own = std::move(batch)](const Deliver& deliver) mutable { deliver(std::move(own)); });
+  });
+  for (const std::string& path : request.files) {
+    io::TextInput input(path, request.invalid, on_read);
+    documents.set_undivided(!is_json_lines(request, path) && request.documents == Division::File);
+    if (is_json_lines(request, path)) {
+      add_json_lines(input, request, tokens.tokenizer, documents, workers);
+    } else {
+      add_plain_text(path, input, request, documents);
+    }
+  }
   documents.flush();
   workers.finish();
-  Prepared prepared = output.commit();
-  prepared.empty_records = empty_records;
-  prepared.forced_cuts = documents.forced_cuts();
-  return prepared;
+  return output.commit();
 }
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

@@ -1,28 +1,14 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
+#include "io/file/decompressed_file.h"
 #include "io/tokenizer/token_spec.h"
-#include "tools/prepare/documents.h"
+#include "tools/prepare/command.h"
 #include "tools/prepare/pair_writer.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
 
-// Messages name these by the flags of `cinch data prepare`.
-struct Preparation {
-  std::vector<fs::path> files;
-  fs::path prefix;
-  TokenSpec tokens;                   // Its `bos` and `eos` go around each document.
-  std::optional<bool> is_json_lines;  // By default, each file's name tells.
-  Fields fields;
-  Division division = Division::kFile;
-  double split = 0;  // The part of the documents to hold out, evenly spaced.
-  bool is_wide = false;
-  bool repairs = false;
-  bool overwrites = false;
-  int threads = 1;
-};
+using io::corpus::Counts;
+using io::corpus::PairWriter;
 
 struct Prepared {
   Counts train;
@@ -32,7 +18,7 @@ struct Prepared {
 };
 
 // Tokenizes the files, in their order, into a Megatron pair and perhaps a held-out one. The number of threads changes
-// no byte of them. After an error, nothing has been added or replaced.
-Prepared prepare(const Preparation& job, const Progress& progress);
+// no byte of them. After an error, nothing has been added or replaced. The request's defaults must be filled in.
+Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, const io::OnRead& on_read);
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

@@ -1,35 +1,34 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <future>
-#include <mutex>
-#include <thread>
+#include <utility>
+// Asio of Boost 1.74 needs <utility> first.
+#include <boost/asio/thread_pool.hpp>
 
 #include "tools/prepare/batcher.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
 
-// Tokenizes batches on many threads. They reach `consume` in their order, on the caller's thread, as do any errors.
+// Makes and tokenizes batches on many threads. They reach `consume` in their order, on the caller's thread, as do any
+// errors.
 class Workers {
  public:
-  Workers(Tokenizer tokenizer, int threads, std::function<void(const Batch&)> consume);
+  Workers(io::Tokenizer tokenizer, int threads, std::function<void(const Batch&)> consume)
+      : tokenizer_(std::move(tokenizer)), consume_(std::move(consume)), most_tasks_(2 * threads), pool_(threads) {}
 
-  // Waits while two batches per thread are under way.
-  void submit(Batch batch);
-  void finish();
+  // Waits while two tasks per thread are under way.
+  void submit(std::function<void(const Deliver&)> make_batches);
+  void finish() { consume_until(0); }
 
  private:
-  void work(const std::stop_token& stop);
   void consume_until(size_t left);
 
-  Tokenizer tokenizer_;
+  io::Tokenizer tokenizer_;
   std::function<void(const Batch&)> consume_;
-  std::deque<std::future<Batch>> results_;
-  std::mutex mutex_;
-  std::condition_variable_any wake_;
-  std::deque<std::packaged_task<Batch()>> waiting_;
-  std::vector<std::jthread> threads_;  // Last, so that they end first.
+  int most_tasks_;
+  std::deque<std::future<std::vector<Batch>>> results_;
+  boost::asio::thread_pool pool_;  // Last, so that its threads end first.
 };
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

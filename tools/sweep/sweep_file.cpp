@@ -1,10 +1,10 @@
 #include "tools/sweep/sweep_file.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
 #include "core/transformed.h"
 #include "core/yaml.h"
@@ -47,10 +47,8 @@ std::string label_of(const SettingsNode& node) {
   if (node.kind == Kind::Null) return "null";
   if (node.kind != Kind::Scalar)
     return node.children.empty() ? "empty" : join(transformed(node.children, label_of), "-");
-  double number = 0;
-  const char* end = node.text.data() + node.text.size();
-  const auto [stop, error] = std::from_chars(node.text.data(), end, number);
-  return error == std::errc() && stop == end && std::abs(number) < 0x1p53 ? fmt::format("{}", number) : node.text;
+  const std::optional<double> number = parse_number<double>(node.text);
+  return number && std::abs(*number) < 0x1p53 ? fmt::format("{}", *number) : node.text;
 }
 
 // One value stands for a list of it.

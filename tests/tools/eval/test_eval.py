@@ -297,7 +297,7 @@ def test_tasks_as_people_save_them(cinch):
         (b'{"prompt": "a", "choices": ["2", "c"], "answer": 2}', "answer '2' names none"),
         (b'{"prompt": "a", "choices": ["b", "c"], "answer": -1}', "answer '-1' names none"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        pytest.param(b'{"prompt":' * 100_000, "nests", id="deep"),
+        pytest.param(b'{"prompt":' * 100_000 + b"0" + b"}" * 100_000, "nests", id="deep"),
     ],
 )
 def test_a_bad_record_is_named_by_file_and_line(cinch, line, cause):

@@ -57,6 +57,7 @@ def test_records_read_alike_however_they_were_saved(cinch, name, saved):
 
 def test_other_fields_and_empty_records_are_passed_over(cinch):
     rest = {"text": "no", "meta": {"body": "no", "x": [1, -2.5e-30, float("nan"), None, True, {}, [], '}"\ud83d']}}
+    rest |= {"hash": 2**100, "score": float("-inf"), "deep": json.loads("[" * 127 + "]" * 127)}
     records = [rest | {"body": "one"}, {"body": ""}, {"body": "two"} | rest]
     Path("a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     result = cinch.run("data prepare a.jsonl -t bytes -o out --field body --eos 256")
@@ -113,18 +114,31 @@ def test_an_endless_word_is_cut_with_a_warning(cinch):
     assert cinch.run("data inspect out -t . --decode").stdout == "é" * 700_000
 
 
-def test_one_huge_line_is_never_held_whole(cinch):
+def test_memory_follows_the_longest_record(cinch):
     trained("gpt2").save("tokenizer.json")
     words = b"The quick brown fox " * 50_000
-    Path("a.jsonl.zst").write_bytes(b"".join(map(zstandard.compress, [b'{"text": "', *[words] * 100, b'"}'])))
+    Path("a.jsonl.zst").write_bytes(b"".join(map(zstandard.compress, [b'{"text": "', *[words] * 10, b'"}'])))
 
     def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (90 << 20, 90 << 20))
+        resource.setrlimit(resource.RLIMIT_DATA, (200 << 20, 200 << 20))
 
     cinch.run("data prepare a.jsonl.zst -t . -o out --eos none --threads 1", preexec_fn=limit_memory)
     found = inspect(cinch, "out --no-scan")
     once, twice = map(len, ids_of(trained("gpt2"), ["The quick brown fox " * count for count in (1, 2)]))
-    assert (found["documents"], found["tokens"]) == (1, once + (twice - once) * (5_000_000 - 1))
+    assert (found["documents"], found["tokens"]) == (1, once + (twice - once) * (500_000 - 1))
+
+
+def test_a_record_has_a_limit(cinch):
+    words = zstandard.compress(b"a" * 2**20)
+    Path("a.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "a"}\n{"text": "') + words * 1024)
+    assert_mentions(refuse(cinch, "a.jsonl.zst"), "a.jsonl.zst, line 2", "limit of 1 GiB")
+
+
+def test_short_and_long_records_and_plain_files_keep_their_order(cinch):
+    texts = [*map(str, range(50_000)), "long " * 500_000, "", "last"]
+    Path("a.jsonl").write_bytes(json_lines(texts))
+    Path("a.txt").write_text("plain")
+    assert prepare(cinch, "a.txt a.jsonl a.txt --threads 3") == ["plain", *filter(None, texts), "plain"]
 
 
 def test_the_printed_settings_train_on_both_parts(cinch):
@@ -171,19 +185,24 @@ def test_a_large_id_never_goes_in_16_bits(cinch):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        (b'{"text": "cut', "the line ends"),
-        (b'{"text": "a",}', "JSON needs '\"' at `}`"),
-        (b'{"text": "a"} {"text": "b"}', "the end of the line"),
-        (b'{"text": "a\\x41"}', "after a backslash"),
-        (b'{"text": "a\tb"}', "control character"),
-        (b'{"text": null}', 'a string for the field "text" at `null}`'),
-        (b'{"text": "a", "n": None}', "None is not a JSON value"),
+        (b'{"text": "cut', "may be cut short"),
+        (b'{"text": "a", "b": {"c": 1}', "not one whole JSON object"),
+        (b'{"text": "a",}', """'{"text": "a",}' is not one whole JSON object"""),
+        (b'{"text": "a"} {"text": "b"}', "not one whole JSON object"),
+        (b'{"text": "a\\x41"}', "parsing a string"),
+        (b'{"text": "a", "b": ["\\x41"]}', "parsing a string"),
+        (b'{"text": "a\tb"}', "must be escaped"),
+        (b'{"text": null}', 'the field "text" holds null, not a string'),
+        (b'{"text": "a", "n": [None]}', "`None` is not a JSON value"),
+        (b'{"text": "a", "n":}', "`}` is not a JSON value"),
         (b'{"content": "a", "id": 1}', 'no field "text", but has "content", "id"; name the right one with --field'),
         (b'{"prompt": "a", "completion": "b"}', "--prompt-field"),
         (b'{"text": "a", "text": "b"}', "twice"),
         (b'{"text": "\\ud83d!"}', "\\ud83d is half of a character"),
+        (b'{"text": "\\ud83d\\u0041"}', "\\ud83d is half of a character"),
+        (b'{"text": "\\\\ud83d\\udc4d"}', "\\udc4d is half of a character"),
         (b'{"text": "caf\xe9"}', "0xe9 is not UTF-8"),
-        (b'{"a": ' + b"[" * 100_000, "nests deeper"),
+        (b'{"a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nests deeper"),
         (b'[{"text": "a"}]', "JSON array"),
         (b"words", "not a JSON object"),
     ],
@@ -195,8 +214,8 @@ def test_a_bad_record_is_named_by_file_and_line(cinch, record, cause):
 
 
 def test_invalid_characters_can_be_replaced(cinch):
-    Path("a.jsonl").write_bytes(b'{"text": "caf\xe9 \\ud83d\\ud83d\\udc4d\\udc4d\\ud83d\\n\\ud83d"}')
-    assert prepare(cinch, "a.jsonl --replace-invalid") == ["caf\ufffd \ufffd👍\ufffd\ufffd\n\ufffd"]
+    Path("a.jsonl").write_bytes(b'{"text": "caf\xe9\x80 \\ud83d\\ud83d\\udc4d\\udc4d\\ud83d\\n\\ud83d"}')
+    assert prepare(cinch, "a.jsonl --replace-invalid") == ["caf\ufffd\ufffd \ufffd👍\ufffd\ufffd\n\ufffd"]
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
-#include "tools/prepare/token_survey.h"
-
 #include <algorithm>
+#include <functional>
 #include <limits>
 
 #include "core/error.h"
+#include "core/output.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
+#include "io/data/data_files.h"
 #include "io/data/token_file.h"
 #include "io/file/json.h"
+#include "tools/prepare/command.h"
 
-namespace cinch::tools {
+namespace cinch::tools::data {
 namespace {
 
 using io::Json;
@@ -22,20 +24,33 @@ constexpr int64_t kMostShownTokens = 1 << 20;
 constexpr int64_t kAnyId = std::numeric_limits<int32_t>::max();
 
 // The last three may be unknown.
-struct Census {
+struct Totals {
   int64_t tokens = 0;
   std::optional<int64_t> documents;
   std::optional<int64_t> targets;
   std::optional<int64_t> largest_id;
 };
 
-Files open_files(const SurveyRequest& request) {
+// The tokenizer and the end-of-document id, if they were given.
+struct Vocabulary {
+  std::optional<io::Tokenizer> tokenizer;
+  std::optional<int32_t> eos;
+
+  // Text is read as bytes, whatever the tokenizer.
+  std::optional<io::Tokenizer> decoder_of(const io::TokenFile& file) const {
+    return file.layout().is_text ? io::Tokenizer() : tokenizer;
+  }
+};
+
+Files open_files(const InspectRequest& request, const Vocabulary& vocabulary) {
+  const io::RawIds raw{request.dtype, vocabulary.tokenizer ? vocabulary.tokenizer->size() : 0, "--dtype "};
   Files files;
-  files.reserve(request.files.size());
   int64_t tokens = 0;
-  for (const io::fs::path& path : request.files) tokens += files.emplace_back(path, request.raw).size();
-  if (request.first > 0 && request.first >= tokens) {
-    throw InputError("--from {} is past the end: there are {}", request.first, counted(tokens, "token"));
+  for (const std::string& name : request.files) {
+    for (const io::fs::path& path : io::find_token_files(name)) tokens += files.emplace_back(path, raw).size();
+  }
+  if (request.from > 0 && request.from >= tokens) {
+    throw InputError("--from {} is past the end: there are {}", request.from, counted(tokens, "token"));
   }
   return files;
 }
@@ -54,14 +69,9 @@ void read_range(std::span<const io::TokenFile> files, int64_t first, int64_t cou
   }
 }
 
-// Text is read as bytes, whatever the tokenizer.
-std::optional<io::Tokenizer> decoder_of(const io::TokenFile& file, const SurveyRequest& request) {
-  return file.layout().is_text ? io::Tokenizer() : request.tokenizer;
-}
-
-void check_fits(const io::TokenFile& file, int64_t id, const SurveyRequest& request) {
-  const std::optional<io::Tokenizer> decoder = decoder_of(file, request);
-  if (!decoder || id < decoder->size() || request.eos == id) return;
+void check_fits(const io::TokenFile& file, int64_t id, const Vocabulary& vocabulary) {
+  const std::optional<io::Tokenizer> decoder = vocabulary.decoder_of(file);
+  if (!decoder || id < decoder->size() || vocabulary.eos == id) return;
   throw InputError(
       "{} holds the id {}, but the tokenizer has only {}; name the one that made it, or give --eos if that id ends the "
       "documents",
@@ -74,11 +84,11 @@ std::optional<int64_t> indexed_documents(const io::TokenFile& file) {
   return io::megatron_documents(io::MappedFile(path), path);
 }
 
-Census count(const io::TokenFile& file, const SurveyRequest& request, ProgressBar& progress) {
-  Census counts{.tokens = file.size(), .documents = indexed_documents(file)};
+Totals count(const io::TokenFile& file, const Vocabulary& vocabulary, bool scans, ProgressBar& progress) {
+  Totals counts{.tokens = file.size(), .documents = indexed_documents(file)};
   if (file.mask_path().empty()) counts.targets = file.size();
-  if (!request.scans || file.size() == 0) return counts;
-  const int32_t eos = request.eos.value_or(-1);
+  if (!scans || file.size() == 0) return counts;
+  const int32_t eos = vocabulary.eos.value_or(-1);
   int64_t ends = 0;
   int64_t targets = 0;
   int32_t largest = 0;
@@ -91,12 +101,12 @@ Census count(const io::TokenFile& file, const SurveyRequest& request, ProgressBa
     targets += std::count_if(ids.begin(), ids.end(), [](int32_t id) { return id >= 0; });
     progress.add(std::ssize(ids) * file.layout().width);
   });
-  check_fits(file, largest, request);
-  if (!counts.documents && request.eos) counts.documents = ends + (is_open_ended ? 1 : 0);
+  check_fits(file, largest, vocabulary);
+  if (!counts.documents && vocabulary.eos) counts.documents = ends + (is_open_ended ? 1 : 0);
   return {counts.tokens, counts.documents, targets, largest};
 }
 
-void add(const Census& part, Census& total) {
+void add(const Totals& part, Totals& total) {
   const auto sum = [](std::optional<int64_t> a, std::optional<int64_t> b) {
     return a && b ? std::optional(*a + *b) : std::nullopt;
   };
@@ -104,7 +114,7 @@ void add(const Census& part, Census& total) {
            std::max(total.largest_id, part.largest_id)};
 }
 
-void describe(const Census& counts, Json& json) {
+void describe(const Totals& counts, Json& json) {
   const auto or_null = [](std::optional<int64_t> value) { return value ? Json(*value) : Json(); };
   json["tokens"] = counts.tokens;
   json["documents"] = or_null(counts.documents);
@@ -112,75 +122,82 @@ void describe(const Census& counts, Json& json) {
   json["largest_id"] = or_null(counts.largest_id);
 }
 
-Json sample(const Files& files, const SurveyRequest& request) {
+Json sample(const Files& files, const Vocabulary& vocabulary, const InspectRequest& request) {
   const int64_t count = request.count.value_or(kShownTokens);
   if (count > kMostShownTokens) {
     throw InputError("--count {} is above the limit of {}; for more, add --decode", count, kMostShownTokens);
   }
   std::vector<int32_t> shown;
   std::optional<std::string> text = "";
-  read_range(files, request.first, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
+  read_range(files, request.from, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
     shown.insert(shown.end(), ids.begin(), ids.end());
-    const std::optional<io::Tokenizer> decoder = decoder_of(file, request);
+    const std::optional<io::Tokenizer> decoder = vocabulary.decoder_of(file);
     if (!decoder) text.reset();
     if (text) *text += decoder->decode(ids);
   });
-  return {{"from", request.first}, {"ids", shown}, {"text", text ? Json(*text) : Json()}};
+  return {{"from", request.from}, {"ids", shown}, {"text", text ? Json(*text) : Json()}};
 }
 
 // A token may end within a character.
 std::string dumped(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
-std::string survey_text(const Json& survey) {
+std::string summary_text(const Json& summary) {
   constexpr const char* kRow = "{:>17} {:>13} {:>17} {:>10}  {:<6}  {}\n";
   const auto row = [&](const Json& counts, const std::string& type, const std::string& name) {
     const auto cell = [&](const char* key) { return counts[key].is_null() ? "?" : with_commas(counts[key]); };
     return fmt::format(kRow, cell("tokens"), cell("documents"), cell("targets"), cell("largest_id"), type, name);
   };
   std::string text = fmt::format(kRow, "tokens", "documents", "targets", "largest id", "type", "file");
-  for (const Json& file : survey["files"]) text += row(file, file["type"], file["path"]);
-  if (survey["files"].size() > 1) text += row(survey, "", "in all");
-  const Json& shown = survey["sample"];
+  for (const Json& file : summary["files"]) text += row(file, file["type"], file["path"]);
+  if (summary["files"].size() > 1) text += row(summary, "", "in all");
+  const Json& shown = summary["sample"];
   text += fmt::format("\nFrom token {}: {}\n", with_commas(shown["from"]),
                       as_list(shown["ids"].get<std::vector<int64_t>>()));
   return text + (shown["text"].is_null() ? "To decode them, add --tokenizer." : dumped(shown["text"])) + "\n";
 }
 
-}  // namespace
-
-std::string survey_tokens(const SurveyRequest& request, bool as_json, std::FILE* log) {
-  const Files files = open_files(request);
-  const Json shown = sample(files, request);
+Json summarize(const Files& files, const Vocabulary& vocabulary, const InspectRequest& request) {
+  const Json shown = sample(files, vocabulary, request);
   int64_t bytes = 0;
   for (const io::TokenFile& file : files) bytes += file.size() * file.layout().width;
-  ProgressBar progress(log, "read", bytes);
-  Census total{.documents = 0, .targets = 0};
+  ProgressBar progress(stderr, "read", bytes);
+  Totals total{.documents = 0, .targets = 0};
   Json rows = Json::array();
   for (const io::TokenFile& file : files) {
-    const Census counts = count(file, request, progress);
+    const Totals counts = count(file, vocabulary, !request.no_scan, progress);
     add(counts, total);
     Json row{{"path", file.path().string()}, {"type", file.layout().is_text ? "text" : file.layout().type_name()}};
     describe(counts, row);
     rows.push_back(std::move(row));
   }
-  Json survey;
-  describe(total, survey);
-  survey["files"] = std::move(rows);
-  survey["sample"] = shown;
-  return as_json ? dumped(survey) + "\n" : survey_text(survey);
+  Json summary;
+  describe(total, summary);
+  summary["files"] = std::move(rows);
+  summary["sample"] = shown;
+  return summary;
 }
 
-void decode_tokens(const SurveyRequest& request, const std::function<void(std::string_view)>& write) {
-  const Files files = open_files(request);
+void print_decoded(const Files& files, const Vocabulary& vocabulary, const InspectRequest& request) {
   for (const io::TokenFile& file : files) {
-    if (decoder_of(file, request)) continue;
+    if (vocabulary.decoder_of(file)) continue;
     throw InputError("to decode {}, name its --tokenizer: a file, a folder, or bytes", file.path().string());
   }
   const int64_t count = request.count.value_or(std::numeric_limits<int64_t>::max());
-  read_range(files, request.first, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
-    check_fits(file, *std::max_element(ids.begin(), ids.end()), request);
-    write(decoder_of(file, request)->decode(ids));
+  read_range(files, request.from, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
+    check_fits(file, *std::max_element(ids.begin(), ids.end()), vocabulary);
+    print(vocabulary.decoder_of(file)->decode(ids), "to standard output");
   });
 }
 
-}  // namespace cinch::tools
+}  // namespace
+
+void inspect_command(const InspectRequest& request) {
+  const auto tokenizer = request.tokenizer.empty() ? std::nullopt : std::optional(tokenizer_named(request.tokenizer));
+  const Vocabulary vocabulary{tokenizer, eos_of(request.eos, tokenizer)};
+  const Files files = open_files(request, vocabulary);
+  if (request.decode) return print_decoded(files, vocabulary, request);
+  const Json summary = summarize(files, vocabulary, request);
+  print(request.json ? dumped(summary) + "\n" : summary_text(summary), "to standard output");
+}
+
+}  // namespace cinch::tools::data
