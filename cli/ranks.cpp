@@ -69,13 +69,9 @@ std::string command_line() {
 
 // Ranks work on one model. With commands of their own, they would compute a mixture, or wait for each other for ever.
 void check_same_command(distributed::World& world) {
-  const std::string first = distributed::on_first_rank(world, command_line);
-  distributed::together(world, [&] {
-    if (command_line() == first) return;
-    throw InputError(
-        "the arguments differ from rank 0's, but the ranks of this command work as one. Give all the same, or give "
-        "each command its own mpirun or srun");
-  });
+  require_same(world, command_line(),
+               "the arguments differ from rank 0's, but the ranks of this command work as one. Give all the same, or "
+               "give each command its own mpirun or srun");
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "inference/inference.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "core/text.h"
@@ -17,17 +16,11 @@ namespace {
 constexpr int64_t kMostMicroBatchesPerRank = 8;
 
 void check_override(const std::string& word) {
-  constexpr std::array<std::string_view, 8> kAllowed{"device",
-                                                     "threads",
-                                                     "parallel",
-                                                     "data",
-                                                     "train.precision",
-                                                     "train.stream_precision",
-                                                     "train.micro_batch",
-                                                     "train.deterministic"};
   const std::string key = word.substr(0, word.find('='));
-  const auto covers = [&](std::string_view allowed) { return (key + ".").starts_with(std::string(allowed) + "."); };
-  if (std::any_of(kAllowed.begin(), kAllowed.end(), covers)) return;
+  for (const std::string allowed : {"device", "threads", "parallel", "data", "train.precision",
+                                    "train.stream_precision", "train.micro_batch", "train.deterministic"}) {
+    if ((key + ".").starts_with(allowed + ".")) return;
+  }
   throw InputError(
       "command line: {} cannot be set for a stored model; these can: device, threads, parallel.*, data.*, "
       "train.precision, train.stream_precision, train.micro_batch and train.deterministic",

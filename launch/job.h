@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <optional>
 #include "launch/job_template.h"
+#include "train/settings.h"
 #include "train/setup/config_file.h"
 
 // `cinch job`: a script that runs `cinch train` on a cluster until the run is done.
@@ -50,7 +51,7 @@ TemplateValues job_values(const JobRequest& job);
 void check_job_flags(const JobRequest& job);
 void check_grace(const JobRequest& job, const SettingsNode& tree, double seconds);
 // Always spelled out, so that a node whose GPUs are broken fails rather than trains on its CPUs.
-std::string device_of(const JobRequest& job, const SettingsNode& tree);
+train::DeviceKind device_of(const JobRequest& job, const SettingsNode& tree);
 int cores_of(const JobRequest& job, int threads);
 // By default, the one that scripts/install has put beside cinch, if the site had no MPI.
 std::vector<std::string> mpirun_words(const JobRequest& job);

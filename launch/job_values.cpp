@@ -49,7 +49,7 @@ Words settings_of(const JobRequest& job, const train::RunSettings& run, int core
   if (run.loop.threads == 0 && (job.scheduler != Scheduler::Mpirun || job.cores > 0)) {
     words.push_back(fmt::format("threads={}", cores));
   }
-  words.insert(words.end(), {"device=" + run.loop.device, "output=" + run.loop.output.string()});
+  words.insert(words.end(), {"device=" + train::device_name(run.loop.device), "output=" + run.loop.output.string()});
   return words;
 }
 
@@ -156,19 +156,19 @@ void check_grace(const JobRequest& job, const SettingsNode& tree, double seconds
       grace->text, job.warning);
 }
 
-std::string device_of(const JobRequest& job, const SettingsNode& tree) {
-  const std::string given = train::EarlySettings::read(tree).device;
+train::DeviceKind device_of(const JobRequest& job, const SettingsNode& tree) {
+  const train::DeviceKind given = train::EarlySettings::read(tree).device;
   if (job.gpus > 0) {
-    if (given == "cpu" && tree.find("device")->origin == "command line") {
+    if (given == train::DeviceKind::Cpu && tree.find("device")->origin == "command line") {
       throw InputError("device=cpu would leave the GPUs idle; use --tasks-per-node in place of --gpus-per-node");
     }
-    return "cuda";
+    return train::DeviceKind::Cuda;
   }
   // A directive may ask for GPUs in a site's own way.
-  if (given == "cuda" && job.scheduler != Scheduler::Mpirun && job.directives.empty()) {
+  if (given == train::DeviceKind::Cuda && job.scheduler != Scheduler::Mpirun && job.directives.empty()) {
     throw InputError("device = cuda, but the job asks for no GPU; add --gpus-per-node, or set device=cpu");
   }
-  return given == "auto" ? "cpu" : given;
+  return given == train::DeviceKind::Auto ? train::DeviceKind::Cpu : given;
 }
 
 int cores_of(const JobRequest& job, int threads) {
@@ -215,7 +215,7 @@ TemplateValues site_values(const JobRequest& job, const fs::path& output, int co
 TemplateValues job_values(const JobRequest& job) {
   check_job_flags(job);
   const SettingsNode given = train::load_run_config(job.config);
-  const SettingsNode tree = train::with(given, {"device=" + device_of(job, given)});
+  const SettingsNode tree = train::with_device(given, device_of(job, given));
   const auto run = train::RunSettings::read(tree, job.ranks());
   check_grace(job, tree, run.loop.grace_seconds);
   run.choose({.ranks_per_node = job.nodes > 1 ? job.tasks_per_node() : 0});

@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 
+#include "core/clock.h"
 #include "core/output.h"
 #include "core/text.h"
 #include "core/transformed.h"
@@ -136,7 +136,7 @@ void generate_command(const GenerateRequest& request) {
   const bool json = request.json || request.prompts;
   WholeText text(isatty(STDOUT_FILENO) == 1);
   if (!json) print(text.add(prompts.front()), "the text");
-  const auto start = std::chrono::steady_clock::now();
+  const Clock::time_point start = Clock::now();
   int64_t written = 0;
   std::string summary;
   decoder.run(
@@ -149,7 +149,7 @@ void generate_command(const GenerateRequest& request) {
         summary = speed_of(completion, std::min(std::ssize(ids[i]), decoder.capacity(ids[i])));
       });
   if (prompts.size() > 1) {
-    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    const double seconds = seconds_since(start);
     summary = fmt::format("Wrote {} for {}, {} at once, in {}: {:.1f} tokens/s.\n", counted(written, "token"),
                           counted(std::ssize(prompts), "prompt"), decoder.batch(), with_seconds(seconds),
                           static_cast<double>(written) / seconds);

@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <chrono>
 #include <set>
 
+#include "core/clock.h"
 #include "device/cpu/machine.h"
 #include "tools/plan/measure.h"
 #include "train/setup/device.h"
@@ -23,13 +23,13 @@ parallel::Link time_link(const train::Device& device, World& world, int peer) {
     double seconds = 0;
     for (int round = 0; round < 4; ++round) {  // The first connects, and touches the memory.
       world.all_gather("");
-      const auto start = std::chrono::steady_clock::now();
+      const Clock::time_point start = Clock::now();
       for (int64_t index = 0; index < count && takes_part; ++index) {
         const auto message = device::Tensor::packed(memory.get() + index * values * device::kF32Bytes, 1, values);
         communicator->wait(communicator->post(collective, message, std::nullopt));
       }
       device.backend->stream().finish();
-      if (round > 0) seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      if (round > 0) seconds += seconds_since(start);
     }
     return std::max(seconds, 1e-9) / static_cast<double>(3 * count);
   };
@@ -44,9 +44,9 @@ parallel::Link time_link(const train::Device& device, World& world, int peer) {
 
 }  // namespace
 
-MachineSurvey survey_links(const std::string& device, World& world) {
-  const std::vector<train::Affinity> affinities = train::gather_affinities(world);
-  const train::Device opened = train::open_device(device, false, affinities, world);
+MachineSurvey survey_links(train::DeviceKind device, World& world) {
+  const train::Device opened = train::open_device(device, false, world);
+  const std::vector<train::Affinity>& affinities = opened.affinities;
   const device::DeviceInfo info = opened.backend->info();
   const bool on_gpu = opened.gpu != nullptr;
   MachineSurvey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_gpu(info.name) : "cpu"), opened.kind};

@@ -26,15 +26,15 @@ struct Probe {
 };
 
 // Layers of many widths, with more weights than a cache holds, at two sizes of micro-batch; and then experts.
-std::vector<Probe> probes_for(const std::string& device) {
-  if (device == "cpu") {
+std::vector<Probe> probes_for(train::DeviceKind device) {
+  if (device == train::DeviceKind::Cpu) {
     const std::string dense =
         "vocab: 8192, width: 320, layers: 9, heads: 4, widths: [608, 480, 352, 272, 192, 144, 96, 224, 544]";
     const std::string sparse =
         "vocab: 256, width: 256, layers: 3, heads: 4, widths: [448, 256, 96], moe: {experts: 12, top_k: 2, inner: 256}";
     return {{dense, 128, 12}, {dense, 512, 2}, {sparse, 128, 2}, {sparse, 768, 1}};
   }
-  if (device == "cuda") {
+  if (device == train::DeviceKind::Cuda) {
     const std::string dense = "vocab: 50304, width: 1600, layers: 5, heads: 16, widths: [3040, 1600, 960, 480, 2048]";
     const std::string sparse = dense + ", moe: {experts: 22, top_k: 3, inner: 512}";
     return {{dense, 1024, 4}, {dense, 4096, 4}, {sparse, 4096, 2}, {sparse, 8192, 2}};
@@ -84,9 +84,9 @@ Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const 
   Timings timings;
   for (const auto& [model, length, steps] : probes_for(survey.device)) {
     const train::RunSettings run = train::RunSettings::read(
-        train::with({},
-                    {"model={" + model + "}", fmt::format("data.sequence={}", length), "train.batch=1",
-                     "train.recompute=none", fmt::format("train.precision={}", precision), "device=" + survey.device}),
+        train::with({}, {"model={" + model + "}", fmt::format("data.sequence={}", length), "train.batch=1",
+                         "train.recompute=none", fmt::format("train.precision={}", precision),
+                         "device=" + train::device_name(survey.device)}),
         1, train::Purpose::Plan);
     const parallel::Plan plan = run.choose().plan;
     parallel::Executor executor(plan, backend, *world, world->connect({}));
@@ -142,7 +142,7 @@ void measure_speeds(MachineSurvey& survey) {
   machine.speeds.clear();
   if (machine.on_gpu) {
     const auto world = distributed::solo_world();
-    const train::Device device = train::open_device(survey.device, false, train::gather_affinities(*world), *world);
+    const train::Device device = train::open_device(survey.device, false, *world);
     machine.speeds = {fit_speed({device::DType::BF16}, time_probe(survey, *device.backend, "bf16")),
                       fit_speed({device::DType::F32}, time_probe(survey, *device.backend, "fp32"))};
     return;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/clock.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "device/cpu/machine.h"
@@ -26,7 +27,6 @@ namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
 using train::RunSettings;
 
 // Where and how a run is carried out. These may differ between the runs in a table, and all other keys may not.
@@ -194,15 +194,15 @@ class Checker {
     if (!request_.is_local()) {
       const int cores = launch::cores_of(job_, static_cast<int>(threads.value_or(0)));
       sweep_.cores = std::max(sweep_.cores, cores);
-      words.push_back("device=" + launch::device_of(job_, tree));
+      words.push_back("device=" + train::device_name(launch::device_of(job_, tree)));
       if (!threads) words.push_back(fmt::format("threads={}", cores));
       const SettingsNode* grace = tree.find("monitor.grace");
       if (grace == nullptr || grace->origin != "command line")
         words.push_back(fmt::format("monitor.grace={}", job_.warning));
       return train::with(std::move(tree), words);
     }
-    if (train::EarlySettings::read(tree).device == "auto") {
-      if (own_device_.empty()) own_device_ = train::likely_device();
+    if (train::EarlySettings::read(tree).device == train::DeviceKind::Auto) {
+      if (own_device_.empty()) own_device_ = train::device_name(train::likely_device());
       words.push_back("device=" + own_device_);
     }
     if (!threads && request_.jobs > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
@@ -223,7 +223,7 @@ class Checker {
                       as_bytes(static_cast<int64_t>(choice.candidates.front().bytes)), choice.plan.machine.name));
     }
     if (simulations_.empty()) {
-      sweep_.device = run.loop.device;
+      sweep_.device = train::device_name(run.loop.device);
       sweep_.machine = choice.plan.machine.name;
     }
     return simulations_[key] = {choice.plan.simulation.seconds, choice.plan.flops_per_token};
@@ -299,7 +299,7 @@ class Checker {
     train::check_within_window(run.resolved, "data.sequence", run.data.sequence);
     if (!request_.is_local()) launch::check_grace(job_, tree, run.loop.grace_seconds);
     const ResolvedSettings stored = to_store(tree, run);
-    sweep_.on_gpus = sweep_.on_gpus || run.loop.device == "cuda";
+    sweep_.on_gpus = sweep_.on_gpus || run.loop.device == train::DeviceKind::Cuda;
     if (sweep_.configurations.empty()) sweep_.settings = (first_ = stored).entries();
 
     AxisValues values = point.values;

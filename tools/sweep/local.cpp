@@ -15,6 +15,7 @@
 
 #include <boost/algorithm/string.hpp>
 #include <cstdlib>
+#include "core/clock.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "core/transformed.h"
@@ -28,7 +29,6 @@ namespace cinch::tools {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
 
 constexpr const char* kGpusVariable = "CUDA_VISIBLE_DEVICES";
 constexpr int kCannotStart = 127;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "distributed/launcher.h"
 
 namespace cinch::train {
