@@ -10,15 +10,10 @@
 namespace cinch::tools::grow {
 namespace {
 
-template <typename Test>
-bool in_all_layers(const Shape& shape, const Test& test) {
-  return std::all_of(shape.layers.begin(), shape.layers.end(), test);
-}
-
 // Values are spelt as briefly as they can be, so that a model of a usual shape keeps the usual settings.
 std::string number_or_list(const Shape& shape, int64_t Layer::*which) {
   const int64_t first = shape.layers.front().*which;
-  const bool is_even = in_all_layers(shape, [&](const Layer& layer) { return layer.*which == first; });
+  const bool is_even = std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.*which == first; });
   return is_even ? std::to_string(first) : as_list(shape.sizes(which));
 }
 
@@ -28,13 +23,14 @@ std::string inner_sizes(const Shape& shape) {
     return std::llrint(static_cast<double>(size * to) / static_cast<double>(from));
   };
   const int64_t inner = scaled(shape.layers.front().units, shape.width, shape.layers.front().width);
-  const bool follows =
-      in_all_layers(shape, [&](const Layer& layer) { return layer.units == scaled(inner, layer.width, shape.width); });
+  const bool follows = std::ranges::all_of(
+      shape.layers, [&](const Layer& layer) { return layer.units == scaled(inner, layer.width, shape.width); });
   return follows ? std::to_string(inner) : as_list(shape.sizes(&Layer::units));
 }
 
 std::vector<std::string> size_overrides(const model::ModelSettings& model, const Shape& shape) {
-  const bool is_constant = in_all_layers(shape, [&](const Layer& layer) { return layer.width == shape.width; });
+  const bool is_constant =
+      std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.width == shape.width; });
   std::vector<std::string> words{fmt::format("model.width={}", shape.width),
                                  fmt::format("model.layers={}", shape.layers.size()),
                                  "model.widths=" + (is_constant ? "null" : as_list(shape.sizes(&Layer::width))),
@@ -42,20 +38,19 @@ std::vector<std::string> size_overrides(const model::ModelSettings& model, const
   if (model.kind == model::Kind::PlainMlp) return words;
   words.push_back((model.experts > 0 ? "model.moe.inner=" : "model.mlp_inner=") + inner_sizes(shape));
   if (!model.has_attention()) return words;
-  const bool fill =
-      in_all_layers(shape, [](const Layer& layer) { return layer.heads * layer.head_size == layer.width; });
+  const bool fill = std::ranges::all_of(
+      shape.layers, [](const Layer& layer) { return layer.heads * layer.head_size == layer.width; });
   words.push_back("model.heads=" + number_or_list(shape, &Layer::heads));
   words.push_back("model.kv_heads=" + number_or_list(shape, &Layer::kv_heads));
   words.push_back("model.head_size=" + (fill ? "null" : number_or_list(shape, &Layer::head_size)));
   return words;
 }
 
-// What gave the first values of the old shape would now be wrong, or refused. `sliding` finds its own new learning
-// rates.
+// What initialized the old shape would now be wrong, or refused. `sliding` finds its own new learning rates.
 std::vector<std::string> scaling_overrides(const model::ModelSettings& model, const Shape& shape) {
   const model::Scaling& scaling = model.scaling;
   std::vector<std::string> words{"model.init_from=null", "train.resume_from=null", "model.scaling.stds=null"};
-  if (!in_all_layers(shape, [&](const Layer& layer) { return layer.units % scaling.group == 0; })) {
+  if (!std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.units % scaling.group == 0; })) {
     words.emplace_back("model.scaling.group=null");
   }
   if (scaling.kind == model::Scaling::Kind::Mup) {

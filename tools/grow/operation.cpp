@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
 
 namespace cinch::tools::grow {
@@ -38,13 +38,6 @@ std::vector<std::string_view> split_at(std::string_view text, char separator) {
   return parts;
 }
 
-// Negative unless it is all digits.
-int64_t number_in(std::string_view text) {
-  int64_t number = -1;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  return error == std::errc() && end == text.end() ? number : -1;
-}
-
 }  // namespace
 
 std::span<const Spelling> spellings() { return kSpellings; }
@@ -59,7 +52,7 @@ std::vector<bool> Operation::layers(int64_t count) const {
   std::vector<bool> named(count, names_all());
   if (names_all()) return named;
   const auto layer = [&](std::string_view word) {
-    const int64_t index = word == "last" ? count - 1 : number_in(word);
+    const int64_t index = word == "last" ? count - 1 : parse_number<int64_t>(word).value_or(-1);
     if (index < 0)
       refuse(fmt::format("expected {}, with layers such as 3, 0,2, 4-7, last or all", spelling_of(kind).form));
     if (index >= count) refuse(fmt::format("there is no layer {}; at this point they are 0 to {}", index, count - 1));
@@ -84,7 +77,7 @@ std::vector<int64_t> Operation::amounts() const {
   }
   std::vector<int64_t> found(parts.size() - 1);
   for (size_t i = 0; i < found.size(); ++i) {
-    found[i] = number_in(parts[i + 1]);
+    found[i] = parse_number<int64_t>(parts[i + 1]).value_or(0);
     if (found[i] < 1 || found[i] > kMostAmount) {
       refuse(fmt::format("expected {}, with amounts from 1 to {}", form, with_commas(kMostAmount)));
     }

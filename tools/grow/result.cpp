@@ -30,7 +30,7 @@ io::Json side_json(const GrowResult::Side& side) {
   io::Json json{{"layers", side.shape.layers.size()}, {"width", side.shape.width}};
   for (const Size& size : kSizes) json[size.key] = side.shape.sizes(size.member);
   json["parameters"] = side.parameters;
-  json["loss"] = side.loss ? io::Json(*side.loss) : io::Json();
+  json["loss"] = io::or_null(side.loss);
   return json;
 }
 

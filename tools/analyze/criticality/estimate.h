@@ -19,10 +19,7 @@ struct Estimate {
 
   void add(double sample);
 };
-
-inline void to_json(io::Json& json, const Estimate& estimate) {
-  json = {{"mean", estimate.mean}, {"error", estimate.error}};
-}
+CINCH_TO_JSON(Estimate, mean, error)
 
 // F: the covariance over initializations of the squares of two coordinates of a token, over the square of their mean.
 class Fluctuation {

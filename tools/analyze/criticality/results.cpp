@@ -7,6 +7,11 @@
 #include "tools/analyze/criticality/view.h"
 
 namespace cinch::tools::criticality {
+
+CINCH_TO_JSON(Prediction, variance, least, most, added, parallel, perpendicular, product, fluctuation)
+CINCH_TO_JSON(Measurement, input, variance, added, overlap, parallel, perpendicular, product, gradient, fluctuation,
+              cosine, outputs)
+
 namespace {
 
 // The library writes NaN and infinity as null.
@@ -16,7 +21,7 @@ Json model_json(const Results& results) {
   const model::ModelSettings& model = results.stack.model;
   constexpr std::array kKinds{"transformer", "residual_mlp", "plain_mlp"};
   return {{"path", results.path},
-          {"step", results.step ? Json(*results.step) : Json()},
+          {"step", io::or_null(results.step)},
           {"kind", kKinds.at(static_cast<size_t>(model.kind))},
           {"residual", results.stack.is_plain() ? Json() : Json(model.residual)},
           {"activation", model.activation},
@@ -97,20 +102,6 @@ Json groups_json(const train::RunSettings& run) {
   return groups;
 }
 
-Json json_of(const Prediction& found) {
-  return {{"variance", found.variance}, {"least", found.least},
-          {"most", found.most},         {"added", found.added},
-          {"parallel", found.parallel}, {"perpendicular", found.perpendicular},
-          {"product", found.product},   {"fluctuation", found.fluctuation}};
-}
-
-Json json_of(const Measurement& found) {
-  return {{"input", found.input},     {"variance", found.variance}, {"added", found.added},
-          {"overlap", found.overlap}, {"parallel", found.parallel}, {"perpendicular", found.perpendicular},
-          {"product", found.product}, {"gradient", found.gradient}, {"fluctuation", found.fluctuation},
-          {"cosine", found.cosine},   {"outputs", found.outputs}};
-}
-
 Json rows_json(const Results& results) {
   Json rows = Json::array();
   for (const Row& row : results.stack.rows) {
@@ -122,8 +113,8 @@ Json rows_json(const Results& results) {
               {"channels", row.channels},
               {"tau", row.tau},
               {"inverse_widths", row.inverse_widths},
-              {"predicted", json_of(results.predicted[index])}};
-    if (!results.measured.empty()) json["measured"] = json_of(results.measured[index]);
+              {"predicted", results.predicted[index]}};
+    if (!results.measured.empty()) json["measured"] = results.measured[index];
     if (results.tuning) json["target"] = results.tuning->targets[index];
     rows.push_back(std::move(json));
   }

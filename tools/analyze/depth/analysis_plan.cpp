@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <numeric>
 
+#include "core/parse_number.h"
 #include "core/text.h"
 #include "device/cpu/machine.h"
 
@@ -77,11 +77,9 @@ std::optional<Number> value_for(const Analysis& analysis, const char* flag, cons
     const size_t equals = word.find('=');
     const bool is_named = equals != std::string::npos;
     const bool is_own = is_named && analysis_named(flag, word.substr(0, equals)).run == analysis.run;
-    Number value{};
-    const char* const end = word.data() + word.size();
-    const auto [stop, error] = std::from_chars(word.data() + (is_named ? equals + 1 : 0), end, value);
-    const bool is_in_range = least <= value && value <= most;
-    if (error != std::errc() || stop != end || !is_in_range) {
+    const std::optional<Number> value = parse_number<Number>(word.substr(is_named ? equals + 1 : 0));
+    const bool is_in_range = value && least <= *value && *value <= most;
+    if (!is_in_range) {
       throw InputError("{} {}: give {} from {} to {}, alone or after an analysis and '='", flag, printable(word),
                        std::is_integral_v<Number> ? "a whole number" : "a number", least, most);
     }

@@ -85,7 +85,7 @@ std::string line_of(const io::Json& json) {
 io::Json json_header(const AnalyzeRequest& request, const inference::Inference& model, const Windows& windows) {
   const inference::StoredModel& stored = model.stored();
   const io::Json description{{"path", request.run},
-                             {"step", stored.step() ? io::Json(*stored.step()) : io::Json()},
+                             {"step", io::or_null(stored.step())},
                              {"residual", stored.model().residual},
                              {"layers", stored.model().layers()},
                              {"width", stored.model().width},
