@@ -19,7 +19,7 @@ Command declare_import(CLI::App& app) {
   add_ranks(command, "--gpus", request->gpus, "How many GPUs the lm-engine file was written for");
   const auto run = [](const ImportRequest& parsed) {
     let_writes_fail();
-    tools::convert::import_model(parsed, stdout, stderr);
+    tools::convert::import_model(parsed, stderr);
   };
   return as_one_task(command, request, run, &ImportRequest::output);
 }
@@ -33,7 +33,10 @@ Command declare_export(CLI::App& app) {
       ->type_name("PATH");
   command.add_option("--context", request->context, "The context length to state (default: the model's own)")
       ->check(CLI::Range(1, 1 << 24));
-  command.add_option("--dtype", request->dtype, "Of the weights (default: fp32)")
+  const auto set_dtype = [request](const std::string& name) {
+    request->dtype = name == "bf16" ? io::StoredAs::BF16 : io::StoredAs::F32;
+  };
+  command.add_option_function<std::string>("--dtype", set_dtype, "Of the weights (default: fp32)")
       ->check(CLI::IsMember({"fp32", "bf16"}));
   const auto run = [](const ExportRequest& parsed) {
     let_writes_fail();

@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "core/output.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 
 namespace cinch::launch {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "io/checkpoint/verify.h"
+#include "io/checkpoint/checkpoint.h"
 #include "io/run/divergence.h"
 #include "train/log/startup.h"
 #include "train/log/timing_report.h"
@@ -157,7 +157,7 @@ class Loop {
                        fmt::format("step {} had a loss that is not finite: the run has diverged", step()));
     }
     on_first_rank(world_, [&] {
-      job_.folder().directory()->check_claim();
+      job_.folder().directory()->check_lock();
       io::complete_validation(job_.folder().directory()->metrics_path(), step(), loss, trainer_.set_losses());
       metrics_.emplace(job_.folder().directory()->metrics_path(), step());
     });
@@ -212,7 +212,7 @@ class Loop {
 
   void record(const io::StepMetrics& metrics) {
     on_first_rank(world_, [&] {
-      job_.folder().directory()->check_claim();
+      job_.folder().directory()->check_lock();
       metrics_->append(metrics);
     });
     log_.step(metrics);

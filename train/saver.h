@@ -67,7 +67,7 @@ class Saver {
   double likely_write_seconds_ = 0;
   double likely_commit_seconds_ = 0;
 
-  io::Position position_;  // Of the save under way.
+  io::RunPosition position_;  // Of the save under way.
   io::fs::path draft_;
   double stall_ = 0;
   double write_seconds_ = 0;

@@ -97,7 +97,7 @@ void Trainer::initialize() {
   all_gather_loaded_weights();
 }
 
-void Trainer::restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer) {
+void Trainer::restore(io::CheckpointReader& checkpoint, const io::RunPosition& position, bool with_optimizer) {
   read_checkpoint(world_, [&] {
     ensure(checkpoint.manifest().tensors == plan_.tensor_shapes(), "equal settings give equal tensors");
     for (const std::string& state : stored_states(run_.optimizer)) {

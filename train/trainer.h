@@ -29,7 +29,7 @@ class Trainer {
   // Starts from model.init_from, or else from the seed.
   void initialize();
   // Without `with_optimizer`, its state stays zero. It may throw a DamagedCheckpoint.
-  void restore(io::CheckpointReader& checkpoint, const io::Position& position, bool with_optimizer);
+  void restore(io::CheckpointReader& checkpoint, const io::RunPosition& position, bool with_optimizer);
 
   struct State {
     std::string name;
@@ -58,7 +58,7 @@ class Trainer {
 
   void trace(parallel::Tracer* tracer) { executor_.trace(tracer); }
 
-  const io::Position& position() const { return position_; }
+  const io::RunPosition& position() const { return position_; }
   const parallel::Executor& executor() const { return executor_; }
   const optim::Optimizer& optimizer() const { return optimizer_; }
 
@@ -86,7 +86,7 @@ class Trainer {
   parallel::Executor executor_;
   optim::Optimizer optimizer_;
   distributed::Heartbeat* heartbeat_ = nullptr;
-  io::Position position_;
+  io::RunPosition position_;
   io::Samples samples_;
   std::optional<int64_t> batch_read_;  // The position of the batch that they hold.
   int64_t step_targets_ = 0;

@@ -11,7 +11,7 @@
 
 namespace cinch::io {
 
-CINCH_TO_JSON(Position, step, updates, skipped_in_a_row, sequences, tokens)
+CINCH_TO_JSON(RunPosition, step, updates, skipped_in_a_row, sequences, tokens)
 
 namespace {
 

@@ -44,18 +44,18 @@ struct StoredBox {
 };
 
 // How far a run has come.
-struct Position {
+struct RunPosition {
   int64_t step = 0;
   int64_t updates = 0;           // The steps that were not skipped.
   int64_t skipped_in_a_row = 0;  // Up to and including `step`.
   int64_t sequences = 0;         // Read so far, over all epochs.
   int64_t tokens = 0;
 
-  bool operator==(const Position&) const = default;
+  bool operator==(const RunPosition&) const = default;
 };
 
 struct Manifest {
-  Position position;
+  RunPosition position;
   int64_t ranks = 1;
   std::string settings;  // Resolved, as YAML.
   std::string plan;      // As JSON.

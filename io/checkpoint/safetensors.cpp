@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
 
 #include "core/error.h"
 #include "core/progress_bar.h"
@@ -173,7 +174,7 @@ std::vector<Box> row_boxes(const TensorShape& tensor) {
 void write_safetensors(const fs::path& path, const std::vector<TensorShape>& tensors, const FillBox& fill,
                        StoredAs type, Metadata metadata, std::FILE* log) {
   const std::string header = header_of(tensors, type, std::move(metadata));
-  std::optional<tools::ProgressBar> progress;
+  std::optional<ProgressBar> progress;
   if (log != nullptr) progress.emplace(log, "wrote", value_bytes(type) * count_values(tensors));
   AtomicFile file(path);
   file.put<int64_t>(std::ssize(header));

@@ -86,7 +86,7 @@ Candidates candidates_of(const fs::path& name, HalfTest is_others_half) {
   return found;
 }
 
-void add_masks(const Source& source, Candidates& candidates) {
+void add_masks(const DataSource& source, Candidates& candidates) {
   std::vector<fs::path> masks;
   for (const fs::path& name : source.masks) {
     for (fs::path& mask : is_pattern(name) ? glob(name) : std::vector{name}) masks.push_back(std::move(mask));
@@ -102,8 +102,8 @@ void add_masks(const Source& source, Candidates& candidates) {
 // All that data.train or data.valid finds.
 class FoundFiles {
  public:
-  FoundFiles(const Sources& sources, HalfTest is_others_half) : sources_(sources) {
-    for (const Source& source : sources) {
+  FoundFiles(const DataSources& sources, HalfTest is_others_half) : sources_(sources) {
+    for (const DataSource& source : sources) {
       Candidates& all = candidates_.emplace_back();
       for (const fs::path& name : source.paths) {
         for (FoundFile& one : candidates_of(name, is_others_half)) all.push_back(std::move(one));
@@ -145,7 +145,7 @@ class FoundFiles {
   }
 
  private:
-  const Sources& sources_;
+  const DataSources& sources_;
   std::vector<Candidates> candidates_;  // Of each source.
   std::map<FileIdentity, Selector> narrowest_;
 };
@@ -184,8 +184,8 @@ DataFiles find_data_files(const DataSettings& settings) {
 }
 
 std::vector<SourceFiles> find_valid_files(const DataSettings& settings) {
-  Sources still_there = settings.train;
-  for (Source& source : still_there) {
+  DataSources still_there = settings.train;
+  for (DataSource& source : still_there) {
     source.masks.clear();
     std::erase_if(source.paths, [](const fs::path& name) { return !can_be_found(name); });
   }

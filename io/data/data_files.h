@@ -31,7 +31,7 @@ struct SourceFiles {
     fs::path mask;  // Empty unless the source names masks.
   };
 
-  Source source;
+  DataSource source;
   std::vector<File> files;
   std::vector<fs::path> left_out;  // They belong to the other list.
 };

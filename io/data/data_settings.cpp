@@ -26,12 +26,12 @@ class SourceReader {
  public:
   explicit SourceReader(std::string key) : key_(std::move(key)) {}
 
-  Sources sources(const SettingsNode& node) const {
+  DataSources sources(const SettingsNode& node) const {
     if (node.kind != Kind::List) return {source(node)};
     const std::vector<SettingsNode>& items = node.children;
     if (items.empty()) refuse(node, "the list is empty; name a file");
     if (std::any_of(items.begin(), items.end(), number_in)) return megatron_blend(items);
-    Sources list;
+    DataSources list;
     for (const SettingsNode& item : items) {
       list.push_back(source(item));
       if ((list.back().weight > 0) != (list.front().weight > 0)) {
@@ -46,8 +46,8 @@ class SourceReader {
     throw InputError("{}: {}: {}", node.origin, key_, problem);
   }
 
-  Sources megatron_blend(const std::vector<SettingsNode>& items) const {
-    Sources list;
+  DataSources megatron_blend(const std::vector<SettingsNode>& items) const {
+    DataSources list;
     for (size_t i = 0; i < items.size(); i += 2) {
       if (i + 1 == items.size() || !number_in(items[i])) {
         refuse(items[i], fmt::format("weights and paths must alternate, as in [0.7, web, 0.3, code], and do not at "
@@ -59,9 +59,9 @@ class SourceReader {
     return list;
   }
 
-  Source source(const SettingsNode& node) const {
+  DataSource source(const SettingsNode& node) const {
     if (node.kind != Kind::Map) return {.paths = paths(node)};
-    Source result;
+    DataSource result;
     for (const SettingsNode& field : node.children) {
       const Keys fields{"path", "weight", "dtype", "mask"};
       if (std::find(fields.begin(), fields.end(), field.key) == fields.end()) {
@@ -122,11 +122,12 @@ std::string yaml_of(const Paths& paths) {
 }
 
 // In the shortest form.
-std::string yaml_of(const Sources& sources) {
-  const bool is_plain = std::all_of(sources.begin(), sources.end(),
-                                    [](const Source& source) { return source.dtype.empty() && source.masks.empty(); });
+std::string yaml_of(const DataSources& sources) {
+  const bool is_plain = std::all_of(sources.begin(), sources.end(), [](const DataSource& source) {
+    return source.dtype.empty() && source.masks.empty();
+  });
   Keys items;
-  for (const Source& source : sources) {
+  for (const DataSource& source : sources) {
     if (is_plain && source.weight > 0) items.push_back(number_yaml(source.weight));
     std::string fields = "path: " + yaml_of(source.paths);
     if (source.weight > 0) fields += ", weight: " + number_yaml(source.weight);
@@ -148,10 +149,10 @@ const SettingsNode* list_at(const SettingsNode& tree, const std::string& key) {
   return node != nullptr && node->kind != Kind::Scalar ? node : nullptr;
 }
 
-Sources sources_at(Settings& settings, const SettingsNode& tree, const std::string& key) {
+DataSources sources_at(Settings& settings, const SettingsNode& tree, const std::string& key) {
   if (const SettingsNode* list = list_at(tree, key)) return read_sources(*list, key);
   const fs::path path = settings.input_path(key);
-  return path.empty() ? Sources{} : Sources{{.paths = {path}}};
+  return path.empty() ? DataSources{} : DataSources{{.paths = {path}}};
 }
 
 std::optional<int32_t> id_at(Settings& settings, const std::string& key, int64_t vocab) {
@@ -163,12 +164,12 @@ std::optional<int32_t> id_at(Settings& settings, const std::string& key, int64_t
 
 }  // namespace
 
-std::string Source::name() const {
+std::string DataSource::name() const {
   return paths.front().string() + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
 }
 
-Sources read_sources(const SettingsNode& node, const std::string& key) {
-  Sources sources = SourceReader(key).sources(node);
+DataSources read_sources(const SettingsNode& node, const std::string& key) {
+  DataSources sources = SourceReader(key).sources(node);
   const std::string yaml = yaml_of(sources);
   if (yaml.size() > kMostListBytes || values_in(parse_yaml(yaml, key, false)) > kMostValues) {
     throw InputError("{}: {} may hold {} values, and {} with its paths made absolute; name folders or patterns",

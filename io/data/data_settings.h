@@ -11,7 +11,7 @@
 namespace cinch::io {
 
 // Files that are read end to end. Each path is a file, a Megatron prefix, a folder or a pattern.
-struct Source {
+struct DataSource {
   std::vector<std::filesystem::path> paths;
   double weight = 0;                         // Zero in a list without weights.
   std::string dtype;                         // In place of DataSettings::dtype.
@@ -19,16 +19,16 @@ struct Source {
 
   std::string name() const;
 };
-using Sources = std::vector<Source>;
+using DataSources = std::vector<DataSource>;
 
 // Reads data.train or data.valid in any of its forms, with absolute paths. `key` is for messages.
-Sources read_sources(const SettingsNode& node, const std::string& key);
+DataSources read_sources(const SettingsNode& node, const std::string& key);
 
 inline constexpr int64_t kLongestSequence = 1 << 24;
 
 struct DataSettings {
-  Sources train;
-  Sources valid;
+  DataSources train;
+  DataSources valid;
   double split = 0;  // The share at the end of each source of `train` that is held out.
   int64_t sequence = 0;
   int64_t context = 0;  // The longest sequence of earlier training, or zero.

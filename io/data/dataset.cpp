@@ -27,14 +27,14 @@ TokenStream split_off(TokenStream& stream, const std::string& name, const DataSe
   return held_out;
 }
 
-// Sources may share a file, and one may train on what the other holds out.
+// DataSources may share a file, and one may train on what the other holds out.
 void check_apart(std::span<const TokenStream> train, std::span<const TokenStream> held_out) {
   std::multimap<FileIdentity, Range> held;
   for (const TokenStream& stream : held_out) {
-    for (const auto& [file, tokens] : stream.pieces()) held.emplace(identity_of(file->path()), tokens);
+    for (const auto& [file, tokens] : stream.file_ranges()) held.emplace(identity_of(file->path()), tokens);
   }
   for (const TokenStream& stream : train) {
-    for (const auto& [file, tokens] : stream.pieces()) {
+    for (const auto& [file, tokens] : stream.file_ranges()) {
       for (auto [one, end] = held.equal_range(identity_of(file->path())); one != end; ++one) {
         if (intersect(tokens, one->second).empty()) continue;
         throw InputError(
@@ -78,8 +78,9 @@ std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentit
 // Calls visit(path, fingerprint, tokens) for each whole file of a stream.
 template <typename Visit>
 void for_each_file(const TokenStream& stream, const Visit& visit) {
-  for (size_t i = 0; i < stream.pieces().size(); ++i) {
-    visit(stream.pieces()[i].file->path(), hexadecimal(stream.fingerprint(stream.tokens_of(i))), stream.tokens_of(i));
+  for (size_t i = 0; i < stream.file_ranges().size(); ++i) {
+    visit(stream.file_ranges()[i].file->path(), hexadecimal(stream.fingerprint(stream.tokens_of(i))),
+          stream.tokens_of(i));
   }
 }
 
@@ -97,7 +98,7 @@ Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int
       mix_(weights_of(settings.train)),
       masks_targets_(settings.pad.has_value()) {
   if (settings.shuffle) random_.emplace(seed, "data order");
-  for (const Source& source : settings.train) names_.push_back(source.name());
+  for (const DataSource& source : settings.train) names_.push_back(source.name());
   const DataFiles files = find_data_files(settings);
   left_out_of_train_ = left_out_of(files.train);
   left_out_of_valid_ = left_out_of(files.valid);
@@ -248,12 +249,12 @@ std::optional<fs::path> Dataset::held_out_among(const TrainedFiles& earlier) con
 std::string Dataset::scan() const {
   return naming("data.train", [&] {
     if (!has_weights_) return hexadecimal(joined(sources_).scan());
-    return held_out_checksum(sources_) + "-" + hexadecimal(checksum(std::as_bytes(mix_.bounds())));
+    return scan_streams(sources_) + "-" + hexadecimal(checksum(std::as_bytes(mix_.bounds())));
   });
 }
 
 std::string Dataset::scan_valid() const {
-  return naming(has_split_ ? "data.train" : "data.valid", [&] { return held_out_checksum(valid_.parts()); });
+  return naming(has_split_ ? "data.train" : "data.valid", [&] { return scan_streams(valid_.parts()); });
 }
 
 }  // namespace cinch::io

@@ -9,7 +9,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/utf8.h"
-#include "io/file/checksum.h"
 
 namespace cinch::io {
 namespace {
@@ -56,7 +55,7 @@ std::vector<int64_t> apportion(int64_t total, std::span<const double> sizes) {
 // Each file's share of `total`, in proportion to size_of(file).
 template <typename SizeOf>
 std::vector<int64_t> shares_of_files(const TokenStream& stream, int64_t total, const SizeOf& size_of) {
-  std::vector<double> sizes(stream.pieces().size());
+  std::vector<double> sizes(stream.file_ranges().size());
   for (size_t file = 0; file < sizes.size(); ++file) sizes[file] = static_cast<double>(size_of(file));
   return apportion(total, sizes);
 }
@@ -110,16 +109,9 @@ std::string as_utf8(std::string_view name) {
 
 }  // namespace
 
-std::string held_out_checksum(std::span<const TokenStream> parts) {
-  std::vector<uint64_t> sums;
-  sums.reserve(parts.size());
-  for (const TokenStream& part : parts) sums.push_back(part.scan(std::ssize(parts)));
-  return parts.empty() ? "" : hexadecimal(checksum(std::as_bytes(std::span(sums))));
-}
-
-std::vector<std::string> short_names(const Sources& sources) {
+std::vector<std::string> short_names(const DataSources& sources) {
   fs::path common = sources.front().paths.front().parent_path();
-  for (const Source& source : sources) {
+  for (const DataSource& source : sources) {
     const fs::path folder = source.paths.front().parent_path();
     while (std::mismatch(common.begin(), common.end(), folder.begin(), folder.end()).first != common.end() &&
            common.has_relative_path()) {
@@ -128,7 +120,7 @@ std::vector<std::string> short_names(const Sources& sources) {
   }
   std::vector<std::string> names;
   std::map<std::string, int> uses;
-  for (const Source& source : sources) {
+  for (const DataSource& source : sources) {
     const std::string name = as_utf8(source.paths.front().lexically_proximate(common).string());
     names.push_back(++uses[name] == 1 ? name : fmt::format("{}#{}", name, uses[name]));
   }
@@ -141,9 +133,9 @@ void check_holds_a_sequence(const TokenStream& stream, const std::string& name, 
                    counted(stream.size(), "token"), with_commas(length + 1));
 }
 
-std::vector<double> weights_of(const Sources& sources) {
+std::vector<double> weights_of(const DataSources& sources) {
   std::vector<double> weights;
-  for (const Source& source : sources) {
+  for (const DataSource& source : sources) {
     if (sources.size() > 1 && source.weight > 0) weights.push_back(source.weight);
   }
   return weights;

@@ -40,16 +40,13 @@ class HeldOut {
   std::vector<Range> chosen_;       // With a cap or data.valid_documents, each sequence's tokens in its stream.
 };
 
-// Checks the ids as TokenStream::scan does, and returns a checksum of them.
-std::string held_out_checksum(std::span<const TokenStream> parts);
-
 // A different name for each: its path below the folder that they all lie in. They are printable UTF-8.
-std::vector<std::string> short_names(const Sources& sources);
+std::vector<std::string> short_names(const DataSources& sources);
 
 // Refuses a stream that is too short for one sequence.
 void check_holds_a_sequence(const TokenStream& stream, const std::string& name, int64_t length);
 
 // Empty unless there are several sources, and they have weights.
-std::vector<double> weights_of(const Sources& sources);
+std::vector<double> weights_of(const DataSources& sources);
 
 }  // namespace cinch::io

@@ -60,30 +60,30 @@ std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources,
   return streams;
 }
 
-void TokenStream::add(FileRange piece) {
-  if (piece.tokens.empty()) return;
-  starts_.push_back(size() + piece.tokens.size());
-  pieces_.push_back(std::move(piece));
+void TokenStream::add(FileRange range) {
+  if (range.tokens.empty()) return;
+  starts_.push_back(size() + range.tokens.size());
+  ranges_.push_back(std::move(range));
 }
 
 bool TokenStream::has_masks() const {
-  return std::any_of(pieces_.begin(), pieces_.end(),
-                     [](const FileRange& piece) { return !piece.file->mask_path().empty(); });
+  return std::any_of(ranges_.begin(), ranges_.end(),
+                     [](const FileRange& range) { return !range.file->mask_path().empty(); });
 }
 
 TokenStream TokenStream::slice(Range tokens) const {
   TokenStream part;
   part.shared_ = shared_;
-  for (size_t i = 0; i < pieces_.size(); ++i) {
+  for (size_t i = 0; i < ranges_.size(); ++i) {
     const Range common = intersect(tokens, tokens_of(i));
-    part.add({pieces_[i].file, common.shifted(pieces_[i].tokens.begin - starts_[i])});
+    part.add({ranges_[i].file, common.shifted(ranges_[i].tokens.begin - starts_[i])});
   }
   return part;
 }
 
 void TokenStream::append(const TokenStream& other) {
   if (!shared_) shared_ = other.shared_;
-  for (const FileRange& piece : other.pieces_) add(piece);
+  for (const FileRange& range : other.ranges_) add(range);
 }
 
 void TokenStream::make_room_for(const std::shared_ptr<const TokenFile>& file) const {
@@ -100,9 +100,9 @@ void TokenStream::for_each_file(Range tokens, const Visit& visit) const {
   ensure(Range{0, size()}.contains(tokens), "tokens are read within their stream");
   auto at = std::upper_bound(starts_.begin(), starts_.end(), tokens.begin) - starts_.begin() - 1;
   for (int64_t first = tokens.begin; first < tokens.end; first = starts_[++at]) {
-    const FileRange& piece = pieces_[at];
-    make_room_for(piece.file);
-    visit(*piece.file, piece.tokens.begin + first - starts_[at],
+    const FileRange& range = ranges_[at];
+    make_room_for(range.file);
+    visit(*range.file, range.tokens.begin + first - starts_[at],
           Range{first, std::min(tokens.end, starts_[at + 1])}.shifted(-tokens.begin));
   }
 }
@@ -149,6 +149,13 @@ uint64_t TokenStream::fingerprint(Range tokens) const {
     sum = checksum(std::as_bytes(std::span(ids)), sum);
   }
   return sum;
+}
+
+std::string scan_streams(std::span<const TokenStream> parts) {
+  std::vector<uint64_t> sums;
+  sums.reserve(parts.size());
+  for (const TokenStream& part : parts) sums.push_back(part.scan(std::ssize(parts)));
+  return parts.empty() ? "" : hexadecimal(checksum(std::as_bytes(std::span(sums))));
 }
 
 TokenStream joined(std::span<const TokenStream> streams) {

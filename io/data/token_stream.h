@@ -21,7 +21,7 @@ class TokenStream {
   };
 
   int64_t size() const { return starts_.back(); }
-  const std::vector<FileRange>& pieces() const { return pieces_; }
+  const std::vector<FileRange>& file_ranges() const { return ranges_; }
   // Where one of those lies in the stream.
   Range tokens_of(size_t file) const { return {starts_[file], starts_[file + 1]}; }
   bool has_masks() const;
@@ -56,16 +56,19 @@ class TokenStream {
     std::deque<std::shared_ptr<const TokenFile>> open_files;  // Oldest first.
   };
 
-  void add(FileRange piece);
-  // Calls `visit` with each file that holds some of the tokens, their place in it, and their places among those.
+  void add(FileRange range);
+  // Calls `visit` with each file that holds some of the tokens, their offset in it, and their range among those.
   template <typename Visit>
   void for_each_file(Range tokens, const Visit& visit) const;
   void make_room_for(const std::shared_ptr<const TokenFile>& file) const;
 
   std::shared_ptr<Shared> shared_;
-  std::vector<FileRange> pieces_;
-  std::vector<int64_t> starts_{0};  // Of each piece, and then the end.
+  std::vector<FileRange> ranges_;
+  std::vector<int64_t> starts_{0};  // Of each range, and then the end.
 };
+
+// Checks the ids as TokenStream::scan does, and returns a checksum of them.
+std::string scan_streams(std::span<const TokenStream> parts);
 
 // All the streams, end to end.
 TokenStream joined(std::span<const TokenStream> streams);

@@ -78,11 +78,13 @@ class AtomicFolder {
 inline constexpr std::string_view kPartialPrefix = "partial-";
 fs::path partial_in_run(const fs::path& folder);
 
+// Whether the first 4 KiB of a file hold `mark`, which cinch puts in the files of one purpose and in no others.
+bool has_mark(const fs::path& file, std::string_view mark);
+
+// Refuses an output file unless it is new, is empty or has the mark. `flag` is what the user named it with.
+void check_replaceable(std::string_view flag, const fs::path& file, std::string_view mark);
+
 // Refuses a path whose own folder does not exist.
 void check_parent(const fs::path& path);
-
-namespace corpus {
-inline void remove_drafts() { remove_partial_files(); }
-}  // namespace corpus
 
 }  // namespace cinch::io

@@ -37,7 +37,7 @@ class RunDirectory {
   // Gives a checkpoint a name that no job reads or removes, so that its step can be saved again, and returns it.
   std::string set_aside(const fs::path& checkpoint);
   // Throws if another job has taken the folder over.
-  void check_claim() const { lock_.check(); }
+  void check_lock() const { lock_.check(); }
 
   const fs::path& path() const { return path_; }
   fs::path metrics_path() const { return path_ / "metrics.jsonl"; }

@@ -16,7 +16,7 @@ void manifest(std::string_view input) {
   const io::Manifest found = io::manifest_from_json(text, "manifest.json");
   ensure(io::stored_bytes(found) >= 0 && io::index_pieces(found).size() <= found.pieces.size(), "pieces add up");
   for (const TensorShape& tensor : found.tensors) ensure(!tensor.whole().empty(), "a tensor holds values");
-  const io::Position& position = found.position;
+  const io::RunPosition& position = found.position;
   ensure(std::min({position.step, position.updates, position.skipped_in_a_row, position.sequences, position.tokens,
                    found.ranks - 1}) >= 0,
          "counts are not negative");

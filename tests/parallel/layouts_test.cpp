@@ -77,7 +77,7 @@ TEST(Layouts, OneInfiniteGradientMakesAllRanksSkip) {
     }
     EXPECT_TRUE(rig.trainer.update().skipped);
     EXPECT_EQ(owned_state(rig), before);
-    EXPECT_EQ(rig.trainer.position(), (io::Position{5, 4, 1, 40, 280}));
+    EXPECT_EQ(rig.trainer.position(), (io::RunPosition{5, 4, 1, 40, 280}));
     EXPECT_FALSE(rig.step().skipped);
     EXPECT_EQ(rig.trainer.position().skipped_in_a_row, 0);
   });

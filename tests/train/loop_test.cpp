@@ -104,7 +104,7 @@ TEST(Loop, CountsBillionsOfTokensExactly) {
   EXPECT_EQ(read_lines(scratch / "run/metrics.jsonl").back().at("tokens"), 5242880000);
   train(scratch, tiny_run(scratch, recipe));
   EXPECT_EQ(io::CheckpointReader(io::find_checkpoint(scratch / "run")).manifest().position,
-            (io::Position{5001, 5001, 0, 163872768, 5243928576}));
+            (io::RunPosition{5001, 5001, 0, 163872768, 5243928576}));
 }
 
 TEST(Loop, KeepsItsStepsWhenABadIdLiesBeyondTheScan) {

@@ -1,12 +1,10 @@
 #include "tools/analyze/results_folder.h"
 
-#include <unistd.h>
-
 #include <utility>
 
 #include "core/error.h"
 #include "io/checkpoint/checkpoint.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 
 namespace cinch::tools {
@@ -54,9 +52,7 @@ ResultsFolder::ResultsFolder(const AnalyzeRequest& request, std::optional<int64_
 }
 
 void ResultsFolder::create() const {
-  std::error_code error;
-  fs::create_directories(path_, error);
-  if (!error && access(path_.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
+  const std::error_code error = io::create_durably(path_);
   if (error) throw InputError("cannot write to {}: {}; name another folder with -o", path_.string(), error.message());
 }
 

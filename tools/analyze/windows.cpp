@@ -12,7 +12,7 @@ parallel::TokenBatch batch_of(const io::Samples& samples) {
 }
 
 Windows::Windows(const inference::Inference& model, const AnalyzeRequest& request) : seed_(request.seed) {
-  io::Sources named;
+  io::DataSources named;
   named.reserve(request.sources.size());
   for (const std::string& name : request.sources) named.push_back({.paths = {expand_home(name)}});
   const std::optional<io::Tokenizer> tokenizer = tokenizer_of(model, request.overrides, request.tokenizer, false);

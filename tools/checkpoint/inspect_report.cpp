@@ -88,7 +88,7 @@ std::string inspection_text(const Inspection& inspection) {
   add("checkpoint", inspection.checkpoint.string());
   if (inspection.manifest) {
     const io::Manifest& manifest = *inspection.manifest;
-    const io::Position& position = manifest.position;
+    const io::RunPosition& position = manifest.position;
     add("step", fmt::format("{}, after {} and {}", position.step, counted(position.updates, "update"),
                             counted(position.tokens, "token")));
     add("layout", layout_text(manifest));

@@ -5,6 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "io/checkpoint/checkpoint.h"
+#include "train/settings.h"
+
 namespace cinch::tools {
 
 struct ReshardRequest {
@@ -13,6 +16,12 @@ struct ReshardRequest {
   int ranks = 1;
   std::vector<std::string> overrides;
 };
+
+// The checkpoint's settings for a run in `output` on `ranks`, with the layout left open but for the overrides. Refuses
+// any override that resuming would refuse. `reshaping` comes before them, and makes it another model.
+train::RunSettings resharded_settings(const io::CheckpointReader& checkpoint, const io::fs::path& output, int ranks,
+                                      const std::vector<std::string>& overrides,
+                                      const std::vector<std::string>& reshaping = {});
 
 // Writes a run whose one checkpoint is as a job of the new layout would have saved it. It needs no data and no device,
 // and its memory does not grow with the tensors.

@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/file/atomic_output.h"
-#include "io/file/replace.h"
 #include "model/model.h"
 #include "tools/convert/export_config.h"
 #include "tools/convert/hf_weights.h"
@@ -22,10 +21,6 @@ namespace fs = io::fs;
 constexpr std::string_view kModeling =
 #include "modeling_cinch.inc"
     ;
-
-io::StoredAs stored_as(const ExportRequest& request) {
-  return request.dtype == "bf16" ? io::StoredAs::BF16 : io::StoredAs::F32;
-}
 
 std::string of_step(const inference::StoredModel& stored) {
   return stored.step() ? fmt::format(" of step {}", *stored.step()) : "";
@@ -45,7 +40,7 @@ void export_file(const ExportRequest& request, std::FILE* log) {
   metadata.merge(train::token_metadata(stored.data()));
   metadata["by"] = "cinch export FILE";  // The keys are sorted, so it starts the header.
   io::write_safetensors(request.output, stored.tensors(), std::bind_front(&inference::StoredModel::read, &stored),
-                        stored_as(request), metadata, log);
+                        request.dtype, metadata, log);
   fmt::print(log, "wrote {}{} to {}\n", counted(std::ssize(stored.tensors()), "tensor"), of_step(stored),
              request.output);
 }
@@ -89,10 +84,10 @@ void export_folder(const ExportRequest& request, std::FILE* log) {
   };
   model::ModelSettings written = stored.model();
   if (llama) written.scaling = {};  // The multipliers are folded into the weights.
-  io::write_safetensors(folder.partial() / "model.safetensors", tensors, fill, stored_as(request),
+  io::write_safetensors(folder.partial() / "model.safetensors", tensors, fill, request.dtype,
                         train::weights_metadata(written, stored.model_keys()), log);
   if (!llama) io::write_atomically(folder.partial() / "modeling_cinch.py", kModeling);
-  write_configs(folder.partial(), stored, tokenizer, request.context, stored_as(request));
+  write_configs(folder.partial(), stored, tokenizer, request.context, request.dtype);
   folder.commit();
   fmt::print(log, "wrote the model{} to {}, {}\n", of_step(stored), request.output,
              llama ? fmt::format("as a plain {}", family.class_name)

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <string>
 
+#include "io/checkpoint/safetensors.h"
+
 namespace cinch::tools::convert {
 
 struct ExportRequest {
@@ -11,7 +13,7 @@ struct ExportRequest {
   std::string output;     // A new folder for `transformers`, or a .safetensors file for the weights as they are.
   std::string tokenizer;  // Empty for the model's own.
   int64_t context = 0;    // Zero for the model's own.
-  std::string dtype = "fp32";
+  io::StoredAs dtype = io::StoredAs::F32;
 };
 
 // Works in bounded memory, and says in `log` what it wrote.

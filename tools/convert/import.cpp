@@ -1,8 +1,7 @@
 #include "tools/convert/import.h"
 
-#include <cerrno>
-
 #include "core/error.h"
+#include "core/output.h"
 #include "core/text.h"
 #include "core/yaml.h"
 #include "inference/stored_model.h"
@@ -25,7 +24,7 @@ void list_left_behind(const ForeignConfig& config, std::FILE* log) {
   if (!lines.empty()) fmt::print(log, "not carried over:\n  {}\n", join(lines, "\n  "));
 }
 
-void import_settings(const ImportRequest& request, std::FILE* results, std::FILE* log) {
+void import_settings(const ImportRequest& request, std::FILE* log) {
   ForeignConfig config(request.source);
   if (config.has("model_type")) {
     throw InputError("{} is a Hugging Face model's configuration; name its folder", request.source);
@@ -33,9 +32,7 @@ void import_settings(const ImportRequest& request, std::FILE* results, std::FILE
   const std::string yaml = fmt::format("# Imported from lm-engine's settings for {}.\n", counted(request.gpus, "GPU")) +
                            from_lm_engine(config, request.gpus).yaml();
   if (request.output.empty()) {
-    if (std::fputs(yaml.c_str(), results) < 0 || std::fflush(results) != 0) {
-      throw RunError("cannot write the settings: {}", std::strerror(errno));
-    }
+    print(yaml, "the settings");
   } else {
     io::check_parent(request.output);
     if (io::is_present(request.output)) throw InputError("{} exists; name a new file, or remove it", request.output);
@@ -150,7 +147,7 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
 
 }  // namespace
 
-void import_model(const ImportRequest& request, std::FILE* results, std::FILE* log) {
+void import_model(const ImportRequest& request, std::FILE* log) {
   if (!io::is_present(request.source)) {
     throw InputError(
         "{} does not exist; name a YAML file or a folder. `hf download NAME --local-dir FOLDER` fetches a "
@@ -165,7 +162,7 @@ void import_model(const ImportRequest& request, std::FILE* results, std::FILE* l
         "give weights that cinch exported to model.init_from",
         request.source);
   }
-  import_settings(request, results, log);
+  import_settings(request, log);
 }
 
 }  // namespace cinch::tools::convert

@@ -11,7 +11,7 @@ struct ImportRequest {
   int gpus = 0;        // Zero if it is not given.
 };
 
-// Works in bounded memory, and lists in `log` what it did not carry over. Settings with no file go to `results`.
-void import_model(const ImportRequest& request, std::FILE* results, std::FILE* log);
+// Works in bounded memory, and lists in `log` what it did not carry over. Settings with no file go to standard output.
+void import_model(const ImportRequest& request, std::FILE* log);
 
 }  // namespace cinch::tools::convert

@@ -33,13 +33,13 @@ std::string held_out_key(const EvalRequest& request) {
   return "";
 }
 
-io::Sources sources_of(const EvalRequest& request, const inference::Inference& model) {
+io::DataSources sources_of(const EvalRequest& request, const inference::Inference& model) {
   if (!request.sources.empty() && !held_out_key(request).empty()) {
     throw InputError("both {} and {} say what to score; keep one of them", printable(request.sources.front()),
                      held_out_key(request));
   }
   if (held_out_key(request) == "data.valid") return model.settings().data.valid;
-  io::Sources sources;
+  io::DataSources sources;
   sources.reserve(request.sources.size());
   for (const std::string& path : request.sources) sources.push_back({.paths = {expand_home(path)}});
   return sources;

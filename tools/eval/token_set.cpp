@@ -20,7 +20,7 @@ TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>&
     : settings_(data.settings), sample_(settings_) {
   const std::vector<io::TokenStream>& streams = data.streams;
   for (size_t i = 0; i < streams.size(); ++i) {
-    const io::Source& source = data.sources[i];
+    const io::DataSource& source = data.sources[i];
     sources_.push_back({(data.is_split ? "the end of " : "") + source.name(), source.weight});
     if (streams[i].size() < 2) {
       throw InputError("{} holds {}, and a loss needs two", source.name(), counted(streams[i].size(), "token"));

@@ -44,21 +44,21 @@ std::vector<io::TokenStream> open_held_out(const inference::Inference& model, io
 }
 
 void refuse_text(const io::TokenStream& stream) {
-  for (const io::TokenStream::FileRange& piece : stream.pieces()) {
-    if (!piece.file->layout().is_text) continue;
+  for (const io::TokenStream::FileRange& range : stream.file_ranges()) {
+    if (!range.file->layout().is_text) continue;
     throw InputError(
         "{} is text, but the model's tokens are not known to be bytes; tokenize it with `cinch data prepare`, or if "
         "they are, pass --tokenizer bytes",
-        piece.file->path().string());
+        range.file->path().string());
   }
 }
 
 }  // namespace
 
-std::string names_of(const io::Sources& sources) {
+std::string names_of(const io::DataSources& sources) {
   std::vector<std::string> names;
   names.reserve(sources.size());
-  for (const io::Source& source : sources) names.push_back(source.name());
+  for (const io::DataSource& source : sources) names.push_back(source.name());
   return join(names, ", ");
 }
 
@@ -71,7 +71,7 @@ std::optional<io::Tokenizer> tokenizer_of(const inference::Inference& model, con
   return model.stored().tokenizer(named);
 }
 
-TokenSources::TokenSources(const inference::Inference& model, const io::Sources& named,
+TokenSources::TokenSources(const inference::Inference& model, const io::DataSources& named,
                            const std::optional<io::Tokenizer>& tokenizer)
     : settings(model.settings().data),
       tokens(model.stored().tokens(tokenizer.value_or(io::Tokenizer()), settings)),

@@ -10,7 +10,7 @@
 #include "device/cpu/backend.h"
 #include "inference/stored_model.h"
 #include "parallel/view/view.h"
-#include "tools/checkpoint/reshard_settings.h"
+#include "tools/checkpoint/reshard.h"
 #include "tools/grow/growth_operators.h"
 #include "tools/grow/loss.h"
 #include "train/setup/resume.h"
@@ -104,7 +104,7 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
                      request.run.string());
   }
   const std::unique_ptr<io::CheckpointReader> input = open_to_rewrite(request.run, request.new_run);
-  const io::Position position = input->manifest().position;
+  const io::RunPosition position = input->manifest().position;
   const SettingsNode tree = train::settings_in(*input);
   const uint64_t seed = Settings(tree, train::RunSettings::keys()).integer("train.seed", {0, INT64_MAX}, 0);
 

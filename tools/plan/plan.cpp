@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 #include "device/cpu/isa.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 #include "parallel/view/view.h"
 #include "tools/charts/charts.h"
 #include "train/settings.h"

@@ -15,6 +15,7 @@
 #include "core/text.h"
 #include "device/cpu/machine.h"
 #include "io/data/data_files.h"
+#include "io/file/atomic_output.h"
 #include "io/file/glob.h"
 #include "io/file/json.h"
 #include "launch/job_quoting.h"
@@ -117,8 +118,8 @@ void complete(PrepareRequest& request) {
   if (request.split > 0) refuse_repeats(request.files);
 }
 
-void leave_no_drafts(int number) {
-  io::corpus::remove_drafts();
+void leave_no_partial_files(int number) {
+  io::remove_partial_files();
   std::signal(number, SIG_DFL);
   std::raise(number);
 }
@@ -127,7 +128,7 @@ void handle_signals() {
   let_writes_fail();
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     // Under nohup, a hang-up stays ignored.
-    if (std::signal(number, leave_no_drafts) == SIG_IGN) std::signal(number, SIG_IGN);
+    if (std::signal(number, leave_no_partial_files) == SIG_IGN) std::signal(number, SIG_IGN);
   }
 }
 

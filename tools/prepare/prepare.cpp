@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "io/data/data_files.h"
 #include "io/data/token_formats.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 #include "tools/prepare/documents.h"
 #include "tools/prepare/workers.h"
 

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/transformed.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 #include "tools/analyze/criticality/view.h"
 #include "tools/analyze/depth/pictures.h"
 #include "tools/report/sections.h"

@@ -13,7 +13,6 @@
 #include "core/yaml.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/atomic_output.h"
-#include "io/file/replace.h"
 #include "io/file/transient_error.h"
 #include "io/run/divergence.h"
 #include "io/run/run_directory.h"

@@ -33,8 +33,8 @@ std::string left_out_line(const char* key, const std::vector<io::fs::path>& file
                      files.size() > 1 ? " and " + counted(std::ssize(files) - 1, "more file") : "", reason);
 }
 
-std::string describe(const io::Source& source, const io::TokenStream& stream) {
-  const std::vector<io::TokenStream::FileRange>& pieces = stream.pieces();
+std::string describe(const io::DataSource& source, const io::TokenStream& stream) {
+  const std::vector<io::TokenStream::FileRange>& pieces = stream.file_ranges();
   const bool is_text = !pieces.empty() && pieces.front().file->layout().is_text;
   return fmt::format("{}: {}{}{}", pieces.size() == 1 ? pieces.front().file->path().string() : source.name(),
                      counted(stream.size(), is_text ? "byte token" : "token"),
@@ -73,7 +73,7 @@ std::string data_lines(const Job& job) {
 void note_inferred_types(const char* key, std::span<const io::TokenStream> streams, std::vector<std::string>& lines) {
   std::set<int> widths;
   for (const io::TokenStream& stream : streams) {
-    for (const auto& [file, tokens] : stream.pieces()) {
+    for (const auto& [file, tokens] : stream.file_ranges()) {
       if (!file->layout().is_inferred || !widths.insert(file->layout().width).second) continue;
       lines.push_back(fmt::format(
           "note: {}: {} has no header, and is read as {}, the only type that suits its ids and model.vocab; data.dtype "

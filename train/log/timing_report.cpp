@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 #include "parallel/view/view.h"
 
 namespace cinch::train {

@@ -41,9 +41,9 @@ void check_apart(const std::vector<FileRange>& train, const std::vector<FileRang
 std::vector<std::string> check_configuration(const RunSettings& run, const io::Dataset& data) {
   std::vector<std::string> warnings;
   const io::TokenStream train = io::joined(data.sources());
-  check_files(run, train.pieces(), warnings);
+  check_files(run, train.file_ranges(), warnings);
   const io::TokenStream valid = run.data.valid.empty() ? io::TokenStream() : io::joined(data.valid().parts());
-  check_apart(train.pieces(), valid.pieces(), warnings);
+  check_apart(train.file_ranges(), valid.file_ranges(), warnings);
   if (run.data.pad && run.data.pad == run.data.eos) {
     warnings.emplace_back("data.pad is also the id that ends a document, so the model will not learn to end one");
   }

@@ -15,7 +15,7 @@ namespace {
 int64_t tokens_with_masks(std::span<const io::TokenStream> streams) {
   int64_t count = 0;
   for (const io::TokenStream& stream : streams) {
-    for (const auto& [file, tokens] : stream.pieces()) count += file->mask_path().empty() ? 0 : tokens.size();
+    for (const auto& [file, tokens] : stream.file_ranges()) count += file->mask_path().empty() ? 0 : tokens.size();
   }
   return count;
 }
@@ -98,7 +98,7 @@ void JobData::branch(const RunSettings& run, const io::CheckpointReader& parent,
   });
 }
 
-io::DataRecord JobData::record_at(const io::Position& position) const {
+io::DataRecord JobData::record_at(const io::RunPosition& position) const {
   io::DataRecord record = record_;
   record.streams = dataset_->progress_at(position.sequences);
   return record;
@@ -163,7 +163,7 @@ std::vector<std::string> Job::start_folder() {
   return lines;
 }
 
-io::Manifest Job::manifest_at(const io::Position& position) const {
+io::Manifest Job::manifest_at(const io::RunPosition& position) const {
   io::Manifest manifest{position,   plan().layout.ranks(), run_.resolved.yaml(),
                         plan_json_, data_->checksum(),     plan().tensor_shapes()};
   manifest.data = data_->record_at(position);

@@ -51,7 +51,7 @@ class JobData {
   const std::string& checksum() const { return checksum_; }
   // The step that the run branched from, or zero.
   int64_t first_step() const { return record_.first_step; }
-  io::DataRecord record_at(const io::Position& position) const;
+  io::DataRecord record_at(const io::RunPosition& position) const;
 
  private:
   RunTokenizer tokenizer_;
@@ -79,7 +79,7 @@ class Job {
   // The next two are for rank 0. This is the first write to the run's folder, and returns lines for the log.
   std::vector<std::string> start_folder();
   // Of a checkpoint, without its stored boxes.
-  io::Manifest manifest_at(const io::Position& position) const;
+  io::Manifest manifest_at(const io::RunPosition& position) const;
 
  private:
   void open_own_checkpoint(const io::fs::path& path);

@@ -54,7 +54,7 @@ std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReade
 // The state that a job's first step starts from.
 struct StartingPoint {
   bool is_branch = false;  // It is another run's checkpoint.
-  io::Position position;
+  io::RunPosition position;
   bool keeps_optimizer = true;
   std::vector<std::string> notes;  // For the log.
 };

@@ -82,7 +82,7 @@ void check_same_training(const io::Dataset& data, const io::Manifest& manifest) 
 
 void check_same_held_out(std::span<const io::TokenStream> parts, const io::Manifest& manifest) {
   if (!manifest.data || manifest.data->valid_checksum.empty()) return;
-  if (io::held_out_checksum(parts) == manifest.data->valid_checksum) return;
+  if (io::scan_streams(parts) == manifest.data->valid_checksum) return;
   throw InputError("the held-out data does not hold the tokens and masks that the run was validated on");
 }
 

@@ -55,7 +55,7 @@ Inherited inherited(const RunSettings& run, const io::Tokenizer& tokenizer, cons
 
 bool has_index(std::span<const io::TokenStream> streams) {
   return std::ranges::any_of(streams, [](const io::TokenStream& stream) {
-    return std::ranges::any_of(stream.pieces(), [](const auto& piece) { return piece.file->layout().is_indexed; });
+    return std::ranges::any_of(stream.file_ranges(), [](const auto& piece) { return piece.file->layout().is_indexed; });
   });
 }
 

@@ -12,7 +12,7 @@ constexpr int64_t kWindow = 1 << 14;
 constexpr int64_t kWindows = 1 << 10;
 
 std::string file_at(const io::TokenStream& stream, int64_t position) {
-  return stream.slice({position, position + 1}).pieces().front().file->path().string();
+  return stream.slice({position, position + 1}).file_ranges().front().file->path().string();
 }
 
 void check_turns(std::span<const io::TokenStream> streams, const io::DataSettings& settings,
@@ -20,7 +20,7 @@ void check_turns(std::span<const io::TokenStream> streams, const io::DataSetting
   const bool finds_documents = (settings.documents || settings.valid_documents) && !settings.cuts_at_eos;
   if (!finds_documents || !settings.eos || !tokenizer.ends_turns(*settings.eos)) return;
   for (const io::TokenStream& stream : streams) {
-    for (const io::TokenStream::FileRange& piece : stream.pieces()) {
+    for (const io::TokenStream::FileRange& piece : stream.file_ranges()) {
       if (piece.file->layout().is_indexed) continue;
       throw InputError(
           "{} has no index of its documents, and data.eos = {} ({}) ends each turn of a chat, so an answer would be "

@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "inference/inference.h"
 #include "io/checkpoint/safetensors.h"
-#include "io/file/replace.h"
+#include "io/file/atomic_output.h"
 #include "model/model.h"
 #include "tools/analyze/criticality/coordinates.h"
 #include "tools/analyze/criticality/results.h"
