@@ -11,15 +11,10 @@
 
 namespace cinch::tools {
 
-#define SWEEP_TO_JSON(Type, ...)                                                \
-  inline void to_json(io::Json& nlohmann_json_j, const Type& nlohmann_json_t) { \
-    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, __VA_ARGS__))    \
-  }
-
-SWEEP_TO_JSON(SweepAxis, name, values)
-SWEEP_TO_JSON(AtLearningRate, rate, loss, seeds, diverged)
-SWEEP_TO_JSON(Family::Point, configuration, flops, mean_width, loss)
-SWEEP_TO_JSON(Family::Match, loss, flops, flops_ratio, mean_width_ratio, extrapolated)
+CINCH_TO_JSON(SweepAxis, name, values)
+CINCH_TO_JSON(AtLearningRate, rate, loss, seeds, diverged)
+CINCH_TO_JSON(Family::Point, configuration, flops, mean_width, loss)
+CINCH_TO_JSON(Family::Match, loss, flops, flops_ratio, mean_width_ratio, extrapolated)
 
 namespace {
 
@@ -82,7 +77,7 @@ Json configuration_json(const Sweep& sweep, const Standing& standing) {
 Json family_json(const Family& family) {
   return {{"name", family.name},       {"points", family.points},
           {"scale", family.law.scale}, {"exponent", family.law.exponent},
-          {"r2", family.law.r2},       {"match", family.match ? Json(*family.match) : Json()}};
+          {"r2", family.law.r2},       {"match", io::or_null(family.match)}};
 }
 
 // The first `names` columns are flush left, and the others flush right.
