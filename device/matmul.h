@@ -15,6 +15,11 @@ struct Matmul {
   bool transpose_b = false;
   float scale = 1;
   bool accumulate = false;
+
+  // The same form on other tensors.
+  Matmul on(Tensor result, Tensor left, Tensor right) const {
+    return {result, left, right, transpose_a, transpose_b, scale, accumulate};
+  }
 };
 
 }  // namespace cinch::device

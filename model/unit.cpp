@@ -21,10 +21,7 @@ Phase communication(Collective collective, const Ref& operand) {
   return {name, {operand}, Communication<Collective>{collective}};
 }
 
-Phase zero_phase(const Ref& x) {
-  return phase(
-      "zero", [](const Pass& pass, Tensor tensor) { pass.stream.zero(tensor); }, x);
-}
+Phase zero_phase(const Ref& x) { return phase("zero", &device::Stream::zero, x); }
 
 Phase copy_phase(const Ref& to, const Ref& from, float scale) {
   return phase(

@@ -113,6 +113,13 @@ Phase phase(const char* name, Op op, const Refs&... refs) {
           }}};
 }
 
+// One that is a call of the stream with just those tensors.
+template <typename... Tensors, typename... Refs>
+Phase phase(const char* name, void (device::Stream::*op)(Tensors...), const Refs&... refs) {
+  return phase(
+      name, [op](const Pass& pass, Tensors... tensors) { (pass.stream.*op)(tensors...); }, refs...);
+}
+
 // One whose kernel takes its operands as a list.
 inline Phase list_phase(const char* name, std::vector<Ref> operands, Kernel run) {
   return {name, std::move(operands), Compute{std::move(run)}};

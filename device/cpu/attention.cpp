@@ -437,18 +437,18 @@ class Jobs {
 
 }  // namespace
 
-void attend(const Attention& op, Workspace& workspace) {
+void CpuStream::attend(const Attention& op) {
   const Jobs jobs(op);
-  jobs.run_all(workspace.floats(omp_get_max_threads() * jobs.scratch_floats()), {}, {},
+  jobs.run_all(workspace_.floats(omp_get_max_threads() * jobs.scratch_floats()), {}, {},
                [](const AttentionJob& job, int64_t /*index*/) {
                  job.q.rows == 1 ? HWY_DYNAMIC_DISPATCH(one_query_job)(job) : HWY_DYNAMIC_DISPATCH(forward_job)(job);
                });
 }
 
-void attend_backward(const Attention& op, Tensor dqkv, Tensor dout, Workspace& workspace) {
+void CpuStream::attend_backward(const Attention& op, Tensor dqkv, Tensor dout) {
   const Jobs jobs(op);
   const int64_t job_floats = 2 * jobs.padded_head();
-  float* key_gradients = workspace.floats(jobs.count() * job_floats + omp_get_max_threads() * jobs.scratch_floats());
+  float* key_gradients = workspace_.floats(jobs.count() * job_floats + omp_get_max_threads() * jobs.scratch_floats());
   jobs.run_all(key_gradients + jobs.count() * job_floats, dqkv, dout, [&](AttentionJob& job, int64_t index) {
     job.key_gradients = key_gradients + index * job_floats;
     HWY_DYNAMIC_DISPATCH(backward_job)(job);

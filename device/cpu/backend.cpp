@@ -20,79 +20,6 @@
 namespace cinch::device::cpu {
 namespace {
 
-class CpuStream final : public Stream {
- public:
-  void upload(Tensor to, const void* from) override {
-    const int64_t bytes = to.cols * size_of(to.dtype);
-    for (int64_t r = 0; r < to.rows; ++r) {
-      std::memcpy(to.row_range({r, r + 1}).data, static_cast<const std::byte*>(from) + r * bytes, bytes);
-    }
-  }
-  void download(void* to, Tensor from) override {
-    if (from.is_packed()) {
-      return parallel_shares(from.bytes(), 1, [&](Range own) {
-        if (!own.empty()) std::memcpy(static_cast<std::byte*>(to) + own.begin, from.data + own.begin, own.size());
-      });
-    }
-    const int64_t bytes = from.cols * size_of(from.dtype);
-    for (int64_t r = 0; r < from.rows; ++r) {
-      std::memcpy(static_cast<std::byte*>(to) + r * bytes, from.row_range({r, r + 1}).data, bytes);
-    }
-  }
-  void finish() override {}
-  void zero(Tensor x) override {
-    parallel_shares(x.rows, x.cols, [&](Range rows) {
-      for (int64_t r = rows.begin; r < rows.end; ++r) std::memset(row_bytes(x, r), 0, x.cols * size_of(x.dtype));
-    });
-  }
-  void copy(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, false); }
-  void add(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, true); }
-  void matmul(const Matmul& op) override { cpu::matmul(op); }
-  void embed(const Embedding& op) override { cpu::embed(op); }
-  void embed_backward(const Embedding& op) override { cpu::embed_backward(op); }
-  void rms_norm(const NormForward& op) override { cpu::rms_norm(op); }
-  void rms_norm_backward(const NormBackward& op) override { cpu::rms_norm_backward(op, workspace_); }
-  void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) override {
-    cpu::apply_norm_weight(y, normed, norm_weight);
-  }
-  void residual(const ResidualOp& op) override { cpu::residual(op, workspace_); }
-  void rope(const Rope& op) override { cpu::rope(op); }
-  void attend(const Attention& op) override { cpu::attend(op, workspace_); }
-  void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override {
-    cpu::attend_backward(op, dqkv, dout, workspace_);
-  }
-  void swiglu(Tensor hidden, Tensor gate_up) override { cpu::swiglu(hidden, gate_up); }
-  void swiglu_backward(Tensor gate_up, Tensor dhidden) override { cpu::swiglu_backward(gate_up, dhidden); }
-  void route(const Routing& op) override { cpu::route(op); }
-  void router_statistics(Tensor sums, const Routing& op, Tensor balance) override {
-    cpu::router_statistics(sums, op, balance, workspace_);
-  }
-  void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
-                      float router_loss_scale) override {
-    cpu::route_backward(op, balance, dlogits, dweights, router_loss_scale, workspace_);
-  }
-  void dispatch(Tensor rows, Tensor x, Tensor slots) override { cpu::dispatch(rows, x, slots); }
-  void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) override {
-    cpu::combine(out, rows, slots, weights);
-  }
-  void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) override {
-    cpu::combine_backward(rows, dweights, dout, slots, weights);
-  }
-  void grouped_matmul(const GroupedMatmul& op) override { cpu::grouped_matmul(op); }
-  void cross_entropy_statistics(const CrossEntropy& op) override { cpu::cross_entropy_statistics(op); }
-  void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override {
-    cpu::cross_entropy(op, losses, scale);
-  }
-  void sum_squares(Tensor sum, Tensor x) override { cpu::sum_squares(sum, x, workspace_); }
-  void adamw(const AdamW& op) override { cpu::adamw(op); }
-  void sgd(const Sgd& op) override { cpu::sgd(op); }
-  void momentum(const Momentum& op) override { cpu::momentum(op); }
-  void orthogonalize(const Orthogonalization& op) override { cpu::orthogonalize(op); }
-
- private:
-  Workspace workspace_;
-};
-
 class HostStopwatch final : public Stopwatch {
  public:
   void mark() override { marks_.push_back({now(CLOCK_MONOTONIC), now(CLOCK_THREAD_CPUTIME_ID)}); }
@@ -159,6 +86,31 @@ float* Workspace::floats(int64_t count) {
   void* start = storage_.data();
   size_t room = needed * sizeof(float);
   return static_cast<float*>(std::align(kLine, count * sizeof(float), start, room));
+}
+
+void CpuStream::upload(Tensor to, const void* from) {
+  const int64_t bytes = to.cols * size_of(to.dtype);
+  for (int64_t r = 0; r < to.rows; ++r) {
+    std::memcpy(to.row_range({r, r + 1}).data, static_cast<const std::byte*>(from) + r * bytes, bytes);
+  }
+}
+
+void CpuStream::download(void* to, Tensor from) {
+  if (from.is_packed()) {
+    return parallel_shares(from.bytes(), 1, [&](Range own) {
+      if (!own.empty()) std::memcpy(static_cast<std::byte*>(to) + own.begin, from.data + own.begin, own.size());
+    });
+  }
+  const int64_t bytes = from.cols * size_of(from.dtype);
+  for (int64_t r = 0; r < from.rows; ++r) {
+    std::memcpy(static_cast<std::byte*>(to) + r * bytes, from.row_range({r, r + 1}).data, bytes);
+  }
+}
+
+void CpuStream::zero(Tensor x) {
+  parallel_shares(x.rows, x.cols, [&](Range rows) {
+    for (int64_t r = rows.begin; r < rows.end; ++r) std::memset(row_bytes(x, r), 0, x.cols * size_of(x.dtype));
+  });
 }
 
 void use_threads(int threads) { omp_set_num_threads(threads); }

@@ -58,7 +58,7 @@ namespace cinch::device::cpu {
 HWY_EXPORT(combine_tokens);
 HWY_EXPORT(combine_backward_tokens);
 
-void dispatch(Tensor rows, Tensor x, Tensor slots) {
+void CpuStream::dispatch(Tensor rows, Tensor x, Tensor slots) {
   check_slots(rows, x, slots);
   parallel_shares(x.rows, slots.cols * x.cols, [&](Range tokens) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
@@ -69,7 +69,7 @@ void dispatch(Tensor rows, Tensor x, Tensor slots) {
   });
 }
 
-void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
+void CpuStream::combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
   check_slots(rows, out, slots);
   ensure(weights.size() == 0 || weights.same_shape(slots), "every assignment has a weight, or none has");
   parallel_shares(out.rows, slots.cols * out.cols, [&](Range tokens) {
@@ -77,7 +77,7 @@ void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
   });
 }
 
-void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) {
+void CpuStream::combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) {
   check_slots(rows, dout, slots);
   ensure(weights.same_shape(slots) && dweights.same_shape(slots), "every assignment has a weight and its gradient");
   parallel_shares(dout.rows, slots.cols * dout.cols, [&](Range tokens) {

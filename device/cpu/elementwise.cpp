@@ -122,7 +122,7 @@ void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate) {
   });
 }
 
-void embed(const Embedding& op) {
+void CpuStream::embed(const Embedding& op) {
   parallel_shares(op.stream.rows, op.stream.cols, [&](Range tokens) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
       const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
@@ -136,7 +136,7 @@ void embed(const Embedding& op) {
 }
 
 // Threads share out the table, not the tokens, so that each row is summed in token order.
-void embed_backward(const Embedding& op) {
+void CpuStream::embed_backward(const Embedding& op) {
   parallel_shares(op.table.rows, ceil_div(op.stream.size(), op.table.rows), [&](Range entries) {
     for (int64_t t = 0; t < op.stream.rows; ++t) {
       const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
@@ -146,17 +146,17 @@ void embed_backward(const Embedding& op) {
   });
 }
 
-void rope(const Rope& op) {
+void CpuStream::rope(const Rope& op) {
   parallel_shares(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rope_rows)(op, rows); });
 }
 
-void swiglu(Tensor hidden, Tensor gate_up) {
+void CpuStream::swiglu(Tensor hidden, Tensor gate_up) {
   parallel_shares(hidden.rows, gate_up.cols, [&](Range rows) {
     HWY_DYNAMIC_DISPATCH(swiglu_rows)(hidden, gate_up, rows);
   });
 }
 
-void swiglu_backward(Tensor gate_up, Tensor dhidden) {
+void CpuStream::swiglu_backward(Tensor gate_up, Tensor dhidden) {
   parallel_shares(dhidden.rows, gate_up.cols, [&](Range rows) {
     HWY_DYNAMIC_DISPATCH(swiglu_backward_rows)(gate_up, dhidden, rows);
   });

@@ -21,42 +21,59 @@ class Workspace {
 };
 
 void matmul(const Matmul& op);
-void grouped_matmul(const GroupedMatmul& op);
 // Those that matmul() chooses from, beside panel_matmul.h.
 void few_rows_matmul(const Matmul& op);
 void bf16_matmul(const Matmul& op);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
-void embed(const Embedding& op);
-void embed_backward(const Embedding& op);
-void rope(const Rope& op);
-void swiglu(Tensor hidden, Tensor gate_up);
-void swiglu_backward(Tensor gate_up, Tensor dhidden);
 
-void rms_norm(const NormForward& op);
-void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight);
-void rms_norm_backward(const NormBackward& op, Workspace& workspace);
-void residual(const ResidualOp& op, Workspace& workspace);
+// Each op is defined beside its kernel.
+class CpuStream final : public Stream {
+ public:
+  void upload(Tensor to, const void* from) override;
+  void download(void* to, Tensor from) override;
+  void finish() override {}
 
-void attend(const Attention& op, Workspace& workspace);
-void attend_backward(const Attention& op, Tensor dqkv, Tensor dout, Workspace& workspace);
+  void zero(Tensor x) override;
+  void copy(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, false); }
+  void add(Tensor to, Tensor from, float scale) override { scaled_copy(to, from, scale, true); }
+  void matmul(const Matmul& op) override { cpu::matmul(op); }
+  void grouped_matmul(const GroupedMatmul& op) override;
 
-void route(const Routing& op);
-void router_statistics(Tensor sums, const Routing& op, Tensor balance, Workspace& workspace);
-void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights, float router_loss_scale,
-                    Workspace& workspace);
+  void embed(const Embedding& op) override;
+  void embed_backward(const Embedding& op) override;
+  void rope(const Rope& op) override;
+  void swiglu(Tensor hidden, Tensor gate_up) override;
+  void swiglu_backward(Tensor gate_up, Tensor dhidden) override;
 
-void dispatch(Tensor rows, Tensor x, Tensor slots);
-void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights);
-void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights);
+  void rms_norm(const NormForward& op) override;
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) override;
+  void rms_norm_backward(const NormBackward& op) override;
+  void residual(const ResidualOp& op) override;
 
-void cross_entropy_statistics(const CrossEntropy& op);
-void cross_entropy(const CrossEntropy& op, Tensor losses, float scale);
+  void attend(const Attention& op) override;
+  void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override;
 
-void sum_squares(Tensor sum, Tensor x, Workspace& workspace);
-void adamw(const AdamW& op);
-void sgd(const Sgd& op);
-void momentum(const Momentum& op);
-void orthogonalize(const Orthogonalization& op);
+  void route(const Routing& op) override;
+  void router_statistics(Tensor sums, const Routing& op, Tensor balance) override;
+  void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                      float router_loss_scale) override;
+
+  void dispatch(Tensor rows, Tensor x, Tensor slots) override;
+  void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) override;
+  void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) override;
+
+  void cross_entropy_statistics(const CrossEntropy& op) override;
+  void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override;
+
+  void sum_squares(Tensor sum, Tensor x) override;
+  void adamw(const AdamW& op) override;
+  void sgd(const Sgd& op) override;
+  void momentum(const Momentum& op) override;
+  void orthogonalize(const Orthogonalization& op) override;
+
+ private:
+  Workspace workspace_;
+};
 
 }  // namespace cinch::device::cpu

@@ -52,7 +52,7 @@ void matmul(const Matmul& op) {
 
 // An expert's product is too small to share well, so threads take whole groups, the largest first. Only a group that
 // would keep the others waiting, by being well over a thread's share of the rows that are left, gets all threads.
-void grouped_matmul(const GroupedMatmul& op) {
+void CpuStream::grouped_matmul(const GroupedMatmul& op) {
   constexpr double kMostShares = 1.2;
   std::vector<Group> groups;
   groups.reserve(op.rows.size());

@@ -122,7 +122,7 @@ void orthogonalize_side_by_side(std::span<const Tensor> matrices, std::byte* scr
 
 // Threads take whole matrices. Only one that would keep the others waiting, by being well over a thread's share of the
 // work that is left, or that a thread's share of the scratch cannot hold, gets all threads.
-void orthogonalize(const Orthogonalization& op) {
+void CpuStream::orthogonalize(const Orthogonalization& op) {
   constexpr double kMostShares = 1.2;
   const int threads = omp_get_max_threads();
   const int64_t bytes_per_thread = op.scratch.bytes() / threads / kAlignment * kAlignment;

@@ -113,20 +113,20 @@ HWY_EXPORT(norm_rows);
 HWY_EXPORT(gain_rows);
 HWY_EXPORT(norm_backward_rows);
 
-void rms_norm(const NormForward& op) {
+void CpuStream::rms_norm(const NormForward& op) {
   parallel_shares(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
 }
 
-void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
+void CpuStream::apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
   parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, norm_weight, rows); });
 }
 
 // The gain's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of threads.
-void rms_norm_backward(const NormBackward& op, Workspace& workspace) {
+void CpuStream::rms_norm_backward(const NormBackward& op) {
   constexpr int64_t kBlockRows = 32;
   const int64_t width = op.dy.cols;
   const int64_t blocks = ceil_div(op.dy.rows, kBlockRows);
-  float* parts = workspace.floats(blocks * width);
+  float* parts = workspace_.floats(blocks * width);
   parallel_shares(blocks, kBlockRows * width, [&](Range mine) {
     for (int64_t block = mine.begin; block < mine.end; ++block) {
       HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, shard(op.dy.rows, blocks, block), parts + block * width);

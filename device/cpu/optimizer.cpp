@@ -100,11 +100,11 @@ HWY_EXPORT(sgd_range);
 HWY_EXPORT(momentum_range);
 
 // Short runs are summed in f32 and the runs in f64, in an order that the number of threads does not change.
-void sum_squares(Tensor sum, Tensor x, Workspace& workspace) {
+void CpuStream::sum_squares(Tensor sum, Tensor x) {
   constexpr int64_t kRun = 4096;
   ensure(x.is_packed(), "sum_squares takes a packed tensor");
   const int64_t runs = ceil_div(x.size(), kRun);
-  float* sums = workspace.floats(runs);
+  float* sums = workspace_.floats(runs);
   parallel_shares(runs, kRun, [&](Range mine) {
     for (int64_t run = mine.begin; run < mine.end; ++run) {
       sums[run] = HWY_DYNAMIC_DISPATCH(sum_squares_of)(row(x, 0) + run * kRun, std::min(kRun, x.size() - run * kRun));
@@ -128,15 +128,15 @@ void update_clipped(const Update& update, const Step& step) {
 
 }  // namespace
 
-void adamw(const AdamW& op) {
+void CpuStream::adamw(const AdamW& op) {
   update_clipped(op.update, [&](float scale, Range range) { HWY_DYNAMIC_DISPATCH(adamw_range)(op, scale, range); });
 }
 
-void sgd(const Sgd& op) {
+void CpuStream::sgd(const Sgd& op) {
   update_clipped(op.update, [&](float scale, Range range) { HWY_DYNAMIC_DISPATCH(sgd_range)(op, scale, range); });
 }
 
-void momentum(const Momentum& op) {
+void CpuStream::momentum(const Momentum& op) {
   update_clipped(op.update, [&](float scale, Range range) { HWY_DYNAMIC_DISPATCH(momentum_range)(op, scale, range); });
 }
 

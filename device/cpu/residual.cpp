@@ -110,7 +110,7 @@ namespace cinch::device::cpu {
 
 HWY_EXPORT(run_residual);
 
-void residual(const ResidualOp& op, Workspace& workspace) { HWY_DYNAMIC_DISPATCH(run_residual)(op, workspace); }
+void CpuStream::residual(const ResidualOp& op) { HWY_DYNAMIC_DISPATCH(run_residual)(op, workspace_); }
 
 }  // namespace cinch::device::cpu
 #endif

@@ -150,7 +150,7 @@ void add_weights_gradient(const Routing& op, const Tensor& dlogits, const Tensor
 HWY_EXPORT(router_terms);
 HWY_EXPORT(router_loss_gradient);
 
-void route(const Routing& op) {
+void CpuStream::route(const Routing& op) {
   check_choices(op);
   ensure(op.slots.same_shape(op.experts) && op.slots.is_packed() && op.counts.cols == op.logits.cols,
          "a routing has room for its slots and counts");
@@ -161,14 +161,14 @@ void route(const Routing& op) {
 }
 
 // The tokens' terms are summed in order, so the result does not depend on the threads.
-void router_statistics(Tensor sums, const Routing& op, Tensor balance, Workspace& workspace) {
+void CpuStream::router_statistics(Tensor sums, const Routing& op, Tensor balance) {
   const int64_t tokens = op.logits.rows;
   const int64_t experts = op.logits.cols;
   ensure(experts <= kMaxExperts && sums.cols == kRouterSums + experts && balance.cols == experts &&
              op.counts.cols == experts,
          "the shapes of a router's statistics agree");
   if (tokens == 0) return;
-  float* loads = workspace.floats(experts + kRouterSums * tokens);
+  float* loads = workspace_.floats(experts + kRouterSums * tokens);
   float* terms = loads + experts;
   write_loads(loads, balance);
   parallel_shares(tokens, kCostOfLogit * experts, [&](Range own) {
@@ -182,13 +182,13 @@ void router_statistics(Tensor sums, const Routing& op, Tensor balance, Workspace
   scaled_copy(sums.col_range({kRouterSums, sums.cols}), op.counts, 1, true);
 }
 
-void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights, float router_loss_scale,
-                    Workspace& workspace) {
+void CpuStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                               float router_loss_scale) {
   check_choices(op);
   ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights) && balance.cols == op.logits.cols,
          "the shapes of a router's gradients agree");
   if (op.logits.rows == 0) return;
-  float* loads = workspace.floats(balance.cols + dlogits.size());
+  float* loads = workspace_.floats(balance.cols + dlogits.size());
   const Tensor wide = Tensor::packed(reinterpret_cast<std::byte*>(loads + balance.cols), dlogits.rows, dlogits.cols);
   write_loads(loads, balance);
   const float scale = router_loss_scale / static_cast<float>(op.logits.rows);

@@ -15,9 +15,7 @@ using Phases = std::vector<Phase>;
 void append(Phases& to, const Phases& more) { to.insert(to.end(), more.begin(), more.end()); }
 
 Phase dispatch_phase(const Ref& rows, const Ref& x, const Ref& slots) {
-  return phase(
-      "dispatch", [](const Pass& pass, Tensor to, Tensor from, Tensor at) { pass.stream.dispatch(to, from, at); }, rows,
-      x, slots);
+  return phase("dispatch", &device::Stream::dispatch, rows, x, slots);
 }
 
 // The experts of one wave, on as many rows as a micro-batch gives them.
@@ -30,12 +28,7 @@ struct Wave {
     return phase(
         "grouped_matmul",
         [form, own = loads](const Pass& pass, Tensor result, Tensor left, Tensor right, Tensor known) {
-          const std::vector<int64_t> rows = own.rows(pass, known);
-          device::Matmul op = form;
-          op.out = result;
-          op.a = left;
-          op.b = right;
-          pass.stream.grouped_matmul({op, rows});
+          pass.stream.grouped_matmul({form.on(result, left, right), own.rows(pass, known)});
         },
         out, a, b, counts);
   }
@@ -102,17 +95,10 @@ class Builder {
     const Ref drows = local_rows();
     const Ref dweights = unit_.statistics(model_.top_k);
     add_routing(rows);
-    backward_.push_back(phase(
-        "combine_backward",
-        [](const Pass& pass, Tensor y, Tensor dw, Tensor dout, Tensor slots, Tensor w) {
-          pass.stream.combine_backward(y, dw, dout, slots, w);
-        },
-        outputs, dweights, out.gradient, slots_, weights_));
+    backward_.push_back(phase("combine_backward", &device::Stream::combine_backward, outputs, dweights, out.gradient,
+                              slots_, weights_));
     loads_.expert_size == 1 ? add_local(rows, outputs, drows) : add_expert_parallel(rows, outputs, drows);
-    unit_.forward.push_back(phase(
-        "combine",
-        [](const Pass& pass, Tensor y, Tensor x, Tensor slots, Tensor w) { pass.stream.combine(y, x, slots, w); },
-        out.value, outputs, slots_, weights_));
+    unit_.forward.push_back(phase("combine", &device::Stream::combine, out.value, outputs, slots_, weights_));
 
     backward_.push_back(routing_backward(dweights));
     backward_.push_back(phase(

@@ -3,19 +3,9 @@
 namespace cinch::model {
 namespace {
 
-using device::Tensor;
-
 Phase matmul_phase(const device::Matmul& form, const Ref& out, const Ref& a, const Ref& b) {
-  return phase(
-      "matmul",
-      [form](const Pass& pass, Tensor result, Tensor left, Tensor right) {
-        device::Matmul op = form;
-        op.out = result;
-        op.a = left;
-        op.b = right;
-        pass.stream.matmul(op);
-      },
-      out, a, b);
+  const auto run = [form](const Pass& pass, auto... tensors) { pass.stream.matmul(form.on(tensors...)); };
+  return phase("matmul", run, out, a, b);
 }
 
 }  // namespace

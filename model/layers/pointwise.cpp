@@ -6,7 +6,6 @@ namespace cinch::model {
 namespace {
 
 using device::Nonlinearity;
-using device::Tensor;
 
 Nonlinearity nonlinearity_named(const std::string& name) {
   const std::map<std::string, Nonlinearity> all{{"relu", Nonlinearity::Relu},
@@ -17,23 +16,18 @@ Nonlinearity nonlinearity_named(const std::string& name) {
   return all.at(name);
 }
 
+// An op of device/residual.h whose fields are `settings`, and then two tensors.
+template <typename Op>
+Phase row_phase(const char* name, const Ref& first, const Ref& second, auto... settings) {
+  const auto run = [=](const Pass& pass, auto... tensors) { pass.stream.residual({Op{settings..., tensors...}}); };
+  return phase(name, run, first, second);
+}
+
 }  // namespace
 
 void add_bias(Unit& unit, const Activation& bias, const Activation& x, bool adds) {
-  if (adds) {
-    unit.forward.push_back(phase(
-        "add_bias",
-        [](const Pass& pass, Tensor y, Tensor b) {
-          pass.stream.residual({device::AddBias{y, b}});
-        },
-        x.value, bias.value));
-  }
-  unit.prepend_backward(phase(
-      "bias_gradient",
-      [](const Pass& pass, Tensor db, Tensor dy) {
-        pass.stream.residual({device::BiasGradient{db, dy}});
-      },
-      bias.gradient, x.gradient));
+  if (adds) unit.forward.push_back(row_phase<device::AddBias>("add_bias", x.value, bias.value));
+  unit.prepend_backward(row_phase<device::BiasGradient>("bias_gradient", bias.gradient, x.gradient));
 }
 
 Activation add_activation(Unit& unit, const std::string& name, const Ref& x) {
@@ -41,26 +35,13 @@ Activation add_activation(Unit& unit, const std::string& name, const Ref& x) {
   const Ref dy = unit.buffer(gated ? x.width() / 2 : x.width());
   const Ref y = unit.buffer(dy.width());
   if (gated) {
-    unit.forward.push_back(phase(
-        "swiglu", [](const Pass& pass, Tensor out, Tensor in) { pass.stream.swiglu(out, in); }, y, x));
-    unit.prepend_backward(phase(
-        "swiglu_backward", [](const Pass& pass, Tensor in, Tensor dout) { pass.stream.swiglu_backward(in, dout); }, x,
-        dy));
+    unit.forward.push_back(phase("swiglu", &device::Stream::swiglu, y, x));
+    unit.prepend_backward(phase("swiglu_backward", &device::Stream::swiglu_backward, x, dy));
     return {y, dy, dy};
   }
   const Nonlinearity function = nonlinearity_named(name);
-  unit.forward.push_back(phase(
-      "activate",
-      [=](const Pass& pass, Tensor out, Tensor in) {
-        pass.stream.residual({device::Activate{function, out, in}});
-      },
-      y, x));
-  unit.prepend_backward(phase(
-      "activate_backward",
-      [=](const Pass& pass, Tensor in, Tensor dout) {
-        pass.stream.residual({device::ActivateBackward{function, dout, in}});
-      },
-      x, dy));
+  unit.forward.push_back(row_phase<device::Activate>("activate", y, x, function));
+  unit.prepend_backward(row_phase<device::ActivateBackward>("activate_backward", dy, x, function));
   return {y, dy, dy};
 }
 

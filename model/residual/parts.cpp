@@ -66,11 +66,9 @@ Activation add_normed_branch(Unit& unit, const Sublayer& sublayer, const Norm& n
   const Activation in{unit.buffer(sublayer.width), din, din};
   const Ref kept = add_norm(unit, norm, x, in);
   if (x.gradient.space == Ref::Space::Buffer) unit.prepend_backward(zero_phase(x.gradient));
-  return add_branch(unit, sublayer, in, kept,
-                    {phase(
-                        "apply_norm_weight",
-                        [](const Pass& pass, Tensor y, Tensor n, Tensor g) { pass.stream.apply_norm_weight(y, n, g); },
-                        in.value, kept, norm.norm_weight.value)});
+  return add_branch(
+      unit, sublayer, in, kept,
+      {phase("apply_norm_weight", &device::Stream::apply_norm_weight, in.value, kept, norm.norm_weight.value)});
 }
 
 Activation add_bare_branch(Unit& unit, const Sublayer& sublayer, const Activation& x) {

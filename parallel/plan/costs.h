@@ -40,7 +40,7 @@ struct MuonCost {
   MuonCost& operator+=(const MuonCost& other);
 };
 
-// What one micro-batch costs the busiest rank of a pipeline rank, in some units. Sizes are in bytes.
+// What one micro-batch costs the busiest rank of a tensor group, in some units. Sizes are in bytes.
 struct Cost {
   std::array<double, kParts> seconds{};    // Of ops alone.
   std::array<Work, kParts> sums{};         // Over the tensor group: calls and bytes.

@@ -32,7 +32,7 @@ inline const char* name_of(model::Recompute recompute) { return kRecomputeNames.
 struct Layout {
   enum class Partition { Time, Flops, Even, Given };
 
-  std::vector<int64_t> tensor{1};  // The ranks of each pipeline rank.
+  std::vector<int64_t> tensor{1};  // The tensor degree of each pipeline rank.
   int replicas = 1;
   int expert = 1;           // Neighbouring replicas form expert groups of so many.
   int64_t micro_batch = 1;  // In sequences.

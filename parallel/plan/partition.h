@@ -42,7 +42,7 @@ struct Bin {
 
 // Water-filling: splits `count` items so that the bins that get any are about level, and the others are fuller. Each
 // gets a multiple of its quantum, and the last that gets any also the remainder. `count` is at least the quantum of any
-// vessel.
+// bin.
 std::vector<int64_t> water_fill(const std::vector<Bin>& bins, int64_t count);
 
 }  // namespace cinch::parallel

@@ -8,7 +8,7 @@ namespace cinch::parallel {
 
 // One simulated step of an arrangement.
 struct Simulation {
-  // For each of a pipeline rank's ranks.
+  // For each rank of its tensor group.
   struct PipelineRank {
     double passes = 0;  // Seconds, as are the next three, which follow the last pass.
     double reduce = 0;  // As far as the passes do not hide it.
