@@ -1,4 +1,4 @@
-"""The manual: its links lead somewhere, and its commands, flags, keys and defaults are the program's."""
+"""The manual: its links and paths lead somewhere, and its commands, flags, keys and defaults are the program's."""
 
 import re
 import subprocess
@@ -43,9 +43,37 @@ def broken_links(page):
     return broken
 
 
+def missing_paths(page, known):
+    """Of the paths in the repository's folders, and of sources that are named without their folder."""
+    text = re.sub(r"\]\(.*?\)", "]", page.read_text())
+    folders = {path.parts[0] for path in known}
+    missing = []
+    for word in re.findall(r"[\w.*/-]*[\w*/]", text):
+        if "/" in word and word.partition("/")[0] in folders:
+            is_there = any(ROOT.glob(word.rstrip("/")))
+        else:
+            is_there = not re.search(r"\w\.(h|cpp|cu|cuh|py|in)$", word) or any(path.match(word) for path in known)
+        if not is_there:
+            missing.append(word)
+    return missing
+
+
+@pytest.fixture(scope="module")
+def repository_files():
+    """Without builds and runs, which hold no CMakeLists.txt."""
+    others = [".ci", "benchmarks", "cmake", "configs", "docs", "examples", "packaging", "scripts"]
+    folders = [path.parent for path in ROOT.glob("*/CMakeLists.txt")] + [ROOT / name for name in others]
+    return [path.relative_to(ROOT) for folder in folders for path in folder.rglob("*")]
+
+
 def offered(cinch, *words):
     """What the shell's completion offers for the last word."""
     return cinch.run("--complete", *words).stdout.split()
+
+
+def commands(cinch):
+    for name in offered(cinch, "''"):
+        yield from [f"data {inner}" for inner in offered(cinch, "data ''")] if name == "data" else [name]
 
 
 def documented_defaults():
@@ -82,6 +110,30 @@ def test_broken_links_are_found(tmp_path):
     assert broken_links(page) == ["#code", "page.md#twice-2", "gone.svg"]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_named_paths_exist(page, repository_files):
+    assert missing_paths(page, repository_files) == []
+
+
+def test_missing_paths_are_found(tmp_path, repository_files):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "`core/error.h`, `error.h`, `cpu/backend.cpp`, `tests/*/*_test.cpp`, `runs/first` and scripts/build.\n"
+        "`core/gone.h`, `gone.cpp`, `moved/error.h` and `tools/gone/`\n```sh\nscripts/gone --help\n```\n"
+    )
+    gone = ["core/gone.h", "gone.cpp", "moved/error.h", "tools/gone/", "scripts/gone"]
+    assert missing_paths(page, repository_files) == gone
+
+
+def test_the_architecture_page_places_every_command(cinch):
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Each command's code")[2]
+    rows = re.findall(r"^\| (`.*?) \|.*\| `(cli/.*?)` \|$", table, flags=re.MULTILINE)
+    files = {name: file for names, file in rows for name in re.findall(r"`(.*?)`", names)}
+    assert set(files) == set(commands(cinch))
+    for name, file in files.items():
+        assert f"Command declare_{name.replace(' ', '_')}(" in (ROOT / file).read_text()
+
+
 def test_the_readme_lists_every_page():
     listed = {ROOT / link.partition("#")[0] for link in links(README)}
     assert [page.name for page in PAGES[1:] if page not in listed] == []
@@ -89,11 +141,10 @@ def test_the_readme_lists_every_page():
 
 def test_every_command_and_flag_is_documented(cinch):
     words = set(re.findall(r"--[\w-]+", "".join(page.read_text() for page in PAGES)))
-    for name in offered(cinch, "''"):
-        for command in [f"data {inner}" for inner in offered(cinch, "data ''")] if name == "data" else [name]:
-            assert f"| `cinch {command}" in SETTINGS.read_text()
-            flags = offered(cinch, command, "--")
-            assert [flag for flag in flags if flag not in words] == [], command
+    for command in commands(cinch):
+        assert f"| `cinch {command}" in SETTINGS.read_text()
+        flags = offered(cinch, command, "--")
+        assert [flag for flag in flags if flag not in words] == [], command
 
 
 def test_the_documented_keys_are_the_programs(cinch):
