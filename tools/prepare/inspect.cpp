@@ -115,11 +115,10 @@ void add(const Totals& part, Totals& total) {
 }
 
 void describe(const Totals& counts, Json& json) {
-  const auto or_null = [](std::optional<int64_t> value) { return value ? Json(*value) : Json(); };
   json["tokens"] = counts.tokens;
-  json["documents"] = or_null(counts.documents);
-  json["targets"] = or_null(counts.targets);
-  json["largest_id"] = or_null(counts.largest_id);
+  json["documents"] = io::or_null(counts.documents);
+  json["targets"] = io::or_null(counts.targets);
+  json["largest_id"] = io::or_null(counts.largest_id);
 }
 
 Json sample(const Files& files, const Vocabulary& vocabulary, const InspectRequest& request) {

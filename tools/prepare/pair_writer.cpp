@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
 namespace {
 
 // A longer document is stored as several sequences.
@@ -16,7 +16,7 @@ constexpr uint8_t kUint16Code = 8;
 int64_t sequences_in(int64_t length) { return (length + kLongestSequence - 1) / kLongestSequence; }
 
 template <typename Visit>
-void for_each_length(const MappedFile& lengths, Visit visit) {
+void for_each_length(const io::MappedFile& lengths, Visit visit) {
   for (int64_t at = 0; at < lengths.size(); at += sizeof(int64_t)) {
     if (at % (1 << 20) == 0) lengths.release_pages();
     visit(lengths.load<int64_t>(at));
@@ -25,16 +25,16 @@ void for_each_length(const MappedFile& lengths, Visit visit) {
 
 }  // namespace
 
-PairWriter::PairWriter(const fs::path& prefix, bool is_wide, bool has_mask)
+PairWriter::PairWriter(const io::fs::path& prefix, bool is_wide, bool has_mask)
     : prefix_(prefix),
       is_wide_(is_wide),
-      data_(prefix.string() + ".bin", Writers::First),
-      index_(prefix.string() + ".idx", Writers::First),
-      lengths_(prefix.string() + ".lengths", Writers::First) {
-  if (has_mask) mask_.emplace(prefix.string() + ".mask", Writers::First);
+      data_(prefix.string() + ".bin", io::Writers::First),
+      index_(prefix.string() + ".idx", io::Writers::First),
+      lengths_(prefix.string() + ".lengths", io::Writers::First) {
+  if (has_mask) mask_.emplace(prefix.string() + ".mask", io::Writers::First);
 }
 
-std::vector<fs::path> PairWriter::files_of(const fs::path& prefix) {
+std::vector<io::fs::path> PairWriter::files_of(const io::fs::path& prefix) {
   return {prefix.string() + ".idx", prefix.string() + ".bin", prefix.string() + ".mask"};
 }
 
@@ -70,7 +70,7 @@ void PairWriter::end_document() {
 
 // megatron_layout() describes the format.
 void PairWriter::write_index() {
-  const MappedFile lengths(lengths_.flush());
+  const io::MappedFile lengths(lengths_.flush());
   index_.write({"MMIDIDX\0\0", 9});
   index_.put<int64_t>(1);
   index_.put(is_wide_ ? kInt32Code : kUint16Code);
@@ -97,9 +97,9 @@ void PairWriter::finish() {
 }
 
 void PairWriter::commit() {
-  for (const fs::path& old : files_of(prefix_)) {
+  for (const io::fs::path& old : files_of(prefix_)) {
     std::error_code error;
-    fs::remove(old, error);
+    io::fs::remove(old, error);
     if (error) throw RunError("cannot replace {}: {}", old.string(), error.message());
   }
   if (mask_) mask_->commit();
@@ -107,4 +107,4 @@ void PairWriter::commit() {
   index_.commit();
 }
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

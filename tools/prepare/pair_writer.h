@@ -5,7 +5,7 @@
 
 #include "io/file/atomic_output.h"
 
-namespace cinch::io::corpus {
+namespace cinch::tools::data {
 
 struct Counts {
   int64_t documents = 0;
@@ -17,10 +17,10 @@ struct Counts {
 class PairWriter {
  public:
   // The ids are int32 if `is_wide`, and otherwise uint16.
-  PairWriter(const fs::path& prefix, bool is_wide, bool has_mask);
+  PairWriter(const io::fs::path& prefix, bool is_wide, bool has_mask);
 
   // All that a prefix may have, the index first.
-  static std::vector<fs::path> files_of(const fs::path& prefix);
+  static std::vector<io::fs::path> files_of(const io::fs::path& prefix);
 
   // An id that the type cannot hold is an InputError.
   void append(std::span<const int32_t> ids, bool is_target);
@@ -35,16 +35,16 @@ class PairWriter {
  private:
   void write_index();
 
-  fs::path prefix_;
+  io::fs::path prefix_;
   bool is_wide_;
-  AtomicFile data_;
-  AtomicFile index_;
-  AtomicFile lengths_;  // Each document's, as int64, since the index needs them three times over.
-  std::optional<AtomicFile> mask_;
+  io::AtomicFile data_;
+  io::AtomicFile index_;
+  io::AtomicFile lengths_;  // Each document's, as int64, since the index needs them three times over.
+  std::optional<io::AtomicFile> mask_;
   std::string bytes_;
   Counts counts_;
   int64_t document_start_ = 0;
   int64_t sequences_ = 0;
 };
 
-}  // namespace cinch::io::corpus
+}  // namespace cinch::tools::data

@@ -7,9 +7,6 @@
 
 namespace cinch::tools::data {
 
-using io::corpus::Counts;
-using io::corpus::PairWriter;
-
 struct Prepared {
   Counts train;
   Counts valid;
