@@ -66,10 +66,10 @@ void corpus(std::string_view input) {
 void task(std::string_view input) {
   if (input.find("\xb5\x2f\xfd") != std::string_view::npos) return;  // zstd's window is left to corpus().
   const std::filesystem::path file = write_file("task.jsonl", take_part(input));
-  std::optional<io::TaskFormat> format;
-  if (!input.empty()) format = io::TaskFormat::read(parse_settings(std::string(input), "format.yaml"));
-  const io::Task found = io::read_task(file, format, 64);
-  for (const io::Example& example : found.examples) {
+  std::optional<tools::TaskFormat> format;
+  if (!input.empty()) format = tools::TaskFormat::read(parse_settings(std::string(input), "format.yaml"));
+  const tools::Task found = tools::read_task(file, format, 64);
+  for (const tools::Example& example : found.examples) {
     ensure(Range{0, std::ssize(example.endings)}.contains(example.answer), "the answer is one of the endings");
     ensure(found.is_multiple_choice ? example.characters.size() == example.endings.size() : example.endings.size() == 1,
            "an example has one target, or a length for each choice");

@@ -55,9 +55,9 @@ void add_tasks(const EvalRequest& request, const inference::Inference& model, co
   if (request.bos) tokens.bos = request.bos;
   sets.context = tokens.context;
   for (const auto& [name, file] : request.tasks) {
-    std::optional<io::TaskFormat> format;
-    if (!name.empty()) format = io::TaskFormat::read(load_settings(name, request.presets));
-    sets.tasks.add(name.empty() ? file : name + "=" + file, io::read_task(expand_home(file), format, request.limit),
+    std::optional<TaskFormat> format;
+    if (!name.empty()) format = TaskFormat::read(load_settings(name, request.presets));
+    sets.tasks.add(name.empty() ? file : name + "=" + file, read_task(expand_home(file), format, request.limit),
                    tokens);
   }
 }

@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "core/utf8.h"
 
-namespace cinch::io {
+namespace cinch::tools {
 namespace {
 
 using nlohmann::json;
@@ -127,4 +127,4 @@ bool RecordTemplate::is_number(const json& record) const {
   return fields_.empty() || (value != nullptr && (value->is_number() || value->is_boolean()));
 }
 
-}  // namespace cinch::io
+}  // namespace cinch::tools

@@ -12,7 +12,7 @@
 #include "core/utf8.h"
 #include "io/file/json_lines.h"
 
-namespace cinch::io {
+namespace cinch::tools {
 namespace {
 
 using nlohmann::json;
@@ -174,4 +174,4 @@ Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> form
   return task;
 }
 
-}  // namespace cinch::io
+}  // namespace cinch::tools

@@ -9,7 +9,7 @@
 #include "tools/eval/record_template.h"
 
 // Evaluation tasks: files of JSON Lines, and the formats that turn their records into text. docs/eval.md has the keys.
-namespace cinch::io {
+namespace cinch::tools {
 
 struct TaskFormat {
   RecordTemplate prompt;
@@ -42,4 +42,4 @@ struct Task {
 // that names the file and the line. `limit` caps the examples, unless it is zero.
 Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit = 0);
 
-}  // namespace cinch::io
+}  // namespace cinch::tools

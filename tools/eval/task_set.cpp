@@ -11,7 +11,7 @@ namespace {
 // A target is tokenized alone. A choice is what lm-evaluation-harness takes: the ids of prompt and choice together,
 // less as many as the prompt has without its last white space.
 Passage passage_of(const std::string& prompt, const std::string& ending, bool is_choice, const io::TokenSpec& tokens) {
-  Passage passage{tokens.encode(is_choice ? io::strip_right(prompt) : prompt)};
+  Passage passage{tokens.encode(is_choice ? strip_right(prompt) : prompt)};
   std::vector<int32_t> rest = is_choice ? tokens.encode(prompt + ending) : std::vector<int32_t>();
   if (!is_choice) tokens.tokenizer.encode(ending, rest);
   passage.scored = std::ssize(rest) - (is_choice ? std::ssize(passage.ids) : 0);
@@ -51,9 +51,9 @@ void sum_in_parts(distributed::World& world, std::span<double> values) {
 
 }  // namespace
 
-void TaskSet::add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens) {
+void TaskSet::add(const std::string& name, const Task& task, const io::TokenSpec& tokens) {
   TaskScore& score = tasks_.emplace_back(TaskScore{name, task.is_multiple_choice});
-  for (const io::Example& example : task.examples) {
+  for (const Example& example : task.examples) {
     ExampleScore& own = score.examples.emplace_back(ExampleScore{.line = example.line, .answer = example.answer});
     const auto first = std::ssize(passages_);
     for (size_t i = 0; i < example.endings.size(); ++i) {

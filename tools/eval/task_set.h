@@ -15,7 +15,7 @@ namespace cinch::tools {
 class TaskSet {
  public:
   // An example that cannot be scored is an InputError that names its file and line.
-  void add(const std::string& name, const io::Task& task, const io::TokenSpec& tokens);
+  void add(const std::string& name, const Task& task, const io::TokenSpec& tokens);
 
   bool empty() const { return tasks_.empty(); }
   std::span<const Passage> passages() const { return passages_; }
