@@ -59,8 +59,4 @@ class ProgressBar {
   int64_t done_ = 0;
 };
 
-namespace tools {
-using cinch::ProgressBar;
-}
-
 }  // namespace cinch

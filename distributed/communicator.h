@@ -21,7 +21,7 @@ struct Collective {
     AllGather,  // Member i of n brings the rows shard(rows, n, i), and gets all.
     Reduce,     // `peer` gets the sum.
     Broadcast,  // Every member gets the values of `peer`.
-    AllToAll,   // Of pieces, whose sizes are known only when it is posted.
+    AllToAll,   // Of parts, whose sizes are known only when it is posted.
   };
 
   Kind kind = Kind::Send;
@@ -39,15 +39,15 @@ class Communicator {
 
   virtual ~Communicator() = default;
 
-  // Starts an exchange after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
-  // With a `mark`, which it uses up, the exchange waits only for the ops before that, and may overlap the later ones.
+  // Starts a collective after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
+  // With a `mark`, which it uses up, the collective waits only for the ops before that, and may overlap the later ones.
   virtual Ticket post(const Collective& collective, device::Tensor tensor, std::optional<Ticket> mark) = 0;
-  // All members post it, also with no pieces. Those between two members pair up in order.
+  // All members post it, also with no parts. Those between two members pair up in order.
   virtual Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) = 0;
   virtual Ticket mark() { return 0; }
   // Holds back the ops issued from now on. On a GPU the host itself does not wait.
   virtual void wait(Ticket ticket) = 0;
-  // Lets posted exchanges advance. Call it between ops.
+  // Lets posted collectives advance. Call it between ops.
   virtual void poll() = 0;
 };
 

@@ -140,7 +140,9 @@ std::vector<io::StoredBox> Saver::write_shard(bool from_copy) {
 std::string Saver::commit(const std::vector<std::string>& shards) {
   const Clock::time_point start = Clock::now();
   io::Manifest manifest = job_.manifest_at(position_);
-  for (const std::string& text : shards) io::append_from_text(text, manifest.pieces);
+  for (const std::string& packed : shards) {
+    std::ranges::move(distributed::unpack<std::vector<io::StoredBox>>(packed), std::back_inserter(manifest.pieces));
+  }
   const double listing_seconds = seconds_since(start);
   const bool has_view = io::write_virtual_file(draft_, manifest, [&] {
     heartbeat_.beat();
@@ -165,7 +167,7 @@ void Saver::advance(bool waits) {
   if (writing_.valid()) {
     if (!waits && on_any_rank(world_, !is_ready(writing_))) return;
     std::string own;
-    distributed::together<Divergence>(world_, [&] { own = io::to_text(writing_.get()); });
+    distributed::together<Divergence>(world_, [&] { own = distributed::pack(writing_.get()); });
     likely_write_seconds_ = write_seconds_;
     committing_ = std::async(waits || world_.rank() > 0 ? std::launch::deferred : std::launch::async,
                              [this, is_first = world_.rank() == 0, shards = world_.all_gather(own)] {

@@ -21,6 +21,8 @@ constexpr RealLimits kMinutes{.max = kMaxSeconds / 60};
 // Without a batch, a plan assumes this many micro-batches for each rank.
 constexpr int64_t kAssumedMicroBatches = 8;
 
+constexpr std::array kDeviceNames{"auto", "cpu", "cuda", "emulated"};
+
 EarlySettings read_early(Settings& settings) {
   // `emulated` is for cinch's own tests, so a refusal does not offer it.
   const Keys devices = settings.is("device", "emulated") ? Keys{"emulated"} : Keys{"auto", "cpu", "cuda"};
@@ -91,9 +93,13 @@ void read_job(Settings& settings, LoopSettings& loop) {
 
 }  // namespace
 
-std::string device_name(DeviceKind kind) { return kind; }
+std::string device_name(DeviceKind kind) { return kDeviceNames.at(static_cast<size_t>(kind)); }
 
-DeviceKind device_named(const std::string& name) { return name; }
+DeviceKind device_named(const std::string& name) {
+  const auto found = std::ranges::find(kDeviceNames, name);
+  ensure(found != kDeviceNames.end(), "a device's name has been checked");
+  return static_cast<DeviceKind>(found - kDeviceNames.begin());
+}
 
 SettingsNode with_device(SettingsNode tree, DeviceKind kind) {
   return with(std::move(tree), {"device=" + device_name(kind)});

@@ -18,11 +18,7 @@
 namespace cinch::train {
 
 // `Emulated` runs the CUDA back end on the CPU, for cinch's own tests.
-struct DeviceKind : std::string {
-  static constexpr const char *Auto = "auto", *Cpu = "cpu", *Cuda = "cuda", *Emulated = "emulated";
-  DeviceKind(const char* name = Auto) : std::string(name) {}
-  DeviceKind(const std::string& name) : std::string(name) {}
-};
+enum class DeviceKind { Auto, Cpu, Cuda, Emulated };
 // As the key `device` spells it.
 std::string device_name(DeviceKind kind);
 DeviceKind device_named(const std::string& name);

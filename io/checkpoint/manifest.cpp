@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <sstream>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -169,26 +168,6 @@ Manifest manifest_from_json(std::string_view text, const std::string& source) {
     return manifest;
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}", source, printable(error.what()));
-  }
-}
-
-// None of the names that cinch gives holds a space.
-std::string to_text(const std::vector<StoredBox>& pieces) {
-  std::string text;
-  for (const auto& [state, tensor, box, file, checksum, pack, offset] : pieces) {
-    fmt::format_to(std::back_inserter(text), "{} {} {} {} {} {} {} {} {} {}\n", state, tensor, box.rows.begin,
-                   box.rows.end, box.cols.begin, box.cols.end, file, checksum, pack, offset);
-  }
-  return text;
-}
-
-void append_from_text(const std::string& text, std::vector<StoredBox>& pieces) {
-  std::istringstream words(text);
-  for (StoredBox piece; words >> piece.state;) {
-    auto& [rows, cols] = piece.box;
-    words >> piece.tensor >> rows.begin >> rows.end >> cols.begin >> cols.end >> piece.file >> piece.checksum >>
-        piece.pack >> piece.offset;
-    pieces.push_back(piece);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "core/error.h"
@@ -37,6 +38,7 @@ struct StoredBox {
   int64_t pack = -1;
   int64_t offset = 0;  // In values.
 
+  auto fields() { return std::tie(state, tensor, box, file, checksum, pack, offset); }
   bool is_packed() const { return pack >= 0; }
   std::string name() const;
   std::string dataset() const { return is_packed() ? pack_name(pack) : name(); }
@@ -75,9 +77,5 @@ int format_of(const Manifest& manifest);
 std::string to_json(const Manifest& manifest);
 // Throws an InputError that names `source` if the text is damaged, and a NewerFormatError for another format.
 Manifest manifest_from_json(std::string_view text, const std::string& source);
-
-// For passing pieces between ranks.
-std::string to_text(const std::vector<StoredBox>& pieces);
-void append_from_text(const std::string& text, std::vector<StoredBox>& pieces);
 
 }  // namespace cinch::io

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 // What a checkpoint says of its run's data. docs/checkpoints.md describes the stored form.
@@ -15,6 +16,7 @@ struct SourceIdentity {
   std::string fingerprint;  // Of its size and both its ends, before any data.split.
   int64_t tokens = 0;       // Those that are trained on.
 
+  auto fields() { return std::tie(fingerprint, tokens); }
   bool operator==(const SourceIdentity&) const = default;
 };
 
@@ -36,6 +38,8 @@ struct StreamProgress {
   // If it was taken out of a list, it first gives its sequences that the list's epoch had not yet reached.
   std::optional<JoinedOrder> joined;
   std::vector<SourceIdentity> parts;  // If it is a list of several sources.
+
+  auto fields() { return std::tie(identity, permutation, read, joined, parts); }
 };
 
 // By each file's fingerprint: how many of its first tokens are trained on.
@@ -48,6 +52,8 @@ struct DataRecord {
   // Also those of the runs that it branched from, so that a source that returns carries on.
   std::vector<StreamProgress> streams;
   TrainedFiles files;  // Likewise.
+
+  auto fields() { return std::tie(valid_checksum, first_step, is_unscreened, streams, files); }
 };
 
 std::string to_json(const DataRecord& record);

@@ -75,15 +75,6 @@ std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentit
   return progress;
 }
 
-// Calls visit(path, fingerprint, tokens) for each whole file of a stream.
-template <typename Visit>
-void for_each_file(const TokenStream& stream, const Visit& visit) {
-  for (size_t i = 0; i < stream.file_ranges().size(); ++i) {
-    visit(stream.file_ranges()[i].file->path(), hexadecimal(stream.fingerprint(stream.tokens_of(i))),
-          stream.tokens_of(i));
-  }
-}
-
 int64_t trained_in(const TrainedFiles& files, const std::string& fingerprint) {
   const auto found = files.find(fingerprint);
   return found == files.end() ? 0 : found->second;
@@ -161,6 +152,16 @@ void Dataset::mix_by_size() {
 }
 
 // Nearly the same tokens under the same permutation would be the same batches again.
+template <typename Visit>
+void Dataset::for_each_file(const TokenStream& stream, const Visit& visit) const {
+  for (size_t i = 0; i < stream.file_ranges().size(); ++i) {
+    const auto& [file, tokens] = stream.file_ranges()[i];
+    std::string& fingerprint = fingerprints_[{file->path(), tokens.begin, tokens.end}];
+    if (fingerprint.empty()) fingerprint = hexadecimal(stream.fingerprint(stream.tokens_of(i)));
+    visit(file->path(), fingerprint, stream.tokens_of(i));
+  }
+}
+
 StreamProgress Dataset::first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const {
   StreamProgress progress{identity, is_mixed() ? static_cast<int64_t>(stream) : StreamProgress::kUnmixed};
   if (earlier.streams.empty()) return progress;

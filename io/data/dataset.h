@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "io/data/data_order.h"
@@ -65,6 +67,9 @@ class Dataset {
   void hold_out_ends(const DataSettings& settings, int64_t most_valid);
   std::vector<SourceIdentity> identities() const;
   void mix_by_size();
+  // Calls visit(path, fingerprint, tokens) for each whole file of a stream. It reads each file's ends only once.
+  template <typename Visit>
+  void for_each_file(const TokenStream& stream, const Visit& visit) const;
   StreamProgress first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const;
 
   int64_t length_;
@@ -83,6 +88,7 @@ class Dataset {
   bool masks_targets_;
   HeldOut valid_;
   std::vector<fs::path> left_out_of_train_, left_out_of_valid_;
+  mutable std::map<std::tuple<fs::path, int64_t, int64_t>, std::string> fingerprints_;  // By file and range.
 };
 
 }  // namespace cinch::io

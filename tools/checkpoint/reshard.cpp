@@ -40,7 +40,7 @@ RunSettings resharded_settings(const io::CheckpointReader& checkpoint, const io:
   if (tree.find("output") != nullptr) throw InputError("command line: NEW_RUN is the `output`; remove that override");
   tree = with(tree, {"output=" + quote_yaml(io::fs::absolute(output))});
   // This may be a login node, whose own devices say nothing.
-  if (is_automatic(tree, "device")) tree = with(tree, {"device=" + saved.loop.device});
+  if (is_automatic(tree, "device")) tree = train::with_device(tree, saved.loop.device);
 
   RunSettings run = train::in_saved_precision(
       tree, saved_tree, saved, [&](const SettingsNode& given) { return RunSettings::read(given, ranks); });

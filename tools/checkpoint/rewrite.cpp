@@ -146,7 +146,7 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   io::Manifest manifest = train::manifest_for(run_, checkpoint_);
   manifest.ranks = plan_.layout.ranks();
   manifest.settings = run_.resolved.yaml();
-  manifest.plan = parallel::plan_json(plan_, parallel::rank_bytes(plan_), run_.loop.device);
+  manifest.plan = parallel::plan_json(plan_, parallel::rank_bytes(plan_), train::device_name(run_.loop.device));
   manifest.tensors = plan_.tensor_shapes();
 
   io::RunDirectory& partial = folder_.partial();

@@ -88,15 +88,6 @@ EvalSets prepare(const EvalRequest& request, const inference::Inference& model, 
   return sets;
 }
 
-// Ranks that read different files under the same name would hang.
-void check_ranks_agree(const EvalSets& sets, distributed::World& world) {
-  const std::vector<std::string> seen =
-      world.all_gather(fmt::format("{} {} {}", sets.rows(), sets.task_rows.size(), sets.tasks.passages().size()));
-  if (std::count(seen.begin(), seen.end(), seen[0]) == world.size()) return;
-  throw distributed::SharedError(kExitBadInput,
-                                 "the ranks find different data; all need the same files and working directory");
-}
-
 void check_finite(const Scores& scores) {
   double sum = 0;
   for (const SourceScore& source : scores.sources) sum += source.sum.nats;
@@ -119,14 +110,16 @@ Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE
   inference::Inference model(request.run, request.overrides, world);
   EvalSets sets;
   together(world, [&] { sets = prepare(request, model, log); });
-  check_ranks_agree(sets, world);
+  // Ranks that read different files under the same name would hang.
+  require_same(world, std::vector<int64_t>{sets.rows(), std::ssize(sets.task_rows), std::ssize(sets.tasks.passages())},
+               "the ranks find different data; all need the same files and working directory");
   model.load({sets.length, sets.rows(), !sets.tasks.empty() || sets.tokens->has_documents()});
 
   Scores scores{model.stored().step(), sets.context};
   std::optional<ProgressBar> progress;
   if (world.rank() == 0) {
     fmt::print(log, "scoring {} of {} on {} in {}: {}\n", counted(sets.rows(), "sequence"),
-               counted(sets.length, "token"), model.settings().loop.device,
+               counted(sets.length, "token"), train::device_name(model.settings().loop.device),
                device::precision_name(model.plan().execution.dtype), parallel::summary(model.plan().layout));
     progress.emplace(log, "scored", sets.rows() * sets.length, [](int64_t tokens) { return counted(tokens, "token"); });
   }

@@ -62,25 +62,26 @@ SettingsNode load_for_plan(const PlanRequest& request) {
 }
 
 // `auto` means the device that the description of the machine is of, and without one what this machine has.
-std::string device_for(const SettingsNode& tree) {
+train::DeviceKind device_for(const SettingsNode& tree) {
   Settings settings(tree, train::RunSettings::keys());
   const auto machine = train::MachineSettings::read(settings);
-  if (!machine.file.empty()) return train::read_machine(machine.file).on_gpu ? "cuda" : "cpu";
+  if (!machine.file.empty())
+    return train::read_machine(machine.file).on_gpu ? train::DeviceKind::Cuda : train::DeviceKind::Cpu;
   if (machine.name.empty()) return train::likely_device();
-  return machine.name == "cpu" ? "cpu" : "cuda";
+  return machine.name == "cpu" ? train::DeviceKind::Cpu : train::DeviceKind::Cuda;
 }
 
 }  // namespace
 
 MachineSurvey survey_machine(const PlanRequest& request, distributed::World& world) {
-  std::string device;
+  train::DeviceKind device{};
   bool bf16 = device::cpu::has_bf16();
   distributed::together(world, [&] {
     const SettingsNode tree = load_for_plan(request);
     device = train::EarlySettings::read(tree).device;
     if (!request.config.file.empty()) {
       const train::RunSettings run = train::RunSettings::read(
-          train::with(tree, {"device=" + (device == "auto" ? train::likely_device() : device)}), request.ranks,
+          train::with_device(tree, device == train::DeviceKind::Auto ? train::likely_device() : device), request.ranks,
           train::Purpose::Plan);
       bf16 = bf16 || run.execution.dtype == device::DType::BF16;
     }
@@ -113,7 +114,8 @@ void plan_command(const PlanRequest& request) {
   SettingsNode tree = load_for_plan(request);
   if (!request.measure.empty())
     tree = train::with(tree, {"parallel.machine=" + quote_yaml(fs::absolute(request.measure))});
-  if (train::EarlySettings::read(tree).device == "auto") tree = train::with(tree, {"device=" + device_for(tree)});
+  if (train::EarlySettings::read(tree).device == train::DeviceKind::Auto)
+    tree = train::with_device(tree, device_for(tree));
   const auto run = train::RunSettings::read(tree, request.ranks, train::Purpose::Plan);
   parallel::Choice choice = run.choose();
   parallel::add_data_parallel(run.request, choice);
@@ -123,7 +125,7 @@ void plan_command(const PlanRequest& request) {
   if (!request.svg.empty()) io::write_atomically(request.svg, schedule_svg(plan));
   if (!request.trace.empty()) io::write_atomically(request.trace, parallel::chrome_trace(plan));
   if (!request.candidates && request.json) choice.candidates.clear();
-  print(request.json ? parallel::plan_json(plan, bytes, run.loop.device, choice.candidates)
+  print(request.json ? parallel::plan_json(plan, bytes, train::device_name(run.loop.device), choice.candidates)
                      : parallel::choice_text(choice, bytes),
         "the plan");
 }

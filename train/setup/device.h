@@ -33,11 +33,6 @@ struct Device {
 // that disagree, and two ranks on one GPU unless CINCH_SHARE_GPU=1.
 Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world);
 
-inline Device open_device(DeviceKind wanted, bool deterministic, const std::vector<Affinity>&,
-                          distributed::World& world) {
-  return open_device(wanted, deterministic, world);
-}
-
 // Collective. Launches each of a GPU's kernels once, those of `more_ops` too, and then each collective.
 void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world,
              const std::function<void()>& more_ops = {});

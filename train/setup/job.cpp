@@ -79,12 +79,7 @@ JobData::JobData(RunSettings& run, const parallel::Machine& machine, const io::C
 
 void JobData::branch(const RunSettings& run, const io::CheckpointReader& parent, StartingPoint& start,
                      distributed::World& world) {
-  Trunk trunk;
-  const std::string record = on_first_rank(world, [&] {
-    trunk = trunk_of(run, *dataset_, checksum_, parent);
-    return io::to_json(trunk.record);
-  });
-  trunk = {io::data_record_from_json(record), broadcast(world, trunk.has_same_data)};
+  const Trunk trunk = on_first_rank(world, [&] { return trunk_of(run, *dataset_, checksum_, parent); });
   for (const auto& [file, tokens] : trunk.record.files) record_.files[file] = std::max(record_.files[file], tokens);
   record_.first_step = start.position.step;
   if (!trunk.has_same_data) start.position.sequences = 0;

@@ -10,10 +10,6 @@
 
 namespace cinch::train {
 
-std::vector<Affinity> gather_affinities(distributed::World& world) {
-  return all_gather(world, Affinity{device::cpu::host_name(), device::cpu::allowed_cpus()});
-}
-
 Threads choose_threads(const std::vector<Affinity>& affinities, int rank, int requested) {
   const Affinity& own = affinities[rank];
   int neighbours = 0;  // The ranks on this machine, and those of them that compete for this rank's CPUs.

@@ -4,8 +4,6 @@
 #include <tuple>
 #include <vector>
 
-#include "distributed/world.h"
-
 // How the ranks that share a machine share its cores.
 namespace cinch::train {
 
@@ -15,8 +13,6 @@ struct Affinity {
 
   auto fields() { return std::tie(host, cpus); }
 };
-
-std::vector<Affinity> gather_affinities(distributed::World& world);
 
 struct Threads {
   int count = 1;

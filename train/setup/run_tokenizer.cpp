@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/checkpoint/checkpoint.h"
+#include "io/data/data_files.h"
 #include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 
@@ -53,11 +54,8 @@ RunTokenizer open_checked(const RunSettings& run, bool resumes) {
 }  // namespace
 
 RunTokenizer open_tokenizer(const RunSettings& run, bool resumes) {
-  try {
-    return run.data.tokenizer.empty() ? RunTokenizer{} : open_checked(run, resumes);
-  } catch (const InputError& error) {
-    throw InputError("data.tokenizer: {}", error.what());
-  }
+  if (run.data.tokenizer.empty()) return {};
+  return io::naming("data.tokenizer", [&] { return open_checked(run, resumes); });
 }
 
 std::optional<int32_t> end_of_document(const io::DataSettings& data, const io::Tokenizer& tokenizer) {
