@@ -233,8 +233,8 @@ TEST(StopRule, AbandonsOnlyAStepThatWouldNotEndInTime) {
 TEST(Stragglers, NamesARankThatIsSlowForItsWorkOnceASpell) {
   const parallel::Plan plan =
       plan_of("200m", {"parallel.pipeline=2", "parallel.tensor=1", "parallel.partition=[1]"}, 4);
-  const double light = plan.simulation.groups[0].passes;
-  const double heavy = plan.simulation.groups[1].passes;
+  const double light = plan.simulation.pipeline_ranks[0].passes;
+  const double heavy = plan.simulation.pipeline_ranks[1].passes;
   train::Stragglers stragglers;
   using Found = std::vector<std::pair<int, double>>;
   EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 1.1 * light, heavy}), Found{});

@@ -161,7 +161,8 @@ TEST(Program, MostDealsRunBesideAnOp) {
   int all_to_alls = 0;
   for (const Action& action : program.actions) {
     for (auto& [op, count] : ops_since_post) count += action.kind == Action::Kind::Run ? 1 : 0;
-    if (!program.ops[action.op].pieces) continue;
+    const auto* communication = program.ops[action.op].communication();
+    if (communication == nullptr || communication->collective.kind != distributed::Collective::Kind::AllToAll) continue;
     if (action.kind == Action::Kind::Post) ops_since_post[action.op] = 0;
     if (action.kind == Action::Kind::Wait) hidden += ops_since_post.extract(action.op).mapped() > 0 ? 1 : 0;
     all_to_alls += action.kind == Action::Kind::Wait ? 1 : 0;
