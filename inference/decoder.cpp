@@ -1,10 +1,10 @@
 #include "inference/decoder.h"
 
 #include <algorithm>
-#include <exception>
 #include <map>
 
 #include "core/clock.h"
+#include "device/cpu/threads.h"
 #include "parallel/runtime/kv_cache.h"
 
 namespace cinch::inference {
@@ -44,18 +44,10 @@ void step(parallel::Executor& executor, Slots& slots, std::optional<int32_t> bou
     extensions.push_back(sequence.extend(slot, executor.plan().execution.cached_tokens, boundary));
   }
   const std::vector<std::vector<float>> logits = parallel::extend_cache(executor, extensions);
-  std::exception_ptr failure;
-#pragma omp parallel for
-  for (size_t i = 0; i < extensions.size(); ++i) {
+  device::cpu::parallel_items(std::ssize(extensions), [&](int64_t i) {
     Sequence& sequence = slots.at(extensions[i].sequence);
-    try {
-      sequence.latest = {sequence.sampler.draw(logits[i])};
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
-    }
-  }
-  if (failure != nullptr) std::rethrow_exception(failure);
+    sequence.latest = {sequence.sampler.draw(logits[i])};
+  });
 }
 
 }  // namespace

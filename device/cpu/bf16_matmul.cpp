@@ -12,8 +12,20 @@ namespace {
 
 using dnnl::memory;
 
+memory::data_type onednn_type(DType dtype) {
+  switch (dtype) {
+    case DType::F32:
+      return memory::data_type::f32;
+    case DType::BF16:
+      return memory::data_type::bf16;
+    case DType::I32:
+      return memory::data_type::s32;
+  }
+  __builtin_unreachable();
+}
+
 memory::desc describe(const Tensor& tensor, bool transposed) {
-  const auto type = tensor.dtype == DType::BF16 ? memory::data_type::bf16 : memory::data_type::f32;
+  const auto type = onednn_type(tensor.dtype);
   return transposed ? memory::desc({tensor.cols, tensor.rows}, type, {1, tensor.stride})
                     : memory::desc({tensor.rows, tensor.cols}, type, {tensor.stride, 1});
 }

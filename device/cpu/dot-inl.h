@@ -61,9 +61,14 @@ HWY_INLINE void end_pass() {
 // Calls body(Dot{}) with the fastest for the type of `tensor`.
 template <typename Body>
 HWY_INLINE void with_dot(const Tensor& tensor, const Body& body) {
-  if (tensor.dtype == DType::F32) return body(F32Dot{});
-  if (has_bf16()) return body(NativeBf16Dot{});
-  body(SplitBf16Dot{});
+  switch (tensor.dtype) {
+    case DType::F32:
+      return body(F32Dot{});
+    case DType::BF16:
+      return has_bf16() ? body(NativeBf16Dot{}) : body(SplitBf16Dot{});
+    case DType::I32:
+      refuse_type();
+  }
 }
 
 // The words that hold these values, rounded.

@@ -56,7 +56,7 @@ void pack_left(float* to, const Tensor& a) {
 }
 
 template <typename T>
-struct Block {
+struct DotOperands {
   const float* left;
   const T* b[kBlockCols];
   int64_t depth;
@@ -66,8 +66,8 @@ struct Block {
 
 // results [kRows, kBlockCols]
 template <typename Dot, int kRows, typename T>
-HWY_NOINLINE void dot_block(float* results, const Block<T>& given) {
-  Block<T> block = given;
+HWY_NOINLINE void dot_block(float* results, const DotOperands<T>& given) {
+  DotOperands<T> block = given;
   const Steps<Dot> steps{block.depth};
   Vector sums[kRows * kBlockCols];
 #pragma GCC unroll 16
@@ -100,11 +100,11 @@ template <typename Dot, typename T = typename Dot::Element>
 void dot_columns(float* results, const Matmul& op, const float* left, int64_t col) {
   const Steps<Dot> steps{op.a.cols};
   const auto b_row = [&](int64_t index) { return row<T>(op.b, std::min(col + index, op.b.rows - 1)); };
-  Block<T> block{left,
-                 {b_row(0), b_row(1), b_row(2)},
-                 op.a.cols,
-                 b_row(2 * kBlockCols),
-                 ceil_div(kBlockCols * steps.kValues, ceil_div(op.a.rows, kBlockRows))};
+  DotOperands<T> block{left,
+                       {b_row(0), b_row(1), b_row(2)},
+                       op.a.cols,
+                       b_row(2 * kBlockCols),
+                       ceil_div(kBlockCols * steps.kValues, ceil_div(op.a.rows, kBlockRows))};
   if (op.a.cols < steps.kValues) {
     for (int64_t i = 0; i < op.a.rows * kBlockCols; ++i) {
       const T* a = row<T>(op.a, i / kBlockCols);

@@ -1,4 +1,4 @@
-// A product whose left operand is read where it lies, row by row, and whose right one is packed a block at a time.
+// A matmul whose left operand is read where it lies, row by row, and whose right one is packed a block at a time.
 #include <algorithm>
 #include <numeric>
 
@@ -25,7 +25,7 @@ constexpr int64_t kBlockDepth = 512;
 constexpr int64_t kBlockPanels = 8;
 
 // Panels of [depth, kPanel], with zeros beyond the last column.
-struct Block {
+struct PackedBlock {
   float* panels;
   Range cols, depth;
 };
@@ -49,7 +49,7 @@ CINCH_AVX2 inline void transpose_into(float* to, const float* from, int64_t stri
 }
 
 // Weights come from main memory, so both ways of packing fetch the rows that follow.
-CINCH_AVX2 void pack_transposed(const Tensor& b, const Block& block) {
+CINCH_AVX2 void pack_transposed(const Tensor& b, const PackedBlock& block) {
   const int64_t depth = block.depth.size();
   const int64_t stride = b.stride;
   for (int64_t col = 0; col < round_up(block.cols.size(), kPanel); col += kLanes) {
@@ -71,7 +71,7 @@ CINCH_AVX2 void pack_transposed(const Tensor& b, const Block& block) {
 }
 
 // Four rows at a time, so that each panel gets whole runs of cache lines.
-CINCH_AVX2 void pack_straight(const Tensor& b, const Block& block) {
+CINCH_AVX2 void pack_straight(const Tensor& b, const PackedBlock& block) {
   const int64_t depth = block.depth.size();
   const int64_t cols = block.cols.size();
   const int64_t stride = b.stride;
@@ -138,7 +138,7 @@ CINCH_AVX2 [[gnu::always_inline]] inline void multiply_tile(const Tile& tile) {
 }
 
 template <int kRows>
-CINCH_AVX2 [[gnu::noinline]] void multiply_rows(const Matmul& op, const Block& block, int64_t first_row) {
+CINCH_AVX2 [[gnu::noinline]] void multiply_rows(const Matmul& op, const PackedBlock& block, int64_t first_row) {
   Tile tile{.out = row(op.out, first_row) + block.cols.begin,
             .a = row(op.a, first_row) + block.depth.begin,
             .panel = block.panels,
@@ -164,7 +164,7 @@ void multiply_part(const Matmul& op, Range rows, Range cols) {
   const int64_t depth = op.a.cols;
   const int64_t step = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), 4);
   for (int64_t k = 0; k < depth; k += step) {
-    const Block block{own_panels(), cols, {k, std::min(k + step, depth)}};
+    const PackedBlock block{own_panels(), cols, {k, std::min(k + step, depth)}};
     (op.transpose_b ? pack_transposed : pack_straight)(op.b, block);
     int64_t at = rows.begin;
     for (; rows.end - at >= kTileRows && rows.end - at != 8; at += kTileRows) multiply_rows<kTileRows>(op, block, at);
@@ -183,8 +183,8 @@ bool panel_matmul_pays(const Matmul& op) {
 
 // Threads take parts as they come free. A value's sum has one order, whoever computes it.
 void panel_matmul(const Matmul& op) {
-  constexpr int64_t kProductsPerThread = 1 << 17;
-  const int64_t useful = std::max<int64_t>(1, op.out.size() * op.a.cols / kProductsPerThread);
+  constexpr int64_t kMultipliesPerThread = 1 << 17;
+  const int64_t useful = std::max<int64_t>(1, op.out.size() * op.a.cols / kMultipliesPerThread);
   const int64_t threads = omp_in_parallel() != 0 ? 1 : std::min<int64_t>(omp_get_max_threads(), useful);
   const int64_t panels = ceil_div(op.out.cols, kPanel);
   const int64_t blocks = ceil_div(panels, kBlockPanels);
@@ -211,7 +211,7 @@ void panel_matmul(const Matmul& op) {
 namespace cinch::device::cpu {
 
 bool panel_matmul_pays(const Matmul& /*op*/) { return false; }
-void panel_matmul(const Matmul& /*op*/) { ensure(false, "the panel product is for x86"); }
+void panel_matmul(const Matmul& /*op*/) { ensure(false, "the panel matmul is for x86"); }
 
 }  // namespace cinch::device::cpu
 

@@ -2,7 +2,7 @@
 
 #include "device/matmul.h"
 
-// Our own product, for AMD processors with AVX2 but no AVX-512. There oneDNN loses a third of its speed on rows whose
+// Our own matmul, for AMD processors with AVX2 but no AVX-512. There oneDNN loses a third of its speed on rows whose
 // length is a power of two, and some 5% on the others.
 namespace cinch::device::cpu {
 

@@ -1,9 +1,9 @@
-// Products of tiles that fit the first-level cache, where a library call would spend its time packing them.
-#if defined(CINCH_TILE_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef CINCH_TILE_PRODUCT_INL_H
-#undef CINCH_TILE_PRODUCT_INL_H
+// Matmuls of tiles that fit the first-level cache, where a library call would spend its time packing them.
+#if defined(CINCH_TILE_MATMUL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef CINCH_TILE_MATMUL_INL_H
+#undef CINCH_TILE_MATMUL_INL_H
 #else
-#define CINCH_TILE_PRODUCT_INL_H
+#define CINCH_TILE_MATMUL_INL_H
 #endif
 
 #include <array>
@@ -28,7 +28,7 @@ struct TileMatmul {
 
 // One block of the result, held in registers for the whole sum.
 template <typename Dot, int kRows, int kVectors>
-HWY_INLINE void product_block(const TileMatmul& op, int64_t first_row, int64_t first_col) {
+HWY_INLINE void multiply_block(const TileMatmul& op, int64_t first_row, int64_t first_col) {
   const int64_t cols = op.cols;
   const int64_t row_step = op.a_row_step;
   const int64_t depth_step = op.a_depth_step;
@@ -61,10 +61,10 @@ HWY_INLINE void product_block(const TileMatmul& op, int64_t first_row, int64_t f
 }
 
 template <typename Dot, int kRows>
-HWY_INLINE void product_rows(const TileMatmul& op, int64_t first_row) {
+HWY_INLINE void multiply_tile_rows(const TileMatmul& op, int64_t first_row) {
   int64_t col = 0;
-  for (; col + 2 * kLanes <= op.cols; col += 2 * kLanes) product_block<Dot, kRows, 2>(op, first_row, col);
-  if (col < op.cols) product_block<Dot, kRows, 1>(op, first_row, col);
+  for (; col + 2 * kLanes <= op.cols; col += 2 * kLanes) multiply_block<Dot, kRows, 2>(op, first_row, col);
+  if (col < op.cols) multiply_block<Dot, kRows, 1>(op, first_row, col);
 }
 
 // Six rows of two vectors fill AVX2's sixteen registers. Four still keep both multipliers busy, so eight rows go as
@@ -72,10 +72,10 @@ HWY_INLINE void product_rows(const TileMatmul& op, int64_t first_row) {
 template <typename Dot>
 HWY_NOINLINE void tile_matmul(const TileMatmul op) {
   int64_t row = 0;
-  for (; op.rows - row >= 6 && op.rows - row != 8; row += 6) product_rows<Dot, 6>(op, row);
-  for (; op.rows - row >= 4; row += 4) product_rows<Dot, 4>(op, row);
-  for (; op.rows - row >= 2; row += 2) product_rows<Dot, 2>(op, row);
-  if (row < op.rows) product_rows<Dot, 1>(op, row);
+  for (; op.rows - row >= 6 && op.rows - row != 8; row += 6) multiply_tile_rows<Dot, 6>(op, row);
+  for (; op.rows - row >= 4; row += 4) multiply_tile_rows<Dot, 4>(op, row);
+  for (; op.rows - row >= 2; row += 2) multiply_tile_rows<Dot, 2>(op, row);
+  if (row < op.rows) multiply_tile_rows<Dot, 1>(op, row);
 }
 
 }  // namespace cinch::device::cpu::HWY_NAMESPACE

@@ -25,14 +25,28 @@ inline constexpr int64_t kLanes = hn::MaxLanes(kWide);
 // Calls body(T{}) for the floating type T of `tensor`.
 template <typename Body>
 HWY_INLINE void with_type(const Tensor& tensor, const Body& body) {
-  tensor.dtype == DType::BF16 ? body(Bf16{}) : body(float{});
+  switch (tensor.dtype) {
+    case DType::F32:
+      return body(float{});
+    case DType::BF16:
+      return body(Bf16{});
+    case DType::I32:
+      refuse_type();
+  }
 }
 
 // Likewise body(T{}, S{}), where `stream` has the type of `tensor`, or is f32.
 template <typename Body>
 HWY_INLINE void with_types(const Tensor& tensor, const Tensor& stream, const Body& body) {
   if (stream.dtype == DType::BF16) return body(Bf16{}, Bf16{});
-  tensor.dtype == DType::BF16 ? body(Bf16{}, float{}) : body(float{}, float{});
+  switch (tensor.dtype) {
+    case DType::F32:
+      return body(float{}, float{});
+    case DType::BF16:
+      return body(Bf16{}, float{});
+    case DType::I32:
+      refuse_type();
+  }
 }
 
 // As narrow<Bf16>(), in the low half of each lane.
@@ -100,7 +114,7 @@ HWY_INLINE float sum_lanes(int64_t count, const Term& term) {
 }
 
 // e^x for x below 80, to a relative error of 3e-7, in half the instructions of Highway's general Exp.
-// NaN stays NaN. Below -64 the result is 0, which keeps slow subnormal numbers out of the products that follow.
+// NaN stays NaN. Below -64 the result is 0, which keeps slow subnormal numbers out of the matmuls that follow.
 template <typename Tag>
 HWY_INLINE hn::Vec<Tag> fast_exp(Tag d, hn::Vec<Tag> x) {
   // Adding 1.5 * 2^23 rounds x / ln 2 to a whole n and leaves n + 127, the exponent field of 2^n, in the low bits.

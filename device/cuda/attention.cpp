@@ -17,7 +17,7 @@ bool is_aligned(const Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.stride % 8 == 0;
 }
 
-// cuDNN gives every key/value head as many query heads, which a tensor-parallel share need not.
+// cuDNN gives every key/value head as many query heads, which a tensor-parallel shard need not.
 bool has_even_groups(const Heads& heads) {
   return heads.keys().size() == 1 || (heads.queries.begin % heads.group == 0 && heads.queries.end % heads.group == 0);
 }

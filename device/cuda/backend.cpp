@@ -44,9 +44,9 @@ class EventStopwatch final : public Stopwatch {
   std::vector<Event> events_;
 };
 
-class Card final : public CudaBackend {
+class Gpu final : public CudaBackend {
  public:
-  Card(int index, const cudaDeviceProp& properties, bool deterministic)
+  Gpu(int index, const cudaDeviceProp& properties, bool deterministic)
       : index_(index), properties_(properties), stream_(properties.multiProcessorCount, deterministic) {}
 
   Memory take_memory(int64_t bytes, const char* purpose) override {
@@ -58,12 +58,12 @@ class Card final : public CudaBackend {
   Stream& stream() override { return stream_; }
   std::unique_ptr<Stopwatch> make_stopwatch() override { return std::make_unique<EventStopwatch>(stream_); }
 
-  // All that is in use on the card, the libraries' share included. Nothing is freed during a run.
+  // All that is in use on the GPU, the libraries' memory included. Nothing is freed during a run.
   int64_t peak_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem) - free_bytes(); }
 
   DeviceInfo info() const override {
     std::array<char, 32> address{};
-    check(cudaDeviceGetPCIBusId(address.data(), address.size(), index_), "asking for the card's address");
+    check(cudaDeviceGetPCIBusId(address.data(), address.size(), index_), "asking for the GPU's address");
     const size_t blas = cublasLtGetVersion();
     DeviceInfo info{.name = fmt::format("{} (sm{}{}, {})", properties_.name, properties_.major, properties_.minor,
                                         as_bytes(static_cast<int64_t>(properties_.totalGlobalMem))),
@@ -112,16 +112,16 @@ int count_devices() {
 
 std::unique_ptr<CudaBackend> open_backend(int index, bool deterministic) {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "asking for the card's properties");
+  check(cudaGetDeviceProperties(&properties, index), "asking for the GPU's properties");
   if (properties.major < 8) {
     throw InputError("{} is sm{}{}, and cinch needs sm80 (A100) or newer", properties.name, properties.major,
                      properties.minor);
   }
-  // Since CUDA 12 this also creates the context, so a busy or broken card shows here.
+  // Since CUDA 12 this also creates the context, so a busy or broken GPU shows here.
   if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
-    throw InputError("{}, card {}: {}; see nvidia-smi", properties.name, index, cudaGetErrorString(status));
+    throw InputError("{}, GPU {}: {}; see nvidia-smi", properties.name, index, cudaGetErrorString(status));
   }
-  return std::make_unique<Card>(index, properties, deterministic);
+  return std::make_unique<Gpu>(index, properties, deterministic);
 }
 
 }  // namespace cinch::device::cuda

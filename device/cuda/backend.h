@@ -14,10 +14,10 @@ class CudaBackend : public Backend {
   virtual cudaStream_t compute_stream() const = 0;
 };
 
-// The cards that this process sees. A driver that cannot serve this build is an InputError.
+// The GPUs that this process sees. A driver that cannot serve this build is an InputError.
 int count_devices();
 
-// Makes card `index` the process's own. One that cinch cannot use is an InputError.
+// Makes GPU `index` the process's own. One that cinch cannot use is an InputError.
 std::unique_ptr<CudaBackend> open_backend(int index, bool deterministic);
 
 }  // namespace cinch::device::cuda

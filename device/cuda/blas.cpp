@@ -22,9 +22,21 @@ uint32_t alignment_of(const Tensor& tensor, int64_t step) {
   return uint32_t{1} << std::countr_zero(bits | kAlignment);
 }
 
+cudaDataType cuda_type(DType dtype) {
+  switch (dtype) {
+    case DType::F32:
+      return CUDA_R_32F;
+    case DType::BF16:
+      return CUDA_R_16BF;
+    case DType::I32:
+      return CUDA_R_32I;
+  }
+  __builtin_unreachable();
+}
+
 Owned<cublasLtMatrixLayout_t> layout_of(const Tensor& tensor, int64_t count, int64_t step) {
   cublasLtMatrixLayout_t layout = nullptr;
-  const cudaDataType type = tensor.dtype == DType::BF16 ? CUDA_R_16BF : CUDA_R_32F;
+  const cudaDataType type = cuda_type(tensor.dtype);
   check_blas(cublasLtMatrixLayoutCreate(&layout, type, tensor.cols, tensor.rows, tensor.stride), "describing a matrix");
   Owned<cublasLtMatrixLayout_t> owned(layout, cublasLtMatrixLayoutDestroy);
   if (count == 1) return owned;
@@ -36,15 +48,15 @@ Owned<cublasLtMatrixLayout_t> layout_of(const Tensor& tensor, int64_t count, int
   return owned;
 }
 
-Owned<cublasLtMatmulDesc_t> describe_product(const Matmul& op) {
-  cublasLtMatmulDesc_t product = nullptr;
-  check_blas(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
-  Owned<cublasLtMatmulDesc_t> owned(product, cublasLtMatmulDescDestroy);
+Owned<cublasLtMatmulDesc_t> describe_matmul(const Matmul& op) {
+  cublasLtMatmulDesc_t operation = nullptr;
+  check_blas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a matmul");
+  Owned<cublasLtMatmulDesc_t> owned(operation, cublasLtMatmulDescDestroy);
   for (const auto& [attribute, transposed] : {std::pair(CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b),
                                               std::pair(CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a)}) {
-    const int32_t operation = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check_blas(cublasLtMatmulDescSetAttribute(product, attribute, &operation, sizeof operation),
-               "describing a product");
+    const int32_t transposition = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    check_blas(cublasLtMatmulDescSetAttribute(operation, attribute, &transposition, sizeof transposition),
+               "describing a matmul");
   }
   return owned;
 }
@@ -75,7 +87,7 @@ Matmul part_of(Matmul op, Range m, Range n, Range k) {
   return op;
 }
 
-// The group's product with its token rows rounded up to 16, 32, 48, 64, 96, 128, 192 and so on. It is only described,
+// The group's matmul with its token rows rounded up to 16, 32, 48, 64, 96, 128, 192 and so on. It is only described,
 // never run. Rounding up lets the algorithm's workspace suffice for the whole bucket.
 Matmul bucket_of(Matmul op) {
   const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(op.a.rows)));
@@ -93,7 +105,7 @@ Blas::Blas(cudaStream_t stream) : stream_(stream), workspace_(allocate_device(kW
 }
 
 Blas::Plan Blas::describe(const Matmul& op, const Batch& batch) {
-  return {describe_product(op), layout_of(op.b, batch.count, batch.b_step), layout_of(op.a, batch.count, batch.a_step),
+  return {describe_matmul(op), layout_of(op.b, batch.count, batch.b_step), layout_of(op.a, batch.count, batch.a_step),
           layout_of(op.out, batch.count, batch.out_step)};
 }
 
@@ -102,11 +114,11 @@ cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Matmul& op, 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.product.get(), plan.first.get(), plan.second.get(),
+      cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.operation.get(), plan.first.get(), plan.second.get(),
                                      plan.out.get(), plan.out.get(), preference_for(op, batch).get(), 1, &best, &found);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0 || best.state != CUBLAS_STATUS_SUCCESS) {
     const cublasStatus_t cause = found == 0 ? status : best.state;
-    throw RunError("cuBLASLt has no algorithm for {} products of [{}, {}] and [{}, {}]: {}", batch.count, op.a.rows,
+    throw RunError("cuBLASLt has no algorithm for {} matmuls of [{}, {}] and [{}, {}]: {}", batch.count, op.a.rows,
                    op.a.cols, op.b.rows, op.b.cols,
                    cause == CUBLAS_STATUS_SUCCESS ? "it offers none" : cublasLtGetStatusString(cause));
   }
@@ -115,8 +127,8 @@ cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Matmul& op, 
 
 bool Blas::can_run(const Plan& plan) {
   cublasLtMatmulHeuristicResult_t needs{};
-  return cublasLtMatmulAlgoCheck(handle_.get(), plan.product.get(), plan.first.get(), plan.second.get(), plan.out.get(),
-                                 plan.out.get(), &plan.algorithm, &needs) == CUBLAS_STATUS_SUCCESS &&
+  return cublasLtMatmulAlgoCheck(handle_.get(), plan.operation.get(), plan.first.get(), plan.second.get(),
+                                 plan.out.get(), plan.out.get(), &plan.algorithm, &needs) == CUBLAS_STATUS_SUCCESS &&
          needs.workspaceSize <= kWorkspaceBytes;
 }
 
@@ -137,7 +149,7 @@ const Blas::Plan& Blas::plan(const Matmul& op, const Batch& batch) {
 }
 
 // The fast kernels need every contiguous extent to be a multiple of 16 bytes. A large one that is not, such as a
-// vocabulary of 100,263, has its last few values split off into a small product of their own.
+// vocabulary of 100,263, has its last few values split off into a small matmul of their own.
 bool Blas::split_ragged_edge(const Matmul& op) {
   if (op.a.dtype != DType::BF16 || (op.a.stride | op.b.stride | op.out.stride) % 8 != 0) return false;
   std::array<Range, 3> sides{Range{0, op.out.rows}, Range{0, op.out.cols},
@@ -160,10 +172,10 @@ bool Blas::split_ragged_edge(const Matmul& op) {
 
 void Blas::run(const Plan& plan, const Matmul& op) {
   const float keep = op.accumulate ? 1 : 0;
-  check_blas(cublasLtMatmul(handle_.get(), plan.product.get(), &op.scale, op.b.data, plan.first.get(), op.a.data,
+  check_blas(cublasLtMatmul(handle_.get(), plan.operation.get(), &op.scale, op.b.data, plan.first.get(), op.a.data,
                             plan.second.get(), &keep, op.out.data, plan.out.get(), op.out.data, plan.out.get(),
                             &plan.algorithm, workspace_.get(), kWorkspaceBytes, stream_),
-             "a product");
+             "a matmul");
 }
 
 void Blas::multiply(const Matmul& op, const Batch& batch) {

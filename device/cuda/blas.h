@@ -9,7 +9,7 @@
 
 namespace cinch::device::cuda {
 
-// The same product at `count` places, so many values apart in each tensor. A step of zero repeats an input.
+// The same matmul at `count` places, so many values apart in each tensor. A step of zero repeats an input.
 struct Batch {
   int64_t count = 1;
   int64_t out_step = 0;
@@ -17,7 +17,7 @@ struct Batch {
   int64_t b_step = 0;
 };
 
-// Matrix products on one stream, by cuBLASLt: f32 sums with no TF32, and an f32 result from bf16 inputs where `out` is.
+// Matmuls on one stream, by cuBLASLt: f32 sums with no TF32, and an f32 result from bf16 inputs where `out` is.
 class Blas {
  public:
   explicit Blas(cudaStream_t stream);
@@ -29,7 +29,7 @@ class Blas {
 
  private:
   struct Plan {
-    Owned<cublasLtMatmulDesc_t> product;
+    Owned<cublasLtMatmulDesc_t> operation;
     Owned<cublasLtMatrixLayout_t> first, second, out;
     cublasLtMatmulAlgo_t algorithm{};
   };

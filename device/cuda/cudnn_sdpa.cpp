@@ -187,7 +187,7 @@ class Plan final : public SdpaPlan {
 
 class Library final : public SdpaLibrary {
  public:
-  // The card is given by either the handle or the description.
+  // The GPU is given by either the handle or the description.
   Library(int architecture, Handle handle, std::shared_ptr<const fe::DeviceProperties> description)
       : architecture_(architecture), handle_(std::move(handle)), description_(std::move(description)) {}
 

@@ -16,7 +16,7 @@ __global__ void copy_kernel(View<To> to, View<From> from, float scale, bool accu
 }
 
 template <typename T>
-__global__ void gain_kernel(View<T> y, View<T> normed, View<T> norm_weight) {
+__global__ void norm_weight_kernel(View<T> y, View<T> normed, View<T> norm_weight) {
   const auto [r, c] = own_pack(y.cols);
   if (r >= y.rows) return;
   Pack x = normed.get(r, c);
@@ -111,7 +111,7 @@ void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool 
 }
 
 void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor norm_weight) {
-  with_type(y, [&]<typename T>(T) { launch(gain_kernel<T>, grid_of_packs(y), stream, y, normed, norm_weight); });
+  with_type(y, [&]<typename T>(T) { launch(norm_weight_kernel<T>, grid_of_packs(y), stream, y, normed, norm_weight); });
 }
 
 void swiglu(cudaStream_t stream, Tensor hidden, Tensor gate_up) { launch_swiglu(stream, hidden, gate_up, false); }

@@ -6,7 +6,7 @@
 
 namespace cinch::device::cuda {
 
-// The experts' products. One of them rarely fills a card, so they take turns on `stream` and on a few more. Those
+// The experts' matmuls. One of them rarely fills a GPU, so they take turns on `stream` and on a few more. Those
 // start after the ops before, and the ops after wait for them. Each has its own workspace, so the bits still repeat.
 class GroupedMatmuls {
  public:

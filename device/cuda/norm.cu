@@ -56,9 +56,9 @@ __global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X
   }
 }
 
-// dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * gain, less its mean if centered.
-// Block b takes every gridDim.x-th row, and leaves their part of the gain's gradient in row b of `parts`, summing in
-// shared memory if a row fits there.
+// dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * norm_weight, less its mean if centered.
+// Block b takes every gridDim.x-th row, and leaves their part of the norm weight's gradient in row b of `parts`,
+// summing in shared memory if a row fits there.
 template <typename T, typename X, typename Y>
 __global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, View<float> rstds, View<Y> norm_weight,
                                      View<float> parts, Form form) {

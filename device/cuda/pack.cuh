@@ -120,14 +120,28 @@ struct View {
 // Calls body(T{}) for the floating type T of `tensor`.
 template <typename Body>
 void with_type(const Tensor& tensor, const Body& body) {
-  tensor.dtype == DType::BF16 ? body(bf16{}) : body(float{});
+  switch (tensor.dtype) {
+    case DType::F32:
+      return body(float{});
+    case DType::BF16:
+      return body(bf16{});
+    case DType::I32:
+      ensure(false, "a kernel's tensors have their types");
+  }
 }
 
 // Likewise body(T{}, S{}), where `stream` has the type of `tensor`, or is f32.
 template <typename Body>
 void with_types(const Tensor& tensor, const Tensor& stream, const Body& body) {
   if (stream.dtype == DType::BF16) return body(bf16{}, bf16{});
-  tensor.dtype == DType::BF16 ? body(bf16{}, float{}) : body(float{}, float{});
+  switch (tensor.dtype) {
+    case DType::F32:
+      return body(float{}, float{});
+    case DType::BF16:
+      return body(bf16{}, float{});
+    case DType::I32:
+      ensure(false, "a kernel's tensors have their types");
+  }
 }
 
 // For kernels with one block per row: enough whole warps for a pack each, up to the most.

@@ -6,7 +6,7 @@
 namespace cinch::device::cuda {
 namespace {
 
-struct Turn {
+struct RopeShape {
   int heads, rotated, heads_per_block;
   int from_pitch, to_pitch;  // Columns per head.
   float sign;
@@ -18,17 +18,17 @@ __host__ __device__ unsigned skewed(unsigned index) { return index + index / kWa
 
 // Blocks are (token, run of heads).
 template <typename T>
-__global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<int32_t> positions, Turn turn) {
+__global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<int32_t> positions, RopeShape shape) {
   const int64_t token = blockIdx.x;
-  const int first = static_cast<int>(blockIdx.y) * turn.heads_per_block;
-  const int heads = turn.heads - first < turn.heads_per_block ? turn.heads - first : turn.heads_per_block;
+  const int first = static_cast<int>(blockIdx.y) * shape.heads_per_block;
+  const int heads = shape.heads - first < shape.heads_per_block ? shape.heads - first : shape.heads_per_block;
   const int size = static_cast<int>(angles.cols);
   const int half = size / 2;
   float* staged = dynamic_shared();
 
-  const int read = heads * turn.from_pitch;
+  const int read = heads * shape.from_pitch;
   CINCH_OWN_PACKS(c, read) {
-    const Pack x = load(from.row(token) + first * turn.from_pitch + c, read - c);
+    const Pack x = load(from.row(token) + first * shape.from_pitch + c, read - c);
     CINCH_EACH(i) staged[skewed(c) + i] = x[i];
   }
   __syncthreads();
@@ -36,14 +36,14 @@ __global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<i
   // One pair per thread, so that neighbouring threads use neighbouring banks and angles.
   const float* angle = angles.row(positions.data != nullptr ? static_cast<unsigned>(positions.data[token])
                                                             : blockIdx.x % static_cast<unsigned>(angles.rows));
-  const int pairs = (turn.rotated - first < heads ? turn.rotated - first : heads) * half;
+  const int pairs = (shape.rotated - first < heads ? shape.rotated - first : heads) * half;
   for (int pair = static_cast<int>(threadIdx.x); pair < pairs; pair += static_cast<int>(blockDim.x)) {
     const int i = pair % half;
-    const int at = pair / half * turn.from_pitch + i;
+    const int at = pair / half * shape.from_pitch + i;
     float& low = staged[skewed(at)];
     float& high = staged[skewed(at + half)];
     const float cos = angle[i];
-    const float sin = angle[half + i] * turn.sign;
+    const float sin = angle[half + i] * shape.sign;
     const float a = low;
     const float b = high;
     low = a * cos - b * sin;
@@ -51,19 +51,19 @@ __global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<i
   }
   __syncthreads();
 
-  const int written = heads * turn.to_pitch;
+  const int written = heads * shape.to_pitch;
   CINCH_OWN_PACKS(c, written) {
-    int head = static_cast<int>(c) / turn.to_pitch;
-    int within = static_cast<int>(c) % turn.to_pitch;
+    int head = static_cast<int>(c) / shape.to_pitch;
+    int within = static_cast<int>(c) % shape.to_pitch;
     Pack y;
     CINCH_EACH(i) {
-      y[i] = head < heads && within < size ? staged[skewed(head * turn.from_pitch + within)] : 0.0F;
-      if (++within == turn.to_pitch) {
+      y[i] = head < heads && within < size ? staged[skewed(head * shape.from_pitch + within)] : 0.0F;
+      if (++within == shape.to_pitch) {
         within = 0;
         ++head;
       }
     }
-    store(to.row(token) + first * turn.to_pitch + c, written - c, y);
+    store(to.row(token) + first * shape.to_pitch + c, written - c, y);
   }
 }
 
@@ -74,17 +74,17 @@ void rope(cudaStream_t stream, const Rope& op) {
   // Four heads of an even size fill whole packs.
   const int64_t fitting = std::max<int64_t>(1, kMaxThreads * kPack / from_pitch);
   const int64_t per_block = std::min(op.heads, fitting < 4 ? fitting : fitting / 4 * 4);
-  const Turn turn{static_cast<int>(op.heads),
-                  static_cast<int>(op.rotated),
-                  static_cast<int>(per_block),
-                  static_cast<int>(from_pitch),
-                  static_cast<int>(op.to.cols / op.heads),
-                  op.inverse ? -1.0F : 1.0F};
+  const RopeShape shape{static_cast<int>(op.heads),
+                        static_cast<int>(op.rotated),
+                        static_cast<int>(per_block),
+                        static_cast<int>(from_pitch),
+                        static_cast<int>(op.to.cols / op.heads),
+                        op.inverse ? -1.0F : 1.0F};
   const Grid grid{op.to.rows, threads_for(per_block * from_pitch), skewed(round_up(per_block * from_pitch, kPack)),
                   ceil_div(op.heads, per_block)};
   ensure(grid.shared_floats <= kMaxSharedFloats, "a head fits shared memory");
   with_type(op.to, [&]<typename T>(T) {
-    launch(rope_kernel<T>, grid, stream, op.to, op.from, op.angles, op.positions, turn);
+    launch(rope_kernel<T>, grid, stream, op.to, op.from, op.angles, op.positions, shape);
   });
 }
 

@@ -64,7 +64,7 @@ class SdpaLibrary {
   virtual ~SdpaLibrary() = default;
 
   virtual std::string version() const = 0;
-  // Compiles a kernel, which takes about a second. Null if cuDNN refuses the shape on this card; `refusal` says why.
+  // Compiles a kernel, which takes about a second. Null if cuDNN refuses the shape on this GPU; `refusal` says why.
   // A plan must not outlive the library.
   virtual std::unique_ptr<SdpaPlan> plan(const SdpaShape& shape, std::string& refusal) = 0;
 };

@@ -84,7 +84,7 @@ void CudaStream::rms_norm(const NormForward& op) {
 }
 
 void CudaStream::rms_norm_backward(const NormBackward& op) {
-  // Enough strips to fill the card, and few enough that their sums are a small part of the traffic.
+  // Enough strips to fill the GPU, and few enough that their sums are a small part of the traffic.
   const int64_t strips = std::min(ceil_div(op.dy.rows, 4), int64_t{4} * multiprocessors_);
   cuda::rms_norm_backward(handle(), op, scratch(strips, op.dy.cols, DType::F32));
   record("norm backward", op.normed.bytes() + 2 * (op.dx.bytes() + (op.dx.data == op.dy.data ? 0 : op.dy.bytes())));
@@ -107,7 +107,7 @@ void CudaStream::rope(const Rope& op) {
   record("rotation and padding", op.to.bytes() + op.from.bytes());
 }
 
-// Backward has five products to forward's two.
+// Backward has five matmuls to forward's two.
 void CudaStream::record_attention(const Attention& op, bool backward, bool by_cudnn) {
   if (!profiler_.is_on()) return;
   profiler_.record(fmt::format("attention{} ({}), head {}", backward ? " backward" : "", by_cudnn ? "cuDNN" : "tiles",

@@ -4,7 +4,7 @@
 
 namespace cinch::device::cuda {
 
-// Attention from batched products and our own softmax, a tile of queries at a time. It takes any type, head size and
+// Attention from batched matmuls and our own softmax, a tile of queries at a time. It takes any type, head size and
 // grouping, and keeps its log-sums as cuDNN does, so that either may follow the other.
 class TiledAttention {
  public:

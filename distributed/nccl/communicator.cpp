@@ -99,7 +99,14 @@ class NcclCommunicator final : public Communicator {
 
  private:
   static ncclDataType_t type_of(const Tensor& tensor) {
-    return tensor.dtype == device::DType::BF16 ? ncclBfloat16 : ncclFloat32;
+    switch (tensor.dtype) {
+      case device::DType::BF16:
+        return ncclBfloat16;
+      case device::DType::F32:
+      case device::DType::I32:
+        break;  // Integers are only moved, so their size is all that matters.
+    }
+    return ncclFloat32;
   }
 
   // A wait takes the event as last recorded, so one event can mark first the start and then the end.

@@ -80,7 +80,7 @@ def all_steps(device: str, quick: bool) -> list[Step]:
     sample = 1 if quick else None
     kernels = "*GpuOps.*:Optimizers.*:GpuTraining.Designs*"
     # Those whose kernels use shared memory.
-    ops = ("Activations", "Atten", "CrossEntropy", "Dispatch", "Embedding", "Norm", "Optim", "Rotation", "Routing")
+    ops = ("Activations", "Atten", "CrossEntropy", "Dispatch", "Embedding", "Norm", "Optim", "Rope", "Routing")
     sharing_memory = ":".join([*(f"*GpuOps.{op}*" for op in ops), "GpuTraining.Designs*"])
     return [
         doctor("doctor", device, 1),

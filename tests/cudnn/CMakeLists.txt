@@ -1,4 +1,4 @@
-# Building plans with no card takes device properties from JSON, and the names in the toolkit's stub of the driver.
+# Building plans with no GPU takes device properties from JSON, and the names in the toolkit's stub of the driver.
 find_file(CINCH_DRIVER_STUB libcuda.so PATHS ${CUDAToolkit_LIBRARY_DIR}/stubs NO_DEFAULT_PATH)
 if(CINCH_CUDNN_VERSION VERSION_LESS 9.19 OR NOT CINCH_DRIVER_STUB)
   message(STATUS "Leaving out the cudnn_plans test, which needs cuDNN 9.19 and the toolkit's stubs/libcuda.so")

@@ -1,4 +1,4 @@
-// A CUDA driver with no card that pretends to load kernels, which is all that cuDNN needs to finish a plan.
+// A CUDA driver with no GPU that pretends to load kernels, which is all that cuDNN needs to finish a plan.
 // fake_driver.cmake gives these functions the driver's names. Arguments that they do not declare are ignored.
 namespace {
 

@@ -1,4 +1,4 @@
-// Builds real cuDNN plans with no card. That shows which shapes cuDNN takes, not that their kernels are right.
+// Builds real cuDNN plans with no GPU. That shows which shapes cuDNN takes, not that their kernels are right.
 // By default it builds a sample; with CINCH_ALL_PLANS=1, every head size of the presets.
 #include <cudnn.h>
 #include <dlfcn.h>
@@ -60,18 +60,18 @@ namespace {
 
 constexpr int64_t kMiB = 1 << 20;
 
-struct Card {
+struct Gpu {
   int architecture;
   int processors;
   int shared_bytes;
   int64_t largest_backward_head;
 };
 
-constexpr Card kA100{80, 108, 166912, 128};
-constexpr Card kH100{90, 132, 232448, 256};
-constexpr Card kB200{100, 148, 232448, 128};
+constexpr Gpu kA100{80, 108, 166912, 128};
+constexpr Gpu kH100{90, 132, 232448, 256};
+constexpr Gpu kB200{100, 148, 232448, 128};
 
-void PrintTo(const Card& card, std::ostream* out) { *out << "sm" << card.architecture; }
+void PrintTo(const Gpu& gpu, std::ostream* out) { *out << "sm" << gpu.architecture; }
 
 bool wants_all_plans() {
   const char* setting = std::getenv("CINCH_ALL_PLANS");
@@ -84,7 +84,7 @@ void* load_fake_driver() {
   return driver;
 }
 
-std::unique_ptr<SdpaLibrary> open_for(const Card& card) {
+std::unique_ptr<SdpaLibrary> open_for(const Gpu& gpu) {
   load_fake_driver();
   constexpr std::string_view kProperties = R"({{
     "deviceVer": {}, "multiProcessorCount": {}, "maxSharedMemoryPerBlockOptin": {}, "driverVer": 13000,
@@ -94,8 +94,8 @@ std::unique_ptr<SdpaLibrary> open_for(const Card& card) {
     "regsPerBlock": 65536, "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152,
     "reservedSharedMemoryPerBlock": 1024, "maxCtasPerSM": 32, "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048
   }})";
-  return open_sdpa_for_description(
-      card.architecture, fmt::format(kProperties, 10 * card.architecture, card.processors, card.shared_bytes));
+  return open_sdpa_for_description(gpu.architecture,
+                                   fmt::format(kProperties, 10 * gpu.architecture, gpu.processors, gpu.shared_bytes));
 }
 
 // Fills in the strides as a layer does: one fused row of q, k and v, and rows padded to 64 values.
@@ -114,14 +114,14 @@ SdpaShape preset(int64_t head_size, bool backward) {
       {.batch = 1, .sequence = 4096, .query_heads = 16, .key_heads = 16, .head_size = head_size, .backward = backward});
 }
 
-void expect_plan(const Card& card, const SdpaShape& shape) {
-  SCOPED_TRACE(fmt::format("sm{} {}: batch {}, sequence {}, {}/{} heads of {}{}", card.architecture,
+void expect_plan(const Gpu& gpu, const SdpaShape& shape) {
+  SCOPED_TRACE(fmt::format("sm{} {}: batch {}, sequence {}, {}/{} heads of {}{}", gpu.architecture,
                            shape.backward ? "backward" : "forward", shape.batch, shape.sequence, shape.query_heads,
                            shape.key_heads, shape.head_size, shape.deterministic ? ", deterministic" : ""));
-  const auto library = open_for(card);
+  const auto library = open_for(gpu);
   std::string refusal;
   const auto plan = library->plan(shape, refusal);
-  if (shape.backward && shape.head_size > card.largest_backward_head) {
+  if (shape.backward && shape.head_size > gpu.largest_backward_head) {
     EXPECT_EQ(plan, nullptr);
     EXPECT_NE(refusal.find("128"), std::string::npos) << refusal;
     return;
@@ -137,16 +137,16 @@ void expect_plan(const Card& card, const SdpaShape& shape) {
   EXPECT_LE(plan->workspace_bytes(), kMiB + (shape.backward ? tiled_rows * row_bytes : 0));
 }
 
-class CudnnPlans : public testing::TestWithParam<Card> {};
+class CudnnPlans : public testing::TestWithParam<Gpu> {};
 
 TEST_P(CudnnPlans, CoverThePresetsHeadSizes) {
-  const Card& card = GetParam();
+  const Gpu& gpu = GetParam();
   for (int64_t head_size = 16; head_size <= 192; head_size += 8) {
-    const bool sampled = head_size == 104 || (card.architecture == 90 && (head_size == 16 || head_size == 192));
-    if (sampled || wants_all_plans()) expect_plan(card, preset(head_size, false));
+    const bool sampled = head_size == 104 || (gpu.architecture == 90 && (head_size == 16 || head_size == 192));
+    if (sampled || wants_all_plans()) expect_plan(gpu, preset(head_size, false));
     // The first size over 128 is in every sample, and refusals cost nothing.
-    if (sampled || wants_all_plans() || head_size == 136 || head_size > card.largest_backward_head) {
-      expect_plan(card, preset(head_size, true));
+    if (sampled || wants_all_plans() || head_size == 136 || head_size > gpu.largest_backward_head) {
+      expect_plan(gpu, preset(head_size, true));
     }
   }
 }
@@ -183,25 +183,25 @@ SdpaShape packed(int64_t head_size, bool backward, int64_t key_heads = 16) {
 }
 
 TEST_P(CudnnPlans, CoverPackedDocuments) {
-  const Card& card = GetParam();
-  const auto library = open_for(card);
+  const Gpu& gpu = GetParam();
+  const auto library = open_for(gpu);
   std::string refusal;
-  for (int64_t head_size = 16; head_size <= card.largest_backward_head; head_size += 16) {
-    if (head_size > 192 || !(wants_all_plans() || (head_size == 48 && card.architecture == 80))) continue;
+  for (int64_t head_size = 16; head_size <= gpu.largest_backward_head; head_size += 16) {
+    if (head_size > 192 || !(wants_all_plans() || (head_size == 48 && gpu.architecture == 80))) continue;
     for (const int64_t key_heads : {4, 16}) {
       if (key_heads == 16 && !wants_all_plans()) continue;
       EXPECT_NE(library->plan(packed(head_size, false, key_heads), refusal), nullptr) << head_size << refusal;
       EXPECT_NE(library->plan(packed(head_size, true, key_heads), refusal), nullptr) << head_size << refusal;
     }
   }
-  if (card.architecture != 80 && !wants_all_plans()) return;
+  if (gpu.architecture != 80 && !wants_all_plans()) return;
   SdpaShape deterministic = packed(48, true);
   deterministic.deterministic = true;
   deterministic.batch = 1;
-  EXPECT_EQ(library->plan(deterministic, refusal) == nullptr, card.architecture == 80) << refusal;
+  EXPECT_EQ(library->plan(deterministic, refusal) == nullptr, gpu.architecture == 80) << refusal;
 }
 
-INSTANTIATE_TEST_SUITE_P(Cards, CudnnPlans, testing::Values(kA100, kH100, kB200), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpus, CudnnPlans, testing::Values(kA100, kH100, kB200), testing::PrintToStringParamName());
 
 TEST(CudnnSdpa, RefusesWhatNoEngineTakes) {
   // The frontend's own rules let backward on sm75 through to cuDNN's heuristics.

@@ -10,7 +10,7 @@ namespace {
 
 INSTANTIATE_TEST_SUITE_P(Threads, CpuOps, testing::ValuesIn(kThreadCounts));
 
-TEST_P(CpuOps, Products) {
+TEST_P(CpuOps, Matmuls) {
   const Matrix x = random(13, 21);
   const Matrix w = random(30, 21);
   const Matrix before = random(13, 30);
@@ -33,7 +33,7 @@ TEST_P(CpuOps, Products) {
 }
 
 // The sizes leave every kind of remainder of a tile, a panel and a block.
-TEST_P(CpuOps, ProductsOfManyRows) {
+TEST_P(CpuOps, MatmulsOfManyRows) {
   for (const auto& [rows, cols, depth] : {std::array{24, 1, 1},
                                           {25, 7, 3},
                                           {26, 9, 515},
@@ -146,7 +146,7 @@ TEST_P(CpuOps, NormWithTheResidualAddFusedIn) {
   }
 }
 
-TEST_P(CpuOps, RotationAndItsInverse) {
+TEST_P(CpuOps, RopeAndItsInverse) {
   for (const int64_t size : {2, 10, 30, 58}) {
     constexpr int64_t kSequence = 50;
     Matrix units(kSequence, size);
@@ -246,7 +246,7 @@ Matrix attend_alone(const Matrix& qkv, const device::Heads& heads) {
                    [&](int64_t i) { return (heads.queries.begin + i) / heads.group - heads.keys().begin; });
 }
 
-TEST_P(CpuOps, AttentionAndRotationWithinDocuments) {
+TEST_P(CpuOps, AttentionAndRopeWithinDocuments) {
   // Boundaries on and beside the edges of tiles, and queries that see nothing of their tile's first keys.
   const std::vector<int64_t> lengths{1, 1, 30, 33, 140, 5, 210, 31, 97, 1, 80, 1};
   const device::Heads heads{210, 10, {1, 4}, 2, 0.3F};
@@ -295,7 +295,7 @@ TEST_P(CpuOps, AttentionToACache) {
   }
 }
 
-TEST_P(CpuOps, CrossEntropyOverUnevenShares) {
+TEST_P(CpuOps, CrossEntropyOverUnevenShards) {
   for (const int64_t tensor_size : {1, 3}) {
     // Logits this large overflow an exponential that is not shifted.
     Matrix logits = random(70, 257, 3);

@@ -162,7 +162,7 @@ TEST_P(CpuExperts, GroupedMatmuls) {
     const Matrix x = random(tokens + kSpare, 45);
     const Matrix dy = random(x.rows, kOutputs);
     const Matrix stack = random(std::ssize(rows) * kOutputs, x.cols);
-    const auto product = [&](device::Matmul op, const Matrix& before) {
+    const auto grouped = [&](device::Matmul op, const Matrix& before) {
       std::array<Matrix, 2> results;
       for (Matrix& result : results) {
         op.out = put(before);
@@ -173,38 +173,38 @@ TEST_P(CpuExperts, GroupedMatmuls) {
       return results[0];
     };
     // The groups' rows must be overwritten and the spare ones kept, which are then cleared as the oracle's are.
-    const auto token_product = [&](const device::Matmul& op, int64_t cols) {
+    const auto token_matmul = [&](const device::Matmul& op, int64_t cols) {
       Matrix before = NAN * Matrix(x.rows, cols);
       std::fill(before.values.end() - kSpare * cols, before.values.end(), 7);
-      Matrix result = product(op, before);
+      Matrix result = grouped(op, before);
       for (int64_t i = tokens * cols; i < x.rows * cols; ++i) EXPECT_EQ(std::exchange(result.values[i], 0), 7);
       return result;
     };
-    const Matrix y = token_product({.a = put(x), .b = put(stack), .transpose_b = true, .scale = 0.5}, kOutputs);
+    const Matrix y = token_matmul({.a = put(x), .b = put(stack), .transpose_b = true, .scale = 0.5}, kOutputs);
     EXPECT_LT(relative_error(y, 0.5 * grouped_linear(x, stack, rows)), kTolerance);
-    const Matrix dx = token_product({.a = put(dy), .b = put(stack)}, x.cols);
+    const Matrix dx = token_matmul({.a = put(dy), .b = put(stack)}, x.cols);
     EXPECT_LT(gradient_error(dx, x, [&](const Matrix& v) { return dot(grouped_linear(v, stack, rows), dy); }),
               kTolerance);
     const Matrix dstack =
-        product({.a = put(dy), .b = put(x), .transpose_a = true, .accumulate = true}, stack) + -1 * stack;
+        grouped({.a = put(dy), .b = put(x), .transpose_a = true, .accumulate = true}, stack) + -1 * stack;
     EXPECT_LT(gradient_error(dstack, stack, [&](const Matrix& v) { return dot(grouped_linear(x, v, rows), dy); }),
               kTolerance);
   }
 }
 
-TEST_P(CpuExperts, RouterProducts) {
+TEST_P(CpuExperts, RouterMatmuls) {
   for (const int64_t experts : {1, 5, 22}) {
     const Matrix x = random(37, 96);
     const Matrix weight = random(experts, x.cols);
     const Matrix dlogits = random(x.rows, experts);
-    const std::array<device::Matmul, 3> products{
+    const std::array<device::Matmul, 3> matmuls{
         {{.out = output(x.rows, experts), .a = put(x), .b = put(weight, 0), .transpose_b = true},
          {.out = put(x), .a = put(dlogits), .b = put(weight, 0), .accumulate = true},
          {.out = put(weight, 0), .a = put(dlogits), .b = put(x), .transpose_a = true, .accumulate = true}}};
-    for (const device::Matmul& op : products) ops().matmul(op);
-    EXPECT_LT(error(products[0].out, linear(x, weight)), kTolerance);
-    EXPECT_LT(error(products[1].out, x + linear(dlogits, weight.transposed())), kTolerance);
-    EXPECT_LT(error(products[2].out, weight + linear(dlogits.transposed(), x.transposed())), kTolerance);
+    for (const device::Matmul& op : matmuls) ops().matmul(op);
+    EXPECT_LT(error(matmuls[0].out, linear(x, weight)), kTolerance);
+    EXPECT_LT(error(matmuls[1].out, x + linear(dlogits, weight.transposed())), kTolerance);
+    EXPECT_LT(error(matmuls[2].out, weight + linear(dlogits.transposed(), x.transposed())), kTolerance);
   }
 }
 

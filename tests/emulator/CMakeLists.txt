@@ -6,7 +6,7 @@ cinch_sources(emulator EXCEPT _test.cpp$)
 target_include_directories(emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(emulator PUBLIC cinch_core MPI::MPI_CXX Boost::context)
 
-# Has the host compiler build the .cu sources that the target has so far. A card faults on a misaligned access, so
+# Has the host compiler build the .cu sources that the target has so far. A GPU faults on a misaligned access, so
 # that check is on in every build.
 function(cinch_emulate_kernels target)
   get_target_property(sources ${target} SOURCES)

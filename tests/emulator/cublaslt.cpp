@@ -99,7 +99,7 @@ Problem checked_problem(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a
   return p;
 }
 
-// A card's rule is not documented. Here an algorithm also takes matrices with fewer columns, but never just one, so
+// A GPU's rule is not documented. Here an algorithm also takes matrices with fewer columns, but never just one, so
 // that callers meet both answers.
 bool can_run(const Problem& made_for, Problem p) {
   for (const auto matrix : {&Problem::a, &Problem::b, &Problem::c, &Problem::d}) {
@@ -282,7 +282,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
   require(found != algorithms.end() && (found->second.problem == problem || found->second.checked == problem),
           "a matmul's algorithm was neither made nor checked for its layouts");
   const Preference& promised = found->second.preference;
-  const float product_scale = *static_cast<const float*>(alpha);
+  const float matmul_scale = *static_cast<const float*>(alpha);
   const float c_scale = *static_cast<const float*>(beta);
   check_matrix(A, problem.a, promised.alignments[0], "a matmul's A");
   check_matrix(B, problem.b, promised.alignments[1], "a matmul's B");
@@ -292,11 +292,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
   require(workspaceSizeInBytes >= promised.workspace_bytes && aligned(workspace, 256),
           "a matmul's workspace must have {} bytes on a 256-byte boundary", promised.workspace_bytes);
   require_device(workspace, workspaceSizeInBytes, "a matmul's workspace");
-  ++counts.products;
+  ++counts.matmuls;
   enqueue(stream, [=] {
     std::fill_n(static_cast<uint8_t*>(workspace), std::min(workspaceSizeInBytes, kScribbledBytes), kNanByte);
     for (int64_t batch = 0; batch < problem.d.batches; ++batch) {
-      multiply(problem, batch, product_scale, A, B, c_scale, C, D);
+      multiply(problem, batch, matmul_scale, A, B, c_scale, C, D);
     }
   });
   return CUBLAS_STATUS_SUCCESS;

@@ -106,8 +106,8 @@ void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64
   }
 }
 
-// `rotation` picks the key at which each sum of dq starts.
-void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head, int64_t rotation) {
+// `first_key` picks the key at which each sum of dq starts.
+void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head, int64_t first_key) {
   const Head k(s, entry, key_head, t.k, s.qkv_stride);
   const Head v(s, entry, key_head, t.v, s.qkv_stride);
   Head dk(s, entry, key_head);
@@ -121,7 +121,7 @@ void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int6
     for (int64_t i = 0; i < entry.length; ++i) {
       const float mean = dout.dot(i, out, i);
       for (int64_t step = 0; step <= i; ++step) {
-        const int64_t j = (step + rotation) % (i + 1);
+        const int64_t j = (step + first_key) % (i + 1);
         const float weight = std::exp(s.scale * q.dot(i, k, j) - log_sums_of(s, t, entry.batch, head)[i]);
         const float dscore = s.scale * weight * (dout.dot(i, v, j) - mean);
         dv.add(j, weight, dout, i);
@@ -152,13 +152,13 @@ class Plan final : public device::cuda::SdpaPlan {
     check(tensors, workspace);
     ++counts.attentions;
     static int64_t unordered_runs = 0;
-    const int64_t rotation = shape_.backward && !shape_.deterministic ? ++unordered_runs : 0;
+    const int64_t first_key = shape_.backward && !shape_.deterministic ? ++unordered_runs : 0;
     enqueue(*stream_, [=, shape = shape_, bytes = workspace_bytes()] {
       std::memset(workspace, kNanByte, bytes);
       for (int64_t batch = 0; batch < shape.batch; ++batch) {
         const Entry entry = entry_of(shape, tensors, batch);
         for (int64_t head = 0; head < shape.key_heads; ++head) {
-          shape.backward ? backward(shape, tensors, entry, head, rotation) : forward(shape, tensors, entry, head);
+          shape.backward ? backward(shape, tensors, entry, head, first_key) : forward(shape, tensors, entry, head);
         }
       }
     });

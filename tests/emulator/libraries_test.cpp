@@ -11,7 +11,7 @@ namespace {
 
 class Matmul : public DeviceTest {
  protected:
-  // The product of the transpose of a 3 x 2 matrix with itself, into memory that holds NaN.
+  // The matmul of the transpose of a 3 x 2 matrix with itself, into memory that holds NaN.
   Floats gram(const float* matrix, int64_t leading, uint32_t alignment) {
     cublasLtHandle_t library = nullptr;
     cublasLtMatmulDesc_t operation = nullptr;
@@ -94,7 +94,7 @@ TEST_F(Attention, MisalignedWorkspace) {
   EXPECT_DEATH(plan(8, true, 1), "would be misaligned");
 }
 
-TEST_F(Attention, RefusesWhatTheCardWould) {
+TEST_F(Attention, RefusesWhatAGpuWould) {
   EXPECT_EQ(plan(264, false), nullptr);
   EXPECT_NE(plan(136, true), nullptr);
   setenv("CINCH_EMULATED_SM", "80", 1);

@@ -87,7 +87,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
   require(id.id > 0 && id.maker >= 0 && id.maker < world_size(), "an NCCL id is not from ncclGetUniqueId");
   require(rank >= 0 && rank < nranks && nranks <= world_size(), "ncclCommInitRank of rank {} of {}", rank, nranks);
   require(group_depth == 0, "ncclCommInitRank within a group is not emulated");
-  run_until(last_group);  // The other members may be waiting for it.
+  run_until(last_group);  // The other ranks may be waiting for it.
   *comm = communicators.add(join(id.id, id.maker, nranks, rank));
   return ncclSuccess;
 }

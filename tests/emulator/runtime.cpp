@@ -1,4 +1,4 @@
-// The runtime's calls that describe the cards and allocate memory.
+// The runtime's calls that describe the GPUs and allocate memory.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -19,7 +19,7 @@ constexpr int kMultiprocessors = 3;
 
 cudaError_t last_error = cudaSuccess;
 
-// As on a card, a failure also stays behind for the next cudaGetLastError.
+// As on a GPU, a failure also stays behind for the next cudaGetLastError.
 cudaError_t report(cudaError_t status) {
   if (status != cudaSuccess) last_error = status;
   return status;

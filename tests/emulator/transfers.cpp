@@ -42,7 +42,7 @@ std::string describe(const Call& call) {
                      call.type == Element::kF32 ? "f32" : "bf16", other);
 }
 
-// In a collective every member writes to every member, so that none can finish before all have begun.
+// In a collective every rank writes to every rank, so that none can finish before all have begun.
 std::vector<int> other_ends(const Transfer& transfer) {
   if (is_pair(transfer.call)) return {static_cast<int>(transfer.call.peer)};
   std::vector<int> ranks(transfer.communicator->world_ranks.size());

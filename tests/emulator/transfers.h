@@ -13,11 +13,11 @@ struct Communicator {
   int id = 0;  // Unique in the world.
   int rank = 0;
   std::vector<int> world_ranks;
-  int64_t queued = 0;  // Its share of `queued_transfers`.
+  int64_t queued = 0;  // Its part of `queued_transfers`.
   bool aborted = false;
 };
 
-// Blocks until all have joined. `maker` is the world rank of the member that drew the id.
+// Blocks until all have joined. `maker` is the world rank of the process that drew the id.
 Communicator join(int id, int maker, int size, int rank);
 
 enum class Kind : int64_t { kSend, kRecv, kAllReduce, kReduce, kBroadcast };
@@ -39,7 +39,7 @@ struct Transfer {
   const void* source;
   void* destination;
 
-  // Whether the member with that rank gives data, and whether it is given data.
+  // Whether that rank gives data, and whether it is given data.
   bool gives(int rank) const;
   bool takes(int rank) const;
 };

@@ -4,7 +4,7 @@
 namespace cinch::test {
 namespace {
 
-TEST_P(GpuOps, RotationWithPadding) {
+TEST_P(GpuOps, RopeWithPadding) {
   for (const int64_t size : {2, 12, 30, 58, 64, 134, 180, 1030}) {
     compare(2, [&](Side& side) {
       constexpr int64_t kHeads = 19;

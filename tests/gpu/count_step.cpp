@@ -26,7 +26,7 @@ class Tally {
   }
 
   void print() const {
-    constexpr std::array kExchanges{"send", "receive", "all-reduce", "gather", "reduce", "broadcast", "all-to-all"};
+    constexpr std::array kCollectives{"send", "receive", "all-reduce", "gather", "reduce", "broadcast", "all-to-all"};
     const double step = plan_.simulation.seconds;
     const auto percent = [&](double seconds) { return 100 * seconds * plan_.micro_batches() / step; };
     fmt::print("{} micro-batches of {} tokens, in a simulated step of {:.3f} s\n\n", plan_.micro_batches(),
@@ -39,7 +39,7 @@ class Tally {
     fmt::print("{:48}{:10.2f}\n", "of all that, for misaligned rows", percent(misaligned_seconds_));
     if (!collectives_.empty()) fmt::print("\n{:20}{:>8}{:>10}\n", "per step", "calls", "GB");
     for (const auto& [kind, work] : collectives_) {
-      fmt::print("{:20}{:8.0f}{:10.2f}\n", kExchanges.at(static_cast<size_t>(kind)), work.calls, work.bytes / 1e9);
+      fmt::print("{:20}{:8.0f}{:10.2f}\n", kCollectives.at(static_cast<size_t>(kind)), work.calls, work.bytes / 1e9);
     }
   }
 

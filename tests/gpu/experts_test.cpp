@@ -3,7 +3,7 @@
 namespace cinch::test {
 namespace {
 
-TEST_P(GpuOps, RouterProducts) {
+TEST_P(GpuOps, RouterMatmuls) {
   for (const int64_t experts : {1, 5, 22, 259}) {
     compare(0, [&](Side& side) {
       const Tensor x = side.activations(37, 96);
@@ -118,7 +118,7 @@ TEST_P(GpuOps, GroupedMatmuls) {
   }
 }
 
-TEST_P(GpuOps, GroupedProductsKeepTheirPlaceAmongOtherOps) {
+TEST_P(GpuOps, GroupedMatmulsKeepTheirPlaceAmongOtherOps) {
   // The emulated device varies the order of its streams from one wait to the next.
   for (int round = 0; round < 8; ++round) {
     compare(2, [](Side& side) {

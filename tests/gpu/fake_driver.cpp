@@ -1,4 +1,4 @@
-// As much of libcuda.so.1 as the search for a card uses. FAKE_CUDA_STATUS is what starting it returns.
+// As much of libcuda.so.1 as the search for a GPU uses. FAKE_CUDA_STATUS is what starting it returns.
 #include <cstdlib>
 
 extern "C" int cuInit(unsigned /*flags*/) {

@@ -24,7 +24,7 @@ TEST_P(GpuOps, ActivationsAndBiases) {
   }
 }
 
-TEST_P(GpuOps, Products) {
+TEST_P(GpuOps, Matmuls) {
   // The second has a ragged edge to split off on every side.
   for (const auto& sizes : {std::array<int64_t, 3>{24, 40, 16}, {259, 263, 261}, {1, 7, 3}, {30, 50, 75}, {40, 1, 1}}) {
     compare(2, [&](Side& side) {
@@ -143,7 +143,7 @@ TEST_P(GpuOps, NoRowsIsNoWork) {
   });
 }
 
-TEST_P(GpuOps, CrossEntropyOverShares) {
+TEST_P(GpuOps, CrossEntropyOverShards) {
   for (const int32_t vocab : {5, 257, 9001}) {
     compare(1, [&](Side& side) {
       const Tensor logits = side.activations(7, vocab, 4);

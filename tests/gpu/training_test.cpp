@@ -141,7 +141,7 @@ using Calls = std::array<int64_t, 4>;  // Our kernels, cuBLASLt, cuDNN, and the 
 Calls calls_in_a_micro_batch(int layers, const Overrides& overrides) {
   const auto so_far = [] {
     const emulator::Counts counts = emulated_counts();
-    return Calls{counts.launches, counts.products, counts.attentions, counts.host_waits};
+    return Calls{counts.launches, counts.matmuls, counts.attentions, counts.host_waits};
   };
   const Scratch scratch;
   Rig rig(tiny_run(scratch, Overrides{fmt::format("model.layers={}", layers), "model.widths=null", "model.heads=2",

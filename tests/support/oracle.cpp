@@ -90,7 +90,7 @@ double relative_error(const Matrix& got, const Matrix& wanted) {
 }
 
 Matrix linear(const Matrix& x, const Matrix& weight) {
-  ensure(x.cols == weight.cols, "the shapes of a product agree");
+  ensure(x.cols == weight.cols, "the shapes of a matmul agree");
   return tabulate(x.rows, weight.rows, [&](int64_t r, int64_t c) { return row_dot(x, r, weight, c); });
 }
 
