@@ -454,7 +454,7 @@ void CpuStream::attend_backward(const Attention& op, Tensor dqkv, Tensor dout) {
     HWY_DYNAMIC_DISPATCH(backward_job)(job);
   });
   const int64_t keys = op.heads.keys().size();
-  parallel_shares(jobs.sequences() * keys, job_floats, [&](Range mine) {
+  parallel_ranges(jobs.sequences() * keys, job_floats, [&](Range mine) {
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       const Range users = jobs.sharing(i / keys, i % keys);
       const Tensor dk = jobs.view(dqkv, i / keys, op.heads.k_cols(), i % keys);

@@ -97,7 +97,7 @@ void CpuStream::upload(Tensor to, const void* from) {
 
 void CpuStream::download(void* to, Tensor from) {
   if (from.is_packed()) {
-    return parallel_shares(from.bytes(), 1, [&](Range own) {
+    return parallel_ranges(from.bytes(), 1, [&](Range own) {
       if (!own.empty()) std::memcpy(static_cast<std::byte*>(to) + own.begin, from.data + own.begin, own.size());
     });
   }
@@ -108,7 +108,7 @@ void CpuStream::download(void* to, Tensor from) {
 }
 
 void CpuStream::zero(Tensor x) {
-  parallel_shares(x.rows, x.cols, [&](Range rows) {
+  parallel_ranges(x.rows, x.cols, [&](Range rows) {
     for (int64_t r = rows.begin; r < rows.end; ++r) std::memset(row_bytes(x, r), 0, x.cols * size_of(x.dtype));
   });
 }

@@ -60,7 +60,7 @@ HWY_EXPORT(combine_backward_tokens);
 
 void CpuStream::dispatch(Tensor rows, Tensor x, Tensor slots) {
   check_slots(rows, x, slots);
-  parallel_shares(x.rows, slots.cols * x.cols, [&](Range tokens) {
+  parallel_ranges(x.rows, slots.cols * x.cols, [&](Range tokens) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
       for (int64_t k = 0; k < slots.cols; ++k) {
         std::copy_n(row_bytes(x, t), x.cols * size_of(x.dtype), row_bytes(rows, row<int32_t>(slots, t)[k]));
@@ -72,7 +72,7 @@ void CpuStream::dispatch(Tensor rows, Tensor x, Tensor slots) {
 void CpuStream::combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
   check_slots(rows, out, slots);
   ensure(weights.size() == 0 || weights.same_shape(slots), "every assignment has a weight, or none has");
-  parallel_shares(out.rows, slots.cols * out.cols, [&](Range tokens) {
+  parallel_ranges(out.rows, slots.cols * out.cols, [&](Range tokens) {
     HWY_DYNAMIC_DISPATCH(combine_tokens)(out, rows, slots, weights, tokens);
   });
 }
@@ -80,7 +80,7 @@ void CpuStream::combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
 void CpuStream::combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) {
   check_slots(rows, dout, slots);
   ensure(weights.same_shape(slots) && dweights.same_shape(slots), "every assignment has a weight and its gradient");
-  parallel_shares(dout.rows, slots.cols * dout.cols, [&](Range tokens) {
+  parallel_ranges(dout.rows, slots.cols * dout.cols, [&](Range tokens) {
     HWY_DYNAMIC_DISPATCH(combine_backward_tokens)(rows, dweights, dout, slots, weights, tokens);
   });
 }

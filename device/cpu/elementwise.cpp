@@ -115,7 +115,7 @@ HWY_EXPORT(swiglu_backward_rows);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate) {
   ensure(to.same_shape(from), "the shapes of a copy agree");
-  parallel_shares(to.rows, to.cols, [&](Range rows) {
+  parallel_ranges(to.rows, to.cols, [&](Range rows) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       HWY_DYNAMIC_DISPATCH(scale_row)(to, r, from, r, scale, accumulate);
     }
@@ -123,7 +123,7 @@ void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate) {
 }
 
 void CpuStream::embed(const Embedding& op) {
-  parallel_shares(op.stream.rows, op.stream.cols, [&](Range tokens) {
+  parallel_ranges(op.stream.rows, op.stream.cols, [&](Range tokens) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
       const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
       if (Range{0, op.table.rows}.contains(entry)) {
@@ -137,7 +137,7 @@ void CpuStream::embed(const Embedding& op) {
 
 // Threads share out the table, not the tokens, so that each row is summed in token order.
 void CpuStream::embed_backward(const Embedding& op) {
-  parallel_shares(op.table.rows, ceil_div(op.stream.size(), op.table.rows), [&](Range entries) {
+  parallel_ranges(op.table.rows, ceil_div(op.stream.size(), op.table.rows), [&](Range entries) {
     for (int64_t t = 0; t < op.stream.rows; ++t) {
       const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
       if (!entries.contains(entry)) continue;
@@ -147,17 +147,17 @@ void CpuStream::embed_backward(const Embedding& op) {
 }
 
 void CpuStream::rope(const Rope& op) {
-  parallel_shares(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rope_rows)(op, rows); });
+  parallel_ranges(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rope_rows)(op, rows); });
 }
 
 void CpuStream::swiglu(Tensor hidden, Tensor gate_up) {
-  parallel_shares(hidden.rows, gate_up.cols, [&](Range rows) {
+  parallel_ranges(hidden.rows, gate_up.cols, [&](Range rows) {
     HWY_DYNAMIC_DISPATCH(swiglu_rows)(hidden, gate_up, rows);
   });
 }
 
 void CpuStream::swiglu_backward(Tensor gate_up, Tensor dhidden) {
-  parallel_shares(dhidden.rows, gate_up.cols, [&](Range rows) {
+  parallel_ranges(dhidden.rows, gate_up.cols, [&](Range rows) {
     HWY_DYNAMIC_DISPATCH(swiglu_backward_rows)(gate_up, dhidden, rows);
   });
 }

@@ -156,7 +156,7 @@ HWY_EXPORT(few_rows_part);
 void few_rows_matmul(const Matmul& op) {
   ensure(op.transpose_b && !op.transpose_a && op.a.rows <= kFewRows, "a has few rows, and b is transposed");
   if (op.a.rows == 0) return;
-  parallel_shares(op.b.rows, op.b.cols, [&](Range cols) {
+  parallel_ranges(op.b.rows, op.b.cols, [&](Range cols) {
     thread_local Workspace workspace;
     HWY_DYNAMIC_DISPATCH(few_rows_part)(op, cols, workspace);
   });

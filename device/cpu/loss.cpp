@@ -84,11 +84,11 @@ HWY_EXPORT(statistics_rows);
 HWY_EXPORT(loss_rows);
 
 void CpuStream::cross_entropy_statistics(const CrossEntropy& op) {
-  parallel_shares(op.logits.rows, op.logits.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(statistics_rows)(op, rows); });
+  parallel_ranges(op.logits.rows, op.logits.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(statistics_rows)(op, rows); });
 }
 
 void CpuStream::cross_entropy(const CrossEntropy& op, Tensor losses, float scale) {
-  parallel_shares(op.logits.rows, op.logits.cols, [&](Range rows) {
+  parallel_ranges(op.logits.rows, op.logits.cols, [&](Range rows) {
     HWY_DYNAMIC_DISPATCH(loss_rows)(op, losses, scale, rows);
   });
 }

@@ -2,12 +2,12 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <exception>
 #include <vector>
 
 #include "core/error.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/panel_matmul.h"
+#include "device/cpu/threads.h"
 
 namespace cinch::device::cpu {
 namespace {
@@ -16,20 +16,10 @@ struct Group {
   int64_t index, first, rows;
 };
 
-// Each product runs on one thread, as none starts more within a parallel region. Its bits therefore do not depend
+// Each matmul runs on one thread, as none starts more within a parallel region. Its bits therefore do not depend
 // on which thread takes it, or when.
 void multiply_side_by_side(const GroupedMatmul& op, std::span<const Group> groups) {
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic)
-  for (const Group& group : groups) {
-    try {
-      matmul(op.group(group.index, group.first));
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
-    }
-  }
-  if (failure != nullptr) std::rethrow_exception(failure);
+  parallel_items(std::ssize(groups), [&](int64_t i) { matmul(op.group(groups[i].index, groups[i].first)); });
 }
 
 }  // namespace
@@ -39,21 +29,21 @@ void matmul(const Matmul& op) {
   ensure(op.out.rows == (op.transpose_a ? op.a.cols : op.a.rows) &&
              op.out.cols == (op.transpose_b ? op.b.rows : op.b.cols) &&
              depth == (op.transpose_b ? op.b.cols : op.b.rows),
-         "the shapes of a product agree");
+         "the shapes of a matmul agree");
   if (op.transpose_b && !op.transpose_a && op.a.rows <= kFewRows) return few_rows_matmul(op);
   if (op.a.dtype == DType::BF16) return bf16_matmul(op);
   if (panel_matmul_pays(op)) return panel_matmul(op);
   const dnnl_status_t status = dnnl_sgemm(op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', op.out.rows,
                                           op.out.cols, depth, op.scale, row(op.a, 0), op.a.stride, row(op.b, 0),
                                           op.b.stride, op.accumulate ? 1.0F : 0.0F, row(op.out, 0), op.out.stride);
-  if (status == dnnl_out_of_memory) throw RunError("out of memory in a matrix product");
-  ensure(status == dnnl_success, "oneDNN accepts the product");
+  if (status == dnnl_out_of_memory) throw RunError("out of memory in a matmul");
+  ensure(status == dnnl_success, "oneDNN accepts the matmul");
 }
 
-// An expert's product is too small to share well, so threads take whole groups, the largest first. Only a group that
-// would keep the others waiting, by being well over a thread's share of the rows that are left, gets all threads.
+// An expert's matmul is too small to split well, so threads take whole groups, the largest first. Only a group that
+// would keep the others waiting, by being well over a thread's part of the rows that are left, gets all threads.
 void CpuStream::grouped_matmul(const GroupedMatmul& op) {
-  constexpr double kMostShares = 1.2;
+  constexpr double kMostImbalance = 1.2;
   std::vector<Group> groups;
   groups.reserve(op.rows.size());
   int64_t rows = 0;
@@ -62,7 +52,7 @@ void CpuStream::grouped_matmul(const GroupedMatmul& op) {
   }
   std::sort(groups.begin(), groups.end(),
             [](const Group& a, const Group& b) { return a.rows != b.rows ? a.rows > b.rows : a.index < b.index; });
-  const double limit = kMostShares / omp_get_max_threads();
+  const double limit = kMostImbalance / omp_get_max_threads();
   auto next = groups.begin();
   for (; next != groups.end() && static_cast<double>(next->rows) > limit * static_cast<double>(rows); ++next) {
     matmul(op.group(next->index, next->first));

@@ -1,4 +1,4 @@
-// Muon's iteration in about 60% of its FLOPs. Every product but those that make a new X is of polynomials in one
+// Muon's iteration in about 60% of its FLOPs. Every matmul but those that make a new X is of polynomials in one
 // symmetric matrix, and so is symmetric itself.
 #include "device/muon.h"
 
@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <exception>
 
 #include "device/cpu/kernels.h"
 #include "device/cpu/threads.h"
@@ -14,7 +13,7 @@
 namespace cinch::device::cpu {
 namespace {
 
-// The lower triangle of the square that `side` spans, in products that are as large as they can be.
+// The lower triangle of the square that `side` spans, in matmuls that are as large as they can be.
 void multiply_lower(const Matmul& op, Range side) {
   constexpr int64_t kLine = 16;
   const auto multiply = [&](Range rows, Range cols) {
@@ -35,10 +34,10 @@ void multiply_lower(const Matmul& op, Range side) {
 void mirror(Tensor square) {
   constexpr int64_t kBand = 16;
   const int64_t bands = ceil_div(square.rows, kBand);
-  parallel_shares(bands, kBand * square.cols / 2, [&](Range own) {
-    for (int64_t turn = own.begin; turn < own.end; ++turn) {
-      // Long and short bands alternate, so that the shares are even.
-      const int64_t first = kBand * (turn % 2 == 0 ? turn / 2 : bands - 1 - turn / 2);
+  parallel_ranges(bands, kBand * square.cols / 2, [&](Range own) {
+    for (int64_t band = own.begin; band < own.end; ++band) {
+      // Long and short bands alternate, so that the parts are even.
+      const int64_t first = kBand * (band % 2 == 0 ? band / 2 : bands - 1 - band / 2);
       const int64_t end = std::min(first + kBand, square.rows);
       for (int64_t r = 0; r < end; ++r) {
         float* to = row(square, r);
@@ -105,25 +104,16 @@ void orthogonalize_one(Tensor x, std::byte* scratch) {
 
 // A matrix's bits do not depend on which thread takes it, or when.
 void orthogonalize_side_by_side(std::span<const Tensor> matrices, std::byte* scratch, int64_t bytes_per_thread) {
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic)
-  for (const Tensor& matrix : matrices) {
-    try {
-      orthogonalize_one(matrix, scratch + omp_get_thread_num() * bytes_per_thread);
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
-    }
-  }
-  if (failure != nullptr) std::rethrow_exception(failure);
+  parallel_items(std::ssize(matrices),
+                 [&](int64_t i) { orthogonalize_one(matrices[i], scratch + omp_get_thread_num() * bytes_per_thread); });
 }
 
 }  // namespace
 
-// Threads take whole matrices. Only one that would keep the others waiting, by being well over a thread's share of the
-// work that is left, or that a thread's share of the scratch cannot hold, gets all threads.
+// Threads take whole matrices. Only one that would keep the others waiting, by being well over a thread's part of the
+// work that is left, or that a thread's part of the scratch cannot hold, gets all threads.
 void CpuStream::orthogonalize(const Orthogonalization& op) {
-  constexpr double kMostShares = 1.2;
+  constexpr double kMostImbalance = 1.2;
   const int threads = omp_get_max_threads();
   const int64_t bytes_per_thread = op.scratch.bytes() / threads / kAlignment * kAlignment;
   const auto flops = [](const Tensor& x) { return muon::flops(x.rows, x.cols, false); };
@@ -138,7 +128,7 @@ void CpuStream::orthogonalize(const Orthogonalization& op) {
   }
   for (size_t index = 0; index < op.matrices.size(); ++index) {
     const Tensor& x = op.matrices[index];
-    if (index >= shared && flops(x) * threads <= kMostShares * work_left)
+    if (index >= shared && flops(x) * threads <= kMostImbalance * work_left)
       return orthogonalize_side_by_side(op.matrices.subspan(index), op.scratch.data, bytes_per_thread);
     orthogonalize_one(x, op.scratch.data);
     work_left -= flops(x);

@@ -53,16 +53,17 @@ void norm_rows(const NormForward& op, Range rows) {
   });
 }
 
-void gain_rows(const Tensor& y, const Tensor& normed, const Tensor& gains, Range rows) {
+void norm_weight_rows(const Tensor& y, const Tensor& normed, const Tensor& norm_weights, Range rows) {
   with_type(y, [&]<typename T>(T) HWY_ATTR {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
-      for_lanes(y.cols, [norm_weight = row<T>(gains, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
-                            HWY_ATTR { store(load(d, from + i) * load(d, norm_weight + i), d, to + i); });
+      for_lanes(y.cols,
+                [norm_weight = row<T>(norm_weights, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
+                    HWY_ATTR { store(load(d, from + i) * load(d, norm_weight + i), d, to + i); });
     }
   });
 }
 
-// dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * gain, less its mean if centered.
+// dx = rstd * (g - normed * mean(g * normed) / boost^2), where g = dy * norm_weight, less its mean if centered.
 // Overwrites dgain [W] with the rows' part of it.
 template <typename T, typename X, typename Y>
 void norm_backward_rows_as(const NormBackward& op, Range rows, float* dnorm_weight) {
@@ -81,12 +82,12 @@ void norm_backward_rows_as(const NormBackward& op, Range rows, float* dnorm_weig
       return product * load(d, norm_weight + i);
     });
     const float mean = along / (static_cast<float>(width) * op.boost * op.boost);
-    const auto gained = [=](auto d, int64_t i) HWY_ATTR { return load(d, dy + i) * load(d, norm_weight + i); };
-    const float shift = op.centered ? sum_lanes(width, gained) / static_cast<float>(width) : 0;
+    const auto weighted = [=](auto d, int64_t i) HWY_ATTR { return load(d, dy + i) * load(d, norm_weight + i); };
+    const float shift = op.centered ? sum_lanes(width, weighted) / static_cast<float>(width) : 0;
     for_lanes(width, [=](auto d, int64_t i) HWY_ATTR {
       const auto n = load(d, normed + i);
       const auto g = load(d, norm_weight + i);
-      auto result = hn::NegMulAdd(n, hn::Set(d, mean), gained(d, i) - hn::Set(d, shift)) * hn::Set(d, rstd);
+      auto result = hn::NegMulAdd(n, hn::Set(d, mean), weighted(d, i) - hn::Set(d, shift)) * hn::Set(d, rstd);
       if (!in_place) {
         result += load(d, dx + i);
         store(n * g, d, dy + i);
@@ -110,24 +111,27 @@ HWY_AFTER_NAMESPACE();
 namespace cinch::device::cpu {
 
 HWY_EXPORT(norm_rows);
-HWY_EXPORT(gain_rows);
+HWY_EXPORT(norm_weight_rows);
 HWY_EXPORT(norm_backward_rows);
 
 void CpuStream::rms_norm(const NormForward& op) {
-  parallel_shares(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
+  parallel_ranges(op.x.rows, op.x.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(norm_rows)(op, rows); });
 }
 
 void CpuStream::apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
-  parallel_shares(y.rows, y.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(gain_rows)(y, normed, norm_weight, rows); });
+  parallel_ranges(y.rows, y.cols, [&](Range rows) {
+    HWY_DYNAMIC_DISPATCH(norm_weight_rows)(y, normed, norm_weight, rows);
+  });
 }
 
-// The gain's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of threads.
+// The norm weight's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of
+// threads.
 void CpuStream::rms_norm_backward(const NormBackward& op) {
   constexpr int64_t kBlockRows = 32;
   const int64_t width = op.dy.cols;
   const int64_t blocks = ceil_div(op.dy.rows, kBlockRows);
   float* parts = workspace_.floats(blocks * width);
-  parallel_shares(blocks, kBlockRows * width, [&](Range mine) {
+  parallel_ranges(blocks, kBlockRows * width, [&](Range mine) {
     for (int64_t block = mine.begin; block < mine.end; ++block) {
       HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, shard(op.dy.rows, blocks, block), parts + block * width);
     }

@@ -105,7 +105,7 @@ void CpuStream::sum_squares(Tensor sum, Tensor x) {
   ensure(x.is_packed(), "sum_squares takes a packed tensor");
   const int64_t runs = ceil_div(x.size(), kRun);
   float* sums = workspace_.floats(runs);
-  parallel_shares(runs, kRun, [&](Range mine) {
+  parallel_ranges(runs, kRun, [&](Range mine) {
     for (int64_t run = mine.begin; run < mine.end; ++run) {
       sums[run] = HWY_DYNAMIC_DISPATCH(sum_squares_of)(row(x, 0) + run * kRun, std::min(kRun, x.size() - run * kRun));
     }
@@ -115,7 +115,7 @@ void CpuStream::sum_squares(Tensor sum, Tensor x) {
 
 namespace {
 
-// Calls step(clipping factor, range) on shares of the elements, unless the norm is not finite.
+// Calls step(clipping factor, range) on parts of the elements, unless the norm is not finite.
 template <typename Step>
 void update_clipped(const Update& update, const Step& step) {
   ensure(update.weight.is_packed() && update.gradient.is_packed() && update.copy.is_packed(),
@@ -123,7 +123,7 @@ void update_clipped(const Update& update, const Step& step) {
   const float norm = std::sqrt(*row(update.squared_norm, 0));
   if (!std::isfinite(norm)) return;
   const float scale = update.clip > 0 ? std::min(1.0F, static_cast<float>(update.clip) / (norm + kClipEpsilon)) : 1;
-  parallel_shares(update.weight.size(), 1, [&](Range range) { step(scale, range); });
+  parallel_ranges(update.weight.size(), 1, [&](Range range) { step(scale, range); });
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ void run_op(const Op& op, const Spread& spread, Workspace& workspace) {
   const int64_t sums_size = round_up(spread.sums, 16);
   const int64_t notes_size = round_up(spread.notes, 16);
   float* const sums = workspace.floats(blocks * sums_size + omp_get_max_threads() * notes_size);
-  parallel_shares(blocks, spread.bytes / (kF32Bytes * blocks), [&](Range mine) {
+  parallel_ranges(blocks, spread.bytes / (kF32Bytes * blocks), [&](Range mine) {
     for (int64_t block = mine.begin; block < mine.end; ++block) {
       const Team team{sums + blocks * sums_size + omp_get_thread_num() * notes_size, sums + block * sums_size};
       std::fill_n(team.sums, sums_size, 0.0F);

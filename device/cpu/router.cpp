@@ -154,7 +154,7 @@ void CpuStream::route(const Routing& op) {
   check_choices(op);
   ensure(op.slots.same_shape(op.experts) && op.slots.is_packed() && op.counts.cols == op.logits.cols,
          "a routing has room for its slots and counts");
-  parallel_shares(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
+  parallel_ranges(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
     for (int64_t t = tokens.begin; t < tokens.end; ++t) choose(op, t);
   });
   sort_assignments(op);
@@ -171,7 +171,7 @@ void CpuStream::router_statistics(Tensor sums, const Routing& op, Tensor balance
   float* loads = workspace_.floats(experts + kRouterSums * tokens);
   float* terms = loads + experts;
   write_loads(loads, balance);
-  parallel_shares(tokens, kCostOfLogit * experts, [&](Range own) {
+  parallel_ranges(tokens, kCostOfLogit * experts, [&](Range own) {
     HWY_DYNAMIC_DISPATCH(router_terms)(op.logits, loads, terms, own);
   });
   for (int64_t i = 0; i < kRouterSums; ++i) {
@@ -192,7 +192,7 @@ void CpuStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits
   const Tensor wide = Tensor::packed(reinterpret_cast<std::byte*>(loads + balance.cols), dlogits.rows, dlogits.cols);
   write_loads(loads, balance);
   const float scale = router_loss_scale / static_cast<float>(op.logits.rows);
-  parallel_shares(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
+  parallel_ranges(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
     HWY_DYNAMIC_DISPATCH(router_loss_gradient)(op.logits, loads, wide, scale, tokens);
     for (int64_t t = tokens.begin; t < tokens.end; ++t) add_weights_gradient(op, wide, dweights, t);
   });

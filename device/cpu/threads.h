@@ -15,7 +15,7 @@ inline constexpr int64_t kElementsPerThread = 8192;
 
 // Calls work(range) on even parts of `count` items, each `elements_per_item` large, on as many threads as pay.
 template <typename Work>
-void parallel_shares(int64_t count, int64_t elements_per_item, const Work& work) {
+void parallel_ranges(int64_t count, int64_t elements_per_item, const Work& work) {
   if (count < 2 || count * elements_per_item < 2 * kElementsPerThread) return work(Range{0, count});
 #pragma omp parallel
   work(shard(count, omp_get_num_threads(), omp_get_thread_num()));

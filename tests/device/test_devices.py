@@ -45,7 +45,7 @@ def test_doctor_on_cpus(cinch):
 
 @needs_modules
 class TestWithADriver:
-    @pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a card")
+    @pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a GPU")
     def test_no_card_means_the_cpu(self, cinch):
         use_fake_driver(cinch, NO_DEVICE)
         assert "the NVIDIA driver finds no GPU" in cinch.train()

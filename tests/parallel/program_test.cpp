@@ -153,7 +153,7 @@ TEST(Program, AGpuNeverWaitsForAReductionWithinBackward) {
               std::none_of(first_wait, program.actions.end(), is(Action::Kind::Run)));
 }
 
-TEST(Program, MostDealsRunBesideAnOp) {
+TEST(Program, MostAllToAllsRunBesideAnOp) {
   const Plan plan = plan_of("3b", {"device=cuda", "parallel.expert=4", "train.batch=4", "train.recompute=none"});
   const Program program = parallel::make_rank_plan(plan, 0).train;
   std::map<int, int> ops_since_post;

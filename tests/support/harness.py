@@ -74,7 +74,7 @@ class Cinch:
     """Each argument is one or more words, split as by a shell."""
 
     def __init__(self):
-        # With the cards hidden, `device: auto` is the CPU on every machine.
+        # With the GPUs hidden, `device: auto` is the CPU on every machine.
         self.environment = os.environ | MPI_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
 
     @contextlib.contextmanager
