@@ -1,27 +1,65 @@
 #include "io/data/document_index.h"
 
 #include <algorithm>
+#include <array>
 #include <boost/iterator/counting_iterator.hpp>
 
 #include "core/error.h"
-#include "io/data/token_formats.h"
+#include "core/text.h"
 
-// megatron_layout() describes the format.
+// The index: magic (9 bytes), version (u64), type code (u8), sequence and document counts (u64 each), then per sequence
+// its length (i32), then per sequence its byte offset (i64), then the documents. Sequences lie end to end.
 namespace cinch::io {
 namespace {
 
 constexpr int64_t kSequencesAt = 18;
+constexpr int64_t kDocumentsAt = 26;
 constexpr int64_t kHeaderBytes = 34;
 
 }  // namespace
 
-DocumentIndex::DocumentIndex(const fs::path& path, int64_t tokens, int width)
-    : path_(path), tokens_(tokens), width_(width) {
-  const MappedFile index(path);
-  megatron_layout(index, path, tokens * width);  // It may have been replaced since.
+TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path, int64_t data_bytes) {
+  const std::string name = index_path.string();
+  if (index.size() < kHeaderBytes || !index.bytes().starts_with(std::string_view("MMIDIDX\0\0", 9)) ||
+      index.load<uint64_t>(9) != 1) {
+    throw InputError("{} is not a Megatron index (MMIDIDX, version 1); make it with preprocess_data.py", name);
+  }
+  TokenLayout layout{.is_indexed = true};
+  const int code = index.load<uint8_t>(17);
+  constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};
+  if (code >= std::ssize(kWidths) || kWidths.at(code) == 0) {
+    throw InputError("{}: type code {} is not one of the integer types (1 to 5, or 8), which token ids need", name,
+                     code);
+  }
+  layout.width = kWidths.at(code);
+  layout.is_signed = code != 1 && code != 8;
+
+  const auto sequences = index.load<int64_t>(kSequencesAt);
+  if (sequences < 0 || sequences > (index.size() - kHeaderBytes) / 12) {
+    throw InputError("{} is too short for its {} sequences; copy it again", name, sequences);
+  }
+  const int64_t last_length = sequences == 0 ? 0 : index.load<int32_t>(kHeaderBytes + 4 * (sequences - 1));
+  const int64_t last_offset = sequences == 0 ? 0 : index.load<int64_t>(kHeaderBytes + 12 * sequences - 8);
+  if (last_length < 0 || last_offset != data_bytes - last_length * layout.width || data_bytes % layout.width != 0) {
+    throw InputError(
+        "{} puts its last {} at byte {}, but its .bin file has {}; one is cut short, or they are not a pair", name,
+        counted(last_length, "token"), with_commas(last_offset), counted(data_bytes, "byte"));
+  }
+  layout.count = data_bytes / layout.width;
+  return layout;
+}
+
+DocumentIndex::DocumentIndex(const fs::path& bin, const TokenLayout& layout)
+    : path_(fs::path(bin).replace_extension(".idx")), tokens_(layout.count), width_(layout.width) {
+  const MappedFile index(path_);
+  megatron_layout(index, path_, tokens_ * width_);  // It may have been replaced since.
   sequences_ = index.load<int64_t>(kSequencesAt);
-  documents_ = megatron_documents(index, path);
-  file_.emplace(path, index.size());
+  const auto bounds = index.load<int64_t>(kDocumentsAt);
+  if (bounds < 0 || bounds > (index.size() - kHeaderBytes - 12 * sequences_) / 8) {
+    throw InputError("{} is too short for its {} documents; copy it again", path_.string(), bounds);
+  }
+  documents_ = std::max<int64_t>(bounds - 1, 0);
+  file_.emplace(path_, index.size());
 }
 
 int64_t DocumentIndex::load(int64_t offset) const {

@@ -4,15 +4,18 @@
 #include <optional>
 #include <span>
 
-#include "io/file/files.h"
+#include "io/data/token_formats.h"
 
 namespace cinch::io {
+
+// Of the tokens in Megatron's .bin file, which has `data_bytes`, as its .idx file describes them.
+TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path, int64_t data_bytes);
 
 // Where the documents of a Megatron pair lie, looked up in its .idx file. Its memory does not grow with them.
 class DocumentIndex {
  public:
-  // For an index that megatron_layout() has accepted, of so many `tokens` of `width` bytes.
-  DocumentIndex(const fs::path& path, int64_t tokens, int width);
+  // For a .bin file, with what megatron_layout() gave.
+  DocumentIndex(const fs::path& bin, const TokenLayout& layout);
 
   int64_t count() const { return documents_; }
   // The first token of a document. That of count() is the end of all.

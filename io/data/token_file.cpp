@@ -24,25 +24,13 @@ void avoid_read_ahead(const MappedFile& file) {
 TokenLayout layout_of(const fs::path& path, const RawIds& raw) {
   const MappedFile file(path);
   avoid_read_ahead(file);
-  const fs::path extension = path.extension();
   const fs::path index = fs::path(path).replace_extension(".idx");
-  if (extension == ".bin" && is_present(index)) {
+  if (path.extension() == ".bin" && is_present(index)) {
     const MappedFile index_file(index);
     avoid_read_ahead(index_file);
     return megatron_layout(index_file, index, file.size());
   }
-  // What is left of a damaged header must not be read as raw ids.
-  const bool had_header = extension == ".npy" && file.bytes().substr(0, 32).find("'descr'") != std::string::npos;
-  if (is_npy(file) || had_header) return npy_layout(file, path);
-  if (is_llmc(file)) return llmc_layout(file, path);
-  if (extension == ".npy" || (!raw.dtype.empty() && extension != ".txt")) return raw_layout(file, path, raw);
-  if (extension == ".bin") {
-    throw InputError(
-        "{} has no {} beside it, which says how its tokens are stored; copy both files, or for raw ids name their "
-        "type, such as {}uint16",
-        path.string(), index.filename().string(), raw.option);
-  }
-  return text_layout(file, path);
+  return unindexed_layout(file, path, raw);
 }
 
 const char* way_out(const TokenLayout& layout) {
@@ -69,21 +57,17 @@ fs::path tokens_path(const fs::path& name) {
 
 TokenFile::TokenFile(const fs::path& name, const RawIds& raw, const fs::path& mask)
     : path_(tokens_path(name)), layout_(layout_of(path_, raw)) {
-  find_mask(mask);
-}
-
-void TokenFile::find_mask(const fs::path& named) {
   const fs::path beside = fs::path(path_).replace_extension(".mask");
-  if (named.empty() && (layout_.is_text || beside == path_ || !is_present(beside))) return;
-  mask_path_ = named.empty() ? beside : named;
+  if (mask.empty() && (layout_.is_text || beside == path_ || !is_present(beside))) return;
+  mask_path_ = mask.empty() ? beside : mask;
   const MappedFile file(mask_path_);
   avoid_read_ahead(file);
-  const TokenLayout mask = is_npy(file) ? npy_layout(file, mask_path_, true) : TokenLayout{.count = file.size()};
-  if (mask.width != 1 || mask.count != size()) {
+  const TokenLayout flags = mask_layout(file, mask_path_);
+  if (flags.width != 1 || flags.count != size()) {
     throw InputError("the mask {} has {}, but needs one for each of the {} of {}", mask_path_.string(),
-                     counted(mask.count * mask.width, "byte"), counted(size(), "token"), path_.string());
+                     counted(flags.count * flags.width, "byte"), counted(size(), "token"), path_.string());
   }
-  mask_offset_ = mask.offset;
+  mask_offset_ = flags.offset;
 }
 
 template <typename Stored>
@@ -138,8 +122,7 @@ void TokenFile::apply_mask(int64_t first, std::span<int32_t> ids) const {
 }
 
 const DocumentIndex& TokenFile::index() const {
-  if (!index_)
-    index_ = std::make_unique<DocumentIndex>(fs::path(path_).replace_extension(".idx"), size(), layout_.width);
+  if (!index_) index_ = std::make_unique<DocumentIndex>(path_, layout_);
   return *index_;
 }
 

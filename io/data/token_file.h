@@ -46,7 +46,6 @@ class TokenFile {
  private:
   template <typename Stored>
   void read_as(int64_t first, std::span<int32_t> ids, int64_t vocab) const;
-  void find_mask(const fs::path& named);
   const DocumentIndex& index() const;
   bool lists_chunks(std::optional<int32_t> eos) const;
 

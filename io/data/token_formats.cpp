@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+#include <boost/algorithm/string/case_conv.hpp>
 #include <charconv>
 #include <vector>
 
@@ -76,12 +76,7 @@ int inferred_width(const MappedFile& file, const fs::path& path, const RawIds& r
                    raw.option, fitting.empty() ? "uint16" : fitting.back());
 }
 
-// In lower case.
-std::string extension_of(const fs::path& path) {
-  std::string extension = path.extension();
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return extension;
-}
+std::string extension_of(const fs::path& path) { return boost::to_lower_copy(path.extension().string()); }
 
 bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::find(words.begin(), words.end(), word) != words.end();
@@ -98,16 +93,9 @@ std::string inner_extension(const fs::path& path) {
       path.string(), kind);
 }
 
-}  // namespace
-
-std::string TokenLayout::type_name() const { return fmt::format("{}int{}", is_signed ? "" : "u", 8 * width); }
-
-std::vector<std::string> raw_types() {
-  return {"uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"};
-}
-
 bool is_npy(const MappedFile& file) { return file.bytes().starts_with("\x93NUMPY"); }
 
+// With `is_mask`, booleans count as bytes.
 TokenLayout npy_layout(const MappedFile& file, const fs::path& path, bool is_mask) {
   if (!is_npy(file)) throw InputError("{} has a damaged .npy header; copy it again", path.string());
   if (file.size() < 12) throw InputError("{} ends within its .npy header; copy it again", path.string());
@@ -167,6 +155,8 @@ TokenLayout llmc_layout(const MappedFile& file, const fs::path& path) {
   return layout;
 }
 
+// Little-endian ids and nothing else. Without a dtype, it takes the only type that both holds the vocabulary and reads
+// the file's start as ids within it. If there are several, or none, it asks.
 TokenLayout raw_layout(const MappedFile& file, const fs::path& path, const RawIds& raw) {
   if (file.size() == 0) throw InputError("{} is empty; copy it again, or remove it", path.string());
   if (raw.dtype.empty()) {
@@ -186,46 +176,42 @@ TokenLayout raw_layout(const MappedFile& file, const fs::path& path, const RawId
   return {.count = file.size() / width, .width = width, .is_signed = index >= 4};
 }
 
-// The index: magic (9 bytes), version (u64), type code (u8), sequence and document counts (u64 each), then per sequence
-// its length (i32), then per sequence its byte offset (i64), then the documents. Sequences lie end to end.
-TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path, int64_t data_bytes) {
-  constexpr int64_t kHeaderBytes = 34;
-  const std::string name = index_path.string();
-  if (index.size() < kHeaderBytes || !index.bytes().starts_with(std::string_view("MMIDIDX\0\0", 9)) ||
-      index.load<uint64_t>(9) != 1) {
-    throw InputError("{} is not a Megatron index (MMIDIDX, version 1); make it with preprocess_data.py", name);
-  }
-  TokenLayout layout{.is_indexed = true};
-  const int code = index.load<uint8_t>(17);
-  constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2};
-  if (code >= std::ssize(kWidths) || kWidths.at(code) == 0) {
-    throw InputError("{}: type code {} is not one of the integer types (1 to 5, or 8), which token ids need", name,
-                     code);
-  }
-  layout.width = kWidths.at(code);
-  layout.is_signed = code != 1 && code != 8;
-
-  const auto sequences = index.load<int64_t>(18);
-  if (sequences < 0 || sequences > (index.size() - kHeaderBytes) / 12) {
-    throw InputError("{} is too short for its {} sequences; copy it again", name, sequences);
-  }
-  const int64_t last_length = sequences == 0 ? 0 : index.load<int32_t>(kHeaderBytes + 4 * (sequences - 1));
-  const int64_t last_offset = sequences == 0 ? 0 : index.load<int64_t>(kHeaderBytes + 12 * sequences - 8);
-  if (last_length < 0 || last_offset != data_bytes - last_length * layout.width || data_bytes % layout.width != 0) {
-    throw InputError(
-        "{} puts its last {} at byte {}, but its .bin file has {}; one is cut short, or they are not a pair", name,
-        counted(last_length, "token"), with_commas(last_offset), counted(data_bytes, "byte"));
-  }
-  layout.count = data_bytes / layout.width;
-  return layout;
+// Every byte after any UTF-8 byte-order mark. Refuses what is compressed, binary or in UTF-16.
+TokenLayout text_layout(const MappedFile& file, const fs::path& path) {
+  const std::string_view start = file.bytes().substr(0, kSampleBytes);
+  refuse_wrapped(start, path);
+  // Only to refuse what is not text: the tokens are the bytes as they are.
+  TextDecoder{path, InvalidUtf8::Keep, "; give UTF-8 text, .npy or Megatron .bin/.idx"}.decode(std::string(start));
+  const int64_t mark = std::ssize(start) - std::ssize(without_byte_order_mark(start));
+  return {.offset = mark, .count = file.size() - mark, .is_text = true};
 }
 
-int64_t megatron_documents(const MappedFile& index, const fs::path& index_path) {
-  const auto bounds = index.load<int64_t>(26);
-  if (bounds < 0 || bounds > (index.size() - 34 - 12 * index.load<int64_t>(18)) / 8) {
-    throw InputError("{} is too short for its {} documents; copy it again", index_path.string(), bounds);
+}  // namespace
+
+std::string TokenLayout::type_name() const { return fmt::format("{}int{}", is_signed ? "" : "u", 8 * width); }
+
+std::vector<std::string> raw_types() {
+  return {"uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"};
+}
+
+TokenLayout unindexed_layout(const MappedFile& file, const fs::path& path, const RawIds& raw) {
+  const fs::path extension = path.extension();
+  // What is left of a damaged header must not be read as raw ids.
+  const bool had_header = extension == ".npy" && file.bytes().substr(0, 32).find("'descr'") != std::string::npos;
+  if (is_npy(file) || had_header) return npy_layout(file, path, false);
+  if (is_llmc(file)) return llmc_layout(file, path);
+  if (extension == ".npy" || (!raw.dtype.empty() && extension != ".txt")) return raw_layout(file, path, raw);
+  if (extension == ".bin") {
+    throw InputError(
+        "{} has no {} beside it, which says how its tokens are stored; copy both files, or for raw ids name their "
+        "type, such as {}uint16",
+        path.string(), path.filename().replace_extension(".idx").string(), raw.option);
   }
-  return std::max<int64_t>(bounds - 1, 0);
+  return text_layout(file, path);
+}
+
+TokenLayout mask_layout(const MappedFile& file, const fs::path& path) {
+  return is_npy(file) ? npy_layout(file, path, true) : TokenLayout{.count = file.size()};
 }
 
 void refuse_wrapped(std::string_view start, const fs::path& path) {
@@ -287,15 +273,6 @@ void refuse_structured(const fs::path& path, const TokenLayout& layout) {
         "data prepare`, or rename it to .txt to read it as it is",
         path.string());
   }
-}
-
-TokenLayout text_layout(const MappedFile& file, const fs::path& path) {
-  const std::string_view start = file.bytes().substr(0, kSampleBytes);
-  refuse_wrapped(start, path);
-  // Only to refuse what is not text: the tokens are the bytes as they are.
-  TextDecoder{path, InvalidUtf8::Keep, "; give UTF-8 text, .npy or Megatron .bin/.idx"}.decode(std::string(start));
-  const int64_t mark = std::ssize(start) - std::ssize(without_byte_order_mark(start));
-  return {.offset = mark, .count = file.size() - mark, .is_text = true};
 }
 
 }  // namespace cinch::io

@@ -32,22 +32,10 @@ struct RawIds {
 
 std::vector<std::string> raw_types();
 
-bool is_npy(const MappedFile& file);
-// With `is_mask`, booleans count as bytes.
-TokenLayout npy_layout(const MappedFile& file, const fs::path& path, bool is_mask = false);
-
-// llm.c's shards, for GPT-2 or Llama 3.
-bool is_llmc(const MappedFile& file);
-TokenLayout llmc_layout(const MappedFile& file, const fs::path& path);
-
-// Little-endian ids and nothing else. Without a dtype, it takes the only type that both holds the vocabulary and reads
-// the file's start as ids within it. If there are several, or none, it asks.
-TokenLayout raw_layout(const MappedFile& file, const fs::path& path, const RawIds& raw);
-
-// Of the tokens in Megatron's .bin file, which has `data_bytes`, as its .idx file describes them.
-TokenLayout megatron_layout(const MappedFile& index, const fs::path& index_path, int64_t data_bytes);
-// For an index that megatron_layout() has accepted.
-int64_t megatron_documents(const MappedFile& index, const fs::path& index_path);
+// A .npy array, an llm.c shard for GPT-2 or Llama 3, raw ids, or text.
+TokenLayout unindexed_layout(const MappedFile& file, const fs::path& path, const RawIds& raw);
+// A .npy array, or bare bytes.
+TokenLayout mask_layout(const MappedFile& file, const fs::path& path);
 
 // Refuses a file that starts like an archive, UTF-16 text or a Git LFS pointer.
 void refuse_wrapped(std::string_view start, const fs::path& path);
@@ -60,8 +48,5 @@ bool starts_like_json(std::string_view text);
 
 // Refuses a file without a header whose bytes would be read as text or ids, but are records or an archive.
 void refuse_structured(const fs::path& path, const TokenLayout& layout);
-
-// Every byte after any UTF-8 byte-order mark. Refuses what is compressed, binary or in UTF-16.
-TokenLayout text_layout(const MappedFile& file, const fs::path& path);
 
 }  // namespace cinch::io

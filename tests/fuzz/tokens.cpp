@@ -2,6 +2,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "io/data/document_index.h"
 #include "io/data/token_file.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -33,10 +34,7 @@ void tokens(std::string_view input) {
                      }),
          "ids lie within the vocabulary");
   file.apply_mask(0, ids);
-  if (const std::filesystem::path index = scratch() / "data.idx";
-      file.path().extension() == ".bin" && io::is_present(index)) {
-    ensure(io::megatron_documents(io::MappedFile(index), index) >= 0, "a count is not negative");
-  }
+  if (layout.is_indexed) ensure(io::DocumentIndex(file.path(), layout).count() >= 0, "a count is not negative");
 }
 
 }  // namespace cinch::fuzz

@@ -6,8 +6,9 @@
 #include "core/output.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
-#include "io/data/data_files.h"
+#include "io/data/document_index.h"
 #include "io/data/token_file.h"
+#include "io/file/glob.h"
 #include "io/file/json.h"
 #include "tools/prepare/command.h"
 
@@ -78,14 +79,9 @@ void check_fits(const io::TokenFile& file, int64_t id, const Vocabulary& vocabul
       file.path().string(), id, counted(decoder->size(), "id"));
 }
 
-std::optional<int64_t> indexed_documents(const io::TokenFile& file) {
-  const io::fs::path path = io::fs::path(file.path()).replace_extension(".idx");
-  if (file.path().extension() != ".bin" || !io::is_present(path)) return std::nullopt;
-  return io::megatron_documents(io::MappedFile(path), path);
-}
-
 Totals count(const io::TokenFile& file, const Vocabulary& vocabulary, bool scans, ProgressBar& progress) {
-  Totals counts{.tokens = file.size(), .documents = indexed_documents(file)};
+  Totals counts{.tokens = file.size()};
+  if (file.layout().is_indexed) counts.documents = io::DocumentIndex(file.path(), file.layout()).count();
   if (file.mask_path().empty()) counts.targets = file.size();
   if (!scans || file.size() == 0) return counts;
   const int32_t eos = vocabulary.eos.value_or(-1);
@@ -96,7 +92,7 @@ Totals count(const io::TokenFile& file, const Vocabulary& vocabulary, bool scans
   read_range({&file, 1}, 0, file.size(), [&](const io::TokenFile& /*file*/, int64_t first, std::span<int32_t> ids) {
     ends += std::count(ids.begin(), ids.end(), eos);
     is_open_ended = ids.back() != eos;
-    largest = std::max(largest, *std::max_element(ids.begin(), ids.end()));
+    largest = std::max(largest, std::ranges::max(ids));
     file.apply_mask(first, ids);
     targets += std::count_if(ids.begin(), ids.end(), [](int32_t id) { return id >= 0; });
     progress.add(std::ssize(ids) * file.layout().width);
@@ -114,11 +110,11 @@ void add(const Totals& part, Totals& total) {
            std::max(total.largest_id, part.largest_id)};
 }
 
-void describe(const Totals& counts, Json& json) {
-  json["tokens"] = counts.tokens;
-  json["documents"] = io::or_null(counts.documents);
-  json["targets"] = io::or_null(counts.targets);
-  json["largest_id"] = io::or_null(counts.largest_id);
+Json as_json(const Totals& counts) {
+  return {{"tokens", counts.tokens},
+          {"documents", io::or_null(counts.documents)},
+          {"targets", io::or_null(counts.targets)},
+          {"largest_id", io::or_null(counts.largest_id)}};
 }
 
 Json sample(const Files& files, const Vocabulary& vocabulary, const InspectRequest& request) {
@@ -166,11 +162,10 @@ Json summarize(const Files& files, const Vocabulary& vocabulary, const InspectRe
     const Totals counts = count(file, vocabulary, !request.no_scan, progress);
     add(counts, total);
     Json row{{"path", file.path().string()}, {"type", file.layout().is_text ? "text" : file.layout().type_name()}};
-    describe(counts, row);
+    row.update(as_json(counts));
     rows.push_back(std::move(row));
   }
-  Json summary;
-  describe(total, summary);
+  Json summary = as_json(total);
   summary["files"] = std::move(rows);
   summary["sample"] = shown;
   return summary;
@@ -183,7 +178,7 @@ void print_decoded(const Files& files, const Vocabulary& vocabulary, const Inspe
   }
   const int64_t count = request.count.value_or(std::numeric_limits<int64_t>::max());
   read_range(files, request.from, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
-    check_fits(file, *std::max_element(ids.begin(), ids.end()), vocabulary);
+    check_fits(file, std::ranges::max(ids), vocabulary);
     print(vocabulary.decoder_of(file)->decode(ids), "to standard output");
   });
 }

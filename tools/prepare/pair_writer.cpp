@@ -13,8 +13,6 @@ constexpr int64_t kLongestSequence = std::numeric_limits<int32_t>::max();
 constexpr uint8_t kInt32Code = 4;
 constexpr uint8_t kUint16Code = 8;
 
-int64_t sequences_in(int64_t length) { return (length + kLongestSequence - 1) / kLongestSequence; }
-
 template <typename Visit>
 void for_each_length(const io::MappedFile& lengths, Visit visit) {
   for (int64_t at = 0; at < lengths.size(); at += sizeof(int64_t)) {
@@ -64,11 +62,11 @@ void PairWriter::end_document() {
   if (length == 0) return;
   lengths_.put(length);
   document_start_ = counts_.tokens;
-  sequences_ += sequences_in(length);
+  sequences_ += ceil_div(length, kLongestSequence);
   ++counts_.documents;
 }
 
-// megatron_layout() describes the format.
+// io/data/document_index.cpp describes the format.
 void PairWriter::write_index() {
   const io::MappedFile lengths(lengths_.flush());
   index_.write({"MMIDIDX\0\0", 9});
@@ -86,7 +84,7 @@ void PairWriter::write_index() {
   });
   int64_t sequence = 0;
   index_.put(sequence);
-  for_each_length(lengths, [&](int64_t length) { index_.put(sequence += sequences_in(length)); });
+  for_each_length(lengths, [&](int64_t length) { index_.put(sequence += ceil_div(length, kLongestSequence)); });
 }
 
 void PairWriter::finish() {
