@@ -6,7 +6,7 @@
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
-#include "io/checkpoint/virtual_file.h"
+#include "io/checkpoint/checkpoint.h"
 
 namespace cinch::train {
 namespace {

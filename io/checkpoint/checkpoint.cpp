@@ -77,6 +77,26 @@ std::vector<StoredBox> ShardWriter::finish() {
   return std::move(pieces_);
 }
 
+bool write_virtual_file(const fs::path& folder, const Manifest& manifest, const std::function<bool()>& is_hurried) {
+  constexpr int64_t kPiecesEvenInAHurry = 2048;
+  const auto gives_up = [&] { return std::ssize(manifest.pieces) > kPiecesEvenInAHurry && is_hurried(); };
+  if (gives_up()) return false;
+  Hdf5File file(folder / kVirtualFileName, Hdf5File::Mode::Create);
+  file.write_attribute("format", format_of(manifest));
+  file.write_attribute("step", manifest.position.step);
+  std::map<std::string_view, const TensorShape*> tensors;
+  for (const TensorShape& tensor : manifest.tensors) tensors[tensor.name] = &tensor;
+  const bool is_whole = std::ranges::all_of(index_pieces(manifest), [&](const auto& entry) {
+    if (gives_up()) return false;
+    const auto& [state, name] = entry.first;
+    file.write_virtual(fmt::format("/{}/{}", state, name), tensors.at(name)->dims, entry.second);
+    return true;
+  });
+  file.finish();
+  if (!is_whole) fs::remove(file.path());
+  return is_whole;
+}
+
 ShardReader::ShardReader(const fs::path& path) : bytes_(size_of(path)), file_(path, Hdf5File::Mode::Read) {}
 
 void ShardReader::read(const StoredBox& piece, std::span<float> values) {
@@ -94,15 +114,13 @@ void ShardReader::read(const StoredBox& piece, std::span<float> values) {
   if (checksum_of(values) != piece.checksum) throw RunError("{} in {} fails its checksum", piece.name(), piece.file);
 }
 
-std::span<const float> ShardReader::read_into(const StoredBox& piece, std::vector<float>& buffer) {
+void ShardReader::read_into(const StoredBox& piece, std::vector<float>& buffer) {
   if (piece.bytes() > bytes_) throw RunError("{} is too short to hold {}", piece.file, piece.name());
   if (std::ssize(buffer) < piece.box.size()) {
     buffer = std::vector<float>();  // First, so that the two never take memory together.
     buffer.resize(piece.box.size());
   }
-  const std::span<float> values = std::span(buffer).first(piece.box.size());
-  read(piece, values);
-  return values;
+  read(piece, std::span(buffer).first(piece.box.size()));
 }
 
 void verify_pieces(const fs::path& checkpoint, std::span<const StoredBox> pieces,

@@ -15,6 +15,7 @@
 namespace cinch::io {
 
 inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr const char* kVirtualFileName = "model.h5";
 inline constexpr const char* kWeightsState = "weights";
 
 // HDF5 takes as long to make a dataset as to write tens of kilobytes, so a shard of many pieces packs the small ones.
@@ -40,14 +41,21 @@ class ShardWriter {
   int64_t packs_written_ = 0;
 };
 
+// Adds a file in which other programs see each tensor whole, as /STATE/TENSOR, and returns once it is on the disk. It
+// only refers to the shards beside it. cinch never reads it: HDF5 verifies nothing there, and fills in what is missing.
+// Tens of thousands of pieces take seconds, so for over 2,048 it gives up once `is_hurried` holds: it then leaves no
+// file, and returns false.
+bool write_virtual_file(
+    const fs::path& folder, const Manifest& manifest, const std::function<bool()>& is_hurried = [] { return false; });
+
 // Damage is an Error that names the file and the cause.
 class ShardReader {
  public:
   explicit ShardReader(const fs::path& path);
 
-  // Both verify the piece. The second grows `buffer` if need be, and returns the part of it that it filled.
+  // Both verify the piece. The second grows `buffer` if need be, and fills its start.
   void read(const StoredBox& piece, std::span<float> values);
-  std::span<const float> read_into(const StoredBox& piece, std::vector<float>& buffer);
+  void read_into(const StoredBox& piece, std::vector<float>& buffer);
 
  private:
   int64_t bytes_;

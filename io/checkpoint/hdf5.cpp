@@ -21,8 +21,7 @@ constexpr int64_t kWritebackBytes = 8 << 20;
 class Handle {
  public:
   explicit Handle(hid_t id) : id_(id) {}
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
+  Handle(Handle&&) = delete;
   ~Handle() { H5Idec_ref(id_); }
   operator hid_t() const { return id_; }
 

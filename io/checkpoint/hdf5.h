@@ -19,8 +19,7 @@ class Hdf5File {
   enum class Mode { Read, Create };
 
   Hdf5File(fs::path path, Mode mode);
-  Hdf5File(const Hdf5File&) = delete;
-  Hdf5File& operator=(const Hdf5File&) = delete;
+  Hdf5File(Hdf5File&&) = delete;
   ~Hdf5File();
 
   const fs::path& path() const { return path_; }

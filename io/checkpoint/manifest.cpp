@@ -1,18 +1,70 @@
 #include "io/checkpoint/manifest.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/file/checksum.h"
 #include "io/file/json.h"
 
 namespace cinch::io {
 
 CINCH_TO_JSON(RunPosition, step, updates, skipped_in_a_row, sequences, tokens)
+CINCH_TO_JSON(SourceIdentity, fingerprint, tokens)
+CINCH_TO_JSON(JoinedOrder, permutation, sequences, read, first_token)
 
 namespace {
+
+struct OutOfRange : Json::exception {
+  explicit OutOfRange(const std::string& key) : Json::exception(0, (key + " is out of range").c_str()) {}
+};
+
+// Sums of a few such counts do not overflow.
+int64_t count_at(const Json& json, const char* key, int64_t least = 0) {
+  const int64_t value = integer_in(json.at(key));
+  if (value < least || value > int64_t{1} << 60) throw OutOfRange(key);
+  return value;
+}
+
+Json encode_stream(const StreamProgress& stream) {
+  Json json = stream.identity;
+  json["permutation"] = stream.permutation;
+  json["read"] = stream.read;
+  if (stream.joined) json["joined"] = *stream.joined;
+  if (!stream.parts.empty()) json["parts"] = stream.parts;
+  return json;
+}
+
+SourceIdentity decode_identity(const Json& json) { return {json.at("fingerprint"), count_at(json, "tokens")}; }
+
+StreamProgress decode_stream(const Json& json) {
+  StreamProgress stream{decode_identity(json), count_at(json, "permutation", StreamProgress::kUnmixed),
+                        count_at(json, "read")};
+  if (json.contains("joined")) {
+    const Json& list = json.at("joined");
+    stream.joined = {count_at(list, "permutation", StreamProgress::kUnmixed), count_at(list, "sequences", 1),
+                     count_at(list, "read"), count_at(list, "first_token")};
+  }
+  if (json.contains("parts")) stream.parts = transformed(json.at("parts").get<Json::array_t>(), decode_identity);
+  return stream;
+}
+
+Json encode_record(const DataRecord& record) {
+  const auto identity = [](const auto& file) { return SourceIdentity{file.first, file.second}; };
+  return {{"valid_checksum", record.valid_checksum},
+          {"first_step", record.first_step},
+          {"unscreened", record.is_unscreened},
+          {"streams", transformed(record.streams, encode_stream)},
+          {"files", transformed(record.files, identity)}};
+}
+
+DataRecord decode_record(const Json& json) {
+  DataRecord record{json.at("valid_checksum"), count_at(json, "first_step"), json.at("unscreened"),
+                    transformed(json.at("streams").get<Json::array_t>(), decode_stream)};
+  for (const Json& file : json.at("files")) record.files[file.at("fingerprint")] = count_at(file, "tokens");
+  return record;
+}
 
 // Settings escape the bytes that are not UTF-8, which JSON demands. Other names are only shown.
 std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
@@ -25,7 +77,7 @@ std::string sealed(std::string_view members) {
 }
 
 // As text: a tree of a hundred thousand pieces takes seconds to build.
-std::string encode(const std::vector<StoredBox>& pieces) {
+std::string encode_pieces(const std::vector<StoredBox>& pieces) {
   const auto quoted = [](const std::string& text) {
     const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\'; };
     return std::all_of(text.begin(), text.end(), is_plain) ? '"' + text + '"' : compact(text);
@@ -69,7 +121,7 @@ Manifest decode(const Json& json) {
   for (const Json& tensor : json.at("tensors")) {
     manifest.tensors.push_back({tensor.at("name"), integers_in(tensor.at("shape"))});
   }
-  if (json.contains("data")) manifest.data = data_record_from_json(json.at("data").dump());
+  if (json.contains("data")) manifest.data = decode_record(json.at("data"));
   return manifest;
 }
 
@@ -128,9 +180,7 @@ int64_t stored_bytes(const Manifest& manifest) {
   return bytes;
 }
 
-int format_of(const Manifest& manifest) {
-  return std::any_of(manifest.pieces.begin(), manifest.pieces.end(), std::mem_fn(&StoredBox::is_packed)) ? 2 : 1;
-}
+int format_of(const Manifest& manifest) { return std::ranges::any_of(manifest.pieces, &StoredBox::is_packed) ? 2 : 1; }
 
 std::string to_json(const Manifest& manifest) {
   Json tensors = Json::array();
@@ -142,10 +192,10 @@ std::string to_json(const Manifest& manifest) {
                {"settings", manifest.settings},
                {"plan", parse_json(manifest.plan)},
                {"tensors", std::move(tensors)}});
-  if (manifest.data) json["data"] = parse_json(to_json(*manifest.data));
+  if (manifest.data) json["data"] = encode_record(*manifest.data);
   std::string members = compact(json);
   members.pop_back();
-  return sealed(members + R"(,"pieces":[)" + encode(manifest.pieces) + "]");
+  return sealed(members + R"(,"pieces":[)" + encode_pieces(manifest.pieces) + "]");
 }
 
 Manifest manifest_from_json(std::string_view text, const std::string& source) {

@@ -6,6 +6,7 @@
 
 #include "core/settings_tree.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/json.h"
 #include "io/run/metrics.h"
@@ -65,8 +66,7 @@ std::vector<std::string> Retention::prune(int64_t step) {
   saved_under_[step] = rule_;
   read_losses(std::numeric_limits<int64_t>::max());
   const std::vector<fs::path> all = list_checkpoints(run_.path());
-  std::vector<int64_t> steps(all.size());
-  std::transform(all.begin(), all.end(), steps.begin(), checkpoint_step);
+  const std::vector<int64_t> steps = transformed(all, checkpoint_step);
   const std::set<int64_t> good = last_before(blow_ups_.steps(), steps);
   std::vector<std::string> removed;
   std::vector<std::string> spared;

@@ -191,8 +191,7 @@ void write_safetensors(const fs::path& path, const std::vector<TensorShape>& ten
         continue;
       }
       halves.resize(values.size());
-      std::transform(values.begin(), values.end(), halves.begin(),
-                     [](float value) { return device::cpu::narrow<Bf16>(value); });
+      std::ranges::transform(values, halves.begin(), [](float value) { return device::cpu::narrow<Bf16>(value); });
       file.write(bytes_of(halves));
     }
   }

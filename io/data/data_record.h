@@ -4,7 +4,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -55,9 +54,5 @@ struct DataRecord {
 
   auto fields() { return std::tie(valid_checksum, first_step, is_unscreened, streams, files); }
 };
-
-std::string to_json(const DataRecord& record);
-// Throws Json::exception for a missing key or a number out of range.
-DataRecord data_record_from_json(std::string_view text);
 
 }  // namespace cinch::io

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
-#include "io/checkpoint/virtual_file.h"
+#include "io/checkpoint/checkpoint.h"
 #include "io/file/atomic_output.h"
 #include "io/run/metrics.h"
 #include "parallel/view/view.h"
