@@ -1,9 +1,8 @@
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <span>
-#include <string>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -13,13 +12,8 @@
 // Which files data.train and data.valid stand for, with held-out data kept apart from training data.
 namespace cinch::io {
 
-// Equal for all paths to one file, on one machine.
-struct FileIdentity {
-  uint64_t device = 0;
-  uint64_t inode = 0;
-
-  auto operator<=>(const FileIdentity&) const = default;
-};
+// The device and the inode, which are equal for all paths to one file, on one machine.
+using FileIdentity = std::pair<uint64_t, uint64_t>;
 FileIdentity identity_of(const fs::path& path);
 
 // What `cinch data prepare --split` writes beside a prefix.

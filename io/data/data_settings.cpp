@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/parse_number.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "core/yaml.h"
 #include "io/data/token_formats.h"
 
@@ -105,27 +106,21 @@ class SourceReader {
 
   Paths paths(const SettingsNode& node) const {
     if (node.kind != Kind::List || node.children.empty()) return {path(node)};
-    Paths list;
-    list.reserve(node.children.size());
-    for (const SettingsNode& item : node.children) list.push_back(path(item));
-    return list;
+    return transformed(node.children, [&](const SettingsNode& item) { return path(item); });
   }
 
   std::string key_;
 };
 
 std::string yaml_of(const Paths& paths) {
-  Keys quoted;
-  quoted.reserve(paths.size());
-  for (const fs::path& path : paths) quoted.push_back(quote_yaml(path.string()));
+  const Keys quoted = transformed(paths, [](const fs::path& path) { return quote_yaml(path.string()); });
   return quoted.size() == 1 ? quoted.front() : "[" + join(quoted, ", ") + "]";
 }
 
 // In the shortest form.
 std::string yaml_of(const DataSources& sources) {
-  const bool is_plain = std::all_of(sources.begin(), sources.end(), [](const DataSource& source) {
-    return source.dtype.empty() && source.masks.empty();
-  });
+  const bool is_plain = std::ranges::all_of(
+      sources, [](const DataSource& source) { return source.dtype.empty() && source.masks.empty(); });
   Keys items;
   for (const DataSource& source : sources) {
     if (is_plain && source.weight > 0) items.push_back(number_yaml(source.weight));
@@ -149,10 +144,20 @@ const SettingsNode* list_at(const SettingsNode& tree, const std::string& key) {
   return node != nullptr && node->kind != Kind::Scalar ? node : nullptr;
 }
 
+// Reads data.train or data.valid in any of its forms, with absolute paths.
 DataSources sources_at(Settings& settings, const SettingsNode& tree, const std::string& key) {
-  if (const SettingsNode* list = list_at(tree, key)) return read_sources(*list, key);
-  const fs::path path = settings.input_path(key);
-  return path.empty() ? DataSources{} : DataSources{{.paths = {path}}};
+  const SettingsNode* list = list_at(tree, key);
+  if (list == nullptr) {
+    const fs::path path = settings.input_path(key);
+    return path.empty() ? DataSources{} : DataSources{{.paths = {path}}};
+  }
+  DataSources sources = SourceReader(key).sources(*list);
+  const std::string yaml = yaml_of(sources);
+  if (yaml.size() > kMostListBytes || values_in(parse_yaml(yaml, key, false)) > kMostValues) {
+    throw InputError("{}: {} may hold {} values, and {} with its paths made absolute; name folders or patterns",
+                     list->origin, key, with_commas(kMostValues), as_bytes(kMostListBytes));
+  }
+  return sources;
 }
 
 std::optional<int32_t> id_at(Settings& settings, const std::string& key, int64_t vocab) {
@@ -166,16 +171,6 @@ std::optional<int32_t> id_at(Settings& settings, const std::string& key, int64_t
 
 std::string DataSource::name() const {
   return paths.front().string() + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
-}
-
-DataSources read_sources(const SettingsNode& node, const std::string& key) {
-  DataSources sources = SourceReader(key).sources(node);
-  const std::string yaml = yaml_of(sources);
-  if (yaml.size() > kMostListBytes || values_in(parse_yaml(yaml, key, false)) > kMostValues) {
-    throw InputError("{}: {} may hold {} values, and {} with its paths made absolute; name folders or patterns",
-                     node.origin, key, with_commas(kMostValues), as_bytes(kMostListBytes));
-  }
-  return sources;
 }
 
 Keys DataSettings::keys() {

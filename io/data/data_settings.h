@@ -21,9 +21,6 @@ struct DataSource {
 };
 using DataSources = std::vector<DataSource>;
 
-// Reads data.train or data.valid in any of its forms, with absolute paths. `key` is for messages.
-DataSources read_sources(const SettingsNode& node, const std::string& key);
-
 inline constexpr int64_t kLongestSequence = 1 << 24;
 
 struct DataSettings {

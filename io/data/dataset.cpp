@@ -27,7 +27,7 @@ TokenStream split_off(TokenStream& stream, const std::string& name, const DataSe
   return held_out;
 }
 
-// DataSources may share a file, and one may train on what the other holds out.
+// Sources may share a file, and one may train on what the other holds out.
 void check_apart(std::span<const TokenStream> train, std::span<const TokenStream> held_out) {
   std::multimap<FileIdentity, Range> held;
   for (const TokenStream& stream : held_out) {
@@ -83,21 +83,18 @@ int64_t trained_in(const TrainedFiles& files, const std::string& fingerprint) {
 }  // namespace
 
 Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid)
-    : length_(settings.sequence),
+    : files_(find_data_files(settings)),
+      length_(settings.sequence),
       has_split_(settings.split > 0),
       has_weights_(!weights_of(settings.train).empty()),
       mix_(weights_of(settings.train)),
       masks_targets_(settings.pad.has_value()) {
   if (settings.shuffle) random_.emplace(seed, "data order");
-  for (const DataSource& source : settings.train) names_.push_back(source.name());
-  const DataFiles files = find_data_files(settings);
-  left_out_of_train_ = left_out_of(files.train);
-  left_out_of_valid_ = left_out_of(files.valid);
-  sources_ = wholes_ = naming("data.train", [&] { return TokenStream::open(files.train, settings, vocab); });
+  sources_ = wholes_ = naming("data.train", [&] { return TokenStream::open(files_.train, settings, vocab); });
   if (has_split_) hold_out_ends(settings, most_valid);
   streams_ = has_weights_ ? sources_ : std::vector{joined(sources_)};
   for (size_t i = 0; i < streams_.size(); ++i) {
-    naming("data.train", [&] { check_holds_a_sequence(streams_[i], names_[i], length_); });
+    naming("data.train", [&] { check_holds_a_sequence(streams_[i], name_of(i), length_); });
     tokens_ += streams_[i].size();
     masks_targets_ = masks_targets_ || streams_[i].has_masks();
     const int64_t permutation = has_weights_ ? static_cast<int64_t>(i) : StreamProgress::kUnmixed;
@@ -105,14 +102,14 @@ Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int
   }
   offsets_.resize(streams_.size());
   if (!settings.valid.empty()) {
-    valid_ = naming("data.valid", [&] { return HeldOut(files.valid, settings, vocab, most_valid); });
+    valid_ = naming("data.valid", [&] { return HeldOut(files_.valid, settings, vocab, most_valid); });
   }
 }
 
 void Dataset::hold_out_ends(const DataSettings& settings, int64_t most_valid) {
   std::vector<TokenStream> held_out;
   held_out.reserve(sources_.size());
-  for (size_t i = 0; i < sources_.size(); ++i) held_out.push_back(split_off(sources_[i], names_[i], settings));
+  for (size_t i = 0; i < sources_.size(); ++i) held_out.push_back(split_off(sources_[i], name_of(i), settings));
   if (!settings.is_unscreened) check_apart(sources_, held_out);
   valid_ = naming("data.train", [&] { return HeldOut(held_out, weights_of(settings.train), settings, most_valid); });
 }
@@ -144,14 +141,13 @@ std::vector<SourceIdentity> Dataset::identities() const {
 void Dataset::mix_by_size() {
   std::vector<double> sizes;
   for (size_t i = 0; i < sources_.size(); ++i) {
-    check_holds_a_sequence(sources_[i], names_[i], length_);
+    check_holds_a_sequence(sources_[i], name_of(i), length_);
     sizes.push_back(static_cast<double>(sources_[i].sequences(length_)));
   }
   mix_ = Mix(sizes);
   streams_ = sources_;
 }
 
-// Nearly the same tokens under the same permutation would be the same batches again.
 template <typename Visit>
 void Dataset::for_each_file(const TokenStream& stream, const Visit& visit) const {
   for (size_t i = 0; i < stream.file_ranges().size(); ++i) {
@@ -162,6 +158,7 @@ void Dataset::for_each_file(const TokenStream& stream, const Visit& visit) const
   }
 }
 
+// Nearly the same tokens under the same permutation would be the same batches again.
 StreamProgress Dataset::first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const {
   StreamProgress progress{identity, is_mixed() ? static_cast<int64_t>(stream) : StreamProgress::kUnmixed};
   if (earlier.streams.empty()) return progress;

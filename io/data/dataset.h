@@ -29,10 +29,7 @@ class Dataset {
   // Whether any target of training may be masked.
   bool masks_targets() const { return masks_targets_; }
   const HeldOut& valid() const { return valid_; }
-
-  // The files that a folder or a pattern found, but that belong to the other list.
-  const std::vector<fs::path>& left_out_of_train() const { return left_out_of_train_; }
-  const std::vector<fs::path>& left_out_of_valid() const { return left_out_of_valid_; }
+  const DataFiles& files() const { return files_; }
 
   struct Sequence {
     size_t stream = 0;
@@ -64,6 +61,7 @@ class Dataset {
   std::string scan_valid() const;
 
  private:
+  std::string name_of(size_t source) const { return files_.train[source].source.name(); }
   void hold_out_ends(const DataSettings& settings, int64_t most_valid);
   std::vector<SourceIdentity> identities() const;
   void mix_by_size();
@@ -72,11 +70,11 @@ class Dataset {
   void for_each_file(const TokenStream& stream, const Visit& visit) const;
   StreamProgress first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const;
 
+  DataFiles files_;
   int64_t length_;
   bool has_split_;
   bool has_weights_;
-  std::optional<Random> random_;  // Nothing without shuffling.
-  std::vector<std::string> names_;
+  std::optional<Random> random_;     // Nothing without shuffling.
   std::vector<TokenStream> wholes_;  // The sources before data.split.
   std::vector<TokenStream> sources_;
   std::vector<TokenStream> streams_;  // One for each source of a mix, or else one of them all.
@@ -87,7 +85,6 @@ class Dataset {
   int64_t tokens_ = 0;
   bool masks_targets_;
   HeldOut valid_;
-  std::vector<fs::path> left_out_of_train_, left_out_of_valid_;
   mutable std::map<std::tuple<fs::path, int64_t, int64_t>, std::string> fingerprints_;  // By file and range.
 };
 

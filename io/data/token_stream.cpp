@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/file/checksum.h"
 
 namespace cinch::io {
@@ -67,8 +68,7 @@ void TokenStream::add(FileRange range) {
 }
 
 bool TokenStream::has_masks() const {
-  return std::any_of(ranges_.begin(), ranges_.end(),
-                     [](const FileRange& range) { return !range.file->mask_path().empty(); });
+  return std::ranges::any_of(ranges_, [](const FileRange& range) { return !range.file->mask_path().empty(); });
 }
 
 TokenStream TokenStream::slice(Range tokens) const {
@@ -79,11 +79,6 @@ TokenStream TokenStream::slice(Range tokens) const {
     part.add({ranges_[i].file, common.shifted(ranges_[i].tokens.begin - starts_[i])});
   }
   return part;
-}
-
-void TokenStream::append(const TokenStream& other) {
-  if (!shared_) shared_ = other.shared_;
-  for (const FileRange& range : other.ranges_) add(range);
 }
 
 void TokenStream::make_room_for(const std::shared_ptr<const TokenFile>& file) const {
@@ -152,15 +147,16 @@ uint64_t TokenStream::fingerprint(Range tokens) const {
 }
 
 std::string scan_streams(std::span<const TokenStream> parts) {
-  std::vector<uint64_t> sums;
-  sums.reserve(parts.size());
-  for (const TokenStream& part : parts) sums.push_back(part.scan(std::ssize(parts)));
+  const auto sums = transformed(parts, [&](const TokenStream& part) { return part.scan(std::ssize(parts)); });
   return parts.empty() ? "" : hexadecimal(checksum(std::as_bytes(std::span(sums))));
 }
 
 TokenStream joined(std::span<const TokenStream> streams) {
   TokenStream all;
-  for (const TokenStream& stream : streams) all.append(stream);
+  for (const TokenStream& stream : streams) {
+    if (!all.shared_) all.shared_ = stream.shared_;
+    for (const TokenStream::FileRange& range : stream.ranges_) all.add(range);
+  }
   return all;
 }
 

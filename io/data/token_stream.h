@@ -29,7 +29,7 @@ class TokenStream {
   int64_t sequences(int64_t length) const { return size() == 0 ? 0 : (size() - 1) / length; }
 
   TokenStream slice(Range tokens) const;
-  void append(const TokenStream& other);
+  friend TokenStream joined(std::span<const TokenStream> streams);
 
   // An id that a mask does not count as a target comes as its complement, which is negative.
   void read(int64_t first, std::span<int32_t> ids) const;

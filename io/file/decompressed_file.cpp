@@ -15,8 +15,7 @@ namespace cinch::io {
 class Codec {
  public:
   Codec() = default;
-  Codec(const Codec&) = delete;
-  Codec& operator=(const Codec&) = delete;
+  Codec(Codec&&) = delete;
   virtual ~Codec() = default;
 
   // Takes from the front of `in`, and returns how much of `out` it filled. Errors do not name the file.

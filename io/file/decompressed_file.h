@@ -19,8 +19,6 @@ class Codec;
 class DecompressedFile {
  public:
   DecompressedFile(fs::path path, OnRead on_read);
-  DecompressedFile(const DecompressedFile&) = delete;
-  DecompressedFile& operator=(const DecompressedFile&) = delete;
   ~DecompressedFile();
 
   // Fills `bytes`, or returns a lower count at the end.

@@ -21,14 +21,6 @@ int64_t bytes_through(const fs::path& path, int64_t step) {
   return read_metrics(path, 0, step, [](int64_t /*step*/, const Json& /*line*/) {});
 }
 
-// The last line that bytes_through() keeps, with its newline, after all before it.
-std::pair<std::string_view, std::string_view> split_at_step(const MappedFile& file, const fs::path& path,
-                                                            int64_t step) {
-  const std::string_view kept = file.bytes().substr(0, bytes_through(path, step));
-  const size_t start = kept.empty() ? 0 : kept.rfind('\n', kept.size() - 2) + 1;
-  return {kept.substr(0, start), kept.substr(start)};
-}
-
 // An empty step's zeros would only be a dip in the curves.
 void add_events(const Json& line, EventLog& events) {
   std::vector<EventLog::Scalar> scalars;
@@ -77,21 +69,21 @@ void copy_metrics(const fs::path& from, const fs::path& to, int64_t last_step) {
 
 bool is_validation_cut(const fs::path& path, int64_t step) {
   if (!is_present(path)) return false;
-  const MappedFile file(path);
-  const std::string_view text = split_at_step(file, path, step).second;
-  const Json line = text.empty() ? Json() : parse_json(text);
-  return line.contains("valid_cut") && line.at("step") == step;
+  bool is_cut = false;
+  read_metrics(path, 0, step, [&](int64_t at, const Json& line) { is_cut = at == step && line.contains("valid_cut"); });
+  return is_cut;
 }
 
 void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss, const SetLosses& sets) {
   const EventLog without_the_step(path.parent_path(), step - 1);
   const MappedFile file(path);
-  const auto [before, text] = split_at_step(file, path, step);
-  Json line = parse_json(text);
+  const std::string_view kept = file.bytes().substr(0, bytes_through(path, step));
+  const size_t last_line = kept.rfind('\n', kept.size() - 2) + 1;
+  Json line = parse_json(kept.substr(last_line));
   line.erase("valid_cut");
   if (loss) add_validation(*loss, sets, line);
   AtomicFile whole(path);
-  whole.write(before);
+  whole.write(kept.substr(0, last_line));
   whole.write(line.dump() + "\n");
   whole.commit();
 }

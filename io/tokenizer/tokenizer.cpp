@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "core/text_file.h"
 #include "io/tokenizer/bpe/added.h"
-#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/json_file.h"
 #include "io/tokenizer/bpe/merges.h"
 #include "io/tokenizer/bpe/pattern.h"
@@ -57,9 +56,7 @@ void check_kind(std::string_view text) {
 
 bpe::Definition definition_of_bytes() {
   bpe::Definition definition;
-  definition.tokens.reserve(kBytes);
-  for (int byte = 0; byte < kBytes; ++byte)
-    definition.tokens.push_back({std::string(1, static_cast<char>(byte)), byte});
+  for (int byte = 0; byte < kBytes; ++byte) definition.tokens.push_back({{static_cast<char>(byte)}, byte});
   return definition;
 }
 
@@ -68,10 +65,9 @@ bool is_plain_bytes(const bpe::Definition& definition) {
   const auto is_itself = [](const bpe::Token& token) {
     return token.bytes.size() == 1 && static_cast<uint8_t>(token.bytes[0]) == token.id;
   };
-  return definition.tokens.size() == kBytes &&
-         std::all_of(definition.tokens.begin(), definition.tokens.end(), is_itself) && definition.unreachable.empty() &&
-         definition.added.empty() && definition.splits.empty() && !definition.is_nfc && !definition.space_before &&
-         !definition.eos && !definition.bos;
+  return definition.tokens.size() == kBytes && std::ranges::all_of(definition.tokens, is_itself) &&
+         definition.unreachable.empty() && definition.added.empty() && definition.splits.empty() &&
+         !definition.is_nfc && !definition.space_before && !definition.eos && !definition.bos;
 }
 
 }  // namespace
@@ -136,8 +132,6 @@ void Tokenizer::Tables::split(std::string_view piece, std::string_view text, siz
   if (are_words) return cache.encode(words, text, pieces, ids);
   for (const std::string_view part : pieces) split(part, text, step + 1, ids);
 }
-
-Tokenizer::Tokenizer() = default;
 
 Tokenizer::Tokenizer(const fs::path& path) {
   const fs::path name = file_of(path);

@@ -16,7 +16,7 @@ namespace cinch::io {
 class Tokenizer {
  public:
   // Each byte is its own id.
-  Tokenizer();
+  Tokenizer() = default;
   // A tokenizer.json, a folder that holds one, or a tiktoken file. Every fault in it is an InputError.
   explicit Tokenizer(const fs::path& path);
 

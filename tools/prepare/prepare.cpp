@@ -1,7 +1,12 @@
 #include "tools/prepare/prepare.h"
 
 #include <algorithm>
+#include <deque>
+#include <future>
 #include <utility>
+// Asio of Boost 1.74 needs <utility> first.
+#include <boost/asio/post.hpp>
+#include <boost/asio/thread_pool.hpp>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -9,7 +14,6 @@
 #include "io/data/token_formats.h"
 #include "io/file/atomic_output.h"
 #include "tools/prepare/documents.h"
-#include "tools/prepare/workers.h"
 
 namespace cinch::tools::data {
 namespace {
@@ -34,8 +38,8 @@ void check_split(int64_t documents, double split) {
 }
 
 void check_inputs(const PrepareRequest& request) {
-  const auto plain = std::count_if(request.files.begin(), request.files.end(),
-                                   [&](const std::string& path) { return !is_json_lines(request, path); });
+  const auto plain =
+      std::ranges::count_if(request.files, [&](const std::string& path) { return !is_json_lines(request, path); });
   if (plain == std::ssize(request.files) && request.documents == Division::File) check_split(plain, request.split);
   for (const std::string& path : request.files) {
     if (!request.has_prompts() || is_json_lines(request, path)) continue;
@@ -141,6 +145,49 @@ class Output {
   bool has_ended_ = false;
 };
 
+// Makes and tokenizes batches on many threads. They reach the output in their order, on the caller's thread, as do any
+// errors.
+class Workers {
+ public:
+  Workers(const io::Tokenizer& tokenizer, int threads, Output& output)
+      : tokenizer_(tokenizer), output_(output), most_tasks_(2 * threads), pool_(threads) {}
+
+  // Waits while two tasks per thread are under way.
+  void submit(std::function<void(const Deliver&)> make_batches) {
+    std::packaged_task<std::vector<Batch>()> task([this, make = std::move(make_batches)] {
+      std::vector<Batch> batches;
+      make([&](Batch batch) { tokenize(batches.emplace_back(std::move(batch))); });
+      return batches;
+    });
+    results_.push_back(task.get_future());
+    boost::asio::post(pool_, [own = std::move(task)]() mutable { own(); });
+    write_until(most_tasks_);
+  }
+
+  // Until so many tasks are left.
+  void write_until(size_t left) {
+    for (; results_.size() > left; results_.pop_front()) {
+      for (const Batch& batch : results_.front().get()) output_.write(batch);
+    }
+  }
+
+ private:
+  void tokenize(Batch& batch) const {
+    const std::string text = std::move(batch.text);
+    size_t begin = 0;
+    for (Batch::Part& part : batch.parts) {
+      tokenizer_.encode(std::string_view(text).substr(begin, part.end - begin), batch.ids);
+      begin = std::exchange(part.end, batch.ids.size());
+    }
+  }
+
+  const io::Tokenizer& tokenizer_;
+  Output& output_;
+  int most_tasks_;
+  std::deque<std::future<std::vector<Batch>>> results_;
+  boost::asio::thread_pool pool_;  // Last, so that its threads end first.
+};
+
 // Workers parse the records. Only a very long one is parsed here, so that all of them share in tokenizing it.
 void add_json_lines(io::TextInput& input, const PrepareRequest& request, const io::Tokenizer& tokenizer,
                     Batcher& documents, Workers& workers) {
@@ -166,7 +213,7 @@ Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, con
   if (request.split == 0) refuse_old_held_out(request.output);
   make_room(request.output, request.overwrite);
   Output output(request, tokens);
-  Workers workers(tokens.tokenizer, request.threads, [&](const Batch& batch) { output.write(batch); });
+  Workers workers(tokens.tokenizer, request.threads, output);
   Batcher documents(tokens.tokenizer, [&](Batch batch) {
     workers.submit([own = std::move(batch)](const Deliver& deliver) mutable { deliver(std::move(own)); });
   });
@@ -180,7 +227,7 @@ Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, con
     }
   }
   documents.flush();
-  workers.finish();
+  workers.write_until(0);
   return output.commit();
 }
 

@@ -55,8 +55,8 @@ std::string data_lines(const Job& job) {
     text += fmt::format("\n         {:6.2f}%  {}  {}", 100 * data.share_of(i),
                         epochs_text(job, data.is_mixed() ? i : 0), describe(settings.train[i], sources[i]));
   }
-  text += left_out_line("data.train", data.left_out_of_train(), "held-out data");
-  text += left_out_line("data.valid", data.left_out_of_valid(), "training data");
+  text += left_out_line("data.train", io::left_out_of(data.files().train), "held-out data");
+  text += left_out_line("data.valid", io::left_out_of(data.files().valid), "training data");
   if (!job.data().tokenizer().tokenizer.is_bytes()) {
     text += fmt::format("\n         tokenizer {}: {}", job.data().tokenizer().path.string(),
                         counted(job.data().tokenizer().tokenizer.size(), "id"));

@@ -19,7 +19,7 @@ AddedTokens::AddedTokens(const Definition& definition, bool normalized) {
         starts_[second << 8 | static_cast<uint8_t>(text[0])] = 1;
     }
   }
-  std::stable_sort(tokens_.begin(), tokens_.end(), [](const auto& a, const auto& b) { return a.text < b.text; });
+  std::ranges::stable_sort(tokens_, {}, &AddedToken::text);
 }
 
 size_t AddedTokens::next_candidate(std::string_view text, size_t at) const {

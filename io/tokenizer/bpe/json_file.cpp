@@ -82,16 +82,13 @@ std::string text_of(const Tree& node, const char* key) {
   return value.is_string() ? value.get<std::string>() : "";
 }
 
-int32_t checked_id(int64_t id, size_t count, std::string_view token) {
+int32_t checked_id(const Tree& value, size_t count, std::string_view token) {
+  const int64_t id = value.is_number_integer() ? value.get<int64_t>() : -1;
   const int64_t limit = std::min(static_cast<int64_t>(count) + kMostGaps, kMostIds);
   if (id < 0 || id >= limit) {
     throw InputError("the id of the token \"{}\" must be a whole number from 0 to {}", printable(token), limit - 1);
   }
   return static_cast<int32_t>(id);
-}
-
-int32_t checked_id(const Tree& id, size_t count, std::string_view token) {
-  return checked_id(id.is_number_integer() ? id.get<int64_t>() : int64_t{-1}, count, token);
 }
 
 void add_token(Definition& definition, AddedToken token) {

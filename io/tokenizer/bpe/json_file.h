@@ -7,8 +7,21 @@
 #include "io/file/files.h"
 #include "io/tokenizer/bpe/definition.h"
 
-// What the readers and the writer of the formats share.
+// The files that hold tokenizers. Each fault is an InputError, to which the caller adds the name of the main file.
 namespace cinch::io::bpe {
+
+// Hugging Face's. If the file is called tokenizer.json, the settings beside it name its special tokens.
+Definition read_tokenizer_json(std::string_view text, const fs::path& path);
+
+// A token in base 64 and its rank on each line. The pattern and special tokens are those in PATH.json, or else those
+// of the published encoding that has these very tokens.
+Definition read_tiktoken(std::string_view text, const fs::path& path);
+
+// For a definition of plain bytes or from a tiktoken file.
+std::string tokenizer_json(const Definition& definition);
+std::string tokenizer_config_json(const Definition& definition);
+
+// The rest is what those readers and writers share.
 
 // Not io::Json, which takes time quadratic in the number of an object's keys.
 using Tree = nlohmann::json;
@@ -28,8 +41,7 @@ bool flag_of(const Tree& node, const char* key);
 std::string text_of(const Tree& node, const char* key);
 
 // Ids index a table, so they may leave only so many gaps among the `count` tokens that a file holds.
-int32_t checked_id(int64_t id, size_t count, std::string_view token);
-int32_t checked_id(const Tree& id, size_t count, std::string_view token);
+int32_t checked_id(const Tree& value, size_t count, std::string_view token);
 
 void add_token(Definition& definition, AddedToken token);
 // Whether a token has a name such as <|endoftext|>.

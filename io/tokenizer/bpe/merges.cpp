@@ -6,6 +6,7 @@
 #include <queue>
 
 #include "core/error.h"
+#include "core/transformed.h"
 
 namespace cinch::io::bpe {
 namespace {
@@ -164,11 +165,8 @@ void WordEncoder::encode(std::string_view word, std::vector<int32_t>& ids) const
 // Wherever a token forms, the merges inside it are those of its bytes alone. So it only ever forms from one pair: what
 // the shorter tokens make of those bytes.
 std::vector<Merge> merges_from_ranks(const Definition& definition) {
-  std::vector<const Token*> by_length;
-  by_length.reserve(definition.tokens.size());
-  for (const Token& token : definition.tokens) by_length.push_back(&token);
-  std::sort(by_length.begin(), by_length.end(),
-            [](const Token* a, const Token* b) { return a->bytes.size() < b->bytes.size(); });
+  std::vector<const Token*> by_length = transformed(definition.tokens, [](const Token& token) { return &token; });
+  std::ranges::sort(by_length, {}, [](const Token* token) { return token->bytes.size(); });
   Merger merger(definition, by_length.size());
   std::vector<Merge> merges;
   std::vector<int32_t> parts;
@@ -179,7 +177,7 @@ std::vector<Merge> merges_from_ranks(const Definition& definition) {
     merges.push_back({parts[0], parts[1], token->id});
     merger.add(merges.back(), token->id);
   }
-  std::sort(merges.begin(), merges.end(), [](const Merge& a, const Merge& b) { return a.result < b.result; });
+  std::ranges::sort(merges, {}, &Merge::result);
   return merges;
 }
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "core/text.h"
-#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/json_file.h"
 #include "io/tokenizer/bpe/pattern.h"
 #include "io/tokenizer/bpe/scanners.h"
@@ -28,20 +28,17 @@ void check_model(const Tree& model) {
 }
 
 // A step, or all those of a Sequence.
-void flatten(const Tree& step, const char* key, std::vector<const Tree*>& steps) {
-  if (step.is_null()) return;
-  if (text_of(step, "type") == "Sequence") {
-    for (const Tree& part : member(step, key)) flatten(part, key, steps);
-  } else {
-    steps.push_back(&step);
-  }
+std::vector<const Tree*> steps_of(const Tree& step, const char* key) {
+  if (step.is_null()) return {};
+  if (text_of(step, "type") != "Sequence") return {&step};
+  std::vector<const Tree*> steps;
+  for (const Tree& part : member(step, key)) std::ranges::copy(steps_of(part, key), std::back_inserter(steps));
   if (steps.size() > kMostSteps) throw InputError("it has more than the limit of {} {}", kMostSteps, key);
+  return steps;
 }
 
 void read_normalizer(const Tree& normalizer, Definition& definition) {
-  std::vector<const Tree*> steps;
-  flatten(normalizer, "normalizers", steps);
-  for (const Tree* step : steps) {
+  for (const Tree* step : steps_of(normalizer, "normalizers")) {
     const std::string type = text_of(*step, "type");
     if (type != "NFC") refuse(fmt::format("the normalizer {}", printable(type)));
     definition.is_nfc = true;
@@ -62,10 +59,8 @@ Split read_split(const Tree& step) {
 }
 
 void read_pre_tokenizer(const Tree& pre_tokenizer, Definition& definition) {
-  std::vector<const Tree*> steps;
-  flatten(pre_tokenizer, "pretokenizers", steps);
   bool is_byte_level = false;
-  for (const Tree* step : steps) {
+  for (const Tree* step : steps_of(pre_tokenizer, "pretokenizers")) {
     const std::string type = text_of(*step, "type");
     if (is_byte_level) refuse(fmt::format("the pre-tokenizer {} after ByteLevel", printable(type)));
     if (type == "Split") {
@@ -141,9 +136,7 @@ void read_added_tokens(const Tree& list, Ids& ids, Definition& definition) {
 
 // The ids that `tokenizers` puts around a single text. Each later step wraps the earlier ones.
 void read_post_processor(const Tree& post_processor, size_t count, Definition& definition) {
-  std::vector<const Tree*> steps;
-  flatten(post_processor, "processors", steps);
-  for (const Tree* step : steps) {
+  for (const Tree* step : steps_of(post_processor, "processors")) {
     std::vector<int32_t> before;
     std::vector<int32_t>* side = &before;
     for (const Tree& piece : member(*step, "single")) {

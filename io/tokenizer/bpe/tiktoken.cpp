@@ -6,7 +6,6 @@
 #include "core/text_file.h"
 #include "core/utf8.h"
 #include "io/file/checksum.h"
-#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/json_file.h"
 #include "io/tokenizer/bpe/merges.h"
 #include "io/tokenizer/bpe/pattern.h"
@@ -79,7 +78,7 @@ Encoding described(const fs::path& path, size_t ranks) {
   for (const auto& [text, id] : special.get_ref<const Tree::object_t&>()) {
     encoding.special.push_back({text, checked_id(id, ranks + special.size(), text)});
   }
-  std::sort(encoding.special.begin(), encoding.special.end(), [](const auto& a, const auto& b) { return a.id < b.id; });
+  std::ranges::sort(encoding.special, {}, &AddedToken::id);
   return encoding;
 }
 
@@ -114,7 +113,7 @@ std::vector<Token> read_ranks(std::string_view text) {
     }
     tokens.push_back({*std::move(bytes), checked_id(*rank, most, token)});
   }
-  std::sort(tokens.begin(), tokens.end(), [](const Token& a, const Token& b) { return a.id < b.id; });
+  std::ranges::sort(tokens, {}, &Token::id);
   return tokens;
 }
 

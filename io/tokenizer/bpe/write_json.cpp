@@ -1,6 +1,5 @@
 #include <unordered_map>
 
-#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/json_file.h"
 
 namespace cinch::io::bpe {
