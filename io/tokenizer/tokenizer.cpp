@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/text_file.h"
 #include "io/tokenizer/bpe/added.h"
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/merges.h"
 #include "io/tokenizer/bpe/pattern.h"
 #include "io/tokenizer/bpe/unicode.h"

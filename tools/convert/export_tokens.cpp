@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 #include "tools/convert/export_config.h"
 
 namespace cinch::tools::convert {

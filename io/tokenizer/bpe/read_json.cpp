@@ -3,7 +3,7 @@
 #include <iterator>
 
 #include "core/text.h"
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/pattern.h"
 #include "io/tokenizer/bpe/scanners.h"
 

@@ -2,7 +2,7 @@
 
 #include "core/parse_number.h"
 #include "core/text.h"
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 
 namespace cinch::io::bpe {
 namespace {

@@ -6,7 +6,7 @@
 #include "core/text_file.h"
 #include "core/utf8.h"
 #include "io/file/checksum.h"
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 #include "io/tokenizer/bpe/merges.h"
 #include "io/tokenizer/bpe/pattern.h"
 #include "io/tokenizer/bpe/scanners.h"

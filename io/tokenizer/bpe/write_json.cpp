@@ -1,6 +1,6 @@
 #include <unordered_map>
 
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 
 namespace cinch::io::bpe {
 namespace {

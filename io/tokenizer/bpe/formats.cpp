@@ -1,4 +1,4 @@
-#include "io/tokenizer/bpe/json_file.h"
+#include "io/tokenizer/bpe/formats.h"
 
 #include <array>
 
