@@ -32,7 +32,7 @@ void ProgressLine::end(const char* ending) {
 }
 
 ProgressBar::ProgressBar(std::FILE* log, std::string verb, int64_t total, std::string (*amount)(int64_t))
-    : line_(log, isatty(fileno(log)) != 0), verb_(std::move(verb)), total_(total), amount_(amount) {}
+    : line_(log, log != nullptr && isatty(fileno(log)) != 0), verb_(std::move(verb)), total_(total), amount_(amount) {}
 
 void ProgressBar::add(int64_t bytes) {
   done_ += bytes;

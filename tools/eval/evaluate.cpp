@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include "core/output.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
+#include "core/transformed.h"
+#include "io/data/token_formats.h"
 #include "parallel/view/view.h"
 #include "tools/eval/logits.h"
 #include "tools/eval/task_set.h"
 #include "tools/eval/token_set.h"
+#include "train/setup/config_file.h"
 
 namespace cinch::tools {
 namespace {
@@ -24,6 +28,20 @@ struct EvalSets {
   int64_t rows() const { return (tokens ? tokens->sequences() : 0) + std::ssize(task_rows); }
 };
 
+// The tasks among them come before those of --task.
+void sort_words(EvalRequest& request) {
+  auto next_task = request.tasks.begin();
+  for (const std::string& word : request.words) {
+    const bool has_key = word.find('=') < word.find('/') && !io::is_present(word);
+    const bool is_setting = has_key && (word.starts_with("data.") || word.starts_with("parallel."));
+    if (io::is_named_json_lines(word) && !is_setting) {
+      next_task = request.tasks.insert(next_task, word) + 1;
+    } else {
+      (has_key ? request.overrides : request.sources).push_back(word);
+    }
+  }
+}
+
 // The key of data.valid or data.split, if an override sets one.
 std::string held_out_key(const EvalRequest& request) {
   const SettingsNode given = train::with({}, request.overrides);
@@ -39,10 +57,7 @@ io::DataSources sources_of(const EvalRequest& request, const inference::Inferenc
                      held_out_key(request));
   }
   if (held_out_key(request) == "data.valid") return model.settings().data.valid;
-  io::DataSources sources;
-  sources.reserve(request.sources.size());
-  for (const std::string& path : request.sources) sources.push_back({.paths = {expand_home(path)}});
-  return sources;
+  return transformed(request.sources, [](const auto& path) { return io::DataSource{.paths = {expand_home(path)}}; });
 }
 
 void add_tasks(const EvalRequest& request, const inference::Inference& model, const io::Tokenizer& tokenizer,
@@ -54,15 +69,19 @@ void add_tasks(const EvalRequest& request, const inference::Inference& model, co
   io::TokenSpec tokens = model.stored().tokens(tokenizer, run.data);
   if (request.bos) tokens.bos = request.bos;
   sets.context = tokens.context;
-  for (const auto& [name, file] : request.tasks) {
+  for (const std::string& word : request.tasks) {
+    // A path may hold '=', as in split=test/part.jsonl.
+    const size_t equals = word.find('=');
+    const bool has_format = equals != std::string::npos && !io::is_present(word);
+    const std::string name = has_format ? word.substr(0, equals) : "";
+    const std::string file = has_format ? word.substr(equals + 1) : word;
     std::optional<TaskFormat> format;
-    if (!name.empty()) format = TaskFormat::read(load_settings(name, request.presets));
-    sets.tasks.add(name.empty() ? file : name + "=" + file, read_task(expand_home(file), format, request.limit),
-                   tokens);
+    if (!name.empty()) format = TaskFormat::read(load_settings(name, train::presets_folder() / "tasks"));
+    sets.tasks.add(name.empty() ? file : word, read_task(expand_home(file), format, request.limit), tokens);
   }
 }
 
-EvalSets prepare(const EvalRequest& request, const inference::Inference& model, std::FILE* log) {
+EvalSets prepare(const EvalRequest& request, const inference::Inference& model) {
   EvalSets sets;
   const std::optional<io::Tokenizer> tokenizer =
       tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
@@ -73,7 +92,7 @@ EvalSets prepare(const EvalRequest& request, const inference::Inference& model, 
       sets.tokens->scan();
       data.check_tokenizer(tokenizer, !request.tokenizer.empty());
       if (!data.left_out.empty()) {
-        fmt::print(log, "leaving out {}, such as {}; name one by itself to score it\n",
+        fmt::print(stderr, "leaving out {}, such as {}; name one by itself to score it\n",
                    counted(std::ssize(data.left_out), "training file"), data.left_out.front().string());
       }
     }
@@ -93,7 +112,7 @@ void check_finite(const Scores& scores) {
   for (const SourceScore& source : scores.sources) sum += source.sum.nats;
   for (const TaskScore& task : scores.tasks) {
     for (const ExampleScore& example : task.examples) {
-      for (const LossSum& ending : example.endings) sum += ending.nats;
+      for (const EndingScore& ending : example.endings) sum += ending.sum.nats;
     }
   }
   if (std::isfinite(sum)) return;
@@ -101,36 +120,40 @@ void check_finite(const Scores& scores) {
                                  "the model's losses are not finite; if its run diverged, name an earlier checkpoint");
 }
 
-}  // namespace
-
-Scores evaluate(const EvalRequest& request, distributed::World& world, std::FILE* log) {
+Scores evaluate(const EvalRequest& request, distributed::World& world) {
   together(world, [&] {
     if (!request.logits.empty()) check_logits_file(request.logits, world.size());
   });
   inference::Inference model(request.run, request.overrides, world);
   EvalSets sets;
-  together(world, [&] { sets = prepare(request, model, log); });
+  together(world, [&] { sets = prepare(request, model); });
   // Ranks that read different files under the same name would hang.
   require_same(world, std::vector<int64_t>{sets.rows(), std::ssize(sets.task_rows), std::ssize(sets.tasks.passages())},
                "the ranks find different data; all need the same files and working directory");
   model.load({sets.length, sets.rows(), !sets.tasks.empty() || sets.tokens->has_documents()});
 
   Scores scores{model.stored().step(), sets.context};
-  std::optional<ProgressBar> progress;
   if (world.rank() == 0) {
-    fmt::print(log, "scoring {} of {} on {} in {}: {}\n", counted(sets.rows(), "sequence"),
+    fmt::print(stderr, "scoring {} of {} on {} in {}: {}\n", counted(sets.rows(), "sequence"),
                counted(sets.length, "token"), train::device_name(model.settings().loop.device),
                device::precision_name(model.plan().execution.dtype), parallel::summary(model.plan().layout));
-    progress.emplace(log, "scored", sets.rows() * sets.length, [](int64_t tokens) { return counted(tokens, "token"); });
   }
-  const auto advance = [&](int64_t rows) {
-    if (progress) progress->add(rows * sets.length);
-  };
-  if (sets.tokens) scores.sources = sets.tokens->score(model, advance);
-  scores.tasks = sets.tasks.score(model, sets.task_rows, advance);
+  ProgressBar progress(world.rank() == 0 ? stderr : nullptr, "scored", sets.rows() * sets.length,
+                       [](int64_t tokens) { return counted(tokens, "token"); });
+  if (sets.tokens) scores.sources = sets.tokens->score(model, progress);
+  scores.tasks = sets.tasks.score(model, sets.task_rows, progress);
   check_finite(scores);
   if (!request.logits.empty()) write_logits(request.logits, request.logits_sequences, *sets.tokens, model);
   return scores;
+}
+
+}  // namespace
+
+void eval_command(EvalRequest request, distributed::World& world) {
+  sort_words(request);
+  const Scores scores = evaluate(request, world);
+  if (world.rank() != 0) return;
+  print(request.json ? scores_json(scores, request.per_example) : scores_text(scores), "the scores");
 }
 
 }  // namespace cinch::tools

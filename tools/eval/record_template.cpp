@@ -1,21 +1,19 @@
 #include "tools/eval/record_template.h"
 
 #include <algorithm>
-#include <array>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/parse_number.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "core/utf8.h"
 
 namespace cinch::tools {
 namespace {
 
 using nlohmann::json;
-
-// In the order of RecordTemplate::Filter.
-constexpr std::array<std::string_view, 5> kFilterNames{"", "strip", "lstrip", "capitalize", "line"};
 
 // As Python's str.strip sees it.
 bool is_stripped(char32_t code) { return is_white_space(code) || (code >= 0x1c && code <= 0x1f); }
@@ -40,13 +38,21 @@ const json& look_up(const json& record, std::string_view path) {
   return *value;
 }
 
-std::string capitalized(std::string text) {
+std::string capitalized(std::string_view original) {
+  std::string text(original);
   for (size_t at = 0; at < text.size(); ++at) {
     const auto letter = static_cast<unsigned char>(text[at]);
     text[at] = static_cast<char>(at == 0 ? std::toupper(letter) : std::tolower(letter));
   }
   return text;
 }
+
+const std::map<std::string_view, std::string (*)(std::string_view)> kFilters{
+    {"", [](std::string_view text) { return std::string(text); }},
+    {"strip", [](std::string_view text) { return std::string(strip(text)); }},
+    {"lstrip", [](std::string_view text) { return std::string(trim_left(text, is_stripped)); }},
+    {"capitalize", capitalized},
+    {"line", [](std::string_view text) { return std::string(text) + (text.ends_with('\n') ? "" : "\n"); }}};
 
 }  // namespace
 
@@ -69,13 +75,11 @@ RecordTemplate::RecordTemplate(std::string_view text) {
     const size_t bar = inside.find('|');
     const std::string_view path = strip(inside.substr(0, bar));
     const std::string_view name = bar == std::string_view::npos ? "" : strip(inside.substr(bar + 1));
-    const auto* filter = std::find(kFilterNames.begin(), kFilterNames.end(), name);
     if (path.empty()) throw InputError("{{{{{}}}}} names no field", printable(inside));
-    if (filter == kFilterNames.end()) {
+    if (!kFilters.contains(name)) {
       throw InputError("there is no filter '{}'; use one of strip, lstrip, capitalize and line", printable(name));
     }
-    fields_.push_back(
-        {std::string(text.substr(0, open)), std::string(path), static_cast<Filter>(filter - kFilterNames.begin())});
+    fields_.push_back({std::string(text.substr(0, open)), std::string(path), kFilters.at(name)});
     text.remove_prefix(close + 2);
   }
   end_ = text;
@@ -88,19 +92,7 @@ std::string RecordTemplate::Field::text_of(const json& value) const {
                      : value.is_array() ? "a list"
                                         : "an object");
   }
-  std::string text = value.is_string() ? value.get<std::string>() : value.dump();
-  switch (filter) {
-    case Filter::Strip:
-      return std::string(strip(text));
-    case Filter::LeftStrip:
-      return std::string(trim_left(text, is_stripped));
-    case Filter::Capitalize:
-      return capitalized(std::move(text));
-    case Filter::Line:
-      return text.ends_with('\n') ? text : text + '\n';
-    default:
-      return text;
-  }
+  return filter(value.is_string() ? value.get<std::string>() : value.dump());
 }
 
 std::string RecordTemplate::text(const json& record) const {
@@ -116,10 +108,7 @@ const json* RecordTemplate::only_field(const json& record) const {
 std::vector<std::string> RecordTemplate::texts(const json& record) const {
   const json* list = only_field(record);
   if (list == nullptr || !list->is_array()) return {text(record)};
-  std::vector<std::string> items;
-  items.reserve(list->size());
-  for (const json& item : *list) items.push_back(fields_[0].text_of(item));
-  return items;
+  return transformed(*list, [&](const json& item) { return fields_[0].text_of(item); });
 }
 
 bool RecordTemplate::is_number(const json& record) const {

@@ -20,11 +20,10 @@ class RecordTemplate {
   bool is_number(const nlohmann::json& record) const;
 
  private:
-  enum class Filter { None, Strip, LeftStrip, Capitalize, Line };
   struct Field {
     std::string before;  // The text that leads up to it.
     std::string path;
-    Filter filter = Filter::None;
+    std::string (*filter)(std::string_view) = nullptr;
 
     std::string text_of(const nlohmann::json& value) const;
   };

@@ -12,7 +12,7 @@ void PackedRow::clear() const {
 }
 
 void score_rows(inference::Inference& model, int64_t rows, const FillRow& fill, const TakeLosses& take,
-                const std::function<void(int64_t)>& advance) {
+                ProgressBar& progress) {
   const parallel::Plan& plan = model.plan();
   parallel::Executor& executor = model.executor();
   const int64_t length = plan.batch.sequence;
@@ -39,7 +39,7 @@ void score_rows(inference::Inference& model, int64_t rows, const FillRow& fill, 
     for (int64_t at = 0; at < std::ssize(losses) / length; ++at) {
       take(own.begin + at, row_at(at), losses.subspan(at * length, length));
     }
-    advance(count);
+    progress.add(count * length);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 
+#include "core/progress_bar.h"
 #include "inference/inference.h"
 
 namespace cinch::tools {
@@ -18,8 +19,8 @@ struct PackedRow {
 using FillRow = std::function<void(int64_t index, const PackedRow&)>;
 using TakeLosses = std::function<void(int64_t index, const PackedRow&, std::span<const float> losses)>;
 
-// Collective. Each row's losses are taken on one rank. It calls `advance` with the rows of each pass that is done.
+// Collective. Each row's losses are taken on one rank. The progress counts tokens, padding included.
 void score_rows(inference::Inference& model, int64_t rows, const FillRow& fill, const TakeLosses& take,
-                const std::function<void(int64_t)>& advance);
+                ProgressBar& progress);
 
 }  // namespace cinch::tools

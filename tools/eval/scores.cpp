@@ -3,10 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
 #include "core/table.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/file/json.h"
 
 namespace cinch::tools {
@@ -15,29 +15,19 @@ namespace {
 using io::Json;
 using Line = std::vector<std::string>;
 
-constexpr std::array kAccuracies{std::pair{"acc", &ExampleScore::choice},
-                                 std::pair{"acc_norm", &ExampleScore::choice_norm}};
+// The first of the choices with the least loss, in all or per character.
+int64_t likeliest(const ExampleScore& example, bool per_character) {
+  const auto loss = [&](const EndingScore& one) { return one.sum.nats / (per_character ? one.characters : 1); };
+  return std::ranges::min_element(example.endings, {}, loss) - example.endings.begin();
+}
 
-struct Accuracy {
-  double mean = 0;
-  double error = 0;  // The standard error of the mean, from the sample's standard deviation.
-};
-
-Accuracy accuracy(const TaskScore& task, int64_t ExampleScore::*choice) {
+// With the standard error of the mean, from the sample's standard deviation.
+void add_accuracy(const TaskScore& task, const std::string& key, bool per_character, Json& json) {
   const auto count = static_cast<double>(task.examples.size());
-  const auto is_right = [&](const ExampleScore& example) { return example.*choice == example.answer; };
-  const double mean = static_cast<double>(std::count_if(task.examples.begin(), task.examples.end(), is_right)) / count;
-  return {mean, std::sqrt(mean * (1 - mean) / (count - 1))};
-}
-
-int64_t truncated(const TaskScore& task) {
-  return std::count_if(task.examples.begin(), task.examples.end(), [](const auto& one) { return one.truncated; });
-}
-
-LossSum sum_of(const TaskScore& task) {
-  LossSum sum;
-  for (const ExampleScore& example : task.examples) sum.add(example.endings.front());
-  return sum;
+  const auto is_right = [&](const ExampleScore& one) { return likeliest(one, per_character) == one.answer; };
+  const double mean = static_cast<double>(std::ranges::count_if(task.examples, is_right)) / count;
+  json[key] = mean;
+  json[key + "_stderr"] = std::sqrt(mean * (1 - mean) / (count - 1));
 }
 
 // With `weighted`, each source that has a weight counts as that many tokens.
@@ -48,22 +38,6 @@ LossSum sum_of(const std::vector<SourceScore>& sources, bool weighted) {
     sum.add(source.sum, scales ? source.weight / source.sum.tokens : 1);
   }
   return sum;
-}
-
-std::string figure(double value) {
-  return std::isnan(value) ? "-" : fmt::format(fmt::runtime(value < 1e6 ? "{:.4f}" : "{:.4e}"), value);
-}
-
-Line loss_line(Line line, const LossSum& counts, const LossSum& sum) {
-  line.insert(line.end(), {with_commas(std::llround(counts.tokens)), figure(sum.loss()), figure(std::exp(sum.loss())),
-                           figure(sum.bits_per_byte())});
-  return line;
-}
-
-// The first column is of names, which may be of any width on a terminal, so it is printed last.
-std::string table(std::vector<Line> lines) {
-  for (Line& line : lines) std::rotate(line.begin(), line.begin() + 1, line.end());
-  return as_table(lines, {0, std::ssize(lines.front()) - 1});
 }
 
 void add_losses(const LossSum& counts, const LossSum& sum, Json& json) {
@@ -89,12 +63,14 @@ Json json_of(const std::vector<SourceScore>& sources) {
 Json json_of(const ExampleScore& example, bool is_multiple_choice) {
   Json json = {{"line", example.line}, {"truncated", example.truncated}};
   if (!is_multiple_choice) {
-    json["tokens"] = std::llround(example.endings.front().tokens);
-    json["log_likelihood"] = -example.endings.front().nats;
+    json["tokens"] = std::llround(example.endings.front().sum.tokens);
+    json["log_likelihood"] = -example.endings.front().sum.nats;
     return json;
   }
-  json.update({{"answer", example.answer}, {"choice", example.choice}, {"choice_norm", example.choice_norm}});
-  for (const LossSum& ending : example.endings) json["log_likelihoods"].push_back(-ending.nats);
+  json["answer"] = example.answer;
+  json["choice"] = likeliest(example, false);
+  json["choice_norm"] = likeliest(example, true);
+  for (const EndingScore& ending : example.endings) json["log_likelihoods"].push_back(-ending.sum.nats);
   return json;
 }
 
@@ -102,14 +78,14 @@ Json json_of(const TaskScore& task, bool with_examples) {
   Json json = {{"name", task.name},
                {"kind", task.is_multiple_choice ? "multiple_choice" : "nll"},
                {"examples", task.examples.size()},
-               {"truncated", truncated(task)}};
+               {"truncated", std::ranges::count(task.examples, true, &ExampleScore::truncated)}};
   if (task.is_multiple_choice) {
-    for (const auto& [name, choice] : kAccuracies) {
-      json[name] = accuracy(task, choice).mean;
-      json[name + std::string("_stderr")] = accuracy(task, choice).error;
-    }
+    add_accuracy(task, "acc", false, json);
+    add_accuracy(task, "acc_norm", true, json);
   } else {
-    add_losses(sum_of(task), sum_of(task), json);
+    LossSum sum;
+    for (const ExampleScore& example : task.examples) sum.add(example.endings.front().sum);
+    add_losses(sum, sum, json);
   }
   for (const ExampleScore& example : task.examples) {
     if (with_examples) json["per_example"].push_back(json_of(example, task.is_multiple_choice));
@@ -117,33 +93,46 @@ Json json_of(const TaskScore& task, bool with_examples) {
   return json;
 }
 
+std::string figure(const Json& number) {
+  if (number.is_number_integer()) return with_commas(number.get<int64_t>());
+  const auto value = number.get<double>();
+  return std::isnan(value) ? "-" : fmt::format(fmt::runtime(value < 1e6 ? "{:.4f}" : "{:.4e}"), value);
+}
+
+std::string heading_of(const std::string& key) {
+  return key == "bits_per_byte" ? "bits/byte" : key.ends_with("_stderr") ? "stderr" : key;
+}
+
+// These keys of each entry of the JSON. Its name may be of any width on a terminal, so that is printed last.
+std::string table(const Json& entries, const std::string& subject, const Line& keys) {
+  std::vector<Line> lines{transformed(keys, heading_of)};
+  lines.back().push_back(subject);
+  for (const Json& entry : entries) {
+    lines.push_back(transformed(keys, [&](const std::string& key) { return figure(entry.at(key)); }));
+    lines.back().push_back(entry.at("name"));
+  }
+  return entries.empty() ? "" : as_table(lines, {0, std::ssize(keys)});
+}
+
 }  // namespace
 
 std::string scores_text(const Scores& scores) {
-  std::vector<Line> sources{{"data", "tokens", "loss", "perplexity", "bits/byte"}};
-  std::vector<Line> choices{{"task", "examples", "truncated", "acc", "stderr", "acc_norm", "stderr"}};
-  std::vector<Line> targets{{"task", "examples", "truncated", "tokens", "loss", "perplexity", "bits/byte"}};
-  for (const SourceScore& source : scores.sources) sources.push_back(loss_line({source.name}, source.sum, source.sum));
-  if (scores.sources.size() > 1) {
-    sources.push_back(loss_line({scores.sources.front().weight > 0 ? "all, by weight" : "all"},
-                                sum_of(scores.sources, false), sum_of(scores.sources, true)));
+  Json all = json_of(scores.sources);
+  Json sources = all["sources"];
+  if (sources.size() > 1) {
+    all["name"] = scores.sources.front().weight > 0 ? "all, by weight" : "all";
+    sources.push_back(all);
   }
+  Json choices, targets;
   for (const TaskScore& task : scores.tasks) {
-    Line line{task.name, with_commas(std::ssize(task.examples)), with_commas(truncated(task))};
-    if (!task.is_multiple_choice) {
-      targets.push_back(loss_line(line, sum_of(task), sum_of(task)));
-      continue;
-    }
-    for (const auto& [name, choice] : kAccuracies) {
-      line.insert(line.end(), {figure(accuracy(task, choice).mean), figure(accuracy(task, choice).error)});
-    }
-    choices.push_back(line);
+    (task.is_multiple_choice ? choices : targets).push_back(json_of(task, false));
   }
-  std::string text;
-  for (const std::vector<Line>* lines : {&sources, &choices, &targets}) {
-    if (lines->size() > 1) text += (text.empty() ? "" : "\n") + table(*lines);
-  }
-  return text;
+  std::vector<std::string> tables{
+      table(sources, "data", {"tokens", "loss", "perplexity", "bits_per_byte"}),
+      table(choices, "task", {"examples", "truncated", "acc", "acc_stderr", "acc_norm", "acc_norm_stderr"}),
+      table(targets, "task", {"examples", "truncated", "tokens", "loss", "perplexity", "bits_per_byte"})};
+  std::erase(tables, "");
+  return join(tables, "\n");
 }
 
 std::string scores_json(const Scores& scores, bool with_examples) {

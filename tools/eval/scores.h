@@ -30,12 +30,16 @@ struct SourceScore {
   LossSum sum;
 };
 
+struct EndingScore {
+  LossSum sum;
+  int64_t characters = 1;  // Of a choice.
+  size_t passage = 0;      // Among those of its TaskSet.
+};
+
 struct ExampleScore {
   int64_t line = 0;
-  std::vector<LossSum> endings;  // The target, or each choice.
+  std::vector<EndingScore> endings;  // The target, or each choice.
   int64_t answer = 0;
-  int64_t choice = 0;       // The likeliest,
-  int64_t choice_norm = 0;  // and the likeliest per character.
   bool truncated = false;
 };
 

@@ -36,11 +36,6 @@ double text_bytes(const std::string& ending, const Passage& passage, const io::T
   return static_cast<double>(std::max<int64_t>(bytes, 0));
 }
 
-// The first of equals.
-int64_t least(const std::vector<double>& values) {
-  return std::min_element(values.begin(), values.end()) - values.begin();
-}
-
 // A few at a time, since every rank gathers all ranks' values.
 void sum_in_parts(distributed::World& world, std::span<double> values) {
   constexpr size_t kPart = 4096;
@@ -63,18 +58,18 @@ void TaskSet::add(const std::string& name, const Task& task, const io::TokenSpec
       } catch (const InputError& error) {
         throw InputError("{}, line {}: {}", task.file.string(), example.line, error.what());
       }
-      own.endings.push_back({0, static_cast<double>(passage.scored), text_bytes(example.endings[i], passage, tokens)});
+      const LossSum counts{0, static_cast<double>(passage.scored), text_bytes(example.endings[i], passage, tokens)};
       own.truncated = own.truncated || std::ssize(passage.ids) > tokens.context + 1;
       // A choice that is repeated is scored once, so that rounding cannot break the tie.
       const size_t index = std::find(passages_.begin() + first, passages_.end(), passage) - passages_.begin();
       if (index == passages_.size()) passages_.push_back(std::move(passage));
-      endings_.push_back({index, task.is_multiple_choice ? example.characters[i] : 1});
+      own.endings.push_back({counts, task.is_multiple_choice ? example.characters[i] : 1, index});
     }
   }
 }
 
 std::vector<TaskScore> TaskSet::score(inference::Inference& model, const std::vector<std::vector<Window>>& rows,
-                                      const std::function<void(int64_t)>& advance) const {
+                                      ProgressBar& progress) const {
   std::vector<double> nats(passages_.size());
   const auto fill = [&](int64_t index, const PackedRow& row) {
     int64_t end = 0;
@@ -95,20 +90,13 @@ std::vector<TaskScore> TaskSet::score(inference::Inference& model, const std::ve
       nats[window.passage] += std::accumulate(end - window.scored, end, 0.0);
     }
   };
-  score_rows(model, std::ssize(rows), fill, take, advance);
+  score_rows(model, std::ssize(rows), fill, take, progress);
   sum_in_parts(model.world(), nats);
 
   std::vector<TaskScore> scores = tasks_;
-  auto ending = endings_.begin();
   for (TaskScore& task : scores) {
     for (ExampleScore& example : task.examples) {
-      std::vector<double> whole, per_character;
-      for (LossSum& sum : example.endings) {
-        whole.push_back(sum.nats = nats[ending->passage]);
-        per_character.push_back(sum.nats / static_cast<double>(ending++->characters));
-      }
-      example.choice = least(whole);
-      example.choice_norm = least(per_character);
+      for (EndingScore& ending : example.endings) ending.sum.nats = nats[ending.passage];
     }
   }
   return scores;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "io/tokenizer/token_spec.h"
@@ -21,16 +20,10 @@ class TaskSet {
   std::span<const Passage> passages() const { return passages_; }
   // Collective. `rows` holds every window of the passages.
   std::vector<TaskScore> score(inference::Inference& model, const std::vector<std::vector<Window>>& rows,
-                               const std::function<void(int64_t)>& advance) const;
+                               ProgressBar& progress) const;
 
  private:
-  struct Ending {
-    size_t passage = 0;
-    int64_t characters = 0;
-  };
-
   std::vector<TaskScore> tasks_;  // But for what the model gives.
-  std::vector<Ending> endings_;   // In their order there.
   std::vector<Passage> passages_;
 };
 

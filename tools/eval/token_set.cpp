@@ -1,20 +1,11 @@
 #include "tools/eval/token_set.h"
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 #include "core/text.h"
 
 namespace cinch::tools {
-namespace {
-
-std::vector<int32_t> bytes_by_id(const io::TokenSpec& tokens) {
-  std::vector<int32_t> bytes(tokens.tokenizer.size());
-  for (int32_t id = 0; id < std::ssize(bytes); ++id) bytes[id] = static_cast<int32_t>(tokens.text_bytes(id));
-  return bytes;
-}
-
-}  // namespace
 
 TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit)
     : settings_(data.settings), sample_(settings_) {
@@ -31,7 +22,8 @@ TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>&
     starts_.push_back(sequences() + (limit > 0 ? std::min(limit, count) : count));
   }
   if (sequences() == 0) throw InputError("{} holds no document of two tokens or more", sources_.front().name);
-  if (tokenizer) bytes_ = bytes_by_id(data.tokens);
+  bytes_.resize(tokenizer ? tokenizer->size() : 0);
+  for (int32_t id = 0; id < std::ssize(bytes_); ++id) bytes_[id] = static_cast<int32_t>(data.tokens.text_bytes(id));
 }
 
 int64_t TokenSet::longest() const {
@@ -64,7 +56,7 @@ void TokenSet::fill(int64_t index, const PackedRow& row) {
   if (settings_.documents) std::copy_n(sample_.positions().begin(), length, row.positions.begin());
 }
 
-std::vector<SourceScore> TokenSet::score(inference::Inference& model, const std::function<void(int64_t)>& advance) {
+std::vector<SourceScore> TokenSet::score(inference::Inference& model, ProgressBar& progress) {
   std::vector<SourceScore> scores = sources_;
   const auto take = [&](int64_t index, const PackedRow& row, std::span<const float> losses) {
     LossSum& sum = scores[source_of(index)].sum;
@@ -73,11 +65,9 @@ std::vector<SourceScore> TokenSet::score(inference::Inference& model, const std:
       if (id != device::kMasked) sum.add({losses[at], 1, id < std::ssize(bytes_) ? bytes_[id] : 0.0});
     }
   };
-  score_rows(model, sequences(), std::bind_front(&TokenSet::fill, this), take, advance);
+  score_rows(model, sequences(), std::bind_front(&TokenSet::fill, this), take, progress);
   for (SourceScore& score : scores) {
-    std::array sums{score.sum.nats, score.sum.tokens, score.sum.bytes};
-    distributed::sum_over_ranks(model.world(), sums);
-    score.sum = {sums[0], sums[1], sums[2]};
+    for (const LossSum& of_rank : all_gather(model.world(), std::exchange(score.sum, {}))) score.sum.add(of_rank);
   }
   return scores;
 }

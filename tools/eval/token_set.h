@@ -27,7 +27,7 @@ class TokenSet {
   // Into a cleared row, of at least longest().
   void fill(int64_t index, const PackedRow& row);
   // Collective.
-  std::vector<SourceScore> score(inference::Inference& model, const std::function<void(int64_t)>& advance);
+  std::vector<SourceScore> score(inference::Inference& model, ProgressBar& progress);
 
  private:
   size_t source_of(int64_t index) const;

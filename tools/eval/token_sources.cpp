@@ -1,6 +1,7 @@
 #include "tools/eval/token_sources.h"
 
 #include "core/text.h"
+#include "core/transformed.h"
 #include "inference/inference.h"
 #include "io/data/dataset.h"
 #include "train/setup/run_data.h"
@@ -55,12 +56,7 @@ void refuse_text(const io::TokenStream& stream) {
 
 }  // namespace
 
-std::string names_of(const io::DataSources& sources) {
-  std::vector<std::string> names;
-  names.reserve(sources.size());
-  for (const io::DataSource& source : sources) names.push_back(source.name());
-  return join(names, ", ");
-}
+std::string names_of(const io::DataSources& sources) { return join(transformed(sources, &io::DataSource::name), ", "); }
 
 std::optional<io::Tokenizer> tokenizer_of(const inference::Inference& model, const std::vector<std::string>& overrides,
                                           const std::filesystem::path& named, bool is_needed) {
