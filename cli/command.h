@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -62,6 +63,15 @@ CLI::Option* add_positional(CLI::App& command, const char* name, Value& value, c
 template <typename Count>
 CLI::Option* add_ranks(CLI::App& command, const char* flag, Count& count, const char* help) {
   return command.add_option(flag, count, help)->check(CLI::Range(1, parallel::kMaxRanks));
+}
+
+template <typename Value>
+void add_choice(CLI::App& command, const char* flag, Value& value, const char* help,
+                const std::vector<std::pair<std::string, Value>>& choices) {
+  const auto set = [&value, by_name = std::map(choices.begin(), choices.end())](const std::string& name) {
+    value = by_name.at(name);
+  };
+  command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(choices));
 }
 
 inline CLI::Option* add_json(CLI::App& command, bool& json) {

@@ -1,5 +1,4 @@
 #include "cli/command.h"
-#include "core/output.h"
 #include "tools/convert/export.h"
 #include "tools/convert/import.h"
 
@@ -12,16 +11,10 @@ Command declare_import(CLI::App& app) {
   const auto request = std::make_shared<ImportRequest>();
   CLI::App& command = *app.add_subcommand("import", "Convert a Hugging Face model's folder, or an lm-engine YAML file");
   add_positional(command, "SOURCE", request->source, "The folder or the file")->required();
-  command
-      .add_option("OUTPUT", request->output,
-                  "A new folder for a model; a new .yaml file for lm-engine's settings (default: standard output)")
-      ->type_name("");
+  add_positional(command, "OUTPUT", request->output,
+                 "A new folder for a model; a new .yaml file for lm-engine's settings (default: standard output)");
   add_ranks(command, "--gpus", request->gpus, "How many GPUs the lm-engine file was written for");
-  const auto run = [](const ImportRequest& parsed) {
-    let_writes_fail();
-    tools::convert::import_model(parsed, stderr);
-  };
-  return as_one_task(command, request, run, &ImportRequest::output);
+  return as_one_task(command, request, tools::convert::import_command, &ImportRequest::output);
 }
 
 Command declare_export(CLI::App& app) {
@@ -33,16 +26,9 @@ Command declare_export(CLI::App& app) {
       ->type_name("PATH");
   command.add_option("--context", request->context, "The context length to state (default: the model's own)")
       ->check(CLI::Range(1, 1 << 24));
-  const auto set_dtype = [request](const std::string& name) {
-    request->dtype = name == "bf16" ? io::StoredAs::BF16 : io::StoredAs::F32;
-  };
-  command.add_option_function<std::string>("--dtype", set_dtype, "Of the weights (default: fp32)")
-      ->check(CLI::IsMember({"fp32", "bf16"}));
-  const auto run = [](const ExportRequest& parsed) {
-    let_writes_fail();
-    tools::convert::export_model(parsed, stderr);
-  };
-  return as_one_task(command, request, run, &ExportRequest::output);
+  add_choice(command, "--dtype", request->dtype, "Of the weights (default: fp32)",
+             {{"fp32", io::StoredAs::F32}, {"bf16", io::StoredAs::BF16}});
+  return as_one_task(command, request, tools::convert::export_command, &ExportRequest::output);
 }
 
 }  // namespace cinch::cli

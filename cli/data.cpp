@@ -1,5 +1,3 @@
-#include <map>
-
 #include "cli/command.h"
 #include "io/data/token_formats.h"
 #include "tools/prepare/command.h"
@@ -13,23 +11,13 @@ using tools::data::Format;
 constexpr const char* kTokenizers = "A tokenizer.json, its folder, a tiktoken file, or bytes";
 constexpr int64_t kLastPosition = int64_t{1} << 62;
 
-template <typename Value>
-void add_choice(CLI::App& command, const char* flag, Value& value, const char* help,
-                const std::vector<std::pair<std::string, Value>>& choices) {
-  const auto set = [&value, by_name = std::map(choices.begin(), choices.end())](const std::string& name) {
-    value = by_name.at(name);
-  };
-  command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(choices));
-}
-
 }  // namespace
 
 Command declare_data_prepare(CLI::App& data) {
   const auto request = std::make_shared<tools::data::PrepareRequest>();
   CLI::App& command = *data.add_subcommand("prepare", "Tokenize text and JSON Lines into Megatron's .bin and .idx");
-  command.add_option("FILES", request->files, "Text or JSON Lines, plain, gzip or zstd; or patterns, in quotes")
-      ->required()
-      ->type_name("");
+  add_positional(command, "FILES", request->files, "Text or JSON Lines, plain, gzip or zstd; or patterns, in quotes")
+      ->required();
   command.add_option("-o,--output", request->output, "Write PREFIX.bin and PREFIX.idx")
       ->required()
       ->type_name("PREFIX");

@@ -85,17 +85,8 @@ void check_cover(Inspection& found, const Absent& absent) {
   }
 }
 
-void verify_shards(Inspection& found, std::FILE* log) {
-  ProgressBar progress(log, "verified", io::stored_bytes(*found.manifest));
-  io::verify_pieces(
-      found.checkpoint, found.manifest->pieces, [&](const std::string& cause) { found.damage.push_back(cause); },
-      [&](const StoredBox& piece) { progress.add(piece.bytes()); });
-  found.verified = true;
-}
-
-}  // namespace
-
-Inspection inspect(const fs::path& run, bool verify, std::FILE* log) {
+// Damage is part of the result, not an error.
+Inspection inspect(const fs::path& run, bool verify) {
   const io::Pin pin = io::pin_checkpoint(run);
   Inspection found{.checkpoint = pin.folder()};
   found.others = others_of(found.checkpoint);
@@ -106,12 +97,19 @@ Inspection inspect(const fs::path& run, bool verify, std::FILE* log) {
     return found;
   }
   check_cover(found, list_states(found));
-  if (verify) verify_shards(found, log);
+  if (!verify) return found;
+  ProgressBar progress(stderr, "verified", io::stored_bytes(*found.manifest));
+  io::verify_pieces(
+      found.checkpoint, found.manifest->pieces, [&](const std::string& cause) { found.damage.push_back(cause); },
+      [&](const StoredBox& piece) { progress.add(piece.bytes()); });
+  found.verified = true;
   return found;
 }
 
+}  // namespace
+
 void inspect_command(const InspectRequest& request) {
-  const Inspection found = inspect(request.run, !request.no_verify, stderr);
+  const Inspection found = inspect(request.run, !request.no_verify);
   print(request.json ? inspection_json(found) : inspection_text(found), "the listing");
   if (found.damage.empty()) return;
   const std::string more = found.damage.size() > 1 ? fmt::format(", and {} more", found.damage.size() - 1) : "";

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdio>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,7 +10,7 @@
 namespace cinch::tools {
 
 struct InspectRequest {
-  std::string run;
+  std::string run;  // For its newest checkpoint, or one checkpoint.
   bool json = false;
   bool no_verify = false;
 };
@@ -27,9 +26,6 @@ struct Inspection {
   bool verified = false;            // Whether the shards were read.
   std::vector<std::string> damage;  // All that was found.
 };
-
-// Of a run's newest checkpoint, or of one checkpoint. Damage is part of the result, not an error.
-Inspection inspect(const io::fs::path& run, bool verify, std::FILE* log);
 
 // A layer's experts share their lines in the text, and not in the JSON.
 std::string inspection_text(const Inspection& inspection);

@@ -1,9 +1,9 @@
-#include <algorithm>
 #include <map>
 
 #include "core/error.h"
 #include "core/table.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/checkpoint/safetensors.h"
 #include "io/file/json.h"
 #include "tools/checkpoint/inspect.h"
@@ -97,9 +97,7 @@ std::string inspection_text(const Inspection& inspection) {
                             counted(std::ssize(manifest.tensors), "tensor"), as_bytes(io::stored_bytes(manifest)),
                             counted(std::ssize(manifest.pieces), "piece")));
   }
-  std::vector<std::string> others;
-  others.reserve(inspection.others.size());
-  for (const io::fs::path& other : inspection.others) others.push_back(other.filename());
+  const auto others = transformed(inspection.others, [](const auto& other) { return other.filename().string(); });
   add("others", others.empty() ? "none" : join(others, ", "));
   for (const std::string& fault : inspection.damage) add("damage", fault);
   if (inspection.damage.empty()) {

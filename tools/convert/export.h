@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdio>
 #include <string>
 
 #include "io/checkpoint/safetensors.h"
@@ -16,7 +15,7 @@ struct ExportRequest {
   io::StoredAs dtype = io::StoredAs::F32;
 };
 
-// Works in bounded memory, and says in `log` what it wrote.
-void export_model(const ExportRequest& request, std::FILE* log);
+// Works in bounded memory.
+void export_command(const ExportRequest& request);
 
 }  // namespace cinch::tools::convert

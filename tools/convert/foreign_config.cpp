@@ -72,15 +72,13 @@ bool ForeignConfig::has(const std::string& key) const {
   return std::any_of(values_.begin(), values_.end(), [&](const Value& value) { return is_within(value.key, key); });
 }
 
-Keys ForeignConfig::names_under(const std::string& key) const {
-  Keys names;
-  const size_t start = key.size() + 1;
+Keys ForeignConfig::keys_under(const std::string& key) const {
+  Keys keys;
   for (const Value& value : values_) {
-    if (value.key == key || !is_within(value.key, key)) continue;
-    std::string name = value.key.substr(start, value.key.find('.', start) - start);
-    if (names.empty() || names.back() != name) names.push_back(std::move(name));
+    if (value.key.starts_with(key + ".")) keys.push_back(value.key.substr(0, value.key.find('.', key.size() + 1)));
   }
-  return names;
+  keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+  return keys;
 }
 
 const ForeignConfig::Value* ForeignConfig::take(const std::string& key, bool required) {
@@ -156,10 +154,8 @@ void ForeignConfig::substitute(const std::string& section) {
 }
 
 void ForeignConfig::collapse(const std::string& list, const std::string& reason) {
-  const Keys items = names_under(list);
   std::map<std::string, std::string> first;
-  for (const std::string& item : items) {
-    const std::string key = list + "." + item;
+  for (const std::string& key : keys_under(list)) {
     std::map<std::string, std::string> content;
     for (Value& value : values_) {
       if (!is_within(value.key, key)) continue;

@@ -22,8 +22,8 @@ class ForeignConfig {
   bool has(const std::string& key) const;
   // For the few keys whose null does not mean the default.
   bool is_null(const std::string& key) const { return nulls_.contains(key); }
-  // The names directly under a key.
-  Keys names_under(const std::string& key) const;
+  // Those directly under a key, each in full.
+  Keys keys_under(const std::string& key) const;
 
   std::string text(const std::string& key, const std::optional<std::string>& fallback = std::nullopt);
   int64_t integer(const std::string& key, std::optional<int64_t> fallback = std::nullopt);
@@ -70,5 +70,9 @@ class ForeignConfig {
 
 // Checks settings that were made from `config` as `cinch plan` would, and returns their model.
 model::ModelSettings checked_model(const ResolvedSettings& settings, const ForeignConfig& config);
+
+// lm_engine.cpp: the settings of a pretraining file of the variable-width paper's code, for a job of so many GPUs (zero
+// if unknown).
+ResolvedSettings from_lm_engine(ForeignConfig& config, int gpus);
 
 }  // namespace cinch::tools::convert

@@ -1,10 +1,10 @@
 #include "tools/convert/hf_config.h"
 
-#include <algorithm>
 #include <map>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "core/yaml.h"
 
 namespace cinch::tools::convert {
@@ -89,14 +89,13 @@ void read_own(ForeignConfig& config, ResolvedSettings& out) {
   for (const std::string& ours : model::ModelSettings::keys()) {
     const std::string key = "cinch" + ours.substr(ours.find('.'));
     if (ours == "model.init_from" || !config.has(key)) continue;
-    Keys items = config.names_under(key);
+    const Keys items = config.keys_under(key);
     if (items.empty()) out.set(ours, value(key));
-    if (items.empty() || items.front() != "0") continue;
-    for (std::string& item : items) item = value(key + "." + item);
-    out.set(ours, "[" + join(items, ", ") + "]");
+    if (items.empty() || items.front() != key + ".0") continue;
+    out.set(ours, "[" + join(transformed(items, value), ", ") + "]");
   }
-  config.ignore("",
-                {"auto_map", "intermediate_sizes", "score_scales", "attention_shapes"});  // They follow from the rest.
+  // These follow from the rest.
+  config.ignore("", {"auto_map", "intermediate_sizes", "score_scales", "attention_shapes"});
 }
 
 void read_tokens(ForeignConfig& config, const HfFamily& family, ResolvedSettings& out) {

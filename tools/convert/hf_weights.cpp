@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -58,12 +59,8 @@ using Rename = std::pair<std::string_view, std::string_view>;
 constexpr std::array<Rename, 4> kMixtralNames{
     {{".block_sparse_moe.", ".mlp."}, {".w1.", ".gate_proj."}, {".w2.", ".down_proj."}, {".w3.", ".up_proj."}}};
 
-void rename_part(std::string& name, std::string_view from, std::string_view to) {
-  if (const size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
-}
-
 std::string our_name(std::string name) {
-  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, theirs, ours);
+  for (const auto& [theirs, ours] : kMixtralNames) boost::replace_first(name, theirs, ours);
   return name;
 }
 
@@ -79,7 +76,7 @@ std::string why_not(const std::string& name) {
 }  // namespace
 
 std::string mixtral_name(std::string name) {
-  for (const auto& [theirs, ours] : kMixtralNames) rename_part(name, ours, theirs);
+  for (const auto& [theirs, ours] : kMixtralNames) boost::replace_first(name, ours, theirs);
   return name;
 }
 

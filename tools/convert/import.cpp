@@ -10,7 +10,6 @@
 #include "tools/convert/export_config.h"
 #include "tools/convert/hf_config.h"
 #include "tools/convert/hf_weights.h"
-#include "tools/convert/lm_engine.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/run_tokens.h"
 
@@ -19,12 +18,12 @@ namespace {
 
 namespace fs = io::fs;
 
-void list_left_behind(const ForeignConfig& config, std::FILE* log) {
+void list_left_behind(const ForeignConfig& config) {
   const std::vector<std::string> lines = config.left_behind();
-  if (!lines.empty()) fmt::print(log, "not carried over:\n  {}\n", join(lines, "\n  "));
+  if (!lines.empty()) fmt::print(stderr, "not carried over:\n  {}\n", join(lines, "\n  "));
 }
 
-void import_settings(const ImportRequest& request, std::FILE* log) {
+void import_settings(const ImportRequest& request) {
   ForeignConfig config(request.source);
   if (config.has("model_type")) {
     throw InputError("{} is a Hugging Face model's configuration; name its folder", request.source);
@@ -37,9 +36,9 @@ void import_settings(const ImportRequest& request, std::FILE* log) {
     io::check_parent(request.output);
     if (io::is_present(request.output)) throw InputError("{} exists; name a new file, or remove it", request.output);
     io::write_atomically(request.output, yaml);
-    fmt::print(log, "wrote the settings to {}\n", request.output);
+    fmt::print(stderr, "wrote the settings to {}\n", request.output);
   }
-  list_left_behind(config, log);
+  list_left_behind(config);
 }
 
 // A model whose tokenizer we cannot read still trains on token files.
@@ -106,7 +105,7 @@ void add_recipe(const fs::path& output, ResolvedSettings& settings) {
   settings.set("output", quote_yaml(fmt::format("runs/{}-continued", (output / "").parent_path().filename().string())));
 }
 
-void import_folder(const ImportRequest& request, std::FILE* log) {
+void import_folder(const ImportRequest& request) {
   const fs::path source = request.source;
   if (!io::is_present(source / "config.json")) {
     throw InputError("{} holds no config.json; name the folder of a Hugging Face model", request.source);
@@ -129,7 +128,7 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
   settings.set("model.init_from", "weights.safetensors");
   io::write_safetensors(folder.partial() / "weights.safetensors", tensors, std::bind_front(&HubWeights::read, &weights),
                         weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32,
-                        train::weights_metadata(model, settings), log);
+                        train::weights_metadata(model, settings), stderr);
   io::write_hf_files(kept, folder.partial() / train::kHfFolder);
   if (has_tokenizer) {
     tokenizer->save(folder.partial() / "tokenizer");
@@ -141,20 +140,21 @@ void import_folder(const ImportRequest& request, std::FILE* log) {
       "# An imported model. It needs data.train=TOKENS; `train` and `optimizer` are cinch's suggestion.\n" +
           settings.yaml());
   folder.commit();
-  fmt::print(log, "wrote a model of {} to {}\n", counted(io::count_values(tensors), "parameter"), request.output);
-  list_left_behind(config, log);
+  fmt::print(stderr, "wrote a model of {} to {}\n", counted(io::count_values(tensors), "parameter"), request.output);
+  list_left_behind(config);
 }
 
 }  // namespace
 
-void import_model(const ImportRequest& request, std::FILE* log) {
+void import_command(const ImportRequest& request) {
+  let_writes_fail();
   if (!io::is_present(request.source)) {
     throw InputError(
         "{} does not exist; name a YAML file or a folder. `hf download NAME --local-dir FOLDER` fetches a "
         "model from the Hub",
         request.source);
   }
-  if (io::is_folder(request.source)) return import_folder(request, log);
+  if (io::is_folder(request.source)) return import_folder(request);
   const fs::path extension = fs::path(request.source).extension();
   if (extension == ".safetensors" || extension == ".bin" || extension == ".pt" || extension == ".gguf") {
     throw InputError(
@@ -162,7 +162,7 @@ void import_model(const ImportRequest& request, std::FILE* log) {
         "give weights that cinch exported to model.init_from",
         request.source);
   }
-  import_settings(request, log);
+  import_settings(request);
 }
 
 }  // namespace cinch::tools::convert

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdio>
 #include <string>
 
 namespace cinch::tools::convert {
@@ -11,7 +10,7 @@ struct ImportRequest {
   int gpus = 0;        // Zero if it is not given.
 };
 
-// Works in bounded memory, and lists in `log` what it did not carry over. Settings with no file go to standard output.
-void import_model(const ImportRequest& request, std::FILE* log);
+// Works in bounded memory, and lists what it did not carry over. Settings with no file go to standard output.
+void import_command(const ImportRequest& request);
 
 }  // namespace cinch::tools::convert

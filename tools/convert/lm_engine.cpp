@@ -1,5 +1,3 @@
-#include "tools/convert/lm_engine.h"
-
 #include <algorithm>
 #include <map>
 #include <sstream>
@@ -8,6 +6,7 @@
 #include "core/text.h"
 #include "core/yaml.h"
 #include "io/file/files.h"
+#include "tools/convert/foreign_config.h"
 
 // Every fallback here is lm-engine's own default, which is seldom ours.
 namespace cinch::tools::convert {
@@ -23,7 +22,7 @@ std::string in_data(const std::string& name) { return "datasets.0.class_args." +
 
 void check_layers(ForeignConfig& config) {
   for (const char* list : {"sequence_mixer_blocks", "mlp_blocks"}) {
-    const int64_t blocks = std::ssize(config.names_under(in_model(list)));
+    const int64_t blocks = std::ssize(config.keys_under(in_model(list)));
     if (blocks != config.integer(in_model("num_layers"), 12)) {
       config.refuse(in_model("num_layers"), fmt::format("{} holds {}", list, counted(blocks, "block")));
     }
@@ -131,8 +130,7 @@ fs::path locate(const ForeignConfig& config, const std::string& name, const std:
 
 // One prefix, or Megatron's weight, prefix, weight, prefix, ...
 std::string read_paths(ForeignConfig& config, const std::string& key) {
-  Keys keys = config.names_under(key);
-  for (std::string& item : keys) item = key + "." + item;
+  Keys keys = config.keys_under(key);
   if (keys.empty()) keys.push_back(key);
   std::vector<std::string> words;
   for (size_t index = 0; index < keys.size(); ++index) {

@@ -8,10 +8,11 @@
 #include "core/clock.h"
 #include "core/output.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "core/transformed.h"
 #include "inference/decoder.h"
 #include "io/file/json.h"
-#include "tools/generate/prompt.h"
+#include "io/file/json_lines.h"
 #include "tools/generate/whole_text.h"
 
 namespace cinch::tools {
@@ -36,6 +37,26 @@ void check(const GenerateRequest& request) {
         "after --prompt",
         printable(word));
   }
+}
+
+// Without the end of its last line. The file "-" is standard input, here and below.
+std::string read_prompt(const std::string& file) {
+  TextDecoder decoder{file == "-" ? "standard input" : file};
+  std::string text = decoder.decode(read_small_file(file, 16 << 20, "too large for a prompt; give only its end"));
+  if (text.ends_with('\n')) text.pop_back();
+  return text;
+}
+
+// From JSON Lines. There is at least one.
+std::vector<std::string> read_prompts(const std::string& file) {
+  std::vector<std::string> prompts;
+  io::read_records(file == "-" ? "/dev/stdin" : file, [&](nlohmann::json& record, int64_t /*line*/) {
+    if (!record["prompt"].is_string()) {
+      throw InputError(R"(the record has no text "prompt"; write it as {{"prompt": "..."}})");
+    }
+    prompts.push_back(record["prompt"]);
+  });
+  return prompts;
 }
 
 std::vector<std::string> prompts_of(const GenerateRequest& request) {
@@ -96,7 +117,6 @@ void note_long_prompts(const inference::Decoder& decoder, const std::vector<infe
 std::string as_json(const inference::Completion& completion, const std::string& prompt,
                     const std::vector<int32_t>& prompt_ids, const io::Tokenizer& tokenizer,
                     const inference::Decoder& decoder) {
-  const std::optional<double> speed = tokens_per_second(completion);
   const int64_t cached = decoder.capacity(prompt_ids);
   const io::Json json{{"format", 1},
                       {"prompt", WholeText(false).add(prompt, true)},
@@ -105,7 +125,7 @@ std::string as_json(const inference::Completion& completion, const std::string& 
                       {"ids", completion.ids},
                       {"stop", completion.ended ? "eos" : "tokens"},
                       {"prompt_seconds", completion.prompt_seconds},
-                      {"tokens_per_second", speed ? io::Json(*speed) : io::Json()},
+                      {"tokens_per_second", io::or_null(tokens_per_second(completion))},
                       {"cache_tokens", cached},
                       {"cache_bytes", cached * decoder.token_bytes()},
                       {"twin_cache_bytes", cached * decoder.twin_token_bytes()}};
