@@ -1,4 +1,4 @@
-"""The ten residual designs in PyTorch: how a model's attentions and MLPs are joined. docs/designs.md defines them.
+"""The ten residual designs of docs/reference/designs.md in PyTorch: how a model's attentions and MLPs are joined.
 
 B sequences of T positions, layer width W, N streams. Where two forms give one result, this has the one that is faster
 in eager mode on a CPU.

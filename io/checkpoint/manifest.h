@@ -12,7 +12,7 @@
 #include "core/parameter.h"
 #include "io/data/data_record.h"
 
-// What a checkpoint holds and where. docs/checkpoints.md describes the stored form.
+// What a checkpoint holds and where. docs/reference/checkpoints.md describes the stored form.
 namespace cinch::io {
 
 // A checkpoint with no packed piece is written in format 1.

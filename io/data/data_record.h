@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-// What a checkpoint says of its run's data. docs/checkpoints.md describes the stored form.
+// What a checkpoint says of its run's data. docs/reference/checkpoints.md describes the stored form.
 namespace cinch::io {
 
 // Tells a source from others, wherever it lies and whatever is mixed with it.

@@ -61,7 +61,7 @@ extern const Design kPreLn, kSandwich, kLns, kDeepNorm, kKeel, kModa, kHc, kMhc,
 // The first is the default.
 Keys design_names();
 const Design& design_of(const ModelSettings& model);
-// Whether a bf16 stream would cost accuracy. docs/precision.md has the measurements.
+// Whether a bf16 stream would cost accuracy. docs/reference/precision.md has the measurements.
 bool needs_f32_stream(const ModelSettings& model);
 
 }  // namespace cinch::model

@@ -2,7 +2,7 @@
 
 #include "model/scaling/scaling.h"
 
-// The parametrization of Sliding Networks. docs/parametrizations.md has its table, and says which parts are ours.
+// The parametrization of Sliding Networks. docs/reference/parametrizations.md has its table, and marks our parts.
 namespace cinch::model {
 
 Keys sliding_keys();

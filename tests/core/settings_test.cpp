@@ -127,7 +127,7 @@ TEST(Settings, DamagedTextIsReadOrRefused) {
 }
 
 TEST(Settings, EveryKeyIsDocumented) {
-  const std::string manual = read_file(CINCH_SOURCE_DIR "/docs/settings.md");
+  const std::string manual = read_file(CINCH_SOURCE_DIR "/docs/reference/settings.md");
   for (const std::string& key : train::RunSettings::keys()) {
     EXPECT_NE(manual.find("`" + key + "`"), std::string::npos) << key;
   }
