@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "core/transformed.h"
 #include "model/steps.h"
 
 namespace cinch::model {
@@ -33,11 +34,7 @@ std::vector<Parameter> list_parameters(const std::vector<Unit>& units) {
 }
 
 std::vector<TensorShape> tensors_of(const ModelSettings& model) {
-  std::vector<Parameter> parameters = list_parameters(build_units(model, {}));
-  std::vector<TensorShape> tensors;
-  tensors.reserve(parameters.size());
-  for (Parameter& parameter : parameters) tensors.push_back(std::move(parameter.shape));
-  return tensors;
+  return transformed(list_parameters(build_units(model, {})), &Parameter::shape);
 }
 
 }  // namespace cinch::model

@@ -56,8 +56,6 @@ struct Probes {
 };
 
 // The stream's length.
-inline int64_t widest(const ModelSettings& model) {
-  return std::max(model.width, *std::max_element(model.widths.begin(), model.widths.end()));
-}
+inline int64_t widest(const ModelSettings& model) { return std::max(model.width, std::ranges::max(model.widths)); }
 
 }  // namespace cinch::model

@@ -24,7 +24,7 @@ constexpr int64_t kMaxExpertsInAll = 1 << 16;
 // `names` are in the order of the enum.
 template <typename Enum>
 Enum read_enum(Settings& settings, const std::string& key, const Keys& names) {
-  return static_cast<Enum>(std::find(names.begin(), names.end(), settings.choice(key, names)) - names.begin());
+  return static_cast<Enum>(std::ranges::find(names, settings.choice(key, names)) - names.begin());
 }
 
 void read_plain_parts(Settings& settings, ModelSettings& model) {
@@ -121,7 +121,7 @@ std::vector<int64_t> read_widths(Settings& settings, const ModelSettings& model,
 }
 
 bool all_equal(const std::vector<int64_t>& values) {
-  return std::count(values.begin(), values.end(), values.front()) == std::ssize(values);
+  return std::ranges::count(values, values.front()) == std::ssize(values);
 }
 
 void read_residual(Settings& settings, ModelSettings& model) {

@@ -49,7 +49,7 @@ void read_head_size(Settings& settings, int64_t layers, Sizing& sizing) {
   sizing.head_size =
       sizing.head_sizes.empty() ? settings.integer(key, {.min = 2, .max = kMaxWidth}) : sizing.head_sizes.front();
   const auto is_odd = [](int64_t size) { return size % 2 != 0; };
-  if (is_odd(sizing.head_size) || std::any_of(sizing.head_sizes.begin(), sizing.head_sizes.end(), is_odd)) {
+  if (is_odd(sizing.head_size) || std::ranges::any_of(sizing.head_sizes, is_odd)) {
     settings.refuse(key, "must be even, since RoPE rotates pairs");
   }
 }

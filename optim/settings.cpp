@@ -86,7 +86,7 @@ std::vector<std::string> OptimizerSettings::state_names() const {
 
 bool OptimizerSettings::keeps(const std::string& state, const Parameter& parameter) const {
   const std::vector<std::string> names = state_names(parameter);
-  return std::find(names.begin(), names.end(), state) != names.end();
+  return std::ranges::find(names, state) != names.end();
 }
 
 }  // namespace cinch::optim

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/transformed.h"
+
 namespace cinch::model {
 namespace {
 
@@ -12,14 +14,11 @@ constexpr std::array kDesigns{&kPreLn, &kSandwich, &kLns, &kDeepNorm,     &kKeel
 }  // namespace
 
 Keys design_names() {
-  Keys names;
-  for (const Design* design : kDesigns) names.emplace_back(design->name);
-  return names;
+  return transformed(kDesigns, [](const Design* design) { return std::string(design->name); });
 }
 
 const Design& design_of(const ModelSettings& model) {
-  return **std::find_if(kDesigns.begin(), kDesigns.end(),
-                        [&](const Design* one) { return one->name == model.residual; });
+  return **std::ranges::find_if(kDesigns, [&](const Design* one) { return one->name == model.residual; });
 }
 
 bool needs_f32_stream(const ModelSettings& model) {

@@ -19,7 +19,7 @@ constexpr int kList = kFirstOwnSlice;
 // one's users.
 Range own_queries(const Placement& placement, const ModelSettings& model, int64_t layer) {
   const int64_t heads = model.heads[layer];
-  if (std::count(model.heads.begin(), model.heads.end(), heads) == model.layers()) return placement.part_of(heads);
+  if (std::ranges::count(model.heads, heads) == model.layers()) return placement.part_of(heads);
   const int64_t keys = model.kv_heads[layer];
   const int64_t group = heads / keys;
   if (placement.tensor_size <= keys) return placement.part_of(keys).scaled(group);

@@ -50,7 +50,7 @@ Choice choose_plan(const Request& request, const Workload& work) {
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     if (best.bytes < limit / 4) return choice;
     const std::vector<int64_t> bytes = rank_bytes(choice.plan);
-    const auto exact = static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
+    const auto exact = static_cast<double>(std::ranges::max(bytes));
     assumed.machine.memory = static_cast<int64_t>(std::min(best.bytes * 0.995, best.bytes * limit / exact));
     best.bytes = exact;
     best.fits = exact <= limit;
@@ -60,9 +60,7 @@ Choice choose_plan(const Request& request, const Workload& work) {
 
 void add_data_parallel(const Request& request, Choice& choice) {
   std::vector<Candidate>& candidates = choice.candidates;
-  if (std::any_of(candidates.begin(), candidates.end(), [](const Candidate& one) { return one.is_data_parallel(); })) {
-    return;
-  }
+  if (std::ranges::any_of(candidates, &Candidate::is_data_parallel)) return;
   const Request plain = request.data_parallel(choice.plan.model, choice.plan.batch);
   if (!plain.shapes.empty()) candidates.push_back(search(plain, choice.plan).front());
 }

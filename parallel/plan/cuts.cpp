@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/transformed.h"
 #include "parallel/plan/network.h"
 #include "parallel/plan/routes.h"
 
@@ -14,14 +15,10 @@ using Partition = Layout::Partition;
 
 // The routes that there would be if every item were a stage.
 std::vector<Chain::Flow> flows_of(const Entries& entries) {
-  std::vector<std::vector<model::SliceAccess>> items;
-  items.reserve(entries.size());
-  for (const CostCache::Entry& entry : entries) items.push_back(entry.slices);
-  std::vector<Chain::Flow> flows;
-  for (const Route& route : derive_routes(items, true).routes) {
-    flows.push_back({route.from, route.to, static_cast<double>(route.values_per_token())});
-  }
-  return flows;
+  const RouteTable table = derive_routes(transformed(entries, &CostCache::Entry::slices), true);
+  return transformed(table.routes, [](const Route& route) {
+    return Chain::Flow{route.from, route.to, static_cast<double>(route.values_per_token())};
+  });
 }
 
 // Bytes are the least that the stage can do with, so that cuts give way to memory only where recomputation cannot help.

@@ -79,8 +79,7 @@ std::optional<Speed> Machine::speed(DType dtype, int threads, int ranks) const {
     return std::tuple(speed.dtype != dtype, std::abs(std::log(speed.threads / effective)),
                       std::abs(speed.neighbours + 1 - on_node));
   };
-  Speed nearest = *std::min_element(speeds.begin(), speeds.end(),
-                                    [&](const Speed& a, const Speed& b) { return distance(a) < distance(b); });
+  Speed nearest = std::ranges::min(speeds, {}, distance);
   if (nearest.dtype != dtype) return std::nullopt;
   for (Work& seconds : nearest.seconds) {
     seconds.flops *= nearest.threads / effective;

@@ -10,7 +10,7 @@ namespace {
 class FreeList {
  public:
   int64_t take(int64_t size) {
-    const auto gap = std::find_if(gaps_.begin(), gaps_.end(), [&](Range range) { return range.size() >= size; });
+    const auto gap = std::ranges::find_if(gaps_, [&](Range range) { return range.size() >= size; });
     const int64_t offset = gap->begin;
     gap->begin += size;
     if (gap->empty()) gaps_.erase(gap);
@@ -18,7 +18,7 @@ class FreeList {
   }
 
   void give_back(Range range) {
-    auto after = std::lower_bound(gaps_.begin(), gaps_.end(), range);
+    auto after = std::ranges::lower_bound(gaps_, range);
     if (after->begin == range.end) {
       after->begin = range.begin;
     } else {

@@ -36,8 +36,7 @@ class Round {
   // All ranks of the group add all tasks, in one order.
   void add(const MatrixTask& task) {
     const int worker = task.matrix->worker;
-    const bool crosses =
-        std::any_of(task.blocks.begin(), task.blocks.end(), [&](const Block* block) { return block->owner != worker; });
+    const bool crosses = std::ranges::any_of(task.blocks, [&](const Block* block) { return block->owner != worker; });
     communicates_ = communicates_ || crosses;
     if (worker == rank_) return matrices_.push_back(!crosses && is_held_whole(task) ? in_place(task) : gathered(task));
     for (const Block* block : task.blocks) {
@@ -146,8 +145,7 @@ std::vector<std::vector<MatrixTask>> tasks_of(const Plan& plan, Range tensor_gro
   std::vector<std::vector<MatrixTask>> tasks(tensor_group.size());
   for (auto& [index, task] : by_matrix) tasks[task.matrix->worker - tensor_group.begin].push_back(std::move(task));
   const auto key = [](const MatrixTask& task) { return std::pair(task.matrix->flops, task.matrix->box.rows.size()); };
-  for (std::vector<MatrixTask>& own : tasks)
-    std::stable_sort(own.begin(), own.end(), [&](const MatrixTask& a, const MatrixTask& b) { return key(a) > key(b); });
+  for (std::vector<MatrixTask>& own : tasks) std::ranges::stable_sort(own, std::greater(), key);
   return tasks;
 }
 

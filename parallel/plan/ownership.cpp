@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/transformed.h"
 #include "device/muon.h"
 
 namespace cinch::parallel {
@@ -86,9 +87,9 @@ std::map<std::string, std::vector<Holder>> holders_of(const std::vector<LocalSha
 
 // The worker itself, or else a rank of its replica.
 int owner_beside(int worker, const Group& candidates, const Layout& layout) {
-  if (std::binary_search(candidates.begin(), candidates.end(), worker)) return worker;
+  if (std::ranges::binary_search(candidates, worker)) return worker;
   const int first = worker - worker % layout.ranks_per_replica();
-  const auto found = std::lower_bound(candidates.begin(), candidates.end(), first);
+  const auto found = std::ranges::lower_bound(candidates, first);
   ensure(found != candidates.end() && *found < first + layout.ranks_per_replica(), "a replica holds whole matrices");
   return *found;
 }
@@ -141,7 +142,7 @@ class Owners {
     };
     return before.holders == block.holders && before.contributors == block.contributors &&
            (before.matrix < 0) == (block.matrix < 0) && in_message_ + block.box.size() <= block_values_ &&
-           std::all_of(cell.holders.begin(), cell.holders.end(), follows_on);
+           std::ranges::all_of(cell.holders, follows_on);
   }
 
   // Where all contributors update a block, one owner for all lets each update neighbouring blocks in one op.
@@ -170,7 +171,7 @@ int Groups::add(const Group& group) {
 }
 
 bool Groups::contains(int index, int rank) const {
-  return index >= 0 && std::binary_search(groups_[index].begin(), groups_[index].end(), rank);
+  return index >= 0 && std::ranges::binary_search(groups_[index], rank);
 }
 
 const LocalShards::Part& LocalShards::part_of(const std::string& name, const Box& box) const {
@@ -214,8 +215,7 @@ std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameter
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
     const Box whole = parameter.shape.whole();
-    std::vector<int> ranks;
-    for (const Holder& holder : holders.at(parameter.shape.name)) ranks.push_back(holder.rank);
+    const std::vector<int> ranks = transformed(holders.at(parameter.shape.name), &Holder::rank);
     for (int64_t i = 0; i < parameter.hidden_matrices; ++i) {
       const Box box{shard(whole.rows.size(), parameter.hidden_matrices, i), whole.cols};
       const double flops = traits.muon_flops(box.rows.size(), box.cols.size());
@@ -228,12 +228,11 @@ std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameter
     const Group candidates = in_all_replicas(key.second, layout);
     std::vector<int> workers(indices.size());
     for (int& worker : workers) {
-      worker =
-          *std::min_element(candidates.begin(), candidates.end(), [&](int a, int b) { return loads[a] < loads[b]; });
+      worker = std::ranges::min(candidates, {}, [&](int rank) { return loads[rank]; });
       loads[worker] += key.first;
     }
     // Neighbours with one worker can travel in one message.
-    std::sort(workers.begin(), workers.end());
+    std::ranges::sort(workers);
     for (size_t i = 0; i < indices.size(); ++i) matrices[indices[i]].worker = workers[i];
   }
   return matrices;

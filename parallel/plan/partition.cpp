@@ -145,7 +145,7 @@ std::vector<int64_t> water_fill(const std::vector<Bin>& bins, int64_t count) {
     }
     const auto wanted = [&](int index) { return (items / capacity - bins[index].load) / bins[index].per_item; };
     const auto quanta = [&](int index) { return wanted(index) / static_cast<double>(bins[index].quantum); };
-    const auto least = std::min_element(open.begin(), open.end(), [&](int a, int b) { return quanta(a) < quanta(b); });
+    const auto least = std::ranges::min_element(open, [&](int a, int b) { return quanta(a) < quanta(b); });
     if (open.size() > 1 && quanta(*least) < 1) {
       open.erase(least);
       continue;

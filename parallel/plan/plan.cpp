@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/transformed.h"
 #include "model/model.h"
 
 namespace cinch::parallel {
@@ -67,12 +68,7 @@ int64_t Plan::parameter_count() const {
   return count;
 }
 
-std::vector<TensorShape> Plan::tensor_shapes() const {
-  std::vector<TensorShape> shapes;
-  shapes.reserve(parameters.size());
-  for (const Parameter& parameter : parameters) shapes.push_back(parameter.shape);
-  return shapes;
-}
+std::vector<TensorShape> Plan::tensor_shapes() const { return transformed(parameters, &Parameter::shape); }
 
 double Plan::imbalance() const {
   std::vector<double> loads(layout.pipeline());
@@ -81,7 +77,7 @@ double Plan::imbalance() const {
     loads[stage.pipeline_rank] += static_cast<double>(stage.flops) / static_cast<double>(stage.ranks.size());
     total += stage.flops;
   }
-  return *std::max_element(loads.begin(), loads.end()) * layout.ranks_per_replica() / static_cast<double>(total);
+  return std::ranges::max(loads) * layout.ranks_per_replica() / static_cast<double>(total);
 }
 
 Plan make_plan(const Workload& work, const Layout& layout) {

@@ -19,7 +19,7 @@ using Kind = Action::Kind;
 constexpr int kSendsInFlight = 2;
 
 bool touches(const Op& op, const Op& all_to_all) {
-  return std::any_of(op.operands.begin(), op.operands.end(), [&](const Operand& operand) {
+  return std::ranges::any_of(op.operands, [&](const Operand& operand) {
     return operand.buffer == all_to_all.operands[0].buffer || operand.buffer == all_to_all.operands[1].buffer;
   });
 }
@@ -281,10 +281,8 @@ void add_cached_programs(const Plan& plan, RankPlan& own) {
 }
 
 bool uses(const Program& program, Region region) {
-  return std::any_of(program.ops.begin(), program.ops.end(), [&](const Op& op) {
-    return std::any_of(op.operands.begin(), op.operands.end(),
-                       [&](const Operand& operand) { return operand.region == region; });
-  });
+  return std::ranges::any_of(
+      program.ops, [&](const Op& op) { return std::ranges::count(op.operands, region, &Operand::region) > 0; });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "parallel/plan/shapes.h"
 
 namespace cinch::parallel {
@@ -24,7 +25,7 @@ Keys words(const std::array<const char*, kCount>& names) {
 
 template <typename Enum, size_t kCount>
 Enum named(const std::array<const char*, kCount>& names, const std::string& word) {
-  return static_cast<Enum>(std::find(names.begin(), names.end(), word) - names.begin());
+  return static_cast<Enum>(std::ranges::find(names, word) - names.begin());
 }
 
 std::optional<int> given(Settings& settings, const std::string& key, int64_t most) {
@@ -245,10 +246,8 @@ void record_layout(const Layout& layout, ResolvedSettings& resolved) {
   const auto one_or_list = [](const Keys& items) {
     return std::set(items.begin(), items.end()).size() == 1 ? items[0] : "[" + join(items, ", ") + "]";
   };
-  Keys degrees;
-  Keys levels;
-  for (const int64_t degree : layout.tensor) degrees.push_back(std::to_string(degree));
-  for (const model::Recompute level : layout.recompute) levels.emplace_back(name_of(level));
+  const Keys degrees = transformed(layout.tensor, [](int64_t degree) { return std::to_string(degree); });
+  const Keys levels = transformed(layout.recompute, [](model::Recompute level) { return std::string(name_of(level)); });
   record("train.micro_batch", std::to_string(layout.micro_batch));
   record("train.recompute", one_or_list(levels));
   record("parallel.pipeline", std::to_string(layout.pipeline()));

@@ -12,9 +12,7 @@ constexpr int kUnwritten = -1;
 
 // Sorts disjoint ranges and joins neighbours.
 std::vector<SliceRange> merged(std::vector<SliceRange> ranges) {
-  std::sort(ranges.begin(), ranges.end(), [](const SliceRange& a, const SliceRange& b) {
-    return std::tie(a.slice, a.cols) < std::tie(b.slice, b.cols);
-  });
+  std::ranges::sort(ranges, {}, [](const SliceRange& range) { return std::pair(range.slice, range.cols); });
   std::vector<SliceRange> joined;
   for (const SliceRange& range : ranges) {
     if (!joined.empty() && joined.back().slice == range.slice && joined.back().cols.end == range.cols.begin) {

@@ -11,7 +11,7 @@ using Json = nlohmann::ordered_json;
 
 bool are_cuts(const std::vector<int>& cuts, const Layout& shape, int chunks, int64_t layers) {
   return std::ssize(cuts) + 1 == shape.pipeline() * chunks && !cuts.empty() && cuts.front() >= 0 &&
-         cuts.back() <= 2 * layers && std::adjacent_find(cuts.begin(), cuts.end(), std::greater_equal()) == cuts.end();
+         cuts.back() <= 2 * layers && std::ranges::adjacent_find(cuts, std::greater_equal()) == cuts.end();
 }
 
 bool are_rows(const std::vector<int64_t>& rows, const Layout& shape, int64_t vocab) {

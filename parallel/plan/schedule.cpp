@@ -32,9 +32,8 @@ class ListScheduler {
   std::vector<Event> run() {
     for (PipelineRank& pipeline_rank : pipeline_ranks_) choose_next(pipeline_rank);
     for (;;) {
-      PipelineRank& first =
-          *std::min_element(pipeline_ranks_.begin(), pipeline_ranks_.end(),
-                            [](const PipelineRank& a, const PipelineRank& b) { return a.next.start < b.next.start; });
+      PipelineRank& first = *std::ranges::min_element(
+          pipeline_ranks_, [](const PipelineRank& a, const PipelineRank& b) { return a.next.start < b.next.start; });
       if (!running_.empty() && running_.begin()->first <= first.next.start) {
         send_results(running_.extract(running_.begin()).mapped());
       } else if (first.next.start < INFINITY) {

@@ -22,9 +22,7 @@ constexpr double kOverflow = 1e30;
 // Layouts that have these in common count as variants of one another.
 using Grouping = std::tuple<int, int, int64_t>;
 
-Grouping grouping_of(const Layout& layout) {
-  return {layout.replicas, layout.expert, *std::min_element(layout.tensor.begin(), layout.tensor.end())};
-}
+Grouping grouping_of(const Layout& layout) { return {layout.replicas, layout.expert, std::ranges::min(layout.tensor)}; }
 
 // Of a shape's score, before any cuts are made.
 struct Bounds {
@@ -51,13 +49,12 @@ class Search {
 
   std::vector<Candidate> run() {
     std::vector<std::pair<Bounds, const Layout*>> shapes;
-    const bool any_within = std::any_of(request_.shapes.begin(), request_.shapes.end(),
-                                        [&](const Layout& shape) { return keeps_to_nodes(shape); });
+    const bool any_within =
+        std::ranges::any_of(request_.shapes, [&](const Layout& shape) { return keeps_to_nodes(shape); });
     for (const Layout& shape : request_.shapes) {
       if (!any_within || keeps_to_nodes(shape)) shapes.emplace_back(bounds_of(shape), &shape);
     }
-    std::stable_sort(shapes.begin(), shapes.end(),
-                     [](const auto& a, const auto& b) { return a.first.likely < b.first.likely; });
+    std::ranges::stable_sort(shapes, {}, [](const auto& one) { return one.first.likely; });
     for (const auto& [bounds, shape] : shapes) {
       if (is_spent()) break;
       if (bounds.least < std::min(best_of(*shape), score_to_be_shown())) try_shape(*shape);
@@ -69,7 +66,7 @@ class Search {
   bool keeps_to_nodes(const Layout& shape) const {
     const Network network(work_.machine, shape);
     Range ranks;
-    return std::none_of(shape.tensor.begin(), shape.tensor.end(), [&](int64_t degree) {
+    return std::ranges::none_of(shape.tensor, [&](int64_t degree) {
       ranks = {ranks.end, ranks.end + degree};
       return network.spans_nodes(ranks);
     });
@@ -77,7 +74,7 @@ class Search {
 
   // While nothing fits, it tries for longer.
   bool is_spent() const {
-    const bool fits = std::any_of(found_.begin(), found_.end(), [](const Candidate& found) { return found.fits; });
+    const bool fits = std::ranges::any_of(found_, &Candidate::fits);
     return !found_.empty() && effort_ > (fits ? kEffort : 2 * kEffort);
   }
 
@@ -104,7 +101,7 @@ class Search {
   std::vector<Floor> floors(const Layout& shape) {
     const Network network(work_.machine, shape);
     const std::vector<Recompute>& levels = request_.recompute;
-    const Recompute recompute = levels.empty() ? Recompute::None : *std::min_element(levels.begin(), levels.end());
+    const Recompute recompute = levels.empty() ? Recompute::None : std::ranges::min(levels);
     std::vector<Floor> units(2 * work_.model.layers() + 2);
     const auto [smallest, largest] = std::minmax_element(shape.tensor.begin(), shape.tensor.end());
     for (const auto pipeline_rank : {smallest - shape.tensor.begin(), largest - shape.tensor.begin()}) {
@@ -218,7 +215,7 @@ class Search {
   bool may_win(const Arrangement& arrangement) const {
     std::vector<double> loads(arrangement.layout.pipeline());
     for (const Stage& stage : arrangement.stages) loads[stage.pipeline_rank] += stage.total_seconds();
-    return *std::max_element(loads.begin(), loads.end()) * arrangement.layout.micro_batches(work_.batch) *
+    return std::ranges::max(loads) * arrangement.layout.micro_batches(work_.batch) *
                complexity_penalty(arrangement.layout) <
            best_of(arrangement.layout);
   }
@@ -245,8 +242,7 @@ class Search {
 
   // The best of each of the best groupings, and then other schedules.
   std::vector<Candidate> shown() {
-    const auto by_score = [](const Candidate& a, const Candidate& b) { return score(a) < score(b); };
-    std::stable_sort(found_.begin(), found_.end(), by_score);
+    std::ranges::stable_sort(found_, {}, score);
     std::vector<Candidate> chosen;
     for (const size_t count : {kGroupingsShown, kCandidatesShown}) {
       for (const Candidate& found : found_) {
@@ -255,12 +251,11 @@ class Search {
                  (count == kGroupingsShown ||
                   (other.layout.schedule == found.layout.schedule && other.layout.vocab == found.layout.vocab));
         };
-        if (chosen.size() < count && std::none_of(chosen.begin(), chosen.end(), is_like)) chosen.push_back(found);
+        if (chosen.size() < count && std::ranges::none_of(chosen, is_like)) chosen.push_back(found);
       }
     }
-    std::stable_sort(chosen.begin() + 1, chosen.end(), [](const Candidate& a, const Candidate& b) {
-      return std::pair(!a.fits, a.seconds) < std::pair(!b.fits, b.seconds);
-    });
+    const auto shown_order = [](const Candidate& one) { return std::pair(!one.fits, one.seconds); };
+    std::ranges::stable_sort(chosen.begin() + 1, chosen.end(), {}, shown_order);
     return chosen;
   }
 

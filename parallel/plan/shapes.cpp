@@ -87,11 +87,10 @@ std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch&
 }  // namespace
 
 std::pair<int64_t, const char*> largest_degree(const ModelSettings& model) {
-  const int64_t heads = model.has_attention() ? *std::min_element(model.heads.begin(), model.heads.end()) : INT64_MAX;
-  return std::min(
-      {std::pair(heads, "model.heads"), std::pair(model.vocab, "model.vocab"),
-       std::pair(*std::min_element(model.inners.begin(), model.inners.end()), "the smallest MLP's inner size")},
-      [](const auto& a, const auto& b) { return a.first < b.first; });
+  const int64_t heads = model.has_attention() ? std::ranges::min(model.heads) : INT64_MAX;
+  return std::min({std::pair(heads, "model.heads"), std::pair(model.vocab, "model.vocab"),
+                   std::pair(std::ranges::min(model.inners), "the smallest MLP's inner size")},
+                  [](const auto& a, const auto& b) { return a.first < b.first; });
 }
 
 std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, const Layout& base,

@@ -150,11 +150,7 @@ double steady_period(const std::vector<Event>& events, int micro_batches) {
 
 }  // namespace
 
-double Simulation::peak_bytes() const {
-  double peak = 0;
-  for (const PipelineRank& pipeline_rank : pipeline_ranks) peak = std::max(peak, pipeline_rank.bytes);
-  return peak;
-}
+double Simulation::peak_bytes() const { return std::ranges::max(pipeline_ranks, {}, &PipelineRank::bytes).bytes; }
 
 Simulation simulate(const Arrangement& arrangement, const Workload& work, int most_micro_batches) {
   const Layout& layout = arrangement.layout;
@@ -163,9 +159,8 @@ Simulation simulate(const Arrangement& arrangement, const Workload& work, int mo
   const bool shortens = layout.schedule != Schedule::GPipe && layout.in_flight < most_micro_batches / 2;
   const int simulated = shortens ? std::min(micro_batches, most_micro_batches) : micro_batches;
   Simulation result{.pipeline_ranks = std::vector<Simulation::PipelineRank>(layout.pipeline())};
-  const auto first_of_layers =
-      static_cast<int>(std::count_if(arrangement.stages.begin(), arrangement.stages.end(),
-                                     [](const Stage& stage) { return stage.kind == Stage::Kind::Embedding; }));
+  const auto first_of_layers = static_cast<int>(std::ranges::count_if(
+      arrangement.stages, [](const Stage& stage) { return stage.kind == Stage::Kind::Embedding; }));
   double period = 0;
   for (const Stage& stage : arrangement.stages) {
     result.tasks.push_back(task_of(stage, layout, simulated, first_of_layers));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/transformed.h"
+
 namespace cinch::parallel {
 namespace {
 
@@ -13,12 +15,11 @@ using Space = Ref::Space;
 
 bool is_communicated(const Unit& unit, int buffer) {
   const auto communicates_it = [&](const Phase& phase) {
-    return phase.communication() != nullptr &&
-           std::any_of(phase.operands.begin(), phase.operands.end(),
-                       [&](const Ref& ref) { return ref.space == Space::Buffer && ref.index == buffer; });
+    return phase.communication() != nullptr && std::ranges::any_of(phase.operands, [&](const Ref& ref) {
+             return ref.space == Space::Buffer && ref.index == buffer;
+           });
   };
-  return std::any_of(unit.forward.begin(), unit.forward.end(), communicates_it) ||
-         std::any_of(unit.backward.begin(), unit.backward.end(), communicates_it);
+  return std::ranges::any_of(unit.forward, communicates_it) || std::ranges::any_of(unit.backward, communicates_it);
 }
 
 // By route and direction, for both ends of a route within a pipeline rank.
@@ -128,8 +129,7 @@ class StageBuilder {
   }
 
   Operand table(const model::Table& table) {
-    auto placed =
-        std::find_if(tables_.begin(), tables_.end(), [&](const auto& other) { return other.table.name == table.name; });
+    auto placed = std::ranges::find_if(tables_, [&](const auto& other) { return other.table.name == table.name; });
     if (placed == tables_.end()) placed = tables_.insert(placed, {table, tables_.empty() ? 0 : tables_.back().end()});
     return placed->operand();
   }
@@ -162,10 +162,7 @@ class StageBuilder {
   }
 
   std::vector<Operand> placed(const std::vector<Ref>& refs) {
-    std::vector<Operand> operands;
-    operands.reserve(refs.size());
-    for (const Ref& ref : refs) operands.push_back(view(whole(ref), ref.box));
-    return operands;
+    return transformed(refs, [&](const Ref& ref) { return view(whole(ref), ref.box); });
   }
 
   int add(Op op) {

@@ -167,7 +167,7 @@ class Checker {
     for (Configuration& configuration : sweep_.configurations) {
       // With one learning rate there is nothing to wait for.
       std::vector<SweepRun>& runs = configuration.runs;
-      if (std::all_of(runs.begin(), runs.end(), [&](const auto& run) { return run.rate == runs.front().rate; })) {
+      if (std::ranges::all_of(runs, [&](const auto& run) { return run.rate == runs.front().rate; })) {
         for (SweepRun& run : runs) run.task = run.name;
       }
       read_outcomes(sweep_, configuration);
@@ -241,7 +241,7 @@ class Checker {
     const int64_t tokens = run.batch.tokens() * run.loop.last_step();
     for (SweepAxis& axis : sweep_.axes) {
       const auto found = values.find(axis.name);
-      if (found == values.end() || std::count(axis.values.begin(), axis.values.end(), found->second) > 0) continue;
+      if (found == values.end() || std::ranges::count(axis.values, found->second) > 0) continue;
       axis.values.push_back(found->second);
     }
     AxisValues family = values;

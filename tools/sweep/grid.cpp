@@ -67,7 +67,7 @@ void set_layer(SettingsNode& node, int layer) {
 void assign(SettingsNode& root, const SettingsNode& setting) {
   static const Keys known = train::RunSettings::keys();
   const std::string& key = setting.key;
-  if (std::count(key.begin(), key.end(), '.') >= kMaxKeyParts) {
+  if (std::ranges::count(key, '.') >= kMaxKeyParts) {
     throw InputError("{}: unknown setting {}", setting.origin, printable(key));
   }
   SettingsNode* node = &root;
@@ -84,7 +84,7 @@ void assign(SettingsNode& root, const SettingsNode& setting) {
       // `residual: hc` is short for `residual: {kind: hc}`.
       SettingsNode kind = std::exchange(*node, {.origin = setting.origin, .layer = root.layer});
       kind.key = "kind";
-      if (kind.kind == Kind::Scalar && std::count(known.begin(), known.end(), key.substr(0, dot) + ".kind") > 0) {
+      if (kind.kind == Kind::Scalar && std::ranges::count(known, key.substr(0, dot) + ".kind") > 0) {
         node->children.push_back(std::move(kind));
       }
     }
@@ -122,15 +122,15 @@ std::string short_name(const std::vector<SweepFile::Axis>& axes, const std::stri
     return key.substr(key.rfind('.') + 1);
   };
   const auto alike = [&](const SweepFile::Axis& axis) { return last_part(axis.name) == last_part(name); };
-  return std::count_if(axes.begin(), axes.end(), alike) > 1 ? name : last_part(name);
+  return std::ranges::count_if(axes, alike) > 1 ? name : last_part(name);
 }
 
 }  // namespace
 
 bool SweepFile::Override::holds(const AxisValues& values) const {
-  return std::all_of(when.begin(), when.end(), [&](const auto& condition) {
+  return std::ranges::all_of(when, [&](const auto& condition) {
     const auto found = values.find(condition.first);
-    return found != values.end() && std::count(condition.second.begin(), condition.second.end(), found->second) > 0;
+    return found != values.end() && std::ranges::count(condition.second, found->second) > 0;
   });
 }
 

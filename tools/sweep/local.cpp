@@ -64,7 +64,7 @@ Keys train_command_words(const SweepRequest& request) {
   if (request.ranks > 1) {
     words = launch::mpirun_words(request.job);
     const Keys folders = words[0].find('/') == std::string::npos ? list_in("PATH", ":") : Keys{""};
-    const auto folder = std::find_if(folders.begin(), folders.end(), [&](const fs::path& one) {
+    const auto folder = std::ranges::find_if(folders, [&](const fs::path& one) {
       return access((one / words[0]).c_str(), X_OK) == 0 && !io::is_folder(one / words[0]);
     });
     if (folder == folders.end())

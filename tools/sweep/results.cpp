@@ -55,7 +55,7 @@ AtLearningRate at_learning_rate(const Sweep& sweep, const Configuration& configu
 PowerLaw fit(const Family& family, double Family::Point::*size) {
   const Values x = transformed(family.points, [&](const Family::Point& point) { return std::log(point.*size); });
   const Values y = transformed(family.points, [](const Family::Point& point) { return std::log(point.loss); });
-  if (std::adjacent_find(x.begin(), x.end(), std::not_equal_to()) == x.end()) return {};
+  if (std::ranges::adjacent_find(x, std::not_equal_to()) == x.end()) return {};
   const double exponent = comoment(x, y) / comoment(x, x);
   const double scale = std::exp(mean_of(y) - exponent * mean_of(x));
   if (!std::isnormal(scale)) return {};

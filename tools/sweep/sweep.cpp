@@ -13,8 +13,9 @@
 #include "core/yaml.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/atomic_output.h"
-#include "io/file/transient_error.h"
+#include "io/file/json.h"
 #include "io/run/divergence.h"
+#include "io/run/metrics.h"
 #include "io/run/run_directory.h"
 
 namespace cinch::tools {
@@ -61,7 +62,7 @@ Value read_stored(const fs::path& file, const char* way_out) {
   }
 }
 
-double number_at(const SortedJson& line, const char* key, double fallback) {
+double number_at(const io::Json& line, const char* key, double fallback) {
   const auto found = line.find(key);
   return found == line.end() ? fallback : found->is_number() ? found->get<double>() : NAN;
 }
@@ -88,14 +89,9 @@ Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
   double sum = 0;
   double count = 0;
   bool is_validation_cut = false;
-  const fs::path path = sweep.folder_of(run) / "metrics.jsonl";
-  std::ifstream file(path, std::ios::binary);
-  if (!file && errno != ENOENT) io::fail_to_read("open", path, errno);
-  for (std::string text; std::getline(file, text);) {
-    const SortedJson line = SortedJson::parse(text, nullptr, false);
-    const double step = number_at(line, "step", 0);
-    if (!(step >= 1 && step <= static_cast<double>(run.steps))) continue;
-    outcome.step = std::llround(step);
+  io::read_metrics(sweep.folder_of(run) / "metrics.jsonl", 0, INT64_MAX, [&](int64_t step, const io::Json& line) {
+    if (step < 1 || step > run.steps) return;
+    outcome.step = step;
     outcome.seconds += std::fmax(0, number_at(line, "step_seconds", 0));
     const int64_t bytes = std::llround(std::fmin(std::fmax(0, number_at(line, "peak_memory_bytes", 0)), 1e18));
     outcome.peak_memory_bytes = std::max(outcome.peak_memory_bytes, bytes);
@@ -105,8 +101,7 @@ Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
       sum += loss;
       ++count;
     }
-  }
-  if (file.bad()) io::fail_to_read("read", path, errno);
+  });
   const std::vector<fs::path> saved = io::list_checkpoints(sweep.folder_of(run));
   const bool is_over =
       !is_validation_cut && !saved.empty() && saved.back().filename().string() >= io::checkpoint_name(run.steps);
@@ -225,7 +220,7 @@ Sweep read_grid(const fs::path& folder) {
   };
   for (const Configuration& configuration : sweep.configurations) {
     const std::vector<SweepRun>& runs = configuration.runs;
-    if (!runs.empty() && std::all_of(runs.begin(), runs.end(), is_sound)) continue;
+    if (!runs.empty() && std::ranges::all_of(runs, is_sound)) continue;
     throw InputError("{} is damaged; {}", (folder / kGridName).string(), kWayOut);
   }
   sweep.left_out = runs_left_out(sweep);

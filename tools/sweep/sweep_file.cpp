@@ -62,8 +62,8 @@ Keys labels_of(const std::vector<Value>& values) { return transformed(values, &V
 
 std::vector<Value> distinct(std::vector<Value> values, const SettingsNode& node) {
   Keys labels = labels_of(values);
-  std::sort(labels.begin(), labels.end());
-  if (const auto twice = std::adjacent_find(labels.begin(), labels.end()); twice != labels.end()) {
+  std::ranges::sort(labels);
+  if (const auto twice = std::ranges::adjacent_find(labels); twice != labels.end()) {
     refuse(node, fmt::format("the axis {} has the value {} twice; remove one, or give the values names",
                              printable(node.key), printable(*twice)));
   }
@@ -90,7 +90,7 @@ std::vector<Value> values_in_step(const std::vector<SettingsNode>& lists) {
 }
 
 Axis read_axis(const SettingsNode& node) {
-  const auto all_are = [&](const auto& test) { return std::all_of(node.children.begin(), node.children.end(), test); };
+  const auto all_are = [&](const auto& test) { return std::ranges::all_of(node.children, test); };
   if (node.kind != Kind::Map) return {node.key, true, distinct(values_in_step({node}), node)};
   if (node.key == kLearningRateAxis || node.key == kSeedAxis) refuse(node, node.key + " takes a list of numbers");
   const bool in_step = all_are([](const SettingsNode& child) { return child.kind == Kind::List; });
