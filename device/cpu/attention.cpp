@@ -454,14 +454,12 @@ void CpuStream::attend_backward(const Attention& op, Tensor dqkv, Tensor dout) {
     HWY_DYNAMIC_DISPATCH(backward_job)(job);
   });
   const int64_t keys = op.heads.keys().size();
-  parallel_ranges(jobs.sequences() * keys, job_floats, [&](Range mine) {
-    for (int64_t i = mine.begin; i < mine.end; ++i) {
-      const Range users = jobs.sharing(i / keys, i % keys);
-      const Tensor dk = jobs.view(dqkv, i / keys, op.heads.k_cols(), i % keys);
-      const Tensor dv = jobs.view(dqkv, i / keys, op.heads.v_cols(), i % keys);
-      HWY_DYNAMIC_DISPATCH(gather_key_gradients)
-      (dk, dv, op.heads.scale, key_gradients + users.begin * job_floats, users.size(), job_floats);
-    }
+  parallel_for(jobs.sequences() * keys, job_floats, [&](int64_t i) {
+    const Range users = jobs.sharing(i / keys, i % keys);
+    const Tensor dk = jobs.view(dqkv, i / keys, op.heads.k_cols(), i % keys);
+    const Tensor dv = jobs.view(dqkv, i / keys, op.heads.v_cols(), i % keys);
+    HWY_DYNAMIC_DISPATCH(gather_key_gradients)
+    (dk, dv, op.heads.scale, key_gradients + users.begin * job_floats, users.size(), job_floats);
   });
 }
 

@@ -108,9 +108,7 @@ void CpuStream::download(void* to, Tensor from) {
 }
 
 void CpuStream::zero(Tensor x) {
-  parallel_ranges(x.rows, x.cols, [&](Range rows) {
-    for (int64_t r = rows.begin; r < rows.end; ++r) std::memset(row_bytes(x, r), 0, x.cols * size_of(x.dtype));
-  });
+  parallel_for(x.rows, x.cols, [&](int64_t r) { std::memset(row_bytes(x, r), 0, x.cols * size_of(x.dtype)); });
 }
 
 void use_threads(int threads) { omp_set_num_threads(threads); }

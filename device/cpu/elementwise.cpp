@@ -31,32 +31,30 @@ void scale_row(const Tensor& to_rows, int64_t to_row, const Tensor& from_rows, i
   });
 }
 
-void rope_rows(const Rope& op, Range rows) {
-  with_type(op.to, [&]<typename T>(T) HWY_ATTR {
-    const int64_t size = op.angles.cols;
-    const int64_t half = size / 2;
-    const int64_t pitch = op.to.cols / op.heads;
-    const float sign = op.inverse ? -1.0F : 1.0F;
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      const float* angle =
-          row(op.angles, op.positions.data != nullptr ? *row<int32_t>(op.positions, r) : r % op.angles.rows);
-      T* const first = row<T>(op.to, r);
-      T* const end = first + op.rotated * pitch;
-      for (int64_t head = 0; head < op.heads && op.to.data != op.from.data; ++head) {
-        T* padding = std::copy_n(row<T>(op.from, r) + head * (op.from.cols / op.heads), size, first + head * pitch);
-        std::fill_n(padding, pitch - size, T{});
-      }
-      for_lanes(half, [=](auto d, int64_t i) HWY_ATTR {
-        const auto cos = load(d, angle + i);
-        const auto sin = load(d, angle + half + i) * hn::Set(d, sign);
-        for (T* head = first; head < end; head += pitch) {
-          const auto low = load(d, head + i);
-          const auto high = load(d, head + half + i);
-          store(hn::NegMulAdd(high, sin, low * cos), d, head + i);
-          store(hn::MulAdd(low, sin, high * cos), d, head + half + i);
-        }
-      });
+void rope_rows(const Rope& op) {
+  const int64_t size = op.angles.cols;
+  const int64_t half = size / 2;
+  const int64_t pitch = op.to.cols / op.heads;
+  const float sign = op.inverse ? -1.0F : 1.0F;
+  for_rows(op.to, op.to.cols, [&]<typename T>(T, int64_t r) HWY_ATTR {
+    const float* angle =
+        row(op.angles, op.positions.data != nullptr ? *row<int32_t>(op.positions, r) : r % op.angles.rows);
+    T* const first = row<T>(op.to, r);
+    T* const end = first + op.rotated * pitch;
+    for (int64_t head = 0; head < op.heads && op.to.data != op.from.data; ++head) {
+      T* padding = std::copy_n(row<T>(op.from, r) + head * (op.from.cols / op.heads), size, first + head * pitch);
+      std::fill_n(padding, pitch - size, T{});
     }
+    for_lanes(half, [=](auto d, int64_t i) HWY_ATTR {
+      const auto cos = load(d, angle + i);
+      const auto sin = load(d, angle + half + i) * hn::Set(d, sign);
+      for (T* head = first; head < end; head += pitch) {
+        const auto low = load(d, head + i);
+        const auto high = load(d, head + half + i);
+        store(hn::NegMulAdd(high, sin, low * cos), d, head + i);
+        store(hn::MulAdd(low, sin, high * cos), d, head + half + i);
+      }
+    });
   });
 }
 
@@ -67,38 +65,34 @@ HWY_INLINE hn::Vec<Tag> sigmoid(Tag d, hn::Vec<Tag> x) {
   return hn::IfThenElse(x < hn::Zero(d), small, one) / (one + small);
 }
 
-void swiglu_rows(const Tensor& hidden, const Tensor& gate_up, Range rows) {
-  with_type(hidden, [&]<typename T>(T) HWY_ATTR {
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      const T* gate = row<T>(gate_up, r);
-      const T* up = gate + hidden.cols;
-      T* out = row<T>(hidden, r);
-      for_lanes(hidden.cols, [=](auto d, int64_t i) HWY_ATTR {
-        const auto g = load(d, gate + i);
-        store(g * sigmoid(d, g) * load(d, up + i), d, out + i);
-      });
-    }
+void swiglu_rows(const Tensor& hidden, const Tensor& gate_up) {
+  for_rows(hidden, gate_up.cols, [&]<typename T>(T, int64_t r) HWY_ATTR {
+    const T* gate = row<T>(gate_up, r);
+    const T* up = gate + hidden.cols;
+    T* out = row<T>(hidden, r);
+    for_lanes(hidden.cols, [=](auto d, int64_t i) HWY_ATTR {
+      const auto g = load(d, gate + i);
+      store(g * sigmoid(d, g) * load(d, up + i), d, out + i);
+    });
   });
 }
 
-void swiglu_backward_rows(const Tensor& gate_up, const Tensor& dhidden, Range rows) {
-  with_type(dhidden, [&]<typename T>(T) HWY_ATTR {
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      T* gate = row<T>(gate_up, r);
-      T* up = gate + dhidden.cols;
-      T* hidden = row<T>(dhidden, r);
-      for_lanes(dhidden.cols, [=](auto d, int64_t i) HWY_ATTR {
-        const auto g = load(d, gate + i);
-        const auto u = load(d, up + i);
-        const auto dh = load(d, hidden + i);
-        const auto s = sigmoid(d, g);
-        const auto silu = g * s;
-        const auto slope = hn::MulAdd(silu, hn::Set(d, 1.0F) - s, s);
-        store(dh * u * slope, d, gate + i);
-        store(dh * silu, d, up + i);
-        store(silu * u, d, hidden + i);
-      });
-    }
+void swiglu_backward_rows(const Tensor& gate_up, const Tensor& dhidden) {
+  for_rows(dhidden, gate_up.cols, [&]<typename T>(T, int64_t r) HWY_ATTR {
+    T* gate = row<T>(gate_up, r);
+    T* up = gate + dhidden.cols;
+    T* hidden = row<T>(dhidden, r);
+    for_lanes(dhidden.cols, [=](auto d, int64_t i) HWY_ATTR {
+      const auto g = load(d, gate + i);
+      const auto u = load(d, up + i);
+      const auto dh = load(d, hidden + i);
+      const auto s = sigmoid(d, g);
+      const auto silu = g * s;
+      const auto slope = hn::MulAdd(silu, hn::Set(d, 1.0F) - s, s);
+      store(dh * u * slope, d, gate + i);
+      store(dh * silu, d, up + i);
+      store(silu * u, d, hidden + i);
+    });
   });
 }
 
@@ -115,22 +109,18 @@ HWY_EXPORT(swiglu_backward_rows);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate) {
   ensure(to.same_shape(from), "the shapes of a copy agree");
-  parallel_ranges(to.rows, to.cols, [&](Range rows) {
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      HWY_DYNAMIC_DISPATCH(scale_row)(to, r, from, r, scale, accumulate);
-    }
+  parallel_for(to.rows, to.cols, [&](int64_t r) {
+    HWY_DYNAMIC_DISPATCH(scale_row)(to, r, from, r, scale, accumulate);
   });
 }
 
 void CpuStream::embed(const Embedding& op) {
-  parallel_ranges(op.stream.rows, op.stream.cols, [&](Range tokens) {
-    for (int64_t t = tokens.begin; t < tokens.end; ++t) {
-      const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
-      if (Range{0, op.table.rows}.contains(entry)) {
-        HWY_DYNAMIC_DISPATCH(scale_row)(op.stream, t, op.table, entry, op.scale, false);
-      } else {
-        std::fill_n(row_bytes(op.stream, t), op.stream.cols * size_of(op.stream.dtype), std::byte{});
-      }
+  parallel_for(op.stream.rows, op.stream.cols, [&](int64_t t) {
+    const int64_t entry = *row<int32_t>(op.tokens, t) - op.first_row;
+    if (Range{0, op.table.rows}.contains(entry)) {
+      HWY_DYNAMIC_DISPATCH(scale_row)(op.stream, t, op.table, entry, op.scale, false);
+    } else {
+      std::fill_n(row_bytes(op.stream, t), op.stream.cols * size_of(op.stream.dtype), std::byte{});
     }
   });
 }
@@ -146,20 +136,12 @@ void CpuStream::embed_backward(const Embedding& op) {
   });
 }
 
-void CpuStream::rope(const Rope& op) {
-  parallel_ranges(op.to.rows, op.to.cols, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rope_rows)(op, rows); });
-}
+void CpuStream::rope(const Rope& op) { HWY_DYNAMIC_DISPATCH(rope_rows)(op); }
 
-void CpuStream::swiglu(Tensor hidden, Tensor gate_up) {
-  parallel_ranges(hidden.rows, gate_up.cols, [&](Range rows) {
-    HWY_DYNAMIC_DISPATCH(swiglu_rows)(hidden, gate_up, rows);
-  });
-}
+void CpuStream::swiglu(Tensor hidden, Tensor gate_up) { HWY_DYNAMIC_DISPATCH(swiglu_rows)(hidden, gate_up); }
 
 void CpuStream::swiglu_backward(Tensor gate_up, Tensor dhidden) {
-  parallel_ranges(dhidden.rows, gate_up.cols, [&](Range rows) {
-    HWY_DYNAMIC_DISPATCH(swiglu_backward_rows)(gate_up, dhidden, rows);
-  });
+  HWY_DYNAMIC_DISPATCH(swiglu_backward_rows)(gate_up, dhidden);
 }
 
 }  // namespace cinch::device::cpu

@@ -21,9 +21,12 @@ class Workspace {
 };
 
 void matmul(const Matmul& op);
-// Those that matmul() chooses from, beside panel_matmul.h.
+// Those that matmul() chooses from.
 void few_rows_matmul(const Matmul& op);
 void bf16_matmul(const Matmul& op);
+void panel_matmul(const Matmul& op);
+// Whether the op is one that panel_matmul() takes, and is the faster for on this processor.
+bool panel_matmul_pays(const Matmul& op);
 
 void scaled_copy(Tensor to, Tensor from, float scale, bool accumulate);
 

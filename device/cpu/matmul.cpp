@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "device/cpu/kernels.h"
-#include "device/cpu/panel_matmul.h"
 #include "device/cpu/threads.h"
 
 namespace cinch::device::cpu {
@@ -15,12 +14,6 @@ namespace {
 struct Group {
   int64_t index, first, rows;
 };
-
-// Each matmul runs on one thread, as none starts more within a parallel region. Its bits therefore do not depend
-// on which thread takes it, or when.
-void multiply_side_by_side(const GroupedMatmul& op, std::span<const Group> groups) {
-  parallel_items(std::ssize(groups), [&](int64_t i) { matmul(op.group(groups[i].index, groups[i].first)); });
-}
 
 }  // namespace
 
@@ -58,7 +51,10 @@ void CpuStream::grouped_matmul(const GroupedMatmul& op) {
     matmul(op.group(next->index, next->first));
     rows -= next->rows;
   }
-  if (next != groups.end()) multiply_side_by_side(op, {next, groups.end()});
+  if (next == groups.end()) return;
+  // Each matmul runs on one thread, as none starts more within a parallel region. Its bits therefore do not depend
+  // on which thread takes it, or when.
+  parallel_items(groups.end() - next, [&](int64_t i) { matmul(op.group(next[i].index, next[i].first)); });
 }
 
 }  // namespace cinch::device::cpu

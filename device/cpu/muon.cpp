@@ -34,15 +34,13 @@ void multiply_lower(const Matmul& op, Range side) {
 void mirror(Tensor square) {
   constexpr int64_t kBand = 16;
   const int64_t bands = ceil_div(square.rows, kBand);
-  parallel_ranges(bands, kBand * square.cols / 2, [&](Range own) {
-    for (int64_t band = own.begin; band < own.end; ++band) {
-      // Long and short bands alternate, so that the parts are even.
-      const int64_t first = kBand * (band % 2 == 0 ? band / 2 : bands - 1 - band / 2);
-      const int64_t end = std::min(first + kBand, square.rows);
-      for (int64_t r = 0; r < end; ++r) {
-        float* to = row(square, r);
-        for (int64_t c = std::max(first, r + 1); c < end; ++c) to[c] = row(square, c)[r];
-      }
+  parallel_for(bands, kBand * square.cols / 2, [&](int64_t band) {
+    // Long and short bands alternate, so that the parts are even.
+    const int64_t first = kBand * (band % 2 == 0 ? band / 2 : bands - 1 - band / 2);
+    const int64_t end = std::min(first + kBand, square.rows);
+    for (int64_t r = 0; r < end; ++r) {
+      float* to = row(square, r);
+      for (int64_t c = std::max(first, r + 1); c < end; ++c) to[c] = row(square, c)[r];
     }
   });
 }

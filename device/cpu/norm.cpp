@@ -53,13 +53,11 @@ void norm_rows(const NormForward& op, Range rows) {
   });
 }
 
-void norm_weight_rows(const Tensor& y, const Tensor& normed, const Tensor& norm_weights, Range rows) {
-  with_type(y, [&]<typename T>(T) HWY_ATTR {
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      for_lanes(y.cols,
-                [norm_weight = row<T>(norm_weights, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
-                    HWY_ATTR { store(load(d, from + i) * load(d, norm_weight + i), d, to + i); });
-    }
+void norm_weight_rows(const Tensor& y, const Tensor& normed, const Tensor& norm_weights) {
+  for_rows(y, y.cols, [&]<typename T>(T, int64_t r) HWY_ATTR {
+    for_lanes(y.cols,
+              [norm_weight = row<T>(norm_weights, 0), from = row<T>(normed, r), to = row<T>(y, r)](auto d, int64_t i)
+                  HWY_ATTR { store(load(d, from + i) * load(d, norm_weight + i), d, to + i); });
   });
 }
 
@@ -119,9 +117,7 @@ void CpuStream::rms_norm(const NormForward& op) {
 }
 
 void CpuStream::apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
-  parallel_ranges(y.rows, y.cols, [&](Range rows) {
-    HWY_DYNAMIC_DISPATCH(norm_weight_rows)(y, normed, norm_weight, rows);
-  });
+  HWY_DYNAMIC_DISPATCH(norm_weight_rows)(y, normed, norm_weight);
 }
 
 // The norm weight's gradient is summed over fixed blocks of rows and then over the blocks, whatever the number of
@@ -131,10 +127,8 @@ void CpuStream::rms_norm_backward(const NormBackward& op) {
   const int64_t width = op.dy.cols;
   const int64_t blocks = ceil_div(op.dy.rows, kBlockRows);
   float* parts = workspace_.floats(blocks * width);
-  parallel_ranges(blocks, kBlockRows * width, [&](Range mine) {
-    for (int64_t block = mine.begin; block < mine.end; ++block) {
-      HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, shard(op.dy.rows, blocks, block), parts + block * width);
-    }
+  parallel_for(blocks, kBlockRows * width, [&](int64_t block) {
+    HWY_DYNAMIC_DISPATCH(norm_backward_rows)(op, shard(op.dy.rows, blocks, block), parts + block * width);
   });
   for (int64_t block = 0; block < blocks; ++block) {
     scaled_copy(op.dnorm_weight, Tensor::packed(reinterpret_cast<std::byte*>(parts + block * width), 1, width), 1,

@@ -105,10 +105,8 @@ void CpuStream::sum_squares(Tensor sum, Tensor x) {
   ensure(x.is_packed(), "sum_squares takes a packed tensor");
   const int64_t runs = ceil_div(x.size(), kRun);
   float* sums = workspace_.floats(runs);
-  parallel_ranges(runs, kRun, [&](Range mine) {
-    for (int64_t run = mine.begin; run < mine.end; ++run) {
-      sums[run] = HWY_DYNAMIC_DISPATCH(sum_squares_of)(row(x, 0) + run * kRun, std::min(kRun, x.size() - run * kRun));
-    }
+  parallel_for(runs, kRun, [&](int64_t run) {
+    sums[run] = HWY_DYNAMIC_DISPATCH(sum_squares_of)(row(x, 0) + run * kRun, std::min(kRun, x.size() - run * kRun));
   });
   *row(sum, 0) += static_cast<float>(std::accumulate(sums, sums + runs, 0.0));
 }

@@ -1,10 +1,11 @@
 // A matmul whose left operand is read where it lies, row by row, and whose right one is packed a block at a time.
+// It is for AMD processors with AVX2 but no AVX-512. There oneDNN loses a third of its speed on rows whose length is a
+// power of two, and some 5% on the others.
 #include <algorithm>
 #include <numeric>
 
 #include "device/cpu/isa.h"
 #include "device/cpu/kernels.h"
-#include "device/cpu/panel_matmul.h"
 #include "device/cpu/threads.h"
 
 #if defined(__x86_64__)

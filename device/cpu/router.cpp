@@ -154,9 +154,7 @@ void CpuStream::route(const Routing& op) {
   check_choices(op);
   ensure(op.slots.same_shape(op.experts) && op.slots.is_packed() && op.counts.cols == op.logits.cols,
          "a routing has room for its slots and counts");
-  parallel_ranges(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
-    for (int64_t t = tokens.begin; t < tokens.end; ++t) choose(op, t);
-  });
+  parallel_for(op.logits.rows, kCostOfLogit * op.logits.cols, [&](int64_t t) { choose(op, t); });
   sort_assignments(op);
 }
 

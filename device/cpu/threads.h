@@ -21,6 +21,14 @@ void parallel_ranges(int64_t count, int64_t elements_per_item, const Work& work)
   work(shard(count, omp_get_num_threads(), omp_get_thread_num()));
 }
 
+// Likewise work(index), for each item.
+template <typename Work>
+void parallel_for(int64_t count, int64_t elements_per_item, const Work& work) {
+  parallel_ranges(count, elements_per_item, [&](Range range) {
+    for (int64_t index = range.begin; index < range.end; ++index) work(index);
+  });
+}
+
 // Calls work(index) for `count` items, each on the next free thread. An exception may not leave a parallel region, so
 // one is thrown again after it.
 template <typename Work>

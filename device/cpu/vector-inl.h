@@ -11,6 +11,7 @@
 #include <cstdint>
 
 #include "device/cpu/elements.h"
+#include "device/cpu/threads.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cinch::device::cpu::HWY_NAMESPACE {
@@ -39,14 +40,17 @@ HWY_INLINE void with_type(const Tensor& tensor, const Body& body) {
 template <typename Body>
 HWY_INLINE void with_types(const Tensor& tensor, const Tensor& stream, const Body& body) {
   if (stream.dtype == DType::BF16) return body(Bf16{}, Bf16{});
-  switch (tensor.dtype) {
-    case DType::F32:
-      return body(float{}, float{});
-    case DType::BF16:
-      return body(Bf16{}, float{});
-    case DType::I32:
-      refuse_type();
-  }
+  with_type(tensor, [&](auto type) HWY_ATTR { body(type, float{}); });
+}
+
+// Calls body(T{}, r) for each row r of `tensor`, on as many threads as pay.
+template <typename Body>
+HWY_INLINE void for_rows(const Tensor& tensor, int64_t elements_per_row, const Body& body) {
+  parallel_ranges(tensor.rows, elements_per_row, [&](Range rows) HWY_ATTR {
+    with_type(tensor, [&](auto type) HWY_ATTR {
+      for (int64_t r = rows.begin; r < rows.end; ++r) body(type, r);
+    });
+  });
 }
 
 // As narrow<Bf16>(), in the low half of each lane.
