@@ -31,11 +31,7 @@ bool offsets_fit(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
 }  // namespace
 
 AttentionPaths::AttentionPaths(cudaStream_t stream, Blas& blas, Scratch& scratch, bool deterministic)
-    : stream_(stream),
-      scratch_(scratch),
-      deterministic_(deterministic),
-      tiled_(stream, blas, scratch),
-      cudnn_(open_sdpa(stream)) {}
+    : stream_(stream), blas_(blas), scratch_(scratch), deterministic_(deterministic), cudnn_(open_sdpa(stream)) {}
 
 AttentionPaths::Planned AttentionPaths::plan(const SdpaShape& shape) {
   Planned planned{.shape = shape};
@@ -145,13 +141,13 @@ bool AttentionPaths::forward(const Attention& op) {
     return false;
   }
   const bool by_cudnn = run_cudnn(op, {}, {});
-  if (!by_cudnn) tiled_.forward(op);
+  if (!by_cudnn) tiled_forward(op);
   return by_cudnn;
 }
 
 bool AttentionPaths::backward(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
   const bool by_cudnn = run_cudnn(op, dqkv, dout);
-  if (!by_cudnn) tiled_.backward(op, dqkv, dout);
+  if (!by_cudnn) tiled_backward(op, dqkv, dout);
   return by_cudnn;
 }
 

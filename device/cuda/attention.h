@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
+#include "device/cuda/blas.h"
 #include "device/cuda/sdpa.h"
-#include "device/cuda/tiled_attention.h"
 
 namespace cinch::device::cuda {
 
@@ -33,11 +33,13 @@ class AttentionPaths {
   Planned plan_for_documents(SdpaShape shape);
   bool run_cudnn(const Attention& op, const Tensor& dqkv, const Tensor& dout);
   void run_documents(const Planned& planned, const Attention& op, SdpaTensors tensors);
+  void tiled_forward(const Attention& op);
+  void tiled_backward(const Attention& op, const Tensor& dqkv, const Tensor& dout);
 
   cudaStream_t stream_;
+  Blas& blas_;
   Scratch& scratch_;
   bool deterministic_;
-  TiledAttention tiled_;
   std::unique_ptr<SdpaLibrary> cudnn_;
   std::map<SdpaShape, Planned> plans_;
   std::set<std::string> refusals_;

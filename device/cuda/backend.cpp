@@ -18,32 +18,6 @@ std::string versions() {
   return fmt::format("CUDA {} on a driver for {}", dotted(runtime == 0 ? CUDART_VERSION : runtime), dotted(driver));
 }
 
-class EventStopwatch final : public Stopwatch {
- public:
-  explicit EventStopwatch(CudaStream& stream) : stream_(stream) {}
-
-  void mark() override {
-    events_.push_back(make_event(true));
-    check(cudaEventRecord(events_.back().get(), stream_.handle()), "timing");
-  }
-
-  // From each event to the next, since a float holds a long time too coarsely.
-  std::vector<Instant> read() override {
-    stream_.finish();
-    std::vector<Instant> instants(events_.size());
-    for (size_t i = 1; i < events_.size(); ++i) {
-      float milliseconds = 0;
-      check(cudaEventElapsedTime(&milliseconds, events_[i - 1].get(), events_[i].get()), "timing");
-      instants[i].wall = instants[i].thread = instants[i - 1].wall + milliseconds / 1000.0;
-    }
-    return instants;
-  }
-
- private:
-  CudaStream& stream_;
-  std::vector<Event> events_;
-};
-
 class Gpu final : public CudaBackend {
  public:
   Gpu(int index, const cudaDeviceProp& properties, bool deterministic)
@@ -56,7 +30,7 @@ class Gpu final : public CudaBackend {
   }
 
   Stream& stream() override { return stream_; }
-  std::unique_ptr<Stopwatch> make_stopwatch() override { return std::make_unique<EventStopwatch>(stream_); }
+  std::unique_ptr<Stopwatch> make_stopwatch() override { return std::make_unique<EventStopwatch>(stream_.handle()); }
 
   // All that is in use on the GPU, the libraries' memory included. Nothing is freed during a run.
   int64_t peak_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem) - free_bytes(); }
@@ -78,10 +52,7 @@ class Gpu final : public CudaBackend {
   }
 
   void start_profile() override { stream_.profiler().start(); }
-  std::vector<OpProfile> finish_profile() override {
-    stream_.finish();
-    return stream_.profiler().finish();
-  }
+  std::vector<OpProfile> finish_profile() override { return stream_.profiler().finish(); }
 
   cudaStream_t compute_stream() const override { return stream_.handle(); }
 

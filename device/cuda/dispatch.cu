@@ -57,26 +57,29 @@ __global__ void combine_backward_kernel(View<T> rows, View<float> dweights, View
 
 }  // namespace
 
-void dispatch(cudaStream_t stream, Tensor rows, Tensor x, Tensor slots) {
+void KernelStream::dispatch(Tensor rows, Tensor x, Tensor slots) {
   check_slots(rows, x, slots);
-  with_type(x, [&]<typename T>(T) { launch(dispatch_kernel<T>, grid_of_packs(x), stream, rows, x, slots); });
+  with_type(x, [&]<typename T>(T) { launch(dispatch_kernel<T>, grid_of_packs(x), handle(), rows, x, slots); });
+  record("dispatch", (slots.cols + 1) * x.bytes() + slots.bytes());
 }
 
-void combine(cudaStream_t stream, Tensor out, Tensor rows, Tensor slots, Tensor weights) {
+void KernelStream::combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) {
   check_slots(rows, out, slots);
   ensure(weights.size() == 0 || weights.same_shape(slots), "every assignment has a weight, or none has");
   with_type(out, [&]<typename T>(T) {
-    launch(combine_kernel<T>, grid_of_packs(out), stream, out, rows, slots, weights.size() == 0 ? Tensor{} : weights);
+    launch(combine_kernel<T>, grid_of_packs(out), handle(), out, rows, slots, weights.size() == 0 ? Tensor{} : weights);
   });
+  record("combine", (slots.cols + 1) * out.bytes() + slots.bytes() + weights.bytes());
 }
 
-void combine_backward(cudaStream_t stream, Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) {
+void KernelStream::combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) {
   check_slots(rows, dout, slots);
   ensure(weights.same_shape(slots) && dweights.same_shape(slots), "every assignment has a weight and its gradient");
   with_type(dout, [&]<typename T>(T) {
-    launch(combine_backward_kernel<T>, {dout.rows, threads_for(dout.cols)}, stream, rows, dweights, dout, slots,
+    launch(combine_backward_kernel<T>, {dout.rows, threads_for(dout.cols)}, handle(), rows, dweights, dout, slots,
            weights);
   });
+  record("combine backward", (2 * slots.cols + 1) * dout.bytes() + 3 * slots.bytes());
 }
 
 }  // namespace cinch::device::cuda

@@ -110,33 +110,41 @@ void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool 
   });
 }
 
-void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor norm_weight) {
-  with_type(y, [&]<typename T>(T) { launch(norm_weight_kernel<T>, grid_of_packs(y), stream, y, normed, norm_weight); });
+void KernelStream::apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) {
+  with_type(y,
+            [&]<typename T>(T) { launch(norm_weight_kernel<T>, grid_of_packs(y), handle(), y, normed, norm_weight); });
+  record("gain", 2 * y.bytes());
 }
 
-void swiglu(cudaStream_t stream, Tensor hidden, Tensor gate_up) { launch_swiglu(stream, hidden, gate_up, false); }
-
-void swiglu_backward(cudaStream_t stream, Tensor gate_up, Tensor dhidden) {
-  launch_swiglu(stream, dhidden, gate_up, true);
+void KernelStream::swiglu(Tensor hidden, Tensor gate_up) {
+  launch_swiglu(handle(), hidden, gate_up, false);
+  record("swiglu", 3 * hidden.bytes());
 }
 
-void embed(cudaStream_t stream, const Embedding& op) {
+void KernelStream::swiglu_backward(Tensor gate_up, Tensor dhidden) {
+  launch_swiglu(handle(), dhidden, gate_up, true);
+  record("swiglu backward", 6 * dhidden.bytes());
+}
+
+void KernelStream::embed(const Embedding& op) {
   with_types(op.table, op.stream, [&]<typename T, typename S>(T, S) {
-    launch(embed_kernel<T, S>, grid_of_packs(op.stream), stream, op.stream, op.table, op.tokens, op.first_row,
+    launch(embed_kernel<T, S>, grid_of_packs(op.stream), handle(), op.stream, op.table, op.tokens, op.first_row,
            op.scale);
   });
+  record("embedding", 2 * op.stream.bytes());
 }
 
-void embed_backward(cudaStream_t stream, const Embedding& op) {
+void KernelStream::embed_backward(const Embedding& op) {
   // The search for equal ids is quadratic in the tokens of a launch.
   constexpr int64_t kTokensPerLaunch = 1024;
   for (int64_t first = 0; first < op.stream.rows; first += kTokensPerLaunch) {
     const Range rows{first, std::min(first + kTokensPerLaunch, op.stream.rows)};
     with_type(op.stream, [&]<typename T>(T) {
-      launch(embed_backward_kernel<T>, {rows.size(), threads_for(op.stream.cols)}, stream, op.stream.row_range(rows),
+      launch(embed_backward_kernel<T>, {rows.size(), threads_for(op.stream.cols)}, handle(), op.stream.row_range(rows),
              op.table, op.tokens.row_range(rows), op.first_row, op.scale);
     });
   }
+  record("embedding backward", op.stream.bytes() + 2 * kF32Bytes * op.stream.size());
 }
 
 }  // namespace cinch::device::cuda

@@ -10,43 +10,47 @@
 // in a fixed order, so they all repeat bit for bit.
 namespace cinch::device::cuda {
 
+// The ops that are our kernels alone, each defined beside its kernel. CudaStream adds those that call libraries, whose
+// headers stay away from nvcc.
+class KernelStream : public Stream {
+ public:
+  virtual cudaStream_t handle() const = 0;
+
+  void apply_norm_weight(Tensor y, Tensor normed, Tensor norm_weight) override;
+  void swiglu(Tensor hidden, Tensor gate_up) override;
+  void swiglu_backward(Tensor gate_up, Tensor dhidden) override;
+  void embed(const Embedding& op) override;
+  void embed_backward(const Embedding& op) override;
+  void rms_norm(const NormForward& op) override;
+  void rms_norm_backward(const NormBackward& op) override;
+  void residual(const ResidualOp& op) override;
+  void rope(const Rope& op) override;
+  void route(const Routing& op) override;
+  void router_statistics(Tensor sums, const Routing& op, Tensor balance) override;
+  void route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                      float router_loss_scale) override;
+  void dispatch(Tensor rows, Tensor x, Tensor slots) override;
+  void combine(Tensor out, Tensor rows, Tensor slots, Tensor weights) override;
+  void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) override;
+  void cross_entropy_statistics(const CrossEntropy& op) override;
+  void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override;
+  void adamw(const AdamW& op) override;
+  void sgd(const Sgd& op) override;
+  void momentum(const Momentum& op) override;
+
+ protected:
+  virtual int64_t multiprocessors() const = 0;
+  // It lasts until the next op.
+  virtual Tensor scratch(int64_t rows, int64_t cols, DType dtype) = 0;
+  // Tells the profiler the least that the op just enqueued must move.
+  virtual void record(const char* name, int64_t bytes) = 0;
+};
+
 void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool accumulate);
-void apply_norm_weight(cudaStream_t stream, Tensor y, Tensor normed, Tensor norm_weight);
-void swiglu(cudaStream_t stream, Tensor hidden, Tensor gate_up);
-void swiglu_backward(cudaStream_t stream, Tensor gate_up, Tensor dhidden);
-void embed(cudaStream_t stream, const Embedding& op);
-void embed_backward(cudaStream_t stream, const Embedding& op);
-void rope(cudaStream_t stream, const Rope& op);
-
-void rms_norm(cudaStream_t stream, const NormForward& op);
-// `parts` is f32 scratch [strips, W]: each block of threads takes one strip of rows.
-void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts);
-
-// Likewise, with a column for each of the op's sums.
-void residual(cudaStream_t stream, const ResidualOp& op, Tensor parts);
-
-// How many strips the router's kernels cut the tokens into.
-int64_t router_strips(int64_t tokens);
-// `tallies` is i32 scratch [strips, E].
-void route(cudaStream_t stream, const Routing& op, Tensor tallies);
-// `parts` is f32 scratch [strips, kRouterSums].
-void router_statistics(cudaStream_t stream, Tensor sums, const Routing& op, Tensor balance, Tensor parts);
-void route_backward(cudaStream_t stream, const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
-                    float router_loss_scale);
-
-void dispatch(cudaStream_t stream, Tensor rows, Tensor x, Tensor slots);
-void combine(cudaStream_t stream, Tensor out, Tensor rows, Tensor slots, Tensor weights);
-void combine_backward(cudaStream_t stream, Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights);
-
-void cross_entropy_statistics(cudaStream_t stream, const CrossEntropy& op);
-void cross_entropy(cudaStream_t stream, const CrossEntropy& op, Tensor losses, float scale);
 
 inline constexpr int64_t kSquareParts = 512;
 // `parts` is scratch for that many f32.
 void sum_squares(cudaStream_t stream, Tensor sum, Tensor x, float* parts);
-void adamw(cudaStream_t stream, const AdamW& op);
-void sgd(cudaStream_t stream, const Sgd& op);
-void momentum(cudaStream_t stream, const Momentum& op);
 // to = from / max(sqrt(squares), muon::kLeastNorm), where `from` and `squares` [1, 1] are f32.
 void normalize(cudaStream_t stream, Tensor to, Tensor from, Tensor squares);
 

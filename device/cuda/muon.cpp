@@ -1,8 +1,7 @@
 // Muon's iteration as it is defined, by cuBLASLt. Neighbours of one shape, such as experts, go through it as a batch.
-#include "device/cuda/muon.h"
-
-#include "device/cuda/kernels.h"
 #include "device/muon.h"
+
+#include "device/cuda/stream.h"
 
 namespace cinch::device::cuda {
 namespace {
@@ -46,11 +45,8 @@ class Iteration {
   }
 
  private:
-  void multiply(const Stack& out, const Stack& a, const Stack& b, Matmul op) {
-    op.out = out.at(0);
-    op.a = a.at(0);
-    op.b = b.at(0);
-    blas_.multiply(op, {out.count, out.step(), a.step(), b.step()});
+  void multiply(const Stack& out, const Stack& a, const Stack& b, const Matmul& form) {
+    blas_.multiply(form.on(out.at(0), a.at(0), b.at(0)), {out.count, out.step(), a.step(), b.step()});
   }
 
   // X is `scale` times x_. With the factors a and b left out, the copies are exact and each sum is rounded once.
@@ -73,14 +69,20 @@ class Iteration {
 
 }  // namespace
 
-void orthogonalize(cudaStream_t stream, Blas& blas, const Orthogonalization& op, float* parts) {
+void CudaStream::orthogonalize(const Orthogonalization& op) {
+  float* parts = square_parts();
+  int64_t bytes = 0;
+  double flops = 0;
   for (std::span<const Tensor> left = op.matrices; !left.empty();) {
     const int64_t room = op.scratch.bytes() / muon::scratch_bytes(left[0].rows, left[0].cols, true, op.dtype);
     int64_t count = 1;
     while (count < std::min(room, std::ssize(left)) && left[count].same_shape(left[0])) ++count;
-    Iteration(stream, blas, op, left.first(count)).run(parts);
+    Iteration(handle(), blas_, op, left.first(count)).run(parts);
+    bytes += 2 * count * left[0].bytes();
+    flops += static_cast<double>(count) * muon::flops(left[0].rows, left[0].cols, true);
     left = left.subspan(count);
   }
+  profiler_.record("muon: iteration", bytes, static_cast<int64_t>(flops));
 }
 
 }  // namespace cinch::device::cuda

@@ -114,30 +114,35 @@ __global__ void sum_rows_kernel(View<float> total, View<float> parts) {
 
 }  // namespace
 
-void rms_norm(cudaStream_t stream, const NormForward& op) {
+void KernelStream::rms_norm(const NormForward& op) {
   ensure(op.addend.data == nullptr || op.updated.data == op.x.data, "a fused add updates the normed stream");
   const Tensor& widest = op.updated.cols > op.x.cols ? op.updated : op.x;
   with_types(op.normed, op.x, [&]<typename T, typename X>(T, X) {
     const auto start = [&](auto kernel) {
-      launch(kernel, {op.x.rows, threads_for(widest.cols)}, stream, op.y, op.normed, op.rstd, widest, op.norm_weight,
+      launch(kernel, {op.x.rows, threads_for(widest.cols)}, handle(), op.y, op.normed, op.rstd, widest, op.norm_weight,
              op.eps, Residual<T>{op.addend, op.scale}, Form{op.boost, op.centered});
     };
     op.y.dtype == op.x.dtype ? start(norm_kernel<T, X, X>) : start(norm_kernel<T, X, T>);
   });
+  record("add and norm", op.x.bytes() + op.normed.bytes() + op.y.bytes() + op.updated.bytes() + op.addend.bytes());
 }
 
-void rms_norm_backward(cudaStream_t stream, const NormBackward& op, Tensor parts) {
+void KernelStream::rms_norm_backward(const NormBackward& op) {
   const int64_t width = op.dy.cols;
+  // A block takes a strip of rows. Enough strips to fill the GPU, and few enough that their sums are a small part of
+  // the traffic.
+  const Tensor parts = scratch(std::min(ceil_div(op.dy.rows, 4), 4 * multiprocessors()), width, DType::F32);
   const auto start = [&](auto kernel) {
-    launch(kernel, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, stream, op.dx, op.dy,
+    launch(kernel, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, handle(), op.dx, op.dy,
            op.normed, op.rstd, op.norm_weight, parts, Form{op.boost, op.centered});
   };
   with_types(op.normed, op.dx, [&]<typename T, typename X>(T, X) {
     op.dy.dtype == op.dx.dtype ? start(norm_backward_kernel<T, X, X>) : start(norm_backward_kernel<T, X, T>);
   });
   launch(sum_rows_kernel,
-         {ceil_div(width, kPack), std::min<int64_t>(kMaxThreads, round_up(ceil_div(parts.rows, 4), kWarp))}, stream,
+         {ceil_div(width, kPack), std::min<int64_t>(kMaxThreads, round_up(ceil_div(parts.rows, 4), kWarp))}, handle(),
          op.dnorm_weight, parts);
+  record("norm backward", op.normed.bytes() + 2 * (op.dx.bytes() + (op.dx.data == op.dy.data ? 0 : op.dy.bytes())));
 }
 
 }  // namespace cinch::device::cuda

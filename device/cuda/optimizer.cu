@@ -118,17 +118,21 @@ void sum_squares(cudaStream_t stream, Tensor sum, Tensor x, float* parts) {
   launch(total_kernel, {1, threads_for(grid.blocks)}, stream, sum, parts, grid.blocks);
 }
 
-void adamw(cudaStream_t stream, const AdamW& op) {
-  launch(adamw_kernel, grid_of_packs(flat(op.mean)), stream, Step(op.update), flat(op.mean), flat(op.variance),
+void KernelStream::adamw(const AdamW& op) {
+  launch(adamw_kernel, grid_of_packs(flat(op.mean)), handle(), Step(op.update), flat(op.mean), flat(op.variance),
          AdamWFactors(op));
+  record("adamw", 7 * op.mean.bytes() + op.update.copy.bytes());
 }
 
-void sgd(cudaStream_t stream, const Sgd& op) {
-  launch(sgd_kernel, grid_of_packs(flat(op.update.weight)), stream, Step(op.update), flat(op.velocity), SgdFactors(op));
+void KernelStream::sgd(const Sgd& op) {
+  launch(sgd_kernel, grid_of_packs(flat(op.update.weight)), handle(), Step(op.update), flat(op.velocity),
+         SgdFactors(op));
+  record("sgd", 3 * op.update.weight.bytes() + 2 * op.velocity.bytes() + op.update.copy.bytes());
 }
 
-void momentum(cudaStream_t stream, const Momentum& op) {
-  launch(momentum_kernel, grid_of_packs(flat(op.update.weight)), stream, Step(op.update), MomentumFactors(op));
+void KernelStream::momentum(const Momentum& op) {
+  launch(momentum_kernel, grid_of_packs(flat(op.update.weight)), handle(), Step(op.update), MomentumFactors(op));
+  record("muon: momentum", 4 * op.update.weight.bytes());
 }
 
 void normalize(cudaStream_t stream, Tensor to, Tensor from, Tensor squares) {

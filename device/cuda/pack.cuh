@@ -134,14 +134,7 @@ void with_type(const Tensor& tensor, const Body& body) {
 template <typename Body>
 void with_types(const Tensor& tensor, const Tensor& stream, const Body& body) {
   if (stream.dtype == DType::BF16) return body(bf16{}, bf16{});
-  switch (tensor.dtype) {
-    case DType::F32:
-      return body(float{}, float{});
-    case DType::BF16:
-      return body(bf16{}, float{});
-    case DType::I32:
-      ensure(false, "a kernel's tensors have their types");
-  }
+  with_type(tensor, [&](auto type) { body(type, float{}); });
 }
 
 // For kernels with one block per row: enough whole warps for a pack each, up to the most.

@@ -94,18 +94,21 @@ __global__ void conclude_kernel(const Op op, View<float> parts) {
 
 }  // namespace
 
-void residual(cudaStream_t stream, const ResidualOp& op, Tensor parts) {
+void KernelStream::residual(const ResidualOp& op) {
   const Spread spread = spread_of(op);
   const int64_t items = spread.rows.rows;
-  const Grid grid{spread.sums > 0 ? parts.rows : items, threads_for(spread.rows.cols), spread.notes};
+  const int64_t strips = std::min(ceil_div(items, 2), 8 * multiprocessors());
+  const Tensor parts = spread.sums > 0 ? scratch(strips, spread.sums, DType::F32) : Tensor{};
+  const Grid grid{spread.sums > 0 ? strips : items, threads_for(spread.rows.cols), spread.notes};
   std::visit(
       [&]<typename Op>(const Op& one) {
         with_type(spread.rows, [&]<typename T>(T) {
-          launch(items_kernel<T, Op>, grid, stream, one, items, parts);
-          launch(conclude_kernel<T, Op>, {ceil_div(spread.sums, kWarp), kWarp}, stream, one, parts);
+          launch(items_kernel<T, Op>, grid, handle(), one, items, parts);
+          launch(conclude_kernel<T, Op>, {ceil_div(spread.sums, kWarp), kWarp}, handle(), one, parts);
         });
       },
       op.op);
+  record(spread.name, spread.bytes);
 }
 
 }  // namespace cinch::device::cuda

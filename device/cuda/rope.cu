@@ -69,7 +69,7 @@ __global__ void rope_kernel(View<T> to, View<T> from, View<float> angles, View<i
 
 }  // namespace
 
-void rope(cudaStream_t stream, const Rope& op) {
+void KernelStream::rope(const Rope& op) {
   const int64_t from_pitch = op.from.cols / op.heads;
   // Four heads of an even size fill whole packs.
   const int64_t fitting = std::max<int64_t>(1, kMaxThreads * kPack / from_pitch);
@@ -84,8 +84,9 @@ void rope(cudaStream_t stream, const Rope& op) {
                   ceil_div(op.heads, per_block)};
   ensure(grid.shared_floats <= kMaxSharedFloats, "a head fits shared memory");
   with_type(op.to, [&]<typename T>(T) {
-    launch(rope_kernel<T>, grid, stream, op.to, op.from, op.angles, op.positions, shape);
+    launch(rope_kernel<T>, grid, handle(), op.to, op.from, op.angles, op.positions, shape);
   });
+  record("rotation and padding", op.to.bytes() + op.from.bytes());
 }
 
 }  // namespace cinch::device::cuda

@@ -20,9 +20,10 @@ __device__ Strip own_strip(int64_t tokens) {
   return {tokens * blockIdx.x / gridDim.x, tokens * (blockIdx.x + 1) / gridDim.x};
 }
 
-// A thread per token of a strip, up to the most.
+// A thread per token of a strip, up to the most. Short strips keep the sort within each brief; few keep the sums over
+// them brief.
 Grid grid_of_strips(int64_t tokens) {
-  const int64_t strips = router_strips(tokens);
+  const int64_t strips = std::clamp<int64_t>(ceil_div(tokens, kWarp), 1, 128);
   return {strips, std::clamp<int64_t>(round_up(ceil_div(tokens, strips), kWarp), kWarp, kMaxThreads)};
 }
 
@@ -207,10 +208,7 @@ __global__ void route_backward_kernel(Choices op, View<float> balance, View<T> d
 
 }  // namespace
 
-// Short strips keep the sort within each brief; few keep the sums over them brief.
-int64_t router_strips(int64_t tokens) { return std::clamp<int64_t>(ceil_div(tokens, kWarp), 1, 128); }
-
-void route(cudaStream_t stream, const Routing& op, Tensor tallies) {
+void KernelStream::route(const Routing& op) {
   static_assert(2 * kMaxExperts <= kMaxSharedFloats);
   check_choices(op);
   ensure(op.slots.same_shape(op.experts) && op.slots.is_packed() && op.counts.cols == op.logits.cols,
@@ -218,30 +216,36 @@ void route(cudaStream_t stream, const Routing& op, Tensor tallies) {
   // The sort takes a thread per expert.
   Grid grid = grid_of_strips(op.logits.rows);
   grid.threads = std::clamp<int64_t>(round_up(op.logits.cols, kWarp), grid.threads, kMaxThreads);
-  launch(choose_kernel, grid, stream, Choices{op.logits, op.experts, op.weights}, op.slots, tallies);
+  const Tensor tallies = scratch(grid.blocks, op.logits.cols, DType::I32);
+  launch(choose_kernel, grid, handle(), Choices{op.logits, op.experts, op.weights}, op.slots, tallies);
   grid.shared_floats = 2 * op.logits.cols;
-  launch(place_kernel, grid, stream, op.experts, tallies, op.slots, op.counts);
+  launch(place_kernel, grid, handle(), op.experts, tallies, op.slots, op.counts);
+  record("routing", op.logits.bytes() + 3 * op.experts.bytes());
 }
 
-void router_statistics(cudaStream_t stream, Tensor sums, const Routing& op, Tensor balance, Tensor parts) {
+void KernelStream::router_statistics(Tensor sums, const Routing& op, Tensor balance) {
   const int64_t experts = op.logits.cols;
   ensure(sums.cols == kRouterSums + experts && balance.cols == experts && op.counts.cols == experts,
          "the shapes of a router's statistics agree");
   if (op.logits.rows == 0) return;
-  launch(terms_kernel, grid_of_strips(op.logits.rows), stream, parts, op.logits, balance);
-  launch(add_statistics_kernel, {1, 4 * kWarp}, stream, sums, parts, op.counts, static_cast<float>(op.logits.rows));
+  const Grid grid = grid_of_strips(op.logits.rows);
+  const Tensor parts = scratch(grid.blocks, kRouterSums, DType::F32);
+  launch(terms_kernel, grid, handle(), parts, op.logits, balance);
+  launch(add_statistics_kernel, {1, 4 * kWarp}, handle(), sums, parts, op.counts, static_cast<float>(op.logits.rows));
+  record("router statistics", op.logits.bytes());
 }
 
-void route_backward(cudaStream_t stream, const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
-                    float router_loss_scale) {
+void KernelStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
+                                  float router_loss_scale) {
   check_choices(op);
   ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights) && balance.cols == op.logits.cols,
          "the shapes of a router's gradients agree");
   if (op.logits.rows == 0) return;
   with_type(dlogits, [&]<typename T>(T) {
-    launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows), stream, Choices{op.logits, op.experts, op.weights},
+    launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows), handle(), Choices{op.logits, op.experts, op.weights},
            balance, dlogits, dweights, router_loss_scale / static_cast<float>(dlogits.rows));
   });
+  record("routing backward", op.logits.bytes() + dlogits.bytes() + 3 * dweights.bytes());
 }
 
 }  // namespace cinch::device::cuda

@@ -118,18 +118,20 @@ Grid grid_of(const SoftmaxTile& tile) {
 
 }  // namespace
 
-void cross_entropy_statistics(cudaStream_t stream, const CrossEntropy& op) {
+void KernelStream::cross_entropy_statistics(const CrossEntropy& op) {
   with_type(op.logits, [&]<typename T>(T) {
-    launch(statistics_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, stream, op.logits, op.statistics,
+    launch(statistics_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, handle(), op.logits, op.statistics,
            op.targets, Vocabulary{op.first_row, op.tensor_rank});
   });
+  record("loss statistics", op.logits.bytes());
 }
 
-void cross_entropy(cudaStream_t stream, const CrossEntropy& op, Tensor losses, float scale) {
+void KernelStream::cross_entropy(const CrossEntropy& op, Tensor losses, float scale) {
   with_type(op.logits, [&]<typename T>(T) {
-    launch(loss_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, stream, op.logits, op.statistics, op.targets,
-           Vocabulary{op.first_row, op.tensor_rank}, losses, scale);
+    launch(loss_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, handle(), op.logits, op.statistics,
+           op.targets, Vocabulary{op.first_row, op.tensor_rank}, losses, scale);
   });
+  record("loss gradient", 2 * op.logits.bytes());
 }
 
 void softmax(cudaStream_t stream, const SoftmaxTile& tile) {

@@ -1,7 +1,8 @@
-#include "device/cuda/tiled_attention.h"
-
+// Attention from batched matmuls and our own softmax, a tile of queries at a time. It takes any type, head size and
+// grouping, and keeps its log-sums as cuDNN does, so that either may follow the other.
 #include <algorithm>
 
+#include "device/cuda/attention.h"
 #include "device/cuda/kernels.h"
 
 namespace cinch::device::cuda {
@@ -75,7 +76,7 @@ class Tile {
   }
 
   // For every query head. Heads that share a key/value head form one batch in which that operand stays put.
-  void multiply(const PerHead& out, const PerHead& a, const PerHead& b, Matmul form) const {
+  void multiply(const PerHead& out, const PerHead& a, const PerHead& b, const Matmul& form) const {
     const bool shared = b.is_key && heads_.group > 1;
     const auto at = [](const PerHead& matrix, int64_t head) {
       Tensor tensor = matrix.first;
@@ -84,10 +85,8 @@ class Tile {
     };
     for (int64_t key = 0; key < (shared ? heads_.keys().size() : 1); ++key) {
       const Range users = shared ? heads_.users_of(key) : Range{0, heads_.queries.size()};
-      form.out = at(out, users.begin);
-      form.a = at(a, users.begin);
-      form.b = at(b, key);
-      blas_.multiply(form, {users.size(), out.step, a.step, shared ? 0 : b.step});
+      blas_.multiply(form.on(at(out, users.begin), at(a, users.begin), at(b, key)),
+                     {users.size(), out.step, a.step, shared ? 0 : b.step});
     }
   }
 
@@ -121,7 +120,7 @@ void fold_heads(cudaStream_t stream, const Heads& heads, const Tensor& to, const
 
 }  // namespace
 
-void TiledAttention::forward(const Attention& op) {
+void AttentionPaths::tiled_forward(const Attention& op) {
   const Heads& heads = op.heads;
   const Tiles tiles = carve(scratch_, op, false);
   for (int64_t sequence = 0; sequence < op.qkv.rows / heads.sequence; ++sequence) {
@@ -134,7 +133,7 @@ void TiledAttention::forward(const Attention& op) {
   }
 }
 
-void TiledAttention::backward(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
+void AttentionPaths::tiled_backward(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
   const Heads& heads = op.heads;
   const Tiles tiles = carve(scratch_, op, true);
   for (int64_t sequence = 0; sequence < op.qkv.rows / heads.sequence; ++sequence) {
