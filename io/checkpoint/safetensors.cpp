@@ -174,8 +174,7 @@ std::vector<Box> row_boxes(const TensorShape& tensor) {
 void write_safetensors(const fs::path& path, const std::vector<TensorShape>& tensors, const FillBox& fill,
                        StoredAs type, Metadata metadata, std::FILE* log) {
   const std::string header = header_of(tensors, type, std::move(metadata));
-  std::optional<ProgressBar> progress;
-  if (log != nullptr) progress.emplace(log, "wrote", value_bytes(type) * count_values(tensors));
+  ProgressBar progress(log, "wrote", value_bytes(type) * count_values(tensors));
   AtomicFile file(path);
   file.put<int64_t>(std::ssize(header));
   file.write(header);
@@ -185,7 +184,7 @@ void write_safetensors(const fs::path& path, const std::vector<TensorShape>& ten
     for (const Box& box : row_boxes(tensor)) {
       values.resize(box.size());
       fill(tensor, box, values);
-      if (progress) progress->add(value_bytes(type) * box.size());
+      progress.add(value_bytes(type) * box.size());
       if (type == StoredAs::F32) {
         file.write(bytes_of(values));
         continue;

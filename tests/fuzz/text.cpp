@@ -68,12 +68,11 @@ void task(std::string_view input) {
   const std::filesystem::path file = write_file("task.jsonl", take_part(input));
   std::optional<tools::TaskFormat> format;
   if (!input.empty()) format = tools::TaskFormat::read(parse_settings(std::string(input), "format.yaml"));
-  const tools::Task found = tools::read_task(file, format, 64);
-  for (const tools::Example& example : found.examples) {
+  tools::read_task(file, format, 64, [](const tools::Example& example) {
     ensure(Range{0, std::ssize(example.endings)}.contains(example.answer), "the answer is one of the endings");
-    ensure(found.is_multiple_choice ? example.characters.size() == example.endings.size() : example.endings.size() == 1,
+    ensure(example.endings.size() == (example.is_multiple_choice() ? example.characters.size() : 1),
            "an example has one target, or a length for each choice");
-  }
+  });
 }
 
 }  // namespace cinch::fuzz

@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "io/file/atomic_output.h"
-#include "tools/convert/export_tokens.h"
 
 namespace cinch::tools::convert {
 namespace {

@@ -26,4 +26,9 @@ io::Json json_in(const io::HfFiles& files, const std::string& name);
 void write_configs(const io::fs::path& folder, const inference::StoredModel& stored,
                    const std::optional<io::Tokenizer>& tokenizer, int64_t context, io::StoredAs type);
 
+// export_tokens.cpp: the tokenizer's files and generation_config.json, and in `config` the ids. An imported model keeps
+// those of its source, but for what training has changed. `config` is the rest of config.json.
+io::HfFiles token_files(const inference::StoredModel& stored, const io::TokenSpec& tokens, bool has_tokenizer,
+                        io::Json& config);
+
 }  // namespace cinch::tools::convert

@@ -1,5 +1,3 @@
-#include "tools/convert/export_tokens.h"
-
 #include <algorithm>
 
 #include "io/tokenizer/bpe/formats.h"

@@ -77,7 +77,8 @@ void add_tasks(const EvalRequest& request, const inference::Inference& model, co
     const std::string file = has_format ? word.substr(equals + 1) : word;
     std::optional<TaskFormat> format;
     if (!name.empty()) format = TaskFormat::read(load_settings(name, train::presets_folder() / "tasks"));
-    sets.tasks.add(name.empty() ? file : word, read_task(expand_home(file), format, request.limit), tokens);
+    sets.tasks.begin_task(name.empty() ? file : word);
+    read_task(expand_home(file), format, request.limit, [&](const Example& one) { sets.tasks.add(one, tokens); });
   }
 }
 

@@ -107,7 +107,7 @@ std::string lettered(const Texts& choices) {
   return lines;
 }
 
-Example example_of(json record, const TaskFormat& format, int64_t index) {
+Example example_of(json record, const TaskFormat& format, int64_t index, int64_t line) {
   const Texts choices = choices_in(record, format);
   Texts shown = choices;
   const Random order = Random(0, "choices").fork(index);
@@ -116,7 +116,7 @@ Example example_of(json record, const TaskFormat& format, int64_t index) {
   // Among more choices than there are letters, a prompt that wants the list does not find it.
   if (!shown.empty() && std::ssize(shown) <= kLetters) record["@choices"] = lettered(shown);
 
-  Example example{.prompt = format.prompt.text(record)};
+  Example example{.line = line, .prompt = format.prompt.text(record)};
   if (format.wikihow) example.prompt = without_wikihow_marks(example.prompt);
   if (format.target) {
     const std::string target = format.target->text(record);
@@ -162,16 +162,14 @@ TaskFormat TaskFormat::read(const SettingsNode& tree) {
   return format;
 }
 
-Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit) {
-  Task task{file};
+void read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit,
+               const std::function<void(const Example&)>& visit) {
+  int64_t index = 0;
   const auto add = [&](json& record, int64_t line) {
     if (!format) format = plain_format(record);
-    task.examples.push_back(example_of(std::move(record), *format, std::ssize(task.examples)));
-    task.examples.back().line = line;
+    visit(example_of(std::move(record), *format, index++, line));
   };
   io::read_records(file, add, limit > 0 ? limit : INT64_MAX);
-  task.is_multiple_choice = !format->target;
-  return task;
 }
 
 }  // namespace cinch::tools

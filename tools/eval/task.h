@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,16 +31,13 @@ struct Example {
   std::vector<std::string> endings;  // The target, or each choice, after its delimiter.
   std::vector<int64_t> characters;   // Of each choice, without the delimiter.
   int64_t answer = 0;
+
+  bool is_multiple_choice() const { return !characters.empty(); }
 };
 
-struct Task {
-  std::filesystem::path file;
-  bool is_multiple_choice = false;
-  std::vector<Example> examples;  // Never empty.
-};
-
-// Without a format, records have a prompt, and either a target or choices and an answer. A bad one is an InputError
-// that names the file and the line. `limit` caps the examples, unless it is zero.
-Task read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit = 0);
+// Visits at least one example, and at most `limit`, unless that is zero. Without a format, records have a prompt, and
+// either a target or choices and an answer. Any InputError, the visitor's too, is given the record's file and line.
+void read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit,
+               const std::function<void(const Example&)>& visit);
 
 }  // namespace cinch::tools

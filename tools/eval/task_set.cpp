@@ -46,25 +46,19 @@ void sum_in_parts(distributed::World& world, std::span<double> values) {
 
 }  // namespace
 
-void TaskSet::add(const std::string& name, const Task& task, const io::TokenSpec& tokens) {
-  TaskScore& score = tasks_.emplace_back(TaskScore{name, task.is_multiple_choice});
-  for (const Example& example : task.examples) {
-    ExampleScore& own = score.examples.emplace_back(ExampleScore{.line = example.line, .answer = example.answer});
-    const auto first = std::ssize(passages_);
-    for (size_t i = 0; i < example.endings.size(); ++i) {
-      Passage passage;
-      try {
-        passage = passage_of(example.prompt, example.endings[i], task.is_multiple_choice, tokens);
-      } catch (const InputError& error) {
-        throw InputError("{}, line {}: {}", task.file.string(), example.line, error.what());
-      }
-      const LossSum counts{0, static_cast<double>(passage.scored), text_bytes(example.endings[i], passage, tokens)};
-      own.truncated = own.truncated || std::ssize(passage.ids) > tokens.context + 1;
-      // A choice that is repeated is scored once, so that rounding cannot break the tie.
-      const size_t index = std::find(passages_.begin() + first, passages_.end(), passage) - passages_.begin();
-      if (index == passages_.size()) passages_.push_back(std::move(passage));
-      own.endings.push_back({counts, task.is_multiple_choice ? example.characters[i] : 1, index});
-    }
+void TaskSet::add(const Example& example, const io::TokenSpec& tokens) {
+  const bool is_choice = example.is_multiple_choice();
+  tasks_.back().is_multiple_choice = is_choice;
+  ExampleScore& own = tasks_.back().examples.emplace_back(ExampleScore{.line = example.line, .answer = example.answer});
+  const auto first = std::ssize(passages_);
+  for (size_t i = 0; i < example.endings.size(); ++i) {
+    Passage passage = passage_of(example.prompt, example.endings[i], is_choice, tokens);
+    const LossSum counts{0, static_cast<double>(passage.scored), text_bytes(example.endings[i], passage, tokens)};
+    own.truncated = own.truncated || std::ssize(passage.ids) > tokens.context + 1;
+    // A choice that is repeated is scored once, so that rounding cannot break the tie.
+    const size_t index = std::find(passages_.begin() + first, passages_.end(), passage) - passages_.begin();
+    if (index == passages_.size()) passages_.push_back(std::move(passage));
+    own.endings.push_back({counts, is_choice ? example.characters[i] : 1, index});
   }
 }
 

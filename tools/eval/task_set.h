@@ -13,8 +13,9 @@ namespace cinch::tools {
 // The examples of some tasks, tokenized.
 class TaskSet {
  public:
-  // An example that cannot be scored is an InputError that names its file and line.
-  void add(const std::string& name, const Task& task, const io::TokenSpec& tokens);
+  void begin_task(const std::string& name) { tasks_.push_back({name}); }
+  // To that task. An example that cannot be scored is an InputError.
+  void add(const Example& example, const io::TokenSpec& tokens);
 
   bool empty() const { return tasks_.empty(); }
   std::span<const Passage> passages() const { return passages_; }

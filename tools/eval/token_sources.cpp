@@ -2,7 +2,6 @@
 
 #include "core/text.h"
 #include "core/transformed.h"
-#include "inference/inference.h"
 #include "io/data/dataset.h"
 #include "train/setup/run_data.h"
 #include "train/setup/tokenizer_fit.h"

@@ -5,12 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "inference/inference.h"
 #include "io/data/token_stream.h"
 #include "io/tokenizer/token_spec.h"
-
-namespace cinch::inference {
-class Inference;
-}
 
 // The token files that a stored model is measured on, with the checks that they suit it.
 namespace cinch::tools {
