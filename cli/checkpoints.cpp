@@ -23,20 +23,19 @@ void prepare_to_write(const std::string& new_run) {
 
 // They apply in the order in which they were typed.
 void declare_operations(CLI::App& command, std::vector<tools::grow::Operation>& operations) {
-  std::map<const CLI::Option*, tools::grow::Spelling> declared;
-  for (const tools::grow::Spelling& spelling : tools::grow::spellings()) {
-    CLI::Option* option = *spelling.form == '\0' ? command.add_flag(spelling.flag)->disable_flag_override()
-                                                 : command.add_option(spelling.flag)->type_name(spelling.form);
-    option->description(spelling.help)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group("Operations");
-    declared[option] = spelling;
+  std::map<const CLI::Option*, tools::grow::Operator> declared;
+  for (const tools::grow::Operator& kind : tools::grow::operators()) {
+    CLI::Option* option = *kind.form == '\0' ? command.add_flag(kind.flag)->disable_flag_override()
+                                             : command.add_option(kind.flag)->type_name(kind.form);
+    option->description(kind.help)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group("Operations");
+    declared[option] = kind;
   }
   command.callback([&command, &operations, declared] {
     std::map<const CLI::Option*, size_t> seen;
     for (const CLI::Option* option : command.parse_order()) {
       const auto found = declared.find(option);
       if (found == declared.end()) continue;
-      operations.push_back(
-          {found->second.kind, *found->second.form == '\0' ? "" : option->results().at(seen[option]++)});
+      operations.push_back({found->second, *found->second.form == '\0' ? "" : option->results().at(seen[option]++)});
     }
   });
 }
@@ -81,8 +80,7 @@ Command declare_grow(CLI::App& app) {
   command.footer("LAYERS counts from 0, and is like 3, 0,2, 4-7, last or all. Operations apply in order.");
   const auto run = [](const tools::grow::GrowRequest& parsed) {
     prepare_to_write(parsed.new_run);
-    const tools::grow::GrowResult result = tools::grow::grow(parsed, stderr);
-    print(parsed.json ? result_json(result) : result_text(result), "the results");
+    tools::grow::grow_command(parsed);
   };
   return as_one_task(command, request, run, &tools::grow::GrowRequest::new_run);
 }

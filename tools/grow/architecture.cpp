@@ -11,10 +11,8 @@ namespace cinch::tools::grow {
 namespace {
 
 // Values are spelt as briefly as they can be, so that a model of a usual shape keeps the usual settings.
-std::string number_or_list(const Shape& shape, int64_t Layer::*which) {
-  const int64_t first = shape.layers.front().*which;
-  const bool is_even = std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.*which == first; });
-  return is_even ? std::to_string(first) : as_list(shape.sizes(which));
+std::string number_or_list(const std::vector<int64_t>& sizes) {
+  return std::ranges::count(sizes, sizes.front()) == std::ssize(sizes) ? std::to_string(sizes.front()) : as_list(sizes);
 }
 
 // One number is the size at the reference width.
@@ -40,9 +38,9 @@ std::vector<std::string> size_overrides(const model::ModelSettings& model, const
   if (!model.has_attention()) return words;
   const bool fill = std::ranges::all_of(
       shape.layers, [](const Layer& layer) { return layer.heads * layer.head_size == layer.width; });
-  words.push_back("model.heads=" + number_or_list(shape, &Layer::heads));
-  words.push_back("model.kv_heads=" + number_or_list(shape, &Layer::kv_heads));
-  words.push_back("model.head_size=" + (fill ? "null" : number_or_list(shape, &Layer::head_size)));
+  words.push_back("model.heads=" + number_or_list(shape.sizes(&Layer::heads)));
+  words.push_back("model.kv_heads=" + number_or_list(shape.sizes(&Layer::kv_heads)));
+  words.push_back("model.head_size=" + (fill ? "null" : number_or_list(shape.sizes(&Layer::head_size))));
   return words;
 }
 
@@ -60,13 +58,12 @@ std::vector<std::string> scaling_overrides(const model::ModelSettings& model, co
   return words;
 }
 
-}  // namespace
-
-std::vector<int64_t> Shape::sizes(int64_t Layer::*which) const {
-  std::vector<int64_t> values(layers.size());
-  std::transform(layers.begin(), layers.end(), values.begin(), [&](const Layer& layer) { return layer.*which; });
-  return values;
+void set_origin(SettingsNode& node, const std::string& origin) {
+  node.origin = origin;
+  for (SettingsNode& child : node.children) set_origin(child, origin);
 }
+
+}  // namespace
 
 Architecture::Architecture(SettingsNode tree) : tree_(std::move(tree)) {
   Settings settings(tree_, train::RunSettings::keys());
@@ -90,10 +87,18 @@ Shape Architecture::shape() const {
   return found;
 }
 
-Architecture Architecture::reshaped(const Shape& shape) const {
+int64_t Architecture::parameter_count() const {
+  int64_t count = 0;
+  for (const auto& [name, parameter] : parameters_) count += parameter.shape.whole().size();
+  return count;
+}
+
+Architecture Architecture::reshaped(const Shape& shape, const std::string& cause) const {
   std::vector<std::string> words = size_overrides(model_, shape);
   for (std::string& word : scaling_overrides(model_, shape)) words.push_back(std::move(word));
-  Architecture next(train::with(tree_, words));
+  SettingsNode tree = train::with(tree_, words);
+  set_origin(tree, cause + ": the result is no valid model");
+  Architecture next(std::move(tree));
   next.overrides_ = overrides_;
   next.overrides_.insert(next.overrides_.end(), words.begin(), words.end());
   return next;

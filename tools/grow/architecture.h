@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/transformed.h"
 #include "model/settings.h"
 
 namespace cinch::tools::grow {
@@ -24,7 +25,7 @@ struct Shape {
   int64_t width = 0;  // model.width
   std::vector<Layer> layers;
 
-  std::vector<int64_t> sizes(int64_t Layer::*which) const;
+  std::vector<int64_t> sizes(int64_t Layer::*which) const { return transformed(layers, which); }
 };
 
 // A model without its values.
@@ -38,11 +39,13 @@ class Architecture {
   // The weight of the norm ahead of the tensor's branch. Empty if there is none.
   const std::string& norm_of(const std::string& tensor) const { return norms_.at(tensor); }
   Shape shape() const;
+  int64_t parameter_count() const;
   // The overrides that lead from the first architecture to this one.
   const std::vector<std::string>& overrides() const { return overrides_; }
 
-  // The same parametrization at another shape. One that the settings cannot hold is an InputError.
-  Architecture reshaped(const Shape& shape) const;
+  // The same parametrization at another shape. One that the settings cannot hold is an InputError that starts with
+  // `cause`.
+  Architecture reshaped(const Shape& shape, const std::string& cause) const;
 
  private:
   SettingsNode tree_;

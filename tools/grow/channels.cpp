@@ -1,7 +1,7 @@
 // The operations that keep the layers. Which axes of a tensor they widen follows from its two shapes: rows are outputs,
 // and the columns of any matrix but the embedding are inputs.
 #include "core/error.h"
-#include "tools/grow/growth_operators.h"
+#include "tools/grow/operation.h"
 
 namespace cinch::tools::grow {
 namespace {
@@ -13,19 +13,16 @@ void require_heads(const Shape& shape, const Operation& operation) {
 }
 
 // The copies lie one after the other. MoDA's list holds keys and then values, which double each on their own.
-std::vector<Mapping> cloned_channels(const Parameter& parameter, const Box& old, double noise) {
+std::vector<Mapping> cloned_channels(const Parameter& parameter, const Box& old) {
   const std::string& name = parameter.shape.name;
   const Box whole = parameter.shape.whole();
   if (whole == old) return {{old, name, old}};
   if (whole.cols != old.cols) {
     const Scales scales = Scales::of_copies(2, is_matrix(parameter) ? 0.5 : 1);
-    const double own_noise = is_matrix(parameter) ? noise : 0;
-    return {{.to = old, .source = name, .from = old, .scales = scales, .noise = own_noise},
-            {.to = {old.rows, old.cols.shifted(old.cols.end)},
-             .source = name,
-             .from = old,
-             .scales = scales,
-             .noise = -own_noise}};
+    const int sign = is_matrix(parameter) ? 1 : 0;
+    const Box second{old.rows, old.cols.shifted(old.cols.end)};
+    return {{.to = old, .source = name, .from = old, .scales = scales, .noise_sign = sign},
+            {.to = second, .source = name, .from = old, .scales = scales, .noise_sign = -sign}};
   }
   const int64_t parts = parameter.role == Role::DepthKeysValues ? 2 : 1;
   std::vector<Mapping> mappings(2 * parts);
@@ -50,31 +47,20 @@ double stream_factor(const Parameter& parameter, const Box& old, const model::Mo
 
 }  // namespace
 
-Growth start_growth(const Architecture& before, const Operation& operation, const Shape& shape) {
-  try {
-    return {before.reshaped(shape)};
-  } catch (const InputError& error) {
-    constexpr std::string_view kOrigin = "command line: ";
-    const std::string_view cause = error.what();
-    operation.refuse(
-        fmt::format("the result is no valid model: {}", cause.substr(cause.starts_with(kOrigin) ? kOrigin.size() : 0)));
-  }
-}
-
-void require_branches(const Architecture& before, const Operation& operation) {
-  if (before.model().kind != model::Kind::PlainMlp) return;
+void require_branches(const SourceModel& before, const Operation& operation) {
+  if (before.architecture.model().kind != model::Kind::PlainMlp) return;
   operation.refuse(
       "model.kind = plain_mlp has no residual branches; only --clone-stream applies, and doubles its widths");
 }
 
-Growth append_channels(const Architecture& before, const Operation& operation) {
+Growth append_channels(const SourceModel& before, const Operation& operation) {
   require_branches(before, operation);
-  Shape shape = before.shape();
+  Shape shape = before.architecture.shape();
   const int64_t amount = operation.amounts().front();
   const std::vector<bool> named = operation.layers(std::ssize(shape.layers));
-  const bool of_heads = operation.kind == Kind::AppendHeads;
+  const bool of_heads = operation.kind.channels == Operator::kHeads;
   if (of_heads) require_heads(shape, operation);
-  if (of_heads && before.model().residual == "moda") {
+  if (of_heads && before.architecture.model().residual == "moda") {
     operation.refuse("under model.residual = moda all layers share their heads' keys; use --clone-heads");
   }
   for (size_t index = 0; index < named.size(); ++index) {
@@ -87,9 +73,9 @@ Growth append_channels(const Architecture& before, const Operation& operation) {
     if (of_heads) layer.kv_heads += amount / layer.group();
     (of_heads ? layer.heads : layer.units) += amount;
   }
-  Growth growth = start_growth(before, operation, shape);
+  Growth growth{before.architecture.reshaped(shape, operation.name())};
   for (const auto& [name, parameter] : growth.architecture.parameters()) {
-    const Box old = before.whole(name);
+    const Box old = before.architecture.whole(name);
     const Box whole = parameter.shape.whole();
     growth.mappings[name] = {
         {old, name, old},
@@ -99,38 +85,38 @@ Growth append_channels(const Architecture& before, const Operation& operation) {
   return growth;
 }
 
-Growth clone_channels(const Architecture& before, const Operation& operation, double noise) {
+Growth clone_channels(const SourceModel& before, const Operation& operation) {
   require_branches(before, operation);
-  Shape shape = before.shape();
-  if (operation.kind == Kind::CloneHeads) require_heads(shape, operation);
+  Shape shape = before.architecture.shape();
+  if (operation.kind.channels == Operator::kHeads) require_heads(shape, operation);
   for (Layer& layer : shape.layers) {
-    if (operation.kind != Kind::CloneHeads) layer.units *= 2;
-    if (operation.kind == Kind::CloneUnits) continue;
+    if (operation.kind.channels != Operator::kHeads) layer.units *= 2;
+    if (operation.kind.channels == Operator::kUnits) continue;
     layer.heads *= 2;
     layer.kv_heads *= 2;
   }
-  Growth growth = start_growth(before, operation, shape);
+  Growth growth{before.architecture.reshaped(shape, operation.name())};
   for (const auto& [name, parameter] : growth.architecture.parameters()) {
-    growth.mappings[name] = cloned_channels(parameter, before.whole(name), noise);
+    growth.mappings[name] = cloned_channels(parameter, before.architecture.whole(name));
   }
   return growth;
 }
 
 // Coordinate i becomes 2i and 2i + 1, so that a narrow layer still reads the first ones.
-Growth clone_stream(const Architecture& before, const Operation& operation, double noise) {
-  Shape shape = before.shape();
+Growth clone_stream(const SourceModel& before, const Operation& operation) {
+  Shape shape = before.architecture.shape();
   shape.width *= 2;
   for (Layer& layer : shape.layers) layer.width *= 2;
-  Growth growth = start_growth(before, operation, shape);
+  Growth growth{before.architecture.reshaped(shape, operation.name())};
   const model::ModelSettings& model = growth.architecture.model();
-  const double head = 0.5 * model.scaling.width_mult / before.model().scaling.width_mult;
+  const double head = 0.5 * model.scaling.width_mult / before.architecture.model().scaling.width_mult;
   if (model.tie_embeddings && head != 1 && !(model.final_norm && model.widths.back() >= model.width)) {
     operation.refuse(
         "with model.tie_embeddings only the final norm can halve the logits, and it is absent or narrower than "
         "model.width; clone the channels instead, or train with untied embeddings or under mup or sliding");
   }
   for (const auto& [name, parameter] : growth.architecture.parameters()) {
-    const Box old = before.whole(name);
+    const Box old = before.architecture.whole(name);
     const Box whole = parameter.shape.whole();
     const bool reads_both = is_matrix(parameter) && whole.cols != old.cols && parameter.role != Role::Embedding;
     growth.mappings[name] = {
@@ -138,7 +124,7 @@ Growth clone_stream(const Architecture& before, const Operation& operation, doub
          .source = name,
          .from = old,
          .scales = Scales::of_copies(whole.size() / old.size(), stream_factor(parameter, old, model, head)),
-         .noise = reads_both ? noise : 0}};
+         .noise_sign = reads_both ? 1 : 0}};
   }
   return growth;
 }

@@ -1,17 +1,20 @@
 #include "tools/grow/grow.h"
 
+#include <fmt/ranges.h>
 #include <omp.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
-#include <deque>
 
+#include "core/output.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "device/cpu/backend.h"
 #include "inference/stored_model.h"
+#include "io/file/json.h"
 #include "parallel/view/view.h"
 #include "tools/checkpoint/reshard.h"
-#include "tools/grow/growth_operators.h"
 #include "tools/grow/loss.h"
 #include "train/setup/resume.h"
 #include "train/setup/run_data.h"
@@ -20,20 +23,19 @@
 namespace cinch::tools::grow {
 namespace {
 
+constexpr int kFormat = 1;
 // Each reads through all before it.
 constexpr size_t kMostOperations = 32;
 // Far more would drown the weights in rounding.
 constexpr double kMostNoise = 10;
 
 // A closed log is no reason to fail.
-void say(std::FILE* log, const std::string& line) { std::fprintf(log, "%s\n", line.c_str()); }
+void say(const std::string& line) { std::fprintf(stderr, "%s\n", line.c_str()); }
 
 void check_request(const GrowRequest& request) {
   if (request.operations.empty()) {
-    std::vector<std::string> flags;
-    flags.reserve(spellings().size());
-    for (const Spelling& spelling : spellings()) flags.emplace_back(spelling.flag);
-    throw InputError("name what to do, with one or more of {}; see `cinch grow --help`", join(flags, ", "));
+    throw InputError("name what to do, with one or more of {}; see `cinch grow --help`",
+                     fmt::join(transformed(operators(), &Operator::flag), ", "));
   }
   if (request.operations.size() > kMostOperations) {
     throw InputError("one command takes at most {} operations; grow the result again", kMostOperations);
@@ -51,34 +53,10 @@ void check_request(const GrowRequest& request) {
   }
 }
 
-Growth apply(const Operation& operation, const SourceModel& before, double noise) {
-  switch (operation.kind) {
-    case Kind::Glue:
-      return glue(before, operation);
-    case Kind::Split:
-      return split(before, operation);
-    case Kind::AppendLayers:
-      return append_layers(before, operation);
-    case Kind::AppendUnits:
-    case Kind::AppendHeads:
-      return append_channels(before.architecture, operation);
-    case Kind::CloneStream:
-      return clone_stream(before.architecture, operation, noise);
-    default:
-      return clone_channels(before.architecture, operation, noise);
-  }
-}
-
-GrowResult::Side side_of(const Architecture& architecture) {
-  GrowResult::Side side{architecture.shape()};
-  for (const auto& [name, parameter] : architecture.parameters()) side.parameters += parameter.shape.whole().size();
-  return side;
-}
-
 // Layers change their names, so new values must repeat neither the run's first draws nor those of another growth.
 uint64_t seed_for(uint64_t run_seed, int64_t step, const Architecture& before) {
   const Random random(run_seed, "grow " + join(before.overrides(), " "));
-  return random.fork(step).bits(side_of(before).parameters);
+  return random.fork(step).bits(before.parameter_count());
 }
 
 LossCheck open_loss_check(const GrowRequest& request, train::RunSettings run, const inference::StoredModel& stored,
@@ -94,9 +72,56 @@ LossCheck open_loss_check(const GrowRequest& request, train::RunSettings run, co
   }
 }
 
+// The model before or after.
+struct Side {
+  const char* name;
+  Shape shape;
+  int64_t parameters = 0;
+  std::optional<double> loss;
+};
+
+struct Size {
+  const char* key;
+  const char* label;
+  int64_t Layer::*member;
+};
+constexpr std::array<Size, 4> kSizes{{{"widths", "width", &Layer::width},
+                                      {"units", "MLP units", &Layer::units},
+                                      {"heads", "heads", &Layer::heads},
+                                      {"kv_heads", "key/value heads", &Layer::kv_heads}}};
+
+std::string extent_of(const std::vector<int64_t>& values) {
+  const auto [least, most] = std::ranges::minmax(values);
+  return with_commas(least) + (least == most ? "" : " to " + with_commas(most));
+}
+
+std::string comparison_table(const Side& before, const Side& after) {
+  std::string text;
+  const auto add_row = [&](const char* label, const auto& cell) {
+    text += fmt::format("{:<16}{:>18}{:>18}\n", label, cell(before), cell(after));
+  };
+  add_row("", [](const Side& side) { return side.name; });
+  add_row("layers", [](const Side& side) { return side.shape.layers.size(); });
+  for (const Size& size : kSizes) {
+    if (before.shape.layers.front().*size.member == 0) continue;
+    add_row(size.label, [&](const Side& side) { return extent_of(side.shape.sizes(size.member)); });
+  }
+  add_row("parameters", [](const Side& side) { return with_commas(side.parameters); });
+  if (before.loss) add_row("loss", [](const Side& side) { return fmt::format("{:.6f}", *side.loss); });
+  return text;
+}
+
+io::Json side_json(const Side& side) {
+  io::Json json{{"layers", side.shape.layers.size()}, {"width", side.shape.width}};
+  for (const Size& size : kSizes) json[size.key] = side.shape.sizes(size.member);
+  json["parameters"] = side.parameters;
+  json["loss"] = io::or_null(side.loss);
+  return json;
+}
+
 }  // namespace
 
-GrowResult grow(const GrowRequest& request, std::FILE* log) {
+void grow_command(const GrowRequest& request) {
   check_request(request);
   const inference::StoredModel stored(request.run);
   if (!stored.step()) {
@@ -110,13 +135,10 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
 
   const Architecture first(tree);
   std::vector<SourceModel> sources{{first, reader_of(*input)}};
-  sources.reserve(request.operations.size() + 1);
-  std::deque<Remapping> steps;
   for (const Operation& operation : request.operations) {
-    const SourceModel& before = sources.back();
-    steps.emplace_back(before, apply(operation, before, request.noise),
-                       seed_for(seed, position.step, before.architecture));
-    sources.push_back(steps.back().source());
+    const SourceModel& source = sources.back();
+    sources.push_back(remapped(source, operation.kind.apply(source, operation),
+                               seed_for(seed, position.step, source.architecture), request.noise));
   }
   const Architecture& last = sources.back().architecture;
   const train::RunSettings run =
@@ -126,25 +148,34 @@ GrowResult grow(const GrowRequest& request, std::FILE* log) {
   if (request.tokens > 0) check.emplace(open_loss_check(request, run, stored, *input));
 
   Rewrite rewrite(*input, run, request.new_run);
-  GrowResult result{.step = position.step, .before = side_of(first), .after = side_of(last)};
-  say(log,
-      fmt::format("growing {} from {} to {} parameters ({}), for {}: {}", input->folder().string(),
-                  with_commas(result.before.parameters), with_commas(result.after.parameters),
-                  as_bytes(rewrite.bytes()), counted(request.ranks, "rank"), parallel::summary(rewrite.plan().layout)));
-  if (check) result.before.loss = check->loss(sources.front(), log);
-  const io::fs::path draft = rewrite.write(sources.back().read, log);
+  Side before{"before", first.shape(), first.parameter_count()};
+  Side after{"after", last.shape(), last.parameter_count()};
+  say(fmt::format("growing {} from {} to {} parameters ({}), for {}: {}", input->folder().string(),
+                  with_commas(before.parameters), with_commas(after.parameters), as_bytes(rewrite.bytes()),
+                  counted(request.ranks, "rank"), parallel::summary(rewrite.plan().layout)));
+  if (check) before.loss = check->loss(sources.front());
+  const io::fs::path draft = rewrite.write(sources.back().read, stderr);
   if (check) {
     // From the files, so that the figure vouches for them.
     io::CheckpointReader written(draft);
-    result.after.loss = check->loss({last, reader_of(written)}, log);
-    result.data = check->name();
-    result.sequences = check->sequences();
+    after.loss = check->loss({last, reader_of(written)});
   }
-  result.checkpoint = rewrite.publish(log);
+  const io::fs::path checkpoint = rewrite.publish(stderr);
   if (run.loop.steps <= position.step) {
-    say(log, fmt::format("note: the run has reached train.steps = {}; raise that to train on", run.loop.steps));
+    say(fmt::format("note: the run has reached train.steps = {}; raise that to train on", run.loop.steps));
   }
-  return result;
+
+  std::string text = comparison_table(before, after);
+  if (check)
+    text += fmt::format("The loss is over {} of {}.\n", counted(check->sequences(), "sequence"), check->name());
+  const io::Json json{{"format", kFormat},
+                      {"checkpoint", checkpoint.string()},
+                      {"step", position.step},
+                      {"data", check ? io::Json(check->name()) : io::Json()},
+                      {"sequences", check ? check->sequences() : 0},
+                      {"before", side_json(before)},
+                      {"after", side_json(after)}};
+  print(request.json ? json.dump(-1, ' ', false, io::Json::error_handler_t::replace) + "\n" : text, "the results");
 }
 
 }  // namespace cinch::tools::grow

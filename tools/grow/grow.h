@@ -1,12 +1,9 @@
 #pragma once
 
-#include <cstdio>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "tools/grow/architecture.h"
 #include "tools/grow/operation.h"
 
 namespace cinch::tools::grow {
@@ -23,25 +20,8 @@ struct GrowRequest {
   bool json = false;
 };
 
-struct GrowResult {
-  struct Side {
-    Shape shape;
-    int64_t parameters = 0;
-    std::optional<double> loss;
-  };
-
-  std::filesystem::path checkpoint;  // The new one.
-  int64_t step = 0;
-  Side before, after;
-  std::string data;
-  int64_t sequences = 0;
-};
-
-// Writes a run that carries on from the checkpoint with the changed model. It needs no device, and never holds the
-// whole model.
-GrowResult grow(const GrowRequest& request, std::FILE* log);
-
-std::string result_text(const GrowResult& result);
-std::string result_json(const GrowResult& result);
+// Writes a run that carries on from the checkpoint with the changed model, and prints how the two compare. It needs no
+// device, and never holds the whole model.
+void grow_command(const GrowRequest& request);
 
 }  // namespace cinch::tools::grow

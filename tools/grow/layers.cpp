@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "parallel/runtime/weight_loader.h"
-#include "tools/grow/growth_operators.h"
+#include "tools/grow/operation.h"
 
 namespace cinch::tools::grow {
 namespace {
@@ -98,7 +98,7 @@ std::vector<Mapping> mappings_of(const SourceModel& before, const Parameter& par
 Growth assemble(const SourceModel& before, const Operation& operation, const std::vector<NewLayer>& layers) {
   Shape shape{before.architecture.model().width};
   for (const NewLayer& layer : layers) shape.layers.push_back(layer.sizes);
-  Growth growth = start_growth(before.architecture, operation, shape);
+  Growth growth{before.architecture.reshaped(shape, operation.name())};
   for (const auto& [name, parameter] : growth.architecture.parameters()) {
     const Box whole = parameter.shape.whole();
     growth.mappings[name] = parameter.layer < 0 ? std::vector{Mapping{whole, name, whole}}
@@ -108,7 +108,7 @@ Growth assemble(const SourceModel& before, const Operation& operation, const std
 }
 
 void require_design(const SourceModel& before, const Operation& operation, const Keys& designs, const char* reason) {
-  require_branches(before.architecture, operation);
+  require_branches(before, operation);
   const std::string& design = before.architecture.model().residual;
   if (std::find(designs.begin(), designs.end(), design) != designs.end()) return;
   operation.refuse(fmt::format("under model.residual = {} {}, as it is under {}; append or clone channels instead",

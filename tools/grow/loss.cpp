@@ -151,14 +151,14 @@ LossCheck::LossCheck(const train::RunSettings& run, const std::vector<std::strin
   if (!held_out().parts().empty()) sequences_ = held_out().count();
 }
 
-double LossCheck::loss(const SourceModel& source, std::FILE* log) const {
+double LossCheck::loss(const SourceModel& source) const {
   const io::HeldOut& valid = held_out();
   const bool is_held_out = !valid.parts().empty();
   const int64_t length = settings_.sequence;
   const int64_t batch = std::max<int64_t>(1, kBatchTokens / length);
   std::vector<double> losses(std::max<size_t>(1, valid.parts().size()));
   std::vector<double> targets(losses.size());
-  ProgressBar progress(log, "evaluated", ceil_div(sequences_, batch) * source.architecture.model().layers(),
+  ProgressBar progress(stderr, "evaluated", ceil_div(sequences_, batch) * source.architecture.model().layers(),
                        [](int64_t count) { return counted(count, "layer"); });
   io::Samples samples(settings_);
   for (int64_t first = 0; first < sequences_; first += batch) {

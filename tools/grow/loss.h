@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdio>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,7 +25,7 @@ class LossCheck {
 
   // On the CPU, in f32. It holds one half layer's weights, or a few rows of the vocabulary, and the streams of a
   // bounded batch of sequences.
-  double loss(const SourceModel& source, std::FILE* log) const;
+  double loss(const SourceModel& source) const;
 
  private:
   const io::HeldOut& held_out() const { return training_ ? training_->valid() : own_; }

@@ -41,9 +41,9 @@ struct Mapping {
   // 1 / g^2. Where `inverted`, g stands for its reciprocal.
   std::string norm_weight;
   bool inverted = false;
-  // The standard deviation of normal noise on the weights, over their RMS. Repeated columns get it with opposite signs,
-  // as do two mappings of one source with opposite values.
-  double noise = 0;
+  // Of the noise on the weights, or zero for none. Repeated columns get it with opposite signs, as do two mappings of
+  // one source that have opposite signs here.
+  int noise_sign = 0;
 };
 
 // What an operation makes of a model. Each new tensor is the sum of its mappings.
@@ -52,29 +52,8 @@ struct Growth {
   std::map<std::string, std::vector<Mapping>> mappings;
 };
 
-// The grown model, computed as it is read. It holds little more than the box that is asked for.
-class Remapping {
- public:
-  Remapping(SourceModel before, Growth growth, uint64_t seed);
-  Remapping(const Remapping&) = delete;
-  Remapping& operator=(const Remapping&) = delete;
-
-  SourceModel source();
-
- private:
-  void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
-  // These leave a mapping's term in term_. `box` is part of `to` for the first, and of `from` for the others.
-  void make_new(const std::string& state, const std::string& tensor, const Mapping& mapping, const Box& box);
-  void fetch(const std::string& state, const Mapping& mapping, const Box& box);
-  void draw_noise(const Mapping& mapping, const Box& box);
-  double mean(const std::string& state, const std::string& tensor);
-
-  SourceModel before_;
-  Growth growth_;
-  uint64_t seed_;
-  std::vector<float> term_;
-  // Of the squares of the weights, or of the second moment. By state and tensor.
-  std::map<std::pair<std::string, std::string>, double> means_;
-};
+// The grown model, computed as it is read. It holds little more than the box that is asked for. `noise` is the standard
+// deviation of the normal noise on a tensor's weights, over their RMS.
+SourceModel remapped(SourceModel before, Growth growth, uint64_t seed, double noise);
 
 }  // namespace cinch::tools::grow

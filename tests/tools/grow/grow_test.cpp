@@ -6,7 +6,7 @@
 #include "device/cpu/backend.h"
 #include "io/checkpoint/checkpoint.h"
 #include "tools/analyze/depth/forward_pass.h"
-#include "tools/grow/growth_operators.h"
+#include "tools/grow/operation.h"
 
 namespace cinch::tools::grow {
 namespace {
@@ -49,13 +49,13 @@ TEST(Grow, T8GluingAllPairsMovesTheStreamByTheRootOfOneOver8L) {
                                               std::span<float> values) {
                               initial_values(architecture.parameters().at(name), seed, box, values);
                             }};
-    Remapping glued(fresh, glue(fresh, {Kind::Glue, "all"}), 0);
-    ASSERT_EQ(glued.source().architecture.model().layers(), layers / 2);
+    const SourceModel glued = remapped(fresh, glue(fresh, {operators().front(), "all"}), 0, 0);
+    ASSERT_EQ(glued.architecture.model().layers(), layers / 2);
     double moved = 0;
     double size = 0;
     for (; seed < kNetworks; ++seed) {
       const std::vector<float> before = last_stream(fresh);
-      const std::vector<float> after = last_stream(glued.source());
+      const std::vector<float> after = last_stream(glued);
       for (size_t i = 0; i < before.size(); ++i) {
         moved += std::pow(after[i] - before[i], 2);
         size += std::pow(before[i], 2);
