@@ -58,8 +58,8 @@ class Executor {
   void all_gather_weights();
   void sum_over_ranks(const device::Tensor& tensor);
 
-  // Shows each action in `pulse`. Once `must_abandon` holds, train() and evaluate() leave out the rest of their ops,
-  // and so end soon, with results that mean nothing. They still communicate all that other ranks wait for.
+  // Shows each action in `heartbeat`. Once `must_abandon` holds, train() and evaluate() leave out the rest of their
+  // ops, and so end soon, with results that mean nothing. They still communicate all that other ranks wait for.
   void watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon);
   bool has_abandoned() const { return has_abandoned_; }
 

@@ -1,7 +1,7 @@
 #include <algorithm>
+#include <array>
 #include <map>
 
-#include <array>
 #include "core/text.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"

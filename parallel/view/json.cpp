@@ -1,7 +1,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
-
 #include <set>
+
 #include "core/transformed.h"
 #include "parallel/plan/muon.h"
 #include "parallel/view/view.h"

@@ -12,9 +12,7 @@ namespace cinch::parallel {
 namespace {
 
 std::string width_list(const std::vector<int64_t>& widths) {
-  if (std::all_of(widths.begin(), widths.end(), [&](int64_t width) { return width == widths[0]; })) {
-    return fmt::format("{} in every layer", widths[0]);
-  }
+  if (std::ranges::count(widths, widths[0]) == std::ssize(widths)) return fmt::format("{} in every layer", widths[0]);
   std::string text;
   for (size_t layer = 0; layer < widths.size(); ++layer) {
     text += fmt::format("{}{}", layer == 0 ? "" : layer % 16 == 0 ? "\n         " : " ", widths[layer]);
@@ -75,11 +73,10 @@ std::string pipeline_table(const Plan& plan, const std::vector<int64_t>& rank_by
       parameters = std::max(parameters, plan.shards_of(rank).values);
       bytes = std::max(bytes, rank_bytes[rank]);
     }
-    const double passes = plan.simulation.pipeline_ranks[pipeline_rank].passes;
+    const Simulation::PipelineRank& own = plan.simulation.pipeline_ranks[pipeline_rank];
     text += fmt::format(kRow, pipeline_rank, ranks.size(), with_commas(parameters), as_bytes(bytes),
-                        with_seconds(passes / plan.micro_batches()),
-                        fmt::format("{:.0f}%", 100 * (passes + plan.simulation.pipeline_ranks[pipeline_rank].update) /
-                                                   plan.simulation.seconds),
+                        with_seconds(own.passes / plan.micro_batches()),
+                        fmt::format("{:.0f}%", 100 * (own.passes + own.update) / plan.simulation.seconds),
                         contents_text(plan, pipeline_rank));
   }
   return text;
@@ -150,7 +147,7 @@ std::string candidate_table(const Choice& choice) {
                         fmt::format("{:.1f}%", 100 * candidate.bubble), bytes_text(candidate.bytes),
                         summary(candidate.layout) + (candidate.fits ? "" : "; does not fit"));
   }
-  return choice.plan.layout.ranks() > 1 ? text + verdict(choice) + "\n" : "";
+  return text + verdict(choice) + "\n";
 }
 
 }  // namespace
@@ -223,8 +220,7 @@ std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_b
   }
   if (plan.layout.stages() > 1) text += "\n" + schedule_chart(plan);
   text += links_text(plan);
-  const std::string candidates = candidate_table(choice);
-  return candidates.empty() ? text : text + "\n" + candidates;
+  return plan.layout.ranks() > 1 ? text + "\n" + candidate_table(choice) : text;
 }
 
 }  // namespace cinch::parallel

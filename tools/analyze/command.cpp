@@ -5,8 +5,6 @@
 #include "core/output.h"
 #include "core/text.h"
 #include "io/file/files.h"
-#include "tools/analyze/criticality/analyze.h"
-#include "tools/analyze/depth/analyze.h"
 #include "train/setup/config_file.h"
 
 namespace cinch::tools {
@@ -49,9 +47,8 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world) {
   }
   const bool of_settings = names_settings(request.run);
   check_flags(request, of_settings);
-  if (!of_settings) return (request.measure ? criticality::analyze_stored : depth::analyze)(request, world, stderr);
-  return criticality::analyze_settings(request, train::load_run_config({request.run, request.overrides}), world,
-                                       stderr);
+  if (!of_settings) return (request.measure ? criticality::analyze_stored : depth::analyze)(request, world);
+  return criticality::analyze_settings(request, train::load_run_config({request.run, request.overrides}), world);
 }
 
 }  // namespace

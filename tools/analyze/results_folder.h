@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/analyze/request.h"
+#include "tools/analyze/command.h"
 
 namespace cinch::tools {
 

@@ -4,11 +4,19 @@
 #define EIGEN_DONT_PARALLELIZE
 #include <Eigen/Eigenvalues>
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <vector>
 
 namespace cinch::tools {
+
+void Estimate::add(double sample) {
+  if (count == 0) mean = 0;
+  const double step = sample - mean;
+  count += 1;
+  mean += step / count;
+  squared_deviations += step * (sample - mean);
+  if (count > 1) error = std::sqrt(squared_deviations / (count - 1) / count);
+}
 
 double dot(std::span<const float> a, std::span<const float> b) {
   double sum = 0;
@@ -18,6 +26,21 @@ double dot(std::span<const float> a, std::span<const float> b) {
 }
 
 double mean_square(std::span<const float> values) { return dot(values, values) / static_cast<double>(values.size()); }
+
+double mean_cosine(std::span<const float> stream, int64_t width) {
+  std::vector<double> sum(width);
+  double count = 0;
+  for (; !stream.empty(); stream = stream.subspan(width)) {
+    double square = 0;
+    for (const double value : stream.first(width)) square += value * value;
+    if (square == 0) continue;
+    const double scale = 1 / std::sqrt(square);
+    for (int64_t i = 0; i < width; ++i) sum[i] += scale * stream[i];
+    count += 1;
+  }
+  return count < 2 ? NAN
+                   : (std::inner_product(sum.begin(), sum.end(), sum.begin(), 0.0) - count) / (count * (count - 1));
+}
 
 double entropy_of(std::span<const double> parts) {
   const double whole = std::accumulate(parts.begin(), parts.end(), 0.0);

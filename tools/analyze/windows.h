@@ -6,7 +6,7 @@
 #include "inference/inference.h"
 #include "io/data/samples.h"
 #include "parallel/runtime/eager_runner.h"
-#include "tools/analyze/request.h"
+#include "tools/analyze/command.h"
 
 namespace cinch::tools {
 

@@ -3,7 +3,7 @@
 
 #include "core/clock.h"
 #include "device/cpu/machine.h"
-#include "tools/plan/measure.h"
+#include "tools/plan/plan.h"
 #include "train/setup/device.h"
 
 namespace cinch::tools {

@@ -9,7 +9,7 @@
 #include "device/cpu/machine.h"
 #include "parallel/plan/fit.h"
 #include "parallel/plan/recorder.h"
-#include "tools/plan/measure.h"
+#include "tools/plan/plan.h"
 #include "train/trainer.h"
 
 namespace cinch::tools {

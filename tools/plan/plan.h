@@ -2,8 +2,11 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "tools/plan/measure.h"
+#include "distributed/world.h"
+#include "parallel/plan/machine.h"
+#include "train/settings.h"
 #include "train/setup/config_file.h"
 
 // `cinch plan`
@@ -19,10 +22,26 @@ struct PlanRequest {
   std::string svg, trace, measure;  // Files to write, if not empty.
 };
 
-// The two steps of --measure. The first is collective.
+void plan_command(const PlanRequest& request);
+
+struct MachineSurvey {
+  parallel::Machine machine;  // So far with the built-in speeds.
+  train::DeviceKind device{};
+  std::vector<int> cpus;  // Of all ranks on the first one's machine.
+  bool bf16 = false;      // Whether a CPU is timed in bf16 too.
+  bool timed_inside = false;
+  bool timed_between = false;
+};
+
+// The two steps of --measure, which are apart because idle ranks would disturb the second. The first is collective.
 MachineSurvey survey_machine(const PlanRequest& request, distributed::World& world);
 void write_machine(const PlanRequest& request, MachineSurvey& survey);
 
-void plan_command(const PlanRequest& request);
+// Collective. Times the links from the first rank to another on its node, and to one on another node, where there are
+// such ranks.
+MachineSurvey survey_links(train::DeviceKind device, distributed::World& world);
+
+// In one process: trains a probe model with every op timed, and fits the costs to that.
+void measure_speeds(MachineSurvey& survey);
 
 }  // namespace cinch::tools

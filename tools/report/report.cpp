@@ -7,8 +7,7 @@
 #include "core/error.h"
 #include "core/transformed.h"
 #include "io/file/atomic_output.h"
-#include "tools/analyze/criticality/view.h"
-#include "tools/analyze/depth/pictures.h"
+#include "tools/analyze/view.h"
 #include "tools/report/sections.h"
 
 namespace cinch::tools {
@@ -37,7 +36,7 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 </style>
 )";
 
-std::string analysis_section(const io::Json& json, std::string_view text) {
+std::string analysis_section(const io::Json& json) {
   const io::Json& model = json.at("model");
   const std::string step = model.at("step").is_null() ? "" : ", step " + count_cell(number_in(model, "step"));
   std::string html =
@@ -51,11 +50,11 @@ std::string analysis_section(const io::Json& json, std::string_view text) {
     shares.push_back(
         {one.key(), fmt::format("{:g}", number_in(one.value(), "threshold")), fmt::format("{:.0f}%", 100 * share)});
   }
-  return html + (shares.size() > 1 ? table(shares) : "") + figures(transformed(analysis_pictures(text), &Picture::svg));
+  return html + (shares.size() > 1 ? table(shares) : "") + figures(transformed(analysis_pictures(json), &Picture::svg));
 }
 
 // A long table is folded away, so that the pictures stay in view.
-std::string criticality_section(std::string_view json) {
+std::string criticality_section(const io::Json& json) {
   constexpr size_t kMostOpenRows = 14;
   const CriticalityView view = criticality_view(json);
   std::string html = element("h2", view.title);
@@ -71,8 +70,7 @@ std::string criticality_section(std::string_view json) {
 }
 
 std::string section_of(const fs::path& file) {
-  std::string html;
-  reading(file, [&](std::string_view text) {
+  return reading(file, [&](std::string_view text) {
     const io::Json json = io::parse_json(text);
     const bool is_sweep = json.contains("cinch_sweep_format");
     const auto has_format = [&](const char* name) { return json.contains("format") && json.at("format") == name; };
@@ -82,11 +80,9 @@ std::string section_of(const fs::path& file) {
     if (json.at(is_sweep ? "cinch_sweep_format" : "version").get<double>() > 1) {
       throw InputError("{} was written by a newer cinch; use that one", file.string());
     }
-    html = is_sweep                         ? sweep_section(json)
-           : has_format(kCriticalityFormat) ? criticality_section(text)
-                                            : analysis_section(json, text);
+    if (is_sweep) return sweep_section(json);
+    return has_format(kCriticalityFormat) ? criticality_section(json) : analysis_section(json);
   });
-  return html;
 }
 
 // In a folder: its results, its analysis, or those of a run, by step.

@@ -178,24 +178,21 @@ std::string timelines(const Run& run, std::string_view trace) {
 
 // The run's own trace, or else its plan, simulated again.
 std::string timelines(const Run& run) {
-  std::string html;
   if (io::is_present(run.folder / "trace.json")) {
-    reading(run.folder / "trace.json", [&](std::string_view text) { html = timelines(run, text); });
-    return html;
+    return reading(run.folder / "trace.json", [&](std::string_view text) { return timelines(run, text); });
   }
   try {
-    reading(run.folder / "plan.json", [&](std::string_view text) {
+    return reading(run.folder / "plan.json", [&](std::string_view text) -> std::string {
       const Json plan = io::parse_json(text);
-      if (plan.at("pipeline") == 1) return;
+      if (plan.at("pipeline") == 1) return "";
       auto settings =
           train::RunSettings::read(run.settings, std::clamp(plan.at("ranks").get<int>(), 1, parallel::kMaxRanks));
       parallel::keep_saved_plan(std::string(text), settings.model, settings.request);
-      html = timelines(run, parallel::chrome_trace(settings.choose().plan));
+      return timelines(run, parallel::chrome_trace(settings.choose().plan));
     });
   } catch (const InputError& error) {
-    html = element("p", fmt::format("{} has no timeline: {}", run.name, error.what()));
+    return element("p", fmt::format("{} has no timeline: {}", run.name, error.what()));
   }
-  return html;
 }
 
 }  // namespace

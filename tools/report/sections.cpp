@@ -1,7 +1,5 @@
 #include "tools/report/sections.h"
 
-#include "core/error.h"
-#include "core/text.h"
 #include "tools/charts/charts.h"
 
 namespace cinch::tools {
@@ -36,15 +34,6 @@ std::string count_cell(double count) { return is_count(count) ? with_commas(std:
 std::string bytes_cell(double bytes) { return is_count(bytes) ? as_bytes(std::llround(bytes)) : kDash; }
 std::string duration_cell(double seconds) {
   return !is_count(seconds) ? kDash : seconds < 60 ? with_seconds(seconds) : as_duration(seconds);
-}
-
-void reading(const io::fs::path& file, const std::function<void(std::string_view text)>& read) {
-  try {
-    read(io::MappedFile(file).bytes());
-  } catch (const io::Json::exception& error) {
-    throw InputError("{} is not as cinch wrote it ({}); restore it, or leave its folder out", file.string(),
-                     printable(error.what()));
-  }
 }
 
 }  // namespace cinch::tools

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cmath>
-#include <functional>
 
+#include "core/error.h"
+#include "core/text.h"
 #include "io/file/files.h"
 #include "io/file/json.h"
 
@@ -20,9 +21,10 @@ std::string table(const std::vector<Cells>& rows);
 std::string figures(const std::vector<std::string>& svgs);
 
 // NaN for null, or a key that is absent.
+inline double number_of(const io::Json& value) { return value.is_null() ? NAN : value.get<double>(); }
 inline double number_in(const io::Json& object, const char* key) {
   const auto found = object.find(key);
-  return found == object.end() || found->is_null() ? NAN : found->get<double>();
+  return found == object.end() ? NAN : number_of(*found);
 }
 // These give a dash for NaN.
 std::string loss_cell(double loss);
@@ -30,7 +32,15 @@ std::string count_cell(double count);
 std::string bytes_cell(double bytes);
 std::string duration_cell(double seconds);
 
-// Turns an exception of the JSON library into an InputError that names the file.
-void reading(const io::fs::path& file, const std::function<void(std::string_view text)>& read);
+// What `read` makes of a file's text. An exception of the JSON library becomes an InputError that names the file.
+template <typename Read>
+auto reading(const io::fs::path& file, Read read) {
+  try {
+    return read(io::MappedFile(file).bytes());
+  } catch (const io::Json::exception& error) {
+    throw InputError("{} is not as cinch wrote it ({}); restore it, or leave its folder out", file.string(),
+                     printable(error.what()));
+  }
+}
 
 }  // namespace cinch::tools

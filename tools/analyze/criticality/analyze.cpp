@@ -1,22 +1,21 @@
-#include "tools/analyze/criticality/analyze.h"
-
 #include <algorithm>
-#include <charconv>
 #include <memory>
 
+#include "core/parse_number.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "inference/inference.h"
 #include "io/checkpoint/safetensors.h"
 #include "io/file/atomic_output.h"
 #include "model/model.h"
+#include "tools/analyze/command.h"
 #include "tools/analyze/criticality/coordinates.h"
 #include "tools/analyze/criticality/results.h"
-#include "tools/analyze/criticality/view.h"
 #include "tools/analyze/results_folder.h"
+#include "tools/analyze/view.h"
 #include "tools/analyze/windows.h"
 #include "train/setup/initial_weights.h"
-#include "train/setup/memory.h"
 
 namespace cinch::tools::criticality {
 namespace {
@@ -40,9 +39,8 @@ train::RunSettings read_run(const SettingsNode& tree) {
 std::optional<int64_t> one_count(const char* flag, const std::vector<std::string>& words) {
   if (words.empty()) return std::nullopt;
   const std::string text = join(words, ",");
-  int64_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size() || count < 1 || count > kMostTokens) {
+  const int64_t count = parse_number<int64_t>(text).value_or(0);
+  if (count < 1 || count > kMostTokens) {
     throw InputError("{} {}: for criticality, give one whole number from 1 to {}", flag, printable(text), kMostTokens);
   }
   return count;
@@ -59,13 +57,11 @@ Stack::Shape shape_for(const AnalyzeRequest& request, int64_t sequence) {
 }
 
 Results predictions(const AnalyzeRequest& request, const train::RunSettings& run, const Stack::Shape& shape) {
-  Results results{.path = request.run, .run = run, .stack = Stack(run.model, shape)};
-  results.predicted = predict(results.stack);
-  return results;
+  return {.path = request.run, .run = run, .stack = Stack(run.model, shape)};
 }
 
 // The streams that a pass keeps, and those of tuning's draws, are what grows with the flags.
-void check_memory(const Stack& stack, int64_t streams, const device::Backend& backend, distributed::World& world) {
+void check_memory(const Stack& stack, int64_t streams, const device::Backend& backend) {
   double values = 0;
   for (const Row& row : stack.rows)
     values += static_cast<double>(row.width * (stack.rows.back().after.averaged ? 4 : 1));
@@ -78,21 +74,18 @@ void check_memory(const Stack& stack, int64_t streams, const device::Backend& ba
     buffers = std::max(buffers, own);
   }
   const double bytes = device::kF32Bytes * (values * static_cast<double>(stack.placement.tokens) + buffers);
-  const int64_t free = train::gather_pools(backend, world).front().free_bytes;
+  const int64_t free = backend.info().free_bytes.value_or(INT64_MAX);
   if (bytes <= static_cast<double>(free)) return;
   throw InputError("the measurement needs {}, and {} are free; lower --windows, --length or --draws",
                    as_bytes(static_cast<int64_t>(bytes)), as_bytes(free));
 }
 
-void add_measurements(Results& results, device::Backend& backend, const Trials& trials, std::FILE* log) {
-  const Stack& stack = results.stack;
-  results.measured = measure(stack, backend, trials, log);
+void add_measurements(Results& results, device::Backend& backend, const Trials& trials) {
+  results.measured = measure(results.stack, backend, trials);
   results.is_stored = trials.stored != nullptr;
   if (results.is_stored) return;
-  std::vector<double> added;
-  added.reserve(results.measured.size());
-  for (const Measurement& row : results.measured) added.push_back(row.added.mean);
-  results.predicted = predict(stack, added);
+  const auto added = transformed(results.measured, [](const Measurement& row) { return row.added.mean; });
+  results.predicted = predict(results.stack, added);
 }
 
 io::Json method_json(const Trials& trials, bool measures, const Stack::Shape& shape, const std::string& data,
@@ -107,9 +100,10 @@ io::Json method_json(const Trials& trials, bool measures, const Stack::Shape& sh
 }
 
 std::string conclude(const AnalyzeRequest& request, const Results& results, ResultsFolder* folder) {
-  std::string json = results_json(results);
-  if (folder != nullptr) folder->write(json, criticality_pictures(json));
-  if (request.json) return json;
+  std::string text = results_json(results);
+  const io::Json json = io::parse_json(text);
+  if (folder != nullptr) folder->write(text, criticality_pictures(json));
+  if (request.json) return text;
   return text_of(criticality_view(json)) +
          (folder != nullptr ? fmt::format("\nwrote {}\n", folder->path().string()) : "");
 }
@@ -144,7 +138,7 @@ parallel::ReadWeights initial_weights(const AnalyzeRequest& request, const train
 
 // Of a model that is yet to be trained, on its device. All input is checked before the folder is made.
 Results run_trials(const AnalyzeRequest& request, const SettingsNode& tree, const train::RunSettings& run,
-                   const ResultsFolder* folder, distributed::World& world, std::FILE* log) {
+                   const ResultsFolder* folder, distributed::World& world) {
   Stack::Shape shape = shape_for(request, run.data.sequence);
   const Batches batches(run, request.sources, shape, request.seed);
   batches.read(0);  // Finds a bad token before the work begins.
@@ -169,10 +163,10 @@ Results run_trials(const AnalyzeRequest& request, const SettingsNode& tree, cons
 
   Results results = predictions(request, run, shape);
   const bool measures = request.measure || !request.tune.empty();
-  if (measures) check_memory(results.stack, request.tune.empty() ? 0 : trials.count, *device.backend, world);
+  if (measures) check_memory(results.stack, request.tune.empty() ? 0 : trials.count, *device.backend);
   if (folder != nullptr) folder->create();
   if (!request.tune.empty()) {
-    Tuning tuning = tune(results.stack, *device.backend, trials, request.added, log);
+    Tuning tuning = tune(results.stack, *device.backend, trials, request.added);
     const std::string yaml = tuned_settings(tree, run, tuning);
     // What follows is of the file's own text, as training will read it.
     results = predictions(request, read_run(parse_settings(yaml, request.tune)), shape);
@@ -181,18 +175,17 @@ Results run_trials(const AnalyzeRequest& request, const SettingsNode& tree, cons
     results.tuned_file = request.tune;
   }
   results.method = method_json(trials, measures, shape, batches.name(), device.kind);
-  if (measures) add_measurements(results, *device.backend, trials, log);
+  if (measures) add_measurements(results, *device.backend, trials);
   if (checks.empty()) return results;
   const int64_t steps = std::ssize(checks) * std::ssize(CoordinateCheck::kFactors) * check_draws * request.steps;
-  ProgressBar progress(log, "trained", steps, [](int64_t count) { return counted(count, "step"); });
+  ProgressBar progress(stderr, "trained", steps, [](int64_t count) { return counted(count, "step"); });
   for (CoordinateCheck& check : checks) results.coordinate_checks.push_back(check.run(progress));
   return results;
 }
 
 }  // namespace
 
-std::string analyze_settings(const AnalyzeRequest& request, const SettingsNode& tree, distributed::World& world,
-                             std::FILE* log) {
+std::string analyze_settings(const AnalyzeRequest& request, const SettingsNode& tree, distributed::World& world) {
   const train::RunSettings run = read_run(tree);
   std::unique_ptr<ResultsFolder> folder;
   if (!request.output.empty()) {
@@ -200,12 +193,12 @@ std::string analyze_settings(const AnalyzeRequest& request, const SettingsNode& 
   }
   if (!request.tune.empty()) check_tuning(request, run.model);
   if (request.runs_trials())
-    return conclude(request, run_trials(request, tree, run, folder.get(), world, log), folder.get());
+    return conclude(request, run_trials(request, tree, run, folder.get(), world), folder.get());
   if (folder) folder->create();
   return conclude(request, predictions(request, run, {}), folder.get());
 }
 
-std::string analyze_stored(const AnalyzeRequest& request, distributed::World& world, std::FILE* log) {
+std::string analyze_stored(const AnalyzeRequest& request, distributed::World& world) {
   inference::Inference model(request.run, request.overrides, world);
   inference::StoredModel& stored = model.stored();
   const Windows windows(model, request);
@@ -232,9 +225,9 @@ std::string analyze_stored(const AnalyzeRequest& request, distributed::World& wo
       predictions(request, read_run(train::with(stored.settings(), {"parallel=null", "train.recompute=null"})), shape);
   results.step = stored.step();
   results.method = method_json(trials, true, shape, windows.name(), model.settings().loop.device);
-  check_memory(results.stack, 0, model.backend(), world);
+  check_memory(results.stack, 0, model.backend());
   folder.create();
-  add_measurements(results, model.backend(), trials, log);
+  add_measurements(results, model.backend(), trials);
   return conclude(request, results, &folder);
 }
 

@@ -4,7 +4,6 @@
 
 #include "core/text.h"
 #include "core/yaml.h"
-#include "tools/analyze/criticality/estimate.h"
 #include "tools/analyze/statistics.h"
 #include "train/setup/memory.h"
 #include "train/trainer.h"
@@ -95,8 +94,11 @@ void observe(const Stack& stack, StackRunner& runner, const Tensors& tensors, co
     if (row.kind == Kind::Linear) observer("hidden", runner.read_stream(row.after, row.width));
   }
   observer("stream", runner.read_stream(stack.rows.back().after, stack.rows.back().width));
-  for (const model::ProbedUnit& probed : stack.ending) runner.forward(probed.unit);
-  observer("logits", runner.read(*stack.ending.back().probes.logits));
+  const model::UnitBuilder builder(stack.model, stack.placement);
+  for (const model::ProbedUnit& probed : builder.ending()) runner.forward(probed.unit);
+  const model::ProbedUnit head = builder.logits().front();
+  runner.forward(head.unit);
+  observer("logits", runner.read(*head.probes.logits));
 }
 
 // Of RMS changes by size: the largest over the least, which is NaN if training diverged, and their power of the size.
@@ -152,9 +154,7 @@ std::map<std::string, double> CoordinateCheck::train_once(size_t size, int64_t d
   run.loop.seed = Random(setup_.seed, "initializations").bits(draw);
   train::Trainer trainer(run, plans_[size], *setup_.batches.dataset(), setup_.device, setup_.world);
   trainer.initialize();
-  Stack::Shape shape = setup_.shape;
-  shape.with_ending = true;
-  const Stack stack(run.model, shape);
+  const Stack stack(run.model, setup_.shape);
   StackRunner runner(stack, *setup_.device.backend);
   runner.set_batch(setup_.batches.read(0));
 
@@ -183,12 +183,10 @@ io::Json CoordinateCheck::run(ProgressBar& progress) {
   std::map<std::string, Changes> changes;
   for (size_t size = 0; size < kFactors.size(); ++size) {
     const model::ModelSettings& model = runs_[size].model;
-    int64_t parameters = 0;
-    for (const Parameter& parameter : plans_[size].parameters) parameters += parameter.shape.whole().size();
     json["sizes"].push_back({{"factor", kFactors.at(size)},
                              {"width", model.width},
                              {"layers", model.layers()},
-                             {"parameters", parameters}});
+                             {"parameters", plans_[size].parameter_count()}});
     for (int64_t draw = 0; draw < setup_.draws; ++draw) {
       for (const auto& [line, change] : train_once(size, draw, progress)) changes[line].at(size).add(change);
     }

@@ -1,9 +1,66 @@
 #include "tools/analyze/criticality/measure.h"
 
+#include <algorithm>
 #include <numeric>
+#include <valarray>
 
 namespace cinch::tools::criticality {
 namespace {
+
+// F: the covariance over initializations of the squares of two coordinates of a token, over the square of their mean.
+class Fluctuation {
+ public:
+  // One initialization's stream, [T, width].
+  void add(std::span<const float> stream, int64_t width) {
+    const int64_t all = std::ssize(stream) / width;
+    const int64_t tokens = std::min(all, kMostSampledTokens);
+    if (draws_ < kMostGroups) groups_.emplace_back(tokens * kSums);
+    std::valarray<double>& group = groups_[draws_++ % kMostGroups];
+    const auto n = static_cast<double>(width);
+    for (int64_t t = 0; t < tokens; ++t) {
+      double second = 0;
+      double fourth = 0;
+      for (const double value : stream.subspan(t * all / tokens * width, width)) {
+        second += value * value;
+        fourth += (value * value) * (value * value);
+      }
+      group[std::slice(t * kSums, kSums, 1)] +=
+          std::valarray<double>{1, (second * second - fourth) / (n * (n - 1)), second / n, second * second / (n * n)};
+    }
+  }
+
+  // The error is a jackknife's, over groups of initializations.
+  Estimate estimate() const {
+    if (groups_.empty()) return {};
+    std::valarray<double> totals(groups_.front().size());
+    for (const std::valarray<double>& group : groups_) totals += group;
+    Estimate without_one;
+    for (const std::valarray<double>& group : groups_) without_one.add(fluctuation_of(totals - group));
+    return {fluctuation_of(totals), without_one.error * static_cast<double>(groups_.size() - 1)};
+  }
+
+ private:
+  // These bound the memory. Beyond, the tokens are evenly spaced ones.
+  static constexpr int64_t kMostGroups = 32;
+  static constexpr int64_t kMostSampledTokens = 256;
+
+  // One token's sums: of 1, of the mean over i != j of h_i^2 h_j^2, of the mean of h_i^2, and of the square of that.
+  enum Sum { kCount, kPairs, kSquares, kSquaredSquares, kSums };
+
+  // The mean over the tokens. The square of a mean is too large by its variance, about 2 / (width * count), which can
+  // far exceed F. Products of different initializations are not.
+  static double fluctuation_of(const std::valarray<double>& sums) {
+    double total = 0;
+    for (const double* own = std::begin(sums); own != std::end(sums); own += kSums) {
+      if (own[kCount] < 2) return NAN;
+      total += own[kPairs] * (own[kCount] - 1) / (own[kSquares] * own[kSquares] - own[kSquaredSquares]) - 1;
+    }
+    return total / (static_cast<double>(sums.size()) / int{kSums});
+  }
+
+  std::vector<std::valarray<double>> groups_;  // Of each, some sums over its initializations, token by token.
+  int64_t draws_ = 0;
+};
 
 double sum_of_squares(const Values& values) { return mean_square(values) * static_cast<double>(values.size()); }
 
@@ -107,8 +164,8 @@ void multiply_perpendicular_gains(std::vector<Measurement>& rows) {
 
 }  // namespace
 
-ProgressBar progress_of(const char* verb, const Stack& stack, const Trials& trials, std::FILE* log) {
-  return {log, verb, trials.count * std::ssize(stack.rows), [](int64_t count) { return counted(count, "block"); }};
+ProgressBar progress_of(const char* verb, const Stack& stack, const Trials& trials) {
+  return {stderr, verb, trials.count * std::ssize(stack.rows), [](int64_t count) { return counted(count, "block"); }};
 }
 
 RowValues run_row(const Stack& stack, const Row& row, StackRunner& runner, const StackRunner::Visit& visit) {
@@ -134,8 +191,8 @@ double perpendicular_gain(const Row& row, StackRunner& runner, int64_t tokens, c
   return sum_of_squares(runner.read_gradient(row.before, row.from, StackRunner::kOneBranch)) / given;
 }
 
-std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, const Trials& trials, std::FILE* log) {
-  ProgressBar progress = progress_of("measured", stack, trials, log);
+std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, const Trials& trials) {
+  ProgressBar progress = progress_of("measured", stack, trials);
   StackRunner runner(stack, backend);
   std::vector<Measurement> rows(stack.rows.size());
   std::vector<Fluctuation> fluctuations(rows.size());

@@ -4,7 +4,6 @@
 
 #include "core/progress_bar.h"
 #include "core/random.h"
-#include "tools/analyze/criticality/estimate.h"
 #include "tools/analyze/criticality/stack_runner.h"
 #include "tools/analyze/statistics.h"
 
@@ -29,12 +28,12 @@ struct Trials {
   std::function<parallel::TokenBatch(int64_t index)> batch;
 };
 
-std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, const Trials& trials, std::FILE* log);
+std::vector<Measurement> measure(const Stack& stack, device::Backend& backend, const Trials& trials);
 
 // The rest are the steps that tuning shares with it.
 
 // It counts each row of each trial.
-ProgressBar progress_of(const char* verb, const Stack& stack, const Trials& trials, std::FILE* log);
+ProgressBar progress_of(const char* verb, const Stack& stack, const Trials& trials);
 
 // Runs the row from the runner's stream.
 struct RowValues {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "tools/analyze/criticality/view.h"
+#include "tools/analyze/view.h"
 #include "tools/charts/charts.h"
 #include "tools/report/sections.h"
 
@@ -84,10 +84,9 @@ Picture check_picture(const Json& check) {
 
 }  // namespace
 
-std::vector<Picture> criticality_pictures(std::string_view json) {
-  const Json tree = io::parse_json(json);
-  const Json& rows = tree.at("rows");
-  const bool is_stored = tree.contains("method") && tree.at("method").at("weights") == "stored";
+std::vector<Picture> criticality_pictures(const Json& json) {
+  const Json& rows = json.at("rows");
+  const bool is_stored = json.contains("method") && json.at("method").at("weights") == "stored";
   const bool is_exact = !rows.at(rows.size() - 1).at("predicted").at("variance").is_null();
   std::vector<Picture> pictures;
   Plot variance(rows, "tau", {"Variance of the stream", kDepth, "C, the mean square"});
@@ -110,11 +109,11 @@ std::vector<Picture> criticality_pictures(std::string_view json) {
   if (!is_stored) {
     // The gains of single rows chain only where each row takes the whole stream of the one before.
     const auto chains = [&](const Json& row) { return row.at("width") == rows.at(0).at("width"); };
-    if (!tree.at("theory").at("plain").is_null() || std::all_of(rows.begin(), rows.end(), chains))
+    if (!json.at("theory").at("plain").is_null() || std::all_of(rows.begin(), rows.end(), chains))
       gradient.predicted_gradient(1);
     gains.predicted("perpendicular", "χ⊥ predicted", 0).predicted("parallel", "χ∥ predicted", 2);
     fluctuation.measured("fluctuation", "measured", 0)
-        .predicted("fluctuation", tree.at("model").at("kind") == "transformer" ? "predicted, of the MLPs" : "predicted",
+        .predicted("fluctuation", json.at("model").at("kind") == "transformer" ? "predicted, of the MLPs" : "predicted",
                    1);
   }
   gradient.draw("gradient", pictures);
@@ -123,7 +122,7 @@ std::vector<Picture> criticality_pictures(std::string_view json) {
   Plot(rows, "tau", {"Cosine between tokens", kDepth, "mean cosine"})
       .measured("cosine", "", 0)
       .draw("cosine", pictures);
-  for (const Json& check : tree.value("coordinates", Json::array())) pictures.push_back(check_picture(check));
+  for (const Json& check : json.value("coordinates", Json::array())) pictures.push_back(check_picture(check));
   return pictures;
 }
 

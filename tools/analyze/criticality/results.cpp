@@ -4,7 +4,7 @@
 
 #include "io/file/json.h"
 #include "model/model.h"
-#include "tools/analyze/criticality/view.h"
+#include "tools/analyze/view.h"
 
 namespace cinch::tools::criticality {
 

@@ -12,7 +12,7 @@ struct Results {
   std::optional<int64_t> step;
   train::RunSettings run;
   Stack stack;
-  std::vector<Prediction> predicted;
+  std::vector<Prediction> predicted = predict(stack);
   io::Json method;                    // What any measurements and checks were taken on.
   std::vector<Measurement> measured;  // Or none.
   bool is_stored = false;             // The weights that were measured, rather than drawn.

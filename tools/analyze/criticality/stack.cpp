@@ -82,9 +82,6 @@ Stack::Stack(const model::ModelSettings& settings, const Shape& shape)
     for (model::ProbedUnit& probed : builder.layer(layer)) add_row(*this, std::move(probed), model.widths[layer]);
   }
   measure_depth(*this);
-  if (!shape.with_ending) return;
-  ending = builder.ending();
-  ending.push_back(std::move(builder.logits().front()));
 }
 
 int64_t Stack::channels(Kind kind) const {

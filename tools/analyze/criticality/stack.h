@@ -29,19 +29,17 @@ struct Row {
 };
 
 struct Stack {
-  // For batches of `windows` sequences. With `with_ending`, it goes on to the logits.
+  // For batches of `windows` sequences.
   struct Shape {
     int64_t windows = 1;
     int64_t length = 1;
     model::Execution execution;  // In f32, and without recomputation.
-    bool with_ending = false;
   };
   Stack(const model::ModelSettings& settings, const Shape& shape);
 
   model::ModelSettings model;
   model::Placement placement;
   std::vector<Row> rows;  // The first is the embedding.
-  std::vector<model::ProbedUnit> ending;
 
   bool is_plain() const { return model.kind == model::Kind::PlainMlp; }
   // K: those of all branches of one kind.

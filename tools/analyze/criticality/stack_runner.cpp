@@ -12,11 +12,9 @@ namespace {
 bool is_small(const Stack& stack) {
   constexpr int64_t kMostKeptBytes = int64_t{1} << 30;
   int64_t values = 0;
-  const auto add = [&](const model::Unit& unit) {
-    for (const model::Weight& weight : unit.weights) values += weight.rows() * weight.cols();
-  };
-  for (const Row& row : stack.rows) add(row.unit);
-  for (const model::ProbedUnit& probed : stack.ending) add(probed.unit);
+  for (const Row& row : stack.rows) {
+    for (const model::Weight& weight : row.unit.weights) values += weight.rows() * weight.cols();
+  }
   return values * device::kF32Bytes <= kMostKeptBytes;
 }
 

@@ -26,8 +26,8 @@ class Tuner {
       kernel_ = model::critical_point(stack.model.activation).value_or(model::CriticalPoint{}).kernel;
   }
 
-  Tuning run(std::FILE* log) {
-    ProgressBar progress = progress_of("tuned", stack_, trials_, log);
+  Tuning run() {
+    ProgressBar progress = progress_of("tuned", stack_, trials_);
     for (Row& row : stack_.rows) {
       double target = NAN;
       if (row.kind == Kind::Linear) {
@@ -160,8 +160,8 @@ class Tuner {
 
 }  // namespace
 
-Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added, std::FILE* log) {
-  Tuning tuning = Tuner(stack, backend, trials, added).run(log);
+Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added) {
+  Tuning tuning = Tuner(stack, backend, trials, added).run();
   const model::ModelSettings& model = stack.model;
   const double logits = variance_of(*stack.rows.front().last_matrix()) * static_cast<double>(model.width) /
                         std::pow(model.scaling.width_mult, 2);

@@ -15,7 +15,7 @@ struct Tuning {
 
 // Visits the random tensors in forward order, and sets each one's standard deviation from what `trials` measure with
 // those before it set. `added` is G: the variance that the branches of each kind are to add in all.
-Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added, std::FILE* log);
+Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added);
 
 // A settings file that stands alone: the model in full with these standard deviations, and what else `given` sets, but
 // `output`.

@@ -1,11 +1,10 @@
-#include "tools/analyze/criticality/view.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/table.h"
 #include "core/text.h"
+#include "tools/analyze/view.h"
 #include "tools/report/sections.h"
 
 namespace cinch::tools {
@@ -14,7 +13,6 @@ namespace {
 using io::Json;
 using Table = CriticalityView::Table;
 
-double number(const Json& value) { return value.is_null() ? NAN : value.get<double>(); }
 std::string word(const Json& object, const char* key) { return object.at(key).get<std::string>(); }
 
 std::string shown(double value) { return std::isnan(value) ? "-" : fmt::format("{:.4g}", value); }
@@ -23,7 +21,7 @@ std::string shown(const Json& object, const char* key) { return shown(number_in(
 std::string range(double least, double most) {
   return shown(least) == shown(most) ? shown(least) : shown(least) + " to " + shown(most);
 }
-std::string range(const Json& pair) { return range(number(pair.at(0)), number(pair.at(1))); }
+std::string range(const Json& pair) { return range(number_of(pair.at(0)), number_of(pair.at(1))); }
 
 std::string with_error(const Json& estimate) {
   const double error = number_in(estimate, "error");
@@ -206,19 +204,18 @@ Table check_table(const Json& check) {
 
 }  // namespace
 
-CriticalityView criticality_view(std::string_view json) {
-  const Json tree = io::parse_json(json);
-  const Json& model = tree.at("model");
+CriticalityView criticality_view(const Json& json) {
+  const Json& model = json.at("model");
   CriticalityView view{.title = "Criticality of " + word(model, "path"),
-                       .summary = summary_of(tree),
-                       .notes = tree.at("notes").get<std::vector<std::string>>(),
-                       .warnings = tree.at("warnings").get<std::vector<std::string>>()};
+                       .summary = summary_of(json),
+                       .notes = json.at("notes").get<std::vector<std::string>>(),
+                       .warnings = json.at("warnings").get<std::vector<std::string>>()};
   if (!model.at("step").is_null()) view.title += ", step " + count_cell(number_in(model, "step"));
-  if (const Json& branches = tree.at("theory").at("branches"); !branches.empty())
+  if (const Json& branches = json.at("theory").at("branches"); !branches.empty())
     view.tables.push_back(branch_table(branches));
-  view.tables.push_back(group_table(tree.at("groups")));
-  for (Table& table : depth_tables(tree)) view.tables.push_back(std::move(table));
-  for (const Json& check : tree.value("coordinates", Json::array())) view.tables.push_back(check_table(check));
+  view.tables.push_back(group_table(json.at("groups")));
+  for (Table& table : depth_tables(json)) view.tables.push_back(std::move(table));
+  for (const Json& check : json.value("coordinates", Json::array())) view.tables.push_back(check_table(check));
   return view;
 }
 

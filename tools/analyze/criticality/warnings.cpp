@@ -46,82 +46,67 @@ std::string scale_advice(const Stack& stack, const Row& row, bool lower) {
                      model.scaling.kind == ScalingKind::Mup ? "residual_mult" : "init_std");
 }
 
-std::string width_advice(const Stack& stack, size_t last) {
+std::string width_advice(const Stack& stack, const Row& last) {
   if (!stack.is_plain()) {
     return fmt::format("raise model.{}, or {}", stack.model.experts > 0 ? "moe.inner" : "mlp_inner",
-                       scale_advice(stack, stack.rows[last], true));
+                       scale_advice(stack, last, true));
   }
-  const auto narrowest = std::min_element(stack.rows.begin(), stack.rows.begin() + std::max<size_t>(last, 1),
-                                          [](const Row& a, const Row& b) { return a.width < b.width; });
-  const std::string wider = narrowest == stack.rows.begin() ? "raise model.width"
-                                                            : fmt::format("widen {} from {} in model.widths",
-                                                                          narrowest->unit.name, narrowest->width);
+  const Row* narrowest = std::ranges::min_element(stack.rows.data(), &last, {}, &Row::width);
+  const std::string wider = narrowest == stack.rows.data() ? "raise model.width"
+                                                           : fmt::format("widen {} from {} in model.widths",
+                                                                         narrowest->unit.name, narrowest->width);
   return wider + ", lower model.layers, or raise model.skip";
 }
 
-class Warnings {
- public:
-  explicit Warnings(const Results& results) : results_(results), stack_(results.stack) {}
-
-  // At the first row that has the fault, since the later ones inherit it.
-  void check(Estimate Measurement::*measured, double Prediction::*predicted,
-             const std::function<bool(const Estimate&)>& is_bad,
-             const std::function<std::string(size_t, double)>& say) {
-    const bool is_measured = !results_.measured.empty();
-    if (!is_measured && predicted == nullptr) return;
-    for (size_t row = 1; row < stack_.rows.size(); ++row) {
-      const Estimate value =
-          is_measured ? results_.measured[row].*measured : Estimate{results_.predicted[row].*predicted, 0};
-      if (!is_bad(value)) continue;
-      all.push_back(fmt::format("{}: {}", stack_.rows[row].unit.name, say(row, value.mean)));
-      return;
-    }
-  }
-
-  // Initial scales no longer matter to stored weights.
-  std::string advice(size_t row, bool lower) const {
-    return results_.is_stored ? "compare an earlier checkpoint, and consider optimizer.lr and optimizer.weight_decay"
-                              : scale_advice(stack_, stack_.rows[row], lower);
-  }
-
-  std::vector<std::string> all;
-
- private:
-  const Results& results_;
-  const Stack& stack_;
+struct Fault {
+  const Row& row;
+  double value;
 };
 
-void check_stream(const Results& results, Warnings& warnings) {
+// The first row that has it, since the later ones inherit it.
+std::optional<Fault> find_fault(const Results& results, Estimate Measurement::*measured, double Prediction::*predicted,
+                                bool (*is_bad)(const Estimate&)) {
+  const bool is_measured = !results.measured.empty();
+  if (!is_measured && predicted == nullptr) return std::nullopt;
+  for (size_t i = 1; i < results.stack.rows.size(); ++i) {
+    const Estimate value = is_measured ? results.measured[i].*measured : Estimate{results.predicted[i].*predicted, 0};
+    if (is_bad(value)) return Fault{results.stack.rows[i], value.mean};
+  }
+  return std::nullopt;
+}
+
+void check_stream(const Results& results, std::vector<std::string>& warnings) {
   const Stack& stack = results.stack;
-  warnings.check(
-      &Measurement::variance, nullptr, [](const Estimate& value) { return !std::isnormal(value.mean); },
-      [&](size_t row, double value) {
-        return fmt::format("the stream is {} in f32; {}", value == 0 ? "zero" : "not finite",
-                           warnings.advice(row, value != 0));
-      });
-  warnings.check(
-      &Measurement::product, &Prediction::product,
-      [](const Estimate& value) { return value.mean > kMostGain || value.mean < 1 / kMostGain; },
-      [&](size_t row, double value) {
-        return fmt::format("the product of chi_perp reaches {:.3g}, so gradients {} on their way to the embedding; {}",
-                           value, value > 1 ? "grow" : "vanish", warnings.advice(row, value > 1));
-      });
+  // Initial scales no longer matter to stored weights.
+  const auto advice = [&](const Row& row, bool lower) {
+    return results.is_stored ? "compare an earlier checkpoint, and consider optimizer.lr and optimizer.weight_decay"
+                             : scale_advice(stack, row, lower);
+  };
+  const auto is_lost = [](const Estimate& variance) { return !std::isnormal(variance.mean); };
+  if (const auto at = find_fault(results, &Measurement::variance, nullptr, is_lost)) {
+    warnings.push_back(fmt::format("{}: the stream is {} in f32; {}", at->row.unit.name,
+                                   at->value == 0 ? "zero" : "not finite", advice(at->row, at->value != 0)));
+  }
+  const auto is_extreme = [](const Estimate& gain) { return gain.mean > kMostGain || gain.mean < 1 / kMostGain; };
+  if (const auto at = find_fault(results, &Measurement::product, &Prediction::product, is_extreme)) {
+    warnings.push_back(
+        fmt::format("{}: the product of chi_perp reaches {:.3g}, so gradients {} on their way to the embedding; {}",
+                    at->row.unit.name, at->value, at->value > 1 ? "grow" : "vanish", advice(at->row, at->value > 1)));
+  }
   // Few draws give a rough F, which must not raise an alarm by chance.
-  warnings.check(
-      &Measurement::fluctuation, &Prediction::fluctuation,
-      [](const Estimate& value) { return value.mean - value.error > kMostFluctuation; },
-      [&](size_t row, double value) {
-        return fmt::format("F reaches {:.3g}, so one initialization differs much from another; {}", value,
-                           width_advice(stack, row));
-      });
+  const auto is_large = [](const Estimate& value) { return value.mean - value.error > kMostFluctuation; };
+  if (const auto at = find_fault(results, &Measurement::fluctuation, &Prediction::fluctuation, is_large)) {
+    warnings.push_back(fmt::format("{}: F reaches {:.3g}, so one initialization differs much from another; {}",
+                                   at->row.unit.name, at->value, width_advice(stack, at->row)));
+  }
+  const auto is_alike = [](const Estimate& cosine) { return cosine.mean > kMostCosine; };
   // Data of few distinct tokens starts out alike.
-  if (results.measured.empty() || results.measured.front().cosine.mean > kMostCosine) return;
-  warnings.check(
-      &Measurement::cosine, nullptr, [](const Estimate& value) { return value.mean > kMostCosine; },
-      [&](size_t row, double value) {
-        return fmt::format("the mean cosine between tokens reaches {:.3f}, so they are hard to tell apart; {}", value,
-                           stack.is_plain() ? "lower model.layers, or raise model.skip" : warnings.advice(row, true));
-      });
+  if (results.measured.empty() || is_alike(results.measured.front().cosine)) return;
+  if (const auto at = find_fault(results, &Measurement::cosine, nullptr, is_alike)) {
+    warnings.push_back(fmt::format(
+        "{}: the mean cosine between tokens reaches {:.3f}, so they are hard to tell apart; {}", at->row.unit.name,
+        at->value, stack.is_plain() ? "lower model.layers, or raise model.skip" : advice(at->row, true)));
+  }
 }
 
 }  // namespace
@@ -129,25 +114,23 @@ void check_stream(const Results& results, Warnings& warnings) {
 std::vector<std::string> warnings_of(const Results& results) {
   const Stack& stack = results.stack;
   const model::ModelSettings& model = stack.model;
-  Warnings warnings(results);
-  if (results.tuning) warnings.all = results.tuning->warnings;
-  const auto first_mlp = std::find_if(stack.rows.begin(), stack.rows.end(),
-                                      [](const Row& row) { return row.is_branch() && row.kind != Kind::Attention; });
+  std::vector<std::string> warnings;
+  if (results.tuning) warnings = results.tuning->warnings;
+  const auto first_mlp =
+      std::ranges::find_if(stack.rows, [](const Row& row) { return row.is_branch() && row.kind != Kind::Attention; });
   if (first_mlp != stack.rows.end() && !model.norm && !model::critical_point(model.activation)) {
-    warnings.all.push_back(fmt::format(
+    warnings.push_back(fmt::format(
         "{}: {} has no critical point, and no norm holds its input; set model.norm=true, or another model.activation",
         first_mlp->unit.name, model.activation));
   }
   check_stream(results, warnings);
-  if (results.tuning && stack.is_plain() && model.activation != "tanh") {
-    warnings.check(
-        &Measurement::parallel, nullptr,
-        [](const Estimate& value) { return std::abs(value.mean - 1) > 0.1 + 3 * value.error; },
-        [](size_t /*row*/, double value) {
-          return fmt::format("after tuning, chi_par is {:.3g}; use more --draws, or another model.activation", value);
-        });
+  if (!results.tuning || !stack.is_plain() || model.activation == "tanh") return warnings;
+  const auto is_off = [](const Estimate& gain) { return std::abs(gain.mean - 1) > 0.1 + 3 * gain.error; };
+  if (const auto at = find_fault(results, &Measurement::parallel, nullptr, is_off)) {
+    warnings.push_back(fmt::format("{}: after tuning, chi_par is {:.3g}; use more --draws, or another model.activation",
+                                   at->row.unit.name, at->value));
   }
-  return warnings.all;
+  return warnings;
 }
 
 std::vector<std::string> notes_of(const Results& results) {

@@ -6,6 +6,7 @@
 
 #include "io/file/json.h"
 #include "tools/analyze/depth/forward_pass.h"
+#include "tools/analyze/windows.h"
 
 // The analyses, which docs/reference/analysis.md defines. None knows of any residual design.
 namespace cinch::tools::depth {
@@ -13,14 +14,15 @@ namespace cinch::tools::depth {
 // What an analysis works with.
 struct Experiment {
   LoadedModel& model;
+  const Windows& data;
   int64_t windows = 0;
   int64_t targets = 0;  // Those that count, in all windows.
-  std::function<parallel::TokenBatch(int64_t index)> window;
   double threshold = 0;
 
   int64_t layers() const { return model.settings.layers(); }
   int64_t length() const { return model.runner.placement().tokens; }
   double tokens() const { return static_cast<double>(windows * length()); }
+  parallel::TokenBatch window(int64_t index) const { return data.read({index, index + 1}, length()); }
 };
 
 // Each gives numbers, vectors and matrices by key. NaN stands where a value is not defined, and is written as null.
@@ -47,6 +49,9 @@ Matrix divided(Matrix sums, double divisor);
 
 // Every state of the intact model on a window.
 std::vector<HostMatrix> all_states(ForwardPass& pass, const parallel::TokenBatch& window);
+
+// Those that the model allows, in the order of their first layers.
+std::vector<model::Intervention> possible_swaps(const model::ModelSettings& model);
 
 // The scores of pairs, and the share of late pairs that lie above the threshold.
 io::Json with_share(const Experiment& experiment, const Matrix& scores);

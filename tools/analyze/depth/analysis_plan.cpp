@@ -28,11 +28,7 @@ Cost of_causal(const ModelCosts& costs) {
 
 Cost of_permutation(const ModelCosts& costs) {
   double flops = costs.flops_from[0] + costs.head_flops;
-  for (int64_t first = 0; first < costs.model.layers(); ++first) {
-    for (int64_t second = first + 1; second < costs.model.layers(); ++second) {
-      if (model::can_swap(costs.model, first, second)) flops += costs.flops_from[first] + costs.head_flops;
-    }
-  }
+  for (const auto& swap : possible_swaps(costs.model)) flops += costs.flops_from[swap.first] + costs.head_flops;
   return {flops};
 }
 
@@ -145,13 +141,10 @@ std::vector<Analysis> choose_analyses(const AnalyzeRequest& request, const model
                      .value_or(std::min({one.length, sequence, most_tokens}));
     if (const auto given = value_for<double>(one, "--threshold", request.thresholds, 0, 1e6)) one.threshold = given;
     check_fits(one, costs, most_tokens);
+    one.flops = one.cost({model, one.length}).flops * static_cast<double>(one.windows * one.length);
     chosen.push_back(one);
   }
   return chosen;
-}
-
-double flops_of(const Analysis& analysis, const model::ModelSettings& model) {
-  return analysis.cost({model, analysis.length}).flops * static_cast<double>(analysis.windows * analysis.length);
 }
 
 }  // namespace cinch::tools::depth

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "tools/analyze/command.h"
 #include "tools/analyze/depth/analyses.h"
-#include "tools/analyze/request.h"
 
 // Which analyses run, on how much, and at what cost.
 namespace cinch::tools::depth {
@@ -33,12 +33,11 @@ struct Analysis {
   int64_t length;
   std::optional<double> threshold;
   bool ModelCosts::*needs = nullptr;
+  double flops = 0;  // In all, once it is chosen.
 };
 
 // The analyses that the request asks for, with its numbers. No default length exceeds `sequence` or `most_tokens`.
 std::vector<Analysis> choose_analyses(const AnalyzeRequest& request, const model::ModelSettings& model,
                                       int64_t sequence, int64_t most_tokens);
-
-double flops_of(const Analysis& analysis, const model::ModelSettings& model);
 
 }  // namespace cinch::tools::depth

@@ -1,12 +1,11 @@
-#include "tools/analyze/depth/analyze.h"
-
 #include <algorithm>
 
 #include "core/clock.h"
 #include "core/progress_bar.h"
 #include "inference/inference.h"
+#include "tools/analyze/command.h"
 #include "tools/analyze/depth/analysis_plan.h"
-#include "tools/analyze/depth/pictures.h"
+#include "tools/analyze/view.h"
 #include "tools/analyze/windows.h"
 #include "train/setup/initial_weights.h"
 
@@ -70,14 +69,6 @@ double trial_throughput(inference::Inference& model, const Windows& windows, int
   return throughput;
 }
 
-io::Json run_analysis(const Analysis& analysis, inference::Inference& model, const Windows& windows, int64_t targets,
-                      ProgressBar& progress) {
-  const auto count = [&](double flops) { progress.add(std::llround(flops / kProgressFlops)); };
-  LoadedModel loaded = with_runner(model, analysis.length, count);
-  const auto window = [&](int64_t index) { return windows.read({index, index + 1}, analysis.length); };
-  return analysis.run({loaded, analysis.windows, targets, window, analysis.threshold.value_or(0)});
-}
-
 std::string line_of(const io::Json& json) {
   return json.dump(-1, ' ', false, io::Json::error_handler_t::replace) + "\n";
 }
@@ -102,7 +93,7 @@ io::Json json_header(const AnalyzeRequest& request, const inference::Inference& 
 
 }  // namespace
 
-std::string analyze(const AnalyzeRequest& request, distributed::World& world, std::FILE* log) {
+std::string analyze(const AnalyzeRequest& request, distributed::World& world) {
   check_overrides(request);
   inference::Inference model(request.run, request.overrides, world);
   const inference::StoredModel& stored = model.stored();
@@ -114,7 +105,7 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
   for (const Analysis& analysis : analyses) {
     train::check_within_window(stored.model_keys(), "--length", analysis.length);
     targets[analysis.name] = count_targets(analysis, windows);
-    total += flops_of(analysis, stored.model());
+    total += analysis.flops;
   }
   std::optional<ResultsFolder> folder;
   if (!request.dry_run) folder.emplace(request, stored.step(), "analysis.json", analysis_picture_names());
@@ -123,31 +114,33 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world, st
   model.load({.sequence = 16, .documents = windows.has_documents()});
   const double throughput = trial_throughput(model, windows, analyses.back().length);
   if (folder) folder->create();
-  fmt::print(log, "analysing on {} in {}: {}, about {} at the {} of a trial pass\n",
+  fmt::print(stderr, "analysing on {} in {}: {}, about {} at the {} of a trial pass\n",
              train::device_name(model.settings().loop.device), device::precision_name(model.plan().execution.dtype),
              with_prefix(total, "FLOP"), as_duration(total / throughput), with_prefix(throughput, "FLOP/s"));
 
-  ProgressBar progress(log, "computed", std::llround(std::clamp(total / kProgressFlops, 1.0, 1e18)),
+  ProgressBar progress(stderr, "computed", std::llround(std::clamp(total / kProgressFlops, 1.0, 1e18)),
                        [](int64_t count) { return with_prefix(static_cast<double>(count) * kProgressFlops, "FLOP"); });
+  const auto count_flops = [&](double flops) { progress.add(std::llround(flops / kProgressFlops)); };
   io::Json json = json_header(request, model, windows);
   std::string text;
   for (const Analysis& analysis : analyses) {
-    const double flops = flops_of(analysis, stored.model());
     io::Json& entry = json["analyses"][analysis.name];
     entry = {{"windows", analysis.windows},
              {"length", analysis.length},
              {"starts", windows.starts({0, analysis.windows}, analysis.length)},
-             {"flops", flops},
-             {"seconds", flops / throughput}};
-    std::string summary = with_prefix(flops, "FLOP") + ", about " + as_duration(flops / throughput);
+             {"flops", analysis.flops},
+             {"seconds", analysis.flops / throughput}};
+    std::string summary = with_prefix(analysis.flops, "FLOP") + ", about " + as_duration(analysis.flops / throughput);
     if (folder) {
       const Clock::time_point start = Clock::now();
-      const io::Json results = run_analysis(analysis, model, windows, targets[analysis.name], progress);
+      LoadedModel loaded = with_runner(model, analysis.length, count_flops);
+      const io::Json results =
+          analysis.run({loaded, windows, analysis.windows, targets[analysis.name], analysis.threshold.value_or(0)});
       entry["seconds"] = seconds_since(start);
       entry.update(results);
       summary = summary_of(results);
       const std::string so_far = line_of(json);
-      folder->write(so_far, analysis_pictures(so_far));
+      folder->write(so_far, analysis_pictures(io::parse_json(so_far)));
     }
     text += fmt::format("{:<12}{:>5} x {:<6}{}\n", analysis.name, analysis.windows, analysis.length, summary);
   }

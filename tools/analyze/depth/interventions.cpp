@@ -79,17 +79,20 @@ io::Json causal_scores(const Experiment& experiment) {
   return with_share(experiment, divided(sums, experiment.tokens()));
 }
 
-io::Json permutation_scores(const Experiment& experiment) {
-  const int64_t layers = experiment.layers();
+std::vector<model::Intervention> possible_swaps(const model::ModelSettings& model) {
   std::vector<model::Intervention> swaps;
-  for (int64_t first = 0; first < layers; ++first) {
-    for (int64_t second = first + 1; second < layers; ++second) {
-      if (model::can_swap(experiment.model.settings, first, second))
-        swaps.push_back({.first = first, .second = second});
+  for (int64_t first = 0; first < model.layers(); ++first) {
+    for (int64_t second = first + 1; second < model.layers(); ++second) {
+      if (model::can_swap(model, first, second)) swaps.push_back({.first = first, .second = second});
     }
   }
+  return swaps;
+}
+
+io::Json permutation_scores(const Experiment& experiment) {
+  const std::vector<model::Intervention> swaps = possible_swaps(experiment.model.settings);
   const std::vector<double> losses = losses_after(experiment, swaps);
-  Matrix scores = upper_triangle(layers, layers);
+  Matrix scores = upper_triangle(experiment.layers(), experiment.layers());
   for (size_t i = 0; i < swaps.size(); ++i) {
     scores[swaps[i].first][swaps[i].second] = std::abs(losses[i] - losses.back()) / losses.back();
   }

@@ -1,9 +1,7 @@
-#include "tools/analyze/depth/pictures.h"
-
-#include <cmath>
-
-#include "io/file/json.h"
+#include "core/transformed.h"
+#include "tools/analyze/view.h"
 #include "tools/charts/charts.h"
+#include "tools/report/sections.h"
 
 namespace cinch::tools {
 namespace {
@@ -12,7 +10,7 @@ using io::Json;
 
 // A matrix gives a heat map, and vectors give curves.
 struct Drawing {
-  const char* name;
+  std::string name;
   const char* analysis;
   const char* title;
   const char* x_label;
@@ -49,28 +47,24 @@ std::vector<Drawing> drawings() {
           {"experts", "units", "The experts' shares", "expert", "layer", {{"expert_shares", ""}}}};
 }
 
-double number(const Json& value) { return value.is_null() ? NAN : value.get<double>(); }
-
 std::string draw(const Drawing& drawing, const Json& found) {
   const Json& first = found.at(drawing.keys[0].first);
   if (!first.empty() && first.front().is_array()) {
-    HeatMap map{drawing.title, drawing.x_label, drawing.y_label};
-    for (const Json& row : first)
-      std::transform(row.begin(), row.end(), std::back_inserter(map.rows.emplace_back()), number);
-    return svg_of(map);
+    const auto rows = transformed(first, [](const Json& row) { return transformed(row, number_of); });
+    return svg_of(HeatMap{drawing.title, drawing.x_label, drawing.y_label, rows});
   }
   LineChart chart{drawing.title, drawing.x_label, drawing.y_label};
   for (const auto& [key, legend] : drawing.keys) {
     std::vector<Point>& points = chart.series.emplace_back(Series{legend}).points;
-    for (const Json& value : found.at(key)) points.push_back({static_cast<double>(points.size()), number(value)});
+    for (const Json& value : found.at(key)) points.push_back({static_cast<double>(points.size()), number_of(value)});
   }
   return svg_of(chart);
 }
 
 }  // namespace
 
-std::vector<Picture> analysis_pictures(std::string_view json) {
-  const Json analyses = io::parse_json(json).at("analyses");
+std::vector<Picture> analysis_pictures(const Json& json) {
+  const Json& analyses = json.at("analyses");
   std::vector<Picture> pictures;
   for (const Drawing& drawing : drawings()) {
     const auto found = analyses.find(drawing.analysis);
@@ -80,10 +74,6 @@ std::vector<Picture> analysis_pictures(std::string_view json) {
   return pictures;
 }
 
-std::vector<std::string> analysis_picture_names() {
-  std::vector<std::string> names;
-  for (const Drawing& drawing : drawings()) names.emplace_back(drawing.name);
-  return names;
-}
+std::vector<std::string> analysis_picture_names() { return transformed(drawings(), &Drawing::name); }
 
 }  // namespace cinch::tools

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "io/file/json.h"
 #include "tools/analyze/results_folder.h"
 
-// The text of a criticality.json, for people. Text of another layout is an exception.
+// An analysis.json or a criticality.json, for people. Each takes the file as it is parsed, with null for NaN, and
+// throws if it has another layout.
 namespace cinch::tools {
 
 inline constexpr const char* kCriticalityFile = "criticality.json";
@@ -25,11 +26,13 @@ struct CriticalityView {
   std::vector<std::string> notes, warnings;
 };
 
-CriticalityView criticality_view(std::string_view json);
+CriticalityView criticality_view(const io::Json& json);
 std::string text_of(const CriticalityView& view);
 
-std::vector<Picture> criticality_pictures(std::string_view json);
+std::vector<Picture> criticality_pictures(const io::Json& json);
+std::vector<Picture> analysis_pictures(const io::Json& json);
 // Every name that they can have.
 std::vector<std::string> criticality_picture_names();
+std::vector<std::string> analysis_picture_names();
 
 }  // namespace cinch::tools
