@@ -1,7 +1,6 @@
 #include "core/settings.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
@@ -10,6 +9,7 @@
 #include "core/error.h"
 #include "core/parse_number.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "core/yaml.h"
 
 namespace cinch {
@@ -18,9 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = SettingsNode::Kind;
 
-bool contains(const Keys& keys, const std::string& key) {
-  return std::find(keys.begin(), keys.end(), key) != keys.end();
-}
+bool contains(const Keys& keys, const std::string& key) { return std::ranges::find(keys, key) != keys.end(); }
 
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
@@ -125,37 +123,29 @@ void list_leaves(const SettingsNode& map, const std::string& prefix, std::map<st
   }
 }
 
-void emit(const ResolvedSettings& settings, const Keys& keys, const std::string& prefix, std::string& yaml) {
+std::string yaml_under(const ResolvedSettings& settings, const Keys& keys, const std::string& prefix) {
+  std::string yaml;
   const std::string indent(2 * std::count(prefix.begin(), prefix.end(), '.'), ' ');
   for (const std::string& name : names_under(keys, prefix)) {
     const std::optional<std::string> value = settings.find(prefix + name);
-    yaml += fmt::format("{}{}:{}\n", indent, name, value ? " " + *value : "");
-    if (!value) emit(settings, keys, prefix + name + ".", yaml);
+    yaml += indent + name + (value ? ": " + *value + "\n" : ":\n" + yaml_under(settings, keys, prefix + name + "."));
   }
+  return yaml;
 }
 
 }  // namespace
 
 void ResolvedSettings::set(const std::string& key, const std::string& value) {
-  const auto known =
-      std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) { return entry.first == key; });
+  const auto known = std::ranges::find(entries_, key, &Entry::first);
   (known == entries_.end() ? entries_.emplace_back() : *known) = {key, value};
 }
 
 std::optional<std::string> ResolvedSettings::find(const std::string& key) const {
-  for (const auto& [name, value] : entries_) {
-    if (name == key) return value;
-  }
-  return std::nullopt;
+  const auto known = std::ranges::find(entries_, key, &Entry::first);
+  return known == entries_.end() ? std::nullopt : std::optional(known->second);
 }
 
-std::string ResolvedSettings::yaml() const {
-  Keys keys;
-  for (const Entry& entry : entries_) keys.push_back(entry.first);
-  std::string yaml;
-  emit(*this, keys, "", yaml);
-  return yaml;
-}
+std::string ResolvedSettings::yaml() const { return yaml_under(*this, transformed(entries_, &Entry::first), ""); }
 
 Settings::Settings(SettingsNode tree, Keys known) : tree_(std::move(tree)), known_(std::move(known)) {
   check_known(tree_, "");
@@ -326,10 +316,8 @@ std::vector<std::string> Settings::choices(const std::string& key, const std::ve
 }
 
 std::vector<int64_t> Settings::integers(const std::string& key, IntegerLimits limits) {
-  std::vector<int64_t> values;
-  for (const SettingsNode& item : as_list_node(key, *take(key, true)).children) {
-    values.push_back(to_integer(key, item, limits));
-  }
+  const auto read = [&](const SettingsNode& item) { return to_integer(key, item, limits); };
+  std::vector<int64_t> values = transformed(as_list_node(key, *take(key, true)).children, read);
   resolved_.set(key, as_list(values));
   return values;
 }
@@ -337,15 +325,10 @@ std::vector<int64_t> Settings::integers(const std::string& key, IntegerLimits li
 std::vector<double> Settings::reals(const std::string& key, RealLimits limits,
                                     std::optional<std::vector<double>> fallback) {
   const SettingsNode* node = take(key, !fallback);
-  std::vector<double> values;
-  if (node == nullptr) {
-    values = std::move(*fallback);
-  } else {
-    for (const SettingsNode& item : as_list_node(key, *node).children) values.push_back(to_real(key, item, limits));
-  }
-  Keys written;
-  for (const double value : values) written.push_back(number_yaml(value));
-  resolved_.set(key, "[" + join(written, ", ") + "]");
+  const auto read = [&](const SettingsNode& item) { return to_real(key, item, limits); };
+  std::vector<double> values =
+      node != nullptr ? transformed(as_list_node(key, *node).children, read) : std::move(*fallback);
+  resolved_.set(key, "[" + join(transformed(values, number_yaml), ", ") + "]");
   return values;
 }
 

@@ -28,7 +28,7 @@ void stamp(SettingsNode& node, const fs::path& folder, int layer) {
 }
 
 auto child_named(SettingsNode& map, std::string_view key) {
-  return std::find_if(map.children.begin(), map.children.end(), [&](const auto& child) { return child.key == key; });
+  return std::ranges::find(map.children, key, &SettingsNode::key);
 }
 
 void remove_child(SettingsNode& map, std::string_view key) {

@@ -93,9 +93,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 std::string nearest(std::string_view word, std::span<const std::string> candidates) {
-  return *std::min_element(candidates.begin(), candidates.end(), [&](const std::string& a, const std::string& b) {
-    return edit_distance(word, a) < edit_distance(word, b);
-  });
+  return std::ranges::min(candidates, {}, [&](const std::string& candidate) { return edit_distance(word, candidate); });
 }
 
 }  // namespace cinch

@@ -46,8 +46,8 @@ void sum_over_ranks(World& world, std::span<double> values) {
     std::transform(values.begin(), values.end(), theirs.begin(), values.begin(), std::plus());
   }
   // The sign of a NaN means nothing, but would be printed.
-  std::replace_if(
-      values.begin(), values.end(), [](double value) { return std::isnan(value); }, NAN);
+  std::ranges::replace_if(
+      values, [](double value) { return std::isnan(value); }, NAN);
 }
 
 int64_t max_over_ranks(World& world, int64_t value) { return std::ranges::max(all_gather(world, value)); }

@@ -4,8 +4,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/checkpoint/checkpoint.h"
-#include "io/checkpoint/safetensors.h"
 #include "io/data/dataset.h"
 #include "io/run/run_directory.h"
 #include "model/model.h"
@@ -38,8 +36,7 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
                        path.string());
     }
     read_settings();
-    weights_ = std::make_unique<io::SafetensorsReader>(model_.init_from);
-    train::check_weights_fit(*weights_, model_, model_keys_);
+    train::check_weights_fit(weights_.emplace(model_.init_from), model_, model_keys_);
     return;
   }
   if (io::is_present(path / "config.json") && io::list_checkpoints(path).empty()) {
@@ -48,8 +45,7 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
   const io::Pin pin = io::pin_checkpoint(path);
   const fs::path& folder = pin.folder();
   io::with_way_out(folder, [&] {
-    checkpoint_ = std::make_unique<io::CheckpointReader>(folder);
-    settings_ = train::settings_in(*checkpoint_);
+    settings_ = train::settings_in(checkpoint_.emplace(folder));
     read_settings();
     const std::vector<TensorShape>& saved = checkpoint_->manifest().tensors;
     if (!std::is_permutation(saved.begin(), saved.end(), tensors_.begin(), tensors_.end())) {
@@ -62,8 +58,6 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
     tokenizer_ = *run / train::kTokenizerFolder;
 }
 
-StoredModel::~StoredModel() = default;
-
 void StoredModel::read_settings() {
   Settings settings(settings_, train::RunSettings::keys());
   model_ = model::ModelSettings::read(settings);
@@ -72,12 +66,6 @@ void StoredModel::read_settings() {
   data_ = train::data_settings_in(settings_, model_.vocab);
   tokenizer_ = data_.tokenizer;
 }
-
-std::optional<int64_t> StoredModel::step() const {
-  return checkpoint_ ? std::optional(checkpoint_->manifest().position.step) : std::nullopt;
-}
-
-const io::Manifest* StoredModel::manifest() const { return checkpoint_ ? &checkpoint_->manifest() : nullptr; }
 
 void StoredModel::read(const TensorShape& tensor, const Box& box, std::span<float> values) {
   if (weights_) return weights_->read(tensor, box, values);

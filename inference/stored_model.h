@@ -1,22 +1,17 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "core/settings.h"
+#include "io/checkpoint/checkpoint.h"
+#include "io/checkpoint/safetensors.h"
 #include "io/data/data_settings.h"
 #include "io/tokenizer/token_spec.h"
 #include "model/settings.h"
-
-namespace cinch::io {
-class CheckpointReader;
-class SafetensorsReader;
-struct Manifest;
-}  // namespace cinch::io
 
 namespace cinch::inference {
 
@@ -26,7 +21,6 @@ class StoredModel {
   // A run (its newest checkpoint), one checkpoint, or a folder whose config.yaml has model.init_from, as `cinch import`
   // writes it.
   explicit StoredModel(const std::filesystem::path& path);
-  ~StoredModel();
 
   // All sections as they were stored. Those of a checkpoint hold the layout and device of the job that saved it.
   const SettingsNode& settings() const { return settings_; }
@@ -39,9 +33,9 @@ class StoredModel {
   // Those of the Hugging Face folder that it descends from, if any.
   io::HfFiles hf_files() const;
   // Nothing for a model that was imported.
-  std::optional<int64_t> step() const;
+  std::optional<int64_t> step() const { return checkpoint_ ? std::optional(manifest()->position.step) : std::nullopt; }
   // Null, likewise.
-  const io::Manifest* manifest() const;
+  const io::Manifest* manifest() const { return checkpoint_ ? &checkpoint_->manifest() : nullptr; }
 
   const std::vector<TensorShape>& tensors() const { return tensors_; }
   // Fills packed `values`. It is fastest if a tensor's boxes come in the order of their first rows.
@@ -67,8 +61,8 @@ class StoredModel {
   std::filesystem::path tokenizer_;  // Empty if the settings name none.
   std::vector<TensorShape> tensors_;
   // One of the two is open.
-  std::unique_ptr<io::CheckpointReader> checkpoint_;
-  std::unique_ptr<io::SafetensorsReader> weights_;
+  std::optional<io::CheckpointReader> checkpoint_;
+  std::optional<io::SafetensorsReader> weights_;
 };
 
 }  // namespace cinch::inference

@@ -40,7 +40,7 @@ model::Execution read_execution(Settings& settings, const model::ModelSettings& 
   const std::string stream = settings.choice("train.stream_precision", {"auto", "fp32", "bf16"});
   if (stream == "bf16" || (stream == "auto" && !model::needs_f32_stream(model)))
     execution.stream_dtype = execution.dtype;
-  if (execution.on_gpu && *std::max_element(model.head_sizes.begin(), model.head_sizes.end()) > kLargestGpuHead) {
+  if (execution.on_gpu && std::ranges::max(model.head_sizes) > kLargestGpuHead) {
     settings.refuse(settings.has("model.head_size") ? "model.head_size" : "model.heads",
                     fmt::format("gives heads of over {} values, the limit on a GPU; use more", kLargestGpuHead));
   }

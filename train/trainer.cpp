@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "device/experts.h"
 #include "io/checkpoint/safetensors.h"
-#include "train/log/routers.h"
 #include "train/setup/resume.h"
 
 namespace cinch::train {
@@ -18,6 +18,23 @@ std::vector<std::string> stored_states(const optim::OptimizerSettings& optimizer
   std::vector<std::string> states = optimizer.state_names();
   states.insert(states.begin(), io::kWeightsState);
   return states;
+}
+
+// From the routers' sums over a step of `micro_batches` on all replicas: a row of device::kRouterSums + E per layer.
+io::ExpertMetrics summarize_routers(std::span<const float> sums, int64_t experts, int64_t micro_batches) {
+  const int64_t cols = device::kRouterSums + experts;
+  const int64_t layers = std::ssize(sums) / cols;
+  io::ExpertMetrics metrics;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const std::span<const float> row = sums.subspan(layer * cols, cols);
+    const std::vector<int64_t>& load = metrics.load.emplace_back(row.begin() + device::kRouterSums, row.end());
+    const double mean = std::accumulate(load.begin(), load.end(), 0.0) / static_cast<double>(experts);
+    metrics.aux_loss += row[0] / static_cast<double>(micro_batches);
+    metrics.router_entropy += row[1] / static_cast<double>(micro_batches * layers);
+    metrics.imbalance = std::max(metrics.imbalance, static_cast<double>(std::ranges::max(load)) / mean);
+    metrics.unused += std::ranges::count(load, 0);
+  }
+  return metrics;
 }
 
 }  // namespace

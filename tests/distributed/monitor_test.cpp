@@ -9,7 +9,7 @@
 #include "distributed/monitor/listener.h"
 #include "distributed/monitor/watchdog.h"
 #include "tests/support/runs.h"
-#include "train/log/stragglers.h"
+#include "train/log/timing_report.h"
 #include "train/stop.h"
 
 namespace cinch::test {
@@ -235,13 +235,14 @@ TEST(Stragglers, NamesARankThatIsSlowForItsWorkOnceASpell) {
       plan_of("200m", {"parallel.pipeline=2", "parallel.tensor=1", "parallel.partition=[1]"}, 4);
   const double light = plan.simulation.pipeline_ranks[0].passes;
   const double heavy = plan.simulation.pipeline_ranks[1].passes;
-  train::Stragglers stragglers;
+  std::set<int> known;
+  const auto newly_slow = [&](const std::vector<double>& busy) { return train::new_stragglers(plan, busy, known); };
   using Found = std::vector<std::pair<int, double>>;
-  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 1.1 * light, heavy}), Found{});
-  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 2 * light, heavy}), (Found{{2, 2}}));
-  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 2 * light, heavy}), Found{});
-  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, light, heavy}), Found{});
-  EXPECT_EQ(stragglers.newly_slow(plan, std::vector{light, heavy, 2 * light, heavy}), (Found{{2, 2}}));
+  EXPECT_EQ(newly_slow({light, heavy, 1.1 * light, heavy}), Found{});
+  EXPECT_EQ(newly_slow({light, heavy, 2 * light, heavy}), (Found{{2, 2}}));
+  EXPECT_EQ(newly_slow({light, heavy, 2 * light, heavy}), Found{});
+  EXPECT_EQ(newly_slow({light, heavy, light, heavy}), Found{});
+  EXPECT_EQ(newly_slow({light, heavy, 2 * light, heavy}), (Found{{2, 2}}));
 }
 
 }  // namespace

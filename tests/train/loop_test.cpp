@@ -6,8 +6,8 @@
 #include "io/file/atomic_output.h"
 #include "io/run/run_directory.h"
 #include "tests/support/runs.h"
+#include "train/setup/device.h"
 #include "train/setup/memory.h"
-#include "train/setup/resources.h"
 
 namespace cinch::test {
 namespace {
@@ -176,7 +176,7 @@ TEST(Trainer, ValidationCountsEverySequenceOnce) {
   EXPECT_NEAR(rig.trainer.validate(), wanted, 2e-6);
 }
 
-TEST(Resources, RanksOnOneMachineShareItsCpus) {
+TEST(Threads, RanksOnOneMachineShareItsCpus) {
   const std::vector<train::Affinity> affinities{
       {"a", {0, 1, 2, 3}}, {"a", {0, 1, 2, 3}}, {"a", {4}}, {"b", {0, 1, 2, 3}}};
   EXPECT_EQ(train::choose_threads(affinities, 0, 2).advice, "");

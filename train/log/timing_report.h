@@ -1,14 +1,21 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "parallel/runtime/executor.h"
-#include "train/log/stragglers.h"
 #include "train/log/training_log.h"
 #include "train/setup/job.h"
 
 namespace cinch::train {
+
+// The ranks that are much slower at their own work than the plan and the others suggest, and by what factor. `busy` is
+// each rank's seconds in passes, without its waits, in one step. `known` keeps them, so each is named once a slow
+// spell.
+std::vector<std::pair<int, double>> new_stragglers(const parallel::Plan& plan, std::span<const double> busy,
+                                                   std::set<int>& known);
 
 // What a job reports of a step that it has timed. All methods are collective.
 class TimingReport {
@@ -28,7 +35,7 @@ class TimingReport {
   const Job& job_;
   distributed::World& world_;
   TrainingLog& log_;
-  Stragglers stragglers_;
+  std::set<int> stragglers_;
 };
 
 }  // namespace cinch::train

@@ -1,6 +1,7 @@
 #include "train/setup/config_file.h"
 
 #include <algorithm>
+
 #include "core/error.h"
 #include "core/yaml.h"
 #include "io/run/run_directory.h"

@@ -11,14 +11,11 @@
 namespace cinch::train {
 namespace {
 
-using Overrides = std::vector<std::string>;
-
 // What a GPU's libraries and scratch take beyond the plan. NCCL's part is a guess that no GPU has confirmed.
 int64_t gpu_allowance(const RunSettings& run, const parallel::Layout& layout) {
   if (!run.execution.on_gpu) return 0;
   constexpr int64_t kLibraries = int64_t{512} << 20;
-  const int64_t heads = ceil_div(*std::max_element(run.model.heads.begin(), run.model.heads.end()),
-                                 *std::min_element(layout.tensor.begin(), layout.tensor.end()));
+  const int64_t heads = ceil_div(std::ranges::max(run.model.heads), std::ranges::min(layout.tensor));
   // cuDNN's deterministic backward keeps all scores of a micro-batch.
   const bool keeps_scores = run.loop.deterministic && run.execution.dtype == device::DType::BF16;
   const double scores = 2.0 * static_cast<double>(layout.micro_batch * heads) *
@@ -58,8 +55,8 @@ std::optional<Shortage> find_shortage(const RunSettings& run, const parallel::Pl
 }
 
 // The values that the planner would give those keys in order to fit, where they differ from the run's.
-std::optional<Overrides> fitting_values(const RunSettings& run, const Keys& keys, int ranks,
-                                        const std::vector<MemoryPool>& pools) {
+std::optional<Keys> fitting_values(const RunSettings& run, const Keys& keys, int ranks,
+                                   const std::vector<MemoryPool>& pools) {
   SettingsNode tree = parse_settings(run.resolved.yaml(), "settings");
   for (const std::string& key : keys) tree = with(tree, {key + "=null"});
   try {
@@ -67,7 +64,7 @@ std::optional<Overrides> fitting_values(const RunSettings& run, const Keys& keys
     const parallel::Plan changed = other.choose({.memory = memory_per_rank(run, {.replicas = ranks}, pools)}).plan;
     if (!fits(other, changed, parallel::rank_bytes(changed), pools)) return std::nullopt;
     other.record(changed);
-    Overrides values;
+    Keys values;
     for (const std::string& key : keys) {
       const std::string value = other.resolved.find(key).value_or("null");
       if (value == run.resolved.find(key).value_or("null")) continue;
@@ -86,12 +83,12 @@ std::string what_would_fit(const RunSettings& run, const parallel::Plan& plan, c
   Keys keys;
   for (const char* key : {"train.micro_batch", "train.recompute"}) {
     keys.emplace_back(key);
-    const std::optional<Overrides> values = fitting_values(run, keys, ranks, pools);
+    const std::optional<Keys> values = fitting_values(run, keys, ranks, pools);
     if (values && !values->empty()) return "It would fit with " + join(*values, " ");
   }
   for (const std::string& key : parallel::Request::keys()) keys.push_back(key);
   for (int job = ranks; job <= std::max(2 * ranks, kMostRanks); job *= 2) {
-    const std::optional<Overrides> values = fitting_values(run, keys, job, pools);
+    const std::optional<Keys> values = fitting_values(run, keys, job, pools);
     if (!values || (values->empty() && job == ranks)) continue;
     return fmt::format("It would fit{}{}", values->empty() ? "" : " with " + join(*values, " "),
                        job == ranks ? "" : fmt::format(" on {} ranks with as much memory each", job));

@@ -24,9 +24,8 @@ void check_turns(std::span<const io::TokenStream> streams, const io::DataSetting
       if (piece.file->layout().is_indexed) continue;
       throw InputError(
           "{} has no index of its documents, and data.eos = {} ({}) ends each turn of a chat, so an answer would be "
-          "cut "
-          "off from its question. Make the file with `cinch data prepare`, set data.eos to an id that ends only "
-          "documents, or if it holds no chats, set data.boundaries=eos",
+          "cut off from its question. Make the file with `cinch data prepare`, set data.eos to an id that ends "
+          "only documents, or if it holds no chats, set data.boundaries=eos",
           piece.file->path().string(), *settings.eos, printable(tokenizer.name_of(*settings.eos)));
     }
   }
