@@ -4,8 +4,8 @@
 #include <filesystem>
 
 #include "core/transformed.h"
-#include "train/settings.h"
 #include "train/setup/config_file.h"
+#include "train/setup/settings.h"
 
 namespace cinch::cli {
 namespace {
@@ -94,7 +94,7 @@ Keys completions(const CLI::App& app, std::span<const std::string> words) {
     for (const std::string& key : train::RunSettings::keys()) found.push_back(key + "=");
   }
   std::erase_if(found, [&](const std::string& word) { return !word.starts_with(start); });
-  std::sort(found.begin(), found.end());
+  std::ranges::sort(found);
   return found;
 }
 

@@ -41,7 +41,7 @@ bool is_on_local_disk(const fs::path& output) {
   struct statfs system {};
   fs::path path = fs::absolute(output);
   while (statfs(path.c_str(), &system) != 0 && path.has_relative_path()) path = path.parent_path();
-  return std::find(kLocal.begin(), kLocal.end(), system.f_type) != kLocal.end();
+  return std::ranges::find(kLocal, system.f_type) != kLocal.end();
 }
 
 void remove_old_launches(const fs::path& launches) {

@@ -40,7 +40,8 @@ enum class Role {
   MlpUpBias,
   MlpDownBias,
   PlainBias,
-  Connection,  // How a residual design reads and writes its streams or sources.
+  SourceQuery,  // AttnRes: scores the sources.
+  Connection,   // How else a residual design reads and writes its streams or sources.
 };
 
 // The matrices that take a branch's input, and those that give its output.

@@ -125,7 +125,7 @@ void list_leaves(const SettingsNode& map, const std::string& prefix, std::map<st
 
 std::string yaml_under(const ResolvedSettings& settings, const Keys& keys, const std::string& prefix) {
   std::string yaml;
-  const std::string indent(2 * std::count(prefix.begin(), prefix.end(), '.'), ' ');
+  const std::string indent(2 * std::ranges::count(prefix, '.'), ' ');
   for (const std::string& name : names_under(keys, prefix)) {
     const std::optional<std::string> value = settings.find(prefix + name);
     yaml += indent + name + (value ? ": " + *value + "\n" : ":\n" + yaml_under(settings, keys, prefix + name + "."));

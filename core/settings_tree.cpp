@@ -57,7 +57,7 @@ std::vector<std::string> preset_names(const fs::path& presets) {
   for (const auto& entry : fs::directory_iterator(presets, missing)) {
     if (entry.path().extension() == ".yaml") names.push_back(entry.path().stem());
   }
-  std::sort(names.begin(), names.end());
+  std::ranges::sort(names);
   return names;
 }
 
@@ -71,7 +71,7 @@ fs::path locate(const std::string& name, const fs::path& folder, const fs::path&
   std::string lower = name;
   std::transform(lower.begin(), lower.end(), lower.begin(), [](unsigned char c) { return std::tolower(c); });
   const std::vector<std::string> names = preset_names(presets);
-  if (std::find(names.begin(), names.end(), lower) != names.end()) return presets / (lower + ".yaml");
+  if (std::ranges::find(names, lower) != names.end()) return presets / (lower + ".yaml");
   if (fs::is_directory(file, unreadable)) {
     throw InputError("{}{} is a folder; name a settings file, such as a run's config.yaml", asker, file.string());
   }
@@ -113,7 +113,7 @@ SettingsNode parse_override_value(const std::string& key, const std::string& tex
 void apply_override(SettingsNode& root, const std::string& word, int layer) {
   const size_t equals = word.find('=');
   const std::string key = word.substr(0, equals);
-  if (equals == std::string::npos || key.empty() || std::count(key.begin(), key.end(), '.') >= kMaxKeyParts) {
+  if (equals == std::string::npos || key.empty() || std::ranges::count(key, '.') >= kMaxKeyParts) {
     std::error_code absent;
     throw InputError("command line: '{}' is not of the form key=value, such as {}", printable(word),
                      fs::is_regular_file(word, absent) ? "data.train=" + printable(word) : "train.steps=100");

@@ -4,7 +4,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 // Numbers and names as people read them.
 namespace cinch {

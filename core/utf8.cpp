@@ -10,7 +10,7 @@ namespace cinch {
 void append_character(char32_t code, std::string& text) { utf8::append(code, std::back_inserter(text)); }
 
 int64_t count_characters(std::string_view text) {
-  return std::ssize(text) - std::count_if(text.begin(), text.end(), continues_character);
+  return std::ssize(text) - std::ranges::count_if(text, continues_character);
 }
 
 // Not utf8::replace_invalid, which puts one U+FFFD for a run of such bytes.

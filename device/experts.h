@@ -29,7 +29,7 @@ inline constexpr float kLogSumWeight = 0.1F;
 // What precedes the counts in a router's statistics: that loss, and the tokens' mean entropy of that softmax, in nats.
 inline constexpr int64_t kRouterSums = 2;
 
-// One product per group. The groups' token rows follow one another from row 0, and later rows are left alone. The
+// One matmul per group. The groups' token rows follow one another from row 0, and later rows are left alone. The
 // weights, or their gradients, are G matrices stacked into [G O, I]. Empty groups are skipped. The forms are:
 //   transpose_b               out_g = a_g * b_g^T
 //   neither                   out_g = a_g * b_g
@@ -38,12 +38,12 @@ struct GroupedMatmul {
   Matmul matmul;
   std::span<const int64_t> rows;  // Per group, on the host. They may change once the call returns.
 
-  // The product of group `index`, whose token rows start at `first`.
+  // The matmul of group `index`, whose token rows start at `first`.
   Matmul group(int64_t index, int64_t first) const {
     Matmul op = matmul;
     Tensor& stack = op.transpose_a ? op.out : op.b;
     Tensor& token_side = op.transpose_a ? op.b : op.out;
-    ensure(!op.transpose_a || (op.accumulate && !op.transpose_b), "a grouped product has one of its three forms");
+    ensure(!op.transpose_a || (op.accumulate && !op.transpose_b), "a grouped matmul has one of its three forms");
     ensure(stack.rows % std::ssize(rows) == 0, "the groups' matrices are of one size");
     const Range tokens{first, first + rows[index]};
     stack = stack.row_range(shard(stack.rows, std::ssize(rows), index));

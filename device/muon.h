@@ -13,7 +13,7 @@ inline constexpr int kIterations = 5;
 inline constexpr float kA = 3.4445F, kB = -4.7750F, kC = 2.0315F;
 inline constexpr float kLeastNorm = 1e-7F;
 
-// The CPU computes the diagonal blocks of a symmetric product in full, once they are this small.
+// The CPU computes the diagonal blocks of a symmetric matmul in full, once they are this small.
 inline constexpr int64_t kDiagonalBlock = 64;
 // A GPU pads both sides with zeros, to the 16 bytes that tensor cores need.
 inline constexpr int64_t kGpuMultiple = 8;

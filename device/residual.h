@@ -14,14 +14,14 @@ namespace cinch::device {
 // [to, from] that mixes the streams.
 inline constexpr int kStreams = 4;
 inline constexpr int kRoutes = kStreams * (kStreams + 2);
-// Unconstrained, stream i has its N + 2 products from column i times this on. Constrained, they are in route order.
-inline constexpr int kProductPitch = 8;
+// Unconstrained, stream i has its N + 2 projections from column i times this on. Constrained, they are in route order.
+inline constexpr int kProjectionPitch = 8;
 inline constexpr int kSmallTensors = 4;
 
 struct StreamRouting {
   bool constrained = false;  // mHC rather than HC.
   Tensor kept;               // [T, (N + 1) W]: the streams as they were, and then the branch's output
-  Tensor products;           // [T, N kProductPitch] f32: of the raw streams with the routing matrix
+  Tensor projections;        // [T, N kProjectionPitch] f32: of the raw streams with the routing matrix
   Tensor routes;             // [T, kRoutes + N] f32: then each stream's 1 / rms
   // Packed. HC: mix_static, write_static, mix_scale, write_scale. mHC: bias, scale, and two empty ones.
   Tensor small[kSmallTensors];
@@ -50,12 +50,12 @@ struct WriteStreamsBackward {
   float scale = 1;
 };
 
-// All the rest of both: it rewrites the streams' gradients, but for what reaches them through the products.
+// All the rest of both: it rewrites the streams' gradients, but for what reaches them through the projections.
 struct ReadStreamsBackward {
   StreamRouting routing;
   Tensor dstreams[kStreams];
   Tensor dinput;
-  Tensor dproducts;              // Of the activations' type.
+  Tensor dprojections;           // Of the activations' type.
   Tensor dsmall[kSmallTensors];  // +=
   float scale = 1;
 };

@@ -10,9 +10,28 @@ namespace cinch::device {
 
 enum class DType { F32, BF16, I32 };
 
-inline constexpr int64_t size_of(DType dtype) { return dtype == DType::BF16 ? 2 : 4; }
+inline constexpr int64_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::BF16:
+      return 2;
+    case DType::F32:
+    case DType::I32:
+      break;
+  }
+  return 4;
+}
 // As `train.precision` names it.
-inline const char* precision_name(DType dtype) { return dtype == DType::BF16 ? "bf16" : "fp32"; }
+inline const char* precision_name(DType dtype) {
+  switch (dtype) {
+    case DType::BF16:
+      return "bf16";
+    case DType::I32:
+      return "i32";
+    case DType::F32:
+      break;
+  }
+  return "fp32";
+}
 
 // Buffers start on this boundary, which cuBLASLt's heuristics assume.
 inline constexpr int64_t kAlignment = 256;

@@ -44,7 +44,7 @@ Process describe(pid_t pid) {
 
 bool is_launcher(const std::string& name) {
   constexpr std::array kNames{"mpirun", "mpiexec", "orterun", "prterun", "prte", "hydra_pmi_proxy"};
-  return std::any_of(kNames.begin(), kNames.end(), [&](const char* known) { return name.starts_with(known); });
+  return std::ranges::any_of(kNames, [&](const char* known) { return name.starts_with(known); });
 }
 
 // `part` is "cmdline" or "environ".

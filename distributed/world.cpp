@@ -40,7 +40,7 @@ std::unique_ptr<World> join_world() { return launch_info().launched ? mpi::start
 
 void sum_over_ranks(World& world, std::span<double> values) {
   const std::vector<double> mine(values.begin(), values.end());
-  std::fill(values.begin(), values.end(), 0.0);
+  std::ranges::fill(values, 0.0);
   for (const std::vector<double>& theirs : all_gather(world, mine)) {
     ensure(theirs.size() == values.size(), "all ranks sum as many values");
     std::transform(values.begin(), values.end(), theirs.begin(), values.begin(), std::plus());

@@ -94,7 +94,7 @@ int64_t Decoder::token_bytes() const {
   int64_t bytes = 0;
   for (const parallel::PlacedTable& placed : inference_.executor().rank_plan().tables) {
     const model::Table& table = placed.table;
-    if (table.name.ends_with(model::kCacheTable)) bytes += table.cols * device::size_of(table.dtype);
+    if (table.kind == model::Table::Kind::KvCache) bytes += table.cols * device::size_of(table.dtype);
   }
   return bytes;
 }

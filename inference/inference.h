@@ -6,8 +6,8 @@
 
 #include "inference/stored_model.h"
 #include "parallel/runtime/executor.h"
-#include "train/settings.h"
 #include "train/setup/device.h"
+#include "train/setup/settings.h"
 
 namespace cinch::inference {
 

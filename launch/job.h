@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <optional>
 #include "launch/job_template.h"
-#include "train/settings.h"
 #include "train/setup/config_file.h"
+#include "train/setup/settings.h"
 
 // `cinch job`: a script that runs `cinch train` on a cluster until the run is done.
 namespace cinch::launch {

@@ -17,7 +17,7 @@ bool is_among(char c, std::string_view set) { return set.find(c) != std::string_
 std::string quote_shell(std::string_view text) {
   // Plain quotes could hold most of these, but shellcheck would take them for slips.
   const auto is_plain = [](unsigned char c) { return !is_control(c) && c < 0x80 && !is_among(c, "'\\$`~"); };
-  if (std::all_of(text.begin(), text.end(), is_plain)) return fmt::format("'{}'", text);
+  if (std::ranges::all_of(text, is_plain)) return fmt::format("'{}'", text);
   std::string word = "$'";
   for (const char c : text) {
     if (is_among(c, "'\\")) word += '\\';
@@ -73,7 +73,7 @@ std::string directive_line(Scheduler scheduler, std::string_view option) {
   const bool is_long = option.starts_with("--");
   const std::string_view key = option.substr(0, option.find_first_of(is_long ? "= " : " "));
   const auto fits_key = [](unsigned char c) { return std::isalnum(c) != 0 || is_among(c, "-_"); };
-  if (!key.starts_with('-') || key.ends_with('-') || !std::all_of(key.begin(), key.end(), fits_key)) {
+  if (!key.starts_with('-') || key.ends_with('-') || !std::ranges::all_of(key, fits_key)) {
     throw InputError("--directive {}: give one option without {}, as --key=value, '-k value' or --key",
                      printable(option), directive_prefix(scheduler));
   }

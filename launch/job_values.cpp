@@ -13,9 +13,9 @@
 #include "io/run/run_directory.h"
 #include "launch/job_quoting.h"
 #include "parallel/plan/layout.h"
-#include "train/settings.h"
 #include "train/setup/resume.h"
 #include "train/setup/run_tokenizer.h"
+#include "train/setup/settings.h"
 
 namespace cinch::launch {
 namespace {

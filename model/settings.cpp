@@ -4,13 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/box.h"
-#include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "model/model.h"
 #include "model/residual/design.h"
-#include "model/scaling/tuned_shape.h"
 #include "model/sizing.h"
 #include "model/widths.h"
 

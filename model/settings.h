@@ -64,4 +64,7 @@ struct ModelSettings {
 // The prefix of the names of a layer's tensors, ending in a dot.
 std::string layer_prefix(int64_t layer);
 
+// For model.scaling.tuned_for: a number that stands for all sizes within the model, its activation and its design.
+int64_t shape_digest(const ModelSettings& model);
+
 }  // namespace cinch::model

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -165,16 +164,15 @@ struct Buffer {
 // Constant f32 values that the host computes once or, without `value`, a place where passes leave theirs. Tables of one
 // name are one table.
 struct Table {
+  enum class Kind { Constant, KvCache, Logits };
+
   std::string name;
   int64_t rows = 0;
   int64_t cols = 0;
   std::function<float(int64_t row, int64_t col)> value;
   device::DType dtype = device::DType::F32;
+  Kind kind = Kind::Constant;
 };
-
-// With Execution::cached_tokens: the name of the head's table, and how those of the layers' caches end.
-inline constexpr const char* kLogitsTable = "logits";
-inline constexpr const char* kCacheTable = "keys and values";
 
 // The residual stream, the one slice of a Pre-LN model. Coordinates that nothing has written are zero.
 inline constexpr int kStream = 0;

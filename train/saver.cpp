@@ -57,7 +57,7 @@ Saver::Saver(const Job& job, const Trainer& trainer, distributed::Monitor& monit
   const int64_t tensors = job.plan().execution.on_gpu ? 0 : job.device().backend->allocated_bytes();
   can_save_async_ =
       job.run().loop.checkpoint_background && fits_everywhere(bytes + tensors, job.device().affinities, world_);
-  const auto datasets = std::count_if(states_.begin(), states_.end(), [&](const Trainer::State& state) {
+  const auto datasets = std::ranges::count_if(states_, [&](const Trainer::State& state) {
     return &state - states_.data() < io::ShardWriter::kUnpackedPieces ||
            !io::ShardWriter::is_packed(state.values.size());
   });

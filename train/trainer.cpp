@@ -81,7 +81,7 @@ void Trainer::all_gather_loaded_weights() {
 std::optional<device::Tensor> Trainer::state_of(size_t part, const std::string& state) const {
   if (state == io::kWeightsState) return optimizer_.master(part);
   const std::vector<std::string> names = run_.optimizer.state_names(*optimizer_.parts()[part].parameter);
-  const auto found = std::find(names.begin(), names.end(), state);
+  const auto found = std::ranges::find(names, state);
   return found == names.end() ? std::nullopt : std::optional(optimizer_.state(part, found - names.begin()));
 }
 

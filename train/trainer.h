@@ -10,8 +10,8 @@
 #include "io/run/metrics.h"
 #include "optim/optimizer.h"
 #include "parallel/runtime/executor.h"
-#include "train/settings.h"
 #include "train/setup/device.h"
+#include "train/setup/settings.h"
 
 namespace cinch::train {
 

@@ -43,8 +43,8 @@ void CpuStream::grouped_matmul(const GroupedMatmul& op) {
   for (int64_t index = 0; index < std::ssize(op.rows); rows += op.rows[index++]) {
     if (op.rows[index] != 0) groups.push_back({index, rows, op.rows[index]});
   }
-  std::sort(groups.begin(), groups.end(),
-            [](const Group& a, const Group& b) { return a.rows != b.rows ? a.rows > b.rows : a.index < b.index; });
+  std::ranges::sort(
+      groups, [](const Group& a, const Group& b) { return a.rows != b.rows ? a.rows > b.rows : a.index < b.index; });
   const double limit = kMostImbalance / omp_get_max_threads();
   auto next = groups.begin();
   for (; next != groups.end() && static_cast<double>(next->rows) > limit * static_cast<double>(rows); ++next) {

@@ -6,8 +6,6 @@
 #define CINCH_TILE_MATMUL_INL_H
 #endif
 
-#include <array>
-
 #include "device/cpu/dot-inl.h"
 
 HWY_BEFORE_NAMESPACE();

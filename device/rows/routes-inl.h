@@ -1,4 +1,4 @@
-// A token's routes from its products, and back. One thread does this, in the team's notes. See row-inl.h.
+// A token's routes from its projections, and back. One thread does this, in the team's notes. See row-inl.h.
 // NOLINTBEGIN(modernize-avoid-c-arrays)
 
 inline constexpr int kFirstWrite = kStreams;
@@ -14,18 +14,18 @@ struct RoutingNotes {
 };
 static_assert(sizeof(RoutingNotes) == kRoutingNotes * sizeof(float));
 
-// Where the terms of a route lie: it is small[bias] + small[scale] * f(products[product] / rms of its stream).
+// Where the terms of a route lie: it is small[bias] + small[scale] * f(projections[projection] / rms of its stream).
 struct RouteTerms {
-  int product, stream, bias, scale;
+  int projection, stream, bias, scale;
 };
 
 CINCH_ROW RouteTerms terms_of(bool constrained, int route) {
   const int row = route / kStreams;  // Read, write, and then the streams that are written.
   const int from = route % kStreams;
   if (constrained) return {route, 0, route, kRoutes + (row < 2 ? row : 2)};
-  if (row == 1) return {from * kProductPitch + kStreams + 1, from, kStreams * (kStreams + 1) + from, kRoutes + 1};
+  if (row == 1) return {from * kProjectionPitch + kStreams + 1, from, kStreams * (kStreams + 1) + from, kRoutes + 1};
   const int column = row == 0 ? 0 : row - 1;
-  return {from * kProductPitch + column, from, from * (kStreams + 1) + column, kRoutes};
+  return {from * kProjectionPitch + column, from, from * (kStreams + 1) + column, kRoutes};
 }
 
 using Square = float[kStreams * kStreams];
@@ -105,10 +105,10 @@ CINCH_ROW void note_small_tensors(const StreamRouting& routing, RoutingNotes& no
   }
 }
 
-CINCH_ROW void find_routes(bool constrained, const float* products, const float* rstds, RoutingNotes& notes) {
+CINCH_ROW void find_routes(bool constrained, const float* projections, const float* rstds, RoutingNotes& notes) {
   for (int route = 0; route < kRoutes; ++route) {
     const RouteTerms at = terms_of(constrained, route);
-    const float normed = products[at.product] * rstds[at.stream];
+    const float normed = projections[at.projection] * rstds[at.stream];
     float value = notes.small[at.bias] + notes.small[at.scale] * (constrained ? normed : tanhf(normed));
     if (constrained && route < kFirstMix) value = (route < kFirstWrite ? 1.0F : 2.0F) / (1 + expf(-value));
     notes.routes[route] = value;
@@ -116,10 +116,10 @@ CINCH_ROW void find_routes(bool constrained, const float* products, const float*
   if (constrained) sinkhorn(notes);
 }
 
-// From notes.droutes: the products' gradient, the pulls, and dsmall +=. HC does not read notes.routes.
+// From notes.droutes: the projections' gradient, the pulls, and dsmall +=. HC does not read notes.routes.
 template <typename T>
-CINCH_ROW void find_routes_backward(bool constrained, const float* products, const float* rstds, int64_t width,
-                                    RoutingNotes& notes, T* dproducts, float* dsmall) {
+CINCH_ROW void find_routes_backward(bool constrained, const float* projections, const float* rstds, int64_t width,
+                                    RoutingNotes& notes, T* dprojections, float* dsmall) {
   if (constrained) sinkhorn_backward(notes);
   for (float& pull : notes.pull) pull = 0;
   for (int route = 0; route < kRoutes; ++route) {
@@ -129,12 +129,12 @@ CINCH_ROW void find_routes_backward(bool constrained, const float* products, con
       d *= notes.routes[route] * (1 - notes.routes[route] * (route < kFirstWrite ? 1.0F : 0.5F));
     }
     const float rstd = rstds[at.stream];
-    const float normed = products[at.product] * rstd;
+    const float normed = projections[at.projection] * rstd;
     const float bent = constrained ? normed : tanhf(normed);
     dsmall[at.bias] += d;
     dsmall[at.scale] += d * bent;
     d *= notes.small[at.scale] * (constrained ? 1 : 1 - bent * bent);
-    dproducts[at.product] = narrow<T>(d * rstd);
+    dprojections[at.projection] = narrow<T>(d * rstd);
     notes.pull[at.stream] += d * normed * rstd * rstd / static_cast<float>(constrained ? kStreams * width : width);
   }
   for (int i = 1; i < kStreams && constrained; ++i) notes.pull[i] = notes.pull[0];

@@ -47,7 +47,7 @@ CINCH_ROW void step(const ReadStreams& op, const Team& team, int64_t t) {
                                                 : inverse_rms(squares[i], input.cols, 1e-8F);
     }
     note_small_tensors<T>(routing, notes);
-    find_routes(routing.constrained, row_of<float>(routing.products, t).data, routes + kRoutes, notes);
+    find_routes(routing.constrained, row_of<float>(routing.projections, t).data, routes + kRoutes, notes);
     for (int route = 0; route < kRoutes; ++route) routes[route] = notes.routes[route];
   }
   team.meet();
@@ -122,11 +122,11 @@ CINCH_ROW void step(const ReadStreamsBackward& op, const Team& team, int64_t t) 
   note_dots(team, kept_row<T>(routing.kept, t, kStreams), dstreams, op.scale, notes.droutes + kFirstWrite);
   CINCH_EACH_STREAM(to) note_dots(team, dstreams.of[to], kept, 1, notes.droutes + kFirstMix + to * kStreams);
   if (team.lane() == 0) {
-    const float* const products = row_of<float>(routing.products, t).data;
+    const float* const projections = row_of<float>(routing.projections, t).data;
     note_small_tensors<T>(routing, notes);
-    if (routing.constrained) find_routes(true, products, routes + kRoutes, notes);
-    find_routes_backward(routing.constrained, products, routes + kRoutes, dinput.cols, notes,
-                         row_of<T>(op.dproducts, t).data, team.sums);
+    if (routing.constrained) find_routes(true, projections, routes + kRoutes, notes);
+    find_routes_backward(routing.constrained, projections, routes + kRoutes, dinput.cols, notes,
+                         row_of<T>(op.dprojections, t).data, team.sums);
   }
   team.meet();
   CINCH_OWN_PACKS(c, dinput.cols) {

@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <optional>
 #include <sstream>
 
 namespace cinch::distributed {

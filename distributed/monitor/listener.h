@@ -1,7 +1,6 @@
 #pragma once
 
 #include <list>
-#include <optional>
 #include <tuple>
 
 #include "distributed/monitor/channel.h"

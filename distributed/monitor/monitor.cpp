@@ -109,7 +109,7 @@ class Monitor::Service {
     });
 
     const std::vector<bool> answers = all_gather(world, connected);
-    const auto missing = std::find(answers.begin(), answers.end(), false) - answers.begin();
+    const auto missing = std::ranges::find(answers, false) - answers.begin();
     if (missing < world.size()) {
       warning = fmt::format(
           "rank {} on {} cannot reach {} by TCP, so there are no heartbeats; each rank notices only its own hang",

@@ -37,7 +37,7 @@ class MpiCommunicator final : public Communicator {
     MPI_Comm_group(world, &everyone);
     for (const Group& group : groups_) {
       MPI_Comm& communicator = communicators_.emplace_back(MPI_COMM_NULL);
-      if (!std::binary_search(group.begin(), group.end(), rank_)) continue;
+      if (!std::ranges::binary_search(group, rank_)) continue;
       MPI_Group members = MPI_GROUP_NULL;
       MPI_Group_incl(everyone, static_cast<int>(group.size()), group.data(), &members);
       MPI_Comm_create_group(world, members, static_cast<int>(communicators_.size() % 32767), &communicator);
@@ -146,7 +146,7 @@ class MpiCommunicator final : public Communicator {
     const Group& group = groups_.at(collective.group);
     MPI_Comm members = communicators_.at(collective.group);
     const int count = static_cast<int>(tensor.size());
-    const int root = static_cast<int>(std::lower_bound(group.begin(), group.end(), collective.peer) - group.begin());
+    const int root = static_cast<int>(std::ranges::lower_bound(group, collective.peer) - group.begin());
     MPI_Datatype type = type_of(tensor);
     MPI_Op sum = type == MPI_FLOAT ? MPI_SUM : bf16_sum_;
     if (strict_) barrier(members);

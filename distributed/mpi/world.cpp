@@ -110,7 +110,7 @@ std::string library() {
   int length = 0;
   MPI_Get_library_version(text.data(), &length);
   text.resize(std::min(text.find('\0'), text.find_first_of(",\n")));
-  std::replace(text.begin(), text.end(), '\t', ' ');
+  std::ranges::replace(text, '\t', ' ');
   return text;
 }
 

@@ -133,7 +133,7 @@ class NcclCommunicator final : public Communicator {
     for (const Group& group : groups_) {
       const ncclUniqueId& id = ids[group.front()][used[group.front()]++];
       ncclComm_t& communicator = communicators_.emplace_back(nullptr);
-      if (!std::binary_search(group.begin(), group.end(), world.rank())) continue;
+      if (!std::ranges::binary_search(group, world.rank())) continue;
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       // A receive waits on the GPU, beside the matmuls, so it must not hold many multiprocessors.
       if (&group == &groups_.back()) config.maxCTAs = 4;
@@ -144,7 +144,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   static int index_in(const Group& group, int rank) {
-    return static_cast<int>(std::lower_bound(group.begin(), group.end(), rank) - group.begin());
+    return static_cast<int>(std::ranges::lower_bound(group, rank) - group.begin());
   }
 
   cudaStream_t stream_of(Kind kind) const {

@@ -172,7 +172,7 @@ const float* CheckpointReader::cached(const StoredBox& piece, const Box& wanted)
   }
   // A piece that the boxes have passed hands on its memory, which is faster to fill than new pages.
   std::vector<float> buffer;
-  const auto passed = std::find_if(cache_.begin(), cache_.end(), [&](const CachedPiece& entry) {
+  const auto passed = std::ranges::find_if(cache_, [&](const CachedPiece& entry) {
     return entry.piece->state != piece.state || entry.piece->tensor != piece.tensor ||
            entry.piece->box.rows.end <= wanted.rows.begin;
   });
@@ -238,7 +238,7 @@ std::string way_out_of_damage(const fs::path& checkpoint) {
   std::error_code unknown;
   const std::string name = fs::canonical(checkpoint, unknown).filename();
   const size_t step = name.find("step-");
-  const auto own = std::find_if(all.begin(), all.end(), [&](const fs::path& other) {
+  const auto own = std::ranges::find_if(all, [&](const fs::path& other) {
     return step == std::string::npos || name.substr(step).starts_with(other.filename().string()) ||
            other.filename() > name.substr(step);
   });

@@ -80,7 +80,7 @@ std::string sealed(std::string_view members) {
 std::string encode_pieces(const std::vector<StoredBox>& pieces) {
   const auto quoted = [](const std::string& text) {
     const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\'; };
-    return std::all_of(text.begin(), text.end(), is_plain) ? '"' + text + '"' : compact(text);
+    return std::ranges::all_of(text, is_plain) ? '"' + text + '"' : compact(text);
   };
   std::string list;
   for (const StoredBox& piece : pieces) {

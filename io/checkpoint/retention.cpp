@@ -28,7 +28,7 @@ KeepRule rule_of(const fs::path& checkpoint) {
 std::set<int64_t> last_before(const std::vector<Range>& blow_ups, const std::vector<int64_t>& saved) {
   std::set<int64_t> steps;
   for (const Range& blow_up : blow_ups) {
-    const auto after = std::lower_bound(saved.begin(), saved.end(), blow_up.begin);
+    const auto after = std::ranges::lower_bound(saved, blow_up.begin);
     if (after != saved.begin()) steps.insert(*std::prev(after));
     if (after == saved.end()) continue;
     if (*after == blow_up.begin || (after == saved.begin() && *after < blow_up.end)) steps.insert(*after);

@@ -65,7 +65,7 @@ class SourceReader {
     DataSource result;
     for (const SettingsNode& field : node.children) {
       const Keys fields{"path", "weight", "dtype", "mask"};
-      if (std::find(fields.begin(), fields.end(), field.key) == fields.end()) {
+      if (std::ranges::find(fields, field.key) == fields.end()) {
         refuse(field, fmt::format("a source has no key '{}'; its keys are {}, as in {{path: web, weight: 0.7}}",
                                   printable(field.key), join(fields, ", ")));
       }
@@ -88,7 +88,7 @@ class SourceReader {
 
   std::string dtype(const SettingsNode& node) const {
     const Keys types = raw_types();
-    if (std::find(types.begin(), types.end(), node.text) != types.end()) return node.text;
+    if (std::ranges::find(types, node.text) != types.end()) return node.text;
     refuse(node, fmt::format("the dtype '{}' is not one of {}", printable(node.text), join(types, ", ")));
   }
 

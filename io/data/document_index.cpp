@@ -81,7 +81,7 @@ int64_t DocumentIndex::start_of(int64_t document) const {
 }
 
 void DocumentIndex::find_ends(int64_t first, std::span<uint8_t> ends) const {
-  std::fill(ends.begin(), ends.end(), 0);
+  std::ranges::fill(ends, 0);
   // The first document that starts after `first`.
   using Count = boost::counting_iterator<int64_t>;
   int64_t next =

@@ -170,16 +170,14 @@ std::vector<int64_t> HeldOut::quotas(int64_t most) const {
   std::vector<int64_t> quota = apportion(most, sizes);
   for (int64_t& own : quota) {
     if (own > 0) continue;
-    int64_t& largest = *std::max_element(quota.begin(), quota.end());
+    int64_t& largest = *std::ranges::max_element(quota);
     largest -= largest > 1 ? 1 : 0;
     own = 1;
   }
   return quota;
 }
 
-size_t HeldOut::part_of(int64_t index) const {
-  return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
-}
+size_t HeldOut::part_of(int64_t index) const { return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1; }
 
 void HeldOut::read(int64_t index, Samples& samples, int64_t row) const {
   ensure(Range{0, count()}.contains(index), "a held-out sequence exists");

@@ -37,7 +37,7 @@ void Samples::read(int64_t row, const TokenStream& stream, Range tokens) {
 
 int64_t Samples::counted(Range rows) const {
   const std::span<const int32_t> part = targets().subspan(rows.begin * length_, rows.size() * length_);
-  return std::ssize(part) - std::count(part.begin(), part.end(), kMasked);
+  return std::ssize(part) - std::ranges::count(part, kMasked);
 }
 
 }  // namespace cinch::io

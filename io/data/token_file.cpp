@@ -140,7 +140,7 @@ bool TokenFile::lists_chunks(std::optional<int32_t> eos) const {
     if (length == 0 || index().start_of(chunk) != chunk * length) return false;
     read(chunk * length - std::ssize(tail), tail, INT32_MAX);
     last_ids.insert(tail.back());
-    holds_eos = holds_eos || std::find(tail.begin(), tail.end(), *eos) != tail.end();
+    holds_eos = holds_eos || std::ranges::find(tail, *eos) != tail.end();
   }
   return last_ids.size() > 1 && (holds_eos || length >= kLongChunk);
 }

@@ -55,7 +55,7 @@ bool reads_as_ids(const MappedFile& file, int width, int64_t vocab) {
 int inferred_width(const MappedFile& file, const fs::path& path, const RawIds& raw) {
   const std::string_view start = file.bytes().substr(0, kSampleBytes);
   const auto all_within = [&](char low, char high) {
-    return std::all_of(start.begin(), start.end(), [=](char byte) { return low <= byte && byte <= high; });
+    return std::ranges::all_of(start, [=](char byte) { return low <= byte && byte <= high; });
   };
   // Text and masks pass for ids of two bytes.
   const bool may_be_bytes = all_within('\t', '~') || all_within(0, 1);
@@ -79,7 +79,7 @@ int inferred_width(const MappedFile& file, const fs::path& path, const RawIds& r
 std::string extension_of(const fs::path& path) { return boost::to_lower_copy(path.extension().string()); }
 
 bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::find(words.begin(), words.end(), word) != words.end();
+  return std::ranges::find(words, word) != words.end();
 }
 
 // Under that of gzip or zstd, which `cinch data prepare` reads.
@@ -120,7 +120,7 @@ TokenLayout npy_layout(const MappedFile& file, const fs::path& path, bool is_mas
 
   const std::vector<int64_t> dims = npy_shape(npy_field(header, "shape", '(', ')', path), path);
   const bool by_columns = npy_field(header, "fortran_order", ':', ',', path).find("True") != std::string::npos;
-  if (by_columns && std::count_if(dims.begin(), dims.end(), [](int64_t dim) { return dim > 1; }) > 1) {
+  if (by_columns && std::ranges::count_if(dims, [](int64_t dim) { return dim > 1; }) > 1) {
     throw InputError("{} is stored column by column; save it with numpy.ascontiguousarray(...)", path.string());
   }
   const int64_t bytes = file.size() - layout.offset;
@@ -164,7 +164,7 @@ TokenLayout raw_layout(const MappedFile& file, const fs::path& path, const RawId
     return {.count = file.size() / width, .width = width, .is_inferred = true};
   }
   const std::vector<std::string> types = raw_types();
-  const auto index = static_cast<int>(std::find(types.begin(), types.end(), raw.dtype) - types.begin());
+  const auto index = static_cast<int>(std::ranges::find(types, raw.dtype) - types.begin());
   if (index == std::ssize(types)) {
     throw InputError("{}{} is not one of {}", raw.option, printable(raw.dtype), join(types, ", "));
   }

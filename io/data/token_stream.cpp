@@ -93,7 +93,7 @@ void TokenStream::make_room_for(const std::shared_ptr<const TokenFile>& file) co
 template <typename Visit>
 void TokenStream::for_each_file(Range tokens, const Visit& visit) const {
   ensure(Range{0, size()}.contains(tokens), "tokens are read within their stream");
-  auto at = std::upper_bound(starts_.begin(), starts_.end(), tokens.begin) - starts_.begin() - 1;
+  auto at = std::ranges::upper_bound(starts_, tokens.begin) - starts_.begin() - 1;
   for (int64_t first = tokens.begin; first < tokens.end; first = starts_[++at]) {
     const FileRange& range = ranges_[at];
     make_room_for(range.file);

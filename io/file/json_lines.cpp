@@ -103,7 +103,7 @@ Value record_of(std::string_view line, const RecordOptions& options, ondemand::p
   Value record = Value::object();
   for (ondemand::field field : document.get_object()) {
     const std::string_view key = field.unescaped_key();
-    const bool is_named = std::find(options.fields.begin(), options.fields.end(), key) != options.fields.end();
+    const bool is_named = std::ranges::find(options.fields, key) != options.fields.end();
     const auto [entry, is_new] = record.emplace(key, nullptr);
     if (is_named && !is_new)
       throw InputError(R"(the field "{}" is there twice; mend or remove the line)", printable(key));

@@ -20,7 +20,7 @@ bool is_transient(int cause) {
   constexpr std::array kCauses{EIO,         EREMOTEIO,    ESTALE,    ETIMEDOUT,    ENOTCONN, ESHUTDOWN,
                                ECONNRESET,  ECONNABORTED, EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH,
                                EKEYEXPIRED, EAGAIN,       EINTR,     ENOMEM,       EMFILE,   ENFILE};
-  return is_denied(cause) || std::find(kCauses.begin(), kCauses.end(), cause) != kCauses.end();
+  return is_denied(cause) || std::ranges::find(kCauses, cause) != kCauses.end();
 }
 
 void fail_to_read(const char* action, const std::filesystem::path& path, int cause) {

@@ -83,7 +83,7 @@ std::vector<int32_t> end_ids(const HfFiles& files) {
   std::vector<int32_t> ids;
   for (const char* name : {"config.json", "generation_config.json"}) {
     for (const int32_t id : numbers_at(files, name, "eos_token_id")) {
-      if (std::find(ids.begin(), ids.end(), id) == ids.end()) ids.push_back(id);
+      if (std::ranges::find(ids, id) == ids.end()) ids.push_back(id);
     }
   }
   return ids;

@@ -15,7 +15,7 @@ std::vector<int32_t> TokenSpec::encode(std::string_view text) const {
   return ids;
 }
 
-bool TokenSpec::stops_at(int32_t id) const { return std::find(stops.begin(), stops.end(), id) != stops.end(); }
+bool TokenSpec::stops_at(int32_t id) const { return std::ranges::find(stops, id) != stops.end(); }
 
 int64_t TokenSpec::text_bytes(int32_t id) const {
   // A byte that ends documents, such as a newline, is still text.

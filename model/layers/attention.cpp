@@ -66,7 +66,7 @@ void add_cached_sdpa(Unit& unit, const device::Heads& heads, const Activation& q
   const Execution& execution = unit.placement.execution;
   const Ref fresh = qkv.value.cols({heads.k_cols().begin, heads.v_cols().end});
   const Ref cache = unit.table(
-      {fmt::format("{} {}", unit.name, kCacheTable), execution.cache_rows(), fresh.width(), {}, execution.dtype});
+      {unit.name + " cache", execution.cache_rows(), fresh.width(), {}, execution.dtype, Table::Kind::KvCache});
   unit.forward.push_back(phase(
       "attend_cached",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor latest, Tensor all, Tensor positions,

@@ -1,7 +1,5 @@
 #include "model/layers/vocabulary.h"
 
-#include <algorithm>
-
 #include "model/layers/linear.h"
 
 namespace cinch::model {
@@ -96,7 +94,8 @@ void add_head(Unit& unit, const ModelSettings& model) {
   unit.flops += 2 * weight.value.box.size();
   if (placement.execution.cached_tokens > 0) {
     if (placement.sequence > 1) return;
-    const Activation logits{unit.table({kLogitsTable, device::kFewRows, rows.size()}).rows({0, placement.tokens})};
+    const Table table{.name = "logits", .rows = device::kFewRows, .cols = rows.size(), .kind = Table::Kind::Logits};
+    const Activation logits{unit.table(table).rows({0, placement.tokens})};
     unit.forward.push_back(Linear{weight, in, logits, head_scale(model)}.forward());
     return;
   }

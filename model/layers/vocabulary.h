@@ -9,7 +9,7 @@ namespace cinch::model {
 void add_embedding(Unit& unit, const ModelSettings& model);
 
 // The head and the loss. So that no logits are kept or computed twice, the forward part of training also computes both
-// gradients, and backward only hands one on. With a cache, it leaves the last token's logits in kLogitsTable instead.
+// gradients, and backward only hands one on. With a cache, it leaves the last token's logits in a table instead.
 void add_head(Unit& unit, const ModelSettings& model);
 
 // The head alone, on one tensor-parallel rank. Returns all logits, [T, V] f32.

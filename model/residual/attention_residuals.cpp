@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "device/residual.h"
-#include "model/layers/linear.h"
 #include "model/residual/parts.h"
 
 namespace cinch::model {
@@ -89,7 +88,8 @@ std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sub
           .cols({0, std::ssize(sources) - 1});
   const std::string prefix = mixer_prefix(model, sublayers);
   const int64_t width = mixer_width(model, sublayers);
-  const Activation query = unit.stream_weight({.shape = {prefix + "query", {width}}, .init_scale = 0});
+  const Activation query =
+      unit.stream_weight({.shape = {prefix + "query", {width}}, .init_scale = 0, .role = Role::SourceQuery});
   const Activation norm_weight = unit.stream_weight(Scaling::norm_weight(prefix + "key_gain", width, Role::Connection));
   const Ref scores = unit.statistics(3 * std::ssize(sources));
 

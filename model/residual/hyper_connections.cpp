@@ -78,8 +78,8 @@ class Connection {
         matrix_(unit.as_stream(unit.weight(router.matrix))),
         kept_(unit.stream_buffer((kStreams + 1) * width)),
         routes_(unit.statistics(kRoutes + kStreams)),
-        projections_{.value = unit.statistics(kStreams * device::kProductPitch),
-                     .gradient = unit.stream_buffer(kStreams * device::kProductPitch)} {
+        projections_{.value = unit.statistics(kStreams * device::kProjectionPitch),
+                     .gradient = unit.stream_buffer(kStreams * device::kProjectionPitch)} {
     for (const Parameter& parameter : router.small) small_.push_back(unit.stream_weight(parameter));
     for (int i = 0; i < kStreams; ++i) streams_.at(i) = stream(unit, i, width, Access::Update);
   }
@@ -99,14 +99,14 @@ class Connection {
           pass.stream.residual({op});
         }));
     std::vector<Ref> refs = with_routing(operands(input, &Activation::gradient));
-    const size_t dproducts = refs.size();
+    const size_t dprojections = refs.size();
     refs.push_back(projections_.gradient);
     for (const Activation& small : small_) refs.push_back(small.gradient);
     unit_.prepend_backward(list_phase("read_streams_backward", refs, [=, scale = scale_](const Pass& pass, Tensors t) {
       device::ReadStreamsBackward op{
-          .routing = routing(t), .dinput = t[kVector], .dproducts = t[dproducts], .scale = scale};
+          .routing = routing(t), .dinput = t[kVector], .dprojections = t[dprojections], .scale = scale};
       take(op.dstreams, t.subspan(kFirstStream));
-      take(op.dsmall, t.subspan(dproducts + 1));
+      take(op.dsmall, t.subspan(dprojections + 1));
       pass.stream.residual({op});
     }));
     return input;
@@ -141,7 +141,7 @@ class Connection {
     for (int i = 0; i < kStreams; ++i) {
       const Range own = Range{i, i + 1}.scaled(width_);
       const Range results =
-          Range{0, matrix_.value.box.rows.size()}.shifted(constrained_ ? 0 : i * device::kProductPitch);
+          Range{0, matrix_.value.box.rows.size()}.shifted(constrained_ ? 0 : i * device::kProjectionPitch);
       const Linear linear{constrained_ ? matrix_.cols(own) : matrix_,
                           {streams_.at(i).value, streams_.at(i).gradient, kept_.cols(own)},
                           projections_.cols(results)};

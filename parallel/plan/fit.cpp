@@ -1,7 +1,6 @@
 #include "parallel/plan/fit.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace cinch::parallel {
 

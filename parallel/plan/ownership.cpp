@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "core/error.h"
 #include "core/transformed.h"
 #include "device/muon.h"
 

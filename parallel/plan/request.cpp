@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "core/error.h"
 #include "core/text.h"
 #include "core/transformed.h"
 #include "parallel/plan/shapes.h"

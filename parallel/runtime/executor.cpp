@@ -239,8 +239,8 @@ void Executor::run_cached(const Program& program, const CachedTokens& tokens) {
 }
 
 std::vector<float> Executor::logits(int64_t row) {
-  const auto placed = std::find_if(own_.tables.begin(), own_.tables.end(),
-                                   [](const PlacedTable& one) { return one.table.name == model::kLogitsTable; });
+  const auto placed = std::ranges::find_if(
+      own_.tables, [](const PlacedTable& one) { return one.table.kind == model::Table::Kind::Logits; });
   std::vector<float> values(placed->table.cols);
   stream_.download(values.data(), tensor(own_.evaluate, placed->operand(), 0).row_range({row, row + 1}));
   return values;

@@ -2,7 +2,6 @@
 #include <array>
 #include <map>
 
-#include "core/text.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"
 #include "parallel/view/view.h"

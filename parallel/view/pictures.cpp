@@ -39,7 +39,7 @@ std::string width_chart(const Plan& plan) {
   constexpr int64_t kMostColumns = 96;
   constexpr std::array kEighths{" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   const std::vector<int64_t>& widths = plan.model.widths;
-  const int64_t widest = *std::max_element(widths.begin(), widths.end());
+  const int64_t widest = std::ranges::max(widths);
   const int64_t halves = 2 * std::ssize(widths);
   const int64_t columns = std::min(kMostColumns, halves * std::max<int64_t>(1, 48 / halves));
   const auto position_at = [&](int64_t column) { return (2 * column + 1) * halves / (2 * columns); };

@@ -107,7 +107,7 @@ std::string links_text(const Plan& plan) {
   constexpr size_t kMostShown = 12;
   std::vector<Traffic> links = list_traffic(plan);
   if (links.empty()) return "";
-  std::stable_sort(links.begin(), links.end(), [](const Traffic& a, const Traffic& b) { return a.bytes > b.bytes; });
+  std::ranges::stable_sort(links, [](const Traffic& a, const Traffic& b) { return a.bytes > b.bytes; });
   std::string text = fmt::format("\n{:<38} {:>12}\n", "link", "bytes/step");
   for (size_t index = 0; index < std::min(kMostShown, links.size()); ++index) {
     const Traffic& link = links[index];

@@ -1,4 +1,4 @@
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 #include "core/random.h"
 #include "core/text.h"

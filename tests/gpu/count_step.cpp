@@ -103,7 +103,7 @@ void count_step(const Overrides& words) {
       plan_of(words[0], Overrides{"device=cuda"} + Overrides(words.begin() + 3, words.end()), ranks);
   const parallel::RankPlan own = parallel::make_rank_plan(plan, rank);
   Tally tally(plan);
-  for (const parallel::Program* program : {&own.train, &own.publish}) {
+  for (const parallel::Program* program : {&own.train, &own.weight_all_gather}) {
     tally.add(*program, plan.replica_of(rank) % plan.layout.expert);
   }
   tally.print();

@@ -25,7 +25,8 @@ Role role_by_name(const std::string& name) {
                                                           {"gate_proj.bias", Role::MlpGateBias},
                                                           {"up_proj.bias", Role::MlpUpBias},
                                                           {"down_proj.bias", Role::MlpDownBias},
-                                                          {"linear.bias", Role::PlainBias}};
+                                                          {"linear.bias", Role::PlainBias},
+                                                          {"depth.query", Role::SourceQuery}};
   for (const auto& [ending, role] : endings) {
     if (name.ends_with(ending)) return role;
   }

@@ -116,7 +116,7 @@ std::vector<Point> thinned(const std::vector<Point>& points, const Axis& x, cons
       if (picks[0] == SIZE_MAX || points[end].y < points[picks[0]].y) picks[0] = end;
       if (picks[1] == SIZE_MAX || points[end].y > points[picks[1]].y) picks[1] = end;
     }
-    std::sort(picks.begin(), picks.end());
+    std::ranges::sort(picks);
     for (size_t i = 0; i < picks.size(); ++i) {
       if (picks.at(i) != SIZE_MAX && (i == 0 || picks.at(i) != picks.at(i - 1))) kept.push_back(points[picks.at(i)]);
     }

@@ -10,7 +10,7 @@
 #include "io/checkpoint/checkpoint.h"
 #include "io/run/run_directory.h"
 #include "model/model.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {
@@ -35,7 +35,7 @@ Absent list_states(Inspection& found) {
   const io::Manifest& manifest = *found.manifest;
   found.states = {io::kWeightsState};
   const auto add = [&](const std::string& state) {
-    if (std::find(found.states.begin(), found.states.end(), state) == found.states.end()) found.states.push_back(state);
+    if (std::ranges::find(found.states, state) == found.states.end()) found.states.push_back(state);
   };
   Absent absent;
   try {
@@ -58,7 +58,7 @@ Absent list_states(Inspection& found) {
 }
 
 std::optional<std::string> fault_in_cover(const TensorShape& tensor, std::vector<const StoredBox*> pieces) {
-  std::sort(pieces.begin(), pieces.end(), [](const StoredBox* a, const StoredBox* b) { return a->box < b->box; });
+  std::ranges::sort(pieces, [](const StoredBox* a, const StoredBox* b) { return a->box < b->box; });
   int64_t missing = tensor.whole().size();
   for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
     const Box& box = (*piece)->box;

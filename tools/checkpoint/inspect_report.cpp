@@ -1,6 +1,5 @@
 #include <map>
 
-#include "core/error.h"
 #include "core/table.h"
 #include "core/text.h"
 #include "core/transformed.h"

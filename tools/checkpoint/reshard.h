@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "io/checkpoint/checkpoint.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 

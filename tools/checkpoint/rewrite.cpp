@@ -74,7 +74,7 @@ std::vector<const Block*> blocks_of(const parallel::Plan& plan, Range ranks) {
   for (const Block& block : plan.blocks) {
     if (ranks.contains(block.owner)) blocks.push_back(&block);
   }
-  std::sort(blocks.begin(), blocks.end(), [](const Block* a, const Block* b) {
+  std::ranges::sort(blocks, [](const Block* a, const Block* b) {
     return std::tie(a->parameter, a->box) < std::tie(b->parameter, b->box);
   });
   return blocks;

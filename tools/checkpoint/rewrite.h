@@ -8,7 +8,7 @@
 
 #include "io/checkpoint/checkpoint.h"
 #include "tools/checkpoint/new_run.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 // Making a new run of a checkpoint, a block at a time.
 namespace cinch::tools {

@@ -22,7 +22,7 @@ Json own_settings(const inference::StoredModel& stored) {
   for (const auto& [key, yaml] : stored.model_keys().entries()) {
     std::string name = key.substr(key.find('.') + 1);
     if (elsewhere.contains(name) || name.starts_with("widths")) continue;
-    std::replace(name.begin(), name.end(), '.', '/');
+    std::ranges::replace(name, '.', '/');
     // Resolved values are JSON, but for bare words.
     settings[Json::json_pointer("/" + name)] = Json::accept(yaml) ? Json::parse(yaml) : Json(yaml);
   }
@@ -114,7 +114,7 @@ bool has_llamas_parts(const inference::StoredModel& stored) {
 
 bool has_llamas_sizes(const model::ModelSettings& model) {
   const auto all_are = [&](const std::vector<int64_t>& sizes, int64_t size) {
-    return std::count(sizes.begin(), sizes.end(), size) == model.layers();
+    return std::ranges::count(sizes, size) == model.layers();
   };
   return all_are(model.widths, model.width) && all_are(model.inners, model.inners.front()) &&
          all_are(model.heads, model.heads.front()) && all_are(model.kv_heads, model.kv_heads.front()) &&

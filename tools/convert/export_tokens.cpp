@@ -104,7 +104,7 @@ void add_stops(const io::TokenSpec& tokens, Json& generation) {
   Json ids = Json::array();
   for (const Json& id : before) ids.push_back(id);
   for (const int32_t id : tokens.stops) {
-    if (std::find(ids.begin(), ids.end(), Json(id)) == ids.end()) ids.push_back(id);
+    if (std::ranges::find(ids, Json(id)) == ids.end()) ids.push_back(id);
   }
   if (ids.size() > before.size()) generation["eos_token_id"] = ids.size() == 1 ? ids.front() : ids;
 }

@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "core/text_file.h"
 #include "core/yaml.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools::convert {
 namespace {
@@ -69,7 +69,7 @@ void ForeignConfig::flatten(const SettingsNode& node, const std::string& key) {
 }
 
 bool ForeignConfig::has(const std::string& key) const {
-  return std::any_of(values_.begin(), values_.end(), [&](const Value& value) { return is_within(value.key, key); });
+  return std::ranges::any_of(values_, [&](const Value& value) { return is_within(value.key, key); });
 }
 
 Keys ForeignConfig::keys_under(const std::string& key) const {

@@ -4,7 +4,6 @@
 #include <map>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "io/checkpoint/safetensors.h"
 #include "model/settings.h"

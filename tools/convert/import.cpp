@@ -4,7 +4,6 @@
 #include "core/output.h"
 #include "core/text.h"
 #include "core/yaml.h"
-#include "inference/stored_model.h"
 #include "io/file/atomic_output.h"
 #include "model/model.h"
 #include "tools/convert/export_config.h"

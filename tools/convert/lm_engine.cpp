@@ -147,7 +147,7 @@ std::string read_paths(ForeignConfig& config, const std::string& key) {
 
 void read_split(ForeignConfig& config, ResolvedSettings& out) {
   std::string text = config.text(in_data("split"), "100");
-  std::replace(text.begin(), text.end(), ',', ' ');
+  std::ranges::replace(text, ',', ' ');
   std::istringstream stream(text);
   std::vector<double> shares;
   for (double part = 0; stream >> part;) shares.push_back(part);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/text.h"
 #include "io/file/atomic_output.h"
 #include "io/file/files.h"
 #include "parallel/runtime/kv_cache.h"

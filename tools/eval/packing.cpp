@@ -30,8 +30,7 @@ int64_t row_length_for(std::span<const Window> windows) {
 }
 
 std::vector<std::vector<Window>> pack(std::vector<Window> windows, int64_t length) {
-  std::stable_sort(windows.begin(), windows.end(),
-                   [](const Window& a, const Window& b) { return a.inputs.size() > b.inputs.size(); });
+  std::ranges::stable_sort(windows, [](const Window& a, const Window& b) { return a.inputs.size() > b.inputs.size(); });
   std::vector<std::vector<Window>> rows;
   std::multimap<int64_t, size_t> rows_by_room;
   for (const Window& window : windows) {

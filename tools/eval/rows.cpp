@@ -6,8 +6,8 @@
 namespace cinch::tools {
 
 void PackedRow::clear() const {
-  std::fill(tokens.begin(), tokens.end(), 0);
-  std::fill(targets.begin(), targets.end(), device::kMasked);
+  std::ranges::fill(tokens, 0);
+  std::ranges::fill(targets, device::kMasked);
   std::iota(positions.begin(), positions.end(), 0);
 }
 

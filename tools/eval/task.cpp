@@ -81,9 +81,7 @@ Texts choices_in(const json& record, const TaskFormat& format) {
 int64_t answer_in(const json& record, const TaskFormat& format, const Texts& choices) {
   const std::string answer = format.answer->text(record);
   const int64_t count = std::ssize(choices);
-  const auto place_in = [&](const Texts& texts) {
-    return std::find(texts.begin(), texts.end(), answer) - texts.begin();
-  };
+  const auto place_in = [&](const Texts& texts) { return std::ranges::find(texts, answer) - texts.begin(); };
   if (format.labels) {
     const Texts labels = format.labels->texts(record);
     if (labels.size() == choices.size() && place_in(labels) < count) return place_in(labels);

@@ -9,7 +9,8 @@
 #include "core/settings_tree.h"
 #include "tools/eval/record_template.h"
 
-// Evaluation tasks: files of JSON Lines, and the formats that turn their records into text. docs/eval.md has the keys.
+// Evaluation tasks: files of JSON Lines, and the formats that turn their records into text. docs/reference/eval.md has
+// the keys.
 namespace cinch::tools {
 
 struct TaskFormat {

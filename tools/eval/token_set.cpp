@@ -37,7 +37,7 @@ void TokenSet::scan() const {
 }
 
 size_t TokenSet::source_of(int64_t index) const {
-  return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
+  return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
 }
 
 void TokenSet::fill(int64_t index, const PackedRow& row) {

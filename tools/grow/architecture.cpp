@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 #include "model/model.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools::grow {
 namespace {

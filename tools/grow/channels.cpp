@@ -1,6 +1,5 @@
 // The operations that keep the layers. Which axes of a tensor they widen follows from its two shapes: rows are outputs,
 // and the columns of any matrix but the embedding are inputs.
-#include "core/error.h"
 #include "tools/grow/operation.h"
 
 namespace cinch::tools::grow {
@@ -39,9 +38,7 @@ std::vector<Mapping> cloned_channels(const Parameter& parameter, const Box& old)
 // `head` is the factor that it leaves.
 double stream_factor(const Parameter& parameter, const Box& old, const model::ModelSettings& model, double head) {
   if (parameter.role == (model.tie_embeddings ? Role::FinalNormWeight : Role::Head)) return head;
-  // A residual design's vector is summed with the stream, as a mixer's query is, unless it is the weight of a norm.
-  const bool is_query = parameter.role == Role::Connection && parameter.decay != Decay::OnRequest;
-  const bool sums = is_matrix(parameter) ? parameter.role != Role::Embedding : is_query;
+  const bool sums = is_matrix(parameter) ? parameter.role != Role::Embedding : parameter.role == Role::SourceQuery;
   return sums && parameter.shape.whole().cols != old.cols ? 0.5 : 1;
 }
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/error.h"
 #include "core/text.h"
 #include "parallel/runtime/weight_loader.h"
 #include "tools/grow/operation.h"
@@ -110,7 +109,7 @@ Growth assemble(const SourceModel& before, const Operation& operation, const std
 void require_design(const SourceModel& before, const Operation& operation, const Keys& designs, const char* reason) {
   require_branches(before, operation);
   const std::string& design = before.architecture.model().residual;
-  if (std::find(designs.begin(), designs.end(), design) != designs.end()) return;
+  if (std::ranges::find(designs, design) != designs.end()) return;
   operation.refuse(fmt::format("under model.residual = {} {}, as it is under {}; append or clone channels instead",
                                design, reason, join(designs, ", ")));
 }

@@ -28,7 +28,7 @@ struct Softmax {
   double target = 0;
 
   void add(std::span<const float> logits, int64_t target_index) {
-    const float greatest = *std::max_element(logits.begin(), logits.end());
+    const float greatest = std::ranges::max(logits);
     if (greatest > most) sum *= std::exp(std::exchange(most, greatest) - greatest);
     for (const float logit : logits) sum += std::exp(static_cast<float>(logit - most));
     if (Range{0, std::ssize(logits)}.contains(target_index)) target = logits[target_index];

@@ -7,7 +7,7 @@
 #include "io/checkpoint/manifest.h"
 #include "io/data/dataset.h"
 #include "tools/grow/remapping.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools::grow {
 

@@ -63,7 +63,7 @@ class Remapping {
 
   void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values) {
     // Adding to a negative zero keeps every bit, which adding to a positive one does not.
-    std::fill(values.begin(), values.end(), -0.0F);
+    std::ranges::fill(values, -0.0F);
     for (const Mapping& mapping : growth_.mappings.at(tensor)) {
       const Box part = intersect(mapping.to, box);
       if (part.empty()) continue;

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "core/random.h"
-#include "core/text.h"
 #include "device/cpu/backend.h"
 #include "device/cpu/machine.h"
 #include "parallel/plan/fit.h"

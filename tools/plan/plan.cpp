@@ -11,8 +11,8 @@
 #include "io/file/atomic_output.h"
 #include "parallel/view/view.h"
 #include "tools/charts/charts.h"
-#include "train/settings.h"
 #include "train/setup/device.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {
@@ -121,7 +121,7 @@ void plan_command(const PlanRequest& request) {
   parallel::add_data_parallel(run.request, choice);
   const parallel::Plan& plan = choice.plan;
   const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
-  choice.candidates.front().bytes = static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
+  choice.candidates.front().bytes = static_cast<double>(std::ranges::max(bytes));
   if (!request.svg.empty()) io::write_atomically(request.svg, schedule_svg(plan));
   if (!request.trace.empty()) io::write_atomically(request.trace, parallel::chrome_trace(plan));
   if (!request.candidates && request.json) choice.candidates.clear();

@@ -6,8 +6,8 @@
 
 #include "distributed/world.h"
 #include "parallel/plan/machine.h"
-#include "train/settings.h"
 #include "train/setup/config_file.h"
+#include "train/setup/settings.h"
 
 // `cinch plan`
 namespace cinch::tools {

@@ -176,7 +176,7 @@ std::string as_word(const std::string& text) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || std::strchr("=./_-", letter) != nullptr;
   };
-  return std::all_of(text.begin(), text.end(), is_plain) ? text : launch::quote_shell(text);
+  return std::ranges::all_of(text, is_plain) ? text : launch::quote_shell(text);
 }
 
 std::string prepared_text(const PrepareRequest& request, const io::TokenSpec& tokens, const Prepared& prepared) {

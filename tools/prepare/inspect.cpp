@@ -90,11 +90,11 @@ Totals count(const io::TokenFile& file, const Vocabulary& vocabulary, bool scans
   int32_t largest = 0;
   bool is_open_ended = false;
   read_range({&file, 1}, 0, file.size(), [&](const io::TokenFile& /*file*/, int64_t first, std::span<int32_t> ids) {
-    ends += std::count(ids.begin(), ids.end(), eos);
+    ends += std::ranges::count(ids, eos);
     is_open_ended = ids.back() != eos;
     largest = std::max(largest, std::ranges::max(ids));
     file.apply_mask(first, ids);
-    targets += std::count_if(ids.begin(), ids.end(), [](int32_t id) { return id >= 0; });
+    targets += std::ranges::count_if(ids, [](int32_t id) { return id >= 0; });
     progress.add(std::ssize(ids) * file.layout().width);
   });
   check_fits(file, largest, vocabulary);

@@ -121,7 +121,7 @@ class Output {
       if (has_ended_) end_document(pair);
       if (!std::exchange(has_started_, true) && tokens_.lacks_start(ids))
         pair.append({&*tokens_.bos, 1}, !request_.has_prompts());
-      const auto end = divides ? std::find(ids.begin(), ids.end(), *tokens_.eos) : ids.end();
+      const auto end = divides ? std::ranges::find(ids, *tokens_.eos) : ids.end();
       has_ended_ = end != ids.end();
       const size_t count = end - ids.begin() + (has_ended_ ? 1 : 0);
       pair.append(ids.first(count), part.is_target);

@@ -11,7 +11,7 @@
 #include "tools/charts/charts.h"
 #include "tools/report/sections.h"
 #include "tools/sweep/sweep.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {
@@ -96,12 +96,12 @@ std::string text_of(const SettingsNode& node) {
 
 // Whether the settings under a key have their own rows.
 bool is_section(const Keys& keys, const std::string& key) {
-  return std::any_of(keys.begin(), keys.end(), [&](const std::string& other) { return other.starts_with(key + "."); });
+  return std::ranges::any_of(keys, [&](const std::string& other) { return other.starts_with(key + "."); });
 }
 
 // The row of `model.residual` shows `model.residual.kind`.
 bool is_shown_by_parent(const Keys& keys, const std::string& key) {
-  return key.ends_with(".kind") && std::count(keys.begin(), keys.end(), key.substr(0, key.rfind('.'))) > 0;
+  return key.ends_with(".kind") && std::ranges::count(keys, key.substr(0, key.rfind('.'))) > 0;
 }
 
 std::string differences(const std::vector<Run>& runs) {
@@ -160,7 +160,7 @@ std::string timelines(const Run& run, std::string_view trace) {
   std::map<int, std::map<int, std::vector<Timeline::Span>>> processes;
   const Json parsed = io::parse_json(trace);
   for (const Json& event : parsed.at("traceEvents")) {
-    const auto kind = std::find(categories.begin(), categories.end(), event.value("cat", ""));
+    const auto kind = std::ranges::find(categories, event.value("cat", ""));
     if (kind == categories.end()) continue;
     const double start = event.at("ts").get<double>() / 1e6;
     processes[event.at("pid")][event.at("tid")].push_back(

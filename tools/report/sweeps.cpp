@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "core/text.h"
 #include "tools/charts/charts.h"
 #include "tools/report/sections.h"
 

@@ -12,7 +12,7 @@
 #include "core/text.h"
 #include "model/model.h"
 #include "model/sizing.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {
@@ -183,7 +183,7 @@ std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start) {
   std::erase_if(tree.children, [](const SettingsNode& child) { return child.key == "shape"; });
   const Keys keys{"shape.parameters", "shape.backbone", "shape.aspect", "shape.quantum"};
   Settings settings(section, keys);
-  if (std::none_of(keys.begin(), keys.end(), [&](const std::string& key) { return settings.has(key); })) return {};
+  if (std::ranges::none_of(keys, [&](const std::string& key) { return settings.has(key); })) return {};
   const bool backbone_only = settings.has("shape.backbone");
   if (backbone_only == settings.has("shape.parameters")) {
     settings.refuse("shape.parameters", "give one budget, either this or shape.backbone");

@@ -17,10 +17,10 @@
 #include "tools/shape/shape.h"
 #include "tools/sweep/command.h"
 #include "tools/sweep/sweep_file.h"
-#include "train/settings.h"
 #include "train/setup/device.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/run_tokenizer.h"
+#include "train/setup/settings.h"
 #include "train/setup/tokenizer_fit.h"
 
 namespace cinch::tools {

@@ -8,7 +8,7 @@
 #include "io/file/files.h"
 #include "tools/shape/shape.h"
 #include "tools/sweep/sweep_file.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {

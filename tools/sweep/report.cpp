@@ -1,7 +1,5 @@
-#include <algorithm>
 #include <cmath>
 
-#include "core/error.h"
 #include "core/table.h"
 #include "core/text.h"
 #include "core/transformed.h"

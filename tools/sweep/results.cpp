@@ -6,7 +6,6 @@
 #include <set>
 
 #include <map>
-#include "core/error.h"
 #include "core/text.h"
 #include "core/transformed.h"
 

@@ -9,7 +9,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/text.h"
 #include "core/yaml.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/atomic_output.h"

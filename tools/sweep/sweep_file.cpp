@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "core/transformed.h"
 #include "core/yaml.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "core/progress_bar.h"
 #include "io/run/metrics.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::train {
 

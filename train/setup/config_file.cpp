@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/yaml.h"
 #include "io/run/run_directory.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::train {
 

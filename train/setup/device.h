@@ -8,7 +8,7 @@
 
 #include "distributed/gpu_module.h"
 #include "parallel/runtime/executor.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::train {
 

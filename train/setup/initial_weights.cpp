@@ -18,7 +18,7 @@ constexpr int kFormat = 1;
 constexpr const char* kChecksumKey = "model.init_checksum";
 
 std::string one_or_list(const std::vector<int64_t>& sizes) {
-  const bool are_equal = std::count(sizes.begin(), sizes.end(), sizes.front()) == std::ssize(sizes);
+  const bool are_equal = std::ranges::count(sizes, sizes.front()) == std::ssize(sizes);
   return are_equal ? std::to_string(sizes.front()) : as_list(sizes);
 }
 

@@ -2,7 +2,7 @@
 
 #include "io/checkpoint/checkpoint.h"
 #include "io/checkpoint/safetensors.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 // Stored weights as a start: whether they are this model's, and whether they are this run's. `keys` are the model's
 // resolved settings.

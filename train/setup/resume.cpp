@@ -4,8 +4,6 @@
 #include <array>
 
 #include "core/error.h"
-#include "core/text.h"
-#include "io/run/run_directory.h"
 #include "parallel/plan/saved.h"
 
 namespace cinch::train {
@@ -38,8 +36,8 @@ bool is_free(const std::string& key) {
                                                    "train.valid_sequences",
                                                    "train.stop_after",
                                                    "train.max_skipped"};
-  return std::any_of(kFree.begin(), kFree.end(),
-                     [&](std::string_view free) { return free.ends_with('.') ? key.starts_with(free) : key == free; });
+  return std::ranges::any_of(
+      kFree, [&](std::string_view free) { return free.ends_with('.') ? key.starts_with(free) : key == free; });
 }
 
 std::string precision_in(const SettingsNode& tree) {
@@ -98,7 +96,7 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
     const auto agrees = [&](const std::string& key) {
       return !is_given(key) || run.resolved.find(key) == saved.resolved.find(key);
     };
-    if (!std::all_of(keys.begin(), keys.end(), agrees)) return std::nullopt;
+    if (!std::ranges::all_of(keys, agrees)) return std::nullopt;
     for (const std::string& kept : left_out) {
       if (const std::string key = kept.substr(0, kept.find('=')); key != "parallel.machine")
         mark_as_planned(key, run.resolved);

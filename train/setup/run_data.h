@@ -2,11 +2,10 @@
 
 #include <span>
 #include <string>
-#include <vector>
 
 #include "io/checkpoint/checkpoint.h"
 #include "io/data/dataset.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 // How data that is opened today relates to what a checkpoint's run read. Each function reads tokens.
 namespace cinch::train {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "io/tokenizer/tokenizer.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 // A run keeps a copy of its tokenizer, unless that is bytes.
 namespace cinch::train {

@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "io/file/atomic_output.h"
-#include "io/run/run_directory.h"
 #include "train/setup/resume.h"
 
 namespace cinch::train {

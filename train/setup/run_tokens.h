@@ -6,7 +6,7 @@
 #include "io/checkpoint/safetensors.h"
 #include "io/data/dataset.h"
 #include "io/tokenizer/tokenizer.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 // What a run takes over from the model that it starts from, and learns from its data, so that its checkpoints say what
 // their tokens mean.

@@ -65,7 +65,7 @@ bool is_read_alike(const Lexeme& lexeme) {
   if (lexeme.in_class) return text != "[" && text != "&&";
   if (text[0] == '{') return text.back() == '}' && !text.starts_with("{,");
   constexpr std::array<std::string_view, 8> kGroups{"(", "(?:", "(?i:", "(?=", "(?!", "(?<=", "(?<!", "(?>"};
-  return text[0] != '(' || std::find(kGroups.begin(), kGroups.end(), text) != kGroups.end();
+  return text[0] != '(' || std::ranges::find(kGroups, text) != kGroups.end();
 }
 
 std::string message_of(int error) {

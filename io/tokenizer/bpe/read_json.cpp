@@ -118,7 +118,7 @@ void read_merges(const Tree& model, const Ids& ids, Definition& definition) {
   definition.whole_words_first = flag_of(model, "ignore_merges");
   definition.fuses_unknown = flag_of(model, "fuse_unk");
   const auto is_byte = [](const Token& token) { return token.bytes.size() == 1; };
-  const bool lacks_bytes = std::count_if(definition.tokens.begin(), definition.tokens.end(), is_byte) < 256;
+  const bool lacks_bytes = std::ranges::count_if(definition.tokens, is_byte) < 256;
   const std::string unknown = text_of(model, "unk_token");
   if (lacks_bytes && !unknown.empty()) definition.unknown = id_of(unknown, "unk_token");
 }

@@ -98,7 +98,7 @@ std::optional<std::string> from_base64(std::string_view text) {
 }
 
 std::vector<Token> read_ranks(std::string_view text) {
-  const size_t most = std::count(text.begin(), text.end(), ' ');
+  const size_t most = std::ranges::count(text, ' ');
   std::vector<Token> tokens;
   for (int64_t number = 1; !text.empty(); ++number) {
     const std::string_view line = trim_right(take_line(text));

@@ -57,7 +57,7 @@ void WordCache::resize(size_t slots) {
 }
 
 void WordCache::clear() {
-  std::fill(slots_.begin(), slots_.end(), Slot{});
+  std::ranges::fill(slots_, Slot{});
   used_ = 0;
   spill_.clear();
 }

@@ -5,7 +5,7 @@
 
 #include "io/data/dataset.h"
 #include "tools/analyze/criticality/stack_runner.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools::criticality {
 

@@ -109,8 +109,7 @@ std::vector<Picture> criticality_pictures(const Json& json) {
   if (!is_stored) {
     // The gains of single rows chain only where each row takes the whole stream of the one before.
     const auto chains = [&](const Json& row) { return row.at("width") == rows.at(0).at("width"); };
-    if (!json.at("theory").at("plain").is_null() || std::all_of(rows.begin(), rows.end(), chains))
-      gradient.predicted_gradient(1);
+    if (!json.at("theory").at("plain").is_null() || std::ranges::all_of(rows, chains)) gradient.predicted_gradient(1);
     gains.predicted("perpendicular", "χ⊥ predicted", 0).predicted("parallel", "χ∥ predicted", 2);
     fluctuation.measured("fluctuation", "measured", 0)
         .predicted("fluctuation", json.at("model").at("kind") == "transformer" ? "predicted, of the MLPs" : "predicted",

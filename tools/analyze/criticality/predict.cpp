@@ -126,7 +126,7 @@ class Recursion {
 
   Prediction branch(const Row& row, const std::function<double(double most)>& added_by_data) {
     if (!row.probes.rule) {
-      std::fill(variances_.begin(), variances_.end(), NAN);
+      std::ranges::fill(variances_, NAN);
       return {};
     }
     const model::ResidualRule& rule = *row.probes.rule;

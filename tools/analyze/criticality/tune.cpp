@@ -3,10 +3,8 @@
 
 #include <algorithm>
 
-#include "core/text.h"
 #include "core/yaml.h"
 #include "model/scaling/critical_point.h"
-#include "model/scaling/tuned_shape.h"
 
 namespace cinch::tools::criticality {
 namespace {

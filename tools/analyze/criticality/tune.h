@@ -3,7 +3,7 @@
 #include <map>
 
 #include "tools/analyze/criticality/measure.h"
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools::criticality {
 

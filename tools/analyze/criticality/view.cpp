@@ -134,7 +134,7 @@ Table row_table(const char* caption, const Json& rows,
                       : row.at(key) == 0      ? "-"
                                               : count_cell(number_in(row, key.c_str())));
     }
-    if (std::count(cells.begin(), cells.end(), "-") == std::ssize(rows)) continue;
+    if (std::ranges::count(cells, "-") == std::ssize(rows)) continue;
     for (size_t i = 0; i < cells.size(); ++i) table.rows[i].push_back(cells[i]);
   }
   return table;

@@ -154,7 +154,7 @@ std::vector<std::string> notes_of(const Results& results) {
         "Attention leaves early tokens larger than late ones, so chi_perp can well exceed its prediction.");
   }
   const auto is_negative = [](const Prediction& row) { return row.fluctuation < 0; };
-  if (!results.is_stored && std::any_of(results.predicted.begin(), results.predicted.end(), is_negative)) {
+  if (!results.is_stored && std::ranges::any_of(results.predicted, is_negative)) {
     notes.emplace_back("F can be negative where a layer's coordinates differ in variance, as after a widening.");
   }
   if (model.scaling.group > 1) notes.emplace_back("Grouped channels have a prediction for neither chi_perp nor F.");

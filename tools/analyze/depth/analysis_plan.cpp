@@ -135,7 +135,7 @@ std::vector<Analysis> choose_analyses(const AnalyzeRequest& request, const model
   std::vector<Analysis> chosen;
   for (Analysis one : kAnalyses) {
     const bool applies = one.needs == nullptr || costs.*one.needs;
-    if (request.only.empty() ? !applies : std::count(request.only.begin(), request.only.end(), one.name) == 0) continue;
+    if (request.only.empty() ? !applies : std::ranges::count(request.only, one.name) == 0) continue;
     one.windows = value_for<int64_t>(one, "--windows", request.windows, 1, kMostWindows).value_or(one.windows);
     one.length = value_for<int64_t>(one, "--length", request.lengths, 2, kMostLength)
                      .value_or(std::min({one.length, sequence, most_tokens}));

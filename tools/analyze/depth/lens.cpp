@@ -19,7 +19,7 @@ LogitSummary summarize(std::span<const float> logits) {
   std::vector<int64_t>& top = summary.top;
   for (int64_t id = 0; id < std::ssize(logits); ++id) {
     if (top.size() == kTop && logits[id] <= logits[top.back()]) continue;
-    top.insert(std::find_if(top.begin(), top.end(), [&](int64_t other) { return logits[other] < logits[id]; }), id);
+    top.insert(std::ranges::find_if(top, [&](int64_t other) { return logits[other] < logits[id]; }), id);
     if (top.size() > kTop) top.pop_back();
   }
   const float largest = logits[top.front()];
@@ -68,8 +68,7 @@ std::vector<Comparison> compare(const Prediction& last, const HostMatrix& logits
     const std::vector<int64_t>& wanted = last.summaries[t].top;
     if (targets[t] != device::kMasked) tokens[t].loss = own.log_sum - row[targets[t]];
     tokens[t].kl = last.own_logs[t] - expected_log(last.probabilities.row(t), row, own.log_sum);
-    for (const int64_t id : own.top)
-      tokens[t].shared += static_cast<double>(std::count(wanted.begin(), wanted.end(), id));
+    for (const int64_t id : own.top) tokens[t].shared += static_cast<double>(std::ranges::count(wanted, id));
     tokens[t].shared /= std::isfinite(tokens[t].kl) ? static_cast<double>(wanted.size()) : NAN;
   }
   return tokens;

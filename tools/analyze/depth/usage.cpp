@@ -62,7 +62,7 @@ struct Load {
   double share_below(double part_of_mean) const {
     const auto count = static_cast<double>(energies.size());
     const double least = part_of_mean * sum_of(energies) / count;
-    const auto idle = std::count_if(energies.begin(), energies.end(), [&](double energy) { return energy <= least; });
+    const auto idle = std::ranges::count_if(energies, [&](double energy) { return energy <= least; });
     return std::isfinite(least) ? static_cast<double>(idle) / count : NAN;
   }
 };

@@ -1,4 +1,4 @@
-#include "train/settings.h"
+#include "train/setup/settings.h"
 
 #include <algorithm>
 #include <array>
