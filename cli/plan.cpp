@@ -71,7 +71,7 @@ Command declare_plan(CLI::App& app) {
   command.add_option("--svg", request->svg, "Draw the schedule")->type_name("FILE");
   command.add_option("--trace", request->trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
   CLI::Option* json = add_json(command, request->json);
-  command.add_flag("--candidates", request->candidates, "Add the runners-up to it")->needs(json);
+  command.add_flag("--candidates", request->candidates, "Add the runners-up to the JSON")->needs(json);
   command.callback([&command, request] {
     if (command.count("--measure") > 0) settle_measure(*request);
   });

@@ -1,4 +1,4 @@
-# For `cinch sweep`: DepthBench's ten designs at 400M, from wide to deep, each at its best rate.
+# For `cinch sweep`: DepthBench's ten designs at 400M, from wide to deep, each at its best learning rate.
 extends: depthbench
 checkpoint: {keep: 1}
 sweep:

@@ -1,4 +1,4 @@
-# For `cinch sweep`: how far the best rate moves over a fourfold range of width and of depth. It needs data.train=TEXT_FILE.
+# For `cinch sweep`: how far the best learning rate moves over a fourfold range of width and of depth. It needs data.train=TEXT_FILE.
 extends: sliding-transformer
 sweep:
   axes:

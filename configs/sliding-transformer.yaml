@@ -1,4 +1,4 @@
-# A small transformer on bytes, whose rate was tuned at the base shape. Change model.width and model.layers freely:
+# A small transformer on bytes, whose learning rate was tuned at the base shape. Change model.width and model.layers freely:
 # the heads follow the width. It needs data.train=TEXT_FILE.
 model:
   vocab: 256

@@ -8,6 +8,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/utf8.h"
+
 namespace cinch {
 namespace {
 
@@ -68,8 +70,8 @@ std::string printable(std::string_view text) {
   std::string shown;
   for (const char letter : text) {
     const auto code = static_cast<unsigned char>(letter);
-    const bool continues_character = (code & 0xc0) == 0x80 && shown.size() < kLongestQuote + 4;
-    if (shown.size() >= kLongestQuote && !continues_character) return shown + "...";
+    const bool is_within_character = continues_character(letter) && shown.size() < kLongestQuote + 4;
+    if (shown.size() >= kLongestQuote && !is_within_character) return shown + "...";
     shown += code < 0x20 || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, letter);
   }
   return shown;

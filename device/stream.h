@@ -25,7 +25,7 @@ struct Embedding {
   float scale = 1;
 };
 
-// First updated += scale * addend, if there is an addend: the residual add of the half layer before, fused in.
+// First updated += scale * addend, if there is an addend: the residual add of the sublayer before, fused in.
 // Then normed = x * rstd and y = normed * weight, where rstd = 1 / sqrt(mean(x^2) + eps) per row.
 struct NormForward {
   Tensor y;            // [T, W]; may be x

@@ -42,7 +42,7 @@ struct Compute {
 using ListParts = std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<device::AllToAllPart>&)>;
 
 // On the one operand, in place. An all-to-all instead has `parts`, which cuts up its second operand to fill its first.
-// It runs behind later ops until one of them names either.
+// It overlaps later ops until one of them names either.
 template <typename CollectiveType>
 struct Communication {
   CollectiveType collective{};

@@ -35,7 +35,7 @@ struct Terms {
   bool averaged = false;
 };
 
-// What a half layer does to that vector at initialization: x += scale * P(F(boost * N(x))), and then x = Q(x).
+// What a sublayer does to that vector at initialization: x += scale * P(F(boost * N(x))), and then x = Q(x).
 // N, P and Q are norms, each given by its eps, or absent. N is also absent without model.norm.
 struct ResidualRule {
   std::optional<double> input_norm, output_norm, stream_norm;
@@ -50,7 +50,7 @@ struct Probes {
   std::optional<Ref> mixing;          // [T, N N] f32: the matrix [to, from] that mixes N streams
   std::optional<Hidden> hidden;
   std::optional<Ref> logits;
-  std::optional<Ref> branch;   // [T, W]: what a half layer adds, before its rule's scale.
+  std::optional<Ref> branch;   // [T, W]: what a sublayer adds, before its rule's scale.
   std::optional<Terms> terms;  // After the unit, unless kStream is all of it.
   std::optional<ResidualRule> rule;
 };

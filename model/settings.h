@@ -36,7 +36,7 @@ struct ModelSettings {
   bool balance_over_replicas = false;
   Expand expand = Expand::Carry;
   std::string residual;           // The design's name.
-  int64_t block = 1;              // AttnRes: the half layers that add to one source.
+  int64_t block = 1;              // AttnRes: the sublayers that add to one source.
   bool sums_before_norm = false;  // HC: how the streams end.
   double norm_eps = 0;
   double rope_theta = 0;

@@ -28,7 +28,7 @@ std::vector<ProbedUnit> UnitBuilder::embedding() const {
   return units;
 }
 
-void UnitBuilder::add_half(std::vector<ProbedUnit>& units, int64_t index) const {
+void UnitBuilder::add_sublayer(std::vector<ProbedUnit>& units, int64_t index) const {
   const int64_t layer = index / 2;
   const bool is_mlp = index % 2 == 1;
   const std::string prefix = layer_prefix(layer);
@@ -66,8 +66,8 @@ std::vector<ProbedUnit> UnitBuilder::layer(int64_t index) const {
     auto& [unit, probes] = add(units, prefix + "linear", 2 * index + 1);
     probes.hidden = add_plain_layer(unit, model_, index);
   } else if (index != intervention_.skipped) {
-    if (model_.has_attention()) add_half(units, 2 * index);
-    add_half(units, 2 * index + 1);
+    if (model_.has_attention()) add_sublayer(units, 2 * index);
+    add_sublayer(units, 2 * index + 1);
   } else if (const auto skip = design_of(model_).depth.skip; skip != nullptr) {
     skip(add(units, prefix + "skipped", 2 * index).unit, model_, index);
   }

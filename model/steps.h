@@ -36,7 +36,7 @@ class UnitBuilder {
 
  private:
   ProbedUnit& add(std::vector<ProbedUnit>& units, std::string name, int64_t position) const;
-  void add_half(std::vector<ProbedUnit>& units, int64_t index) const;
+  void add_sublayer(std::vector<ProbedUnit>& units, int64_t index) const;
   void add_last_expansion(std::vector<ProbedUnit>& units) const;
 
   const ModelSettings& model_;

@@ -211,7 +211,7 @@ struct SliceAccess {
 // The functions that make a unit add to it in forward order.
 struct Unit {
   std::string name;
-  // In half layers: -1 for the embedding, 2l for the attention of layer l, 2l + 1 for its MLP, 2L for the head.
+  // In sublayers: -1 for the embedding, 2l for the attention of layer l, 2l + 1 for its MLP, 2L for the head.
   int position = 0;
   int layer = -1;
   Placement placement;

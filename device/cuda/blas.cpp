@@ -61,7 +61,7 @@ Owned<cublasLtMatmulDesc_t> describe_matmul(const Matmul& op) {
   return owned;
 }
 
-Owned<cublasLtMatmulPreference_t> preference_for(const Matmul& op, const Batch& batch) {
+Owned<cublasLtMatmulPreference_t> preference_for(const Matmul& op, const StridedBatch& batch) {
   cublasLtMatmulPreference_t preference = nullptr;
   check_blas(cublasLtMatmulPreferenceCreate(&preference), "stating a preference");
   Owned<cublasLtMatmulPreference_t> owned(preference, cublasLtMatmulPreferenceDestroy);
@@ -104,13 +104,13 @@ Blas::Blas(cudaStream_t stream) : stream_(stream), workspace_(allocate_device(kW
   handle_ = {handle, cublasLtDestroy};
 }
 
-Blas::Plan Blas::describe(const Matmul& op, const Batch& batch) {
+Blas::Plan Blas::describe(const Matmul& op, const StridedBatch& batch) {
   return {describe_matmul(op), layout_of(op.b, batch.count, batch.b_step), layout_of(op.a, batch.count, batch.a_step),
           layout_of(op.out, batch.count, batch.out_step)};
 }
 
 // It takes the heuristic's first answer: choosing by timing would make runs differ.
-cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Matmul& op, const Batch& batch) {
+cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Matmul& op, const StridedBatch& batch) {
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status =
@@ -132,7 +132,7 @@ bool Blas::can_run(const Plan& plan) {
          needs.workspaceSize <= kWorkspaceBytes;
 }
 
-const Blas::Plan& Blas::plan(const Matmul& op, const Batch& batch) {
+const Blas::Plan& Blas::plan(const Matmul& op, const StridedBatch& batch) {
   decltype(plans_)::key_type key{op.transpose_a ? 1 : 0, op.transpose_b ? 1 : 0, batch.count};
   auto* next = key.begin() + 3;
   for (const auto& [tensor, step] :
@@ -178,9 +178,9 @@ void Blas::run(const Plan& plan, const Matmul& op) {
              "a matmul");
 }
 
-void Blas::multiply(const Matmul& op, const Batch& batch) {
+void Blas::multiply(const Matmul& op, const StridedBatch& batch) {
   if (batch.count == 1 && split_ragged_edge(op)) return;
-  run(plan(op, batch.count == 1 ? Batch{} : batch), op);
+  run(plan(op, batch.count == 1 ? StridedBatch{} : batch), op);
 }
 
 // An alignment counts the stride, so it is the same for all row slices of a tensor, wherever they start. The algorithm

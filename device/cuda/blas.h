@@ -10,7 +10,7 @@
 namespace cinch::device::cuda {
 
 // The same matmul at `count` places, so many values apart in each tensor. A step of zero repeats an input.
-struct Batch {
+struct StridedBatch {
   int64_t count = 1;
   int64_t out_step = 0;
   int64_t a_step = 0;
@@ -22,7 +22,7 @@ class Blas {
  public:
   explicit Blas(cudaStream_t stream);
 
-  void multiply(const Matmul& op, const Batch& batch = {});
+  void multiply(const Matmul& op, const StridedBatch& batch = {});
   // For one group of a GroupedMatmul, whose count of token rows is new at every call. Counts of about the same size
   // share a plan's algorithm, so the plans stay few.
   void multiply_group(const Matmul& op);
@@ -35,10 +35,10 @@ class Blas {
   };
 
   bool split_ragged_edge(const Matmul& op);
-  static Plan describe(const Matmul& op, const Batch& batch);
-  cublasLtMatmulAlgo_t choose_algorithm(const Plan& plan, const Matmul& op, const Batch& batch);
+  static Plan describe(const Matmul& op, const StridedBatch& batch);
+  cublasLtMatmulAlgo_t choose_algorithm(const Plan& plan, const Matmul& op, const StridedBatch& batch);
   bool can_run(const Plan& plan);
-  const Plan& plan(const Matmul& op, const Batch& batch);
+  const Plan& plan(const Matmul& op, const StridedBatch& batch);
   void run(const Plan& plan, const Matmul& op);
 
   cudaStream_t stream_;

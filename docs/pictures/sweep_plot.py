@@ -57,9 +57,9 @@ def picture(results: Json) -> str:
     drawing = Drawing(LABELS + 2 * PANEL + GUTTER + 24, bottom + 34, results["name"])
     for place, (entry, colour) in enumerate(zip(configurations, colours, strict=True)):
         drawing.text((LABELS - 20, TOP + ROW * place + 4), " ".join(entry["values"].values()), "end", colour)
-    draw_panel(drawing, LABELS, "Each seed at the best rate", [seed_losses(entry) for entry in configurations], colours)
+    draw_panel(drawing, LABELS, "Each seed at the best lr", [seed_losses(entry) for entry in configurations], colours)
     by_rate = [rate_losses(entry) for entry in configurations]
-    draw_panel(drawing, LABELS + PANEL + GUTTER, "Each rate on the first seed", by_rate, colours)
+    draw_panel(drawing, LABELS + PANEL + GUTTER, "Each lr on the first seed", by_rate, colours)
     drawing.text((LABELS + PANEL + GUTTER / 2, bottom + 28), "Validation loss, nats per token")
     return drawing.svg()
 

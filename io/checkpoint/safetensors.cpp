@@ -4,18 +4,16 @@
 #include <cmath>
 #include <functional>
 
+#include "core/bf16.h"
 #include "core/error.h"
 #include "core/progress_bar.h"
 #include "core/text.h"
-#include "device/cpu/elements.h"
 #include "io/file/atomic_output.h"
 #include "io/file/checksum.h"
 #include "io/file/json.h"
 
 namespace cinch::io {
 namespace {
-
-using device::cpu::Bf16;
 
 constexpr int64_t kMaxHeaderBytes = 16 << 20;
 constexpr int64_t kValuesPerBox = 1 << 23;
@@ -146,7 +144,7 @@ void SafetensorsReader::read(const TensorShape& tensor, const Box& box, std::spa
     }
   };
   if (entry.dtype == "F32") convert(float{}, std::identity());
-  if (entry.dtype == "BF16") convert(Bf16{}, [](Bf16 value) { return device::cpu::widen(value); });
+  if (entry.dtype == "BF16") convert(Bf16{}, [](Bf16 value) { return widen(value); });
   if (entry.dtype == "F16") convert(uint16_t{}, from_f16);
   file_.release_pages();
   if (std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) > 0) {
@@ -189,7 +187,7 @@ void write_safetensors(const fs::path& path, const std::vector<TensorShape>& ten
         continue;
       }
       halves.resize(values.size());
-      std::ranges::transform(values, halves.begin(), [](float value) { return device::cpu::narrow<Bf16>(value); });
+      std::ranges::transform(values, halves.begin(), [](float value) { return narrow<Bf16>(value); });
       file.write(bytes_of(halves));
     }
   }

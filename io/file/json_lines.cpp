@@ -142,7 +142,7 @@ int64_t parse_records(Lines lines, const RecordOptions& options, const VisitReco
 }
 
 void read_records(const fs::path& path, const VisitRecord& visit, int64_t limit) {
-  TextInput input(path);
+  TextInput input({path});
   int64_t count = 0;
   for (std::optional<Lines> lines; count < limit && (lines = input.next_lines(0));) {
     count += parse_records(*std::move(lines), {}, visit, limit - count);

@@ -15,9 +15,8 @@ constexpr size_t kMostLineBytes = 1 << 30;
 
 }  // namespace
 
-TextInput::TextInput(const fs::path& path, InvalidUtf8 invalid, OnRead on_read)
-    : file_(path, std::move(on_read)),
-      decoder_{path, invalid, "; `cinch data prepare --replace-invalid` reads stray bytes as U+FFFD"} {}
+TextInput::TextInput(TextDecoder decoder, OnRead on_read)
+    : file_(decoder.file, std::move(on_read)), decoder_(std::move(decoder)) {}
 
 std::string TextInput::next_block() {
   std::string block = std::exchange(held_, {});

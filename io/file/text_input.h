@@ -18,7 +18,7 @@ struct Lines {
 // A text file or pipe of any size, perhaps compressed, as TextDecoder gives it. Read it by blocks or by lines.
 class TextInput {
  public:
-  explicit TextInput(const fs::path& path, InvalidUtf8 invalid = InvalidUtf8::Refuse, OnRead on_read = {});
+  explicit TextInput(TextDecoder decoder, OnRead on_read = {});
 
   // About 64 KiB of whole characters; none only at the end.
   std::string next_block();

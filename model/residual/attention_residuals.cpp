@@ -1,5 +1,5 @@
-// Block and Full AttnRes: each half layer reads a softmax mix of sources, which are the embedding and the sums of
-// the outputs of each block of half layers. The sources lie side by side in one slice.
+// Block and Full AttnRes: each sublayer reads a softmax mix of sources, which are the embedding and the sums of
+// the outputs of each block of sublayers. The sources lie side by side in one slice.
 #include <algorithm>
 
 #include "device/residual.h"

@@ -6,11 +6,11 @@
 #include "model/layers/attention.h"
 #include "model/probe.h"
 
-// A residual design says how a half layer reads and writes the slices that units share, and how they end in the vector
+// A residual design says how a sublayer reads and writes the slices that units share, and how they end in the vector
 // that the head reads. It knows nothing of the branch, the plan or the ranks.
 namespace cinch::model {
 
-// Half a layer, as its design sees it.
+// A sublayer, as its design sees it.
 struct Sublayer {
   int64_t index = 0;  // 2l for the attention of layer l, and 2l + 1 for its MLP.
   int64_t width = 0;
@@ -53,7 +53,7 @@ struct Design {
   void (*add_sublayer)(Unit& unit, const ModelSettings& model, const Sublayer& sublayer);
   void (*finish)(Unit& unit, const ModelSettings& model, const Parameter& norm_weight);
   Depth depth = {};
-  bool multiplies_stream = false;  // By weights of its own, in every half layer.
+  bool multiplies_stream = false;  // By weights of its own, in every sublayer.
 };
 
 extern const Design kPreLn, kSandwich, kLns, kDeepNorm, kKeel, kModa, kHc, kMhc, kBlockAttnRes, kFullAttnRes;

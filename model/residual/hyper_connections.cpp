@@ -1,4 +1,4 @@
-// HC and mHC: N streams, which each half layer reads, mixes and writes by routes that it finds for each token.
+// HC and mHC: N streams, which each sublayer reads, mixes and writes by routes that it finds for each token.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -33,7 +33,7 @@ Parameter filled(std::string name, std::vector<int64_t> dims, double value, Deca
   return {.shape = {std::move(name), std::move(dims)}, .init_scale = value, .decay = decay};
 }
 
-// Both start as Pre-LN does, each half layer reading the next stream in turn.
+// Both start as Pre-LN does, each sublayer reading the next stream in turn.
 Router hc_router(const Sublayer& sublayer) {
   const std::string prefix = sublayer.prefix + "hc.";
   Parameter mix = filled(prefix + "mix_static", {kStreams, kStreams + 1}, 1, Decay::Never);

@@ -1,5 +1,5 @@
-// MoDA: Pre-LN whose attention also reads, for each token, a list of the keys and values of earlier half layers.
-// The list is one slice, of [keys, values] for each half layer, and a tensor-parallel rank holds only its own heads of
+// MoDA: Pre-LN whose attention also reads, for each token, a list of the keys and values of earlier sublayers.
+// The list is one slice, of [keys, values] for each sublayer, and a tensor-parallel rank holds only its own heads of
 // it.
 #include <algorithm>
 

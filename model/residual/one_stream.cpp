@@ -1,4 +1,4 @@
-// The designs with a single stream, of which a half layer updates its first coordinates, x.
+// The designs with a single stream, of which a sublayer updates its first coordinates, x.
 // A norm of a * v with eps equals one of v with eps / a^2, so no factor ahead of a norm costs a pass.
 #include <cmath>
 

@@ -46,7 +46,7 @@ struct Layout {
 
   // While these two are empty, `partition` is to fill them.
   Partition partition = Partition::Time;
-  std::vector<int> cuts;            // The position at which each stage but the first begins, in half layers.
+  std::vector<int> cuts;            // The position at which each stage but the first begins, in sublayers.
   std::vector<int64_t> vocab_rows;  // Per pipeline rank, if the vocabulary is spread.
 
   int pipeline() const { return static_cast<int>(tensor.size()); }

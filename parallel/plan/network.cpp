@@ -42,7 +42,7 @@ double Network::sum_seconds(Range ranks, const Work& sums) const {
 
 std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const {
   std::array<double, kParts> parts = cost.seconds;
-  // On a GPU, about half of an all-to-all runs behind the experts' matmuls.
+  // On a GPU, about half of an all-to-all overlaps the experts' matmuls.
   const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
   const Work per_all_to_all{between.latency, 0,
                             (machine_.traits().overlaps_communication ? 0.5 : 1) / between.broadcast};

@@ -67,7 +67,7 @@ class Writer {
     emit(Kind::Wait, in_flight, micro);
   }
 
-  // Starts the collective of a block and of those that join it, if the rank takes part, and lets it run behind what
+  // Starts the collective of a block and of those that join it, if the rank takes part, and lets it overlap what
   // follows.
   void post_block(const Block& block, Collective::Kind kind, int group, Region region) {
     if (block.joins || !plan_.groups.contains(group, rank_)) return;

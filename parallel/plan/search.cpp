@@ -123,7 +123,7 @@ class Search {
     return units;
   }
 
-  // Both take it to be balanced as well as its heaviest half layer allows. It fills in the finest chunks at best, and
+  // Both take it to be balanced as well as its heaviest sublayer allows. It fills in the finest chunks at best, and
   // more likely as 1F1B does.
   Bounds bounds_of(const Layout& shape) {
     const std::vector<Floor> units = floors(shape);

@@ -96,7 +96,7 @@ void add_muon(const MuonCost& cost, const Layout& layout, const Network& network
       std::max(own.bytes, gathered + cost.scratch * std::min<double>(kScratchMatrices, values / cost.largest_values));
 }
 
-// What follows the passes. On a GPU, reductions run behind the last pass that adds to the gradients.
+// What follows the passes. On a GPU, reductions overlap the last pass that adds to the gradients.
 void add_update(const Arrangement& arrangement, const Workload& work, const Network& network, int pipeline_rank,
                 Simulation& result) {
   const Layout& layout = arrangement.layout;
@@ -129,9 +129,9 @@ void add_update(const Arrangement& arrangement, const Workload& work, const Netw
   const double traffic = parameter_bytes.updated * update_bytes(work.optimizer_copies, work.execution.dtype) +
                          parameter_bytes.held * device::kF32Bytes;
   own.update = work.speed.seconds[kUpdate].dot({1, 0, traffic});  // With clearing the gradients.
-  own.publish = layout.shard_optimizer
-                    ? ring + shared * static_cast<double>(device::size_of(work.execution.dtype)) / link.broadcast
-                    : 0;
+  own.all_gather = layout.shard_optimizer
+                       ? ring + shared * static_cast<double>(device::size_of(work.execution.dtype)) / link.broadcast
+                       : 0;
   if (cost.muon.largest_values > 0) add_muon(cost.muon, layout, network, pipeline_rank, own);
   own.bytes += parameter_bytes.bytes;
 }
@@ -182,7 +182,7 @@ Simulation simulate(const Arrangement& arrangement, const Workload& work, int mo
     add_update(arrangement, work, network, pipeline_rank, result);
     const Simulation::PipelineRank& own = result.pipeline_ranks[pipeline_rank];
     result.update_start = std::max(result.update_start, own.end + own.reduce);
-    closing = std::max(closing, own.update + own.publish);
+    closing = std::max(closing, own.update + own.all_gather);
     busy += static_cast<double>(layout.tensor[pipeline_rank]) * (own.passes + own.update);
   }
   result.seconds = result.update_start + closing;

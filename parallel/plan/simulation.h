@@ -13,7 +13,7 @@ struct Simulation {
     double passes = 0;  // Seconds, as are the next three, which follow the last pass.
     double reduce = 0;  // As far as the passes do not hide it.
     double update = 0;
-    double publish = 0;
+    double all_gather = 0;
     double muon = 0;  // The part of `update` that is Muon's iteration, with its messages.
     double end = 0;   // Of its last pass.
     ParameterBytes parameter_bytes;

@@ -19,7 +19,7 @@ struct Stage {
   int pipeline_rank = 0;
   Range ranks;
   int number = 0;   // Among the stages of layers.
-  Range positions;  // Of their units, in half layers.
+  Range positions;  // Of their units, in sublayers.
   model::VocabularyPart part;
 
   Cost cost;

@@ -45,7 +45,7 @@ std::string predicted_events(const Plan& plan) {
     const Range ranks = plan.layout.ranks_of(pipeline_rank);
     add(ranks, "reduce", "wait", own.end, own.reduce);
     add(ranks, "update", "update", simulation.update_start, own.update);
-    add(ranks, "publish", "wait", simulation.update_start + own.update, own.publish);
+    add(ranks, "publish", "wait", simulation.update_start + own.update, own.all_gather);
   }
   return text;
 }

@@ -47,7 +47,7 @@ std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_b
 
 // pictures.cpp
 
-// A bar chart with a column per half layer, or fewer for a deep model, over a ruler that marks the stages.
+// A bar chart with a column per sublayer, or fewer for a deep model, over a ruler that marks the stages.
 std::string width_chart(const Plan& plan);
 std::string schedule_chart(const Plan& plan);
 

@@ -26,11 +26,11 @@ def test_auto_says_why_it_takes_the_cpu(cinch):
     assert saved_plan()["device"] == "cpu"
 
 
-def test_cuda_without_a_card_is_refused(cinch):
+def test_cuda_without_a_gpu_is_refused(cinch):
     assert_mentions(cinch.refuse("train tiny.yaml device=cuda", ranks=2), "device = cuda", "device=cpu")
 
 
-def test_a_gpu_job_is_planned_without_a_card(cinch):
+def test_a_gpu_job_is_planned_without_a_gpu(cinch):
     plan = cinch.plan("2b device=cuda train.batch=8")
     assert (plan["device"], plan["precision"]) == ("cuda", "bf16")
     # Two bytes of weight, and four each of gradient, master weight and both moments.
@@ -46,11 +46,11 @@ def test_doctor_on_cpus(cinch):
 @needs_modules
 class TestWithADriver:
     @pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a GPU")
-    def test_no_card_means_the_cpu(self, cinch):
+    def test_no_gpu_means_the_cpu(self, cinch):
         use_fake_driver(cinch, NO_DEVICE)
         assert "the NVIDIA driver finds no GPU" in cinch.train()
 
-    def test_a_job_that_was_given_a_card_never_takes_the_cpu(self, cinch):
+    def test_a_job_that_was_given_a_gpu_never_takes_the_cpu(self, cinch):
         for status in NO_DEVICE, STUB:
             use_fake_driver(cinch, status)
             cinch.environment["CUDA_VISIBLE_DEVICES"] = "0"
@@ -66,7 +66,7 @@ class TestWithADriver:
         use_fake_driver(cinch, 0)
         assert_mentions(cinch.refuse("train tiny.yaml"), "cannot use a GPU", "on a driver for")
 
-    def test_a_build_without_the_module_does_not_ignore_a_card(self, cinch, tmp_path_factory, monkeypatch):
+    def test_a_build_without_the_module_does_not_ignore_a_gpu(self, cinch, tmp_path_factory, monkeypatch):
         monkeypatch.setattr(harness, "BINARY", shutil.copy(BINARY, tmp_path_factory.mktemp("bare")))
         use_fake_driver(cinch, 0)
         assert_mentions(cinch.refuse("train tiny.yaml"), "no libcinch_cuda.so", "CUDA toolkit")
@@ -83,16 +83,16 @@ class TestEmulated:
             ("CINCH_EMULATED_MEMORY", 100 << 20, "the plan needs"),
         ],
     )
-    def test_an_unusable_card_is_refused(self, cinch, variable, value, cause):
+    def test_an_unusable_gpu_is_refused(self, cinch, variable, value, cause):
         cinch.environment[variable] = str(value)
         assert cause in cinch.refuse("train tiny.yaml device=emulated")
 
-    def test_each_rank_takes_its_own_card(self, cinch):
+    def test_each_rank_takes_its_own_gpu(self, cinch):
         cinch.environment |= {"CINCH_SHARE_GPU": "0", "CINCH_EMULATED_DEVICES": "2"}
         assert "ranks 0 and 2 would share" in cinch.refuse("train tiny.yaml device=emulated", ranks=4)
         cinch.train("device=emulated train.steps=1", ranks=2)
 
-    def test_ranks_that_each_see_one_card_take_it(self, cinch):
+    def test_ranks_that_each_see_one_gpu_take_it(self, cinch):
         cinch.environment |= {"CINCH_SHARE_GPU": "1", "CINCH_EMULATED_DEVICES": "1"}
         assert "saved" in cinch.train("device=emulated train.steps=1", ranks=2)
 

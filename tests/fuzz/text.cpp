@@ -44,10 +44,10 @@ void corpus(std::string_view input) {
                                .documents = static_cast<Division>(kind % 3),
                                .invalid = take_choice(input, 2) == 1 ? InvalidUtf8::Replace : InvalidUtf8::Refuse};
   const std::filesystem::path path = write_file("corpus", input);
-  io::TextInput text(path, request.invalid);
+  io::TextInput text({path, request.invalid});
   int64_t bytes = 0;
-  Batcher documents({}, [&](const Batch& batch) {
-    const auto by_end = [](const Batch::Part& a, const Batch::Part& b) { return a.end < b.end; };
+  Batcher documents({}, [&](const TextBatch& batch) {
+    const auto by_end = [](const TextBatch::Part& a, const TextBatch::Part& b) { return a.end < b.end; };
     ensure(std::is_sorted(batch.parts.begin(), batch.parts.end(), by_end) &&
                (batch.parts.empty() || batch.parts.back().end == batch.text.size()),
            "the parts of a batch cover it in order");

@@ -136,7 +136,7 @@ TEST(Search, CutsFollowTheActiveExpertsUntilAllOfThemFillAStage) {
   EXPECT_LE(fullest(tight), limit);
 }
 
-TEST(Costs, FollowPaddingCardsAndLinks) {
+TEST(Costs, FollowPaddingGpusAndLinks) {
   const auto seconds = [](const Overrides& overrides, int ranks = 1) {
     const Overrides one{"device=cuda", "model.widths=null", "train.batch=8", "train.micro_batch=1",
                         "parallel.pipeline=1"};

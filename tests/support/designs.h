@@ -16,7 +16,7 @@ Overrides starting_from(const Scratch& scratch, const Overrides& recipe, const T
 // The recipe with noise on its gains and routing parameters, whose symmetric start would hide faults.
 Overrides scrambled(const Scratch& scratch, const Overrides& recipe);
 
-// What to hold a gradient's error against: its norm. The routing tensors of a half layer of HC or mHC share theirs,
+// What to hold a gradient's error against: its norm. The routing tensors of a sublayer of HC or mHC share theirs,
 // since each sums the same terms, which in some of them all but cancel.
 double size_of_gradient(const Tensors& gradients, const std::string& name);
 

@@ -6,7 +6,7 @@
 
 namespace cinch::test {
 
-// The bare attention or MLP of half layer k.
+// The bare attention or MLP of sublayer k.
 using ReferenceBranch = std::function<Matrix(int64_t k, const Matrix& input)>;
 
 // From the embedding, padded to the widest layer, to the head's input, likewise: the designs' equations as they are

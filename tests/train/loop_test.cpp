@@ -195,13 +195,13 @@ TEST(Memory, ARefusalNamesWhatWouldFit) {
     run.record(plan);
     return refuses(
         [&] {
-          train::check_memory(run, plan, parallel::rank_bytes(plan), {{"the card", gibibytes << 30}});
+          train::check_memory(run, plan, parallel::rank_bytes(plan), {{"the GPU", gibibytes << 30}});
         },
         parts);
   };
   EXPECT_FALSE(refused({}, 79, {}));
   EXPECT_TRUE(
-      refused({"train.micro_batch=8"}, 79, {"on the card, which has 79.0 GiB free", "fit with train.micro_batch="}));
+      refused({"train.micro_batch=8"}, 79, {"on the GPU, which has 79.0 GiB free", "fit with train.micro_batch="}));
   EXPECT_TRUE(refused({}, 39, {"fit with train.recompute="}));
   EXPECT_TRUE(refused({}, 16, {"It would fit with", "on 4 ranks"}));
   EXPECT_TRUE(refused({}, 1, {"smaller model"}));

@@ -158,7 +158,7 @@ def test_metrics_that_cannot_be_read_are_not_cut_off(cinch):
 
 
 @pytest.mark.parametrize("steps", [4, 6])
-def test_an_outage_is_not_taken_for_damage(cinch, steps):
+def test_a_transient_error_is_not_taken_for_damage(cinch, steps):
     cinch.train("train.steps=4 checkpoint.every=2")
     with failing(cinch, "pread", "step-00000004/rank", "ESTALE"):
         assert_mentions(error_in(cinch.train(f"train.steps={steps}", status=1)), "rank-00000.h5", "Stale file handle")

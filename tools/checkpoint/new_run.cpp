@@ -16,7 +16,7 @@ constexpr const char* kStagedName = "run";
 constexpr std::array kEntries{"config.yaml",           "plan.json",      "metrics.jsonl",
                               train::kTokenizerFolder, train::kHfFolder, "checkpoints"};
 
-// Whether publish() began to move the entries up, and did not finish.
+// Whether commit() began to move the entries up, and did not finish.
 bool is_half_published(const fs::path& path) {
   const fs::path partial = io::partial_in_run(path / kStagedName);
   return !io::is_present(partial / kEntries.front()) && io::is_present(partial / kEntries.back()) &&
@@ -75,7 +75,7 @@ NewRun::~NewRun() {
   fs::remove_all(folder_->partial(), ignored);
 }
 
-void NewRun::publish() {
+void NewRun::commit() {
   check_vacant(path_);  // Where locks do not reach, a job may have started here.
   partial_.reset();
   folder_->commit_entries(kEntries);

@@ -13,11 +13,11 @@ class NewRun {
  public:
   // Refuses a folder that holds a run, or that a job is using. Clears what an interrupted attempt left.
   explicit NewRun(io::fs::path path);
-  // Without publish(), removes all that it made.
+  // Without commit(), removes all that it made.
   ~NewRun();
 
   io::RunDirectory& partial() { return *partial_; }
-  void publish();
+  void commit();
 
  private:
   // Innermost first. Those that are empty in the end are removed.

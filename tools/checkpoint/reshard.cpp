@@ -67,7 +67,7 @@ void reshard(const ReshardRequest& request, std::FILE* log) {
                   counted(saved.ranks, "rank"), request.ranks, parallel::summary(rewrite.plan().layout));
   std::fputs(line.c_str(), log);
   rewrite.write(reader_of(*checkpoint), log);
-  rewrite.publish(log);
+  rewrite.commit(log);
 }
 
 }  // namespace cinch::tools

@@ -163,8 +163,8 @@ fs::path Rewrite::write(const ReadBox& read, std::FILE* log) {
   return partial.commit_checkpoint(manifest);
 }
 
-fs::path Rewrite::publish(std::FILE* log) {
-  folder_.publish();
+fs::path Rewrite::commit(std::FILE* log) {
+  folder_.commit();
   fs::path published = new_run_ / "checkpoints" / io::checkpoint_name(checkpoint_.manifest().position.step);
   say(log,
       fmt::format("wrote {} in {}; to carry on, run `cinch train {}` on {}", published.string(), as_duration(seconds_),

@@ -22,7 +22,7 @@ std::unique_ptr<io::CheckpointReader> open_to_rewrite(const io::fs::path& run, c
 // Its errors name the checkpoint before the damaged one.
 ReadBox reader_of(io::CheckpointReader& checkpoint);
 
-// A run that carries on from a checkpoint's position, with other settings. Without publish(), it leaves nothing.
+// A run that carries on from a checkpoint's position, with other settings. Without commit(), it leaves nothing.
 class Rewrite {
  public:
   // Plans the layout, and locks the folder.
@@ -31,10 +31,10 @@ class Rewrite {
   const parallel::Plan& plan() const { return plan_; }
   int64_t bytes() const;
 
-  // Returns the folder that holds the checkpoint until it is published.
+  // Returns the folder that holds the checkpoint until it is committed.
   io::fs::path write(const ReadBox& read, std::FILE* log);
   // Returns the checkpoint's own.
-  io::fs::path publish(std::FILE* log);
+  io::fs::path commit(std::FILE* log);
 
  private:
   const io::CheckpointReader& checkpoint_;

@@ -16,7 +16,7 @@ std::string number_or_list(const std::vector<int64_t>& sizes) {
 }
 
 // One number is the size at the reference width.
-std::string inner_sizes(const Shape& shape) {
+std::string inner_sizes(const ModelSizes& shape) {
   const auto scaled = [](int64_t size, int64_t to, int64_t from) {
     return std::llrint(static_cast<double>(size * to) / static_cast<double>(from));
   };
@@ -26,7 +26,7 @@ std::string inner_sizes(const Shape& shape) {
   return follows ? std::to_string(inner) : as_list(shape.sizes(&Layer::units));
 }
 
-std::vector<std::string> size_overrides(const model::ModelSettings& model, const Shape& shape) {
+std::vector<std::string> size_overrides(const model::ModelSettings& model, const ModelSizes& shape) {
   const bool is_constant =
       std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.width == shape.width; });
   std::vector<std::string> words{fmt::format("model.width={}", shape.width),
@@ -45,7 +45,7 @@ std::vector<std::string> size_overrides(const model::ModelSettings& model, const
 }
 
 // What initialized the old shape would now be wrong, or refused. `sliding` finds its own new learning rates.
-std::vector<std::string> scaling_overrides(const model::ModelSettings& model, const Shape& shape) {
+std::vector<std::string> scaling_overrides(const model::ModelSettings& model, const ModelSizes& shape) {
   const model::Scaling& scaling = model.scaling;
   std::vector<std::string> words{"model.init_from=null", "train.resume_from=null", "model.scaling.stds=null"};
   if (!std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.units % scaling.group == 0; })) {
@@ -78,8 +78,8 @@ Architecture::Architecture(SettingsNode tree) : tree_(std::move(tree)) {
   }
 }
 
-Shape Architecture::shape() const {
-  Shape found{model_.width, std::vector<Layer>(model_.layers())};
+ModelSizes Architecture::shape() const {
+  ModelSizes found{model_.width, std::vector<Layer>(model_.layers())};
   for (int64_t i = 0; i < model_.layers(); ++i) {
     found.layers[i] = {model_.widths[i], model_.kind == model::Kind::PlainMlp ? 0 : model_.inners[i], model_.heads[i],
                        model_.kv_heads[i], model_.head_sizes[i]};
@@ -93,7 +93,7 @@ int64_t Architecture::parameter_count() const {
   return count;
 }
 
-Architecture Architecture::reshaped(const Shape& shape, const std::string& cause) const {
+Architecture Architecture::reshaped(const ModelSizes& shape, const std::string& cause) const {
   std::vector<std::string> words = size_overrides(model_, shape);
   for (std::string& word : scaling_overrides(model_, shape)) words.push_back(std::move(word));
   SettingsNode tree = train::with(tree_, words);

@@ -21,7 +21,7 @@ struct Layer {
   int64_t group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
 };
 
-struct Shape {
+struct ModelSizes {
   int64_t width = 0;  // model.width
   std::vector<Layer> layers;
 
@@ -38,14 +38,14 @@ class Architecture {
   Box whole(const std::string& tensor) const { return parameters_.at(tensor).shape.whole(); }
   // The weight of the norm ahead of the tensor's branch. Empty if there is none.
   const std::string& norm_of(const std::string& tensor) const { return norms_.at(tensor); }
-  Shape shape() const;
+  ModelSizes shape() const;
   int64_t parameter_count() const;
   // The overrides that lead from the first architecture to this one.
   const std::vector<std::string>& overrides() const { return overrides_; }
 
   // The same parametrization at another shape. One that the settings cannot hold is an InputError that starts with
   // `cause`.
-  Architecture reshaped(const Shape& shape, const std::string& cause) const;
+  Architecture reshaped(const ModelSizes& shape, const std::string& cause) const;
 
  private:
   SettingsNode tree_;

@@ -7,7 +7,7 @@ namespace {
 
 bool is_matrix(const Parameter& parameter) { return parameter.shape.dims.size() == 2; }
 
-void require_heads(const Shape& shape, const Operation& operation) {
+void require_heads(const ModelSizes& shape, const Operation& operation) {
   if (shape.layers.front().heads == 0) operation.refuse("the model has no attention; grow its MLP units instead");
 }
 
@@ -52,7 +52,7 @@ void require_branches(const SourceModel& before, const Operation& operation) {
 
 Growth append_channels(const SourceModel& before, const Operation& operation) {
   require_branches(before, operation);
-  Shape shape = before.architecture.shape();
+  ModelSizes shape = before.architecture.shape();
   const int64_t amount = operation.amounts().front();
   const std::vector<bool> named = operation.layers(std::ssize(shape.layers));
   const bool of_heads = operation.kind.channels == Operator::kHeads;
@@ -84,7 +84,7 @@ Growth append_channels(const SourceModel& before, const Operation& operation) {
 
 Growth clone_channels(const SourceModel& before, const Operation& operation) {
   require_branches(before, operation);
-  Shape shape = before.architecture.shape();
+  ModelSizes shape = before.architecture.shape();
   if (operation.kind.channels == Operator::kHeads) require_heads(shape, operation);
   for (Layer& layer : shape.layers) {
     if (operation.kind.channels != Operator::kHeads) layer.units *= 2;
@@ -101,7 +101,7 @@ Growth clone_channels(const SourceModel& before, const Operation& operation) {
 
 // Coordinate i becomes 2i and 2i + 1, so that a narrow layer still reads the first ones.
 Growth clone_stream(const SourceModel& before, const Operation& operation) {
-  Shape shape = before.architecture.shape();
+  ModelSizes shape = before.architecture.shape();
   shape.width *= 2;
   for (Layer& layer : shape.layers) layer.width *= 2;
   Growth growth{before.architecture.reshaped(shape, operation.name())};

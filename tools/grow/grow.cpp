@@ -75,7 +75,7 @@ LossCheck open_loss_check(const GrowRequest& request, train::RunSettings run, co
 // The model before or after.
 struct Side {
   const char* name;
-  Shape shape;
+  ModelSizes shape;
   int64_t parameters = 0;
   std::optional<double> loss;
 };
@@ -160,7 +160,7 @@ void grow_command(const GrowRequest& request) {
     io::CheckpointReader written(draft);
     after.loss = check->loss({last, reader_of(written)});
   }
-  const io::fs::path checkpoint = rewrite.publish(stderr);
+  const io::fs::path checkpoint = rewrite.commit(stderr);
   if (run.loop.steps <= position.step) {
     say(fmt::format("note: the run has reached train.steps = {}; raise that to train on", run.loop.steps));
   }

@@ -95,7 +95,7 @@ std::vector<Mapping> mappings_of(const SourceModel& before, const Parameter& par
 }
 
 Growth assemble(const SourceModel& before, const Operation& operation, const std::vector<NewLayer>& layers) {
-  Shape shape{before.architecture.model().width};
+  ModelSizes shape{before.architecture.model().width};
   for (const NewLayer& layer : layers) shape.layers.push_back(layer.sizes);
   Growth growth{before.architecture.reshaped(shape, operation.name())};
   for (const auto& [name, parameter] : growth.architecture.parameters()) {

@@ -23,7 +23,7 @@ class LossCheck {
   const std::string& name() const { return name_; }
   int64_t sequences() const { return sequences_; }
 
-  // On the CPU, in f32. It holds one half layer's weights, or a few rows of the vocabulary, and the streams of a
+  // On the CPU, in f32. It holds one sublayer's weights, or a few rows of the vocabulary, and the streams of a
   // bounded batch of sequences.
   double loss(const SourceModel& source) const;
 

@@ -35,7 +35,7 @@ std::string schedule_svg(const parallel::Plan& plan) {
       .width = std::clamp(36.0 * layout.chunks * (plan.micro_batches() + layout.pipeline()), 1400.0, 30000.0)};
   for (const auto& rank : step.pipeline_ranks) {
     const Timeline::Span reduce{rank.end, rank.end + rank.reduce, kUpdate, false, "reduce the gradients"};
-    const Timeline::Span update{step.update_start, step.update_start + rank.update + rank.publish, kUpdate, false,
+    const Timeline::Span update{step.update_start, step.update_start + rank.update + rank.all_gather, kUpdate, false,
                                 "update"};
     timeline.lanes.push_back({fmt::format("PP rank {}", timeline.lanes.size()), {reduce, update}});
   }

@@ -11,7 +11,7 @@ namespace cinch::tools::data {
 inline constexpr size_t kBatchBytes = 1 << 19;
 
 // Text for one thread to tokenize, a part at a time.
-struct Batch {
+struct TextBatch {
   struct Part {
     size_t end;  // In the text; once that is tokenized, in the ids.
     bool is_target;
@@ -25,7 +25,7 @@ struct Batch {
   int64_t forced_cuts = 0;  // Those that had to be made at a place that may change the ids beside it.
 };
 
-using Deliver = std::function<void(Batch)>;
+using Deliver = std::function<void(TextBatch)>;
 
 // Packs documents into batches of bounded size. A long document is cut where that changes none of its ids.
 class Batcher {
@@ -46,7 +46,7 @@ class Batcher {
 
   io::Tokenizer tokenizer_;
   Deliver deliver_;
-  Batch batch_;
+  TextBatch batch_;
   bool is_target_ = true;
   bool in_document_ = false;
   bool is_undivided_ = false;

@@ -81,11 +81,11 @@ class Output {
     if (request.split > 0) valid_.emplace(io::held_out_prefix(request.output), *request.is_wide, request.has_prompts());
   }
 
-  void write(const Batch& batch) {
+  void write(const TextBatch& batch) {
     empty_records_ += batch.empty_records;
     forced_cuts_ += batch.forced_cuts;
     size_t begin = 0;
-    for (const Batch::Part& part : batch.parts) {
+    for (const TextBatch::Part& part : batch.parts) {
       const bool is_held_out = held_out_of(documents_ + 1, request_.split) > held_out_of(documents_, request_.split);
       PairWriter& pair = is_held_out ? *valid_ : train_;
       append(pair, std::span(batch.ids).subspan(begin, part.end - begin), part);
@@ -115,7 +115,7 @@ class Output {
 
  private:
   // A whole file often holds many documents, with <|endoftext|> between them.
-  void append(PairWriter& pair, std::span<const int32_t> ids, const Batch::Part& part) {
+  void append(PairWriter& pair, std::span<const int32_t> ids, const TextBatch::Part& part) {
     const bool divides = part.is_undivided && tokens_.eos && tokens_.tokenizer.ends_text(*tokens_.eos);
     while (!ids.empty()) {
       if (has_ended_) end_document(pair);
@@ -154,9 +154,9 @@ class Workers {
 
   // Waits while two tasks per thread are under way.
   void submit(std::function<void(const Deliver&)> make_batches) {
-    std::packaged_task<std::vector<Batch>()> task([this, make = std::move(make_batches)] {
-      std::vector<Batch> batches;
-      make([&](Batch batch) { tokenize(batches.emplace_back(std::move(batch))); });
+    std::packaged_task<std::vector<TextBatch>()> task([this, make = std::move(make_batches)] {
+      std::vector<TextBatch> batches;
+      make([&](TextBatch batch) { tokenize(batches.emplace_back(std::move(batch))); });
       return batches;
     });
     results_.push_back(task.get_future());
@@ -167,15 +167,15 @@ class Workers {
   // Until so many tasks are left.
   void write_until(size_t left) {
     for (; results_.size() > left; results_.pop_front()) {
-      for (const Batch& batch : results_.front().get()) output_.write(batch);
+      for (const TextBatch& batch : results_.front().get()) output_.write(batch);
     }
   }
 
  private:
-  void tokenize(Batch& batch) const {
+  void tokenize(TextBatch& batch) const {
     const std::string text = std::move(batch.text);
     size_t begin = 0;
-    for (Batch::Part& part : batch.parts) {
+    for (TextBatch::Part& part : batch.parts) {
       tokenizer_.encode(std::string_view(text).substr(begin, part.end - begin), batch.ids);
       begin = std::exchange(part.end, batch.ids.size());
     }
@@ -184,7 +184,7 @@ class Workers {
   const io::Tokenizer& tokenizer_;
   Output& output_;
   int most_tasks_;
-  std::deque<std::future<std::vector<Batch>>> results_;
+  std::deque<std::future<std::vector<TextBatch>>> results_;
   boost::asio::thread_pool pool_;  // Last, so that its threads end first.
 };
 
@@ -214,11 +214,11 @@ Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, con
   make_room(request.output, request.overwrite);
   Output output(request, tokens);
   Workers workers(tokens.tokenizer, request.threads, output);
-  Batcher documents(tokens.tokenizer, [&](Batch batch) {
+  Batcher documents(tokens.tokenizer, [&](TextBatch batch) {
     workers.submit([own = std::move(batch)](const Deliver& deliver) mutable { deliver(std::move(own)); });
   });
   for (const std::string& path : request.files) {
-    io::TextInput input(path, request.invalid, on_read);
+    io::TextInput input({path, request.invalid, "; --replace-invalid reads stray bytes as U+FFFD"}, on_read);
     documents.set_undivided(!is_json_lines(request, path) && request.documents == Division::File);
     if (is_json_lines(request, path)) {
       add_json_lines(input, request, tokens.tokenizer, documents, workers);

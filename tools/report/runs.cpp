@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "core/transformed.h"
+#include "io/run/metrics.h"
 #include "parallel/plan/saved.h"
 #include "parallel/view/view.h"
 #include "tools/charts/charts.h"
@@ -39,17 +40,15 @@ struct Run {
   double seconds = 0;
 };
 
-void read_metrics(std::string_view text, Run& run) {
-  // A last line without its end is still being written.
-  for (size_t end = 0; (end = text.find('\n')) != std::string_view::npos; text.remove_prefix(end + 1)) {
-    if (text.find_first_not_of("\r ") >= end) continue;
-    run.last = io::parse_json(text.substr(0, end));
-    const auto step = run.last.at("step").get<double>();
-    run.seconds += number_in(run.last, "step_seconds");
+void read_curves(Run& run) {
+  io::read_metrics(run.folder / "metrics.jsonl", 0, INT64_MAX, [&](int64_t step, const Json& line) {
+    run.last = line;
+    run.seconds += number_in(line, "step_seconds");
     for (const Metric& metric : kMetrics) {
-      if (run.last.contains(metric.key)) run.curves[metric.key].push_back({step, number_in(run.last, metric.key)});
+      if (line.contains(metric.key))
+        run.curves[metric.key].push_back({static_cast<double>(step), number_in(line, metric.key)});
     }
-  }
+  });
   for (const char* key : {"tokens", "peak_memory_bytes"}) run.last[key] = number_in(run.last, key);
 }
 
@@ -61,9 +60,7 @@ Run read_run(const io::fs::path& folder, const std::string& name) {
     run.parameters = plan.at("parameters");
     run.widths = plan.at("widths").get<std::vector<double>>();
   });
-  if (io::is_present(folder / "metrics.jsonl")) {
-    reading(folder / "metrics.jsonl", [&](std::string_view text) { read_metrics(text, run); });
-  }
+  read_curves(run);
   return run;
 }
 

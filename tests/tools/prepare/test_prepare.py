@@ -131,7 +131,10 @@ def test_memory_follows_the_longest_record(cinch):
 def test_a_record_has_a_limit(cinch):
     words = zstandard.compress(b"a" * 2**20)
     Path("a.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "a"}\n{"text": "') + words * 1024)
-    assert_mentions(refuse(cinch, "a.jsonl.zst"), "a.jsonl.zst, line 2", "limit of 1 GiB")
+    # It may take long enough for a line of progress to come first.
+    refusal = cinch.run("data prepare -t bytes -o out a.jsonl.zst", status=2).stderr.splitlines()[-1]
+    assert_mentions(refusal, "a.jsonl.zst, line 2", "limit of 1 GiB")
+    assert not list(Path().glob("out*"))
 
 
 def test_short_and_long_records_and_plain_files_keep_their_order(cinch):

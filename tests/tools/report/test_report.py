@@ -81,6 +81,14 @@ def test_a_long_curve_stays_small_and_keeps_its_spike_and_gap(cinch):
     assert Path("report.html").stat().st_size < 30_000
 
 
+def test_a_stray_line_of_metrics_is_passed_over_as_in_training(cinch):
+    cinch.train("train.steps=2")
+    whole = report(cinch, "run").charts["Training loss"]
+    metrics = Path("run/metrics.jsonl")
+    metrics.write_text("not JSON\n" + metrics.read_text())
+    assert report(cinch, "run").charts["Training loss"] == whole
+
+
 @pytest.mark.parametrize(
     ("arguments", "fragments"),
     [

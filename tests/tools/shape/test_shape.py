@@ -53,7 +53,7 @@ def shape(cinch, *arguments):
     return json.loads(cinch.run("shape", *arguments, "--json").stdout)
 
 
-def forecast(cinch, *arguments):
+def dry_run(cinch, *arguments):
     # A layout that is given leaves the planner nothing to search.
     layout = "--gpu h100 train.micro_batch=512 train.recompute=none"
     return json.loads(cinch.run("sweep", *arguments, layout, "--dry-run --json").stdout)
@@ -130,7 +130,7 @@ def test_the_presets_have_the_papers_parameters(cinch):
 
 
 def test_the_400m_suite(cinch):
-    results = forecast(cinch, "depthbench-400m-suite")
+    results = dry_run(cinch, "depthbench-400m-suite")
     cells = {(c["values"]["model.residual"], c["layers"]): c for c in results["configurations"]}
     assert len(cells) == 10 * 5 + 2 * 2
     assert sizes(c for (design, _), c in cells.items() if design == "pre_ln") == without_inner(SUITES["400m"][:5])
@@ -143,9 +143,9 @@ def test_the_400m_suite(cinch):
 
 
 def test_the_other_suites(cinch):
-    backbone = forecast(cinch, "depthbench-backbone-suite --axis model.residual=pre_ln")["configurations"]
+    backbone = dry_run(cinch, "depthbench-backbone-suite --axis model.residual=pre_ln")["configurations"]
     assert sizes(backbone) == without_inner(SUITES["backbone"])
-    scaling = forecast(cinch, "depthbench-scaling-suite --axis model.residual=pre_ln")["configurations"]
+    scaling = dry_run(cinch, "depthbench-scaling-suite --axis model.residual=pre_ln")["configurations"]
     for size, steps in ("200m", 3800), ("300m", 5700), ("400m", 7600), ("500m", 9500):
         chosen = [c for c in scaling if c["values"]["size"] == size]
         assert sizes(chosen) == without_inner(SUITES[size][:5:2] if size == "400m" else SUITES[size])
@@ -163,7 +163,7 @@ def test_the_variable_width_suite(cinch):
 
 def test_the_aspect_is_an_axis(cinch):
     Path("depth.yaml").write_text("extends: depthbench\nshape: {parameters: 405M}\n")
-    results = forecast(cinch, "depth.yaml --axis shape.aspect=76,43,28")
+    results = dry_run(cinch, "depth.yaml --axis shape.aspect=76,43,28")
     assert sizes(results["configurations"]) == without_inner(SUITES["400m"][:5:2])
 
 

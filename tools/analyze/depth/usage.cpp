@@ -1,4 +1,4 @@
-// The analyses of what half layers show of their insides: routes, and the MLP's units.
+// The analyses of what sublayers show of their insides: routes, and the MLP's units.
 #include <algorithm>
 #include <numeric>
 
