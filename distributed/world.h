@@ -141,7 +141,9 @@ auto on_first_rank(World& world, const Work& work) {
     });
   } else {
     decltype(work()) result{};
-    on_first_rank(world, std::function<void()>([&] { result = work(); }));
+    together(world, [&] {
+      if (world.rank() == 0) result = work();
+    });
     return broadcast(world, result);
   }
 }

@@ -144,7 +144,9 @@ int64_t parse_records(Lines lines, const RecordOptions& options, const VisitReco
 void read_records(const fs::path& path, const VisitRecord& visit, int64_t limit) {
   TextInput input({path});
   int64_t count = 0;
-  for (std::optional<Lines> lines; count < limit && (lines = input.next_lines(0));) {
+  while (count < limit) {
+    std::optional<Lines> lines = input.next_lines(0);
+    if (!lines) break;
     count += parse_records(*std::move(lines), {}, visit, limit - count);
   }
   if (count == 0) throw InputError("{} holds no records; give one on each line", path.string());

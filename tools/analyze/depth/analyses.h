@@ -48,7 +48,7 @@ Vector divided(Vector sums, double divisor);
 Matrix divided(Matrix sums, double divisor);
 
 // Every state of the intact model on a window.
-std::vector<HostMatrix> all_states(ForwardPass& pass, const parallel::TokenBatch& window);
+std::vector<HostMatrix> all_states(ForwardPass& pass, const parallel::TokenBatch& batch);
 
 // Those that the model allows, in the order of their first layers.
 std::vector<model::Intervention> possible_swaps(const model::ModelSettings& model);
