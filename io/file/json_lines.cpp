@@ -88,8 +88,9 @@ Value value_of(ondemand::value value, int depth, bool is_read, InvalidUtf8 inval
   return tree;
 }
 
-// The parser may read SIMDJSON_PADDING bytes beyond the line.
-Value record_of(std::string_view line, const RecordOptions& options, ondemand::parser& parser) try {
+// The parser may read SIMDJSON_PADDING bytes beyond the line. It and `record` are used again, which saves allocating.
+void parse_record(std::string_view line, const RecordOptions& options, Value& record) try {
+  thread_local ondemand::parser parser;
   if (line.starts_with('[')) {
     throw InputError("this is a JSON array, not an object on each line; convert the file with `jq -c '.[]'`");
   }
@@ -100,7 +101,7 @@ Value record_of(std::string_view line, const RecordOptions& options, ondemand::p
         printable(line));
   }
   ondemand::document document = parser.iterate(line, line.size() + simdjson::SIMDJSON_PADDING);
-  Value record = Value::object();
+  record.clear();
   for (ondemand::field field : document.get_object()) {
     const std::string_view key = field.unescaped_key();
     const bool is_named = std::ranges::find(options.fields, key) != options.fields.end();
@@ -111,7 +112,6 @@ Value record_of(std::string_view line, const RecordOptions& options, ondemand::p
   }
   if (document.current_location().error() == simdjson::SUCCESS)
     throw simdjson::simdjson_error(simdjson::TRAILING_CONTENT);
-  return record;
 } catch (const simdjson::simdjson_error& error) {
   if (error.error() == simdjson::MEMALLOC) throw std::bad_alloc();
   throw InputError(
@@ -125,13 +125,13 @@ Value record_of(std::string_view line, const RecordOptions& options, ondemand::p
 int64_t parse_records(Lines lines, const RecordOptions& options, const VisitRecord& visit, int64_t limit) {
   const size_t size = lines.text.size();
   std::string_view rest(lines.text.append(simdjson::SIMDJSON_PADDING, ' ').data(), size);
-  ondemand::parser parser;
+  Value record = Value::object();
   int64_t count = 0;
   for (int64_t number = lines.first; !rest.empty() && count < limit; ++number) {
     const std::string_view line = trim_left(take_line(rest), is_blank);
     if (line.empty()) continue;
     try {
-      Value record = record_of(line, options, parser);
+      parse_record(line, options, record);
       visit(record, number);
       ++count;
     } catch (const InputError& error) {
