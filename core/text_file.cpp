@@ -46,7 +46,7 @@ std::string TextDecoder::decode(std::string bytes) {
   unify_line_ends(bytes);
   if (!std::exchange(has_started, true)) {
     refuse_utf16(bytes, file);
-    if (const size_t zero = bytes.find('\0'); zero != std::string::npos) refuse_byte({file}, bytes, zero, "UTF-16");
+    if (const size_t zero = bytes.find('\0'); zero != std::string::npos) refuse_byte(*this, bytes, zero, "UTF-16");
     bytes.erase(0, bytes.size() - without_byte_order_mark(bytes).size());
   }
   if (invalid != InvalidUtf8::Keep && !simdjson::validate_utf8(bytes)) {

@@ -217,8 +217,10 @@ Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, con
   Batcher documents(tokens.tokenizer, [&](TextBatch batch) {
     workers.submit([own = std::move(batch)](const Deliver& deliver) mutable { deliver(std::move(own)); });
   });
+  const char* other_way =
+      request.invalid == InvalidUtf8::Refuse ? "; --replace-invalid reads stray bytes as U+FFFD" : "";
   for (const std::string& path : request.files) {
-    io::TextInput input({path, request.invalid, "; --replace-invalid reads stray bytes as U+FFFD"}, on_read);
+    io::TextInput input({path, request.invalid, other_way}, on_read);
     documents.set_undivided(!is_json_lines(request, path) && request.documents == Division::File);
     if (is_json_lines(request, path)) {
       add_json_lines(input, request, tokens.tokenizer, documents, workers);
