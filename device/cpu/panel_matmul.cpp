@@ -6,6 +6,7 @@
 
 #include "device/cpu/isa.h"
 #include "device/cpu/kernels.h"
+#include "device/cpu/threads.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/error.h"
 #include "core/table.h"
 #include "core/text.h"
 #include "core/transformed.h"

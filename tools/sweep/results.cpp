@@ -6,6 +6,7 @@
 #include <set>
 
 #include <map>
+#include "core/error.h"
 #include "core/text.h"
 #include "core/transformed.h"
 
