@@ -85,8 +85,7 @@ std::string encode_pieces(const std::vector<StoredBox>& pieces) {
   std::string list;
   for (const StoredBox& piece : pieces) {
     const auto& [rows, cols] = piece.box;
-    fmt::format_to(
-        std::back_inserter(list),
+    list += fmt::format(
         R"({}{{"state":{},"tensor":{},"rows":[{},{}],"cols":[{},{}],"file":{},"dataset":{},{}"checksum":{}}})",
         list.empty() ? "" : ",", quoted(piece.state), quoted(piece.tensor), rows.begin, rows.end, cols.begin, cols.end,
         quoted(piece.file), quoted(piece.dataset()),
