@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.pytorch.config import Model
-from benchmarks.pytorch.designs import DESIGNS, Sublayer
+from benchmarks.pytorch.designs import DESIGNS, PreLN, Sublayer
 from benchmarks.pytorch.layer import Layer, make_expansion
 from benchmarks.pytorch.mlp import Normal
 
@@ -25,6 +25,20 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+class Block(Layer):
+    """A layer as one call, which is the unit that FSDP gathers."""
+
+    def forward(self, state: Any, design: PreLN, index: int) -> tuple[Any, list[Tensor]]:
+        """Returns the state, and the router's loss if there is one."""
+        router_losses: list[Tensor] = []
+        if self.expansion is not None:
+            state.x = self.expansion(state.x)
+        attention, mlp = partial(self.attention, pairs=state.pairs), partial(run_mlp, self.mlp, router_losses)
+        design.update(state, Sublayer(2 * index, self.attention_norm_weight, attention))
+        design.update(state, Sublayer(2 * index + 1, self.mlp_norm_weight, mlp))
+        return state, router_losses
+
+
 class Transformer(nn.Module):
     def __init__(self, config: Model, sequence: int) -> None:
         super().__init__()
@@ -33,7 +47,7 @@ class Transformer(nn.Module):
         self.embedding = draw(config.vocab, config.width)
         previous_widths = [config.width, *config.widths[:-1]]
         self.layers = nn.ModuleList(
-            Layer(config, previous, width, sequence)
+            Block(config, previous, width, sequence)
             for previous, width in zip(previous_widths, config.widths, strict=True)
         )
         self.final_norm_weight = nn.Parameter(torch.ones(config.widths[-1]))
@@ -43,9 +57,8 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor) -> dict[str, Tensor]:
         """For [sequences, positions + 1] tokens: `loss`, the mean cross-entropy, and with experts `aux_loss`."""
-        state = self.embed(tokens[:, :-1])
-        router_losses = self.run_layers(state)
-        losses = {"loss": cross_entropy(self.logits(state), tokens[:, 1:])}
+        state, router_losses = self.run_layers(self.embed(tokens[:, :-1]))
+        losses = {"loss": self.loss(state, tokens[:, 1:])}
         if router_losses:
             losses["aux_loss"] = torch.stack(router_losses).sum()
         return losses
@@ -54,16 +67,16 @@ class Transformer(nn.Module):
         """Returns the design's state."""
         return self.design.start(F.embedding(tokens, self.embedding) * self.config.scaling.embedding_mult)
 
-    def run_layers(self, state: Any) -> list[Tensor]:
-        """Updates the state, and returns the routers' losses."""
+    def run_layers(self, state: Any) -> tuple[Any, list[Tensor]]:
+        """Returns the last state, and the routers' losses."""
         router_losses: list[Tensor] = []
         for index, layer in enumerate(self.layers):
-            if layer.expansion is not None:
-                state.x = layer.expansion(state.x)
-            attention, mlp = partial(layer.attention, pairs=state.pairs), partial(run_mlp, layer.mlp, router_losses)
-            self.design.update(state, Sublayer(2 * index, layer.attention_norm_weight, attention))
-            self.design.update(state, Sublayer(2 * index + 1, layer.mlp_norm_weight, mlp))
-        return router_losses
+            state, own = layer(state, self.design, index)
+            router_losses += own
+        return state, router_losses
+
+    def loss(self, state: Any, targets: Tensor) -> Tensor:
+        return cross_entropy(self.logits(state), targets)
 
     def logits(self, state: Any) -> Tensor:
         stream = self.design.finish(state, self.final_norm_weight)

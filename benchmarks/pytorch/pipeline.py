@@ -4,23 +4,19 @@ The stages hold equal layer counts, run 1F1B and pass on the whole carried strea
 """
 
 import argparse
-import os
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from benchmarks.pytorch.config import Config, ConfigError, load_config
+from benchmarks.pytorch.config import Config, ConfigError
 from benchmarks.pytorch.designs import Stream
 from benchmarks.pytorch.layer import PROJECTING
 from benchmarks.pytorch.model import cross_entropy
-from benchmarks.pytorch.trainer import Batches, add_workload_arguments, autocast, make_model, train, write_metrics
-
-CPU = torch.device("cpu")
+from benchmarks.pytorch.ranks import CPU, Steps, launch
+from benchmarks.pytorch.trainer import autocast, make_model, train
 
 
 class Stage(nn.Module):
@@ -45,7 +41,7 @@ class Stage(nn.Module):
         with autocast(self.run, CPU):
             stream = self.model.embed(x) if self.first else Stream(x)
             stream.resize(self.live_width)
-            self.model.run_layers(stream)
+            stream, _ = self.model.run_layers(stream)
             if self.last:
                 return self.model.logits(stream)
         return (
@@ -59,15 +55,8 @@ def norm_over_ranks(norm: Tensor) -> Tensor:
     return square.sqrt()
 
 
-def run_rank(rank: int, args: argparse.Namespace, config: Config, store: Path) -> None:
-    ranks = args.ranks
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[rank % len(cores)]])
-    torch.set_num_threads(1)
-    torch.backends.mkldnn.enabled = not args.no_onednn
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=ranks)
-
+def train_stage(config: Config, args: argparse.Namespace) -> Steps:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     stage = Stage(config, rank, ranks)
     if args.compile:
         stage.compile(fullgraph=True, dynamic=False)
@@ -86,12 +75,7 @@ def run_rank(rank: int, args: argparse.Namespace, config: Config, store: Path) -
         schedule.step(*inputs, target=targets, losses=losses, return_outputs=False)
         return {"loss": torch.stack(losses).detach().double().sum()} if stage.last else {}
 
-    steps = train(config, stage.model, accumulate, norm_over_ranks)
-    if stage.last:
-        write_metrics(steps, args.output)
-    else:
-        list(steps)
-    dist.destroy_process_group()
+    return train(config, stage.model, accumulate, norm_over_ranks)
 
 
 def check(config: Config, ranks: int) -> None:
@@ -102,25 +86,7 @@ def check(config: Config, ranks: int) -> None:
     most = min(config.model.layers, config.train.batch // config.train.micro_batch)
     if not 2 <= ranks <= most:
         raise ConfigError(f"--ranks must be at least 2, and at most {most}: the fewer of layers and micro-batches")
-    Batches(config)  # a fault in the data is then reported once, not by every rank
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_workload_arguments(parser)
-    parser.add_argument("--ranks", type=int, default=2, help="processes, one per stage (default: 2)")
-    args = parser.parse_intermixed_args()
-
-    try:
-        config = load_config(args.config, args.overrides)
-        check(config, args.ranks)
-    except (ConfigError, FileNotFoundError) as error:
-        print(f"torch_pipeline: {error}", file=sys.stderr)
-        return 2
-    with tempfile.TemporaryDirectory(prefix="cinch-pipeline-") as scratch:
-        torch.multiprocessing.spawn(run_rank, (args, config, Path(scratch) / "store"), args.ranks)
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(launch(argparse.ArgumentParser(description=__doc__), check, train_stage))

@@ -7,13 +7,14 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.pytorch.config import Config, ConfigError, Optimizer, load_config
 from benchmarks.pytorch.model import Transformer
@@ -95,17 +96,25 @@ def autocast(config: Config, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
 
-def accumulate_gradients(config: Config, model: Transformer, device: torch.device, batch: Tensor) -> dict[str, Tensor]:
-    """Runs the micro-batches forward and backward, and returns the means of their losses."""
-    fraction = config.train.micro_batch / config.train.batch
+def accumulate_gradients(
+    config: Config,
+    model: nn.Module,
+    device: torch.device,
+    batch: Tensor,
+    no_sync: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> dict[str, Tensor]:
+    """Runs the micro-batches forward and backward, all but the last under `no_sync`. Returns their mean losses."""
+    micro_batches = batch.to(device).split(config.train.micro_batch)
+    fraction = 1 / len(micro_batches)
     means: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
-    for tokens in batch.to(device).split(config.train.micro_batch):
-        with autocast(config, device):
-            losses = model(tokens)
-        objective = losses["loss"]
-        if config.model.moe:
-            objective = objective + config.model.moe.aux_weight * losses["aux_loss"]
-        (objective * fraction).backward()
+    for tokens in micro_batches:
+        with nullcontext() if tokens is micro_batches[-1] else no_sync():
+            with autocast(config, device):
+                losses = model(tokens)
+            objective = losses["loss"]
+            if config.model.moe:
+                objective = objective + config.model.moe.aux_weight * losses["aux_loss"]
+            (objective * fraction).backward()
         for name, loss in losses.items():
             means[name].add_(loss.detach(), alpha=fraction)
     return means

@@ -15,6 +15,7 @@ from benchmarks.pytorch import trainer
 
 ROOT = Path(__file__).resolve().parents[2]
 PIPELINE = (sys.executable, "-m", "benchmarks.pytorch.pipeline")
+REPLICAS = (sys.executable, "-m", "benchmarks.pytorch.replicas")
 
 LOSS_ERROR = 2e-5
 NORM_ERROR = 1e-4  # relative
