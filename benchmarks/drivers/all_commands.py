@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.drivers.cases import CASES, Result
 from benchmarks.drivers.inputs import CORES, Inputs
-from benchmarks.harness.cpu_arguments import pin_to_cores
+from benchmarks.harness.cpu_arguments import add_only_option, pin_to_cores
 from benchmarks.harness.cpu_report import describe_machine, print_table
 from benchmarks.harness.modes import add_eager_option
 from benchmarks.harness.programs import DEFAULT_CINCH, ROOT, Failure
@@ -43,17 +43,10 @@ def measure(args: argparse.Namespace, inputs: Inputs) -> tuple[list[tuple[str, R
     return results, failures
 
 
-def command_list(text: str) -> list[str]:
-    unknown = [name for name in text.split(",") if name not in COMMANDS]
-    if unknown:
-        raise argparse.ArgumentTypeError(f"no case is called '{unknown[0]}'; choose from {', '.join(COMMANDS)}")
-    return text.split(",")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", type=command_list, default=COMMANDS, metavar="A,B", help=f"of {', '.join(COMMANDS)}")
+    add_only_option(parser, COMMANDS)
     add("--size", choices=SIZES, help="default: both")
     add("--seed", type=int, default=0, help="draws the large model to train (default: 0)")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="to import, score and decode (default: %(default)s)")

@@ -7,17 +7,13 @@ from functools import partial
 from benchmarks.harness.cpu_arguments import parse_workload, pin_to_cores
 from benchmarks.harness.cpu_report import print_table, print_workload
 from benchmarks.harness.cpu_timing import Run, alternate, execute, median_seconds, work_of_step
-from benchmarks.harness.layouts import Layout, run_layout
+from benchmarks.harness.layouts import Layout, replicas, run_layout
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure, Programs, environment_of
 from benchmarks.pytorch.config import load_config
 
 WORKLOAD = CONFIGS / "cpu-growth.yaml"
 CORES, FACTOR, PLANNED_RANKS = 2, 10, 96
 ONE_RANK, TWO_RANKS, MANY_RANKS = "One rank", "Two ranks", "Replicas, on the same cores"
-
-
-def replicas(ranks: int, batch: int) -> Layout:
-    return Layout(ranks, ("parallel.pipeline=1", "parallel.tensor=1", f"train.batch={ranks * batch}"))
 
 
 def measures(runs: list[Run]) -> list[float]:
@@ -34,9 +30,12 @@ def training(args: argparse.Namespace, cores: list[int]) -> None:
         "model.layers": config.model.layers,
         "model.vocab": config.model.vocab,
     }
-    layouts = {ONE_RANK: Layout(1, threads=CORES), TWO_RANKS: replicas(CORES, config.train.batch)}
+    layouts = {
+        ONE_RANK: Layout(1, threads=CORES),
+        TWO_RANKS: replicas(CORES, f"train.batch={CORES * config.train.batch}"),
+    }
     layouts |= {f"`{key}`": Layout(1, (f"{key}={FACTOR * size}",), CORES) for key, size in sizes.items()}
-    layouts[MANY_RANKS] = replicas(FACTOR * CORES, config.train.batch)
+    layouts[MANY_RANKS] = replicas(FACTOR * CORES, f"train.batch={FACTOR * CORES * config.train.batch}")
     jobs = {name: partial(run_layout, programs, layout, cores) for name, layout in layouts.items()}
     results = {name: measures(runs) for name, runs in alternate(jobs, args.rounds).items()}
     alone, pair = results.pop(ONE_RANK), results.pop(TWO_RANKS)

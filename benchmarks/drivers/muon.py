@@ -16,6 +16,7 @@ from benchmarks.harness.cpu_report import (
     seconds_cell,
 )
 from benchmarks.harness.cpu_timing import Run, alternate, median_seconds, run_to_end
+from benchmarks.harness.layouts import replicas
 from benchmarks.harness.programs import CINCH, CONFIGS, Failure, Programs
 
 WORKLOAD = CONFIGS / "cpu-bowtie.yaml"
@@ -30,7 +31,7 @@ def run(programs: Programs, kind: str, ranks: int, threads: int) -> list[Run]:
     """Every rank gets the workload's whole batch, so that only its shard of the update differs."""
     launcher = [*shlex.split(os.environ.get("CINCH_MPIRUN", "mpirun")), "-n", str(ranks)] if ranks > 1 else []
     batch = programs.plan["micro_batch"] * programs.plan["micro_batches"] * ranks
-    keys = [f"optimizer.kind={kind}", f"train.batch={batch}", "parallel.pipeline=1", "parallel.tensor=1"]
+    keys = replicas(ranks, f"optimizer.kind={kind}", f"train.batch={batch}").settings
     return [run_to_end(lambda out: launcher + programs.command(CINCH, out, *keys, threads=threads), dict(os.environ))]
 
 

@@ -7,21 +7,31 @@ import tempfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from benchmarks.harness.cpu_arguments import parse_workload, pin_to_cores
+from benchmarks.harness.cpu_arguments import parse_workload, pin_to_cores, refuse_layout
 from benchmarks.harness.cpu_report import (
     SECONDS_HEADING,
     Target,
+    print_predicted_times,
     print_ratios,
     print_table,
     print_workload,
+    schedule_of,
     seconds_cell,
 )
-from benchmarks.harness.cpu_timing import Job, Run, alternate, median_seconds, work_of_step
-from benchmarks.harness.layouts import Layout, best_plan, equal_split, measure_machine, run_layout, run_one_per_core
+from benchmarks.harness.cpu_timing import Job, Run, alternate, largest, median_seconds, required, work_of_step
+from benchmarks.harness.layouts import (
+    Layout,
+    best_plan,
+    equal_split,
+    measure_machine,
+    replicas,
+    run_layout,
+    run_one_per_core,
+    tensor_group,
+)
 from benchmarks.harness.modes import Contest, add_eager_option
-from benchmarks.harness.programs import CONFIGS, PIPELINED, PIPELINED_COMPILED, Failure, Json
+from benchmarks.harness.programs import CONFIGS, PIPELINED, PIPELINED_COMPILED, Failure
 
 WORKLOAD = CONFIGS / "cpu-pipeline.yaml"
 CORES, BALANCE_RANKS = 2, 4
@@ -33,8 +43,8 @@ BEST, EQUAL, ONE_RANK, SIDE_BY_SIDE = "Best plan", "Equal split", "One rank", "E
 PREDICTED_LAYOUTS = {
     ONE_RANK: Layout(1),
     "One rank, two threads": Layout(1, threads=2),
-    "Two replicas": Layout(2, ("parallel.pipeline=1", "parallel.tensor=1")),
-    "Tensor group of two": Layout(2, ("parallel.pipeline=1", "parallel.tensor=2")),
+    "Two replicas": replicas(2),
+    "Tensor group of two": tensor_group(2),
     EQUAL: equal_split(2),
     BEST: best_plan(2),
 }
@@ -56,17 +66,6 @@ class Benchmark:
             name: partial(run_layout, self.contest.programs, layout, self.cores, *overrides)
             for name, layout in layouts.items()
         }
-
-
-def required(record: Json, key: str) -> Any:
-    if record.get(key) is None:
-        raise Failure(f"cinch reported no {key}")
-    return record[key]
-
-
-def schedule_of(runs: list[Run]) -> str:
-    plan = runs[0].files.get("plan.json")
-    return f"`{plan['schedule']}`" if plan and plan["pipeline"] > 1 else ""
 
 
 def speed(benchmark: Benchmark) -> None:
@@ -121,10 +120,6 @@ def balance(benchmark: Benchmark) -> None:
     print_table(["Layout", "Schedule", *(f"Rank {rank}" for rank in ranks), "Busiest over mean", "Target"], rows)
 
 
-def largest(runs: list[Run], key: str) -> int:
-    return int(max(required(step, key) for run in runs for step in run.steps))
-
-
 def prediction(benchmark: Benchmark) -> None:
     with tempfile.TemporaryDirectory(prefix="cinch-machine-") as scratch:
         machine = Path(scratch) / "machine.json"
@@ -132,14 +127,9 @@ def prediction(benchmark: Benchmark) -> None:
         results = alternate(benchmark.jobs(PREDICTED_LAYOUTS, f"parallel.machine={machine}"), benchmark.rounds)
     tiny = benchmark.jobs(PREDICTED_LAYOUTS, *TINY_RUN)
 
-    times, memories = [], []
+    memories = []
     for name, runs in results.items():
         plan = runs[0].file("plan.json")
-        predicted = required(plan, "step_seconds")
-        ratio = predicted / median_seconds(runs)
-        verdict = TIME_TARGET.verdict(ratio, benchmark.judged)
-        times.append([name, schedule_of(runs), f"{predicted:.3f}", seconds_cell(runs), f"{ratio:.3f}", verdict])
-
         planned, allocated = max(required(plan, "rank_memory_bytes")), largest(runs, "tensor_memory_bytes")
         resident = largest(runs, "peak_memory_bytes") - largest(tiny[name](), "peak_memory_bytes")
         ratio = planned / allocated
@@ -147,7 +137,7 @@ def prediction(benchmark: Benchmark) -> None:
         memories.append([name, *sizes, f"{ratio:.3f}", MEMORY_TARGET.verdict(ratio, benchmark.judged)])
 
     print("\n## Predicted time")
-    print_table(["Layout", "Schedule", "Predicted", SECONDS_HEADING, "Predicted over measured", "Target"], times)
+    print_predicted_times(results, TIME_TARGET, benchmark.judged)
     print("\n## Predicted memory of the largest rank, in MiB")
     headings = ["Predicted", "Allocated", "Peak resident, less a tiny model's", "Predicted over allocated"]
     print_table(["Layout", *headings, "Target"], memories)
@@ -161,8 +151,7 @@ def main() -> int:
     parser.add_argument("--part", action="append", choices=PARTS, help="only this one; may be repeated")
     add_eager_option(parser)
     args = parse_workload(parser, WORKLOAD)
-    if any(word.startswith("parallel") for word in args.overrides):
-        parser.error("parallel is set by the benchmark")
+    refuse_layout(parser, args)
     cores = pin_to_cores(parser, CORES)
     parts = args.part or PARTS
     peers = [] if "speed" not in parts else [PIPELINED] if args.eager else [PIPELINED, PIPELINED_COMPILED]

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.harness.programs import DEFAULT_CINCH
@@ -33,6 +34,22 @@ def parse_workload(parser: argparse.ArgumentParser, *references: Path, rounds: i
         o.startswith("train.steps=") for o in args.overrides
     )
     return args
+
+
+def add_only_option(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    """`only` is then a list of the chosen names, or of all."""
+
+    def chosen(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(names):
+            raise argparse.ArgumentTypeError(f"no {min(unknown)!r}; choose from {', '.join(names)}")
+        return [name for name in names if name in text.split(",")]
+
+    parser.add_argument("--only", type=chosen, default=list(names), metavar="NAME,...", help=f"of {', '.join(names)}")
+
+
+def refuse_layout(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if any(word.startswith("parallel") for word in args.overrides):
+        parser.error("parallel is set by the benchmark")
 
 
 def pin_to_cores(parser: argparse.ArgumentParser, count: int) -> list[int]:

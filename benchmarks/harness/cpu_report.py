@@ -4,7 +4,7 @@ import argparse
 import math
 from dataclasses import dataclass
 
-from benchmarks.harness.cpu_timing import Run, median_seconds
+from benchmarks.harness.cpu_timing import Run, median_seconds, required
 from benchmarks.harness.modes import cpu_name
 from benchmarks.harness.programs import pytorch_version
 
@@ -47,3 +47,18 @@ def print_ratios(ratios: list[tuple[str, float, Target | None]], judged: bool) -
 def seconds_cell(runs: list[Run]) -> str:
     each = [median_seconds([run]) for run in runs]
     return f"{median_seconds(runs):.3f} ({min(each):.3f} to {max(each):.3f})"
+
+
+def schedule_of(runs: list[Run]) -> str:
+    plan = runs[0].files.get("plan.json")
+    return f"`{plan['schedule']}`" if plan and plan["pipeline"] > 1 else ""
+
+
+def print_predicted_times(results: dict[str, list[Run]], target: Target, judged: bool) -> None:
+    rows = []
+    for name, runs in results.items():
+        predicted = required(runs[0].file("plan.json"), "step_seconds")
+        ratio = predicted / median_seconds(runs)
+        verdict = target.verdict(ratio, judged)
+        rows.append([name, schedule_of(runs), f"{predicted:.3f}", seconds_cell(runs), f"{ratio:.3f}", verdict])
+    print_table(["Layout", "Schedule", "Predicted", SECONDS_HEADING, "Predicted over measured", "Target"], rows)

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness.programs import Failure, Json, Programs, environment_of, read_steps
 
@@ -65,8 +66,8 @@ def run_to_end(command_for: Callable[[Path], list[str]], environment: dict[str, 
         return Run(read_steps(output), usage, files)
 
 
-def run_program(programs: Programs, name: str, *overrides: str) -> list[Run]:
-    return [run_to_end(lambda output: programs.command(name, output, *overrides), environment_of(name))]
+def run_program(programs: Programs, name: str, *overrides: str, launcher: Sequence[str] = ()) -> list[Run]:
+    return [run_to_end(lambda output: [*launcher, *programs.command(name, output, *overrides)], environment_of(name))]
 
 
 def alternate(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[Run]]:
@@ -84,6 +85,16 @@ def alternate(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[Run]]:
 
 def median_seconds(runs: list[Run]) -> float:
     return float(statistics.median(step["step_seconds"] for run in runs for step in run.steps[1:]))
+
+
+def required(record: Json, key: str) -> Any:
+    if record.get(key) is None:
+        raise Failure(f"cinch reported no {key}")
+    return record[key]
+
+
+def largest(runs: list[Run], key: str) -> int:
+    return int(max(required(step, key) for run in runs for step in run.steps))
 
 
 def work_of_step(run: Run) -> tuple[int, float]:

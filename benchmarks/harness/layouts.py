@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness.cpu_timing import Run, execute, run_to_end
+from benchmarks.harness.link import on_link
 from benchmarks.harness.programs import CINCH, Programs, environment_of
 
 
@@ -13,6 +14,16 @@ class Layout:
     ranks: int
     settings: tuple[str, ...] = ()
     threads: int = 1
+    link: str | None = None  # a rate for `on_link`, or None for shared memory
+
+
+def replicas(ranks: int, *settings: str, shard_weights: int = 1) -> Layout:
+    degrees = ("parallel.pipeline=1", "parallel.tensor=1", f"parallel.shard_weights={shard_weights}")
+    return Layout(ranks, (*degrees, *settings))
+
+
+def tensor_group(ranks: int) -> Layout:
+    return Layout(ranks, ("parallel.pipeline=1", f"parallel.tensor={ranks}"))
 
 
 def best_plan(ranks: int) -> Layout:
@@ -35,7 +46,7 @@ def launched(command: list[str], layout: Layout, cores: list[int]) -> list[str]:
 
     if layout.ranks == 1:
         return bound(cores[: layout.threads])
-    mpirun = ["mpirun", "--bind-to", "none"]
+    mpirun = [*on_link(layout.link), "mpirun", "--bind-to", "none"]
     if layout.ranks * layout.threads > len(cores):
         return [*mpirun, "--mca", "mpi_yield_when_idle", "1", "-n", str(layout.ranks), *bound(cores)]
     for rank in range(layout.ranks):
@@ -57,6 +68,6 @@ def run_one_per_core(programs: Programs, cores: list[int]) -> list[Run]:
         return list(pool.map(lambda core: run_layout(programs, Layout(1), [core])[0], cores))
 
 
-def measure_machine(programs: Programs, cores: list[int], file: Path) -> None:
+def measure_machine(programs: Programs, cores: list[int], file: Path, link: str | None = None) -> None:
     command = [programs.cinch, "plan", *programs.workload, f"device={programs.device}", "--measure", str(file)]
-    execute(launched(command, Layout(len(cores)), cores), environment_of(CINCH))
+    execute(launched(command, Layout(len(cores), link=link), cores), environment_of(CINCH))

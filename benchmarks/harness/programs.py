@@ -14,7 +14,15 @@ DEFAULT_CINCH = os.environ.get("CINCH", str(ROOT / "build" / "cinch"))
 
 CINCH, EAGER, COMPILED = "cinch", "PyTorch eager", "PyTorch compiled"
 PIPELINED, PIPELINED_COMPILED = "torch.distributed.pipelining eager", "torch.distributed.pipelining compiled"
-COMPILING = (COMPILED, PIPELINED_COMPILED)
+DDP, DDP_COMPILED = "DistributedDataParallel eager", "DistributedDataParallel compiled"
+FSDP, FSDP_COMPILED = "FSDP2 eager", "FSDP2 compiled"
+COMPILING = (COMPILED, PIPELINED_COMPILED, DDP_COMPILED, FSDP_COMPILED)
+# The module and flags of each program that starts ranks of its own.
+DISTRIBUTED = {
+    **dict.fromkeys((PIPELINED, PIPELINED_COMPILED), ("benchmarks.pytorch.pipeline",)),
+    **dict.fromkeys((DDP, DDP_COMPILED), ("benchmarks.pytorch.replicas",)),
+    **dict.fromkeys((FSDP, FSDP_COMPILED), ("benchmarks.pytorch.replicas", "--fsdp")),
+}
 
 Json = dict[str, Any]
 
@@ -66,14 +74,14 @@ class Programs:
         self.plan = plan(cinch, *self.workload, f"device={device}")
 
     def command(self, name: str, output: Path, *overrides: str, threads: int | None = None) -> list[str]:
-        """PyTorch's pipeline takes its threads as one rank each."""
+        """A distributed PyTorch program takes its threads as one rank each."""
         threads = threads or self.threads
         if name == CINCH:
             settings = [f"output={output}", f"threads={threads}", f"device={self.device}"]
             return [self.cinch, "train", *self.workload, *overrides, *settings]
         arguments = [*self.workload, *overrides, f"model.widths={self.plan['widths']}", f"--output={output}"]
         arguments += ["--compile"] if name in COMPILING else []
-        if name in (PIPELINED, PIPELINED_COMPILED):
-            return [sys.executable, "-m", "benchmarks.pytorch.pipeline", *arguments, f"--ranks={threads}"]
+        if name in DISTRIBUTED:
+            return [sys.executable, "-m", *DISTRIBUTED[name], *arguments, f"--ranks={threads}"]
         command = [sys.executable, "-m", "benchmarks.pytorch.trainer", *arguments, f"--threads={threads}"]
         return command + (["--device=cuda"] if self.device == "cuda" else [])
