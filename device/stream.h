@@ -215,7 +215,8 @@ class Stream {
   // From the summed statistics: losses [T, 1] f32, packed; the logits become `scale` times their gradient.
   virtual void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) = 0;
 
-  // sum [1, 1] += the sum of the squares of packed x, both f32.
+  // sum [1, 1] += the sum of packed x, or of its squares, both f32.
+  virtual void sum_values(Tensor sum, Tensor x) = 0;
   virtual void sum_squares(Tensor sum, Tensor x) = 0;
   virtual void adamw(const AdamW& op) = 0;
   virtual void sgd(const Sgd& op) = 0;

@@ -20,9 +20,10 @@ struct Traits {
   // A GPU has time for all rows while it reads the weights, and cuBLASLt would sum fewer in another order.
   bool decodes_fewer_rows = true;
 
-  // A block bounds the scratch of saving, loading and MPI's reductions. NCCL needs larger ones to reach its bandwidth.
-  int64_t block_values = 1 << 20;
-  size_t collectives_in_flight = 64;    // MPI takes a buffer for each, and NCCL takes none.
+  int64_t block_values = 1 << 20;  // It bounds the scratch of saving and loading.
+  // How many buckets' weights are gathered ahead of their use. NCCL starts its kernels in the order of the calls, so
+  // more would hold up the collectives within a pass.
+  size_t gathers_ahead = SIZE_MAX;
   bool overlaps_communication = false;  // Otherwise the cores that compute also move the messages.
   bool has_own_adapter = false;         // To the network, rather than one for its node.
 
@@ -48,7 +49,7 @@ inline constexpr Traits kGpuTraits{.is_gpu = true,
                                    .muon_in_bf16 = true,
                                    .decodes_fewer_rows = false,
                                    .block_values = 1 << 24,
-                                   .collectives_in_flight = SIZE_MAX,
+                                   .gathers_ahead = 2,
                                    .overlaps_communication = true,
                                    .has_own_adapter = true,
                                    .matmul_tile = 32,

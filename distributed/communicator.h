@@ -15,19 +15,25 @@ using Group = std::vector<int>;
 // What to do with a packed tensor. Collectives work in place.
 struct Collective {
   enum class Kind {
-    Send,       // To `peer`.
-    Receive,    // From `peer`.
-    AllReduce,  // Every member gets the sum.
-    AllGather,  // Member i of n brings the rows shard(rows, n, i), and gets all.
-    Reduce,     // `peer` gets the sum.
-    Broadcast,  // Every member gets the values of `peer`.
-    AllToAll,   // Of parts, whose sizes are known only when it is posted.
+    Send,           // To `peer`.
+    Receive,        // From `peer`.
+    AllReduce,      // Every member gets the sum.
+    AllGather,      // Each member brings its member_rows(), and gets all.
+    ReduceScatter,  // Each member gets the sum of its member_rows(). Its other rows are then undefined.
+    AllToAll,       // Of parts, whose sizes are known only when it is posted.
   };
 
   Kind kind = Kind::Send;
-  int peer = -1;   // A rank of the world.
-  int group = -1;  // An index into the groups that the communicator was made with.
+  int peer = -1;               // A rank of the world.
+  int group = -1;              // An index into the groups that the communicator was made with.
+  bool in_background = false;  // It runs beside many ops, and should not hold up the collectives among those.
 };
+
+// NCCL takes equal shards, so the last member also has the rows that are left over.
+inline Range member_rows(int64_t rows, int64_t members, int64_t member) {
+  const int64_t each = rows / members;
+  return {member * each, member + 1 == members ? rows : (member + 1) * each};
+}
 
 using device::AllToAllPart;
 
@@ -40,11 +46,12 @@ class Communicator {
   virtual ~Communicator() = default;
 
   // Starts a collective after the ops issued so far. The tensor belongs to it until wait(), which every ticket needs.
-  // With a `mark`, which it uses up, the collective waits only for the ops before that, and may overlap the later ones.
-  virtual Ticket post(const Collective& collective, device::Tensor tensor, std::optional<Ticket> mark) = 0;
+  virtual Ticket post(const Collective& collective, device::Tensor tensor, std::optional<Ticket> reserved) = 0;
+  // Gives a receive its tensor ahead of post(), which takes the result. It may then overlap the ops between the two.
+  // Receives from one peer are reserved in the order of posting.
+  virtual Ticket reserve(const Collective& /*receive*/, device::Tensor /*tensor*/) { return 0; }
   // All members post it, also with no parts. Those between two members pair up in order.
   virtual Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) = 0;
-  virtual Ticket mark() { return 0; }
   // Holds back the ops issued from now on. On a GPU the host itself does not wait.
   virtual void wait(Ticket ticket) = 0;
   // Lets posted collectives advance. Call it between ops.

@@ -83,26 +83,6 @@ train::RunSettings Inference::settings_for(const Shape& shape) const {
   return run;
 }
 
-// Narrower weights pass through an f32 buffer on the device, and are rounded as in training.
-void Inference::read_weights() {
-  device::Stream& stream = backend().stream();
-  const bool rounds = plan_.execution.dtype != device::DType::F32;
-  int64_t largest = 0;
-  for (const parallel::Block& block : plan_.blocks) largest = std::max(largest, block.box.size());
-  const device::Memory buffer = backend().allocate(rounds ? largest * device::kF32Bytes : 0, "reading weights");
-  std::vector<float> values;
-  for (const parallel::Block& block : plan_.blocks) {
-    if (!plan_.updates(world_.rank(), block)) continue;
-    values.resize(block.box.size());
-    stored_->read(plan_.parameters[block.parameter].shape, block.box, values);
-    const device::Tensor weights = executor_->block(block, parallel::kWeights);
-    const device::Tensor wide = rounds ? device::Tensor::packed(buffer.get(), weights.rows, weights.cols) : weights;
-    stream.upload(wide, values.data());
-    if (rounds) stream.copy(weights, wide, 1);
-  }
-  stream.finish();
-}
-
 void Inference::load(const Shape& shape) {
   executor_.reset();
   train::RunSettings run;
@@ -112,9 +92,11 @@ void Inference::load(const Shape& shape) {
   plan_ = train::fit_plan(run, device_, world_).plan;
   executor_.emplace(plan_, backend(), world_, device_.connect(world_, plan_.groups.all()));
   if (plan_.execution.on_gpu && world_.size() > 1) train::warm_up(*executor_, backend().stream(), world_);
-  together(world_, [&] { read_weights(); });
-  executor_->all_gather_weights();
-  backend().stream().finish();
+  together(world_, [&] {
+    executor_->load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
+      stored_->read(parameter.shape, box, values);
+    });
+  });
 }
 
 }  // namespace cinch::inference

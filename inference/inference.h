@@ -43,7 +43,6 @@ class Inference {
 
  private:
   train::RunSettings settings_for(const Shape& shape) const;
-  void read_weights();
 
   distributed::World& world_;
   std::optional<StoredModel> stored_;

@@ -22,6 +22,8 @@ struct Pass {
   float mean_scale = 0;             // One over the step's micro-batches, on all replicas.
   ReadBacks* read_backs = nullptr;  // Null where values mean nothing: in a warm-up, or in counting costs.
   int64_t documents = 0;            // How many start in the micro-batch.
+  double lr = 0;                    // In the update: the schedule's,
+  int64_t update = 1;               // and its number among those that were not skipped.
 
   // Waits for the device.
   void read_back(const device::Tensor& tensor) const;

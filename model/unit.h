@@ -143,13 +143,13 @@ struct WeightPart {
 // One packed matrix on the device: boxes of parameters, stacked by rows.
 struct Weight {
   std::vector<WeightPart> parts;
-  bool replicated =
-      false;  // Every tensor-parallel rank computes the whole gradient, so only one of them may contribute it.
+  // Every tensor-parallel rank computes the whole gradient, so only one of them may contribute it.
+  bool replicated = false;
   bool of_experts = false;
   // Each part is padded with zeros to multiples of these.
   int64_t row_multiple = 1;
   int64_t col_multiple = 1;
-  bool is_wide = false;  // f32 among bf16 weights, in twice the room. It has one small part.
+  bool is_wide = false;  // f32 among bf16 weights.
 
   int64_t rows_of(const WeightPart& part) const { return round_up(part.box.rows.size(), row_multiple); }
   int64_t rows() const;

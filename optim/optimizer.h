@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "core/parameter.h"
 #include "core/settings.h"
-#include "device/backend.h"
+#include "device/stream.h"
 
 namespace cinch::optim {
 
@@ -38,9 +38,9 @@ struct OptimizerSettings {
   // Those of all parameters together.
   std::vector<std::string> state_names() const;
   bool keeps(const std::string& state, const Parameter& parameter) const;
-  // The most states that a parameter has, and the master weights if the model computes in another type.
-  int64_t f32_copies(device::DType dtype) const {
-    return std::ssize(state_names(Parameter{})) + (dtype == device::DType::F32 ? 0 : 1);
+  // A parameter's states, and its master weights if the model computes in another type.
+  int64_t f32_copies(device::DType dtype, const Parameter& parameter = {}) const {
+    return std::ssize(state_names(parameter)) + (dtype == device::DType::F32 ? 0 : 1);
   }
 };
 
@@ -56,66 +56,21 @@ struct Rule {
 
 Rule rule_for(const OptimizerSettings& settings, const Parameter& parameter);
 
-// A part of a parameter that this rank updates.
+// Weights under one rule, as packed tensors of one shape. Zeros with a zero gradient stay zero, so padding may be among
+// them.
 struct Trainable {
-  const Parameter* parameter = nullptr;
-  Box box;
-  device::Tensor weight;  // As the model computes with it.
+  device::Tensor master;  // f32
   device::Tensor gradient;
-  int64_t values = 0;    // From its start to the end of its padding, which is zero and so stays zero.
-  bool is_copy = false;  // Another rank takes the same step on it, and is the one that counts and saves it.
+  device::Tensor copy;                     // If not empty, it receives the new weights, rounded.
+  device::Tensor squared_norm;             // [1, 1], of the whole model's gradient.
+  std::span<const device::Tensor> states;  // As state_names().
 };
 
-// Local arithmetic on the parts that it is given. The caller sums the norm over the ranks.
-class Optimizer {
- public:
-  Optimizer(const OptimizerSettings& settings, std::vector<Trainable> parts, device::DType dtype,
-            device::Backend& backend);
-
-  const std::vector<Trainable>& parts() const { return parts_; }
-  // State number `index` of the state_names() of its parameter, shaped like the part.
-  device::Tensor state(size_t part, size_t index) const;
-  // The f32 weights: the part's own, or the master that they are rounded from.
-  device::Tensor master(size_t part) const;
-  // Rounds the masters into the parts' weights, after they were loaded.
-  void refresh_weights();
-
-  // Returns [1, 1], on the device: the sum of the squares of the parts' gradients, but for copies.
-  device::Tensor measure_gradient();
-  // Once that tensor holds the whole model's sum: clips and updates, unless it is not finite. `update` counts from 1.
-  // Muon calls `orthogonalize` once, with its directions in the place of its parts' gradients. That must put each whole
-  // matrix through Stream::orthogonalize, wherever its other parts are.
-  void step(double lr, int64_t update, const std::function<void()>& orthogonalize = {});
-
- private:
-  // Parts that are neighbours in the flat buffers and have one rule, and so take one op.
-  struct Run {
-    size_t first = 0;  // A part.
-    int64_t values = 0;
-    Rule rule;
-  };
-  // Of a part's copies: its master weights, if there are any, and then its states. In bytes.
-  struct Place {
-    int64_t offset = 0;
-    int64_t step = 0;
-  };
-
-  // An f32 weight among bf16 ones. It is a run of its own, and gets its master's values by a copy.
-  bool is_wide(size_t part) const { return has_masters_ && parts_[part].weight.dtype == device::DType::F32; }
-  // Returns the bytes that they take.
-  int64_t place_copies();
-  device::Tensor copy_of(size_t part, size_t index) const;
-  device::Tensor state_of(const Run& run, size_t index) const;
-  device::Update update_of(const Run& run, double lr) const;
-
-  OptimizerSettings settings_;
-  std::vector<Trainable> parts_;
-  device::Stream& stream_;
-  std::vector<Run> runs_;
-  std::vector<Place> places_;
-  device::Memory states_;
-  device::Memory squared_norm_;
-  bool has_masters_;
-};
+// Clips and updates, unless the norm is not finite. `update` counts from 1. Under Muon's rule it only leaves the
+// direction in the place of the gradient.
+void take_step(device::Stream& stream, const OptimizerSettings& settings, const Rule& rule, const Trainable& weights,
+               double lr, int64_t update);
+// The rest of Muon's step, once each whole matrix of directions has been through Stream::orthogonalize.
+void finish_muon_step(device::Stream& stream, const Rule& rule, const Trainable& weights, double lr);
 
 }  // namespace cinch::optim

@@ -1,1 +1,1 @@
-cinch_library(parallel USES cinch_distributed cinch_model PRIVATE nlohmann_json::nlohmann_json)
+cinch_library(parallel USES cinch_distributed cinch_model cinch_optim PRIVATE nlohmann_json::nlohmann_json)

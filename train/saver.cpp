@@ -70,6 +70,10 @@ Saver::Saver(const Job& job, const Trainer& trainer, distributed::Monitor& monit
   on_first_rank(world_, [&] { retention_.emplace(*job.folder().directory(), rule, saved_step_); });
 }
 
+bool Saver::is_busy() const {
+  return (writing_.valid() && !is_ready(writing_)) || (committing_.valid() && !is_ready(committing_));
+}
+
 void Saver::prepare() {
   if (!can_save_async_ || preparing_.valid()) return;
   preparing_ = std::async(std::launch::async, [this] { copy_.resize(values_); });
@@ -117,7 +121,7 @@ std::vector<io::StoredBox> Saver::write_shard(bool from_copy) {
   io::ShardWriter shard(draft_, world_.rank());
   std::vector<float> streamed;
   int64_t offset = 0;
-  for (const auto& [name, part, tensor] : states_) {
+  for (const auto& [name, parameter, box, tensor] : states_) {
     if (!from_copy) {
       streamed.resize(tensor.size());
       job_.device().backend->stream().download(streamed.data(), tensor);
@@ -127,9 +131,9 @@ std::vector<io::StoredBox> Saver::write_shard(bool from_copy) {
     // Such a checkpoint could never be trained on, and would push out the last good ones.
     if (!all_finite(values)) {
       throw Divergence(kExitFailure, fmt::format("step {} is not saved: {} of {} overflowed", position_.step, name,
-                                                 part->parameter->shape.name));
+                                                 parameter->shape.name));
     }
-    shard.write(name, part->parameter->shape, part->box, values);
+    shard.write(name, parameter->shape, box, values);
     heartbeat_.beat();
   }
   std::vector<io::StoredBox> boxes = shard.finish();

@@ -33,6 +33,8 @@ class Saver {
   bool can_save_async() const { return can_save_async_; }
   // The newest whole checkpoint.
   int64_t saved_step() const { return saved_step_; }
+  // Whether this rank's part of a save is still running, so that poll() would be in vain.
+  bool is_busy() const;
   // For a save in a hurry.
   double likely_seconds() const { return likely_write_seconds_ + likely_commit_seconds_; }
 

@@ -13,6 +13,11 @@ std::optional<StopCause> StopRule::cause() const {
   return is_over_budget() ? std::optional(StopCause{}) : std::nullopt;
 }
 
+// The update is yet to come, and is given as long as a step.
+bool StopRule::may_stop(double step_seconds) const {
+  return monitor_.stop_request().has_value() || is_over_budget(2 * step_seconds);
+}
+
 // An abandoned step still has its messages to send, so it gets no more than half of the grace.
 bool StopRule::must_abandon() const {
   const auto request = monitor_.stop_request();

@@ -27,12 +27,14 @@ class StopRule {
   void expect(double step_seconds, double save_seconds);
   // Why no further step should begin. Nothing if one should. Any thread may ask.
   std::optional<StopCause> cause() const;
+  // Late in a step: whether cause() may hold before the next, which takes about `step_seconds`.
+  bool may_stop(double step_seconds) const;
   // During a step.
   bool must_abandon() const;
 
  private:
   double likely_end() const { return std::max(step_end_.load(), seconds_since(start_)); }
-  bool is_over_budget() const { return budget_ > 0 && likely_end() + reserve_ > budget_; }
+  bool is_over_budget(double more = 0) const { return budget_ > 0 && likely_end() + more + reserve_ > budget_; }
 
   const distributed::Monitor& monitor_;
   double grace_;

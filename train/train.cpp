@@ -1,6 +1,7 @@
 #include "train/train.h"
 
 #include <cmath>
+#include <exception>
 
 #include "device/cpu/machine.h"
 #include "io/checkpoint/checkpoint.h"
@@ -94,6 +95,7 @@ class Loop {
     } catch (const SharedError& error) {
       saver_.finish();
       if (!has_data_failed_ || step() == 0) throw;
+      check_records();
       // A bad id deep in a large file, or a file system that has failed: the steps before are good, and are kept.
       saver_.save_now();
       throw SharedError(error.exit_status(),
@@ -128,13 +130,16 @@ class Loop {
     for (const std::string& note : job_.start().notes) log_.say(note);
   }
 
+  // The hosts talk only when the step's votes give cause, or when they have waited for one another anyway.
   std::optional<StopCause> cause_to_stop() {
     stop_rule_.expect(step_seconds_, saver_.likely_seconds());
+    if (!may_stop_) return std::nullopt;
     const std::optional<StopCause> own = stop_rule_.cause();
     return first_over_ranks(world_, !own && trainer_.executor().has_abandoned() ? std::optional(StopCause{}) : own);
   }
 
   int end(const std::optional<StopCause>& cause) {
+    check_records();
     if (cause) log_.say(fmt::format("stopping for {}", cause->text));
     saver_.save_now();
     const bool is_at_end = step() == settings_.last_step();
@@ -177,20 +182,33 @@ class Loop {
     }
   }
 
+  parallel::Votes own_votes(double step_seconds) const {
+    const auto flag = [](bool holds) { return holds ? 1.0F : 0.0F; };
+    const double every = settings_.checkpoint_seconds;
+    return {.has_failed = flag(record_error_ != nullptr),
+            .wants_to_stop = flag(stop_rule_.may_stop(step_seconds)),
+            .wants_to_save = flag(every > 0 && seconds_since(last_save_) >= every),
+            .is_saving = flag(saver_.is_busy()),
+            .has_grown = flag(backend_.peak_bytes() > peak_bytes_)};
+  }
+
   // Nothing if it was abandoned.
   std::optional<io::StepMetrics> take_step() {
     const Clock::time_point start = Clock::now();
     monitor_.heartbeat().enter(step() + 1, "training");
     reading_tokens([&] { trainer_.compute_gradients(); });
-    if (trainer_.is_abandoned()) {
-      backend_.stream().finish();
+    monitor_.heartbeat().enter(step() + 1, "the update");
+    votes_ = own_votes(std::max(step_seconds_, seconds_since(start)));
+    const std::optional<io::StepMetrics> taken = trainer_.update(votes_);
+    may_stop_ = !taken || votes_.wants_to_stop > 0;
+    if (votes_.has_failed > 0) check_records();
+    if (!taken) {
       log_.say(fmt::format("step {} is abandoned, as it would not end in time", step() + 1));
       return std::nullopt;
     }
-    monitor_.heartbeat().enter(step() + 1, "the update");
-    io::StepMetrics metrics = trainer_.update();
-    // Also waits for the slowest rank, so that the time is the job's.
-    metrics.peak_memory_bytes = distributed::max_over_ranks(world_, backend_.peak_bytes());
+    io::StepMetrics metrics = *taken;
+    if (votes_.has_grown > 0) peak_bytes_ = distributed::max_over_ranks(world_, backend_.peak_bytes());
+    metrics.peak_memory_bytes = peak_bytes_;
     metrics.tensor_memory_bytes = tensor_bytes_;
     metrics.step_seconds = seconds_since(start);
     if (metrics.targets == 0) return metrics;
@@ -202,25 +220,36 @@ class Loop {
 
   std::optional<io::StepMetrics> take_timed_step() {
     parallel::Tracer tracer(backend_, false);
-    trainer_.trace(&tracer);
+    trainer_.executor().trace(&tracer);
     std::optional<io::StepMetrics> metrics = take_step();
-    trainer_.trace(nullptr);
+    trainer_.executor().trace(nullptr);
     const std::vector<parallel::Span> spans = tracer.finish();
     if (metrics && step() == settings_.trace_step) timing_report_.write_trace(step(), spans);
     if (metrics && metrics->targets > 0) timing_report_.report_slow_ranks(step(), spans);
     return metrics;
   }
 
+  // The other ranks learn of a failure by the next step's votes, and always before anything is saved.
   void record(const io::StepMetrics& metrics) {
-    on_first_rank(world_, [&] {
+    if (world_.rank() != 0) return;
+    try {
       job_.folder().directory()->check_lock();
       metrics_->append(metrics);
+      log_.step(metrics);
+    } catch (const std::exception&) {
+      record_error_ = std::current_exception();
+    }
+  }
+
+  void check_records() {
+    together(world_, [&] {
+      if (record_error_ != nullptr) std::rethrow_exception(record_error_);
     });
-    log_.step(metrics);
   }
 
   std::optional<double> validation_loss() {
     monitor_.heartbeat().enter(step(), "validation");
+    may_stop_ = true;
     const double loss = reading_tokens([&] { return trainer_.validate(); });
     is_validation_cut_ = trainer_.is_abandoned();
     if (is_validation_cut_) return std::nullopt;
@@ -245,11 +274,11 @@ class Loop {
   }
 
   void save_if_due(bool skipped) {
-    saver_.poll();
-    const bool by_time = settings_.checkpoint_seconds > 0 &&
-                         distributed::on_any_rank(world_, seconds_since(last_save_) >= settings_.checkpoint_seconds);
-    if (skipped || step() == settings_.last_step() || !(by_time || saves_at(step()))) return;
+    if (votes_.is_saving == 0) saver_.poll();
+    if (skipped || step() == settings_.last_step() || !(votes_.wants_to_save > 0 || saves_at(step()))) return;
+    check_records();
     saver_.save_async();
+    may_stop_ = true;
     last_save_ = Clock::now();
   }
 
@@ -275,6 +304,7 @@ class Loop {
     const bool ends_broken =
         step() == settings_.steps && !std::isfinite(metrics->loss + metrics->valid_loss.value_or(0));
     if (ends_broken || trainer_.position().skipped_in_a_row > settings_.max_skipped) {
+      check_records();
       saver_.finish();
       throw divergence(*metrics);
     }
@@ -311,6 +341,10 @@ class Loop {
   TimingReport timing_report_{job_, world_, log_};
   double step_seconds_ = 0;
   Clock::time_point last_save_ = Clock::now();
+  parallel::Votes votes_;  // Of the last step, summed over the ranks.
+  bool may_stop_ = true;
+  int64_t peak_bytes_ = 0;           // Of any rank.
+  std::exception_ptr record_error_;  // On rank 0.
   bool has_data_failed_ = false;
   bool is_validation_cut_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -12,7 +13,10 @@
 namespace cinch::train {
 namespace {
 
-using optim::Trainable;
+using parallel::Block;
+using parallel::Votes;
+
+constexpr int64_t kDigit = 256;  // As in Votes::next_targets.
 
 std::vector<std::string> stored_states(const optim::OptimizerSettings& optimizer) {
   std::vector<std::string> states = optimizer.state_names();
@@ -37,18 +41,16 @@ io::ExpertMetrics summarize_routers(std::span<const float> sums, int64_t experts
   return metrics;
 }
 
-}  // namespace
-
-std::vector<Trainable> updated_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank) {
-  std::vector<Trainable> parts;
-  for (const parallel::Block& block : plan.blocks) {
-    if (!plan.updates(rank, block)) continue;
-    parts.push_back({&plan.parameters[block.parameter], block.box, executor.block(block, parallel::kWeights),
-                     executor.block(block, parallel::kGradients), plan.extent_of(rank, block).size(),
-                     block.owner != rank});
-  }
-  return parts;
+// For a step that the devices take no part in.
+Votes sum_on_hosts(distributed::World& world, const Votes& own) {
+  auto values = std::bit_cast<std::array<float, sizeof(Votes) / sizeof(float)>>(own);
+  std::vector<double> sums(values.begin(), values.end());
+  distributed::sum_over_ranks(world, sums);
+  std::ranges::copy(sums, values.begin());
+  return std::bit_cast<Votes>(values);
 }
+
+}  // namespace
 
 Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, const Device& device,
                  distributed::World& world)
@@ -58,83 +60,63 @@ Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::D
       stream_(device.backend->stream()),
       world_(world),
       executor_(plan, *device.backend, world, device.connect(world, plan.groups.all())),
-      optimizer_(run.optimizer, updated_parts(plan, executor_, world.rank()), plan.execution.dtype, *device.backend),
       samples_(run.data) {
   step_targets_ = plan.batch.tokens();  // For an update on gradients that the caller has filled in.
-  if (!plan.execution.on_gpu) return;
-  // On zero weights and gradients, which leave the optimizer's state at zero.
-  warm_up(executor_, stream_, world, [&] {
-    optimizer_.refresh_weights();
-    optimizer_.measure_gradient();
-    optimizer_.step(0, 1, [] {});
-  });
-  executor_.sum_over_ranks(optimizer_.measure_gradient());
-  stream_.finish();
+  if (plan.execution.on_gpu) warm_up(executor_, stream_, world);
 }
 
-void Trainer::all_gather_loaded_weights() {
-  optimizer_.refresh_weights();
-  executor_.all_gather_weights();
-  stream_.finish();
-}
-
-std::optional<device::Tensor> Trainer::state_of(size_t part, const std::string& state) const {
-  if (state == io::kWeightsState) return optimizer_.master(part);
-  const std::vector<std::string> names = run_.optimizer.state_names(*optimizer_.parts()[part].parameter);
+std::optional<device::Tensor> Trainer::state_of(const Block& block, const std::string& state) const {
+  if (state == io::kWeightsState) return executor_.master(block);
+  const std::vector<std::string> names = run_.optimizer.state_names(plan_.parameters[block.parameter]);
   const auto found = std::ranges::find(names, state);
-  return found == names.end() ? std::nullopt : std::optional(optimizer_.state(part, found - names.begin()));
-}
-
-void Trainer::load(const std::string& state, const Source& source) {
-  std::vector<float> values;
-  for (size_t part = 0; part < optimizer_.parts().size(); ++part) {
-    const std::optional<device::Tensor> place = state_of(part, state);
-    if (!place) continue;
-    values.resize(optimizer_.parts()[part].box.size());
-    source(optimizer_.parts()[part], values);
-    stream_.upload(*place, values.data());
-    if (heartbeat_ != nullptr) heartbeat_->beat();
-  }
+  return found == names.end() ? std::nullopt : std::optional(executor_.state(block, found - names.begin()));
 }
 
 void Trainer::initialize() {
   together(world_, [&] {
     if (run_.model.init_from.empty()) {
-      return load(io::kWeightsState, [&](const Trainable& part, std::span<float> values) {
-        initial_values(*part.parameter, run_.loop.seed, part.box, values);
+      return executor_.load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
+        initial_values(parameter, run_.loop.seed, box, values);
       });
     }
     io::naming("model.init_from", [&] {
       const io::SafetensorsReader file(run_.model.init_from);
       file.expect(plan_.tensor_shapes());
-      load(io::kWeightsState,
-           [&](const Trainable& part, std::span<float> values) { file.read(part.parameter->shape, part.box, values); });
+      executor_.load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
+        file.read(parameter.shape, box, values);
+      });
     });
   });
-  all_gather_loaded_weights();
 }
 
 void Trainer::restore(io::CheckpointReader& checkpoint, const io::RunPosition& position, bool with_optimizer) {
   read_checkpoint(world_, [&] {
     ensure(checkpoint.manifest().tensors == plan_.tensor_shapes(), "equal settings give equal tensors");
-    for (const std::string& state : stored_states(run_.optimizer)) {
-      if (!with_optimizer && state != io::kWeightsState) break;
-      load(state, [&](const Trainable& part, std::span<float> values) {
-        checkpoint.read(state, part.parameter->shape.name, part.box, values);
-      });
+    executor_.load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
+      checkpoint.read(io::kWeightsState, parameter.shape.name, box, values);
+    });
+    if (!with_optimizer) return;
+    std::vector<float> values;
+    for (const std::string& state : run_.optimizer.state_names()) {
+      for (const Block& block : executor_.blocks()) {
+        const std::optional<device::Tensor> place = state_of(block, state);
+        if (!place) continue;
+        values.resize(block.box.size());
+        checkpoint.read(state, plan_.parameters[block.parameter].shape.name, block.box, values);
+        stream_.upload(*place, values.data());
+        if (heartbeat_ != nullptr) heartbeat_->beat();
+      }
     }
   });
   position_ = position;
-  all_gather_loaded_weights();
 }
 
 std::vector<Trainer::State> Trainer::owned_states() const {
   std::vector<State> states;
   for (const std::string& state : stored_states(run_.optimizer)) {
-    for (size_t index = 0; index < optimizer_.parts().size(); ++index) {
-      const Trainable& part = optimizer_.parts()[index];
-      const std::optional<device::Tensor> values = state_of(index, state);
-      if (values && !part.is_copy) states.push_back({state, &part, *values});
+    for (const Block& block : executor_.blocks()) {
+      const std::optional<device::Tensor> values = state_of(block, state);
+      if (values && block.is_owned) states.push_back({state, &plan_.parameters[block.parameter], block.box, *values});
     }
   }
   return states;
@@ -145,16 +127,12 @@ void Trainer::watch(distributed::Heartbeat& heartbeat, std::function<bool()> mus
   executor_.watch(heartbeat, std::move(must_abandon));
 }
 
-bool Trainer::is_abandoned() {
-  // Another rank's host may be waiting for its experts' counts, and so for work that this one has only queued.
-  if (plan_.model.experts > 0) stream_.finish();
-  return distributed::on_any_rank(world_, executor_.has_abandoned());
-}
+bool Trainer::is_abandoned() { return distributed::on_any_rank(world_, executor_.has_abandoned()); }
 
 void Trainer::read_batch(int64_t position) {
   if (batch_read_ == position || !executor_.rank_plan().reads_tokens) return;
   batch_read_.reset();
-  const Range own = shard(plan_.batch.sequences, plan_.layout.replicas, plan_.replica_of(world_.rank()));
+  const Range own = plan_.micro_batches_of(world_.rank()).scaled(plan_.layout.micro_batch);
   samples_.reset(own.size());
   for (int64_t row = 0; row < own.size(); ++row) data_.read(position + own.begin + row, samples_, row);
   batch_read_ = position;
@@ -164,52 +142,66 @@ void Trainer::upload() {
   if (!samples_.tokens().empty()) executor_.set_tokens(samples_.tokens(), samples_.targets(), samples_.positions());
 }
 
-int64_t Trainer::count_targets() {
-  if (!data_.masks_targets()) return plan_.batch.tokens();
-  const Range rows{0, plan_.batch.sequences / plan_.layout.replicas};
-  std::array count{static_cast<double>(executor_.rank_plan().reports_loss ? samples_.counted(rows) : 0)};
-  distributed::sum_over_ranks(world_, count);
-  return static_cast<int64_t>(count[0]);
+int64_t Trainer::own_targets() const {
+  if (!executor_.rank_plan().reports_loss) return 0;
+  const int64_t rows = plan_.micro_batches_of(world_.rank()).size() * plan_.layout.micro_batch;
+  return data_.masks_targets() ? samples_.counted({0, rows}) : rows * plan_.batch.sequence;
 }
 
 void Trainer::compute_gradients() {
-  together(world_, [&] { read_batch(position_.sequences); });
-  step_targets_ = count_targets();
+  if (!next_targets_) {
+    together(world_, [&] { read_batch(position_.sequences); });
+    std::array count{static_cast<double>(own_targets())};
+    distributed::sum_over_ranks(world_, count);
+    next_targets_ = static_cast<int64_t>(count[0]);
+  }
+  step_targets_ = *std::exchange(next_targets_, std::nullopt);
   if (step_targets_ == 0) return;
   upload();
   executor_.train(static_cast<float>(1 / static_cast<double>(step_targets_)));
 }
 
-void Trainer::take_optimizer_step(io::StepMetrics& result) {
-  executor_.enter({parallel::Activity::kUpdate});
-  const device::Tensor squared_norm = optimizer_.measure_gradient();
-  executor_.sum_over_ranks(squared_norm);
-  optimizer_.step(result.lr, position_.updates + 1, [&] { executor_.orthogonalize(); });
-  executor_.all_gather_weights();
+// The step that needs a batch that cannot be read meets the error again, together with all ranks.
+void Trainer::read_ahead(Votes& votes) {
   try {
-    read_batch(position_.sequences + plan_.batch.sequences);  // While the device works.
+    read_batch(position_.sequences + plan_.batch.sequences);
   } catch (const Error&) {
-    batch_read_.reset();  // The step that needs the batch will meet the error again, together with all ranks.
+    votes.lacks_next_batch = 1;
+    return;
   }
+  int64_t targets = own_targets();
+  for (float& digit : votes.next_targets) digit = static_cast<float>(std::exchange(targets, targets / kDigit) % kDigit);
+  if (targets > 0) votes.lacks_next_batch = 1;  // The hosts can count further.
+}
 
-  std::array loss{executor_.summed_loss(plan_.batch.tokens() / plan_.layout.replicas)};
-  float squares = 0;
-  stream_.download(&squares, squared_norm);
+bool Trainer::take_optimizer_step(Votes& votes, io::StepMetrics& result) {
+  executor_.update(result.lr, position_.updates + 1, votes);
+  const parallel::Agreement all = executor_.agreement();
+  votes = all.votes;
+  if (all.has_abandoned > 0) return false;
   if (plan_.model.experts > 0) {
     result.experts = summarize_routers(executor_.router_sums(), plan_.model.experts,
                                        plan_.batch.sequences / plan_.layout.micro_batch);
   }
-  distributed::sum_over_ranks(world_, loss);
-  result.loss = loss[0] / static_cast<double>(result.targets);
-  result.grad_norm = std::sqrt(std::abs(double{squares}));  // abs clears the sign of a NaN.
-  result.skipped = !std::isfinite(squares);
+  // The sign of a NaN means nothing, but would be printed.
+  result.loss = std::isnan(all.loss) ? NAN : all.loss / static_cast<double>(result.targets);
+  result.grad_norm = std::sqrt(std::abs(double{all.squared_norm}));
+  result.skipped = !std::isfinite(all.squared_norm);
   position_.updates += result.skipped ? 0 : 1;
   position_.skipped_in_a_row = result.skipped ? position_.skipped_in_a_row + 1 : 0;
+  return true;
 }
 
-io::StepMetrics Trainer::update() {
+std::optional<io::StepMetrics> Trainer::update(Votes& votes) {
   io::StepMetrics result{.lr = run_.schedule.lr(position_.step), .targets = step_targets_};
-  if (result.targets > 0) take_optimizer_step(result);
+  if (!executor_.has_abandoned()) read_ahead(votes);  // While the device works.
+  if (result.targets == 0) votes = sum_on_hosts(world_, votes);
+  if (result.targets > 0 && !take_optimizer_step(votes, result)) return std::nullopt;
+  if (votes.lacks_next_batch == 0) {
+    next_targets_ =
+        std::accumulate(votes.next_targets.rbegin(), votes.next_targets.rend(), int64_t{0},
+                        [](int64_t sum, float digit) { return sum * kDigit + static_cast<int64_t>(digit); });
+  }
   result.step = ++position_.step;
   position_.sequences += plan_.batch.sequences;
   result.tokens = position_.tokens += plan_.batch.tokens();
@@ -220,6 +212,7 @@ void Trainer::score_round(Range round, int micro_batches, std::span<double> loss
   const io::HeldOut& valid = data_.valid();
   const int64_t length = plan_.batch.sequence;
   batch_read_.reset();
+  next_targets_.reset();
   together(world_, [&] {
     if (!executor_.rank_plan().reads_tokens) return;
     samples_.reset(micro_batches * plan_.layout.micro_batch);
@@ -238,7 +231,7 @@ void Trainer::score_round(Range round, int micro_batches, std::span<double> loss
 double Trainer::validate() {
   const io::HeldOut& valid = data_.valid();
   const int64_t replicas = plan_.layout.replicas;
-  const int64_t per_round = plan_.batch.sequences / replicas;
+  const int64_t per_round = plan_.micro_batches() * plan_.layout.micro_batch;
   const int64_t most = ceil_div(valid.count(), replicas);
   const Range own = shard(valid.count(), replicas, plan_.replica_of(world_.rank()));
   std::vector<double> sums(2 * valid.parts().size());

@@ -8,15 +8,11 @@
 #include "io/checkpoint/checkpoint.h"
 #include "io/data/dataset.h"
 #include "io/run/metrics.h"
-#include "optim/optimizer.h"
 #include "parallel/runtime/executor.h"
 #include "train/setup/device.h"
 #include "train/setup/settings.h"
 
 namespace cinch::train {
-
-// The blocks on which a rank takes the optimizer's step.
-std::vector<optim::Trainable> updated_parts(const parallel::Plan& plan, const parallel::Executor& executor, int rank);
 
 // One rank's part of a run's state, and the steps that advance it. Its steps are collective, and give all ranks the
 // same result.
@@ -33,7 +29,8 @@ class Trainer {
 
   struct State {
     std::string name;
-    const optim::Trainable* part;
+    const Parameter* parameter;
+    Box box;
     device::Tensor values;
   };
   // What this rank must save.
@@ -41,14 +38,21 @@ class Trainer {
 
   // As Executor::watch.
   void watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon);
-  // Whether any rank has cut a pass short. Nothing may then follow but saving the state, which is untouched.
+  // Whether any rank has cut a pass short. Nothing may then follow but saving the state, which is untouched. It asks
+  // the other hosts, so the device must be idle.
   bool is_abandoned();
 
   // The first half of a step: forward and backward over its batch. It does not wait for the device.
   void compute_gradients();
   // The second, which waits once all is queued. If any gradient is not finite, it leaves the weights and the
-  // optimizer's state untouched. A step with no targets only moves on in the data. The result has no times or memory.
-  io::StepMetrics update();
+  // optimizer's state untouched. A step with no targets only moves on in the data. The result has no times or memory,
+  // and there is none if the step was abandoned. It replaces the votes by their sums over the ranks.
+  std::optional<io::StepMetrics> update(parallel::Votes& votes);
+  // For a caller that neither votes nor abandons.
+  io::StepMetrics update() {
+    parallel::Votes none;
+    return update(none).value();
+  }
 
   // The mean loss over the held-out sequences, each counted once, and how many of their targets counted.
   double validate();
@@ -56,24 +60,19 @@ class Trainer {
   // Of the last validation. It leaves out a set whose targets are all masked.
   const io::SetLosses& set_losses() const { return set_losses_; }
 
-  void trace(parallel::Tracer* tracer) { executor_.trace(tracer); }
-
   const io::RunPosition& position() const { return position_; }
   const parallel::Executor& executor() const { return executor_; }
-  const optim::Optimizer& optimizer() const { return optimizer_; }
+  parallel::Executor& executor() { return executor_; }
 
  private:
-  using Source = std::function<void(const optim::Trainable&, std::span<float>)>;
-
-  // Fills the owned blocks' weights, or a state of those that keep it.
-  void load(const std::string& state, const Source& source);
-  std::optional<device::Tensor> state_of(size_t part, const std::string& state) const;
-  void all_gather_loaded_weights();
+  std::optional<device::Tensor> state_of(const parallel::Block& block, const std::string& state) const;
   // Reads the replica's part of the batch that starts at a position in the data, unless `samples_` holds it already.
   void read_batch(int64_t position);
-  // Over all replicas.
-  int64_t count_targets();
-  void take_optimizer_step(io::StepMetrics& result);
+  // Of the batch that was read last, on the rank that reports its losses.
+  int64_t own_targets() const;
+  void read_ahead(parallel::Votes& votes);
+  // Whether it was not abandoned.
+  bool take_optimizer_step(parallel::Votes& votes, io::StepMetrics& result);
   // Adds to each part's summed loss and count of targets, on the rank that reports them.
   void score_round(Range round, int micro_batches, std::span<double> losses, std::span<double> targets);
   void upload();
@@ -84,12 +83,12 @@ class Trainer {
   device::Stream& stream_;
   distributed::World& world_;
   parallel::Executor executor_;
-  optim::Optimizer optimizer_;
   distributed::Heartbeat* heartbeat_ = nullptr;
   io::RunPosition position_;
   io::Samples samples_;
   std::optional<int64_t> batch_read_;  // The position of the batch that they hold.
   int64_t step_targets_ = 0;
+  std::optional<int64_t> next_targets_;  // Where all ranks are known to hold the next step's batch.
   int64_t validated_targets_ = 0;
   io::SetLosses set_losses_;
 };

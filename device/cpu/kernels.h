@@ -69,6 +69,7 @@ class CpuStream final : public Stream {
   void cross_entropy_statistics(const CrossEntropy& op) override;
   void cross_entropy(const CrossEntropy& op, Tensor losses, float scale) override;
 
+  void sum_values(Tensor sum, Tensor x) override;
   void sum_squares(Tensor sum, Tensor x) override;
   void adamw(const AdamW& op) override;
   void sgd(const Sgd& op) override;

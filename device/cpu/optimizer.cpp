@@ -99,6 +99,11 @@ HWY_EXPORT(adamw_range);
 HWY_EXPORT(sgd_range);
 HWY_EXPORT(momentum_range);
 
+void CpuStream::sum_values(Tensor sum, Tensor x) {
+  ensure(x.is_packed(), "sum_values takes a packed tensor");
+  *row(sum, 0) += static_cast<float>(std::accumulate(row(x, 0), row(x, 0) + x.size(), 0.0));
+}
+
 // Short runs are summed in f32 and the runs in f64, in an order that the number of threads does not change.
 void CpuStream::sum_squares(Tensor sum, Tensor x) {
   constexpr int64_t kRun = 4096;

@@ -50,7 +50,7 @@ void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool 
 
 inline constexpr int64_t kSquareParts = 512;
 // `parts` is scratch for that many f32.
-void sum_squares(cudaStream_t stream, Tensor sum, Tensor x, float* parts);
+void sum_up(cudaStream_t stream, Tensor sum, Tensor x, bool squared, float* parts);
 // to = from / max(sqrt(squares), muon::kLeastNorm), where `from` and `squares` [1, 1] are f32.
 void normalize(cudaStream_t stream, Tensor to, Tensor from, Tensor squares);
 

@@ -36,7 +36,7 @@ class Iteration {
     check(cudaMemsetAsync(squares_.data, 0, x_.all.data + x_.all.bytes() - squares_.data, stream_), "clearing memory");
     for (int64_t i = 0; i < x_.count; ++i) {
       const Tensor squares = squares_.row_range({i, i + 1});
-      sum_squares(stream_, squares, matrices_[i], parts);
+      sum_up(stream_, squares, matrices_[i], true, parts);
       normalize(stream_, x_.at(i).view(unpadded), matrices_[i], squares);
     }
     float scale = 1;

@@ -13,12 +13,12 @@ Tensor flat(const Tensor& tensor) {
   return Tensor::packed(tensor.data, 1, tensor.size(), tensor.dtype);
 }
 
-__global__ void squares_kernel(float* parts, View<float> x) {
+__global__ void parts_kernel(float* parts, View<float> x, bool squared) {
   float sum = 0;
   const int64_t all_threads = int64_t{gridDim.x} * blockDim.x;
   for (int64_t c = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kPack; c < x.cols; c += all_threads * kPack) {
     const Pack values = x.get(0, c);
-    CINCH_EACH(i) sum += values[i] * values[i];
+    CINCH_EACH(i) sum += values[i] * (squared ? values[i] : 1);
   }
   sum = block_sum(sum);
   if (threadIdx.x == 0) parts[blockIdx.x] = sum;
@@ -111,10 +111,10 @@ __global__ void normalize_kernel(View<T> to, View<float> from, View<float> squar
 
 }  // namespace
 
-void sum_squares(cudaStream_t stream, Tensor sum, Tensor x, float* parts) {
+void sum_up(cudaStream_t stream, Tensor sum, Tensor x, bool squared, float* parts) {
   Grid grid = grid_of_packs(flat(x));
   grid.blocks = std::min(grid.blocks, kSquareParts);
-  launch(squares_kernel, grid, stream, parts, flat(x));
+  launch(parts_kernel, grid, stream, parts, flat(x), squared);
   launch(total_kernel, {1, threads_for(grid.blocks)}, stream, sum, parts, grid.blocks);
 }
 

@@ -109,8 +109,13 @@ void CudaStream::grouped_matmul(const GroupedMatmul& op) {
                    bytes, flops);
 }
 
+void CudaStream::sum_values(Tensor sum, Tensor x) {
+  sum_up(handle(), sum, x, false, square_parts());
+  record("summed loss", x.bytes());
+}
+
 void CudaStream::sum_squares(Tensor sum, Tensor x) {
-  cuda::sum_squares(handle(), sum, x, square_parts());
+  sum_up(handle(), sum, x, true, square_parts());
   record("gradient norm", x.bytes());
 }
 

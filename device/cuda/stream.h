@@ -29,6 +29,7 @@ class CudaStream final : public KernelStream {
   void attend(const Attention& op) override;
   void attend_backward(const Attention& op, Tensor dqkv, Tensor dout) override;
   void grouped_matmul(const GroupedMatmul& op) override;
+  void sum_values(Tensor sum, Tensor x) override;
   void sum_squares(Tensor sum, Tensor x) override;
   void orthogonalize(const Orthogonalization& op) override;
 

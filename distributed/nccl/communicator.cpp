@@ -39,7 +39,7 @@ bool keeps_launch_order() {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(device::cuda::CudaBackend& backend, World& world, std::vector<Group> groups)
-      : backend_(backend), groups_(std::move(groups)) {
+      : backend_(backend), groups_(std::move(groups)), rank_(world.rank()) {
     // Otherwise the variable can make any call return before its work is queued, and the events would come too soon.
     setenv("NCCL_COMM_BLOCKING", "1", 1);
     // Pipeline traffic, replica traffic and the collectives within a pass each get a stream. Otherwise one stream keeps
@@ -51,7 +51,7 @@ class NcclCommunicator final : public Communicator {
     Group& everyone = groups_.emplace_back(world.size());
     std::iota(everyone.begin(), everyone.end(), 0);
     join_groups(world);
-    watchdog_ = std::jthread([this, rank = world.rank()](const std::stop_token& stop) { watch(stop, rank); });
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
 
   ~NcclCommunicator() override {
@@ -62,22 +62,16 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  Ticket mark() override {
-    if (spare_events_.empty()) spare_events_.push_back(device::cuda::make_event());
-    const Event& event = events_[++last_ticket_] = std::move(spare_events_.back());
-    spare_events_.pop_back();
-    check(cudaEventRecord(event.get(), backend_.compute_stream()), "ordering a collective");
-    return last_ticket_;
-  }
+  Ticket reserve(const Collective& /*receive*/, Tensor /*tensor*/) override { return mark(); }
 
-  Ticket post(const Collective& collective, Tensor tensor, std::optional<Ticket> marked) override {
+  Ticket post(const Collective& collective, Tensor tensor, std::optional<Ticket> reserved) override {
     ensure(tensor.is_packed(), "a message is packed");
-    return on_stream(collective.kind, marked ? *marked : mark(),
+    return on_stream(collective, reserved ? *reserved : mark(),
                      [&](cudaStream_t stream) { enqueue(collective, tensor, stream); });
   }
 
   Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) override {
-    return on_stream(Kind::AllToAll, mark(), [&](cudaStream_t stream) {
+    return on_stream({Kind::AllToAll, -1, group}, mark(), [&](cudaStream_t stream) {
       check_nccl(ncclGroupStart(), "an all-to-all");
       for (const auto& [member, tensor, outgoing] : parts) {
         ensure(tensor.is_packed(), "a message is packed");
@@ -109,11 +103,19 @@ class NcclCommunicator final : public Communicator {
     return ncclFloat32;
   }
 
+  Ticket mark() {
+    if (spare_events_.empty()) spare_events_.push_back(device::cuda::make_event());
+    const Event& event = events_[++last_ticket_] = std::move(spare_events_.back());
+    spare_events_.pop_back();
+    check(cudaEventRecord(event.get(), backend_.compute_stream()), "ordering a collective");
+    return last_ticket_;
+  }
+
   // A wait takes the event as last recorded, so one event can mark first the start and then the end.
   template <typename Enqueue>
-  Ticket on_stream(Kind kind, Ticket ticket, const Enqueue& enqueue) {
+  Ticket on_stream(const Collective& collective, Ticket ticket, const Enqueue& enqueue) {
     cudaEvent_t event = events_.at(ticket).get();
-    cudaStream_t stream = stream_of(kind);
+    cudaStream_t stream = stream_of(collective);
     check(cudaStreamWaitEvent(stream, event, 0), "ordering a collective");
     enqueue(stream);
     check(cudaEventRecord(event, stream), "ordering a collective");
@@ -147,11 +149,33 @@ class NcclCommunicator final : public Communicator {
     return static_cast<int>(std::ranges::lower_bound(group, rank) - group.begin());
   }
 
-  cudaStream_t stream_of(Kind kind) const {
-    const size_t stream = kind == Kind::Send || kind == Kind::Receive       ? 0
-                          : kind == Kind::Reduce || kind == Kind::Broadcast ? 1
-                                                                            : 2;
+  cudaStream_t stream_of(const Collective& collective) const {
+    const size_t stream = collective.group < 0 ? 0 : collective.in_background ? 1 : 2;
     return streams_[stream % streams_.size()].get();
+  }
+
+  // The rows that are left over from equal shards take a rooted collective of their own.
+  void exchange_shards(const Collective& collective, const Tensor& tensor, cudaStream_t stream) const {
+    const Group& group = groups_[collective.group];
+    ncclComm_t members = communicators_[collective.group];
+    const int last = static_cast<int>(group.size()) - 1;
+    const int64_t rows = tensor.rows / (last + 1);
+    const int64_t member = index_in(group, rank_);
+    const Tensor own = tensor.row_range(Range{member, member + 1}.scaled(rows));
+    const Tensor rest = tensor.row_range({rows * (last + 1), tensor.rows});
+    const ncclDataType_t type = type_of(tensor);
+    const bool gathers = collective.kind == Kind::AllGather;
+    const char* action = gathers ? "an all-gather" : "a reduce-scatter";
+    if (own.size() > 0) {
+      check_nccl(gathers ? ncclAllGather(own.data, tensor.data, own.size(), type, members, stream)
+                         : ncclReduceScatter(tensor.data, own.data, own.size(), type, ncclSum, members, stream),
+                 action);
+    }
+    if (rest.size() > 0) {
+      check_nccl(gathers ? ncclBroadcast(rest.data, rest.data, rest.size(), type, last, members, stream)
+                         : ncclReduce(rest.data, rest.data, rest.size(), type, ncclSum, last, members, stream),
+                 action);
+    }
   }
 
   void enqueue(const Collective& collective, const Tensor& tensor, cudaStream_t stream) const {
@@ -168,31 +192,18 @@ class NcclCommunicator final : public Communicator {
       case Kind::AllReduce:
         return check_nccl(ncclAllReduce(tensor.data, tensor.data, count, type, ncclSum, members, stream),
                           "an all-reduce");
-      case Kind::Reduce:
-        return check_nccl(ncclReduce(tensor.data, tensor.data, count, type, ncclSum, peer, members, stream),
-                          "a reduction");
-      case Kind::Broadcast:
-        return check_nccl(ncclBroadcast(tensor.data, tensor.data, count, type, peer, members, stream), "a broadcast");
+      case Kind::AllGather:
+      case Kind::ReduceScatter:
+        return exchange_shards(collective, tensor, stream);
       case Kind::AllToAll:
         return ensure(false, "an all-to-all is posted as parts");
-      case Kind::AllGather:
-        // ncclAllGather needs equal shards.
-        check_nccl(ncclGroupStart(), "an all-gather");
-        for (int member = 0; member < std::ssize(groups_[index]); ++member) {
-          const Tensor rows = tensor.row_range(shard(tensor.rows, std::ssize(groups_[index]), member));
-          if (rows.size() > 0) {
-            check_nccl(ncclBroadcast(rows.data, rows.data, rows.size(), type, member, members, stream),
-                       "an all-gather");
-          }
-        }
-        return check_nccl(ncclGroupEnd(), "an all-gather");
     }
   }
 
   // A broken link leaves its kernel waiting for ever, and the main thread stuck in whichever call finds the queue full.
   // Only another thread can notice, and all that it can safely do is end the process, which ends the job. Asking a
   // blocking communicator for its error only reads it.
-  void watch(const std::stop_token& stop, int rank) const {
+  void watch(const std::stop_token& stop) const {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any pause;
@@ -204,7 +215,7 @@ class NcclCommunicator final : public Communicator {
         std::fprintf(
             stderr,
             "cinch: error: on rank %d: an NCCL collective among %zu ranks failed: %s (NCCL_DEBUG=WARN shows more)\n",
-            rank, groups_[index].size(), ncclGetErrorString(status));
+            rank_, groups_[index].size(), ncclGetErrorString(status));
         std::_Exit(kExitFailure);
       }
     }
@@ -212,6 +223,7 @@ class NcclCommunicator final : public Communicator {
 
   device::cuda::CudaBackend& backend_;
   std::vector<Group> groups_;
+  int rank_;
   std::vector<ncclComm_t> communicators_;  // Per group; null where this rank is no member.
   std::vector<device::cuda::OwnedStream> streams_;
   std::map<Ticket, Event> events_;

@@ -1,36 +1,35 @@
 #include "parallel/plan/choice.h"
 
 #include <algorithm>
+#include <span>
 
 #include "parallel/plan/program.h"
 
 namespace cinch::parallel {
 namespace {
 
-// Per rank. The optimizer packs each state of neighbours that keep the same ones, and aligns each such stretch.
-std::vector<int64_t> state_bytes(const Plan& plan) {
-  struct Stretch {
-    Range values;
-    int64_t copies = 0;
+Plan simulated(const Workload& work, Candidate& candidate) {
+  Plan plan = make_plan(work, candidate.layout);
+  plan.simulation = simulate(plan);
+  candidate.seconds = plan.simulation.seconds;
+  candidate.bubble = plan.simulation.bubble;
+  candidate.is_simulated = true;
+  return plan;
+}
 
-    int64_t bytes() const { return copies * round_up(values.size() * device::kF32Bytes, device::kAlignment); }
-  };
-  std::vector<int64_t> bytes(plan.layout.ranks());
-  std::vector<Stretch> latest(bytes.size());
-  for (const Block& block : plan.blocks) {
-    const int64_t copies = plan.optimizer_copies - (block.matrix >= 0 ? 1 : 0);
-    const bool alone = plan.layout.shard_optimizer || block.contributors < 0;
-    for (const int rank : alone ? distributed::Group{block.owner} : plan.groups.all()[block.contributors]) {
-      const Range extent = plan.extent_of(rank, block);
-      if (latest[rank].values.end == extent.begin && latest[rank].copies == copies) {
-        latest[rank].values.end = extent.end;
-      } else {
-        bytes[rank] += std::exchange(latest[rank], {extent, copies}).bytes();
-      }
-    }
+// The simulator decides among those that the search's estimates cannot tell apart.
+Choice best_of(std::vector<Candidate> candidates, const Workload& work) {
+  constexpr double kEstimateError = 1.1;
+  const double limit = candidates.front().fits ? kEstimateError * score(candidates.front()) : 0;
+  Plan plan = simulated(work, candidates.front());
+  for (size_t index = 1; index < candidates.size(); ++index) {
+    if (score(candidates[index]) > limit) continue;
+    Plan rival = simulated(work, candidates[index]);
+    if (score(candidates[index]) >= score(candidates.front())) continue;
+    plan = std::move(rival);
+    std::swap(candidates.front(), candidates[index]);
   }
-  for (size_t rank = 0; rank < bytes.size(); ++rank) bytes[rank] += latest[rank].bytes();
-  return bytes;
+  return {std::move(plan), std::move(candidates)};
 }
 
 }  // namespace
@@ -40,13 +39,10 @@ Choice choose_plan(const Request& request, const Workload& work) {
   const auto limit = static_cast<double>(work.machine.memory);
   Workload assumed = work;
   for (int round = 1;; ++round) {
-    std::vector<Candidate> candidates = search(request, assumed);
-    Choice choice{make_plan(work, candidates.front().layout), std::move(candidates)};
+    Choice choice = best_of(search(request, assumed), work);
     Candidate& best = choice.candidates.front();
     const bool may_shrink = best.fits && round < kMostRounds;
     for (Candidate& candidate : choice.candidates) candidate.fits = candidate.bytes <= limit;
-    best.seconds = choice.plan.simulation.seconds;
-    best.bubble = choice.plan.simulation.bubble;
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     if (best.bytes < limit / 4) return choice;
     const std::vector<int64_t> bytes = rank_bytes(choice.plan);
@@ -58,37 +54,40 @@ Choice choose_plan(const Request& request, const Workload& work) {
   }
 }
 
-void add_data_parallel(const Request& request, Choice& choice) {
+void complete_rivals(const Request& request, Choice& choice) {
   std::vector<Candidate>& candidates = choice.candidates;
-  if (std::ranges::any_of(candidates, &Candidate::is_data_parallel)) return;
-  const Request plain = request.data_parallel(choice.plan.model, choice.plan.batch);
-  if (!plain.shapes.empty()) candidates.push_back(search(plain, choice.plan).front());
+  if (std::ranges::none_of(candidates, &Candidate::is_data_parallel)) {
+    const Request plain = request.data_parallel(choice.plan.model, choice.plan.batch);
+    if (!plain.shapes.empty()) candidates.push_back(search(plain, choice.plan).front());
+  }
+  for (Candidate& rival : std::span(candidates).subspan(1)) {
+    if (!rival.is_simulated) simulated(choice.plan, rival);
+  }
+  std::ranges::stable_sort(candidates.begin() + 1, candidates.end(), {},
+                           [](const Candidate& one) { return std::pair(!one.fits, one.seconds); });
 }
 
 std::vector<int64_t> rank_bytes(const Plan& plan) {
   // A single stage repeats itself from micro-batch to micro-batch, so a short step has the same arena.
-  constexpr int kFew = 2;
+  constexpr int kFew = 3;
   std::optional<Plan> brief;
   if (plan.stages.size() == 1 && plan.micro_batches() > 4 * kFew && plan.layout.schedule == Schedule::OneFOneB &&
-      plan.layout.in_flight == 1) {
+      plan.layout.in_flight == 1 && plan.layout.shard_weights == 1) {
     Workload work = plan;
     work.batch.sequences = kFew * plan.layout.micro_batch * plan.layout.replicas;
     brief = make_plan(work, plan.layout);
   }
-  std::vector<int64_t> bytes = state_bytes(plan);
-  std::vector<bool> iterates(bytes.size());
-  for (const HiddenMatrix& matrix : plan.matrices) iterates[matrix.worker] = true;
-  const auto period = static_cast<int>(plan.local_shards.size());
-  for (int first = 0; first < period; ++first) {
-    RankPlan own = make_rank_plan(brief ? *brief : plan, first);
+  std::vector<int64_t> bytes(plan.layout.ranks());
+  for (int rank = 0; rank < std::ssize(bytes); ++rank) {
+    if (plan.first_like(rank) != rank) {
+      bytes[rank] = bytes[plan.first_like(rank)];
+      continue;
+    }
+    RankPlan own = make_rank_plan(brief ? *brief : plan, rank);
     for (const Region region : {kTokens, kTargets, kPositions, kLosses}) {
       if (brief) own.region_sizes[region] = own.region_sizes[region] / kFew * plan.micro_batches();
     }
-    for (int rank = first; rank < std::ssize(bytes); rank += period) {
-      own.region_sizes[kArena] =
-          std::max(own.pass_arena_size(), iterates[rank] ? muon_program(plan, rank).arena_size : 0);
-      bytes[rank] += own.bytes();
-    }
+    bytes[rank] = own.bytes();
   }
   return bytes;
 }

@@ -16,8 +16,8 @@ struct Choice {
 // It keeps to the limit on memory by the exact count, if any layout does.
 Choice choose_plan(const Request& request, const Workload& work);
 
-// Appends plain data parallelism if it is not among the candidates, and the ranks can share the batch.
-void add_data_parallel(const Request& request, Choice& choice);
+// For showing them: adds plain data parallelism if the ranks can share the batch, and simulates all.
+void complete_rivals(const Request& request, Choice& choice);
 
 // Per rank, all that cinch itself allocates on the device.
 std::vector<int64_t> rank_bytes(const Plan& plan);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "device/muon.h"
 #include "model/model.h"
 #include "parallel/plan/recorder.h"
 
@@ -21,19 +20,13 @@ Tensor shape_of(const Unit& unit, const Ref& ref) {
           ref.space == Space::Weight ? unit.weights[ref.index].cols() : round_up(ref.width(), 8), unit.dtype_of(ref)};
 }
 
-// An all-to-all costs what crosses the rank's link in the busier direction.
 void add_collective(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
                     const model::Pass& pass, Cost& cost) {
   const auto& [collective, list_parts] = *phase.communication();
   Work& work = (collective == model::Collective::TensorAllReduce ? cost.sums : cost.all_to_alls).at(part);
-  std::array<double, 2> bytes{};
-  std::vector<device::AllToAllPart> parts;
-  if (list_parts) list_parts(pass, tensors, parts);
-  for (const auto& [peer, tensor, outgoing] : parts) {
-    if (peer != unit.placement.expert_rank) bytes.at(outgoing ? 1 : 0) += static_cast<double>(tensor.bytes());
-  }
   work.calls += 1;
-  work.bytes += list_parts ? std::max(bytes[0], bytes[1]) : static_cast<double>(tensors[0].bytes());
+  work.bytes += list_parts ? all_to_all_bytes(list_parts, pass, tensors, unit.placement.expert_rank)
+                           : static_cast<double>(tensors[0].bytes());
 }
 
 struct Life {
@@ -70,10 +63,7 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
       recorder.orthogonalize({.matrices = {&matrix, 1}, .dtype = work.execution.muon_dtype()});
       const double seconds = recorder.seconds(work.speed);
       cost.seconds.at(kind) += seconds * static_cast<double>(count) / unit.placement.tensor_size;
-      cost += {.largest_values = static_cast<double>(matrix.size()),
-               .longest_seconds = seconds,
-               .scratch = static_cast<double>(
-                   work.execution.traits().muon_scratch_bytes(matrix.rows, matrix.cols, work.execution.muon_dtype()))};
+      cost.longest_seconds = std::max(cost.longest_seconds, seconds);
     }
   }
   return cost;
@@ -100,9 +90,7 @@ MuonCost& MuonCost::operator+=(const MuonCost& other) {
     values.at(kind) += other.values.at(kind);
     seconds.at(kind) += other.seconds.at(kind);
   }
-  largest_values = std::max(largest_values, other.largest_values);
   longest_seconds = std::max(longest_seconds, other.longest_seconds);
-  scratch = std::max(scratch, other.scratch);
   return *this;
 }
 
@@ -117,6 +105,7 @@ Cost& Cost::operator+=(const Cost& other) {
   flops += other.flops;
   parameters += other.parameters;
   expert_parameters += other.expert_parameters;
+  largest_parameters = std::max(largest_parameters, other.largest_parameters);
   kept += other.kept - std::min(referenced, other.referenced);
   referenced = std::max(referenced, other.referenced);
   deferred += other.deferred;
@@ -125,24 +114,31 @@ Cost& Cost::operator+=(const Cost& other) {
   return *this;
 }
 
-double per_replica(const std::array<double, 2>& amounts, const Layout& layout) {
-  return (amounts[0] + amounts[1] * layout.expert) / layout.replicas;
+ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const Workload& work) {
+  ParameterBytes own;
+  double by_muon = 0;  // Which keeps one state fewer.
+  for (const bool of_experts : {false, true}) {
+    const double values = of_experts ? cost.expert_parameters : cost.parameters - cost.expert_parameters;
+    const int updaters = layout.shard_optimizer ? layout.copies(of_experts) : layout.shards(of_experts);
+    own.kept += values / layout.shards(of_experts);
+    own.updated += values / updaters;
+    by_muon += cost.muon.values.at(of_experts ? 1 : 0) / updaters;
+  }
+  const auto copies = static_cast<double>(work.optimizer.f32_copies(work.execution.dtype));
+  own.bytes = own.kept * static_cast<double>(device::size_of(work.execution.dtype) + device::kF32Bytes) +
+              (own.updated * copies - by_muon) * device::kF32Bytes;
+  return own;
 }
 
-ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const Workload& work) {
-  ParameterBytes parameter_bytes{cost.parameters};
-  for (const auto& [values, copies] : {std::pair(cost.parameters - cost.expert_parameters, layout.replicas),
-                                       std::pair(cost.expert_parameters, layout.replicas / layout.expert)}) {
-    parameter_bytes.shared += copies > 1 ? values : 0;
-    parameter_bytes.updated += values / (layout.shard_optimizer ? copies : 1);
+double all_to_all_bytes(const model::ListParts& list_parts, const model::Pass& pass, std::span<const Tensor> tensors,
+                        int member) {
+  std::vector<device::AllToAllPart> parts;
+  list_parts(pass, tensors, parts);
+  std::array<double, 2> bytes{};
+  for (const auto& [peer, tensor, outgoing] : parts) {
+    if (peer != member) bytes.at(outgoing ? 1 : 0) += static_cast<double>(tensor.bytes());
   }
-  parameter_bytes.by_muon =
-      layout.shard_optimizer ? per_replica(cost.muon.values, layout) : cost.muon.values[0] + cost.muon.values[1];
-  parameter_bytes.bytes =
-      parameter_bytes.held * static_cast<double>(device::size_of(work.execution.dtype) + device::kF32Bytes) +
-      (parameter_bytes.updated * static_cast<double>(work.optimizer_copies) - parameter_bytes.by_muon) *
-          device::kF32Bytes;
-  return parameter_bytes;
+  return std::max(bytes[0], bytes[1]);
 }
 
 Cost cost_of(const Unit& unit, const Workload& work) {
@@ -152,6 +148,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
     cost.parameters += values;
     cost.expert_parameters += weight.of_experts ? values : 0;
   }
+  cost.largest_parameters = cost.parameters;
   std::map<std::pair<Space, int>, Life> lives;
   std::vector<Tensor> tensors;
   for (const auto& [part, phases] : {std::pair(kForward, &unit.forward), std::pair(kBackward, &unit.backward),
@@ -174,7 +171,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
     cost.seconds.at(part) = recorder.seconds(work.speed);
   }
   add_lives(lives, cost);
-  if (work.muon) cost.muon = muon_cost_of(unit, work);
+  if (work.muon()) cost.muon = muon_cost_of(unit, work);
   return cost;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/settings.h"
+#include "optim/optimizer.h"
 #include "parallel/plan/layout.h"
 #include "parallel/plan/machine.h"
 #include "parallel/plan/schedule.h"
@@ -18,11 +19,11 @@ struct Workload {
   model::ModelSettings model;
   Batch batch;
   model::Execution execution;
-  int64_t optimizer_copies = 0;  // The f32 values kept beside each weight.
-  Machine machine;               // With the job's ranks per node and limit on memory.
+  optim::OptimizerSettings optimizer;
+  Machine machine;  // With the job's ranks per node and limit on memory.
   Speed speed;
-  bool muon = false;  // It updates the hidden matrices, which then keep one f32 value fewer.
 
+  bool muon() const { return optimizer.kind == optim::OptimizerSettings::Kind::Muon; }
   model::Placement placement(const Layout& layout, int pipeline_rank, model::Recompute recompute, int tensor_rank = 0,
                              int expert_rank = 0) const;
 };
@@ -32,10 +33,7 @@ struct MuonCost {
   // Of a rank of the tensor group, before the replicas share them. The second of each pair is the experts' part.
   std::array<double, 2> values{};
   std::array<double, 2> seconds{};
-  // The most that one whole matrix takes.
-  double largest_values = 0;
-  double longest_seconds = 0;
-  double scratch = 0;
+  double longest_seconds = 0;  // Of one whole matrix.
 
   MuonCost& operator+=(const MuonCost& other);
 };
@@ -47,11 +45,12 @@ struct Cost {
   std::array<Work, kParts> all_to_alls{};  // With the expert group, likewise.
   double flops = 0;                        // Forward, per token.
   double parameters = 0;
-  double expert_parameters = 0;  // Among those.
-  double kept = 0;               // From forward to backward.
-  double referenced = 0;         // Among those, in slices that later units keep too.
-  double deferred = 0;           // From backward to weight gradients.
-  double scratch = 0;            // The most that one unit takes for a moment.
+  double expert_parameters = 0;   // Among those.
+  double largest_parameters = 0;  // Of one unit.
+  double kept = 0;                // From forward to backward.
+  double referenced = 0;          // Among those, in slices that later units keep too.
+  double deferred = 0;            // From backward to weight gradients.
+  double scratch = 0;             // The most that one unit takes for a moment.
   MuonCost muon;
 
   Cost& operator+=(const Cost& other);
@@ -59,17 +58,16 @@ struct Cost {
 
 // What a rank does with the parameters of some units, in values.
 struct ParameterBytes {
-  double held = 0;
-  double shared = 0;  // With other replicas.
+  double kept = 0;
   double updated = 0;
-  double by_muon = 0;  // Among those.
-  double bytes = 0;    // Of weights, gradients and the optimizer's state.
+  double bytes = 0;  // Of weights, gradients and the optimizer's state.
 };
 
-// One replica's share of a pair in MuonCost.
-double per_replica(const std::array<double, 2>& amounts, const Layout& layout);
-
 ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const Workload& work);
+
+// What crosses the link of a group's member in an all-to-all, in the busier direction.
+double all_to_all_bytes(const model::ListParts& list_parts, const model::Pass& pass,
+                        std::span<const device::Tensor> tensors, int member);
 
 Cost cost_of(const model::Unit& unit, const Workload& work);
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "core/box.h"
@@ -35,6 +36,7 @@ struct Layout {
   std::vector<int64_t> tensor{1};  // The tensor degree of each pipeline rank.
   int replicas = 1;
   int expert = 1;           // Neighbouring replicas form expert groups of so many.
+  int shard_weights = 1;    // And so many keep a slice each of the weights and gradients.
   int64_t micro_batch = 1;  // In sequences.
   Schedule schedule = Schedule::OneFOneB;
   int chunks = 1;     // Stages of layers on each pipeline rank.
@@ -66,8 +68,25 @@ struct Layout {
     for (int before = 0; before <= pipeline_rank; ++before) ranks = {ranks.end, ranks.end + tensor[before]};
     return ranks;
   }
-  // Of one replica in one step.
-  int micro_batches(const Batch& batch) const { return static_cast<int>(batch.sequences / micro_batch / replicas); }
+  // Of a rank within a replica.
+  int pipeline_rank_at(int rank) const {
+    int pipeline_rank = 0;
+    for (int64_t end = tensor[0]; end <= rank;) end += tensor[++pipeline_rank];
+    return pipeline_rank;
+  }
+
+  // The replicas that hold a weight, and over how many neighbours among those it is sharded.
+  int copies(bool of_experts) const { return of_experts ? replicas / expert : replicas; }
+  int shards(bool of_experts) const {
+    return of_experts ? shard_weights / std::gcd(shard_weights, expert) : shard_weights;
+  }
+
+  // Of those in a step. The first replicas may have one more, but all in an expert group have as many.
+  Range micro_batches_of(const Batch& batch, int replica) const {
+    const Range rounds = shard(batch.sequences / micro_batch / expert, replicas / expert, replica / expert);
+    return Range{0, rounds.size()}.shifted(rounds.begin * expert + replica % expert * rounds.size());
+  }
+  int micro_batches(const Batch& batch) const { return static_cast<int>(micro_batches_of(batch, 0).size()); }
 };
 
 inline constexpr int kMaxRanks = 1 << 16;

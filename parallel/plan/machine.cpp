@@ -64,8 +64,10 @@ Machine nominal_cpu() {
   Speed bf16 = speed;
   bf16.dtype = DType::BF16;
   for (Work& seconds : bf16.seconds) seconds.flops /= 2;
-  return {
-      .name = "cpu", .speeds = {speed, bf16}, .inside = {5e-6, 4e9, 4e9, 1.5e9}, .between = {30e-6, 1e9, 1e9, 0.7e9}};
+  return {.name = "cpu",
+          .speeds = {speed, bf16},
+          .inside = {5e-6, 4e9, 4e9, 3e9, 1},
+          .between = {30e-6, 1e9, 1e9, 1e9, 0.5}};
 }
 
 }  // namespace

@@ -50,12 +50,13 @@ struct Speed {
   std::array<Work, kOpKinds> seconds;
 };
 
-// Per rank. Collectives are rings, so each link carries the whole tensor, or twice that if all ranks get a sum.
+// Rates are the bytes per second that each rank sends.
 struct Link {
   double latency = 0;
-  double transfer = 0;  // Bytes per second, from one rank to another.
-  double broadcast = 0;
-  double sum = 0;
+  double transfer = 0;   // From one rank to another.
+  double broadcast = 0;  // In an all-gather.
+  double sum = 0;        // In a reduce-scatter.
+  double cpu_share = 0;  // Of a message's time, for which it keeps a CPU from computing.
 };
 
 inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();

@@ -21,7 +21,8 @@ Json link_json(const Link& link) {
   return {{"latency", link.latency},
           {"transfer_bytes_per_second", link.transfer},
           {"broadcast_bytes_per_second", link.broadcast},
-          {"sum_bytes_per_second", link.sum}};
+          {"sum_bytes_per_second", link.sum},
+          {"cpu_share", link.cpu_share}};
 }
 
 const Json& field(const Json& object, const char* key) {
@@ -55,9 +56,12 @@ double seconds_each(const Json& object, const char* key) {
   return field(object, key).is_null() ? 0 : 1 / number(object, key, 1, 1e30);
 }
 
-Link read_link(const Json& link) {
+Link read_link(const Json& link, bool on_gpu) {
   return {number(link, "latency", 0, 1e3), number(link, "transfer_bytes_per_second", 1, 1e30),
-          number(link, "broadcast_bytes_per_second", 1, 1e30), number(link, "sum_bytes_per_second", 1, 1e30)};
+          number(link, "broadcast_bytes_per_second", 1, 1e30), number(link, "sum_bytes_per_second", 1, 1e30),
+          link.contains("cpu_share") ? number(link, "cpu_share", 0, 1)
+          : on_gpu                   ? 0
+                                     : 1};
 }
 
 Speed read_speed(const Json& json) {
@@ -123,9 +127,9 @@ Machine parse_machine(std::string_view json) {
                   .cores = count(root, "cores", 0),
                   .ranks_per_node = count(root, "ranks_per_node", 0),
                   .memory = read_limit(root, "memory_bytes"),
-                  .largest_fused_head = read_limit(root, "largest_fused_head"),
-                  .inside = read_link(field(root, "inside_a_node")),
-                  .between = read_link(field(root, "between_nodes"))};
+                  .largest_fused_head = read_limit(root, "largest_fused_head")};
+  machine.inside = read_link(field(root, "inside_a_node"), machine.on_gpu);
+  machine.between = read_link(field(root, "between_nodes"), machine.on_gpu);
   const Json& speeds = field(root, "speeds");
   if (!speeds.is_array() || speeds.empty() || speeds.size() > kMaxSpeeds) {
     throw InputError("`speeds` must be a list of 1 to {} entries", kMaxSpeeds);

@@ -5,23 +5,18 @@
 
 #include "parallel/plan/program.h"
 
-// Muon's iteration needs whole matrices. Each has one worker, which gathers its blocks from their owners in its tensor
-// group, iterates, and returns them. All of that happens in the place of the gradients.
+// Muon's iteration needs whole matrices. Each has one worker among the ranks of its pipeline rank, in any replica that
+// holds it. The worker gathers it from its owners, iterates, and returns it, all in the place of the gradients.
 namespace cinch::parallel {
 
-// A round takes about this many times the values of its group's largest matrix, which bounds the gathered copies.
-inline constexpr int64_t kMatricesPerRound = 8;
-// The scratch has room for so many of the largest matrix, to be worked on side by side.
-inline constexpr int64_t kScratchMatrices = 4;
+// The ranks that share out a pipeline rank's matrices, or those of its experts on one expert-parallel rank.
+distributed::Group muon_team(const Layout& layout, int pipeline_rank, bool of_experts, int expert_rank);
 
-// The rank's share of its tensor group's rounds. Its memory is not mapped yet.
-Program muon_rounds(const Plan& plan, int rank);
+// The rank's share of its teams' rounds. All members of a team take the same memory for them.
+void add_muon_rounds(const Plan& plan, int rank, const Shares& shares, Program& program);
 
+int64_t count_hidden_matrices(const Plan& plan);
 // Per rank and step.
-struct MuonLoad {
-  double flops = 0;
-  int64_t sent_bytes = 0;  // Within its tensor group.
-};
-std::vector<MuonLoad> muon_loads(const Plan& plan);
+std::vector<double> muon_flops(const Plan& plan);
 
 }  // namespace cinch::parallel

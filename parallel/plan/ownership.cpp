@@ -1,260 +1,190 @@
 #include "parallel/plan/ownership.h"
 
 #include <algorithm>
-#include <set>
 
 #include "core/transformed.h"
-#include "device/muon.h"
 
 namespace cinch::parallel {
 namespace {
 
-using distributed::Group;
+using device::kF32Bytes;
+using distributed::member_rows;
 
-struct Holder {
-  int rank = 0;
-  LocalShards::Part part;
-};
-
-// A box whose every element has the same holders.
-struct Cell {
-  Box box;
-  std::vector<int> holders;  // Indices of LocalShards.
-  std::vector<int> contributors;
-};
-
-void hold(LocalShards& shards, const model::Weight& weight, int tensor_rank) {
-  // A tied head finds the embedding's rows already there.
-  const auto known = shards.parts.find(weight.parts.front().parameter.shape.name);
-  if (known != shards.parts.end()) {
-    ensure(weight.parts.size() == 1 && known->second.box == weight.parts.front().box,
-           "a shared weight is shared whole");
-    return;
-  }
-  for (const model::WeightPart& part : weight.parts) {
-    const int64_t offset = shards.padded_values;
-    shards.padded_values += weight.rows_of(part) * weight.cols() * (weight.is_wide ? 2 : 1);
-    shards.parts.insert({part.parameter.shape.name,
-                         {part.box, offset, !weight.replicated || tensor_rank == 0, weight.cols(), shards.padded_values,
-                          &part != weight.parts.data(), weight.is_wide}});
-    shards.values += part.box.size();
-  }
-  shards.padded_values = device::aligned_values(shards.padded_values);
+Range member_part(Range values, int64_t members, int64_t member) {
+  return member_rows(values.size(), members, member).shifted(values.begin);
 }
 
-// Holders that overlap have the same columns, so only rows need cutting. No cell crosses a multiple of `period`.
-std::vector<Cell> cells_of(const std::vector<Holder>& holders, int64_t period) {
-  std::map<Range, std::set<int64_t>> row_edges;  // By columns.
-  for (const Holder& holder : holders) {
-    const auto [rows, cols] = holder.part.box;
-    row_edges[cols].insert({rows.begin, rows.end});
-    for (int64_t edge = round_up(rows.begin, period); edge < rows.end; edge += period) row_edges[cols].insert(edge);
-  }
-  std::vector<Cell> cells;
-  for (const auto& [cols, edges] : row_edges) {
-    for (auto edge = edges.begin(); std::next(edge) != edges.end(); ++edge) {
-      Cell& cell = cells.emplace_back(Cell{.box = {{*edge, *std::next(edge)}, cols}});
-      for (const Holder& holder : holders) {
-        if (!holder.part.box.contains(cell.box)) continue;
-        cell.holders.push_back(holder.rank);
-        if (holder.part.contributes) cell.contributors.push_back(holder.rank);
-      }
-      ensure(!cell.contributors.empty(), "some rank computes every gradient");
-    }
-  }
-  return cells;
+int64_t member_at(Range values, int64_t members, int64_t position) {
+  const int64_t each = values.size() / members;
+  return each == 0 ? members - 1 : std::min((position - values.begin) / each, members - 1);
 }
 
-// `ranks` are indices of LocalShards, which span an expert group.
-Group in_all_replicas(const std::vector<int>& ranks, const Layout& layout) {
-  Group group;
-  const int step = layout.expert * layout.ranks_per_replica();
-  for (int first = 0, end = layout.ranks(); first < end; first += step) {
-    for (const int rank : ranks) group.push_back(first + rank);
+Operand row_operand(Region region, int64_t offset, Range values, device::DType dtype) {
+  return {region, -1, offset + values.begin * device::size_of(dtype), 1, values.size(), values.size(), dtype};
+}
+
+// Its values that lie in `range` of the bucket.
+void add_blocks(const Bucket::Piece& piece, Range range, Block block, int64_t most_values, std::vector<Block>& blocks) {
+  const Range own = intersect(range.shifted(-piece.offset), {0, piece.box.rows.size() * piece.stride});
+  block.parameter = piece.parameter;
+  block.stride = piece.stride;
+  for (int64_t at = own.begin; at < own.end;) {
+    const int64_t row = at / piece.stride;
+    const int64_t col = at % piece.stride;
+    const int64_t rows =
+        col > 0 ? 1 : std::clamp<int64_t>((own.end - at) / piece.stride, 1, ceil_div(most_values, piece.stride));
+    const Range cols = intersect(Range{col, own.end - row * piece.stride}, {0, piece.box.cols.size()});
+    block.box = {Range{row, row + rows}.shifted(piece.box.rows.begin), cols.shifted(piece.box.cols.begin)};
+    block.offset = piece.offset + at;
+    if (!cols.empty()) blocks.push_back(block);
+    at = (row + rows) * piece.stride;
+  }
+}
+
+}  // namespace
+
+Copies::Copies(const Layout& layout, bool of_experts, int expert_rank)
+    : ranks_per_replica_(layout.ranks_per_replica()),
+      first_(of_experts ? expert_rank * ranks_per_replica_ : 0),
+      step_((of_experts ? layout.expert : 1) * ranks_per_replica_),
+      count_(layout.copies(of_experts)),
+      shards_(layout.shards(of_experts)) {}
+
+distributed::Group Copies::ranks(const std::vector<int>& within, Range copies, int step) const {
+  distributed::Group group;
+  for (int64_t copy = copies.begin; copy < copies.end; copy += step) {
+    for (const int rank : within) group.push_back(static_cast<int>(first_ + copy * step_ + rank));
   }
   return group;
 }
 
-// By parameter name, in the order of ranks.
-std::map<std::string, std::vector<Holder>> holders_of(const std::vector<LocalShards>& local_shards) {
-  std::map<std::string, std::vector<Holder>> holders;
-  for (int rank = 0; rank < std::ssize(local_shards); ++rank) {
-    for (const auto& [name, part] : local_shards[rank].parts) holders[name].push_back({rank, part});
+distributed::Group Copies::shard_group(int rank) const {
+  const int64_t outer = index_of(rank) / shards_;
+  return ranks({rank % ranks_per_replica_}, Range{outer, outer + 1}.scaled(shards_));
+}
+
+distributed::Group Copies::copy_group(const Bucket::Kind& kind, int rank) const {
+  return ranks(kind.holders, {index_of(rank) % shards_, count_}, shards_);
+}
+
+void Copies::for_each_owner(const Bucket& bucket, Range values, const std::function<void(int, Range)>& visit) const {
+  const std::vector<int>& holders = bucket.kind.holders;
+  const int64_t members = count_ / shards_ * std::ssize(holders);
+  while (!values.empty()) {
+    const int64_t shard = member_at({0, bucket.values}, shards_, values.begin);
+    const Range slice = member_rows(bucket.values, shards_, shard);
+    const int64_t member = member_at(slice, members, values.begin);
+    const Range part = intersect(values, member_part(slice, members, member));
+    const int64_t copy = member / std::ssize(holders) * shards_ + shard;
+    visit(static_cast<int>(first_ + copy * step_ + holders[member % holders.size()]), part);
+    values.begin = part.end;
   }
-  return holders;
 }
 
-// The worker itself, or else a rank of its replica.
-int owner_beside(int worker, const Group& candidates, const Layout& layout) {
-  if (std::ranges::binary_search(candidates, worker)) return worker;
-  const int first = worker - worker % layout.ranks_per_replica();
-  const auto found = std::ranges::lower_bound(candidates, first);
-  ensure(found != candidates.end() && *found < first + layout.ranks_per_replica(), "a replica holds whole matrices");
-  return *found;
+Operand Share::weights(Range values) const {
+  return row_operand(kWeights, weights_offset, values.shifted(-kept.begin), bucket->kind.dtype);
 }
 
-class Owners {
- public:
-  Owners(const std::vector<Parameter>& parameters, const std::vector<LocalShards>& local_shards, const Layout& layout,
-         int64_t block_values, Groups& groups)
-      : parameters_(parameters),
-        local_shards_(local_shards),
-        layout_(layout),
-        block_values_(block_values),
-        groups_(groups),
-        owned_(layout.ranks()) {}
+Operand Share::gradients(Range values) const {
+  return row_operand(kGradients, gradients_offset, values.shifted(-kept.begin), device::DType::F32);
+}
 
-  // `block` has its parameter and matrix, and `worker` is that of the latter.
-  void add(Block block, const Cell& cell, std::optional<int> worker) {
-    const Group candidates = in_all_replicas(cell.contributors, layout_);
-    block.contributors = groups_.add(candidates);
-    block.holders = groups_.add(in_all_replicas(cell.holders, layout_));
-    const int64_t rows = cell.box.rows.size();
-    const int64_t count = ceil_div(rows, std::max<int64_t>(1, block_values_ / cell.box.cols.size()));
-    for (int64_t i = 0; i < count; ++i) {
-      block.box = {shard(rows, count, i).shifted(cell.box.rows.begin), cell.box.cols};
-      block.joins = may_join(block, cell);
-      if (worker) {
-        block.owner = owner_beside(*worker, candidates, layout_);
-        block.joins = block.joins && block.owner == blocks_.back().owner;
-      } else {
-        block.owner = block.joins ? blocks_.back().owner : least_loaded(candidates);
-        owned_[block.owner] += block.box.size();
-      }
-      in_message_ = (block.joins ? in_message_ : 0) + block.box.size();
-      blocks_.push_back(block);
+Operand Share::f32_copy(int64_t index, Range values) const {
+  return row_operand(kStates, states_offset + index * state_bytes, values.shifted(-updated.begin), device::DType::F32);
+}
+
+Shares shares_of(const Plan& plan, int rank) {
+  const Replica& replica = plan.replica_at(rank);
+  const int within = plan.rank_in_replica(rank);
+  Shares own;
+  for (const Holdings::Span& span : replica.holdings[within].spans) {
+    own.first_of_span.push_back(static_cast<int>(own.shares.size()));
+    int64_t start = 0;
+    for (const int index : span.buckets) {
+      const Bucket& bucket = replica.buckets[index];
+      const std::vector<int>& holders = bucket.kind.holders;
+      const Copies copies(plan.layout, bucket.kind.of_experts, plan.expert_rank_of(rank));
+      const int64_t members = copies.count() / copies.shards() * std::ssize(holders);
+      const int64_t member = copies.index_of(rank) / copies.shards() * std::ssize(holders) +
+                             (std::ranges::find(holders, within) - holders.begin());
+      Share& share = own.shares.emplace_back();
+      share.bucket = &bucket;
+      share.span = static_cast<int>(own.first_of_span.size()) - 1;
+      share.start = std::exchange(start, start + bucket.values);
+      share.contributes = std::ranges::binary_search(bucket.kind.contributors, within);
+      share.is_sharded = copies.shards() > 1;
+      share.kept = member_rows(bucket.values, copies.shards(), copies.index_of(rank) % copies.shards());
+      share.owned = member_part(share.kept, members, member);
+      share.updated = plan.layout.shard_optimizer ? share.owned : share.kept;
+
+      // The last part of a cut is the largest, by less than the members.
+      const int64_t most_kept = member_rows(bucket.values, copies.shards(), copies.shards() - 1).size();
+      const bool is_even = bucket.values % (copies.shards() * members) == 0;
+      const int64_t most_owned = most_kept / members + (is_even ? 0 : members);
+      share.weights_offset = own.weight_bytes;
+      share.gradients_offset = own.gradient_bytes;
+      share.states_offset = own.state_bytes;
+      share.state_bytes =
+          round_up((plan.layout.shard_optimizer ? most_owned : most_kept) * kF32Bytes, device::kAlignment);
+      share.states = plan.optimizer.f32_copies(bucket.kind.dtype, plan.parameters[bucket.pieces.front().parameter]);
+      own.weight_bytes += most_kept * device::size_of(bucket.kind.dtype);
+      own.gradient_bytes += most_kept * kF32Bytes;
+      own.state_bytes += share.states * share.state_bytes;
     }
+    own.weight_bytes = round_up(own.weight_bytes, device::kAlignment);
+    own.gradient_bytes = round_up(own.gradient_bytes, device::kAlignment);
   }
-
-  std::vector<Block> take_blocks() { return std::move(blocks_); }
-
- private:
-  bool may_join(const Block& block, const Cell& cell) const {
-    if (block.holders < 0 || blocks_.empty()) return false;
-    const Block& before = blocks_.back();
-    const std::string& name = parameters_[block.parameter].shape.name;
-    const auto follows_on = [&](int rank) {
-      const LocalShards& shards = local_shards_[rank];
-      return shards.part_of(name, block.box).continues &&
-             shards.extent_of(name, block.box).begin ==
-                 shards.extent_of(parameters_[before.parameter].shape.name, before.box).end;
-    };
-    return before.holders == block.holders && before.contributors == block.contributors &&
-           (before.matrix < 0) == (block.matrix < 0) && in_message_ + block.box.size() <= block_values_ &&
-           std::ranges::all_of(cell.holders, follows_on);
-  }
-
-  // Where all contributors update a block, one owner for all lets each update neighbouring blocks in one op.
-  int least_loaded(const Group& candidates) const {
-    const auto last = layout_.shard_optimizer ? candidates.end() : candidates.begin() + 1;
-    return *std::min_element(candidates.begin(), last, [&](int a, int b) { return owned_[a] < owned_[b]; });
-  }
-
-  const std::vector<Parameter>& parameters_;
-  const std::vector<LocalShards>& local_shards_;
-  const Layout& layout_;
-  int64_t block_values_;
-  Groups& groups_;
-  std::vector<int64_t> owned_;
-  std::vector<Block> blocks_;
-  int64_t in_message_ = 0;
-};
-
-}  // namespace
-
-int Groups::add(const Group& group) {
-  if (group.size() < 2) return -1;
-  const auto [entry, is_new] = indices_.try_emplace(group, static_cast<int>(groups_.size()));
-  if (is_new) groups_.push_back(group);
-  return entry->second;
+  return own;
 }
 
-bool Groups::contains(int index, int rank) const {
-  return index >= 0 && std::ranges::binary_search(groups_[index], rank);
+std::vector<const Share*> in_bucket_order(const Shares& shares) {
+  std::vector<const Share*> ordered = transformed(shares.shares, [](const Share& share) { return &share; });
+  std::ranges::sort(ordered, {}, &Share::bucket);
+  return ordered;
 }
 
-const LocalShards::Part& LocalShards::part_of(const std::string& name, const Box& box) const {
-  const auto [first, last] = parts.equal_range(name);
-  const auto found = std::find_if(first, last, [&](const auto& entry) { return entry.second.box.contains(box); });
-  ensure(found != last && found->second.box.cols == box.cols, "whole rows of a held box are contiguous");
-  return found->second;
+int shard_group_of(const Plan& plan, int rank, const Bucket& bucket) {
+  return plan.groups.index_of(Copies(plan.layout, bucket.kind.of_experts, plan.expert_rank_of(rank)).shard_group(rank));
 }
 
-Range LocalShards::extent_of(const std::string& name, const Box& box) const {
-  const Part& part = part_of(name, box);
-  const Range extent = box.within(part.box).rows.scaled(part.stride).shifted(part.offset);
-  return {extent.begin, box.rows.end == part.box.rows.end ? part.end : extent.end};
+int copy_group_of(const Plan& plan, int rank, const Bucket& bucket) {
+  const Copies copies(plan.layout, bucket.kind.of_experts, plan.expert_rank_of(rank));
+  return plan.groups.index_of(copies.copy_group(bucket.kind, rank));
 }
 
-std::vector<LocalShards> lay_out_weights(const std::vector<Stage>& stages, const std::vector<StageUnits>& units,
-                                         const Layout& layout) {
-  const int ranks = layout.ranks_per_replica();
-  std::vector<LocalShards> local_shards(layout.expert * ranks);
-  for (size_t stage = 0; stage < stages.size(); ++stage) {
-    const Range own = stages[stage].ranks;
-    for (int64_t index = 0; index < std::ssize(units[stage]); ++index) {
-      const int64_t tensor_rank = index % own.size();
-      for (const model::Unit& unit : units[stage][index]) {
-        for (const model::Weight& weight : unit.weights)
-          hold(local_shards[index / own.size() * ranks + own.begin + tensor_rank], weight,
-               static_cast<int>(tensor_rank));
+Operand Block::shaped(Operand row) const {
+  row.rows = box.rows.size();
+  row.cols = box.cols.size();
+  row.stride = stride;
+  return row;
+}
+
+std::vector<Block> blocks_of(const Plan& plan, const Shares& shares, Range Share::*part) {
+  std::vector<Block> blocks;
+  for (int index = 0; index < std::ssize(shares.shares); ++index) {
+    const Share& share = shares.shares[index];
+    const Range all = share.*part;
+    for (const Bucket::Piece& piece : share.bucket->pieces) {
+      for (const Range range : {Range{all.begin, share.owned.begin}, share.owned, Range{share.owned.end, all.end}}) {
+        add_blocks(piece, range, {.share = index, .is_owned = range == share.owned},
+                   plan.execution.traits().block_values, blocks);
       }
     }
   }
-  return local_shards;
+  return blocks;
 }
 
-// Longest processing time first: the costliest first, each to the rank with the least work so far.
-std::vector<HiddenMatrix> assign_workers(const std::vector<Parameter>& parameters,
-                                         const std::vector<LocalShards>& local_shards, const Layout& layout,
-                                         const device::Traits& traits) {
-  const std::map<std::string, std::vector<Holder>> holders = holders_of(local_shards);
-  std::vector<HiddenMatrix> matrices;
-  std::map<std::pair<double, std::vector<int>>, std::vector<size_t>, std::greater<>> alike;  // By FLOPs and holders.
-  for (int index = 0; index < std::ssize(parameters); ++index) {
-    const Parameter& parameter = parameters[index];
-    const Box whole = parameter.shape.whole();
-    const std::vector<int> ranks = transformed(holders.at(parameter.shape.name), &Holder::rank);
-    for (int64_t i = 0; i < parameter.hidden_matrices; ++i) {
-      const Box box{shard(whole.rows.size(), parameter.hidden_matrices, i), whole.cols};
-      const double flops = traits.muon_flops(box.rows.size(), box.cols.size());
-      alike[{flops, ranks}].push_back(matrices.size());
-      matrices.push_back({index, box, flops});
+int64_t kept_values(const Plan& plan, int rank) {
+  const Replica& replica = plan.replica_at(plan.first_like(rank));
+  int64_t values = 0;
+  for (const Holdings::Span& span : replica.holdings[plan.rank_in_replica(rank)].spans) {
+    for (const int index : span.buckets) {
+      int64_t in_bucket = 0;
+      for (const Bucket::Piece& piece : replica.buckets[index].pieces) in_bucket += piece.box.size();
+      values += ceil_div(in_bucket, plan.layout.shards(replica.buckets[index].kind.of_experts));
     }
   }
-  std::vector<double> loads(layout.ranks());
-  for (const auto& [key, indices] : alike) {
-    const Group candidates = in_all_replicas(key.second, layout);
-    std::vector<int> workers(indices.size());
-    for (int& worker : workers) {
-      worker = std::ranges::min(candidates, {}, [&](int rank) { return loads[rank]; });
-      loads[worker] += key.first;
-    }
-    // Neighbours with one worker can travel in one message.
-    std::ranges::sort(workers);
-    for (size_t i = 0; i < indices.size(); ++i) matrices[indices[i]].worker = workers[i];
-  }
-  return matrices;
-}
-
-std::vector<Block> assign_owners(const std::vector<Parameter>& parameters, const std::vector<LocalShards>& local_shards,
-                                 const std::vector<HiddenMatrix>& matrices, const Layout& layout, int64_t block_values,
-                                 Groups& groups) {
-  const std::map<std::string, std::vector<Holder>> holders = holders_of(local_shards);
-  Owners owners(parameters, local_shards, layout, block_values, groups);
-  int64_t first_matrix = 0;
-  for (int index = 0; index < std::ssize(parameters); ++index) {
-    const Parameter& parameter = parameters[index];
-    const int64_t count = matrices.empty() ? 0 : parameter.hidden_matrices;
-    const int64_t period = parameter.shape.whole().rows.size() / std::max<int64_t>(count, 1);
-    for (const Cell& cell : cells_of(holders.at(parameter.shape.name), period)) {
-      const int matrix = count == 0 ? -1 : static_cast<int>(first_matrix + cell.box.rows.begin / period);
-      owners.add({.parameter = index, .matrix = matrix}, cell,
-                 matrix < 0 ? std::nullopt : std::optional(matrices[matrix].worker));
-    }
-    first_matrix += count;
-  }
-  return owners.take_blocks();
+  return values;
 }
 
 }  // namespace cinch::parallel

@@ -2,32 +2,35 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/transformed.h"
 #include "model/model.h"
+#include "parallel/plan/muon.h"
+#include "parallel/plan/ownership.h"
 
 namespace cinch::parallel {
 namespace {
 
 using model::Unit;
 
-std::vector<StageUnits> build_stages(const Plan& plan) {
-  // By expert and tensor rank, degree and recomputation: the whole model, from which each stage takes its own.
+std::vector<StageUnits> build_stages(const Plan& plan, int expert_rank) {
+  // By tensor rank, degree and recomputation: the whole model, from which each stage takes its own.
   std::map<std::tuple<int, int, model::Recompute>, std::vector<Unit>> built;
   std::vector<StageUnits> stages;
   for (const Stage& stage : plan.stages) {
     const auto degree = static_cast<int>(stage.ranks.size());
-    StageUnits& per_rank = stages.emplace_back(plan.layout.expert * degree);
+    StageUnits& per_rank = stages.emplace_back(degree);
     for (int index = 0; index < std::ssize(per_rank); ++index) {
       if (stage.kind != Stage::Kind::Layers) {
-        per_rank[index].push_back(vocabulary_unit(stage, plan.layout, plan, index % degree));
+        per_rank[index].push_back(vocabulary_unit(stage, plan.layout, plan, index));
         continue;
       }
       const model::Recompute recompute = plan.layout.recompute[stage.number];
       std::vector<Unit>& units = built[{index, degree, recompute}];
       if (units.empty())
-        units = model::build_units(
-            plan.model, plan.placement(plan.layout, stage.pipeline_rank, recompute, index % degree, index / degree));
+        units = model::build_units(plan.model,
+                                   plan.placement(plan.layout, stage.pipeline_rank, recompute, index, expert_rank));
       for (Unit& unit : units) {
         if (stage.positions.contains(unit.position)) per_rank[index].push_back(std::move(unit));
       }
@@ -60,7 +63,45 @@ void add_groups(Plan& plan) {
   plan.everyone = add(0, layout.ranks(), 1);
 }
 
+// Every expert-parallel rank has the same kinds of bucket.
+void add_bucket_groups(Plan& plan) {
+  const Layout& layout = plan.layout;
+  std::set<Bucket::Kind> kinds;
+  for (const Bucket& bucket : plan.replica_at(0).buckets) kinds.insert(bucket.kind);
+  for (const Bucket::Kind& kind : kinds) {
+    for (int expert_rank = 0; expert_rank < (kind.of_experts ? layout.expert : 1); ++expert_rank) {
+      const Copies copies(layout, kind.of_experts, expert_rank);
+      for (const int rank : copies.ranks(kind.holders, {0, copies.count()}, copies.shards()))
+        plan.groups.add(copies.shard_group(rank));
+      for (const int rank : copies.ranks({0}, {0, copies.shards()})) plan.groups.add(copies.copy_group(kind, rank));
+      if (kind.for_muon)
+        plan.groups.add(muon_team(layout, layout.pipeline_rank_at(kind.holders[0]), kind.of_experts, expert_rank));
+    }
+  }
+}
+
 }  // namespace
+
+int Groups::add(const distributed::Group& group) {
+  if (group.size() < 2) return -1;
+  const auto [entry, is_new] = indices_.try_emplace(group, static_cast<int>(groups_.size()));
+  if (is_new) groups_.push_back(group);
+  return entry->second;
+}
+
+const Replica& Plan::replica_at(int rank) const {
+  std::shared_ptr<const Replica>& known = built_replicas[expert_rank_of(rank)];
+  if (known != nullptr) return *known;
+  Replica replica{build_stages(*this, expert_rank_of(rank))};
+  fill_buckets(replica, *this, parameters, muon());
+  known = std::make_shared<const Replica>(std::move(replica));
+  return *known;
+}
+
+int Plan::first_like(int rank) const {
+  const auto with_more = static_cast<int>(model.experts % layout.expert);
+  return (expert_rank_of(rank) < with_more ? 0 : with_more) * layout.ranks_per_replica() + rank_in_replica(rank);
+}
 
 int64_t Plan::parameter_count() const {
   int64_t count = 0;
@@ -83,18 +124,13 @@ double Plan::imbalance() const {
 Plan make_plan(const Workload& work, const Layout& layout) {
   CostCache costs(work);
   Plan plan{work, arrange(layout, costs)};
-  plan.simulation = simulate(plan, work);
+  plan.timetable = make_timetable(plan, work);
   const std::vector<Unit> whole =
       model::build_units(work.model, {work.execution, plan.micro_tokens(), work.batch.sequence});
   plan.parameters = model::list_parameters(whole);
   for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops);
-  plan.units = build_stages(plan);
-  plan.local_shards = lay_out_weights(plan.stages, plan.units, plan.layout);
   add_groups(plan);
-  if (work.muon)
-    plan.matrices = assign_workers(plan.parameters, plan.local_shards, plan.layout, work.execution.traits());
-  plan.blocks = assign_owners(plan.parameters, plan.local_shards, plan.matrices, plan.layout,
-                              work.execution.traits().block_values, plan.groups);
+  add_bucket_groups(plan);
   return plan;
 }
 

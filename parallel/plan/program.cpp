@@ -1,13 +1,14 @@
 #include "parallel/plan/program.h"
 
 #include <algorithm>
-#include <deque>
 #include <map>
 #include <numeric>
 
+#include "device/experts.h"
+#include "parallel/plan/bucket_actions.h"
 #include "parallel/plan/memory_map.h"
-#include "parallel/plan/muon.h"
 #include "parallel/plan/stage_ops.h"
+#include "parallel/plan/update.h"
 
 namespace cinch::parallel {
 namespace {
@@ -27,10 +28,15 @@ bool touches(const Op& op, const Op& all_to_all) {
 // Appends actions to a program.
 class Writer {
  public:
-  Writer(const Plan& plan, int rank, Program& program) : plan_(plan), rank_(rank), program_(program) {}
+  explicit Writer(Program& program) : program_(program) {}
 
   void emit(Kind kind, const OpList& ops, int micro) {
-    for (const int op : ops) program_.actions.push_back({kind, op, micro, event_});
+    for (const int op : ops) emit({.kind = kind, .op = op, .micro = micro});
+  }
+
+  void emit(Action action) {
+    action.event = event_;
+    program_.actions.push_back(action);
   }
 
   void begin_pass(int event) {
@@ -41,8 +47,8 @@ class Writer {
   // A message is due while the rank's latest pass runs, and should not have to wait for its end.
   void reserve(const OpList& ops, int micro) {
     for (const int op : ops) {
-      program_.actions.insert(program_.actions.begin() + static_cast<ptrdiff_t>(latest_pass_),
-                              {Kind::Reserve, op, micro, event_});
+      program_.actions.insert(program_.actions.begin() + static_cast<ptrdiff_t>(latest_pass_++),
+                              {Kind::Reserve, false, op, micro, event_});
     }
   }
 
@@ -57,110 +63,66 @@ class Writer {
             in_flight.begin(), in_flight.end(), [&](int all_to_all) { return touches(op, program_.ops[all_to_all]); });
         emit(Kind::Wait, {in_flight.begin(), unrelated}, micro);
         in_flight.erase(in_flight.begin(), unrelated);
-        program_.actions.push_back({Kind::Run, index, micro, event_});
+        emit(Kind::Run, {index}, micro);
       } else if (op.communication()->collective.group >= 0) {
-        program_.actions.push_back({Kind::Post, index, micro, event_});
-        op.communication()->parts ? in_flight.push_back(index)
-                                  : program_.actions.push_back({Kind::Wait, index, micro, event_});
+        emit(Kind::Post, {index}, micro);
+        op.communication()->parts ? in_flight.push_back(index) : emit(Kind::Wait, {index}, micro);
       }
     }
     emit(Kind::Wait, in_flight, micro);
   }
 
-  // Starts the collective of a block and of those that join it, if the rank takes part, and lets it overlap what
-  // follows.
-  void post_block(const Block& block, Collective::Kind kind, int group, Region region) {
-    if (block.joins || !plan_.groups.contains(group, rank_)) return;
-    wait_for_blocks(plan_.execution.traits().collectives_in_flight - 1);
-    const Block* last = &block;
-    while (last != &plan_.blocks.back() && last[1].joins) ++last;
-    const Range extent{plan_.extent_of(rank_, block).begin, plan_.extent_of(rank_, *last).end};
-    blocks_in_flight_.push_back(static_cast<int>(program_.ops.size()));
-    program_.ops.push_back(
-        collective_op({kind, block.owner, group}, {flat_operand(plan_, region, extent.begin, 1, extent.size())}));
-    program_.actions.push_back({Kind::Post, blocks_in_flight_.back(), 0, event_});
-  }
-
-  void wait_for_blocks(size_t leave) {
-    for (; blocks_in_flight_.size() > leave; blocks_in_flight_.pop_front()) {
-      program_.actions.push_back({Kind::Wait, blocks_in_flight_.front(), 0, event_});
-    }
-  }
-
  private:
-  const Plan& plan_;
-  int rank_;
   Program& program_;
-  std::deque<int> blocks_in_flight_;
-  int event_ = -1;
-  size_t latest_pass_ = 0;  // Its first action.
+  int event_ = Action::kStart;
+  size_t latest_pass_ = 0;  // Its first action but for reservations.
 };
 
 // Walks the plan's sequence of events, and writes out the rank's share of each.
 class StepBuilder {
  public:
-  StepBuilder(const Plan& plan, int rank, bool training, Program& program, std::vector<PlacedTable>& tables)
+  StepBuilder(const Plan& plan, int rank, const Shares& shares, bool training, Program& program,
+              std::vector<PlacedTable>& tables)
       : plan_(plan),
         training_(training),
-        writer_(plan, rank, program),
-        stages_(add_stage_ops(plan, rank, training, program, tables)),
-        own_stages_(plan.stages.size()),
-        expert_rank_(plan.replica_of(rank) % plan.layout.expert),
-        last_micro_(plan.micro_batches() - 1) {
+        writer_(program),
+        stages_(add_stage_ops(plan, rank, shares, training, program, tables)) {
     program.micro_batches = plan.micro_batches();
-    for (const auto& [index, ops] : stages_) own_stages_[index] = true;
-    if (training) list_gradients(rank);
+    std::vector<UnitPass> passes;
+    for (const Event& event : plan.timetable.events) {
+      if (event.kind != Event::Kind::Pass || !concerns_rank(event)) continue;
+      for (const UnitOps& unit : stages_.at(event.index).passes.at(event.part))
+        passes.push_back({event.micro, unit.uses});
+    }
+    bucket_actions_ = bucket_actions(plan, rank, shares, passes, training, program);
   }
 
   void build() {
-    for (int index = 0; index < std::ssize(plan_.simulation.events); ++index) {
-      const Event& event = plan_.simulation.events[index];
+    emit_bucket_actions(0);
+    writer_.begin_pass(Action::kStart);
+    for (int index = 0; index < std::ssize(plan_.timetable.events); ++index) {
+      const Event& event = plan_.timetable.events[index];
       if (!concerns_rank(event)) continue;
-      if (event.kind == Event::Kind::Pass && stages_.contains(event.index)) writer_.begin_pass(index);
-      event.kind == Event::Kind::Transfer ? transfer(event) : pass(event);
+      if (event.kind == Event::Kind::Pass) writer_.begin_pass(index);
+      event.kind == Event::Kind::Transfer ? transfer(event) : pass(stages_.at(event.index), event);
     }
+    writer_.begin_pass(Action::kReduce);
+    emit_bucket_actions(PlacedAction::before(unit_passes_));
     wait_for_last_sends(kForward);
     if (training_) wait_for_last_sends(kBackward);
-    writer_.wait_for_blocks(0);
   }
 
  private:
-  struct Gradient {
-    std::vector<const Block*> blocks;
-    int terms_left = 0;  // Units that have yet to add their last micro-batch.
-  };
-
-  // Of other stages' passes, only those that may finish a gradient.
   bool concerns_rank(const Event& event) const {
     if (event.part != kForward && !training_) return false;
-    if (event.kind == Event::Kind::Pass) return own_stages_[event.index] || event.micro == last_micro_;
+    if (event.kind == Event::Kind::Pass) return stages_.contains(event.index);
     const Route& route = plan_.routing.routes[event.index];
-    return own_stages_[route.from] || own_stages_[route.to];
+    return stages_.contains(route.from) || stages_.contains(route.to);
   }
 
-  void list_gradients(int rank) {
-    for (const Block& block : plan_.blocks) {
-      if (plan_.groups.contains(block.contributors, rank))
-        gradients_[plan_.parameters[block.parameter].shape.name].blocks.push_back(&block);
-    }
-    for (int stage = 0; stage < std::ssize(plan_.stages); ++stage) {
-      for (int64_t unit = 0; unit < std::ssize(plan_.units[stage].front()); ++unit) {
-        for_each_gradient(stage, unit, [](Gradient& gradient) { ++gradient.terms_left; });
-      }
-    }
-  }
-
-  // The ranks of a tensor group hold the same parameters. Expert-parallel ranks hold other experts, but in the same
-  // weights of a unit, so all ranks meet the gradients that they share in one order.
-  template <typename Visit>
-  void for_each_gradient(int stage, int64_t unit, const Visit& visit) {
-    for (const model::Weight& weight :
-         plan_.units[stage][expert_rank_ * plan_.stages[stage].ranks.size()][unit].weights) {
-      for (const model::WeightPart& part : weight.parts) {
-        if (const auto found = gradients_.find(part.parameter.shape.name); found != gradients_.end())
-          visit(found->second);
-      }
-    }
+  void emit_bucket_actions(int64_t position) {
+    for (; emitted_ < bucket_actions_.size() && bucket_actions_[emitted_].position == position; ++emitted_)
+      writer_.emit(bucket_actions_[emitted_].action);
   }
 
   void wait_for_last_sends(Part direction) {
@@ -184,17 +146,14 @@ class StepBuilder {
     }
   }
 
-  void pass(const Event& event) {
-    const auto own = stages_.find(event.index);
-    const StageOps* ops = own == stages_.end() ? nullptr : &own->second;
-    const bool has_transfers = ops != nullptr && event.part != kWeightGradient;
-    if (has_transfers) begin_pass(*ops, event);
-    if (event.part != kForward) {
-      backward(ops, event);
-    } else if (ops != nullptr) {
-      writer_.run(ops->forward, event.micro);
+  void pass(const StageOps& ops, const Event& event) {
+    if (event.part != kWeightGradient) begin_pass(ops, event);
+    for (const UnitOps& unit : ops.passes.at(event.part)) {
+      emit_bucket_actions(PlacedAction::before(unit_passes_));
+      writer_.run(unit.ops, event.micro);
+      emit_bucket_actions(PlacedAction::after(unit_passes_++));
     }
-    if (has_transfers) end_pass(*ops, event);
+    if (event.part != kWeightGradient) end_pass(ops, event);
   }
 
   void begin_pass(const StageOps& ops, const Event& event) {
@@ -203,25 +162,6 @@ class StepBuilder {
       writer_.emit(Kind::Wait, arrival.messages, event.micro);
       writer_.run(arrival.unpack, event.micro);
     }
-  }
-
-  // In the last micro-batch, a block's reduction follows the last unit that adds to it, and overlaps the rest. A rank
-  // of another stage may take part too: that is how a tied head meets its embedding.
-  void backward(const StageOps* ops, const Event& event) {
-    const bool with_weights = event.part == kWeightGradient || plan_.simulation.tasks[event.index].unfinished == 0;
-    const bool last = with_weights && event.micro == last_micro_;
-    if (ops == nullptr && !last) return;
-    for (auto unit = std::ssize(plan_.units[event.index].front()) - 1; unit >= 0; --unit) {
-      if (ops != nullptr && event.part == kBackward) writer_.run(ops->backward[unit], event.micro);
-      if (ops != nullptr && with_weights) writer_.run(ops->weight_gradient[unit], event.micro);
-      if (last) for_each_gradient(event.index, unit, [&](Gradient& gradient) { finish_term(gradient); });
-    }
-  }
-
-  void finish_term(Gradient& gradient) {
-    if (--gradient.terms_left > 0) return;
-    const auto kind = plan_.layout.shard_optimizer ? Collective::Kind::Reduce : Collective::Kind::AllReduce;
-    for (const Block* block : gradient.blocks) writer_.post_block(*block, kind, block->contributors, kGradients);
   }
 
   void end_pass(const StageOps& ops, const Event& event) {
@@ -235,27 +175,15 @@ class StepBuilder {
   bool training_;
   Writer writer_;
   std::map<int, StageOps> stages_;
-  std::vector<bool> own_stages_;
-  int expert_rank_;
-  int last_micro_;
-  std::map<std::string, Gradient> gradients_;  // By parameter: those that the rank sums with others.
+  std::vector<PlacedAction> bucket_actions_;
+  size_t emitted_ = 0;       // Of those.
+  int64_t unit_passes_ = 0;  // So far.
 };
 
-Program step_program(const Plan& plan, int rank, bool training, std::vector<PlacedTable>& tables) {
+Program step_program(const Plan& plan, int rank, bool training, RankPlan& own) {
   Program program;
-  StepBuilder(plan, rank, training, program, tables).build();
+  StepBuilder(plan, rank, own.shares, training, program, own.tables).build();
   map_memory(program);
-  return program;
-}
-
-Program weight_all_gather_program(const Plan& plan, int rank) {
-  Program program;
-  Writer writer(plan, rank, program);
-  for (const Block& block : plan.blocks) {
-    if (!plan.layout.shard_optimizer && block.holders == block.contributors) continue;
-    writer.post_block(block, Collective::Kind::Broadcast, block.holders, kWeights);
-  }
-  writer.wait_for_blocks(0);
   return program;
 }
 
@@ -268,7 +196,7 @@ void add_cached_programs(const Plan& plan, RankPlan& own) {
     Layout layout = plan.layout;
     work.batch = {length, sequences};
     layout.micro_batch = sequences;
-    return SizedProgram{length * sequences, step_program(make_plan(work, layout), 0, false, own.tables)};
+    return SizedProgram{length * sequences, step_program(make_plan(work, layout), 0, false, own)};
   };
   // The longer is enough for matmuls to be bound by arithmetic rather than by reading the weights.
   for (const int64_t length : {256, 64}) {
@@ -288,9 +216,32 @@ bool uses(const Program& program, Region region) {
 }  // namespace
 
 Op collective_op(const Collective& collective, std::vector<Operand> operands, model::ListParts parts) {
-  constexpr std::array kNames{"send", "receive", "all_reduce", "all_gather", "reduce", "broadcast", "all_to_all"};
+  constexpr std::array kNames{"send", "receive", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"};
   return {kNames.at(static_cast<size_t>(collective.kind)), std::move(operands),
           model::Communication<Collective>{collective, std::move(parts)}};
+}
+
+Op zero_op(const Operand& x) { return {"zero", {x}, *model::zero_phase({}).compute()}; }
+Op copy_op(const Operand& to, const Operand& from) {
+  return {"copy", {to, from}, *model::copy_phase({}, {}).compute()};
+}
+Op add_op(const Operand& to, const Operand& from) { return {"add", {to, from}, *model::add_phase({}, {}).compute()}; }
+
+int Program::add(Op op) {
+  ops.push_back(std::move(op));
+  return static_cast<int>(ops.size()) - 1;
+}
+
+int Program::add_buffer(int64_t bytes) {
+  buffer_sizes.push_back(bytes);
+  return static_cast<int>(buffer_sizes.size()) - 1;
+}
+
+void Program::append(Op op) {
+  if (op.compute() != nullptr) return actions.push_back({.kind = Kind::Run, .op = add(std::move(op))});
+  if (op.communication()->collective.group < 0) return;
+  const int index = add(std::move(op));
+  for (const Kind kind : {Kind::Post, Kind::Wait}) actions.push_back({.kind = kind, .op = index});
 }
 
 std::string program_text(const Program& program) {
@@ -305,56 +256,43 @@ std::string program_text(const Program& program) {
 
 int64_t RankPlan::bytes() const { return std::accumulate(region_sizes.begin(), region_sizes.end(), int64_t{0}); }
 
-int64_t RankPlan::pass_arena_size() const {
-  int64_t size = std::max(train.arena_size, evaluate.arena_size);
-  for (const auto* programs : {&prefills, &decodes}) {
-    for (const SizedProgram& sized : *programs) size = std::max(size, sized.program.arena_size);
-  }
-  return size;
+bool reports_loss(const Plan& plan, int rank) { return plan.rank_in_replica(rank) == plan.stages.back().ranks.begin; }
+
+Operand sums_operand(const Plan& plan) {
+  const int64_t of_routers =
+      plan.model.experts > 0 ? plan.model.layers() * (device::kRouterSums + plan.model.experts) : 0;
+  const int64_t values = kRouterSumsOffset / device::kF32Bytes + of_routers;
+  return {kSums, -1, 0, 1, values, values};
 }
 
-Program muon_program(const Plan& plan, int rank) {
-  Program program = muon_rounds(plan, rank);
-  if (!plan.layout.shard_optimizer) {
-    // Every contributor takes the step, but only one rank has iterated.
-    Writer writer(plan, rank, program);
-    for (const Block& block : plan.blocks) {
-      if (block.matrix >= 0) writer.post_block(block, Collective::Kind::Broadcast, block.contributors, kGradients);
-    }
-    writer.wait_for_blocks(0);
-  }
-  map_memory(program);
+Program train_program(const Plan& plan, int rank) {
+  Program program;
+  std::vector<PlacedTable> tables;
+  StepBuilder(plan, rank, shares_of(plan, rank), true, program, tables).build();
   return program;
 }
 
-Operand block_operand(const Plan& plan, int rank, const Block& block, Region region) {
-  Operand operand =
-      flat_operand(plan, region, plan.extent_of(rank, block).begin, block.box.rows.size(), block.box.cols.size());
-  const LocalShards::Part& part = plan.shards_of(rank).part_of(plan.parameters[block.parameter].shape.name, block.box);
-  ensure(!part.is_wide || part.box == block.box, "a wide weight is one block");
-  operand.stride = part.stride;
-  if (part.is_wide) operand.dtype = device::DType::F32;
-  return operand;
-}
-
 RankPlan make_rank_plan(const Plan& plan, int rank) {
-  RankPlan own;
-  own.train = step_program(plan, rank, !plan.forward_only, own.tables);
-  own.evaluate = step_program(plan, rank, false, own.tables);
+  RankPlan own{shares_of(plan, rank)};
+  own.train = step_program(plan, rank, !plan.forward_only, own);
+  own.evaluate = step_program(plan, rank, false, own);
   if (plan.execution.cached_tokens > 0) add_cached_programs(plan, own);
-  if (plan.muon && !plan.forward_only) own.muon = muon_program(plan, rank);
-  own.weight_all_gather = weight_all_gather_program(plan, rank);
-  own.reports_loss = plan.rank_in_replica(rank) == plan.stages.back().ranks.begin;
+  if (!plan.forward_only) own.update = update_program(plan, rank, own.shares);
+  map_memory(own.update);
+  own.weight_all_gather = weight_all_gather_program(plan, rank, own.shares);
+  own.reports_loss = reports_loss(plan, rank);
 
   std::vector<int64_t>& sizes = own.region_sizes;
   sizes.resize(kRegions);
-  sizes[kArena] = std::max(own.pass_arena_size(), own.muon.arena_size);
-  const int64_t held = plan.shards_of(rank).padded_values;
-  sizes[kWeights] = held * device::size_of(plan.execution.dtype);
-  sizes[kGradients] = plan.forward_only ? 0 : held * device::kF32Bytes;
+  sizes[kArena] = std::max({own.train.arena_size, own.evaluate.arena_size, own.update.arena_size});
+  for (const auto* programs : {&own.prefills, &own.decodes}) {
+    for (const SizedProgram& sized : *programs) sizes[kArena] = std::max(sizes[kArena], sized.program.arena_size);
+  }
+  sizes[kWeights] = own.shares.weight_bytes;
+  sizes[kGradients] = plan.forward_only ? 0 : own.shares.gradient_bytes;
+  sizes[kStates] = plan.forward_only ? 0 : own.shares.state_bytes;
   sizes[kTables] = own.tables.empty() ? 0 : own.tables.back().end();
-  sizes[kRouterSums] =
-      plan.model.experts > 0 ? plan.model.layers() * (device::kRouterSums + plan.model.experts) * device::kF32Bytes : 0;
+  sizes[kSums] = sums_operand(plan).cols * device::kF32Bytes;
   const int64_t tokens =
       own.prefills.empty() ? plan.micro_batches() * plan.micro_tokens() : own.prefills.front().tokens;
   for (const Region region : {kTokens, kTargets, kPositions, kCacheRows, kLosses}) {

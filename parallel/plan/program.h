@@ -5,49 +5,31 @@
 
 #include "distributed/communicator.h"
 #include "model/unit.h"
-#include "parallel/plan/plan.h"
+#include "parallel/plan/ownership.h"
 
 namespace cinch::parallel {
-
-// The blocks of device memory that a rank allocates. Those from kTokens on hold all micro-batches of a step.
-enum Region {
-  kArena,
-  kWeights,
-  kGradients,
-  kTables,
-  kRouterSums,
-  kTokens,
-  kTargets,
-  kPositions,
-  kCacheRows,
-  kLosses,
-  kRegions
-};
-inline constexpr int64_t kBytesPerToken = 4;  // In each of those.
-
-// A tensor as a place in a region. Offsets and sizes of memory are in bytes, here and below.
-struct Operand {
-  Region region = kArena;
-  int buffer = -1;  // In the arena: `offset` counts from this buffer, which moves from micro-batch to micro-batch.
-  int64_t offset = 0;
-  int64_t rows = 0;
-  int64_t cols = 0;
-  int64_t stride = 0;
-  device::DType dtype = device::DType::F32;
-};
 
 // A phase with its operands placed, and its collective's ranks named.
 using Op = model::BasicOp<Operand, distributed::Collective>;
 Op collective_op(const distributed::Collective& collective, std::vector<Operand> operands, model::ListParts parts = {});
+Op zero_op(const Operand& x);
+Op copy_op(const Operand& to, const Operand& from);
+Op add_op(const Operand& to, const Operand& from);
 
 struct Action {
-  // Reserve sets a collective's buffer aside ahead of its Post, so that it can overlap the ops between the two.
-  enum class Kind { Run, Reserve, Post, Wait };
+  // Reserve sets a receive's buffer aside ahead of its Post, so that it can overlap the ops between the two.
+  enum class Kind : uint8_t { Run, Reserve, Post, Wait };
+  // In the place of an event: before the first pass, and after the last.
+  static constexpr int kStart = -1;
+  static constexpr int kReduce = -2;
+  static constexpr int kUpdate = -3;
+  static constexpr int kMuon = -4;  // Its iteration, within the update.
 
   Kind kind = Kind::Run;
+  bool of_bucket = false;  // Other replicas need it, also where this one lacks the micro-batch.
   int op = 0;
   int micro = 0;
-  int event = -1;  // Of the plan: the latest pass that the rank has begun.
+  int event = kStart;  // Of the timetable: the latest pass that the rank has begun.
 };
 
 // All that one rank does in one go, in order.
@@ -61,6 +43,11 @@ struct Program {
   int64_t arena_size = 0;
 
   size_t slot(int buffer, int micro) const { return static_cast<size_t>(buffer) * micro_batches + micro; }
+  // Both return the new one's index.
+  int add(Op op);
+  int add_buffer(int64_t bytes);
+  // Adds the op with its actions. A collective is awaited at once, and left out if it has no group.
+  void append(Op op);
 };
 
 // An action to a line, such as "post all_reduce, micro-batch 2".
@@ -82,10 +69,11 @@ struct PlacedTable {
 };
 
 struct RankPlan {
-  Program train;              // From tokens to losses, and to summed gradients on their owners.
-  Program evaluate;           // From tokens to losses. Leaving out the last micro-batches keeps it valid.
-  Program muon;               // In the place of the hidden matrices' gradients: from their directions to their updates.
-  Program weight_all_gather;  // From the owners' weights to every holder's.
+  Shares shares;
+  Program train;   // From the owners' weights and the tokens to losses, and to summed gradients on the owners.
+  Program update;  // The rest of a step.
+  Program weight_all_gather;  // From the owners' weights to all who keep them. `evaluate` needs that first.
+  Program evaluate;  // From tokens to losses. Leaving out the last micro-batches keeps it valid, as it does `train`.
   // With a cache, `evaluate` for other shapes: for ever fewer tokens of one sequence, and for ever more tokens that may
   // each belong to any.
   std::vector<SizedProgram> prefills, decodes;
@@ -96,15 +84,14 @@ struct RankPlan {
   bool reports_loss = false;  // True of one rank in each replica.
 
   int64_t bytes() const;
-  // What the passes alone need of the arena.
-  int64_t pass_arena_size() const;
 };
 
 RankPlan make_rank_plan(const Plan& plan, int rank);
-// Of its programs, this alone differs between replicas in the memory that it takes.
-Program muon_program(const Plan& plan, int rank);
+// Its `train` alone, with no memory mapped.
+Program train_program(const Plan& plan, int rank);
 
-// A block within the flat weights or gradients of a rank that holds it.
-Operand block_operand(const Plan& plan, int rank, const Block& block, Region region);
+bool reports_loss(const Plan& plan, int rank);
+// All of kSums.
+Operand sums_operand(const Plan& plan);
 
 }  // namespace cinch::parallel

@@ -18,6 +18,12 @@ void Recorder::moves(OpKind kind, std::initializer_list<Tensor> tensors, double 
   for (const Tensor& tensor : tensors) work.bytes += static_cast<double>(tensor.bytes());
 }
 
+void Recorder::steps(const device::Update& update, std::initializer_list<Tensor> states) {
+  moves(kUpdate, states);
+  work_[kUpdate].bytes +=
+      static_cast<double>(2 * update.weight.bytes() + update.gradient.bytes() + update.copy.bytes());
+}
+
 void Recorder::residual(const device::ResidualOp& op) {
   work_[kNorm].calls += 1;
   work_[kNorm].bytes += static_cast<double>(device::spread_of(op).bytes);

@@ -64,16 +64,17 @@ class Recorder final : public device::Stream {
     moves(kSoftmax, {op.logits, op.logits, op.statistics});
   }
 
-  // The planner prices a whole update by update_bytes(), but for Muon's iteration.
-  void sum_squares(Tensor /*sum*/, Tensor /*x*/) override {}
-  void adamw(const device::AdamW& /*op*/) override {}
-  void sgd(const device::Sgd& /*op*/) override {}
-  void momentum(const device::Momentum& /*op*/) override {}
+  void sum_values(Tensor /*sum*/, Tensor x) override { moves(kUpdate, {x}); }
+  void sum_squares(Tensor /*sum*/, Tensor x) override { moves(kUpdate, {x}); }
+  void adamw(const device::AdamW& op) override { steps(op.update, {op.mean, op.mean, op.variance, op.variance}); }
+  void sgd(const device::Sgd& op) override { steps(op.update, {op.velocity, op.velocity}); }
+  void momentum(const device::Momentum& op) override { steps(op.update, {op.update.gradient}); }
   void orthogonalize(const device::Orthogonalization& op) override;
 
  private:
   // One call that reads or writes each of `tensors` once.
   void moves(OpKind kind, std::initializer_list<Tensor> tensors, double flops = 0);
+  void steps(const device::Update& update, std::initializer_list<Tensor> states);
   void record_matmul(OpKind kind, const device::Matmul& op, double least_outputs);
   double attention_flops(const device::Attention& op) const;
 
@@ -81,10 +82,5 @@ class Recorder final : public device::Stream {
   const device::Traits& traits_;
   std::array<Work, kOpKinds> work_{};
 };
-
-// The memory traffic of the norm and the update, for each value that has `f32_copies` beside its weight.
-inline double update_bytes(int64_t f32_copies, device::DType dtype) {
-  return static_cast<double>((2 + 2 * f32_copies) * device::kF32Bytes + 2 * device::size_of(dtype));
-}
 
 }  // namespace cinch::parallel

@@ -183,9 +183,9 @@ void check_stages(const Settings& settings, const ModelSettings& model, const La
 }  // namespace
 
 Keys Request::keys() {
-  return {"parallel.pipeline", "parallel.tensor",   "parallel.expert",         "parallel.partition",
-          "parallel.cost",     "parallel.schedule", "parallel.chunks",         "parallel.in_flight",
-          "parallel.bypass",   "parallel.vocab",    "parallel.shard_optimizer"};
+  return {"parallel.pipeline", "parallel.tensor",   "parallel.expert",          "parallel.partition",
+          "parallel.cost",     "parallel.schedule", "parallel.chunks",          "parallel.in_flight",
+          "parallel.bypass",   "parallel.vocab",    "parallel.shard_optimizer", "parallel.shard_weights"};
 }
 
 Request Request::read(Settings& settings, const ModelSettings& model, const Batch& batch, std::optional<int> ranks) {
@@ -196,9 +196,11 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
   }
   read_experts(settings, model, limits);
   read_degrees(settings, model, limits);
+  limits.shard_weights = given(settings, "parallel.shard_weights", kMaxRanks);
   read_partition(settings, model, base);
   Request request{.orders = read_orders(settings),
                   .in_flight = given(settings, "parallel.in_flight", INT32_MAX),
+                  .may_shard_weights = !limits.shard_weights,
                   .recompute = read_recompute(settings),
                   .micro_batch = limits.micro_batch};
   if (request.in_flight && request.orders.front().schedule == Schedule::GPipe) {
@@ -252,6 +254,7 @@ void record_layout(const Layout& layout, ResolvedSettings& resolved) {
   record("parallel.pipeline", std::to_string(layout.pipeline()));
   record("parallel.tensor", one_or_list(degrees));
   record("parallel.expert", std::to_string(layout.expert));
+  record("parallel.shard_weights", std::to_string(layout.shard_weights));
   record("parallel.schedule", name_of(layout.schedule));
   record("parallel.vocab", name_of(layout.vocab));
   // These two would only be in the way of someone who takes the settings to another pipeline.

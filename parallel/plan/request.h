@@ -21,6 +21,7 @@ struct Request {
   std::vector<Order> orders;
   std::vector<model::Spread> spreads;
   std::optional<int> in_flight;
+  bool may_shard_weights = false;           // It is left open, and the shapes have none.
   std::vector<model::Recompute> recompute;  // Left open, one for all stages, or one for each.
   std::optional<int64_t> micro_batch;
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "parallel/plan/network.h"
-#include "parallel/plan/simulation.h"
+#include "parallel/plan/timetable.h"
 
 namespace cinch::parallel {
 namespace {
@@ -14,15 +14,17 @@ using model::Recompute;
 
 constexpr size_t kGroupingsShown = 3;
 constexpr size_t kCandidatesShown = 5;
-// In simulated events, or as much other work. About a second.
+// In ordered events, or as much other work. About a second.
 constexpr int64_t kEffort = 8'000'000;
 // Ranks any layout that does not fit behind all that do.
 constexpr double kOverflow = 1e30;
 
 // Layouts that have these in common count as variants of one another.
-using Grouping = std::tuple<int, int, int64_t>;
+using Grouping = std::tuple<int, int, int, int64_t>;
 
-Grouping grouping_of(const Layout& layout) { return {layout.replicas, layout.expert, std::ranges::min(layout.tensor)}; }
+Grouping grouping_of(const Layout& layout) {
+  return {layout.replicas, layout.expert, layout.shard_weights, std::ranges::min(layout.tensor)};
+}
 
 // Of a shape's score, before any cuts are made.
 struct Bounds {
@@ -36,11 +38,8 @@ double complexity_penalty(const Layout& layout) {
       0.01 * std::log2(static_cast<double>(layout.micro_batch)) +
       0.003 * std::log2(std::max(1.0, static_cast<double>(layout.in_flight) / layout.pipeline()));
   return 1 + per_doubling + 0.002 * (layout.chunks - 1) + 0.002 * static_cast<int>(layout.vocab) +
-         (layout.defers_weights() ? 0.001 : 0) + (layout.ranks_per_replica() * layout.expert > 1 ? 0.002 : 0);
-}
-
-double score(const Candidate& candidate) {
-  return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.bytes;
+         (layout.defers_weights() ? 0.001 : 0) + (layout.ranks_per_replica() * layout.expert > 1 ? 0.002 : 0) +
+         (layout.shard_weights > 1 ? 0.005 : 0);
 }
 
 class Search {
@@ -48,16 +47,32 @@ class Search {
   Search(const Request& request, const Workload& work) : request_(request), work_(work), costs_(work) {}
 
   std::vector<Candidate> run() {
-    std::vector<std::pair<Bounds, const Layout*>> shapes;
+    struct Option {
+      Bounds bounds;
+      const Layout* shape = nullptr;
+      int shard_weights = 1;
+    };
+    std::vector<Option> options;
     const bool any_within =
         std::ranges::any_of(request_.shapes, [&](const Layout& shape) { return keeps_to_nodes(shape); });
     for (const Layout& shape : request_.shapes) {
-      if (!any_within || keeps_to_nodes(shape)) shapes.emplace_back(bounds_of(shape), &shape);
+      if (any_within && !keeps_to_nodes(shape)) continue;
+      Layout sharded = shape;
+      for (const int degree : shard_degrees(shape)) {
+        sharded.shard_weights = degree;
+        options.push_back({bounds_of(sharded), &shape, degree});
+      }
     }
-    std::ranges::stable_sort(shapes, {}, [](const auto& one) { return one.first.likely; });
-    for (const auto& [bounds, shape] : shapes) {
+    std::ranges::stable_sort(options, {}, [](const Option& one) { return one.bounds.likely; });
+    std::set<const Layout*> roomy;
+    for (const auto& [bounds, shape, shard_weights] : options) {
       if (is_spent()) break;
-      if (bounds.least < std::min(best_of(*shape), score_to_be_shown())) try_shape(*shape);
+      Layout layout = *shape;
+      layout.shard_weights = shard_weights;
+      if (roomy.contains(shape) || bounds.least >= std::min(best_of(layout), score_to_be_shown())) continue;
+      is_tight_ = false;
+      try_shape(layout);
+      if (!is_tight_ && shard_weights == 1) roomy.insert(shape);
     }
     return shown();
   }
@@ -70,6 +85,19 @@ class Search {
       ranks = {ranks.end, ranks.end + degree};
       return network.spans_nodes(ranks);
     });
+  }
+
+  // None, within a node, within eight, and over all replicas.
+  std::set<int> shard_degrees(const Layout& shape) const {
+    std::set degrees{shape.shard_weights};
+    if (!request_.may_shard_weights) return degrees;
+    const int on_node = work_.machine.ranks_per_node / shape.ranks_per_replica();
+    for (const int most : {on_node, 8 * on_node, shape.replicas}) {
+      int degree = std::clamp(most, 1, shape.replicas);
+      while (shape.replicas % degree != 0) --degree;
+      degrees.insert(degree);
+    }
+    return degrees;
   }
 
   // While nothing fits, it tries for longer.
@@ -95,7 +123,8 @@ class Search {
     double seconds = INFINITY;
     double latency = INFINITY;  // Weight gradients hold up nothing.
     double bytes = INFINITY;    // Of parameters, over the pipeline rank.
-    double shared = INFINITY;
+    double parameters = INFINITY;
+    double expert_parameters = INFINITY;
   };
 
   std::vector<Floor> floors(const Layout& shape) {
@@ -113,10 +142,12 @@ class Search {
         const std::array<double, kParts> parts = network.seconds(entry.cost, ranks);
         const double seconds = parts[kForward] + parts[kBackward] + parts[kWeightGradient];
         const ParameterBytes parameter_bytes = parameter_bytes_of(entry.cost, shape, work_);
-        *unit = {std::min(unit->rank_seconds, seconds * degree), std::min(unit->seconds, seconds),
+        *unit = {std::min(unit->rank_seconds, seconds * degree),
+                 std::min(unit->seconds, seconds),
                  std::min(unit->latency, seconds - parts[kWeightGradient]),
                  std::min(unit->bytes, parameter_bytes.bytes * degree),
-                 std::min(unit->shared, parameter_bytes.shared * degree)};
+                 std::min(unit->parameters, entry.cost.parameters * degree),
+                 std::min(unit->expert_parameters, entry.cost.expert_parameters * degree)};
         ++unit;
       }
     }
@@ -131,20 +162,23 @@ class Search {
     double heaviest = 0;
     double latency = 0;
     double weights = 0;
-    double shared = 0;
+    Cost held;
     for (size_t unit = 0; unit < units.size(); ++unit) {
       period += units[unit].rank_seconds / shape.ranks_per_replica();
-      shared += units[unit].shared / shape.ranks_per_replica();
+      held.parameters += units[unit].parameters / shape.ranks_per_replica();
+      held.expert_parameters += units[unit].expert_parameters / shape.ranks_per_replica();
       if (unit + 1 == units.size()) continue;  // The head may be spread, or tied.
       weights += units[unit].bytes / shape.ranks_per_replica();
       heaviest = std::max(heaviest, units[unit].seconds);
       latency += units[unit].latency;
     }
     if (weights > static_cast<double>(work_.machine.memory)) return {kOverflow * weights, kOverflow * weights};
-    const Link link = Network(work_.machine, shape).replica_link();
-
-    const double sharing = shared * static_cast<double>(device::size_of(work_.execution.dtype)) / link.broadcast +
-                           std::max(0.0, shared * device::kF32Bytes / link.sum - period);
+    const Network network(work_.machine, shape);
+    held.largest_parameters = held.parameters;  // As one bucket, for the least latency.
+    const Network::BucketSeconds each_pass = network.bucket_seconds(held, shape, work_.execution.dtype, true);
+    period = network.overlapped(period, 2 * each_pass.gather + each_pass.reduce);
+    const Network::BucketSeconds each_step = network.bucket_seconds(held, shape, work_.execution.dtype, false);
+    const double sharing = network.overlapped(period, each_step.gather + each_step.reduce) - period;
     const double filling = latency / 10 * (shape.pipeline() - 1) / shape.pipeline();
     const double passes = std::max(shape.micro_batches(work_.batch) * std::max(period, heaviest) + filling, latency);
     return {(passes + sharing) * complexity_penalty(shape),
@@ -187,19 +221,19 @@ class Search {
     return arrange(layout, costs_);
   }
 
-  Simulation simulate(const Arrangement& arrangement) {
-    Simulation result = parallel::simulate(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
+  Timetable estimate(const Arrangement& arrangement) {
+    Timetable result = make_timetable(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
     effort_ += std::ssize(result.events) * (1 + arrangement.layout.pipeline() / 16);
     return result;
   }
 
   // Raises the recomputation of the stage that keeps most, in each pipeline rank that is over the limit.
-  bool recompute_more(const Arrangement& arrangement, const Simulation& result, Layout& layout) const {
+  bool recompute_more(const Arrangement& arrangement, const Timetable& result, Layout& layout) const {
     std::map<int, std::pair<double, int>> fullest;
     for (size_t index = 0; index < arrangement.stages.size() && request_.recompute.empty(); ++index) {
       const Stage& stage = arrangement.stages[index];
       if (stage.kind != Stage::Kind::Layers || layout.recompute[stage.number] == Recompute::Full ||
-          result.pipeline_ranks[stage.pipeline_rank].bytes <= static_cast<double>(work_.machine.memory)) {
+          result.bytes[stage.pipeline_rank] <= static_cast<double>(work_.machine.memory)) {
         continue;
       }
       const std::pair use(stage.cost.kept * result.tasks[index].in_flight, stage.number);
@@ -225,14 +259,15 @@ class Search {
     for (const int limit : limits_to_try(layout)) {
       layout.in_flight = arrangement.layout.in_flight = limit;
       if (!may_win(arrangement)) return;
-      Simulation result = simulate(arrangement);
+      Timetable result = estimate(arrangement);
+      is_tight_ = is_tight_ || result.peak_bytes() > static_cast<double>(work_.machine.memory);
       while (recompute_more(arrangement, result, layout)) {
         arrangement = arranged(layout);
         if (!may_win(arrangement)) return;
-        result = simulate(arrangement);
+        result = estimate(arrangement);
       }
       const Candidate& found =
-          found_.emplace_back(Candidate{arrangement.layout, result.seconds, result.bubble, result.peak_bytes(),
+          found_.emplace_back(Candidate{arrangement.layout, result.seconds, 0, result.peak_bytes(),
                                         result.peak_bytes() <= static_cast<double>(work_.machine.memory)});
       const double best = std::min(best_of(layout), score(found));
       best_[grouping_of(layout)] = best;
@@ -254,8 +289,6 @@ class Search {
         if (chosen.size() < count && std::ranges::none_of(chosen, is_like)) chosen.push_back(found);
       }
     }
-    const auto shown_order = [](const Candidate& one) { return std::pair(!one.fits, one.seconds); };
-    std::ranges::stable_sort(chosen.begin() + 1, chosen.end(), {}, shown_order);
     return chosen;
   }
 
@@ -265,9 +298,14 @@ class Search {
   std::vector<Candidate> found_;
   std::map<Grouping, double> best_;  // Scores.
   int64_t effort_ = 0;
+  bool is_tight_ = false;  // Memory has limited the shape being tried, so sharding its weights may pay.
 };
 
 }  // namespace
+
+double score(const Candidate& candidate) {
+  return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.bytes;
+}
 
 std::vector<Candidate> search(const Request& request, const Workload& work) { return Search(request, work).run(); }
 

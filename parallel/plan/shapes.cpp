@@ -71,17 +71,26 @@ std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& l
   return found;
 }
 
-// Divisors of a replica's sequences, each at least twice the one before.
-std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch& batch, int64_t sequences,
+// Sizes in which the replicas of `shape` can share the batch, each at least twice the one before. Unequal shares idle
+// some replicas, so they are tried only where there are no equal ones.
+std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch& batch, const Layout& shape,
                                         std::optional<int64_t> given) {
+  const bool must_be_equal = model.balance_over_replicas || (!given && batch.sequences % shape.replicas == 0);
+  const int64_t together = must_be_equal ? shape.replicas : shape.expert;
   std::vector<int64_t> sizes;
-  const int64_t most = std::min({sequences, most_micro_batch(model, batch), given.value_or(sequences)});
+  const int64_t most =
+      std::min({batch.sequences / shape.replicas, most_micro_batch(model, batch), given.value_or(INT64_MAX)});
   for (int64_t size = given.value_or(1); size <= most; ++size) {
     if (!sizes.empty() && size * batch.sequence > kMostTriedTokens) break;
-    if (sequences % size != 0 || sequences / size * model.layers() > kMaxLayerPasses) continue;
+    if (batch.sequences % (size * together) != 0) continue;
+    if (ceil_div(batch.sequences, size * shape.replicas) * model.layers() > kMaxLayerPasses) continue;
     if (sizes.empty() || size >= 2 * sizes.back()) sizes.push_back(size);
   }
   return sizes;
+}
+
+int64_t fewest_replicas(const ShapeLimits& limits) {
+  return std::lcm<int64_t>(limits.expert.value_or(1), limits.shard_weights.value_or(1));
 }
 
 }  // namespace
@@ -96,20 +105,21 @@ std::pair<int64_t, const char*> largest_degree(const ModelSettings& model) {
 std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, const Layout& base,
                                 const ShapeLimits& limits, std::optional<int> given_ranks) {
   const int64_t ranks =
-      given_ranks.value_or(std::min<int64_t>(sum(simplest_degrees(limits)) * limits.expert.value_or(1), kMaxRanks + 1));
+      given_ranks.value_or(std::min<int64_t>(sum(simplest_degrees(limits)) * fewest_replicas(limits), kMaxRanks + 1));
   const int64_t most_degree = std::min(kMostTriedDegree, largest_degree(model).first);
   std::vector<Layout> shapes;
-  for (int64_t replicas = given_ranks ? ranks : limits.expert.value_or(1); replicas > 0 && ranks <= kMaxRanks;
+  for (int64_t replicas = given_ranks ? ranks : fewest_replicas(limits); replicas > 0 && ranks <= kMaxRanks;
        --replicas) {
-    if (ranks % replicas != 0 || batch.sequences % replicas != 0) continue;
-    const std::vector<int64_t> sizes = list_micro_batches(model, batch, batch.sequences / replicas, limits.micro_batch);
+    if (ranks % replicas != 0 || replicas % fewest_replicas(limits) != 0) continue;
     for (const Degrees& degrees : list_degrees(ranks / replicas, most_degree, limits)) {
       Layout shape = base;
       shape.tensor = degrees;
+      shape.shard_weights = limits.shard_weights.value_or(1);
       shape.replicas = static_cast<int>(replicas);
       for (shape.expert = 1; shape.expert <= std::clamp<int64_t>(model.experts, 1, replicas); ++shape.expert) {
         if (replicas % shape.expert != 0 || shape.expert != limits.expert.value_or(shape.expert)) continue;
-        for (const int64_t size : sizes) shapes.emplace_back(shape).micro_batch = size;
+        for (const int64_t size : list_micro_batches(model, batch, shape, limits.micro_batch))
+          shapes.emplace_back(shape).micro_batch = size;
       }
     }
     if (!given_ranks) break;
@@ -120,7 +130,7 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
 void refuse_shape(const Settings& settings, const ModelSettings& model, const Batch& batch, const ShapeLimits& limits,
                   std::optional<int> given_ranks) {
   const int64_t per_replica = sum(simplest_degrees(limits));
-  const int64_t ranks = given_ranks ? *given_ranks : per_replica * limits.expert.value_or(1);
+  const int64_t ranks = given_ranks ? *given_ranks : per_replica * fewest_replicas(limits);
   if (std::max(per_replica, ranks) > kMaxRanks) {
     throw InputError("parallel.pipeline and parallel.tensor take {}; the limit is {}",
                      counted(std::max(per_replica, ranks), "rank"), kMaxRanks);
@@ -132,15 +142,17 @@ void refuse_shape(const Settings& settings, const ModelSettings& model, const Ba
         limits.pipeline.value_or(1), settings.resolved().find("parallel.tensor").value_or("1"),
         counted(per_replica, "rank"), ranks, round_up(ranks, per_replica));
   }
-  if (ranks / per_replica % limits.expert.value_or(1) != 0) {
+  const int64_t replicas = ranks / per_replica;
+  for (const auto& [key, degree] :
+       {std::pair("parallel.expert", limits.expert), std::pair("parallel.shard_weights", limits.shard_weights)}) {
+    if (replicas % degree.value_or(1) == 0) continue;
     settings.refuse(
-        "parallel.expert",
+        key,
         fmt::format("must divide the replicas, and {} with {} in each make {}; start a multiple of {}, or lower it",
-                    counted(ranks, "rank"), per_replica, counted(ranks / per_replica, "replica"),
-                    counted(per_replica * *limits.expert, "rank")));
+                    counted(ranks, "rank"), per_replica, counted(replicas, "replica"),
+                    counted(per_replica * fewest_replicas(limits), "rank")));
   }
   const int64_t micro_batch = limits.micro_batch.value_or(1);
-  const int64_t multiple = micro_batch * (ranks / per_replica);
   if (micro_batch > most_micro_batch(model, batch)) {
     settings.refuse(
         limits.micro_batch ? "train.micro_batch" : "data.sequence",
@@ -149,15 +161,22 @@ void refuse_shape(const Settings& settings, const ModelSettings& model, const Ba
             model.experts > 0 ? ", model.moe.top_k" : "",
             model.experts > 0 ? ", and without that layer under 2^24" : ""));
   }
-  if (batch.sequences % multiple != 0) {
-    int64_t fewer = ranks / per_replica;
-    while (batch.sequences % (fewer * micro_batch) != 0) --fewer;
+  if (batch.sequences < micro_batch * replicas) {
     settings.refuse(
         "train.batch",
-        fmt::format("must be a multiple of {}: train.micro_batch = {} on each of {} (the {} over the {} that "
+        fmt::format("must be at least {}: train.micro_batch = {} on each of {} (the {} over the {} that "
                     "parallel.pipeline and parallel.tensor take); try {}, {}, or another layout",
-                    multiple, micro_batch, counted(ranks / per_replica, "replica"), counted(ranks, "rank"), per_replica,
-                    round_up(batch.sequences, multiple), counted(fewer * per_replica, "rank")));
+                    micro_batch * replicas, micro_batch, counted(replicas, "replica"), counted(ranks, "rank"),
+                    per_replica, micro_batch * replicas, counted(batch.sequences / micro_batch * per_replica, "rank")));
+  }
+  const int64_t multiple = micro_batch * (model.balance_over_replicas ? replicas : limits.expert.value_or(1));
+  if (batch.sequences % multiple != 0) {
+    settings.refuse(
+        "train.batch",
+        fmt::format("must be a multiple of {}, as {} take their micro-batches of {} together; try {}", multiple,
+                    model.balance_over_replicas ? "under model.moe.balance = replicas all replicas"
+                                                : "the replicas of a group under parallel.expert",
+                    micro_batch, round_up(batch.sequences, multiple)));
   }
   settings.refuse("train.batch", fmt::format("gives a replica over {} micro-batches, the limit for {}; raise "
                                              "train.micro_batch, or use more replicas",

@@ -17,6 +17,7 @@ struct ShapeLimits {
   std::vector<int64_t> tensor;  // Left open, one degree for all pipeline ranks, or one for each.
   std::optional<int64_t> micro_batch;
   std::optional<int> expert;
+  std::optional<int> shard_weights;
   int64_t most_pipeline_ranks = 1;
 };
 

@@ -1,193 +1,232 @@
 #include "parallel/plan/simulation.h"
 
 #include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
 
+#include "core/transformed.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"
 #include "parallel/plan/recorder.h"
+#include "parallel/plan/update.h"
 
 namespace cinch::parallel {
 namespace {
 
-// What tells the schedules apart, beside where they put the stages.
-PipelineTask task_of(const Stage& stage, const Layout& layout, int micro_batches, int first_of_layers) {
-  const bool gpipe = layout.schedule == Schedule::GPipe;
-  const int limit = std::min(micro_batches, gpipe ? micro_batches : layout.in_flight);
-  const int number = stage.kind == Stage::Kind::Layers ? stage.number : layout.stages() - 1;
-  const bool unlimited = gpipe || stage.kind == Stage::Kind::Embedding;
-  const int in_flight = unlimited ? micro_batches : std::max(1, layout.in_flight - number / layout.chunks);
-  return {.pipeline_rank = stage.pipeline_rank,
-          .seconds = stage.seconds,
-          .in_flight = std::min(in_flight, micro_batches),
-          .unfinished = layout.defers_weights() && stage.seconds[kWeightGradient] > 0 ? limit : 0,
-          .forward_first = gpipe,
-          .urgent = stage.kind != Stage::Kind::Layers,
-          .paced_by = stage.kind == Stage::Kind::Embedding ? first_of_layers : -1};
-}
+using Operation = distributed::Collective;
 
-// The ranks of the smaller pipeline rank each carry a shard.
-std::vector<Edge> edges_of(const Arrangement& arrangement, const Network& network) {
-  std::vector<Edge> edges;
-  for (const Route& route : arrangement.routing.routes) {
-    const Range from = arrangement.stages[route.from].ranks;
-    const Range to = arrangement.stages[route.to].ranks;
-    const Link& link = network.link({std::min(from.begin, to.begin), std::max(from.end, to.end)});
-    const double bytes = arrangement.route_bytes[edges.size()] / static_cast<double>(std::min(from.size(), to.size()));
-    edges.push_back({route.from, route.to, link.latency + bytes / link.transfer});
-  }
-  return edges;
-}
+// What an op costs whenever it runs.
+struct Price {
+  double seconds = 0;
+  double core_seconds = 0;  // For which a message keeps a CPU from computing.
+  double sent_bytes = 0;
+};
 
-// Follows each pipeline rank's activations and messages through the events.
-void add_activations(const Arrangement& arrangement, Simulation& result) {
-  std::vector<std::array<double, 2>> arriving(arrangement.stages.size());
-  std::vector<double> sending(result.pipeline_ranks.size());
-  for (size_t index = 0; index < arrangement.route_bytes.size(); ++index) {
-    const Route& route = arrangement.routing.routes[index];
-    arriving[route.to][kForward] += arrangement.route_bytes[index];
-    arriving[route.from][kBackward] += arrangement.route_bytes[index];
-    for (const int end : {route.from, route.to})
-      sending[arrangement.stages[end].pipeline_rank] += arrangement.route_bytes[index];
-  }
-  std::vector<double> live(result.pipeline_ranks.size());
-  std::vector<double> peaks(result.pipeline_ranks.size());
-  for (const Event& event : result.events) {
-    if (event.kind == Event::Kind::Transfer) {
-      const Route& route = arrangement.routing.routes[event.index];
-      live[arrangement.stages[event.part == kForward ? route.to : route.from].pipeline_rank] +=
-          arrangement.route_bytes[event.index];
-      continue;
+// A message or collective that some simulated ranks have posted.
+struct Meeting {
+  std::vector<std::pair<int, int>> lanes;  // Their pipeline ranks, and the queue that it takes in each.
+  double ready = 0;
+  double done = -1;
+};
+
+class Simulator {
+ public:
+  explicit Simulator(const Plan& plan)
+      : plan_(plan), network_(plan.machine, plan.layout), walkers_(plan.layout.pipeline()) {
+    result_.pipeline_ranks.resize(walkers_.size());
+    result_.passes = plan.timetable.events;
+    const std::vector<double> flops = muon_flops(plan);
+    std::vector<int> busiest;
+    for (int index = 0; index < std::ssize(walkers_); ++index) {
+      walkers_[index].rank = static_cast<int>(plan.layout.ranks_of(index).begin);
+      busiest.push_back(walkers_[index].rank);
     }
-    const Stage& stage = arrangement.stages[event.index];
-    const double deferred = result.tasks[event.index].unfinished > 0 ? stage.cost.deferred : 0;
-    const double change = event.part == kForward    ? stage.cost.kept
-                          : event.part == kBackward ? deferred - stage.cost.kept
-                                                    : -deferred;
-    double& bytes = live[stage.pipeline_rank];
-    peaks[stage.pipeline_rank] =
-        std::max(peaks[stage.pipeline_rank], bytes + std::max(change, 0.0) + stage.cost.scratch + stage.slice_bytes);
-    bytes += change - (event.part == kWeightGradient ? 0 : arriving[event.index].at(event.part));
+    for (int rank = 0; rank < std::ssize(flops) && plan.muon(); ++rank) {
+      int& known = busiest[plan.layout.pipeline_rank_at(plan.rank_in_replica(rank))];
+      if (flops[rank] > flops[known]) known = rank;
+    }
+    for (int index = 0; index < std::ssize(walkers_); ++index) load(walkers_[index], busiest[index]);
   }
-  // Two messages of each route may be on their way out.
-  for (size_t pipeline_rank = 0; pipeline_rank < peaks.size(); ++pipeline_rank)
-    result.pipeline_ranks[pipeline_rank].bytes += peaks[pipeline_rank] + 2 * sending[pipeline_rank];
-}
 
-// A matrix is never divided, so the work is even only where each rank has several. The memory is that of the passes,
-// which are over by then.
-void add_muon(const MuonCost& cost, const Layout& layout, const Network& network, int pipeline_rank,
-              Simulation::PipelineRank& own) {
-  const Range ranks = layout.ranks_of(pipeline_rank);
-  const double values = std::max(per_replica(cost.values, layout), cost.largest_values);
-  const double in_round = std::min(values, kMatricesPerRound * cost.largest_values);
-  own.muon = std::max(per_replica(cost.seconds, layout), cost.longest_seconds);
-  if (ranks.size() > 1) {
-    // Both ways, a rank sends its blocks and receives the others', but for those that it works on itself.
-    const double crossing = 2 * values * device::kF32Bytes * (1 - 1 / static_cast<double>(ranks.size()));
-    own.muon += 2 * values / in_round * network.link(ranks).latency + crossing / network.link(ranks).broadcast;
+  // The rank that is furthest behind goes next, so that links serve messages in the order of their times.
+  Simulation run() {
+    for (int index = 0; index < std::ssize(walkers_); ++index) ready_.emplace(0, index);
+    while (!ready_.empty()) walk(ready_.extract(ready_.begin()).mapped());
+    double busy = 0;
+    for (int index = 0; index < std::ssize(walkers_); ++index) {
+      ensure(walkers_[index].next == walkers_[index].program.actions.size(), "a simulated step ends");
+      Simulation::PipelineRank& own = result_.pipeline_ranks[index];
+      own.updated = walkers_[index].clock;
+      result_.seconds = std::max(result_.seconds, own.updated);
+      busy += static_cast<double>(plan_.layout.tensor[index]) * (own.passes + own.update);
+    }
+    result_.bubble = std::max(0.0, 1 - busy / (result_.seconds * plan_.layout.ranks_per_replica()));
+    std::erase_if(result_.passes, [](const Event& event) { return event.kind != Event::Kind::Pass; });
+    return std::move(result_);
   }
-  if (!layout.shard_optimizer && layout.replicas > 1) {
-    const double shared = cost.values[0] + (layout.replicas > layout.expert ? cost.values[1] : 0);
-    own.muon += shared * device::kF32Bytes / network.replica_link().broadcast;
-  }
-  own.update += own.muon;
-  const double gathered = ranks.size() > 1 ? 1.5 * in_round * device::kF32Bytes : 0;  // Half come by way of a copy.
-  own.bytes =
-      std::max(own.bytes, gathered + cost.scratch * std::min<double>(kScratchMatrices, values / cost.largest_values));
-}
 
-// What follows the passes. On a GPU, reductions overlap the last pass that adds to the gradients.
-void add_update(const Arrangement& arrangement, const Workload& work, const Network& network, int pipeline_rank,
-                Simulation& result) {
-  const Layout& layout = arrangement.layout;
-  Simulation::PipelineRank& own = result.pipeline_ranks[pipeline_rank];
-  double hidden = 0;
-  Cost cost;
-  for (const Stage& stage : arrangement.stages) {
-    if (stage.pipeline_rank != pipeline_rank) continue;
-    cost += stage.cost;
-    hidden += stage.seconds[kWeightGradient] + (layout.defers_weights() ? 0 : stage.seconds[kBackward]);
-  }
-  const int first = layout.pipeline_rank_of(0);
-  const int last = layout.pipeline_rank_of(layout.stages() - 1);
-  const int64_t tied_rows = !work.model.tie_embeddings                        ? 0
-                            : layout.spreads_head()                           ? layout.vocab_rows[pipeline_rank]
-                            : pipeline_rank == first || pipeline_rank == last ? work.model.vocab
-                                                                              : 0;
-  const double tied =
-      static_cast<double>(tied_rows * work.model.width) / static_cast<double>(layout.tensor[pipeline_rank]);
-  const bool tied_here = layout.spreads_head() || first == last;
-  cost.parameters -= tied_here ? tied : 0;
-  const ParameterBytes parameter_bytes = own.parameter_bytes = parameter_bytes_of(cost, layout, work);
-  const double shared = std::max(parameter_bytes.shared, tied_here ? 0 : tied);
-  const Link link = layout.replicas > 1 ? network.replica_link() : network.link({0, layout.ranks_per_replica()});
-  const double gradient_bytes = shared * device::kF32Bytes * (layout.shard_optimizer ? 1 : 2);
+ private:
+  struct Walker {
+    int rank = 0;
+    Program program;  // The passes, and then the update.
+    std::vector<Price> prices;
+    size_t next = 0;
+    double clock = 0;
+    int event = -1;                 // The pass that has begun.
+    std::array<double, 3> lanes{};  // When each queue of messages is free. A CPU has one.
+    std::map<std::pair<int, int>, double> reserved;
+    std::map<std::pair<int, int>, std::shared_ptr<Meeting>> posted;
+    const Meeting* awaited = nullptr;
+  };
 
-  const double ring = shared > 0 ? link.latency * layout.replicas : 0;
-  const double reduce = ring + gradient_bytes / link.sum;
-  own.reduce = work.machine.traits().overlaps_communication ? std::max(reduce - 0.9 * hidden, 0.1 * reduce) : reduce;
-  const double traffic = parameter_bytes.updated * update_bytes(work.optimizer_copies, work.execution.dtype) +
-                         parameter_bytes.held * device::kF32Bytes;
-  own.update = work.speed.seconds[kUpdate].dot({1, 0, traffic});  // With clearing the gradients.
-  own.all_gather = layout.shard_optimizer
-                       ? ring + shared * static_cast<double>(device::size_of(work.execution.dtype)) / link.broadcast
-                       : 0;
-  if (cost.muon.largest_values > 0) add_muon(cost.muon, layout, network, pipeline_rank, own);
-  own.bytes += parameter_bytes.bytes;
-}
-
-// The time between micro-batches in the middle of a step.
-double steady_period(const std::vector<Event>& events, int micro_batches) {
-  std::array<double, 2> ends{};
-  for (const Event& event : events) {
-    if (event.part != kBackward) continue;
-    if (event.micro == micro_batches / 4) ends[0] = event.end;
-    if (event.micro == micro_batches / 4 + micro_batches / 2) ends[1] = event.end;
+  // Muon's rounds take as long as on the rank that has the most to do.
+  void load(Walker& walker, int busiest) {
+    Program& program = walker.program;
+    program = train_program(plan_, walker.rank);
+    const int first_of_update = static_cast<int>(program.ops.size());
+    Program update = update_program(plan_, busiest, shares_of(plan_, busiest));
+    for (Action action : update.actions) {
+      action.op += first_of_update;
+      program.actions.push_back(action);
+    }
+    std::ranges::move(update.ops, std::back_inserter(program.ops));
+    walker.prices = transformed(program.ops, [&](const Op& op) {
+      return price(op, &op - program.ops.data() < first_of_update ? walker.rank : busiest);
+    });
   }
-  const int between = micro_batches / 2;
-  return (ends[1] - ends[0]) / between;
-}
+
+  Price price(const Op& op, int rank) const {
+    const std::vector<device::Tensor> tensors = transformed(op.operands, &Operand::shape);
+    Recorder recorder(plan_.machine);
+    if (const model::Compute* compute = op.compute()) {
+      compute->run({recorder}, tensors);
+      return {recorder.seconds(plan_.speed)};
+    }
+    const auto& [operation, list_parts] = *op.communication();
+    if (operation.group < 0 && operation.peer < 0) return {};
+    const distributed::Group pair{std::min(rank, operation.peer), std::max(rank, operation.peer)};
+    const distributed::Group& group = operation.group < 0 ? pair : plan_.groups.all()[operation.group];
+    const Network::Spread spread = network_.spread_of(group);
+    double bytes = list_parts ? 0 : static_cast<double>(tensors[0].bytes());
+    if (list_parts) {
+      const auto member = static_cast<int>(std::ranges::lower_bound(group, rank) - group.begin());
+      bytes = all_to_all_bytes(list_parts, {recorder}, tensors, member);
+    }
+    const double seconds = network_.seconds(operation.kind, spread, bytes);
+    const double share = operation.kind == Operation::Kind::Send ? 0 : network_.link_of(spread).cpu_share;
+    return {seconds, share * seconds, sent_share(operation.kind, spread.members) * bytes};
+  }
+
+  // How many walkers take part, and what they know the meeting by.
+  std::pair<size_t, std::pair<int, int>> parties(const Walker& walker, const Operation& operation) {
+    if (operation.group < 0) {
+      const bool is_walked = std::ranges::binary_search(walkers_, operation.peer, {}, &Walker::rank);
+      const bool sends = operation.kind == Operation::Kind::Send;
+      return {is_walked ? 2U : 1U, {sends ? walker.rank : operation.peer, sends ? operation.peer : walker.rank}};
+    }
+    const auto [entry, is_new] = walkers_in_.try_emplace(operation.group);
+    for (size_t index = 0; is_new && index < walkers_.size(); ++index)
+      entry->second += std::ranges::binary_search(plan_.groups.all()[operation.group], walkers_[index].rank) ? 1 : 0;
+    const bool is_member = std::ranges::binary_search(plan_.groups.all()[operation.group], walker.rank);
+    return {is_member ? entry->second : 1, {-1, operation.group}};
+  }
+
+  void post(int index, const Action& action, const Operation& operation) {
+    Walker& walker = walkers_[index];
+    const auto [count, key] = parties(walker, operation);
+    std::deque<std::shared_ptr<Meeting>>& open = open_[count > 1 ? key : std::pair(-1, -1)];
+    auto meeting = std::ranges::find_if(
+        open, [&](const auto& one) { return std::ranges::count(one->lanes, index, &std::pair<int, int>::first) == 0; });
+    if (meeting == open.end()) meeting = open.insert(meeting, std::make_shared<Meeting>());
+    const std::shared_ptr<Meeting> own = walker.posted[{action.op, action.micro}] = *meeting;
+    const int lane = !plan_.machine.on_gpu || operation.group < 0 ? 0 : operation.in_background ? 1 : 2;
+    const auto reserved = walker.reserved.extract({action.op, action.micro});
+    own->lanes.emplace_back(index, lane);
+    own->ready = std::max(own->ready, reserved ? reserved.mapped() : walker.clock);
+    if (own->lanes.size() < count) return;
+    open.erase(meeting);
+    for (const auto& [party, its_lane] : own->lanes)
+      own->ready = std::max(own->ready, walkers_[party].lanes.at(its_lane));
+    own->done = own->ready + walker.prices[action.op].seconds;
+    for (const auto& [party, its_lane] : own->lanes) {
+      walkers_[party].lanes.at(its_lane) = own->done;
+      if (walkers_[party].awaited == own.get()) ready_.emplace(own->done, party);
+    }
+  }
+
+  // Adds the time since `start` to what the action is for.
+  void account(int index, const Action& action, double start) {
+    Walker& walker = walkers_[index];
+    Simulation::PipelineRank& own = result_.pipeline_ranks[index];
+    const Op& op = walker.program.ops[action.op];
+    const Operation* operation = op.communication() != nullptr ? &op.communication()->collective : nullptr;
+    const double seconds = walker.clock - start;
+    if (action.event == Action::kUpdate && operation != nullptr) {
+      own.agreed = walker.clock;
+    } else if (action.event == Action::kMuon) {
+      own.update += seconds;
+      own.muon += seconds;
+    } else if (action.event < 0) {
+      own.update += operation == nullptr ? seconds : 0;
+    } else if (operation == nullptr || (operation->group >= 0 && !operation->in_background)) {
+      own.passes += seconds;
+      Event& pass = result_.passes[action.event];
+      if (std::exchange(walker.event, action.event) != action.event) pass.start = start;
+      own.end = pass.end = walker.clock;
+    } else if (operation->kind == Operation::Kind::Receive && action.kind == Action::Kind::Wait) {
+      walker.event = -1;  // The pass begins only now.
+    }
+    if (action.kind != Action::Kind::Post || operation->group < 0) return;
+    ++own.collectives;
+    if (action.event == Action::kMuon) own.muon_bytes += walker.prices[action.op].sent_bytes;
+    if (action.of_bucket) own.bucket_bytes += walker.prices[action.op].sent_bytes;
+  }
+
+  // Until it must wait for another rank, or is ahead of one at a message.
+  void walk(int index) {
+    Walker& walker = walkers_[index];
+    walker.awaited = nullptr;
+    for (; walker.next < walker.program.actions.size(); ++walker.next) {
+      const Action& action = walker.program.actions[walker.next];
+      const double start = walker.clock;
+      Simulation::PipelineRank& own = result_.pipeline_ranks[index];
+      if (action.event == Action::kUpdate && own.agreed == 0) own.agreed = start;  // A single rank waits for none.
+      if (action.kind == Action::Kind::Run) {
+        walker.clock += walker.prices[action.op].seconds;
+      } else if (action.kind == Action::Kind::Reserve) {
+        walker.reserved[{action.op, action.micro}] = walker.clock;
+      } else if (action.kind == Action::Kind::Post) {
+        if (!ready_.empty() && ready_.begin()->first < walker.clock) {
+          ready_.emplace(walker.clock, index);
+          return;
+        }
+        post(index, action, walker.program.ops[action.op].communication()->collective);
+        walker.clock += walker.prices[action.op].core_seconds;
+      } else {
+        const auto posted = walker.posted.find({action.op, action.micro});
+        if (posted->second->done < 0) {
+          walker.awaited = posted->second.get();
+          return;
+        }
+        walker.clock = std::max(walker.clock, posted->second->done);
+        walker.posted.erase(posted);
+      }
+      account(index, action, start);
+    }
+  }
+
+  const Plan& plan_;
+  Network network_;
+  std::vector<Walker> walkers_;  // Per pipeline rank.
+  std::multimap<double, int> ready_;
+  std::map<int, size_t> walkers_in_;  // Per group.
+  std::map<std::pair<int, int>, std::deque<std::shared_ptr<Meeting>>> open_;
+  Simulation result_;
+};
 
 }  // namespace
 
-double Simulation::peak_bytes() const { return std::ranges::max(pipeline_ranks, {}, &PipelineRank::bytes).bytes; }
-
-Simulation simulate(const Arrangement& arrangement, const Workload& work, int most_micro_batches) {
-  const Layout& layout = arrangement.layout;
-  const Network network(work.machine, layout);
-  const int micro_batches = layout.micro_batches(work.batch);
-  const bool shortens = layout.schedule != Schedule::GPipe && layout.in_flight < most_micro_batches / 2;
-  const int simulated = shortens ? std::min(micro_batches, most_micro_batches) : micro_batches;
-  Simulation result{.pipeline_ranks = std::vector<Simulation::PipelineRank>(layout.pipeline())};
-  const auto first_of_layers = static_cast<int>(std::ranges::count_if(
-      arrangement.stages, [](const Stage& stage) { return stage.kind == Stage::Kind::Embedding; }));
-  double period = 0;
-  for (const Stage& stage : arrangement.stages) {
-    result.tasks.push_back(task_of(stage, layout, simulated, first_of_layers));
-    result.pipeline_ranks[stage.pipeline_rank].passes += stage.total_seconds() * micro_batches;
-    period = std::max(period, result.pipeline_ranks[stage.pipeline_rank].passes / micro_batches);
-  }
-  result.events = order_events(result.tasks, edges_of(arrangement, network), simulated);
-  if (simulated < micro_batches) period = std::max(period, steady_period(result.events, simulated));
-  for (const Event& event : result.events) {
-    if (event.kind != Event::Kind::Pass) continue;
-    result.pipeline_ranks[arrangement.stages[event.index].pipeline_rank].end =
-        event.end + period * (micro_batches - simulated);
-  }
-  add_activations(arrangement, result);
-
-  double busy = 0;
-  double closing = 0;
-  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
-    add_update(arrangement, work, network, pipeline_rank, result);
-    const Simulation::PipelineRank& own = result.pipeline_ranks[pipeline_rank];
-    result.update_start = std::max(result.update_start, own.end + own.reduce);
-    closing = std::max(closing, own.update + own.all_gather);
-    busy += static_cast<double>(layout.tensor[pipeline_rank]) * (own.passes + own.update);
-  }
-  result.seconds = result.update_start + closing;
-  result.bubble = std::max(0.0, 1 - busy / (result.seconds * layout.ranks_per_replica()));
-  return result;
-}
+Simulation simulate(const Plan& plan) { return Simulator(plan).run(); }
 
 }  // namespace cinch::parallel

@@ -1,36 +1,39 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
-#include "parallel/plan/stage.h"
+#include "parallel/plan/schedule.h"
 
 namespace cinch::parallel {
 
-// One simulated step of an arrangement.
+struct Plan;
+
+// One step, as the ranks' own programs would take it on the plan's machine.
 struct Simulation {
-  // For each rank of its tensor group.
+  // For each rank of its tensor group. Times are in seconds.
   struct PipelineRank {
-    double passes = 0;  // Seconds, as are the next three, which follow the last pass.
-    double reduce = 0;  // As far as the passes do not hide it.
-    double update = 0;
-    double all_gather = 0;
-    double muon = 0;  // The part of `update` that is Muon's iteration, with its messages.
-    double end = 0;   // Of its last pass.
-    ParameterBytes parameter_bytes;
-    double bytes = 0;  // An estimate. A rank's programs give the exact figure.
+    double passes = 0;  // Their ops, and the collectives within them.
+    double update = 0;  // With clearing the gradients, and without waiting for the agreement.
+    double muon = 0;    // The part of `update` that is Muon's iteration, with its messages.
+    // From the start of the step: when its last pass ends, when the ranks have agreed, and when its update ends.
+    double end = 0;
+    double agreed = 0;
+    double updated = 0;
+
+    int64_t collectives = 0;  // Without transfers between stages.
+    double bucket_bytes = 0;  // What it sends of weights and gradients,
+    double muon_bytes = 0;    // and to and from Muon's workers.
   };
 
-  std::vector<PipelineTask> tasks;  // Per stage.
-  std::vector<Event> events;
+  std::vector<Event> passes;
   std::vector<PipelineRank> pipeline_ranks;
-  double update_start = 0;  // All ranks wait for the gradient's norm.
   double seconds = 0;
   double bubble = 0;  // The share of the ranks' time outside passes and the update.
-
-  double peak_bytes() const;
 };
 
-// With more than `most_micro_batches`, it simulates only so many and extends their steady pace.
-Simulation simulate(const Arrangement& arrangement, const Workload& work, int most_micro_batches = INT32_MAX);
+// It walks the actions of one rank for each pipeline rank. The other ranks of a tensor group, and the other replicas,
+// are taken to keep pace.
+Simulation simulate(const Plan& plan);
 
 }  // namespace cinch::parallel

@@ -83,6 +83,16 @@ void price_route(const Route& route, double bytes, const Workload& work, const N
   }
 }
 
+// Every pass gathers the weights again, and the gradients are cleared and reduced for each micro-batch.
+void price_sharding(Stage& stage, const Layout& layout, const Workload& work, const Network& network) {
+  const auto [gather, reduce] = network.bucket_seconds(stage.cost, layout, work.execution.dtype, true);
+  std::array<double, kParts>& seconds = stage.seconds;
+  seconds[kForward] = network.overlapped(seconds[kForward], gather);
+  seconds[kBackward] = network.overlapped(seconds[kBackward] + seconds[kWeightGradient], gather + reduce) -
+                       seconds[kWeightGradient] +
+                       work.speed.seconds[kCopy].dot({1, 0, stage.cost.parameters * device::kF32Bytes});
+}
+
 Arrangement assemble(const Layout& layout, CostCache& costs) {
   const Workload& work = costs.work();
   const Network network(work.machine, layout);
@@ -100,6 +110,7 @@ Arrangement assemble(const Layout& layout, CostCache& costs) {
     for (const auto& [slice, bytes] : slice_bytes) stage.slice_bytes += bytes;
     stage.seconds = network.seconds(stage.cost, stage.ranks);
     stage.seconds[kBackward] += work.speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
+    if (layout.shard_weights > 1) price_sharding(stage, layout, work, network);
   }
   arrangement.routing = derive_routes(accesses, layout.bypass);
   for (const Route& route : arrangement.routing.routes) {

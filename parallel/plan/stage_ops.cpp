@@ -27,10 +27,11 @@ using Messages = std::map<std::pair<const Route*, Part>, Operand>;
 
 class StageBuilder {
  public:
-  StageBuilder(const Plan& plan, int rank, int stage, Program& program, std::vector<PlacedTable>& tables,
-               Messages& messages)
+  StageBuilder(const Plan& plan, int rank, const Shares& shares, int stage, Program& program,
+               std::vector<PlacedTable>& tables, Messages& messages)
       : plan_(plan),
         rank_(rank),
+        shares_(shares),
         index_(stage),
         stage_(plan.stages[stage]),
         tensor_rank_(plan.rank_in_replica(rank) - stage_.ranks.begin),
@@ -50,16 +51,9 @@ class StageBuilder {
       ops.prepare[kBackward].push_back(
           add(model::zero_phase(slice_ref({slice, {0, buffers[kBackward].cols}}, kBackward))));
     }
-    for (const Unit& unit : plan_.units_of(index_, rank_)) {
-      enter(unit);
-      for (const Phase& phase : unit.forward) {
-        if (training || !phase.training_only) add_forward(phase, ops.forward);
-      }
-      OpList& backward = ops.backward.emplace_back();
-      for (const Phase& phase : unit.backward) backward.push_back(add(phase));
-      OpList& weight_gradient = ops.weight_gradient.emplace_back();
-      for (const Phase& phase : unit.weight_gradient) weight_gradient.push_back(add(phase));
-    }
+    for (const Unit& unit : plan_.units_of(index_, rank_)) add_unit(unit, training, ops);
+    std::ranges::reverse(ops.passes[kBackward]);
+    std::ranges::reverse(ops.passes[kWeightGradient]);
     for (int index = 0; index < std::ssize(plan_.routing.routes); ++index) {
       const Route& route = plan_.routing.routes[index];
       if (route.from == index_) {
@@ -77,8 +71,7 @@ class StageBuilder {
   // What travels between ranks must be packed.
   Operand new_buffer(int64_t rows, int64_t cols, bool packed, device::DType dtype) {
     const int64_t stride = packed ? cols : plan_.execution.traits().row_stride(cols, dtype);
-    program_.buffer_sizes.push_back(rows * stride * device::size_of(dtype));
-    return {kArena, static_cast<int>(program_.buffer_sizes.size()) - 1, 0, rows, cols, stride, dtype};
+    return {kArena, program_.add_buffer(rows * stride * device::size_of(dtype)), 0, rows, cols, stride, dtype};
   }
 
   // A slice's two buffers reach as far as the stage touches it or passes it on.
@@ -119,12 +112,40 @@ class StageBuilder {
     }
   }
 
-  Operand weight(int index, Region region) const {
+  void add_unit(const Unit& unit, bool training, StageOps& ops) {
+    const auto begin = [&](Part part) {
+      part_ = part;
+      unit_ops_ = &ops.passes.at(part).emplace_back();
+    };
+    enter(unit);
+    begin(kForward);
+    for (const Phase& phase : unit.forward) {
+      if (training || !phase.training_only) add_forward(phase, ops.passes[kForward]);
+    }
+    if (!training) return;
+    begin(kBackward);
+    for (const Phase& phase : unit.backward) unit_ops_->ops.push_back(add(phase));
+    if (plan_.timetable.tasks[index_].unfinished > 0) begin(kWeightGradient);
+    for (const Phase& phase : unit.weight_gradient) unit_ops_->ops.push_back(add(phase));
+  }
+
+  Operand weight(int index, Region region) {
     const model::Weight& weight = unit_->weights[index];
-    const model::WeightPart& first = weight.parts.front();
-    const int64_t offset = plan_.shards_of(rank_).extent_of(first.parameter.shape.name, first.box).begin;
-    Operand operand = flat_operand(plan_, region, offset, weight.rows(), weight.cols());
-    if (weight.is_wide) operand.dtype = device::DType::F32;
+    const Holdings& holdings = plan_.holdings_of(rank_);
+    const auto [span, offset] = holdings.weights.at(weight.parts.front().parameter.shape.name);
+    const Share& share = shares_.shares[shares_.first_of_span[span]];
+    const Range values = Range{0, weight.rows() * weight.cols()}.shifted(offset);
+    Operand operand = (region == kWeights ? share.weights(values) : share.gradients(values)).reshaped(weight.cols());
+    if (share.is_sharded) {
+      const int64_t bytes = device::size_of(operand.dtype);
+      const auto [whole, is_new] = whole_spans_.try_emplace({span, region, part_});
+      if (is_new) whole->second = program_.add_buffer(holdings.spans[span].values * bytes);
+      operand.region = kArena;
+      operand.buffer = whole->second;
+      operand.offset = offset * bytes;
+    }
+    const SpanUse use{span, region, operand.buffer};
+    if (std::ranges::count(unit_ops_->uses, use) == 0) unit_ops_->uses.push_back(use);
     return operand;
   }
 
@@ -147,7 +168,7 @@ class StageBuilder {
       case Space::SliceGradient:
         return slices_.at(ref.index)[kBackward];
       case Space::RouterSums:
-        return {kRouterSums, -1, 0, plan_.model.layers(), ref.width(), ref.width()};
+        return {kSums, -1, kRouterSumsOffset, plan_.model.layers(), ref.width(), ref.width()};
       case Space::Table:
         return table(unit_->tables[ref.index]);
       case Space::Losses:
@@ -162,13 +183,10 @@ class StageBuilder {
   }
 
   std::vector<Operand> placed(const std::vector<Ref>& refs) {
-    return transformed(refs, [&](const Ref& ref) { return view(whole(ref), ref.box); });
+    return transformed(refs, [&](const Ref& ref) { return whole(ref).view(ref.box); });
   }
 
-  int add(Op op) {
-    program_.ops.push_back(std::move(op));
-    return static_cast<int>(program_.ops.size()) - 1;
-  }
+  int add(Op op) { return program_.add(std::move(op)); }
 
   Collective among_ranks(model::Collective collective) const {
     switch (collective) {
@@ -191,17 +209,19 @@ class StageBuilder {
   }
 
   // A residual add that is followed by a norm of the same stream becomes part of that norm.
-  void add_forward(const Phase& phase, OpList& forward) {
+  void add_forward(const Phase& phase, std::vector<UnitOps>& units) {
     const int index = add(phase);
     const model::Compute* compute = phase.compute();
     if (residual_scale_ && compute != nullptr && compute->with_residual) {
+      OpList& forward =
+          std::find_if(units.rbegin(), units.rend(), [](const UnitOps& unit) { return !unit.ops.empty(); })->ops;
       Op& fused = program_.ops[index];
       const std::vector<Operand>& residual = program_.ops[forward.back()].operands;
       fused.operands.insert(fused.operands.end(), residual.begin(), residual.end());
       fused.work = model::Compute{compute->with_residual(*residual_scale_)};
       forward.pop_back();
     }
-    forward.push_back(index);
+    units.back().ops.push_back(index);
     residual_scale_ = compute != nullptr ? compute->residual_scale : std::nullopt;
   }
 
@@ -213,13 +233,14 @@ class StageBuilder {
   }
 
   bool is_on_own_ranks(int stage) const { return plan_.stages[stage].pipeline_rank == stage_.pipeline_rank; }
-  Range own_tokens() const { return shard(tokens_.size(), stage_.ranks.size(), tensor_rank_); }
+  Range own_tokens() const { return distributed::member_rows(tokens_.size(), stage_.ranks.size(), tensor_rank_); }
 
   OpList messages(const Ref& message, Collective::Kind kind, int other_stage) {
     const Range peers = plan_.stages[other_stage].ranks.shifted(rank_ - plan_.rank_in_replica(rank_));
     OpList ops;
     for (int64_t peer = peers.begin; peer < peers.end && !is_on_own_ranks(other_stage); ++peer) {
-      const Range rows = intersect(own_tokens(), shard(tokens_.size(), peers.size(), peer - peers.begin));
+      const Range rows =
+          intersect(own_tokens(), distributed::member_rows(tokens_.size(), peers.size(), peer - peers.begin));
       if (!rows.empty())
         ops.push_back(add(collective_op({kind, static_cast<int>(peer)}, placed({message.rows(rows)}))));
     }
@@ -280,6 +301,7 @@ class StageBuilder {
 
   const Plan& plan_;
   int rank_;
+  const Shares& shares_;
   int index_;
   const Stage& stage_;
   int64_t tensor_rank_;
@@ -291,32 +313,23 @@ class StageBuilder {
 
   std::map<int, std::array<Operand, 2>> slices_;  // Value and gradient.
   std::map<int, model::Split> splits_;
-  std::optional<float> residual_scale_;  // Of the last forward phase.
+  std::optional<float> residual_scale_;                       // Of the last forward phase.
+  std::map<std::tuple<int, Region, Part>, int> whole_spans_;  // The buffers of sharded ones.
   const Unit* unit_ = nullptr;
+  Part part_ = kForward;
+  UnitOps* unit_ops_ = nullptr;
   std::vector<Operand> buffers_;  // What Space::Buffer means for the phases being added.
 };
 
 }  // namespace
 
-Operand view(Operand whole, const Box& box) {
-  whole.offset += (box.rows.begin * whole.stride + box.cols.begin) * device::size_of(whole.dtype);
-  whole.rows = box.rows.size();
-  whole.cols = box.cols.size();
-  return whole;
-}
-
-Operand flat_operand(const Plan& plan, Region region, int64_t first_value, int64_t rows, int64_t cols) {
-  const device::DType dtype = region == kWeights ? plan.execution.dtype : device::DType::F32;
-  return {region, -1, first_value * device::size_of(dtype), rows, cols, cols, dtype};
-}
-
-std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, bool training, Program& program,
+std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, const Shares& shares, bool training, Program& program,
                                       std::vector<PlacedTable>& tables) {
   std::map<int, StageOps> stages;
   Messages messages;
   for (int stage = 0; stage < std::ssize(plan.stages); ++stage) {
     if (!plan.stages[stage].ranks.contains(plan.rank_in_replica(rank))) continue;
-    stages[stage] = StageBuilder(plan, rank, stage, program, tables, messages).build(training);
+    stages[stage] = StageBuilder(plan, rank, shares, stage, program, tables, messages).build(training);
   }
   return stages;
 }

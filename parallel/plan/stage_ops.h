@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "parallel/plan/plan.h"
+#include "parallel/plan/bucket_actions.h"
 #include "parallel/plan/program.h"
 
 namespace cinch::parallel {
@@ -21,23 +21,23 @@ struct TransferOps {
   OpList unpack;    // Before the receiver's pass.
 };
 
+struct UnitOps {
+  OpList ops;
+  std::vector<SpanUse> uses;
+};
+
 // The ops of one stage on one rank, which serve every micro-batch.
 struct StageOps {
   std::array<OpList, 2> prepare;  // Per direction: clearing what the pass must find zero.
-  OpList forward;
-  std::vector<OpList> backward;                          // Per unit.
-  std::vector<OpList> weight_gradient;                   // Likewise.
+  // Per part, in the order of running. Weight gradients that are not deferred are part of backward.
+  std::array<std::vector<UnitOps>, kParts> passes;
   std::array<std::map<int, TransferOps>, 2> arrivals;    // Per direction and route.
   std::array<std::map<int, TransferOps>, 2> departures;  // Likewise.
 };
 
-Operand view(Operand whole, const Box& box);
-// A packed matrix that starts `first_value` into the flat weights or gradients.
-Operand flat_operand(const Plan& plan, Region region, int64_t first_value, int64_t rows, int64_t cols);
-
 // Places the phases of the rank's share of each of its stages in its memory, and appends them to the program's ops and
 // buffers. New tables are appended to `tables`.
-std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, bool training, Program& program,
+std::map<int, StageOps> add_stage_ops(const Plan& plan, int rank, const Shares& shares, bool training, Program& program,
                                       std::vector<PlacedTable>& tables);
 
 }  // namespace cinch::parallel

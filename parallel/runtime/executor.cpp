@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstring>
 #include <map>
-#include <numeric>
 
 #include "parallel/runtime/tables.h"
 
@@ -12,9 +13,9 @@ namespace {
 
 using device::Tensor;
 
-constexpr std::array<const char*, kRegions> kRegionNames{"activations", "weights", "gradients", "tables",
-                                                         "router sums", "tokens",  "targets",   "positions",
-                                                         "cache rows",  "losses"};
+constexpr std::array<const char*, kRegions> kRegionNames{
+    "activations", "weights",    "gradients", "the optimizer's state", "tables", "sums", "tokens", "targets",
+    "positions",   "cache rows", "losses"};
 
 }  // namespace
 
@@ -23,10 +24,12 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
     : plan_(plan),
       rank_(world.rank()),
       own_(make_rank_plan(plan, rank_)),
+      blocks_(blocks_of(plan, own_.shares)),
+      backend_(backend),
       stream_(backend.stream()),
       communicator_(std::move(communicator)),
       losses_(own_.reports_loss ? own_.region_sizes[kLosses] / kBytesPerToken : 0),
-      router_sums_(own_.region_sizes[kRouterSums] / device::kF32Bytes),
+      sums_(own_.region_sizes[kSums] / device::kF32Bytes),
       documents_(plan.micro_batches()) {
   distributed::together(world, [&] {
     for (int region = 0; region < kRegions; ++region) {
@@ -54,8 +57,27 @@ Tensor Executor::front(Region region, int64_t tokens) const {
   return Tensor::packed(regions_[region].get(), 1, tokens, region == kLosses ? device::DType::F32 : device::DType::I32);
 }
 
-Tensor Executor::block(const Block& block, Region region) const {
-  return tensor(own_.train, block_operand(plan_, rank_, block, region), 0);
+// Without master weights, narrower ones pass through an f32 buffer on the device, and are rounded as in training.
+void Executor::load_weights(const ReadWeights& read) {
+  int64_t largest = 0;
+  for (const Block& block : blocks_) {
+    if (plan_.forward_only && share_of(block).has_master()) largest = std::max(largest, block.box.size());
+  }
+  const device::Memory buffer = backend_.allocate(largest * device::kF32Bytes, "reading weights");
+  std::vector<float> values;
+  for (const Block& block : blocks_) {
+    values.resize(block.box.size());
+    read(plan_.parameters[block.parameter], block.box, values);
+    const bool rounds = share_of(block).has_master();
+    const Tensor wide = rounds && plan_.forward_only
+                            ? Tensor::packed(buffer.get(), block.box.rows.size(), block.box.cols.size())
+                            : master(block);
+    stream_.upload(wide, values.data());
+    if (rounds) stream_.copy(weights(block), wide, 1);
+    if (heartbeat_ != nullptr) heartbeat_->beat();
+  }
+  stream_.finish();
+  are_weights_shared_ = false;
 }
 
 void Executor::set_positions(std::span<const int32_t> positions) {
@@ -87,9 +109,9 @@ std::span<const Tensor> Executor::operands_of(const Program& program, const Acti
 }
 
 Executor::Ticket Executor::post(const Op& op, std::span<const Tensor> operands, const model::Pass& pass,
-                                std::optional<Ticket> mark) {
+                                std::optional<Ticket> reserved) {
   const auto& [collective, list_parts] = *op.communication();
-  if (!list_parts) return communicator_->post(collective, operands[0], mark);
+  if (!list_parts) return communicator_->post(collective, operands[0], reserved);
   std::vector<device::AllToAllPart> parts;
   list_parts(pass, operands, parts);
   return communicator_->post_all_to_all(collective.group, parts);
@@ -103,41 +125,38 @@ void Executor::watch(distributed::Heartbeat& heartbeat, std::function<bool()> mu
 void Executor::show(const Action& action, const Op& op) const {
   constexpr std::array kPasses{"computing forward", "computing backward", "computing weight gradients"};
   // In the order of Collective::Kind.
-  constexpr std::array kWaits{"waiting for a send to",    "waiting for a receive from", "waiting for an all-reduce",
-                              "waiting for a gather",     "waiting for a reduction to", "waiting for a broadcast from",
-                              "waiting for an all-to-all"};
+  constexpr std::array kWaits{"waiting for a send to",     "waiting for a receive from",   "waiting for an all-reduce",
+                              "waiting for an all-gather", "waiting for a reduce-scatter", "waiting for an all-to-all"};
   if (const auto* communication = op.communication()) {
     const distributed::Collective& collective = communication->collective;
     return heartbeat_->act(kWaits.at(static_cast<size_t>(collective.kind)), true, collective.peer, action.micro);
   }
-  if (action.event < 0) return heartbeat_->act("orthogonalizing", false);
-  heartbeat_->act(kPasses.at(plan_.simulation.events[action.event].part), false, -1, action.micro);
+  if (action.event < 0) return heartbeat_->act(action.event == Action::kMuon ? "orthogonalizing" : "working", false);
+  heartbeat_->act(kPasses.at(plan_.timetable.events[action.event].part), false, -1, action.micro);
 }
 
-void Executor::run(const Program& program, int micro_batches, model::Pass pass, bool computes) {
+void Executor::run(const Program& program, MicroBatches micro_batches, model::Pass pass, bool computes) {
   std::map<std::pair<int, int>, Ticket> tickets;  // Of a Reserve, and then of its Post.
-  const bool updates = &program == &own_.muon;
   for (const Action& action : program.actions) {
-    if (action.micro >= micro_batches) continue;
+    if (action.micro >= (action.of_bucket ? micro_batches.most : micro_batches.own)) continue;
     const Op& op = program.ops[action.op];
     const std::pair key(action.op, action.micro);
-    if (&program == &own_.train) enter({action.event, action.op, action.kind == Action::Kind::Wait});
-    if (updates) enter({.event = Activity::kUpdate, .waiting = action.kind == Action::Kind::Wait});
+    if (tracer_ != nullptr) tracer_->enter({action.event, action.op, action.kind == Action::Kind::Wait});
     if (heartbeat_ != nullptr) show(action, op);
     switch (action.kind) {
       case Action::Kind::Run:
         pass.documents = documents_[action.micro];
-        has_abandoned_ = has_abandoned_ || (!updates && must_abandon_ && must_abandon_());
-        if (computes && (!has_abandoned_ || updates || op.compute()->sizes_collectives))
+        has_abandoned_ = has_abandoned_ || (action.event >= 0 && must_abandon_ && must_abandon_());
+        if (computes && (!has_abandoned_ || op.compute()->sizes_collectives))
           op.compute()->run(pass, operands_of(program, action));
         communicator_->poll();
         break;
       case Action::Kind::Reserve:
-        tickets[key] = communicator_->mark();
+        tickets[key] = communicator_->reserve(op.communication()->collective, operands_of(program, action)[0]);
         break;
       case Action::Kind::Post: {
-        const auto mark = tickets.contains(key) ? std::optional(tickets[key]) : std::nullopt;
-        tickets[key] = post(op, operands_of(program, action), pass, mark);
+        const auto reserved = tickets.contains(key) ? std::optional(tickets[key]) : std::nullopt;
+        tickets[key] = post(op, operands_of(program, action), pass, reserved);
         break;
       }
       case Action::Kind::Wait:
@@ -149,71 +168,53 @@ void Executor::run(const Program& program, int micro_batches, model::Pass pass, 
   ensure(tickets.empty(), "a program waits for all that it posts");
 }
 
+// The update meets zero weights and gradients, which leave the optimizer's state at zero.
 void Executor::warm_up_ops() {
-  for (const Program* program : {&own_.train, &own_.muon}) {
+  for (const Program* program : {&own_.train, &own_.update}) {
     for (const Action& action : program->actions) {
       if (action.kind == Action::Kind::Run && action.micro == 0)
         program->ops[action.op].compute()->run({.stream = stream_, .documents = documents_[0]},
                                                operands_of(*program, action));
     }
+    clear(kGradients);
+    clear(kArena);
   }
-  zero_gradients();
 }
 
 void Executor::warm_up_collectives() {
-  run(own_.train, 1, {stream_}, false);
-  run(own_.muon, 1, {stream_}, false);
-  all_gather_weights();
+  for (const Program* program : {&own_.weight_all_gather, &own_.train, &own_.update})
+    run(*program, {}, {stream_}, false);
 }
 
-void Executor::zero_gradients() {
-  // As rows of one aligned line, so that threads can share the work.
-  const int64_t line = device::aligned_values(1);
-  stream_.zero(
-      Tensor::packed(regions_[kGradients].get(), own_.region_sizes[kGradients] / device::kF32Bytes / line, line));
+void Executor::clear(Region region) {
+  const int64_t line = device::kAlignment / device::kF32Bytes;
+  stream_.zero(Tensor::packed(regions_[region].get(), own_.region_sizes[region] / device::kAlignment, line));
 }
 
 void Executor::train(float loss_scale) {
   ensure(!plan_.forward_only, "training has its memory");
-  enter({Activity::kClear});
-  zero_gradients();
-  if (!router_sums_.empty()) stream_.zero(router_region());
-  const float mean_scale = 1 / static_cast<float>(plan_.micro_batches() * plan_.layout.replicas);
-  run(own_.train, plan_.micro_batches(), {stream_, loss_scale, mean_scale, &read_backs_});
+  const float mean_scale = static_cast<float>(plan_.layout.micro_batch) / static_cast<float>(plan_.batch.sequences);
+  run(own_.train, {static_cast<int>(plan_.micro_batches_of(rank_).size()), plan_.micro_batches()},
+      {stream_, loss_scale, mean_scale, &read_backs_});
 }
 
-void Executor::evaluate(int micro_batches) { run(own_.evaluate, micro_batches, {stream_, 0, 0, &read_backs_}); }
-
-Tensor Executor::router_region() const {
-  return Tensor::packed(regions_[kRouterSums].get(), 1, std::ssize(router_sums_));
+void Executor::update(double lr, int64_t update, const Votes& votes) {
+  const Agreement own{has_abandoned_ ? INFINITY : 0, 0, has_abandoned_ ? 1.0F : 0, votes};
+  stream_.upload(Tensor::packed(regions_[kSums].get(), 1, sizeof own / device::kF32Bytes), &own);
+  run(own_.update, {}, {.stream = stream_, .lr = lr, .update = update});
+  are_weights_shared_ = false;
 }
 
-std::span<const float> Executor::router_sums() {
-  if (router_sums_.empty()) return {};
-  sum_over_ranks(router_region());
-  stream_.download(router_sums_.data(), router_region());
-  return router_sums_;
+Agreement Executor::agreement() {
+  stream_.download(sums_.data(), tensor(own_.update, sums_operand(plan_), 0));
+  Agreement all;
+  std::memcpy(static_cast<void*>(&all), sums_.data(), sizeof all);
+  return all;
 }
 
-void Executor::orthogonalize() {
-  run(own_.muon, 1, {stream_});
-  enter({Activity::kUpdate});
-  if (heartbeat_ != nullptr) heartbeat_->act("working", false);
-}
-
-void Executor::all_gather_weights() {
-  enter({.event = Activity::kWeightAllGather, .waiting = true});
-  run(own_.weight_all_gather, 1, {stream_});
-}
-
-void Executor::sum_over_ranks(const Tensor& tensor) {
-  if (plan_.everyone < 0) return;
-  const distributed::Collective sum{.kind = distributed::Collective::Kind::AllReduce, .group = plan_.everyone};
-  enter({.event = Activity::kUpdate, .waiting = true});
-  if (heartbeat_ != nullptr) heartbeat_->act("waiting for a sum over all ranks", true);
-  communicator_->wait(communicator_->post(sum, tensor, std::nullopt));
-  enter({Activity::kUpdate});
-  if (heartbeat_ != nullptr) heartbeat_->act("working", false);
+void Executor::evaluate(int micro_batches) {
+  if (!std::exchange(are_weights_shared_, true)) run(own_.weight_all_gather, {}, {stream_});
+  run(own_.evaluate, {micro_batches, micro_batches}, {stream_, 0, 0, &read_backs_});
 }
 
 std::span<const float> Executor::losses(int64_t tokens) {
@@ -225,17 +226,12 @@ std::span<const float> Executor::losses(int64_t tokens) {
   return std::span(losses_).first(tokens);
 }
 
-double Executor::summed_loss(int64_t tokens) {
-  const std::span<const float> each = losses(tokens);
-  return std::accumulate(each.begin(), each.end(), 0.0);
-}
-
 void Executor::run_cached(const Program& program, const CachedTokens& tokens) {
   for (const auto& [region, values] :
        {std::pair(kTokens, &tokens.ids), {kPositions, &tokens.positions}, {kCacheRows, &tokens.rows}}) {
     if (own_.region_sizes[region] > 0) stream_.upload(front(region, std::ssize(*values)), values->data());
   }
-  run(program, 1, {.stream = stream_, .read_backs = &read_backs_});
+  run(program, {}, {.stream = stream_, .read_backs = &read_backs_});
 }
 
 std::vector<float> Executor::logits(int64_t row) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -8,7 +9,7 @@
 #include "device/backend.h"
 #include "distributed/heartbeat.h"
 #include "distributed/world.h"
-#include "parallel/plan/program.h"
+#include "parallel/plan/update.h"
 #include "parallel/runtime/tracer.h"
 
 namespace cinch::parallel {
@@ -17,6 +18,9 @@ namespace cinch::parallel {
 struct CachedTokens {
   std::vector<int32_t> ids, positions, rows;
 };
+
+// Fills packed values with a box of a tensor.
+using ReadWeights = std::function<void(const Parameter&, const Box&, std::span<float>)>;
 
 // Holds one rank's memory and walks its programs. It makes no decisions. All ranks call the same methods in turn.
 class Executor {
@@ -32,66 +36,82 @@ class Executor {
 
   const Plan& plan() const { return plan_; }
   const RankPlan& rank_plan() const { return own_; }
-  // A block that this rank holds, in kWeights or kGradients.
-  device::Tensor block(const Block& block, Region region) const;
+  // What this rank updates.
+  const std::vector<Block>& blocks() const { return blocks_; }
+  const Share& share_of(const Block& block) const { return own_.shares.shares[block.share]; }
+  // Of a block: its weights as the model computes with them, its gradient, its f32 weights and a state of the
+  // optimizer.
+  device::Tensor weights(const Block& block) const { return placed(block, share_of(block).weights(block.values())); }
+  device::Tensor gradient(const Block& block) const { return placed(block, share_of(block).gradients(block.values())); }
+  device::Tensor master(const Block& block) const { return placed(block, share_of(block).master(block.values())); }
+  device::Tensor state(const Block& block, int64_t index) const {
+    return placed(block, share_of(block).state(index, block.values()));
+  }
+  // Sets the weights of blocks(), which `read` gives packed. It does not communicate: the next pass shares them.
+  void load_weights(const ReadWeights& read);
 
   // For the replica's first micro-batches, end to end. Only a rank that reads tokens need call it. A target may be
   // device::kMasked. With Execution::documents, `positions` count from the start of each token's document within its
   // sequence. A GPU pays for every document, so padding is best made one long one.
   void set_tokens(std::span<const int32_t> tokens, std::span<const int32_t> targets,
                   std::span<const int32_t> positions = {});
-  // Leaves each block's gradient on its owner: `loss_scale` times that of the losses summed over all replicas.
+  // The two halves of a step. Neither waits for the device. The first leaves each block's gradient on its owner:
+  // `loss_scale` times that of the losses summed over all replicas. The second changes nothing if their norm is not
+  // finite, or if any rank has abandoned the step.
   void train(float loss_scale);
+  void update(double lr, int64_t update, const Votes& votes);
+  // Waits for the device. The routers' sums are then known too, with a row for each layer.
+  Agreement agreement();
+  std::span<const float> router_sums() const { return std::span(sums_).subspan(kRouterSumsOffset / device::kF32Bytes); }
+
+  // All replicas take as many.
   void evaluate(int micro_batches);
   // The first `tokens` losses on the rank that reports them, and none on the others. Waits for the device.
   std::span<const float> losses(int64_t tokens);
-  double summed_loss(int64_t tokens);
   // One of RankPlan's prefills or decodes, and the logits that a decode left for a row. The second waits for the
   // device.
   void run_cached(const Program& program, const CachedTokens& tokens);
   std::vector<float> logits(int64_t row);
-  // After train(): the routers' sums over all ranks, a row for each layer. Empty for a dense model. Waits for the
-  // device.
-  std::span<const float> router_sums();
-  // Muon's iteration, on what the hidden matrices' gradients hold. It is never abandoned.
-  void orthogonalize();
-  void all_gather_weights();
-  void sum_over_ranks(const device::Tensor& tensor);
 
-  // Shows each action in `heartbeat`. Once `must_abandon` holds, train() and evaluate() leave out the rest of their
-  // ops, and so end soon, with results that mean nothing. They still communicate all that other ranks wait for.
+  // Shows each action in `heartbeat`. Once `must_abandon` holds in a pass, the rank leaves out all further
+  // ops, and so ends soon, with results that mean nothing. It still communicates all that other ranks wait for.
   void watch(distributed::Heartbeat& heartbeat, std::function<bool()> must_abandon);
   bool has_abandoned() const { return has_abandoned_; }
 
   // Tells `tracer` of all that follows, until it is given null.
   void trace(Tracer* tracer) { tracer_ = tracer; }
-  void enter(const Activity& activity) const {
-    if (tracer_ != nullptr) tracer_->enter(activity);
-  }
 
  private:
   using Ticket = distributed::Communicator::Ticket;
 
   device::Tensor tensor(const Program& program, const Operand& operand, int micro) const;
   device::Tensor front(Region region, int64_t tokens) const;
-  device::Tensor router_region() const;
+  device::Tensor placed(const Block& block, const Operand& values) const {
+    return tensor(own_.train, block.shaped(values), 0);
+  }
   void set_positions(std::span<const int32_t> positions);
+  struct MicroBatches {
+    int own = 1;
+    int most = 1;  // Of any replica.
+  };
   // Without `computes`, only the collectives.
-  void run(const Program& program, int micro_batches, model::Pass pass, bool computes = true);
+  void run(const Program& program, MicroBatches micro_batches, model::Pass pass, bool computes = true);
   std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
   Ticket post(const Op& op, std::span<const device::Tensor> operands, const model::Pass& pass,
-              std::optional<Ticket> mark);
+              std::optional<Ticket> reserved);
   void show(const Action& action, const Op& op) const;
-  void zero_gradients();
+  void clear(Region region);
 
   const Plan& plan_;
   int rank_;
   RankPlan own_;
+  std::vector<Block> blocks_;
+  device::Backend& backend_;
   device::Stream& stream_;
   std::unique_ptr<distributed::Communicator> communicator_;
   std::vector<device::Memory> regions_;
   std::vector<float> losses_;
-  std::vector<float> router_sums_;
+  std::vector<float> sums_;
   std::vector<int64_t> documents_;  // How many start in each micro-batch.
   model::ReadBacks read_backs_;
   std::vector<device::Tensor> operands_;
@@ -99,6 +119,7 @@ class Executor {
   distributed::Heartbeat* heartbeat_ = nullptr;
   std::function<bool()> must_abandon_;
   bool has_abandoned_ = false;
+  bool are_weights_shared_ = false;  // Since their owners last changed them.
 };
 
 }  // namespace cinch::parallel

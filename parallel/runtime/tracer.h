@@ -4,17 +4,14 @@
 #include <vector>
 
 #include "device/backend.h"
+#include "parallel/plan/program.h"
 
 namespace cinch::parallel {
 
 // What a rank is doing.
 struct Activity {
-  static constexpr int kClear = -1;  // Of the gradients.
-  static constexpr int kUpdate = -2;
-  static constexpr int kWeightAllGather = -3;
-
-  int event = kClear;  // A pass of the plan, or one of the above.
-  int op = -1;         // Of the training program.
+  int event = Action::kStart;  // As in Action.
+  int op = -1;                 // Of the program that has such events.
   bool waiting = false;
 
   bool operator==(const Activity&) const = default;

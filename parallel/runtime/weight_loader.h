@@ -1,14 +1,12 @@
 #pragma once
 
 #include "parallel/runtime/eager_runner.h"
+#include "parallel/runtime/executor.h"
 
 namespace cinch::parallel {
 
 // Cuts a whole tensor into boxes of a few MiB, from the top down.
 std::vector<Box> row_blocks(const Box& whole);
-
-// Fills packed values with a box of a tensor.
-using ReadWeights = std::function<void(const Parameter&, const Box&, std::span<float>)>;
 
 // Brings an eager runner's weights to the device, in f32, when their unit runs. So a model need not fit the memory.
 class WeightLoader {

@@ -7,31 +7,6 @@
 #include "parallel/view/view.h"
 
 namespace cinch::parallel {
-namespace {
-
-// Of the busiest rank in each pipeline rank: blocks to and from workers, and without a sharded optimizer, results to
-// the replicas.
-void add_muon_traffic(const Plan& plan, const Network& network, std::vector<Traffic>& links) {
-  const Layout& layout = plan.layout;
-  const std::vector<MuonLoad> loads = muon_loads(plan);
-  std::vector<double> sent(layout.ranks_per_replica());
-  for (int rank = 0; rank < std::ssize(loads); ++rank)
-    sent[plan.rank_in_replica(rank)] =
-        std::max(sent[plan.rank_in_replica(rank)], static_cast<double>(loads[rank].sent_bytes));
-  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
-    const Range ranks = layout.ranks_of(pipeline_rank);
-    const ParameterBytes& parameter_bytes = plan.simulation.pipeline_ranks[pipeline_rank].parameter_bytes;
-    const double results =
-        layout.shard_optimizer ? 0 : std::min(parameter_bytes.by_muon, parameter_bytes.shared) * device::kF32Bytes;
-    const double bytes = *std::max_element(sent.begin() + ranks.begin, sent.begin() + ranks.end) +
-                         results * (layout.replicas - 1) / layout.replicas;
-    const bool between = network.spans_nodes(ranks) || (results > 0 && network.replicas_span_nodes());
-    if (bytes > 0) links.push_back({Traffic::Kind::Muon, pipeline_rank, pipeline_rank, bytes, between});
-  }
-}
-
-}  // namespace
-
 const char* name_of(Traffic::Kind kind) {
   return std::array{"pipeline", "tensor", "experts", "replicas", "muon"}.at(static_cast<size_t>(kind));
 }
@@ -52,7 +27,7 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
     if (low != high) links.push_back({Traffic::Kind::Pipeline, low, high, bytes, network.spans_nodes(ranks)});
   }
   for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
-    const auto others = [](int64_t size) { return static_cast<double>(size - 1) / static_cast<double>(size); };
+    const Simulation::PipelineRank& own = plan.simulation.pipeline_ranks[pipeline_rank];
     double sums = 0;
     double all_to_alls = 0;
     for (const Stage& stage : plan.stages) {
@@ -64,21 +39,19 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
     if (layout.expert > 1)
       links.push_back(
           {Traffic::Kind::Experts, pipeline_rank, pipeline_rank, all_to_alls, network.experts_span_nodes()});
-    const auto per_parameter = static_cast<double>(
-        device::kF32Bytes + (layout.shard_optimizer ? device::size_of(plan.execution.dtype) : device::kF32Bytes));
     if (layout.tensor[pipeline_rank] > 1) {
       links.push_back({Traffic::Kind::Tensor, pipeline_rank, pipeline_rank,
-                       2 * others(layout.tensor[pipeline_rank]) * sums,
+                       sent_share(Network::Kind::AllReduce, layout.tensor[pipeline_rank]) * sums,
                        network.spans_nodes(layout.ranks_of(pipeline_rank))});
     }
-    if (layout.replicas > 1) {
-      links.push_back({Traffic::Kind::Replicas, pipeline_rank, pipeline_rank,
-                       others(layout.replicas) * per_parameter *
-                           plan.simulation.pipeline_ranks[pipeline_rank].parameter_bytes.shared,
-                       network.replicas_span_nodes()});
+    if (layout.replicas > 1)
+      links.push_back(
+          {Traffic::Kind::Replicas, pipeline_rank, pipeline_rank, own.bucket_bytes, network.replicas_span_nodes()});
+    if (own.muon_bytes > 0) {
+      links.push_back({Traffic::Kind::Muon, pipeline_rank, pipeline_rank, own.muon_bytes,
+                       network.spread_of(muon_team(layout, pipeline_rank, false, 0)).nodes > 1});
     }
   }
-  if (plan.muon) add_muon_traffic(plan, network, links);
   return links;
 }
 

@@ -49,9 +49,9 @@ Json link_json(const Traffic& link) {
 }
 
 Json muon_json(const Plan& plan) {
-  Json json = {{"matrices", plan.matrices.size()}};
+  Json json = {{"matrices", count_hidden_matrices(plan)}};
   json["group_seconds"] = transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::muon);
-  for (const MuonLoad& load : muon_loads(plan)) json["rank_flops"].push_back(std::llround(load.flops));
+  for (const double flops : muon_flops(plan)) json["rank_flops"].push_back(std::llround(flops));
   return json;
 }
 
@@ -59,6 +59,7 @@ Json candidate_json(const Candidate& candidate) {
   const Layout& layout = candidate.layout;
   return {{"replicas", layout.replicas},
           {"expert", layout.expert},
+          {"shard_weights", layout.shard_weights},
           {"pipeline", layout.pipeline()},
           {"tensor", layout.tensor},
           {"schedule", name_of(layout.schedule)},
@@ -79,36 +80,40 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
                       const std::vector<Candidate>& candidates) {
   const Layout& layout = plan.layout;
   std::vector<int64_t> held(layout.ranks());
-  for (int rank = 0; rank < std::ssize(held); ++rank) held[rank] = plan.shards_of(rank).values;
-  Json json = {{"format", kPlanFormat},
-               {"widths", plan.model.widths},
-               {"parameters", plan.parameter_count()},
-               {"flops_per_token", plan.flops_per_token},
-               {"device", device},
-               {"precision", device::precision_name(plan.execution.dtype)},
-               {"machine", plan.machine.name},
-               {"ranks", layout.ranks()},
-               {"pipeline", layout.pipeline()},
-               {"tensor", layout.tensor},
-               {"replicas", layout.replicas},
-               {"expert", layout.expert},
-               {"schedule", name_of(layout.schedule)},
-               {"chunks", layout.chunks},
-               {"in_flight", layout.in_flight},
-               {"micro_batch", layout.micro_batch},
-               {"micro_batches", plan.micro_batches()},
-               {"stages", stages_json(plan)},
-               {"vocab", vocab_json(layout)},
-               {"vocab_rows", layout.vocab_rows},
-               {"imbalance", plan.imbalance()},
-               {"stream_values_per_token", stream_values(plan)},
-               {"step_seconds", plan.simulation.seconds},
-               {"bubble", plan.simulation.bubble},
-               {"group_seconds", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::passes)},
-               {"links", transformed(list_traffic(plan), link_json)},
-               {"rank_parameters", held},
-               {"rank_memory_bytes", rank_bytes}};
-  if (plan.muon) json["muon"] = muon_json(plan);
+  for (int rank = 0; rank < std::ssize(held); ++rank)
+    held[rank] = plan.first_like(rank) == rank ? kept_values(plan, rank) : held[plan.first_like(rank)];
+  Json json = {
+      {"format", kPlanFormat},
+      {"widths", plan.model.widths},
+      {"parameters", plan.parameter_count()},
+      {"flops_per_token", plan.flops_per_token},
+      {"device", device},
+      {"precision", device::precision_name(plan.execution.dtype)},
+      {"machine", plan.machine.name},
+      {"ranks", layout.ranks()},
+      {"pipeline", layout.pipeline()},
+      {"tensor", layout.tensor},
+      {"replicas", layout.replicas},
+      {"expert", layout.expert},
+      {"shard_weights", layout.shard_weights},
+      {"schedule", name_of(layout.schedule)},
+      {"chunks", layout.chunks},
+      {"in_flight", layout.in_flight},
+      {"micro_batch", layout.micro_batch},
+      {"micro_batches", plan.micro_batches()},
+      {"stages", stages_json(plan)},
+      {"vocab", vocab_json(layout)},
+      {"vocab_rows", layout.vocab_rows},
+      {"imbalance", plan.imbalance()},
+      {"stream_values_per_token", stream_values(plan)},
+      {"step_seconds", plan.simulation.seconds},
+      {"bubble", plan.simulation.bubble},
+      {"group_seconds", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::passes)},
+      {"group_collectives", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::collectives)},
+      {"links", transformed(list_traffic(plan), link_json)},
+      {"rank_parameters", held},
+      {"rank_memory_bytes", rank_bytes}};
+  if (plan.muon()) json["muon"] = muon_json(plan);
   for (const Candidate& candidate : candidates) json["candidates"].push_back(candidate_json(candidate));
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }

@@ -24,8 +24,8 @@ std::vector<std::string> sample(const Plan& plan, double start, double column_se
   const auto column_at = [&](double time) {
     return static_cast<int>(std::clamp<double>(std::round((time - start) / column_seconds), 0, columns));
   };
-  for (const Event& event : plan.simulation.events) {
-    if (event.kind != Event::Kind::Pass || event.end <= event.start) continue;
+  for (const Event& event : plan.simulation.passes) {
+    if (event.end <= event.start) continue;
     std::string& row = rows[plan.stages[event.index].pipeline_rank];
     std::fill(row.begin() + column_at(event.start), row.begin() + column_at(event.end), letter(plan, event));
   }

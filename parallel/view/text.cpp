@@ -68,9 +68,9 @@ std::string pipeline_table(const Plan& plan, const std::vector<int64_t>& rank_by
     const Range ranks = plan.layout.ranks_of(pipeline_rank);
     int64_t parameters = 0;
     int64_t bytes = 0;
-    for (int rank = 0; rank < plan.layout.ranks(); ++rank) {
-      if (!ranks.contains(plan.rank_in_replica(rank))) continue;
-      parameters = std::max(parameters, plan.shards_of(rank).values);
+    // The first replica has the most experts.
+    for (auto rank = static_cast<int>(ranks.begin); rank < ranks.end; ++rank) {
+      parameters = std::max(parameters, kept_values(plan, rank));
       bytes = std::max(bytes, rank_bytes[rank]);
     }
     const Simulation::PipelineRank& own = plan.simulation.pipeline_ranks[pipeline_rank];
@@ -92,14 +92,15 @@ std::string machine_text(const Machine& machine) {
 std::string muon_text(const Plan& plan) {
   double total = 0;
   double most = 0;
-  for (const MuonLoad& load : muon_loads(plan)) {
-    total += load.flops;
-    most = std::max(most, load.flops);
+  for (const double flops : muon_flops(plan)) {
+    total += flops;
+    most = std::max(most, flops);
   }
+  const int64_t matrices = count_hidden_matrices(plan);
   const double seconds = std::ranges::max(transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::muon));
   return fmt::format("muon     {} in {} per step: {}, at most {} on a rank\n",
-                     plan.matrices.size() == 1 ? "1 matrix" : with_commas(std::ssize(plan.matrices)) + " matrices",
-                     with_seconds(seconds), with_prefix(total, "FLOP"), with_prefix(most, "FLOP"));
+                     matrices == 1 ? "1 matrix" : with_commas(matrices) + " matrices", with_seconds(seconds),
+                     with_prefix(total, "FLOP"), with_prefix(most, "FLOP"));
 }
 
 // The busiest links first.
@@ -128,7 +129,7 @@ std::string verdict(const Choice& choice) {
   if (plain == choice.candidates.end()) {
     return fmt::format("{} is no candidate: {} cannot share {} in whole micro-batches{}.", subject,
                        counted(best.layout.ranks(), "rank"), counted(choice.plan.batch.sequences, "sequence"),
-                       choice.plan.batch.sequences % best.layout.ranks() == 0
+                       choice.plan.batch.sequences >= best.layout.ranks()
                            ? fmt::format(" of train.micro_batch = {}", best.layout.micro_batch)
                            : "");
   }
@@ -155,6 +156,7 @@ std::string candidate_table(const Choice& choice) {
 std::string summary(const Layout& layout) {
   std::string text = counted(layout.replicas, "replica");
   if (layout.expert > 1) text += fmt::format(", expert {}", layout.expert);
+  if (layout.shard_weights > 1) text += fmt::format(", weights in {} shards", layout.shard_weights);
   if (layout.stages() > 1) text += fmt::format(", pipeline {}", layout.pipeline());
   if (layout.ranks_per_replica() > layout.pipeline()) text += ", tensor " + tensor_text(layout);
   if (layout.stages() > 1) text += fmt::format(", {}", name_of(layout.schedule));
@@ -179,13 +181,15 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
     text += fmt::format("experts  {} in each layer, {} active, of inner size {}\n", model.experts, model.top_k,
                         *least == *most ? std::to_string(*least) : fmt::format("{} to {}", *least, *most));
   }
-  text += fmt::format("step     {} of {}; each replica runs {} of {}\n", counted(plan.batch.sequences, "sequence"),
-                      counted(plan.batch.sequence, "token"), counted(plan.micro_batches(), "micro-batch"),
-                      plan.layout.micro_batch);
+  const int64_t fewest = plan.micro_batches_of(plan.layout.ranks() - 1).size();
+  text += fmt::format("step     {} of {}; each replica runs {}{} of {}\n", counted(plan.batch.sequences, "sequence"),
+                      counted(plan.batch.sequence, "token"),
+                      fewest < plan.micro_batches() ? fmt::format("{} or ", fewest) : "",
+                      counted(plan.micro_batches(), "micro-batch"), plan.layout.micro_batch);
   text += fmt::format("layout   {} on {} in {}: {}\n", counted(plan.layout.ranks(), "rank"),
                       plan.execution.on_gpu ? "GPUs" : "CPUs", device::precision_name(plan.execution.dtype),
                       summary(plan.layout));
-  if (plan.muon) text += muon_text(plan);
+  if (plan.muon()) text += muon_text(plan);
   text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(simulation.seconds),
                       with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / simulation.seconds)),
                       100 * simulation.bubble, machine_text(plan.machine));

@@ -35,17 +35,15 @@ std::string predicted_events(const Plan& plan) {
   for (int rank = 0; rank < plan.layout.ranks_per_replica(); ++rank) {
     text += name_event("thread", kPredicted, rank, fmt::format("rank {}", rank));
   }
-  for (const Event& event : simulation.events) {
-    if (event.kind != Event::Kind::Pass) continue;
+  for (const Event& event : simulation.passes) {
     add(plan.stages[event.index].ranks, name_of(plan, event), kCategories.at(event.part), event.start,
         event.end - event.start);
   }
   for (int pipeline_rank = 0; pipeline_rank < plan.layout.pipeline(); ++pipeline_rank) {
     const Simulation::PipelineRank& own = simulation.pipeline_ranks[pipeline_rank];
     const Range ranks = plan.layout.ranks_of(pipeline_rank);
-    add(ranks, "reduce", "wait", own.end, own.reduce);
-    add(ranks, "update", "update", simulation.update_start, own.update);
-    add(ranks, "publish", "wait", simulation.update_start + own.update, own.all_gather);
+    add(ranks, "reduce", "wait", own.end, own.agreed - own.end);
+    add(ranks, "update", "update", own.agreed, own.updated - own.agreed);
   }
   return text;
 }
@@ -57,11 +55,11 @@ std::string trace_events(const Plan& plan, int rank, const std::vector<Span>& sp
   for (const Span& span : spans) {
     const int event = span.activity.event;
     if (span.activity.waiting) {
-      text += span_event(kMeasured, rank, event == Activity::kWeightAllGather ? "publish" : "wait", "wait", span);
+      text += span_event(kMeasured, rank, "wait", "wait", span);
     } else if (event < 0) {
-      text += span_event(kMeasured, rank, event == Activity::kClear ? "clear" : "update", "update", span);
+      text += span_event(kMeasured, rank, event == Action::kStart ? "clear" : "update", "update", span);
     } else {
-      const Event& pass = plan.simulation.events[event];
+      const Event& pass = plan.timetable.events[event];
       text += span_event(kMeasured, rank, name_of(plan, pass), kCategories.at(pass.part), span);
     }
   }

@@ -342,12 +342,16 @@ TEST_P(CpuOps, NonFiniteValuesSurviveToTheNorm) {
   }
 }
 
-TEST_P(CpuOps, SumOfSquares) {
+TEST_P(CpuOps, SumsOfValuesAndOfSquares) {
   for (const auto& [rows, cols] : kShapes) {
     const Matrix x = random(rows, cols);
     const Tensor sum = put(Matrix(1, 1));
     for (int twice = 0; twice < 2; ++twice) ops().sum_squares(sum, put(x, 0));
     EXPECT_NEAR(get(sum).values[0] / dot(x, x), 2, kTolerance);
+    const Tensor total = put(Matrix(1, 1));
+    for (int twice = 0; twice < 2; ++twice) ops().sum_values(total, put(x, 0));
+    EXPECT_NEAR(get(total).values[0], 2 * std::accumulate(x.values.begin(), x.values.end(), 0.0),
+                kTolerance * x.norm());
   }
 }
 

@@ -54,11 +54,16 @@ ncclResult_t issue(Kind kind, const void* source, void* destination, size_t coun
   require(peer >= 0 && peer < std::ssize(communicator.world_ranks), "NCCL peer or root {} does not exist", peer);
   const bool gives = transfer.gives(communicator.rank);
   const bool takes = transfer.takes(communicator.rank);
-  if (gives) require_device(source, call.bytes(), "NCCL's send buffer");
-  if (takes) require_device(destination, call.bytes(), "NCCL's receive buffer");
-  if (gives && takes && source != destination) {
-    require(std::abs(static_cast<const char*>(source) - static_cast<char*>(destination)) >= call.bytes(),
-            "NCCL's buffers overlap without being the same");
+  const int64_t ranks = std::ssize(communicator.world_ranks);
+  const int64_t given = call.bytes() * (kind == Kind::kReduceScatter ? ranks : 1);
+  const int64_t taken = call.bytes() * (kind == Kind::kAllGather ? ranks : 1);
+  if (gives) require_device(source, given, "NCCL's send buffer");
+  if (takes) require_device(destination, taken, "NCCL's receive buffer");
+  if (gives && takes) {
+    // In place, a shard lies at its rank's offset in the whole.
+    const int64_t offset = static_cast<const char*>(source) - static_cast<char*>(destination);
+    const int64_t in_place = communicator.rank * call.bytes() * ((taken > given ? 1 : 0) - (given > taken ? 1 : 0));
+    require(offset == in_place || offset >= taken || -offset >= given, "NCCL's buffers overlap without being in place");
   }
   ncclGroupStart();
   open_group.push_back(transfer);
@@ -160,4 +165,14 @@ ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, nccl
 ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
                            ncclComm_t comm, cudaStream_t stream) {
   return issue(Kind::kBroadcast, sendbuff, recvbuff, count, datatype, ncclSum, root, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return issue(Kind::kAllGather, sendbuff, recvbuff, sendcount, datatype, ncclSum, 0, comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return issue(Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype, op, 0, comm, stream);
 }

@@ -48,6 +48,13 @@ TEST_F(Nccl, Collectives) {
   EXPECT_EQ(download(result, 4), (Floats{3, 3.0F * rank, 2, 0}));
 }
 
+TEST_F(Nccl, ShardsAreSummedAndGatheredInPlace) {
+  float* values = upload(Floats{1, 2, 3, 4.0F + rank});
+  ncclReduceScatter(values, values + 2 * rank, 2, ncclFloat32, ncclSum, pair, stream);
+  ncclAllGather(values + 2 * rank, values, 2, ncclFloat32, pair, stream);
+  EXPECT_EQ(download(values, 4), (Floats{2, 4, 6, 9}));
+}
+
 TEST_F(Nccl, SumsOfBf16Round) {
   __nv_bfloat16* value = upload(std::vector{__float2bfloat16_rn(rank == 0 ? 256 : 3)});
   ncclAllReduce(value, value, 1, ncclBfloat16, ncclSum, pair, stream);

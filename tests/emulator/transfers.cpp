@@ -35,9 +35,11 @@ T head_of(const Message& message) {
 bool is_pair(const Call& call) { return call.kind == Kind::kSend || call.kind == Kind::kRecv; }
 
 std::string describe(const Call& call) {
-  constexpr std::array kNames{"ncclSend", "ncclRecv", "ncclAllReduce", "ncclReduce", "ncclBroadcast"};
+  constexpr std::array kNames{"ncclSend",      "ncclRecv",      "ncclAllReduce",    "ncclReduce",
+                              "ncclBroadcast", "ncclAllGather", "ncclReduceScatter"};
+  const bool is_rooted = call.kind == Kind::kReduce || call.kind == Kind::kBroadcast;
   const std::string other =
-      call.kind == Kind::kAllReduce ? "" : fmt::format(", {} {}", is_pair(call) ? "peer" : "root", call.peer);
+      is_pair(call) || is_rooted ? fmt::format(", {} {}", is_rooted ? "root" : "peer", call.peer) : "";
   return fmt::format("{}({} {}{})", kNames[static_cast<int>(call.kind)], call.count,
                      call.type == Element::kF32 ? "f32" : "bf16", other);
 }
@@ -54,6 +56,7 @@ std::vector<int> other_ends(const Transfer& transfer) {
 void deliver(const Transfer& transfer, std::span<const Message> messages) {
   const Call& call = transfer.call;
   const Call expected = is_pair(call) ? Call{Kind::kSend, call.type, call.count, transfer.communicator->rank} : call;
+  const int64_t shard_bytes = call.kind == Kind::kAllGather ? call.bytes() : 0;
   bool first = true;
   for (const Message& message : messages) {
     if (const auto theirs = head_of<Call>(message); theirs != expected) {
@@ -62,8 +65,9 @@ void deliver(const Transfer& transfer, std::span<const Message> messages) {
     }
     if (message.bytes.size() == sizeof(Call)) continue;
     const char* data = message.bytes.data() + sizeof(Call);
-    if (std::exchange(first, false)) {
-      std::memcpy(transfer.destination, data, call.bytes());
+    if (std::exchange(first, false) || call.kind == Kind::kAllGather) {
+      std::memcpy(static_cast<char*>(transfer.destination) + (&message - messages.data()) * shard_bytes, data,
+                  call.bytes());
       continue;
     }
     for (int64_t i = 0; i < call.count; ++i) {
@@ -119,8 +123,9 @@ void run_group(const std::vector<Transfer>& group) {
     for (const int rank : other_ends(transfer)) {
       const int peer = communicator.world_ranks[rank];
       const bool with_data = is_pair(call) || (transfer.gives(communicator.rank) && transfer.takes(rank));
-      if (call.kind != Kind::kRecv)
-        sends.push_back({peer, tag, pack(call, transfer.source, with_data ? call.bytes() : 0)});
+      const char* source =
+          static_cast<const char*>(transfer.source) + (call.kind == Kind::kReduceScatter ? rank * call.bytes() : 0);
+      if (call.kind != Kind::kRecv) sends.push_back({peer, tag, pack(call, source, with_data ? call.bytes() : 0)});
       if (call.kind != Kind::kSend) receives.push_back({peer, tag});
     }
     what += (what.empty() ? "" : ", ") + describe(call);

@@ -20,14 +20,14 @@ struct Communicator {
 // Blocks until all have joined. `maker` is the world rank of the process that drew the id.
 Communicator join(int id, int maker, int size, int rank);
 
-enum class Kind : int64_t { kSend, kRecv, kAllReduce, kReduce, kBroadcast };
+enum class Kind : int64_t { kSend, kRecv, kAllReduce, kReduce, kBroadcast, kAllGather, kReduceScatter };
 
 // It travels ahead of the data, for the other end to compare with its own.
 struct Call {
   Kind kind;
   Element type;
-  int64_t count;
-  int64_t peer;  // Or the root. Zero for kAllReduce.
+  int64_t count;  // Of one rank's shard, where there are shards.
+  int64_t peer;   // Or the root. Zero if there is none.
 
   bool operator==(const Call&) const = default;
   int64_t bytes() const { return count * size_of(type); }

@@ -20,13 +20,13 @@ class Tally {
   void add(const parallel::Program& program, int expert_rank) {
     for (const Action& action : program.actions) {
       const parallel::Op& op = program.ops[action.op];
-      if (action.kind == Action::Kind::Run && action.micro == 0) add_op(op);
+      if (action.kind == Action::Kind::Run && action.micro == 0 && action.event >= 0) add_op(op);
       if (action.kind == Action::Kind::Post) add_collective(op, expert_rank);
     }
   }
 
   void print() const {
-    constexpr std::array kCollectives{"send", "receive", "all-reduce", "gather", "reduce", "broadcast", "all-to-all"};
+    constexpr std::array kCollectives{"send", "receive", "all-reduce", "all-gather", "reduce-scatter", "all-to-all"};
     const double step = plan_.simulation.seconds;
     const auto percent = [&](double seconds) { return 100 * seconds * plan_.micro_batches() / step; };
     fmt::print("{} micro-batches of {} tokens, in a simulated step of {:.3f} s\n\n", plan_.micro_batches(),
@@ -103,9 +103,7 @@ void count_step(const Overrides& words) {
       plan_of(words[0], Overrides{"device=cuda"} + Overrides(words.begin() + 3, words.end()), ranks);
   const parallel::RankPlan own = parallel::make_rank_plan(plan, rank);
   Tally tally(plan);
-  for (const parallel::Program* program : {&own.train, &own.weight_all_gather}) {
-    tally.add(*program, plan.replica_of(rank) % plan.layout.expert);
-  }
+  tally.add(own.train, plan.expert_rank_of(rank));
   tally.print();
 }
 

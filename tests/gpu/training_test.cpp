@@ -102,12 +102,11 @@ TEST(GpuTraining, MasterWeightsKeepWhatBf16Cannot) {
   const Scratch scratch;
   Rig rig(tiny_run(scratch, on_gpu("bf16") + Overrides{"optimizer.lr=1e-5", "train.stream_precision=fp32"}));
   rig.step();
-  const optim::Optimizer& optimizer = rig.trainer.optimizer();
-  for (size_t part = 0; part < optimizer.parts().size(); ++part) {
-    const Matrix master = rig.download(optimizer.master(part));
-    const Matrix weight = rig.download(optimizer.parts()[part].weight);
+  for (const parallel::Block& block : rig.blocks()) {
+    const Matrix master = rig.download(rig.executor().master(block));
+    const Matrix weight = rig.download(rig.executor().weights(block));
     // The final norm multiplies the f32 stream.
-    const bool is_wide = optimizer.parts()[part].parameter->shape.name == "model.norm.weight";
+    const bool is_wide = rig.name_of(block) == "model.norm.weight";
     EXPECT_EQ((is_wide ? master : rounded(master, device::DType::BF16)).values, weight.values);
     EXPECT_EQ(master.values == weight.values, is_wide);
   }
@@ -122,7 +121,7 @@ void expect_neither_waits_nor_allocations(const Overrides& overrides) {
     rig.trainer.compute_gradients();
     EXPECT_EQ(emulated_counts().host_waits, waits);
     rig.trainer.update();
-    EXPECT_EQ(emulated_counts().host_waits, waits + 2);  // For the losses and the norm, once all is queued.
+    EXPECT_EQ(emulated_counts().host_waits, waits + 1);  // For the agreement, once all is queued.
   }
   rig.trainer.validate();
   EXPECT_EQ(emulated_counts().allocations, allocations);

@@ -75,19 +75,22 @@ class Optimizers : public testing::Test {
     Settings settings(tree, known);
     const Matrix start = ones(gradients[0].rows, gradients[0].cols);
     parameter.shape = {"w", {start.rows, start.cols}};
-    const optim::Trainable part{&parameter, parameter.shape.whole(), put(start, dtype), put(start),
-                                start.rows * start.cols};
-    optim::Optimizer optimizer(optim::OptimizerSettings::read(settings, true), {part}, dtype, *device_.backend);
-    upload(stream(), optimizer.master(0), start);
+    const auto optimizer = optim::OptimizerSettings::read(settings, true);
+    const optim::Rule rule = optim::rule_for(optimizer, parameter);
+    const std::array states{put(0 * start), put(0 * start)};
+    const optim::Trainable part{put(start), put(start), dtype == DType::F32 ? Tensor{} : put(start, dtype),
+                                put(Matrix(1, 1)), states};
     for (int64_t step = 0; step < std::ssize(gradients); ++step) {
       upload(stream(), part.gradient, gradients[step]);
-      optimizer.measure_gradient();
-      optimizer.step(0.1, step + 1, [&] {
-        if (parameter.hidden_matrices > 0) orthogonalize({&part.gradient, 1}, dtype);
-      });
+      stream().zero(part.squared_norm);
+      stream().sum_squares(part.squared_norm, part.gradient);
+      optim::take_step(stream(), optimizer, rule, part, 0.1, step + 1);
+      if (rule.kind != optim::OptimizerSettings::Kind::Muon) continue;
+      orthogonalize({&part.gradient, 1}, dtype);
+      optim::finish_muon_step(stream(), rule, part, 0.1);
     }
-    Matrix weights = download(stream(), optimizer.master(0));
-    EXPECT_EQ(download(stream(), part.weight).values, rounded(weights, dtype).values);
+    Matrix weights = download(stream(), part.master);
+    EXPECT_EQ(download(stream(), dtype == DType::F32 ? part.master : part.copy).values, rounded(weights, dtype).values);
     return weights;
   }
 

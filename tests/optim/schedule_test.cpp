@@ -57,7 +57,7 @@ TEST(Optimizer, SgdDoesNotDampenItsFirstStep) {
   const Scratch scratch;
   Rig rig(tiny_run(scratch, {"optimizer={kind: sgd, lr: 0.125, momentum: 0.5, dampening: 0.75, clip: 0}"}));
   for (const double expected : {1 - 0.125, 1 - 0.125 - 0.125 * (0.5 + 0.25)}) {
-    for (const optim::Trainable& part : rig.trainer.optimizer().parts()) rig.fill(part.gradient, 1);
+    for (const parallel::Block& block : rig.blocks()) rig.fill(rig.executor().gradient(block), 1);
     rig.trainer.update();
     EXPECT_EQ(rig.whole(parallel::kWeights).at("model.norm.weight").at(0, 0), expected);
   }

@@ -21,11 +21,8 @@ bool is_router(const std::string& name) { return name.ends_with("mlp.gate.weight
 
 // Equal logits, whose ties all go to the first experts.
 void flatten_routers(const Rig& rig) {
-  for (const parallel::Block& block : rig.plan.blocks) {
-    const bool holds = block.owner == rig.world.rank() || rig.plan.groups.contains(block.holders, rig.world.rank());
-    if (holds && is_router(rig.plan.parameters[block.parameter].shape.name)) {
-      rig.fill(rig.trainer.executor().block(block, parallel::kWeights), 0);
-    }
+  for (const parallel::Block& block : rig.blocks()) {
+    if (is_router(rig.name_of(block))) rig.fill(rig.executor().weights(block), 0);
   }
 }
 
@@ -80,10 +77,12 @@ TEST(Experts, EveryTokenMayPickTheFirst) {
       EXPECT_EQ(metrics.load, std::vector(2, std::vector<int64_t>{56, 0, 0, 0}));
       EXPECT_EQ(std::pair(metrics.imbalance, metrics.unused), (std::pair<double, int64_t>(4, 6)));
       EXPECT_NEAR(metrics.router_entropy, std::log(4), 1e-6);
-      for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
-        const std::string& name = part.parameter->shape.name;
+      for (const parallel::Block& block : rig.blocks()) {
+        const std::string& name = rig.name_of(block);
         if (name.find(".experts.") == std::string::npos) continue;
-        EXPECT_EQ(rig.download(part.gradient).norm() > 0, name.find(".experts.0.") != std::string::npos) << name;
+        EXPECT_EQ(rig.download(rig.executor().gradient(block)).norm() > 0,
+                  name.find(".experts.0.") != std::string::npos)
+            << name;
       }
     });
   }

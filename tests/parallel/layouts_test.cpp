@@ -8,13 +8,9 @@ namespace {
 
 std::vector<double> owned_state(const Rig& rig) {
   std::vector<double> values;
-  const optim::Optimizer& optimizer = rig.trainer.optimizer();
-  for (size_t part = 0; part < optimizer.parts().size(); ++part) {
-    for (const device::Tensor& tensor :
-         {optimizer.parts()[part].weight, optimizer.state(part, 0), optimizer.state(part, 1)}) {
-      const Matrix matrix = rig.download(tensor);
-      values.insert(values.end(), matrix.values.begin(), matrix.values.end());
-    }
+  for (const train::Trainer::State& state : rig.trainer.owned_states()) {
+    const Matrix matrix = rig.download(state.values);
+    values.insert(values.end(), matrix.values.begin(), matrix.values.end());
   }
   return values;
 }
@@ -22,13 +18,13 @@ std::vector<double> owned_state(const Rig& rig) {
 TEST(Layouts, ClippingUsesTheNormOverAllStages) {
   on_ranks(2, {"parallel.pipeline=2", "parallel.schedule=v", "optimizer={kind: sgd, lr: 1, clip: 1}"},
            [](Rig& rig, const Scratch& /*scratch*/) {
-             const optim::Trainable& part = rig.trainer.optimizer().parts().front();
+             const parallel::Block& block = rig.blocks().front();
              const Box element{{0, 1}, {0, 1}};
              const float own_norm = rig.world.rank() == 0 ? 3 : 4;
-             rig.fill(part.gradient.view(element), own_norm);
-             rig.fill(part.weight.view(element), 0);
+             rig.fill(rig.executor().gradient(block).view(element), own_norm);
+             rig.fill(rig.executor().weights(block).view(element), 0);
              EXPECT_EQ(rig.trainer.update().grad_norm, 5);
-             EXPECT_NEAR(rig.download(part.weight.view(element)).at(0, 0), -0.2 * own_norm, 1e-6);
+             EXPECT_NEAR(rig.download(rig.executor().weights(block).view(element)).at(0, 0), -0.2 * own_norm, 1e-6);
            });
 }
 
@@ -73,7 +69,7 @@ TEST(Layouts, OneInfiniteGradientMakesAllRanksSkip) {
     const std::vector<double> before = owned_state(rig);
     rig.trainer.compute_gradients();
     if (rig.world.rank() == 3) {
-      rig.fill(rig.trainer.optimizer().parts().back().gradient.view({{0, 1}, {0, 1}}), INFINITY);
+      rig.fill(rig.executor().gradient(rig.blocks().back()).view({{0, 1}, {0, 1}}), INFINITY);
     }
     EXPECT_TRUE(rig.trainer.update().skipped);
     EXPECT_EQ(owned_state(rig), before);
@@ -104,8 +100,7 @@ TEST(Layouts, ARankAllocatesWhatThePlanSays) {
     if (!drawn.refusal.empty()) continue;
 
     on_ranks(drawn.ranks, drawn.recipe + drawn.layout, [](Rig& rig, const Scratch& /*scratch*/) {
-      const int64_t planned = parallel::rank_bytes(rig.plan)[rig.world.rank()];
-      EXPECT_EQ(rig.device.backend->allocated_bytes(), planned + device::kF32Bytes);  // And the gradient's norm.
+      EXPECT_EQ(rig.device.backend->allocated_bytes(), parallel::rank_bytes(rig.plan)[rig.world.rank()]);
     });
   }
 }
@@ -135,6 +130,72 @@ TEST(Layouts, DrawnLayoutsMatchOneRank) {
       EXPECT_TRUE(refuses([&] { plan_of("", drawn.recipe + drawn.layout, drawn.ranks); }, {drawn.refusal}));
     }
   }
+}
+
+TEST(Layouts, ShardedWeightsComposeWithEveryOtherDegree) {
+  const Overrides tied{"model.tie_embeddings=true", "model.kv_heads=1"};
+  expect_matches_one_rank(8, tied, {"parallel.tensor=2", "parallel.pipeline=1", "parallel.shard_weights=2"});
+  expect_matches_one_rank(6, tied, {"parallel.tensor=[2, 1]", "parallel.shard_weights=2", "parallel.vocab=false"});
+  if (is_emulated()) return;
+  const Overrides sparse{"model.mlp_ratio=null", "model.moe={experts: 5, top_k: 2, inner: 9}", "train.batch=12",
+                         "train.micro_batch=1"};
+  for (const auto& [ranks, expert, shards] : {std::tuple(8, 2, 4), {8, 4, 2}, {6, 2, 3}, {6, 3, 6}}) {
+    expect_matches_one_rank(ranks, sparse,
+                            {"parallel.tensor=1", "parallel.pipeline=1", fmt::format("parallel.expert={}", expert),
+                             fmt::format("parallel.shard_weights={}", shards)});
+  }
+}
+
+TEST(Layouts, ReplicasTakeUnequalNumbersOfMicroBatches) {
+  for (const char* shards : {"parallel.shard_weights=1", "parallel.shard_weights=3"}) {
+    expect_matches_one_rank(6, {"train.batch=7"}, {"parallel.pipeline=2", "parallel.tensor=1", shards});
+  }
+}
+
+// Shards of several chunks, and more of those than are received at a time.
+TEST(Layouts, CollectivesOfAnySizeGiveEachMemberItsRows) {
+  using Kind = distributed::Collective::Kind;
+  on_ranks(
+      3, {},
+      [](Rig& rig, const Scratch& /*scratch*/) {
+        const auto communicator = rig.device.connect(rig.world, {{0, 1, 2}});
+        device::Stream& stream = rig.device.backend->stream();
+        const int rank = rig.world.rank();
+        for (const int64_t rows : {2, 3000, is_emulated() ? 3002 : 14'000'002}) {
+          const device::Memory memory = rig.device.backend->allocate(rows * device::kF32Bytes, "a test");
+          const auto tensor = device::Tensor::packed(memory.get(), rows, 1);
+          std::vector<float> values(rows);
+          const auto count_right = [&](const std::vector<Kind>& kinds) {
+            for (int64_t i = 0; i < rows; ++i) values[i] = static_cast<float>(i % 1001 * (rank + 1));
+            stream.upload(tensor, values.data());
+            for (const Kind kind : kinds) communicator->wait(communicator->post({kind, -1, 0}, tensor, std::nullopt));
+            stream.download(values.data(), tensor);
+            int64_t right = 0;
+            for (int64_t i = 0; i < rows; ++i) right += values[i] == static_cast<float>(i % 1001 * 6) ? 1 : 0;
+            return right;
+          };
+          EXPECT_EQ(count_right({Kind::ReduceScatter, Kind::AllGather}), rows);
+          EXPECT_EQ(count_right({Kind::AllReduce}), rows);
+        }
+      },
+      false);
+}
+
+TEST(Layouts, AStepThatOneRankAbandonsChangesNothingAnywhere) {
+  const Overrides layout{"optimizer.kind=muon", "parallel.pipeline=2", "parallel.tensor=1", "parallel.shard_weights=2"};
+  on_ranks(4, layout, [](Rig& rig, const Scratch& /*scratch*/) {
+    rig.step();
+    const std::vector<double> before = owned_state(rig);
+    distributed::Heartbeat heartbeat;
+    int ops = 0;
+    rig.trainer.watch(heartbeat, [&] { return rig.world.rank() == 3 && ++ops > 40; });
+    rig.trainer.compute_gradients();
+    parallel::Votes votes{.wants_to_stop = static_cast<float>(rig.world.rank() % 2)};
+    EXPECT_FALSE(rig.trainer.update(votes).has_value());
+    EXPECT_EQ(votes.wants_to_stop, 2);
+    EXPECT_EQ(owned_state(rig), before);
+    EXPECT_EQ(rig.trainer.position().step, 1);
+  });
 }
 
 TEST(Layouts, AnErrorOnOneRankReachesAll) {

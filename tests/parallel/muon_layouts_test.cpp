@@ -14,36 +14,32 @@ Matrix box_of(const Matrix& whole, const Box& box) {
   return whole.columns(box.cols).transposed().columns(box.rows).transposed();
 }
 
-Matrix gradient_of(const Rig& rig, const Parameter* parameter, int step) {
-  const Box whole = parameter->shape.whole();
-  return Matrix::random(whole.rows.size(), whole.cols.size(), 10 * (parameter - rig.plan.parameters.data()) + step);
+Matrix gradient_of(const Rig& rig, const parallel::Block& block, int step) {
+  const Box whole = rig.parameter_of(block).shape.whole();
+  return Matrix::random(whole.rows.size(), whole.cols.size(), 10 * block.parameter + step);
 }
 
 void update_on_given_gradients(Rig& rig, int step) {
-  for (const optim::Trainable& part : rig.trainer.optimizer().parts())
-    upload(rig.device.backend->stream(), part.gradient, box_of(gradient_of(rig, part.parameter, step), part.box));
+  for (const parallel::Block& block : rig.blocks())
+    upload(rig.device.backend->stream(), rig.executor().gradient(block),
+           box_of(gradient_of(rig, block, step), block.box));
   EXPECT_FALSE(rig.trainer.update().skipped);
 }
 
-Tensors masters_of(const Rig& one) {
-  const optim::Optimizer& optimizer = one.trainer.optimizer();
-  Tensors masters;
-  for (size_t index = 0; index < optimizer.parts().size(); ++index) {
-    const optim::Trainable& part = optimizer.parts()[index];
-    Matrix& whole = masters[part.parameter->shape.name];
-    const Matrix rows = one.download(optimizer.master(index));
-    whole.rows += rows.rows;
-    whole.cols = rows.cols;
-    whole.values.insert(whole.values.end(), rows.values.begin(), rows.values.end());
-  }
-  return masters;
-}
-
 void expect_zero_padding(const Rig& rig) {
-  for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
-    const Matrix padded = rig.download(device::Tensor::packed(part.weight.data, 1, part.values, part.weight.dtype));
-    EXPECT_EQ(padded.norm(), rig.download(part.weight).norm()) << part.parameter->shape.name;
+  std::map<int, double> squares;  // By share.
+  for (const parallel::Block& block : rig.blocks()) {
+    const device::Tensor weights = rig.executor().weights(block);
+    const int64_t bytes = device::size_of(weights.dtype);
+    const Range updated = rig.executor().share_of(block).updated;
+    if (!squares.contains(block.share)) {
+      std::byte* first = weights.data - (block.offset - updated.begin) * bytes;
+      squares[block.share] =
+          std::pow(rig.download(device::Tensor::packed(first, 1, updated.size(), weights.dtype)).norm(), 2);
+    }
+    squares[block.share] -= std::pow(rig.download(weights).norm(), 2);
   }
+  for (const auto& [share, of_padding] : squares) EXPECT_NEAR(of_padding, 0, 1e-9) << share;
 }
 
 // In bf16 the one rank runs on the same device, and the tolerance is T22's.
@@ -51,19 +47,16 @@ void expect_muon_matches(int ranks, Overrides recipe, const Overrides& layout, b
   recipe = recipe + Overrides{"optimizer={kind: muon, lr: 0.02}"};
   if (in_bf16) recipe = recipe + from_command_line() + Overrides{"train.precision=bf16"};
   const auto test = [&](Rig& rig, const Scratch& scratch) {
-    EXPECT_EQ(rig.device.backend->allocated_bytes(),
-              parallel::rank_bytes(rig.plan)[rig.world.rank()] + device::kF32Bytes);
+    EXPECT_EQ(rig.device.backend->allocated_bytes(), parallel::rank_bytes(rig.plan)[rig.world.rank()]);
     Rig one(tiny_run(scratch, recipe));
-    const Tensors before = masters_of(one);
+    const Tensors before = one.whole(parallel::kStates);
     for (int step = 0; step < 2; ++step) {
       for (Rig* each : {&rig, &one}) update_on_given_gradients(*each, step);
     }
-    const Tensors after = masters_of(one);
-    const optim::Optimizer& optimizer = rig.trainer.optimizer();
-    for (size_t index = 0; index < optimizer.parts().size(); ++index) {
-      const std::string& name = optimizer.parts()[index].parameter->shape.name;
-      const Matrix error =
-          rig.download(optimizer.master(index)) + -1 * box_of(after.at(name), optimizer.parts()[index].box);
+    const Tensors after = one.whole(parallel::kStates);
+    for (const parallel::Block& block : rig.blocks()) {
+      const std::string& name = rig.name_of(block);
+      const Matrix error = rig.download(rig.executor().master(block)) + -1 * box_of(after.at(name), block.box);
       const double change = (after.at(name) + -1 * before.at(name)).norm();
       EXPECT_LE(error.norm(), (in_bf16 ? 0.03 : kIterationError) * change + 0x1p-22 * after.at(name).norm()) << name;
     }
@@ -122,10 +115,9 @@ TEST(MuonLayouts, OneInfiniteGradientChangesNothingAnywhere) {
              rig.step();
              const auto before = states();
              rig.trainer.compute_gradients();
-             const auto& parts = rig.trainer.optimizer().parts();
-             const auto hidden = std::find_if(parts.begin(), parts.end(),
-                                              [](const auto& part) { return part.parameter->hidden_matrices > 0; });
-             if (rig.world.rank() == 3) rig.fill(hidden->gradient.view({{0, 1}, {0, 1}}), INFINITY);
+             const auto hidden = std::ranges::find_if(
+                 rig.blocks(), [&](const auto& block) { return rig.parameter_of(block).hidden_matrices > 0; });
+             if (rig.world.rank() == 3) rig.fill(rig.executor().gradient(*hidden).view({{0, 1}, {0, 1}}), INFINITY);
              EXPECT_TRUE(rig.trainer.update().skipped);
              EXPECT_EQ(states(), before);
              EXPECT_FALSE(rig.step().skipped);
@@ -141,11 +133,11 @@ TEST(MuonLayouts, T22GatheredRowShardsGiveTheWholeMatrixsResult) {
   on_ranks(4, recipe, [](Rig& rig, const Scratch& /*scratch*/) {
     update_on_given_gradients(rig, 0);
     int shards = 0;
-    for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
-      if (part.parameter->shape.dims != std::vector<int64_t>{256, 64}) continue;
-      const Matrix wanted = box_of(orthogonalized(gradient_of(rig, part.parameter, 0)), part.box);
-      EXPECT_LT(relative_error(rig.download(part.gradient), wanted), 1e-5);
-      shards += part.box.rows.size() == 64 ? 1 : 0;
+    for (const parallel::Block& block : rig.blocks()) {
+      if (rig.parameter_of(block).shape.dims != std::vector<int64_t>{256, 64}) continue;
+      const Matrix wanted = box_of(orthogonalized(gradient_of(rig, block, 0)), block.box);
+      EXPECT_LT(relative_error(rig.download(rig.executor().gradient(block)), wanted), 1e-5);
+      shards += block.box.rows.size() == 64 ? 1 : 0;
     }
     EXPECT_EQ(shards, 20);
   });

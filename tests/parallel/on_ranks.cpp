@@ -17,8 +17,8 @@ namespace {
 // Layouts differ only in the order of their f32 sums, but a change of 6e-8 grows through up to 5 layers, twice.
 constexpr double kTolerance = 5e-5;
 
-Matrix box_of(const Tensors& tensors, const optim::Trainable& part) {
-  return tensors.at(part.parameter->shape.name).columns(part.box.cols).transposed().columns(part.box.rows).transposed();
+Matrix box_of(const Rig& rig, const Tensors& tensors, const parallel::Block& block) {
+  return tensors.at(rig.name_of(block)).columns(block.box.cols).transposed().columns(block.box.rows).transposed();
 }
 
 // The size of what a query's or key's gradient is summed from, and zero for other tensors. That gradient sums
@@ -41,15 +41,12 @@ double size_of_score_terms(const model::ModelSettings& model, const Tensors& wei
 // Compares the updates, and then takes over the one rank's weights. Otherwise the next step would measure how sharply
 // the gradient depends on the weights, and not the layout.
 void expect_same_update(const Rig& rig, const Tensors& before, const Tensors& after) {
-  for (const parallel::Block& block : rig.plan.blocks) {
-    if (block.owner != rig.world.rank() && !rig.plan.groups.contains(block.holders, rig.world.rank())) continue;
-    const optim::Trainable part{&rig.plan.parameters[block.parameter], block.box,
-                                rig.trainer.executor().block(block, parallel::kWeights)};
-    const std::string& name = part.parameter->shape.name;
+  for (const parallel::Block& block : rig.blocks()) {
+    const std::string& name = rig.name_of(block);
     const double allowed =
         kTolerance * (after.at(name) + -1 * before.at(name)).norm() + 0x1p-23 * after.at(name).norm();
-    EXPECT_LE((rig.download(part.weight) + -1 * box_of(after, part)).norm(), allowed) << name;
-    upload(rig.device.backend->stream(), part.weight, box_of(after, part));
+    EXPECT_LE((rig.download(rig.executor().weights(block)) + -1 * box_of(rig, after, block)).norm(), allowed) << name;
+    upload(rig.device.backend->stream(), rig.executor().weights(block), box_of(rig, after, block));
   }
 }
 
@@ -80,15 +77,33 @@ void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Ri
   test(rig, scratch);
 }
 
-void expect_copies_identical(const Rig& rig) {
-  for (const parallel::Block& block : rig.plan.blocks) {
-    if (block.holders < 0) continue;
-    const bool holds = rig.plan.groups.contains(block.holders, rig.world.rank());
-    const std::string own =
-        holds ? bytes_of(rig.download(rig.trainer.executor().block(block, parallel::kWeights)).values) : "";
-    const std::string owners = rig.world.all_gather(own)[block.owner];
-    EXPECT_TRUE(!holds || own == owners) << rig.plan.parameters[block.parameter].shape.name;
+void expect_copies_identical(Rig& rig) {
+  struct Value {
+    int parameter = 0;
+    int64_t row = 0;
+    int64_t col = 0;
+    double weight = 0;
+  };
+  rig.trainer.executor().evaluate(0);  // Which first gathers the weights.
+  std::vector<Value> own;
+  for (const parallel::Block& block : blocks_of(rig.plan, rig.executor().rank_plan().shares, &parallel::Share::kept)) {
+    const Matrix kept = rig.download(rig.executor().weights(block));
+    for (int64_t i = 0; i < block.box.size(); ++i) {
+      own.push_back({block.parameter, block.box.rows.begin + i / kept.cols, block.box.cols.begin + i % kept.cols,
+                     kept.values[i]});
+    }
   }
+  rig.device.backend->stream().finish();
+  const std::vector<std::vector<Value>> all = all_gather(rig.world, own);
+  if (rig.world.rank() > 0) return;
+  std::map<std::tuple<int, int64_t, int64_t>, double> known;
+  for (const std::vector<Value>& values : all) {
+    for (const auto& [parameter, row, col, weight] : values) {
+      ASSERT_EQ(known.try_emplace({parameter, row, col}, weight).first->second, weight)
+          << rig.plan.parameters[parameter].shape.name;
+    }
+  }
+  EXPECT_EQ(std::ssize(known), rig.plan.parameter_count());
 }
 
 void expect_same_step(Rig& rig, Rig& one) {
@@ -97,9 +112,9 @@ void expect_same_step(Rig& rig, Rig& one) {
   one.trainer.compute_gradients();
   const Tensors gradients = one.whole(parallel::kGradients);
   const Tensors weights = one.whole(parallel::kWeights);
-  for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
-    const double error = (rig.download(part.gradient) + -1 * box_of(gradients, part)).norm();
-    const std::string& name = part.parameter->shape.name;
+  for (const parallel::Block& block : rig.blocks()) {
+    const double error = (rig.download(rig.executor().gradient(block)) + -1 * box_of(rig, gradients, block)).norm();
+    const std::string& name = rig.name_of(block);
     const double size =
         std::max(size_of_gradient(gradients, name), size_of_score_terms(one.plan.model, weights, gradients, name));
     EXPECT_LE(error, kTolerance * size) << name;
@@ -122,8 +137,9 @@ void expect_matches_one_rank(int ranks, Overrides recipe, const Overrides& layou
     Rig one(tiny_run(scratch, recipe));
     const Tensors weights = one.whole(parallel::kWeights);
     EXPECT_EQ(rig.plan.parameter_count(), one.plan.parameter_count());
-    for (const optim::Trainable& part : rig.trainer.optimizer().parts()) {
-      EXPECT_EQ(rig.download(part.weight).values, box_of(weights, part).values) << part.parameter->shape.name;
+    for (const parallel::Block& block : rig.blocks()) {
+      EXPECT_EQ(rig.download(rig.executor().weights(block)).values, box_of(rig, weights, block).values)
+          << rig.name_of(block);
     }
     expect_same_step(rig, one);
     expect_same_update(rig, weights, one.whole(parallel::kWeights));

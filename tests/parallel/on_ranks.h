@@ -19,7 +19,7 @@ inline bool is_emulated() { return !from_command_line().empty(); }
 void on_ranks(int ranks, const Overrides& overrides, const std::function<void(Rig&, const Scratch&)>& test,
               bool strict = true);
 
-void expect_copies_identical(const Rig& rig);
+void expect_copies_identical(Rig& rig);
 // Loss, norm, the routers' metrics and every gradient, to rounding.
 void expect_same_step(Rig& rig, Rig& one);
 // Initial weights bit for bit; then two steps, the update and the validation loss, to rounding.

@@ -42,10 +42,10 @@ TEST(Plan, PlacesThirtyLayersOnFourStagesOnceEach) {
         "", model + Overrides{"parallel.pipeline=4", "parallel.vocab=false", "parallel.partition=" + partition});
     std::vector<int> positions;
     int64_t held = 0;
-    for (const parallel::StageUnits& per_rank : plan.units) {
+    for (const parallel::StageUnits& per_rank : plan.replica_at(0).units) {
       for (const model::Unit& unit : per_rank[0]) positions.push_back(unit.position);
     }
-    for (const parallel::LocalShards& holding : plan.local_shards) held += holding.values;
+    for (int rank = 0; rank < 4; ++rank) held += parallel::kept_values(plan, rank);
     std::vector<int> expected(62);
     std::iota(expected.begin(), expected.end(), -1);
     expected.push_back(60);  // The final norm and the head.
@@ -54,32 +54,54 @@ TEST(Plan, PlacesThirtyLayersOnFourStagesOnceEach) {
   }
 }
 
-TEST(Plan, EveryElementHasOneOwnerThatHoldsIt) {
+std::vector<parallel::Block> owned_blocks(const Plan& plan, int rank) {
+  std::vector<parallel::Block> blocks = blocks_of(plan, shares_of(plan, rank));
+  std::erase_if(blocks, [](const parallel::Block& block) { return !block.is_owned; });
+  return blocks;
+}
+
+TEST(Plan, EveryElementHasOneOwner) {
   for (uint64_t seed = 0; seed < 100; ++seed) {
     const Plan plan = drawn_plan(seed);
-    std::vector<int64_t> owned(plan.parameters.size());
-    for (const parallel::Block& block : plan.blocks) {
-      owned[block.parameter] += block.box.size();
-      const auto& part = plan.shards_of(block.owner).part_of(plan.parameters[block.parameter].shape.name, block.box);
-      EXPECT_TRUE(part.box.contains(block.box) && part.contributes) << seed;
-      const auto overlaps = [&](const auto& other) {
-        return other.parameter == block.parameter && !intersect(other.box, block.box).empty();
-      };
-      EXPECT_EQ(std::count_if(plan.blocks.begin(), plan.blocks.end(), overlaps), 1) << seed;
+    std::vector<std::vector<Box>> owned(plan.parameters.size());
+    int64_t values = 0;
+    for (int rank = 0; rank < plan.layout.ranks(); ++rank) {
+      for (const parallel::Block& block : owned_blocks(plan, rank)) {
+        ASSERT_TRUE(plan.parameters[block.parameter].shape.whole().contains(block.box)) << seed;
+        for (const Box& other : owned[block.parameter]) ASSERT_TRUE(intersect(other, block.box).empty()) << seed;
+        owned[block.parameter].push_back(block.box);
+        values += block.box.size();
+      }
     }
-    for (size_t i = 0; i < owned.size(); ++i) EXPECT_EQ(owned[i], plan.parameters[i].shape.whole().size()) << seed;
+    EXPECT_EQ(values, plan.parameter_count()) << seed;
   }
 }
 
-TEST(Plan, ReplicasShareTheOptimizerEvenly) {
-  const Plan plan = plan_of("200m", {"parallel.pipeline=1", "parallel.tensor=1"}, 8);
-  std::vector<int64_t> owned(8);
-  for (const parallel::Block& block : plan.blocks) {
-    EXPECT_LE(block.box.size(), device::kCpuTraits.block_values);
-    owned[block.owner] += block.box.size();
+TEST(Plan, ReplicasShareTheOptimizerEvenlyInFewCollectives) {
+  for (const int ranks : {8, 56, 1024}) {
+    const Plan plan = plan_of(
+        "2b",
+        {"device=cuda", "parallel.pipeline=1", "parallel.tensor=1", "parallel.shard_weights=1", "train.batch=1024"},
+        ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      int64_t owned = 0;
+      for (const parallel::Block& block : owned_blocks(plan, rank)) owned += block.box.size();
+      ASSERT_LE(owned * ranks, 1.05 * plan.parameter_count()) << rank << " of " << ranks;
+    }
+    EXPECT_LT(plan.simulation.pipeline_ranks[0].collectives, 100) << ranks;
   }
-  const auto [least, most] = std::minmax_element(owned.begin(), owned.end());
-  EXPECT_LE(*most - *least, device::kCpuTraits.block_values);
+}
+
+TEST(Plan, ALargeJobBuildsOnlyTheReplicasThatDiffer) {
+  const Plan plan =
+      plan_of("",
+              {"model.mlp_ratio=null", "model.moe={experts: 70, top_k: 1, inner: 8}", "parallel.expert=64",
+               "parallel.pipeline=1", "parallel.tensor=1", "train.batch=4096", "optimizer.kind=muon"},
+              4096);
+  const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
+  parallel::plan_json(plan, bytes, "cpu");
+  EXPECT_EQ(plan.built_replicas.size(), 2);
+  for (const int rank : {5, 6, 69, 4095}) EXPECT_EQ(bytes[rank], parallel::make_rank_plan(plan, rank).bytes()) << rank;
 }
 
 TEST(Layout, RefusesWithTheRule) {
@@ -88,7 +110,8 @@ TEST(Layout, RefusesWithTheRule) {
   };
   EXPECT_TRUE(
       refused({"parallel.pipeline=2", "parallel.tensor=1"}, 3, {"2 ranks per replica", "has 3", "mpirun -n 4"}));
-  EXPECT_TRUE(refused({"parallel.pipeline=1", "parallel.tensor=1"}, 3, {"train.batch", "multiple of 3"}));
+  EXPECT_TRUE(refused({"parallel.pipeline=1", "parallel.tensor=1"}, 9, {"train.batch", "at least 9", "8 ranks"}));
+  EXPECT_TRUE(refused({"parallel.shard_weights=3"}, 4, {"parallel.shard_weights", "must divide the replicas"}));
   EXPECT_TRUE(refused({"parallel.tensor=5"}, 5, {"model.heads is 4"}));
   EXPECT_TRUE(refused({"parallel.pipeline=11"}, 11, {"at most 10 stages"}));
   EXPECT_TRUE(refused({"parallel.pipeline=5", "parallel.partition=even"}, 5, {"at most 4 stages"}));
@@ -106,6 +129,9 @@ TEST(Layout, RefusesWithTheRule) {
   EXPECT_TRUE(refused({"parallel.expert=2"}, 2, {"no experts"}));
   EXPECT_TRUE(refused(sparse + Overrides{"parallel.expert=4"}, 4, {"at most 3"}));
   EXPECT_TRUE(refused(sparse + Overrides{"parallel.expert=3"}, 4, {"must divide the replicas", "multiple of 3"}));
+  EXPECT_TRUE(refused(sparse + Overrides{"parallel.expert=3"}, 3, {"train.batch", "multiple of 3", "parallel.expert"}));
+  EXPECT_TRUE(refused(sparse + Overrides{"model.moe.balance=replicas", "parallel.pipeline=1", "parallel.tensor=1"}, 3,
+                      {"train.batch", "multiple of 3", "balance"}));
   EXPECT_TRUE(refused({"parallel.memory=1e-5"}, 2, {"parallel.memory", "leanest"}));
 }
 

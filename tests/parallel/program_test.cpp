@@ -20,7 +20,9 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
   for (int rank = 0; rank < std::ssize(queues); ++rank) {
     const Program program = parallel::make_rank_plan(plan, rank).*which;
     for (const Action& action : program.actions) {
-      if (action.kind == Action::Kind::Post && action.micro < micro_batches) {
+      const int64_t own =
+          which == &RankPlan::train && !action.of_bucket ? plan.micro_batches_of(rank).size() : micro_batches;
+      if (action.kind == Action::Kind::Post && action.micro < own) {
         queues[rank].push_back(program.ops[action.op]);
       }
     }
@@ -30,7 +32,7 @@ bool finishes_unbuffered(const Plan& plan, Program RankPlan::*which, int micro_b
     const std::vector<parallel::Operand>& operands = queues[rank].front().operands;
     const auto& [collective, parts] = *queues[rank].front().communication();
     return collective.kind == wanted.kind && collective.peer == wanted.peer && collective.group == wanted.group &&
-           (parts || operands[0].rows == op.operands[0].rows) && operands[0].cols == op.operands[0].cols;
+           (parts || (operands[0].rows == op.operands[0].rows && operands[0].cols == op.operands[0].cols));
   };
   const auto advance = [&](int rank) {
     if (queues[rank].empty() || queues[rank].front().communication()->collective.kind == Kind::Receive) return false;
@@ -69,7 +71,8 @@ int64_t arena_of(const Overrides& overrides) {
 
 TEST(Program, EveryDrawnPlanFinishesWithNoBuffering) {
   for (uint64_t seed = 0; seed < 300; ++seed) {
-    const Plan plan = drawn_plan(seed);
+    const Plan plan = drawn_plan(seed, {seed % 3 == 0 ? "optimizer.kind=muon" : "optimizer.kind=adamw"});
+    EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::update, 1)) << seed;
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::train, plan.micro_batches())) << seed;
     EXPECT_TRUE(finishes_unbuffered(plan, &RankPlan::evaluate, 1 + static_cast<int>(seed) % plan.micro_batches()))
         << seed;
@@ -125,32 +128,44 @@ TEST(Program, LiveBuffersNeverOverlap) {
   }
 }
 
-TEST(Program, GradientReductionOverlapsBackward) {
-  const Plan plan = plan_of("", {"parallel.pipeline=1", "parallel.tensor=1"}, 2);
-  const Program program = parallel::make_rank_plan(plan, 0).train;
-  size_t posted = 0;
-  size_t posted_before_last_op = 0;
+// For each collective of a kind, in the order of waiting: how many of the passes' ops run beside it.
+std::vector<int> ops_beside(const Program& program, Kind kind) {
+  std::map<std::pair<int, int>, int> posted_at;
+  std::vector<int> counts;
+  int ops = 0;
   for (const Action& action : program.actions) {
-    if (action.kind == Action::Kind::Post) ++posted;
-    if (action.kind == Action::Kind::Run) posted_before_last_op = posted;
+    const auto* communication = program.ops[action.op].communication();
+    ops += communication == nullptr && !action.of_bucket ? 1 : 0;
+    if (communication == nullptr || communication->collective.kind != kind) continue;
+    if (action.kind == Action::Kind::Post) posted_at[{action.op, action.micro}] = ops;
+    if (action.kind == Action::Kind::Wait) counts.push_back(ops - posted_at.at({action.op, action.micro}));
   }
-  // Each stacked weight once per step, and all but the embedding's while backward still runs.
-  const auto messages =
-      std::count_if(plan.blocks.begin(), plan.blocks.end(), [](const parallel::Block& block) { return !block.joins; });
-  EXPECT_EQ(messages, 3 + 6 * plan.model.layers());
-  EXPECT_EQ(posted, messages);
-  EXPECT_EQ(posted_before_last_op, messages - 1);
+  return counts;
 }
 
-TEST(Program, AGpuNeverWaitsForAReductionWithinBackward) {
-  const Program program =
-      parallel::make_rank_plan(
-          plan_of("2b", {"device=cuda", "train.batch=8", "parallel.pipeline=1", "parallel.tensor=1"}, 8), 0)
-          .train;
-  const auto is = [](Action::Kind kind) { return [kind](const Action& action) { return action.kind == kind; }; };
-  const auto first_wait = std::find_if(program.actions.begin(), program.actions.end(), is(Action::Kind::Wait));
-  EXPECT_TRUE(first_wait != program.actions.end() &&
-              std::none_of(first_wait, program.actions.end(), is(Action::Kind::Run)));
+TEST(Program, OnlyTheEmbeddingsBucketHasNothingToHideBehind) {
+  for (const char* device : {"device=cpu", "device=cuda"}) {
+    const Overrides job{device, "train.batch=16", "train.micro_batch=1", "parallel.pipeline=1", "parallel.tensor=1"};
+    const Plan plan = plan_of("2b", job + Overrides{"parallel.shard_weights=1"}, 8);
+    const Program program = parallel::make_rank_plan(plan, 0).train;
+    for (const Kind kind : {Kind::AllGather, Kind::ReduceScatter}) {
+      const std::vector<int> beside = ops_beside(program, kind);
+      EXPECT_EQ(beside.size(), plan.replica_at(0).buckets.size());
+      EXPECT_EQ(std::ranges::count(beside, 0), 1) << device;
+    }
+    const Program sharded =
+        parallel::make_rank_plan(plan_of("2b", job + Overrides{"parallel.shard_weights=8"}, 8), 0).train;
+    for (const Kind kind : {Kind::AllGather, Kind::ReduceScatter})
+      EXPECT_EQ(std::ranges::count(ops_beside(sharded, kind), 0), 1) << device;
+  }
+}
+
+TEST(Program, FourShardsTakeLittleOverHalfTheMemoryOfFourReplicas) {
+  const Overrides job{"data.sequence=64", "train.batch=4", "parallel.pipeline=1", "parallel.tensor=1"};
+  const auto bytes = [&](const char* shards) {
+    return parallel::rank_bytes(plan_of("500m", job + Overrides{shards}, 4))[0];
+  };
+  EXPECT_LE(bytes("parallel.shard_weights=4"), 0.58 * bytes("parallel.shard_weights=1"));
 }
 
 TEST(Program, MostAllToAllsRunBesideAnOp) {

@@ -81,7 +81,7 @@ TEST(Schedule, DrawnPlansKeepTheirDependenciesAndLimits) {
     std::vector<double> free_at(plan.layout.pipeline());
     std::vector<std::array<int, parallel::kParts>> done(plan.stages.size());
     std::map<std::tuple<int, int, int>, double> arrived;  // By route, direction and micro-batch.
-    for (const Event& event : plan.simulation.events) {
+    for (const Event& event : plan.timetable.events) {
       if (event.kind == Event::Kind::Transfer) {
         const parallel::Route& route = plan.routing.routes[event.index];
         ASSERT_GT(done[event.part == kForward ? route.from : route.to].at(event.part), event.micro) << seed;
@@ -100,7 +100,7 @@ TEST(Schedule, DrawnPlansKeepTheirDependenciesAndLimits) {
       }
     }
     for (size_t stage = 0; stage < done.size(); ++stage) {
-      const int weights = plan.simulation.tasks[stage].unfinished > 0 ? plan.micro_batches() : 0;
+      const int weights = plan.timetable.tasks[stage].unfinished > 0 ? plan.micro_batches() : 0;
       EXPECT_EQ(done[stage], (std::array{plan.micro_batches(), plan.micro_batches(), weights})) << seed;
     }
   }

@@ -16,7 +16,7 @@ using parallel::Plan;
 Choice on_h100s(const std::string& preset, int ranks, const Overrides& overrides = {}) {
   const train::RunSettings run = settings_of(preset, Overrides{"device=cuda"} + overrides, ranks);
   Choice choice = run.choose();
-  parallel::add_data_parallel(run.request, choice);
+  parallel::complete_rivals(run.request, choice);
   return choice;
 }
 
@@ -55,9 +55,10 @@ TEST(Search, WhatIsFixedStaysFixed) {
       on_h100s("500m", 12,
                {"parallel.pipeline=4", "parallel.schedule=interleaved", "parallel.chunks=3", "parallel.vocab=true",
                 "parallel.in_flight=5", "train.micro_batch=2", "train.recompute=cheap", "train.batch=24"});
-  ASSERT_TRUE(choice.candidates.back().is_data_parallel());
-  for (size_t index = 0; index + 1 < choice.candidates.size(); ++index) {
-    const Layout& layout = choice.candidates[index].layout;
+  ASSERT_EQ(std::ranges::count_if(choice.candidates, &parallel::Candidate::is_data_parallel), 1);
+  for (const parallel::Candidate& candidate : choice.candidates) {
+    if (candidate.is_data_parallel()) continue;
+    const Layout& layout = candidate.layout;
     EXPECT_EQ(std::tuple(layout.pipeline(), layout.schedule, layout.chunks, layout.vocab, layout.in_flight,
                          layout.micro_batch),
               std::tuple(4, parallel::Schedule::Interleaved, 3, model::Spread::Both, 5, 2));
@@ -89,6 +90,49 @@ TEST(Search, PlainDataParallelismWinsWhereItFitsAndIsShownWhereItDoesNot) {
   EXPECT_TRUE(tight.candidates.back().is_data_parallel() && !tight.candidates.back().fits);
 }
 
+TEST(Search, WeightsAreShardedWhereThatWins) {
+  const Overrides replicas{"parallel.pipeline=1", "parallel.tensor=1", "train.batch=64"};
+  EXPECT_EQ(on_h100s("2b", 8, replicas).plan.layout.shard_weights, 1);
+  const Overrides tight = replicas + Overrides{"parallel.memory=20"};
+  const Plan sharded = on_h100s("2b", 8, tight).plan;
+  EXPECT_EQ(sharded.layout.shard_weights, 8);
+  EXPECT_LE(fullest(sharded), int64_t{20} << 30);
+  EXPECT_LT(sharded.simulation.seconds,
+            on_h100s("2b", 8, tight + Overrides{"parallel.shard_weights=1"}).plan.simulation.seconds);
+}
+
+TEST(Search, ABatchThatTheRanksDoNotDivideRunsAsPlainReplicas) {
+  const Plan plan = on_h100s("2b", 56, {"train.batch=1024"}).plan;
+  EXPECT_EQ(plan.layout.replicas, 56);
+  int64_t next = 0;
+  for (int rank = 0; rank < 56; ++rank)
+    EXPECT_EQ(plan.micro_batches_of(rank).begin, std::exchange(next, plan.micro_batches_of(rank).end));
+  EXPECT_EQ(next * plan.layout.micro_batch, 1024);
+}
+
+TEST(Simulation, CountsEveryActionOfOneRank) {
+  const Plan plan = on_h100s("200m", 1, {"train.batch=3", "train.micro_batch=1"}).plan;
+  const parallel::Simulation::PipelineRank& own = plan.simulation.pipeline_ranks[0];
+  EXPECT_NEAR(own.passes / (3 * plan.stages[0].total_seconds()), 1, 0.03);
+  EXPECT_NEAR(plan.simulation.seconds, own.passes + own.update, 1e-9);
+  // AdamW in bf16 moves 34 bytes for a parameter, and clearing its gradient 4 more.
+  const double bytes = 38.0 * static_cast<double>(plan.parameter_count());
+  EXPECT_NEAR(own.update / (bytes * plan.speed.seconds[parallel::kUpdate].bytes), 1, 0.15);
+}
+
+TEST(Simulation, ASlowLinkShowsOnlyAsFarAsThePassesCannotHideIt) {
+  Plan plan =
+      on_h100s("500m", 2, {"parallel.pipeline=1", "parallel.tensor=1", "train.micro_batch=1", "train.batch=2"}).plan;
+  const parallel::Simulation fast = plan.simulation;
+  const auto slowed_to = [&](double share_of_passes) {
+    const double rate = fast.pipeline_ranks[0].bucket_bytes / (share_of_passes * fast.pipeline_ranks[0].passes);
+    plan.machine.inside = {0, rate, rate, rate};
+    return parallel::simulate(plan).seconds / fast.seconds;
+  };
+  EXPECT_LT(slowed_to(0.4), 1.15);
+  EXPECT_GT(slowed_to(4), 3.5);
+}
+
 TEST(Search, LessMemoryIsKeptToExactlyAndCostsTime) {
   double seconds = 0;
   for (const int64_t gibibytes : {40, 16, 11, 8}) {
@@ -111,7 +155,7 @@ TEST(Search, TheEstimateOfMemoryIsNearTheExactCount) {
   for (const std::string schedule : parallel::kScheduleNames) {
     const Plan plan =
         on_h100s("500m", 4, {"parallel.pipeline=4", "train.batch=16", "parallel.schedule=" + schedule}).plan;
-    EXPECT_NEAR(plan.simulation.peak_bytes() / static_cast<double>(fullest(plan)), 1, 0.1) << schedule;
+    EXPECT_NEAR(plan.timetable.peak_bytes() / static_cast<double>(fullest(plan)), 1, 0.1) << schedule;
   }
 }
 

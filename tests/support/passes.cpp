@@ -32,25 +32,15 @@ struct Passes {
       stream().finish();
       executor->warm_up_collectives();
     }
-    for (const parallel::Block& block : plan.blocks) {
-      if (!plan.updates(world.rank(), block)) continue;
-      std::vector<float> values(block.box.size());
-      initial_values(plan.parameters[block.parameter], 1, block.box, values);
-      if (!run.model.init_from.empty()) {
-        io::SafetensorsReader(run.model.init_from).read(plan.parameters[block.parameter].shape, block.box, values);
-      }
-      Matrix weights(block.box.rows.size(), block.box.cols.size());
-      weights.values.assign(values.begin(), values.end());
-      upload(stream(), executor->block(block, parallel::kWeights), weights);
-    }
-    executor->all_gather_weights();
+    executor->load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
+      initial_values(parameter, 1, box, values);
+      if (!run.model.init_from.empty()) io::SafetensorsReader(run.model.init_from).read(parameter.shape, box, values);
+    });
   }
 
   cinch::device::Stream& stream() const { return device.backend->stream(); }
   const std::string& name_of(const parallel::Block& block) const { return plan.parameters[block.parameter].shape.name; }
-  Matrix gradient(const parallel::Block& block) const {
-    return download(stream(), executor->block(block, parallel::kGradients));
-  }
+  Matrix gradient(const parallel::Block& block) const { return download(stream(), executor->gradient(block)); }
 
   parallel::Plan plan;
   train::Device device;
@@ -102,14 +92,14 @@ void expect_packed_equals_alone(const Overrides& recipe, const Overrides& layout
     alone.executor->set_tokens(std::span(tokens).subspan(first, count), std::span(targets).subspan(first, count));
     alone.executor->train(1);
     std::copy_n(alone.executor->losses(count).begin(), count, losses.begin() + first);
-    for (const parallel::Block& block : alone.plan.blocks) {
+    for (const parallel::Block& block : alone.executor->blocks()) {
       Matrix& sum = gradients[alone.name_of(block)];
       sum = sum.rows == 0 ? alone.gradient(block) : sum + alone.gradient(block);
     }
   }
 
   Passes packed(recipe + layout + Overrides{"data.sequence=9", "train.batch=4"}, world, true);
-  const Range own = shard(std::ssize(tokens), packed.plan.layout.replicas, packed.plan.replica_of(world.rank()));
+  const Range own = packed.plan.micro_batches_of(world.rank()).scaled(packed.plan.micro_tokens());
   const auto own_part = [&](const auto& all) { return std::span(all).subspan(own.begin, own.size()); };
   packed.executor->set_tokens(own_part(tokens), own_part(targets), own_part(positions));
   packed.executor->train(1);
@@ -118,8 +108,7 @@ void expect_packed_equals_alone(const Overrides& recipe, const Overrides& layout
   for (int64_t t = 0; t < std::ssize(got); ++t) {
     EXPECT_NEAR(got[t], losses[own.begin + t], tolerance * losses[own.begin + t]) << "token " << own.begin + t;
   }
-  for (const parallel::Block& block : packed.plan.blocks) {
-    if (block.owner != world.rank()) continue;
+  for (const parallel::Block& block : packed.executor->blocks()) {
     const Matrix& whole = gradients.at(packed.name_of(block));
     const Matrix wanted = whole.columns(block.box.cols).transposed().columns(block.box.rows).transposed();
     EXPECT_LE((packed.gradient(block) + -1 * wanted).norm(),

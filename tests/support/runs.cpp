@@ -1,5 +1,7 @@
 #include "tests/support/runs.h"
 
+#include <numeric>
+
 #include "core/text.h"
 #include "device/cpu/backend.h"
 #include "tests/support/transfer.h"
@@ -64,14 +66,19 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
     degrees.push_back(std::min(most_ranks - group, between(0, 1) == 0 ? 1 : between(1, 4)));
     group += degrees.back();
   }
-  const int64_t replicas = between(1, std::min<int64_t>(3, most_ranks / group));
+  const int64_t replicas = between(1, std::min<int64_t>(4, most_ranks / group));
   const int64_t micro_batch = between(1, 2);
   const bool tied = between(0, 1) == 0;
+  const auto divisor_of_replicas = [&] { return replicas / std::gcd(replicas, between(1, 4)); };
+  const bool sparse = between(0, 2) == 0;
+  const int64_t expert = sparse ? divisor_of_replicas() : 1;
+  // Some replicas may take a micro-batch more than others.
+  const int64_t micro_batches = between(1, 9) * replicas + between(0, replicas / expert - 1) * expert;
   DrawnRun run{.recipe = {"model.widths=" + as_list(widths), fmt::format("model.layers={}", widths.size()),
                           fmt::format("model.width={}", between(5, 30)), "model.kv_heads=" + one_of({"1", "2", "4"}),
                           "model.expand=" + one_of({"carry", "carry", "zero", "project", "project_all"}),
                           fmt::format("model.tie_embeddings={}", tied), fmt::format("data.sequence={}", between(2, 9)),
-                          fmt::format("train.batch={}", between(1, 9) * micro_batch * replicas)},
+                          fmt::format("train.batch={}", micro_batches * micro_batch)},
                .layout = {"parallel.tensor=" + as_list(degrees), "parallel.bypass=" + one_of({"true", "false"}),
                           "parallel.cost=" + one_of({"auto", "flops"}),
                           "parallel.shard_optimizer=" + one_of({"true", "true", "false"}),
@@ -79,13 +86,14 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
                           fmt::format("train.micro_batch={}", micro_batch)},
                .ranks = static_cast<int>(group * replicas)};
 
-  if (between(0, 2) == 0) {
+  run.layout.push_back(fmt::format("parallel.shard_weights={}", between(0, 1) == 0 ? 1 : divisor_of_replicas()));
+  if (sparse) {
     const int64_t experts = between(replicas, 7);
     run.recipe =
         run.recipe + Overrides{"model.mlp_ratio=null", fmt::format("train.micro_batch={}", micro_batch),
                                fmt::format("model.moe={{experts: {}, top_k: {}, inner: {}, aux_weight: 0.1}}", experts,
                                            between(1, std::min<int64_t>(3, experts)), between(15, 20))};
-    run.layout.push_back(fmt::format("parallel.expert={}", between(0, 3) == 0 ? 1 : replicas));
+    run.layout.push_back(fmt::format("parallel.expert={}", expert));
   }
 
   const std::string schedule = one_of({"gpipe", "1f1b", "zero_bubble", "interleaved", "v"});
@@ -137,10 +145,12 @@ void Rig::fill(const cinch::device::Tensor& tensor, float value) const {
 
 Tensors Rig::whole(parallel::Region region) const {
   Tensors tensors;
-  for (const parallel::Block& block : plan.blocks) {
+  for (const parallel::Block& block : blocks()) {
     const TensorShape& shape = plan.parameters[block.parameter].shape;
     ensure(block.box.cols == shape.whole().cols, "one rank holds whole rows");
-    const Matrix rows = download(trainer.executor().block(block, region));
+    const Matrix rows = download(region == parallel::kWeights  ? executor().weights(block)
+                                 : region == parallel::kStates ? executor().master(block)
+                                                               : executor().gradient(block));
     Matrix& whole = tensors.try_emplace(shape.name, shape.whole().rows.size(), rows.cols).first->second;
     std::copy(rows.values.begin(), rows.values.end(), &whole.at(block.box.rows.begin, 0));
   }

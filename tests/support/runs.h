@@ -37,9 +37,13 @@ struct Rig {
   explicit Rig(const SettingsNode& tree, distributed::World* shared_world = nullptr);
 
   io::StepMetrics step();
+  const parallel::Executor& executor() const { return trainer.executor(); }
+  const std::vector<parallel::Block>& blocks() const { return executor().blocks(); }
+  const Parameter& parameter_of(const parallel::Block& block) const { return plan.parameters[block.parameter]; }
+  const std::string& name_of(const parallel::Block& block) const { return parameter_of(block).shape.name; }
   Matrix download(const cinch::device::Tensor& tensor) const;
   void fill(const cinch::device::Tensor& tensor, float value) const;
-  // On one rank: every parameter's weights or gradient, whole.
+  // On one rank: every parameter's weights or gradient, or as kStates its f32 weights, whole.
   Tensors whole(parallel::Region region) const;
 
   std::unique_ptr<distributed::World> solo = distributed::solo_world();

@@ -24,11 +24,18 @@ from harness import (
     wait_for,
 )
 
-KILLS = int(os.environ.get("CINCH_KILLS", "8"))
+KILLS = int(os.environ.get("CINCH_KILLS", "12"))
 STEPS = 60
 # A save is nearly always under way.
 RECIPE = f"train.steps={STEPS} checkpoint.every=2 checkpoint.keep=3 model.vocab=2000 train.micro_batch=2"
-LAYOUTS = [(1, ""), (2, "parallel.pipeline=2"), (1, "checkpoint.background=false"), (2, "parallel.pipeline=1")]
+LAYOUTS = [
+    (1, ""),
+    (3, "parallel.shard_weights=3 train.batch=8"),  # And one replica has a micro-batch more.
+    (2, "parallel.pipeline=2"),
+    (1, "checkpoint.background=false"),
+    (2, "parallel.pipeline=1"),
+    (4, "parallel.shard_weights=2 parallel.tensor=1 parallel.pipeline=2 optimizer.kind=muon"),
+]
 
 
 def flip_a_bit(path, chance):
@@ -85,7 +92,7 @@ def test_every_run_ends_as_the_unbroken_one(cinch):
         ranks, layout = LAYOUTS[number % len(LAYOUTS)]
         run, whole = f"run-{number}", f"whole-{number % len(LAYOUTS)}"
         command = f"train tiny.yaml {RECIPE} {layout} output={run}"
-        for _ in range(min(12, KILLS // 2)):
+        for _ in range(min(12, KILLS // 4)):
             if not kill_once(cinch, command, ranks, run, chance) or STEPS in saved_steps(run):
                 break
             met["kills"] += 1

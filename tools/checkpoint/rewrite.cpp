@@ -69,14 +69,14 @@ void copy_tokenizer(const io::CheckpointReader& checkpoint, const fs::path& name
 
 // Tensor by tensor and from the top down, which is the order that reads each piece once, and each shard from its start
 // to its end.
-std::vector<const Block*> blocks_of(const parallel::Plan& plan, Range ranks) {
-  std::vector<const Block*> blocks;
-  for (const Block& block : plan.blocks) {
-    if (ranks.contains(block.owner)) blocks.push_back(&block);
+std::vector<std::pair<Block, int>> blocks_with_owners(const parallel::Plan& plan, Range ranks) {
+  std::vector<std::pair<Block, int>> blocks;
+  for (auto rank = static_cast<int>(ranks.begin); rank < ranks.end; ++rank) {
+    for (const Block& block : parallel::blocks_of(plan, parallel::shares_of(plan, rank))) {
+      if (block.is_owned) blocks.emplace_back(block, rank);
+    }
   }
-  std::ranges::sort(blocks, [](const Block* a, const Block* b) {
-    return std::tie(a->parameter, a->box) < std::tie(b->parameter, b->box);
-  });
+  std::ranges::sort(blocks, {}, [](const auto& one) { return std::pair(one.first.parameter, one.first.box); });
   return blocks;
 }
 
@@ -85,23 +85,21 @@ std::vector<io::StoredBox> write_shards(const ReadBox& read, const parallel::Pla
                                         ProgressBar& progress) {
   std::vector<std::string> states = optimizer.state_names();
   states.insert(states.begin(), io::kWeightsState);
-  int64_t largest = 0;
-  for (const Block& block : plan.blocks) largest = std::max(largest, block.box.size());
-  std::vector<float> buffer(largest);
+  std::vector<float> values;
   std::vector<io::StoredBox> pieces;
   for (int first = 0; first < plan.layout.ranks(); first += kRanksPerPass) {
     const Range ranks{first, std::min(first + kRanksPerPass, plan.layout.ranks())};
     std::deque<io::ShardWriter> shards;
     for (int rank = first; rank < ranks.end; ++rank) shards.emplace_back(folder, rank);
-    const std::vector<const Block*> blocks = blocks_of(plan, ranks);
+    const std::vector<std::pair<Block, int>> blocks = blocks_with_owners(plan, ranks);
     for (const std::string& state : states) {
-      for (const Block* block : blocks) {
-        if (state != io::kWeightsState && !optimizer.keeps(state, plan.parameters[block->parameter])) continue;
-        const TensorShape& tensor = plan.parameters[block->parameter].shape;
-        const std::span<float> values = std::span(buffer).first(block->box.size());
-        read(state, tensor.name, block->box, values);
-        shards[block->owner - first].write(state, tensor, block->box, values);
-        progress.add(static_cast<int64_t>(values.size_bytes()));
+      for (const auto& [block, owner] : blocks) {
+        if (state != io::kWeightsState && !optimizer.keeps(state, plan.parameters[block.parameter])) continue;
+        const TensorShape& tensor = plan.parameters[block.parameter].shape;
+        values.resize(block.box.size());
+        read(state, tensor.name, block.box, values);
+        shards[owner - first].write(state, tensor, block.box, values);
+        progress.add(block.box.size() * device::kF32Bytes);
       }
     }
     for (io::ShardWriter& shard : shards) {

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <functional>
 #include <set>
+#include <thread>
 
 #include "core/clock.h"
 #include "device/cpu/machine.h"
@@ -12,35 +14,104 @@ namespace {
 using distributed::Collective;
 using distributed::World;
 
-// Between rank 0 and `peer`, on blocks like a run's, and more of them than a cache holds.
-parallel::Link time_link(const train::Device& device, World& world, int peer) {
-  constexpr int64_t kValues = 24 << 20;
-  const int64_t block = device.gpu != nullptr ? 8 << 20 : 1 << 20;
-  const auto communicator = device.connect(world, {{0, peer}});
-  const bool takes_part = world.rank() == 0 || world.rank() == peer;
-  const device::Memory memory = device.backend->allocate(takes_part ? kValues * device::kF32Bytes : 0, "timing links");
-  const auto seconds_each = [&](const Collective& collective, int64_t values, int64_t count) {
-    double seconds = 0;
-    for (int round = 0; round < 4; ++round) {  // The first connects, and touches the memory.
-      world.all_gather("");
-      const Clock::time_point start = Clock::now();
-      for (int64_t index = 0; index < count && takes_part; ++index) {
-        const auto message = device::Tensor::packed(memory.get() + index * values * device::kF32Bytes, 1, values);
-        communicator->wait(communicator->post(collective, message, std::nullopt));
-      }
-      device.backend->stream().finish();
-      if (round > 0) seconds += seconds_since(start);
+// Times collectives between rank 0 and a peer, on messages like a run's, and more of them than a cache holds.
+class LinkTimer {
+ public:
+  LinkTimer(const train::Device& device, World& world, int peer)
+      : device_(device),
+        world_(world),
+        peer_(peer),
+        takes_part_(world.rank() == 0 || world.rank() == peer),
+        communicator_(device.connect(world, {{0, peer}})),
+        memory_(device.backend->allocate(takes_part_ ? kValues * device::kF32Bytes : 0, "timing links")) {}
+
+  parallel::Link time() {
+    const Collective transfer = world_.rank() == 0 ? Collective{Kind::Receive, peer_} : Collective{Kind::Send, 0};
+    const double bytes = kValues * device::kF32Bytes;
+    const double gather = seconds({Kind::AllGather, -1, 0});
+    const double reduce = seconds({Kind::ReduceScatter, -1, 0});
+    parallel::Link link{latency(), bytes / seconds(transfer), bytes / 2 / gather, bytes / 2 / reduce};
+    if (device_.gpu != nullptr) return link;
+    const double busy =
+        busy_seconds({Kind::AllGather, -1, 0}, gather) + busy_seconds({Kind::ReduceScatter, -1, 0}, reduce);
+    link.cpu_share = std::min(1.0, busy / (gather + reduce));
+    return link;
+  }
+
+ private:
+  using Kind = Collective::Kind;
+  using Tickets = std::vector<distributed::Communicator::Ticket>;
+
+  static constexpr int64_t kValues = 24 << 20;
+
+  Tickets post(const Collective& collective, int64_t values, int64_t count) {
+    Tickets tickets;
+    for (int64_t index = 0; index < count && takes_part_; ++index) {
+      const auto message = device::Tensor::packed(memory_.get() + index * values * device::kF32Bytes, values, 1);
+      tickets.push_back(communicator_->post(collective, message, std::nullopt));
     }
-    return std::max(seconds, 1e-9) / static_cast<double>(3 * count);
-  };
-  const auto bandwidth = [&](const Collective& collective) {
-    return static_cast<double>(block * device::kF32Bytes) / seconds_each(collective, block, kValues / block);
-  };
-  return {seconds_each({Collective::Kind::AllReduce, 0, 0}, 64, 200) / 2,
-          bandwidth(world.rank() == 0 ? Collective{Collective::Kind::Receive, peer}
-                                      : Collective{Collective::Kind::Send, 0}),
-          bandwidth({Collective::Kind::Broadcast, peer, 0}), bandwidth({Collective::Kind::Reduce, 0, 0})};
-}
+    return tickets;
+  }
+
+  Tickets post_all(const Collective& collective) {
+    const int64_t values = device_.gpu != nullptr ? 8 << 20 : 1 << 20;
+    return post(collective, values, kValues / values);
+  }
+
+  void wait(const Tickets& tickets) {
+    for (const auto ticket : tickets) communicator_->wait(ticket);
+  }
+
+  double mean_seconds(const std::function<void()>& work) {
+    double total = 0;
+    for (int round = 0; round < 4; ++round) {  // The first connects, and touches the memory.
+      world_.all_gather("");
+      const Clock::time_point start = Clock::now();
+      work();
+      device_.backend->stream().finish();
+      if (round > 0) total += seconds_since(start);
+    }
+    return std::max(total, 1e-9) / 3;
+  }
+
+  double seconds(const Collective& collective) {
+    return mean_seconds([&] { wait(post_all(collective)); });
+  }
+
+  double latency() {
+    constexpr int kCalls = 200;
+    const auto calls = [&] {
+      for (int call = 0; call < kCalls; ++call) wait(post({Kind::AllReduce, -1, 0}, 64, 1));
+    };
+    return mean_seconds(calls) / kCalls / 2;
+  }
+
+  // The time in the library, when it is called only now and then, as between ops.
+  double busy_seconds(const Collective& collective, double likely_seconds) {
+    double busy = 0;
+    const auto timed = [&](const std::function<void()>& work) {
+      const Clock::time_point start = Clock::now();
+      work();
+      busy += seconds_since(start);
+    };
+    world_.all_gather("");
+    Tickets tickets;
+    timed([&] { tickets = post_all(collective); });
+    for (const Clock::time_point start = Clock::now(); seconds_since(start) < 2 * likely_seconds;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      timed([&] { communicator_->poll(); });
+    }
+    timed([&] { wait(tickets); });
+    return busy;
+  }
+
+  const train::Device& device_;
+  World& world_;
+  int peer_;
+  bool takes_part_;
+  std::unique_ptr<distributed::Communicator> communicator_;
+  device::Memory memory_;
+};
 
 }  // namespace
 
@@ -72,9 +143,9 @@ MachineSurvey survey_links(train::DeviceKind device, World& world) {
   }
   survey.timed_inside = near.size() > 1;
   survey.timed_between = !far.empty();
-  if (survey.timed_inside) machine.inside = time_link(opened, world, near[1]);
+  if (survey.timed_inside) machine.inside = LinkTimer(opened, world, near[1]).time();
   if (survey.timed_between) {
-    machine.between = time_link(opened, world, far[0]);
+    machine.between = LinkTimer(opened, world, far[0]).time();
     machine.ranks_per_node = static_cast<int>(near.size());
   }
   return survey;

@@ -4,17 +4,18 @@
 #include <set>
 
 #include "core/random.h"
+#include "core/transformed.h"
 #include "device/cpu/backend.h"
 #include "device/cpu/machine.h"
 #include "parallel/plan/fit.h"
 #include "parallel/plan/recorder.h"
 #include "tools/plan/plan.h"
-#include "train/trainer.h"
+#include "train/setup/device.h"
+#include "train/setup/settings.h"
 
 namespace cinch::tools {
 namespace {
 
-using parallel::Activity;
 using parallel::Timing;
 using Timings = std::array<std::vector<Timing>, parallel::kOpKinds>;
 
@@ -42,15 +43,10 @@ std::vector<Probe> probes_for(train::DeviceKind device) {
 }
 
 // Zeros would draw less power, and so run at a higher clock.
-void fill_with_noise(const parallel::Plan& plan, parallel::Executor& executor, optim::Optimizer& optimizer,
-                     device::Stream& stream) {
-  std::vector<float> values;
-  for (size_t part = 0; part < optimizer.parts().size(); ++part) {
-    values.resize(optimizer.parts()[part].box.size());
-    initial_values(*optimizer.parts()[part].parameter, 0, optimizer.parts()[part].box, values);
-    stream.upload(optimizer.master(part), values.data());
-  }
-  optimizer.refresh_weights();
+void fill_with_noise(const parallel::Plan& plan, parallel::Executor& executor) {
+  executor.load_weights([](const Parameter& parameter, const Box& box, std::span<float> values) {
+    initial_values(parameter, 0, box, values);
+  });
   const Random random(0, "probe");
   std::vector<int32_t> ids(plan.batch.tokens());
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(random.bits(i) % plan.model.vocab);
@@ -58,20 +54,11 @@ void fill_with_noise(const parallel::Plan& plan, parallel::Executor& executor, o
 }
 
 // Each op's mean time over the steps, with the work that the planner would count for it.
-void add_timings(const parallel::Plan& plan, const parallel::Program& program, const parallel::Machine& machine,
-                 const std::map<int, double>& op_seconds, Timings& timings) {
-  for (const auto& [index, seconds] : op_seconds) {
-    if (index < 0) {
-      const double bytes = parallel::update_bytes(plan.optimizer_copies, plan.execution.dtype) + device::kF32Bytes;
-      timings[parallel::kUpdate].push_back({{0, 0, bytes * static_cast<double>(plan.parameter_count())}, seconds});
-      continue;
-    }
-    std::vector<device::Tensor> tensors;
-    for (const parallel::Operand& operand : program.ops[index].operands) {
-      tensors.push_back({nullptr, operand.rows, operand.cols, operand.stride, operand.dtype});
-    }
+void add_timings(const parallel::Machine& machine, const std::map<const parallel::Op*, double>& op_seconds,
+                 Timings& timings) {
+  for (const auto& [op, seconds] : op_seconds) {
     parallel::Recorder recorder(machine);
-    program.ops[index].compute()->run({recorder}, tensors);
+    op->compute()->run({recorder}, transformed(op->operands, &parallel::Operand::shape));
     for (int kind = 0; kind < parallel::kOpKinds; ++kind) {
       if (recorder.work().at(kind).calls > 0) timings.at(kind).push_back({recorder.work().at(kind), seconds});
     }
@@ -89,21 +76,21 @@ Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const 
         1, train::Purpose::Plan);
     const parallel::Plan plan = run.choose().plan;
     parallel::Executor executor(plan, backend, *world, world->connect({}));
-    optim::Optimizer optimizer(run.optimizer, train::updated_parts(plan, executor, 0), plan.execution.dtype, backend);
-    fill_with_noise(plan, executor, optimizer, backend.stream());
-    std::map<int, double> op_seconds;  // The update counts as op -1.
+    fill_with_noise(plan, executor);
+    const parallel::RankPlan& own = executor.rank_plan();
+    std::map<const parallel::Op*, double> op_seconds;
     for (int step = 0; step <= steps; ++step) {
       parallel::Tracer tracer(backend, true);
       executor.trace(&tracer);
       executor.train(1.0F / static_cast<float>(length));
-      executor.enter({Activity::kUpdate});
-      optimizer.measure_gradient();
-      optimizer.step(1e-5, step + 1);
+      executor.update(1e-5, step + 1, {});
       executor.trace(nullptr);
-      for (const parallel::Span& span : tracer.finish())
-        op_seconds[span.activity.op] += step > 0 ? span.seconds / steps : 0;
+      for (const auto& [activity, start, seconds, thread_seconds] : tracer.finish()) {
+        const parallel::Program& program = activity.event == parallel::Action::kUpdate ? own.update : own.train;
+        op_seconds[&program.ops[activity.op]] += step > 0 ? seconds / steps : 0;
+      }
     }
-    add_timings(plan, executor.rank_plan().train, survey.machine, op_seconds, timings);
+    add_timings(survey.machine, op_seconds, timings);
   }
   return timings;
 }

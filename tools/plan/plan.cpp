@@ -34,13 +34,12 @@ std::string schedule_svg(const parallel::Plan& plan) {
       .kinds = {"forward", "backward", "weight gradients", "update", "vocabulary"},
       .width = std::clamp(36.0 * layout.chunks * (plan.micro_batches() + layout.pipeline()), 1400.0, 30000.0)};
   for (const auto& rank : step.pipeline_ranks) {
-    const Timeline::Span reduce{rank.end, rank.end + rank.reduce, kUpdate, false, "reduce the gradients"};
-    const Timeline::Span update{step.update_start, step.update_start + rank.update + rank.all_gather, kUpdate, false,
-                                "update"};
+    const Timeline::Span reduce{rank.end, rank.agreed, kUpdate, false, "reduce the gradients"};
+    const Timeline::Span update{rank.agreed, rank.updated, kUpdate, false, "update"};
     timeline.lanes.push_back({fmt::format("PP rank {}", timeline.lanes.size()), {reduce, update}});
   }
-  for (const parallel::Event& pass : step.events) {
-    if (pass.kind != parallel::Event::Kind::Pass || pass.end <= pass.start) continue;
+  for (const parallel::Event& pass : step.passes) {
+    if (pass.end <= pass.start) continue;
     const parallel::Stage& stage = plan.stages[pass.index];
     const bool has_layers = stage.kind == parallel::Stage::Kind::Layers;
     timeline.lanes[stage.pipeline_rank].second.push_back(
@@ -118,7 +117,7 @@ void plan_command(const PlanRequest& request) {
     tree = train::with_device(tree, device_for(tree));
   const auto run = train::RunSettings::read(tree, request.ranks, train::Purpose::Plan);
   parallel::Choice choice = run.choose();
-  parallel::add_data_parallel(run.request, choice);
+  if (request.candidates || !request.json) parallel::complete_rivals(run.request, choice);
   const parallel::Plan& plan = choice.plan;
   const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
   choice.candidates.front().bytes = static_cast<double>(std::ranges::max(bytes));

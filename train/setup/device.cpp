@@ -124,14 +124,13 @@ Device open_device(DeviceKind wanted, bool deterministic, distributed::World& wo
   return device;
 }
 
-void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world,
-             const std::function<void()>& more_ops) {
+void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world) {
   together(world, [&] {
     executor.warm_up_ops();
-    if (more_ops) more_ops();
     stream.finish();
   });
   executor.warm_up_collectives();
+  stream.finish();
 }
 
 DeviceKind likely_device() {

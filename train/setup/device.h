@@ -48,9 +48,8 @@ struct Device {
 // that disagree, and two ranks on one GPU unless CINCH_SHARE_GPU=1.
 Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world);
 
-// Collective. Launches each of a GPU's kernels once, those of `more_ops` too, and then each collective.
-void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world,
-             const std::function<void()>& more_ops = {});
+// Collective. Launches each of a GPU's kernels once, and then each collective.
+void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world);
 
 // What `auto` would mean on this machine, without opening anything.
 DeviceKind likely_device();

@@ -157,14 +157,13 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
 parallel::Choice RunSettings::choose(const Site& site) const {
   // The search knows only training steps. One with no optimizer state is the nearest to a forward pass.
   const optim::OptimizerSettings stateless{.kind = optim::OptimizerSettings::Kind::Sgd};
-  parallel::Workload work{model, batch, execution, (forward_only ? stateless : optimizer).f32_copies(execution.dtype),
+  parallel::Workload work{model, batch, execution, forward_only ? stateless : optimizer,
                           machine.describe(execution.on_gpu, site)};
   const std::optional<parallel::Speed> speed = work.machine.speed(execution.dtype, loop.threads, request.ranks());
   if (!speed)
     throw InputError("parallel.machine: {} has no speeds for {}; measure again, with these settings",
                      machine.file.string(), resolved.find("train.precision").value_or(""));
   work.speed = *speed;
-  work.muon = optimizer.kind == optim::OptimizerSettings::Kind::Muon;
   parallel::Choice choice = parallel::choose_plan(request, work);
   const parallel::Candidate& best = choice.candidates.front();
   if (machine.memory && best.bytes > static_cast<double>(*machine.memory)) {

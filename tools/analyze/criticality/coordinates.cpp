@@ -62,11 +62,11 @@ Tensors weights_of(const train::Trainer& trainer, device::Stream& stream) {
   Tensors tensors;
   for (const train::Trainer::State& state : trainer.owned_states()) {
     if (state.name != io::kWeightsState) continue;
-    const Box whole = state.part->parameter->shape.whole();
-    ensure(state.part->box.cols == whole.cols, "one rank holds whole rows");
-    Values& values = tensors[state.part->parameter->shape.name];
+    const Box whole = state.parameter->shape.whole();
+    ensure(state.box.cols == whole.cols, "one rank holds whole rows");
+    Values& values = tensors[state.parameter->shape.name];
     values.resize(whole.size());
-    stream.download(values.data() + state.part->box.rows.begin * whole.cols.size(), state.values);
+    stream.download(values.data() + state.box.rows.begin * whole.cols.size(), state.values);
   }
   return tensors;
 }

@@ -33,10 +33,9 @@ LoadedModel with_runner(inference::Inference& model, int64_t length, std::functi
   model::Placement placement{.execution = plan.execution, .tokens = length, .sequence = length};
   placement.execution.recompute = model::Recompute::None;
   LoadedModel loaded{plan.model, {model.backend(), placement}, std::move(count), model.stored().tensors()};
-  for (const parallel::Block& block : plan.blocks) {
+  for (const parallel::Block& block : model.executor().blocks()) {
     if (block.box.rows.begin > 0) continue;
-    loaded.weights[plan.parameters[block.parameter].shape.name] =
-        model.executor().block(block, parallel::kWeights).data;
+    loaded.weights[plan.parameters[block.parameter].shape.name] = model.executor().weights(block).data;
   }
   return loaded;
 }

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "parallel/plan/stage.h"
+
+namespace cinch::parallel {
+
+// The order of an arrangement's passes and transfers, from its stages' summed costs. Its figures are quick estimates,
+// by which the search narrows its choice; a plan's programs give the exact ones.
+struct Timetable {
+  std::vector<PipelineTask> tasks;  // Per stage.
+  std::vector<Event> events;
+  std::vector<double> bytes;  // Per pipeline rank, for each of its ranks.
+  double seconds = 0;
+
+  double peak_bytes() const;
+};
+
+// With more than `most_micro_batches`, it orders only so many and extends their steady pace.
+Timetable make_timetable(const Arrangement& arrangement, const Workload& work, int most_micro_batches = INT32_MAX);
+
+}  // namespace cinch::parallel
