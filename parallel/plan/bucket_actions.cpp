@@ -21,20 +21,28 @@ bool has_one_holder(const Share& share) { return share.bucket->kind.holders.size
 // As rows, so that threads can share the work.
 Operand in_lines(const Operand& flat) { return flat.reshaped(std::gcd<int64_t>(flat.rows * flat.cols, 1024)); }
 
-// Finds where to post a gather, so that `depth` earlier ones are used meanwhile. Experts count apart, as other
-// expert-parallel ranks have other buckets of those.
+// Finds where to post a gather, so that `depth` earlier ones are used meanwhile. Vectors and the embedding do not
+// count, as their use is over at once. Experts count apart, as other expert-parallel ranks have other buckets of those.
 class Lookahead {
  public:
-  explicit Lookahead(size_t depth) : depth_(depth) {}
+  Lookahead(const Plan& plan, size_t depth) : plan_(plan), depth_(depth) {}
 
   // Needs come in order.
   int64_t post_for(int64_t need, const Share& share) {
     std::vector<int64_t>& needs = needs_.at(share.bucket->kind.of_experts ? 1 : 0);
-    if (needs.empty() || needs.back() < need) needs.push_back(need);
-    return needs.size() > depth_ ? needs[needs.size() - 1 - depth_] : 0;
+    const size_t earlier = needs.size() - (!needs.empty() && needs.back() == need ? 1 : 0);
+    if (earlier == needs.size() && takes_time(*share.bucket)) needs.push_back(need);
+    return earlier >= depth_ ? needs[earlier - depth_] : 0;
   }
 
  private:
+  bool takes_time(const Bucket& bucket) const {
+    return std::ranges::any_of(bucket.pieces, [&](const Bucket::Piece& piece) {
+      return piece.box.rows.size() > 1 && plan_.parameters[piece.parameter].role != Role::Embedding;
+    });
+  }
+
+  const Plan& plan_;
   size_t depth_;
   std::array<std::vector<int64_t>, 2> needs_;
 };
@@ -109,7 +117,7 @@ class BucketScheduler {
   }
 
   void place_lives() {
-    Lookahead lookahead(1);
+    Lookahead lookahead(plan_, 1);
     for (Life& life : lives_) {
       const int span = life.use.span;
       if (life.use.region == kWeights) {
@@ -127,7 +135,7 @@ class BucketScheduler {
     std::vector<const Share*> shares = in_bucket_order(shares_);
     const auto need = [&](const Share* share) { return has_one_holder(*share) ? needed_[share->span] : -1; };
     std::ranges::stable_sort(shares, {}, need);
-    Lookahead lookahead(plan_.execution.traits().gathers_ahead);
+    Lookahead lookahead(plan_, plan_.execution.traits().gathers_ahead);
     std::vector<std::pair<int64_t, int>> waits;
     for (const Share* share : shares) {
       Op gather = copy_group_op(plan_, rank_, *share, Collective::Kind::AllGather, kWeights);

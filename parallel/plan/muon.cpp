@@ -155,7 +155,6 @@ class Round {
     if (!matrices_.empty()) iterate();
     for (const auto& [whole, part] : copies_) program_.append(copy_op(part, whole));
     if (communicates_) exchange(true);
-    program_.arena_size = std::max(program_.arena_size, program_.buffer_sizes[buffer_]);
   }
 
  private:

@@ -279,6 +279,8 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   if (plan.execution.cached_tokens > 0) add_cached_programs(plan, own);
   if (!plan.forward_only) own.update = update_program(plan, rank, own.shares);
   map_memory(own.update);
+  // Also where the rank has no part in a round, so that all replicas take the same.
+  for (const int64_t bytes : own.update.buffer_sizes) own.update.arena_size = std::max(own.update.arena_size, bytes);
   own.weight_all_gather = weight_all_gather_program(plan, rank, own.shares);
   own.reports_loss = reports_loss(plan, rank);
 

@@ -28,6 +28,8 @@ struct Route {
   device::DType dtype = device::DType::F32;
 
   int64_t values_per_token() const;
+  // Whether what arrives is added to what was there.
+  bool adds(bool forward) const { return kind == (forward ? Kind::Term : Kind::ReadOnly); }
 };
 
 struct RouteTable {

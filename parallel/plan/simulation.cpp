@@ -4,6 +4,8 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <memory>
+#include <optional>
 
 #include "core/transformed.h"
 #include "parallel/plan/muon.h"
@@ -23,11 +25,19 @@ struct Price {
   double sent_bytes = 0;
 };
 
-// A message or collective that some simulated ranks have posted.
+// A message or collective, which starts once it is first in the queues of all who take part.
 struct Meeting {
-  std::vector<std::pair<int, int>> lanes;  // Their pipeline ranks, and the queue that it takes in each.
+  size_t parties = 0;
+  std::vector<std::pair<int, int>> places;  // The pipeline ranks that have posted it, and their queues.
+  double seconds = 0;
   double ready = 0;
-  double done = -1;
+  std::optional<double> done;
+};
+
+// A stream on a GPU. A CPU has one for all its messages.
+struct Queue {
+  std::deque<std::shared_ptr<Meeting>> meetings;
+  double free_at = 0;
 };
 
 class Simulator {
@@ -49,10 +59,9 @@ class Simulator {
     for (int index = 0; index < std::ssize(walkers_); ++index) load(walkers_[index], busiest[index]);
   }
 
-  // The rank that is furthest behind goes next, so that links serve messages in the order of their times.
   Simulation run() {
-    for (int index = 0; index < std::ssize(walkers_); ++index) ready_.emplace(0, index);
-    while (!ready_.empty()) walk(ready_.extract(ready_.begin()).mapped());
+    for (int index = 0; index < std::ssize(walkers_); ++index) ready_.push_back(index);
+    for (; !ready_.empty(); ready_.pop_front()) walk(ready_.front());
     double busy = 0;
     for (int index = 0; index < std::ssize(walkers_); ++index) {
       ensure(walkers_[index].next == walkers_[index].program.actions.size(), "a simulated step ends");
@@ -73,8 +82,8 @@ class Simulator {
     std::vector<Price> prices;
     size_t next = 0;
     double clock = 0;
-    int event = -1;                 // The pass that has begun.
-    std::array<double, 3> lanes{};  // When each queue of messages is free. A CPU has one.
+    int event = -1;  // The pass that has begun.
+    std::array<Queue, 3> queues;
     std::map<std::pair<int, int>, double> reserved;
     std::map<std::pair<int, int>, std::shared_ptr<Meeting>> posted;
     const Meeting* awaited = nullptr;
@@ -136,22 +145,41 @@ class Simulator {
     Walker& walker = walkers_[index];
     const auto [count, key] = parties(walker, operation);
     std::deque<std::shared_ptr<Meeting>>& open = open_[count > 1 ? key : std::pair(-1, -1)];
-    auto meeting = std::ranges::find_if(
-        open, [&](const auto& one) { return std::ranges::count(one->lanes, index, &std::pair<int, int>::first) == 0; });
-    if (meeting == open.end()) meeting = open.insert(meeting, std::make_shared<Meeting>());
+    auto meeting = std::ranges::find_if(open, [&](const auto& one) {
+      return std::ranges::count(one->places, index, &std::pair<int, int>::first) == 0;
+    });
+    if (meeting == open.end()) meeting = open.insert(meeting, std::make_shared<Meeting>(Meeting{count}));
     const std::shared_ptr<Meeting> own = walker.posted[{action.op, action.micro}] = *meeting;
-    const int lane = !plan_.machine.on_gpu || operation.group < 0 ? 0 : operation.in_background ? 1 : 2;
+    const int queue = !plan_.machine.on_gpu || operation.group < 0 ? 0 : operation.in_background ? 1 : 2;
     const auto reserved = walker.reserved.extract({action.op, action.micro});
-    own->lanes.emplace_back(index, lane);
+    own->places.emplace_back(index, queue);
+    own->seconds = std::max(own->seconds, walker.prices[action.op].seconds);
     own->ready = std::max(own->ready, reserved ? reserved.mapped() : walker.clock);
-    if (own->lanes.size() < count) return;
+    walker.queues.at(queue).meetings.push_back(own);
+    if (own->places.size() < count) return;
     open.erase(meeting);
-    for (const auto& [party, its_lane] : own->lanes)
-      own->ready = std::max(own->ready, walkers_[party].lanes.at(its_lane));
-    own->done = own->ready + walker.prices[action.op].seconds;
-    for (const auto& [party, its_lane] : own->lanes) {
-      walkers_[party].lanes.at(its_lane) = own->done;
-      if (walkers_[party].awaited == own.get()) ready_.emplace(own->done, party);
+    start_meetings(own);
+  }
+
+  // This one if it can, and those that it then lets through.
+  void start_meetings(const std::shared_ptr<Meeting>& first) {
+    for (std::deque next{first}; !next.empty(); next.pop_front()) {
+      Meeting& meeting = *next.front();
+      const auto queue_at = [&](const std::pair<int, int>& place) -> Queue& {
+        return walkers_[place.first].queues.at(place.second);
+      };
+      const auto is_first = [&](const auto& place) { return queue_at(place).meetings.front().get() == &meeting; };
+      if (meeting.done || meeting.places.size() < meeting.parties || !std::ranges::all_of(meeting.places, is_first))
+        continue;
+      for (const auto& place : meeting.places) meeting.ready = std::max(meeting.ready, queue_at(place).free_at);
+      meeting.done = meeting.ready + meeting.seconds;
+      for (const auto& place : meeting.places) {
+        Queue& queue = queue_at(place);
+        queue.free_at = *meeting.done;
+        queue.meetings.pop_front();
+        if (!queue.meetings.empty()) next.push_back(queue.meetings.front());
+        if (walkers_[place.first].awaited == &meeting) ready_.push_back(place.first);
+      }
     }
   }
 
@@ -183,7 +211,7 @@ class Simulator {
     if (action.of_bucket) own.bucket_bytes += walker.prices[action.op].sent_bytes;
   }
 
-  // Until it must wait for another rank, or is ahead of one at a message.
+  // Until it must wait for another rank.
   void walk(int index) {
     Walker& walker = walkers_[index];
     walker.awaited = nullptr;
@@ -197,19 +225,15 @@ class Simulator {
       } else if (action.kind == Action::Kind::Reserve) {
         walker.reserved[{action.op, action.micro}] = walker.clock;
       } else if (action.kind == Action::Kind::Post) {
-        if (!ready_.empty() && ready_.begin()->first < walker.clock) {
-          ready_.emplace(walker.clock, index);
-          return;
-        }
         post(index, action, walker.program.ops[action.op].communication()->collective);
         walker.clock += walker.prices[action.op].core_seconds;
       } else {
         const auto posted = walker.posted.find({action.op, action.micro});
-        if (posted->second->done < 0) {
+        if (!posted->second->done) {
           walker.awaited = posted->second.get();
           return;
         }
-        walker.clock = std::max(walker.clock, posted->second->done);
+        walker.clock = std::max(walker.clock, *posted->second->done);
         walker.posted.erase(posted);
       }
       account(index, action, start);
@@ -218,8 +242,8 @@ class Simulator {
 
   const Plan& plan_;
   Network network_;
-  std::vector<Walker> walkers_;  // Per pipeline rank.
-  std::multimap<double, int> ready_;
+  std::vector<Walker> walkers_;       // Per pipeline rank.
+  std::deque<int> ready_;             // Walkers that can go on.
   std::map<int, size_t> walkers_in_;  // Per group.
   std::map<std::pair<int, int>, std::deque<std::shared_ptr<Meeting>>> open_;
   Simulation result_;

@@ -75,7 +75,7 @@ void price_route(const Route& route, double bytes, const Workload& work, const N
     const Range ranks = stages[receiver].ranks;
     const auto calls = static_cast<double>(route.ranges.size());
     stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
-    stages[receiver].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
+    stages[receiver].seconds.at(part) += copying.dot({calls, 0, (route.adds(part == kForward) ? 3 : 2) * bytes});
     if (local) continue;
     stages[receiver].seconds.at(part) +=
         network.sum_seconds(ranks, {1, 0, bytes}) / 2 +

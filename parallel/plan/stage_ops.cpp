@@ -291,7 +291,7 @@ class StageBuilder {
       ops.unpack.push_back(
           add(collective_op({.kind = Collective::Kind::AllGather, .group = tensor_group_}, placed({message}))));
     }
-    const bool adds = route.kind == (direction == kForward ? Route::Kind::Term : Route::Kind::ReadOnly);
+    const bool adds = route.adds(direction == kForward);
     const bool owned = is_assembled(route, from) && direction == kBackward;
     for_each_range(route, direction, message, owned, [&](const Ref& slice, const Ref& packed) {
       ops.unpack.push_back(add(adds ? model::add_phase(slice, packed) : model::copy_phase(slice, packed)));

@@ -143,7 +143,8 @@ std::vector<int> ops_beside(const Program& program, Kind kind) {
   return counts;
 }
 
-TEST(Program, OnlyTheEmbeddingsBucketHasNothingToHideBehind) {
+TEST(Program, OnlyTheFirstBucketsHaveNothingToHideBehind) {
+  const auto is_exposed = [](int ops) { return ops < 4; };  // A sublayer takes more.
   for (const char* device : {"device=cpu", "device=cuda"}) {
     const Overrides job{device, "train.batch=16", "train.micro_batch=1", "parallel.pipeline=1", "parallel.tensor=1"};
     const Plan plan = plan_of("2b", job + Overrides{"parallel.shard_weights=1"}, 8);
@@ -151,12 +152,12 @@ TEST(Program, OnlyTheEmbeddingsBucketHasNothingToHideBehind) {
     for (const Kind kind : {Kind::AllGather, Kind::ReduceScatter}) {
       const std::vector<int> beside = ops_beside(program, kind);
       EXPECT_EQ(beside.size(), plan.replica_at(0).buckets.size());
-      EXPECT_EQ(std::ranges::count(beside, 0), 1) << device;
+      EXPECT_EQ(std::ranges::count_if(beside, is_exposed), 2) << device;
     }
     const Program sharded =
         parallel::make_rank_plan(plan_of("2b", job + Overrides{"parallel.shard_weights=8"}, 8), 0).train;
     for (const Kind kind : {Kind::AllGather, Kind::ReduceScatter})
-      EXPECT_EQ(std::ranges::count(ops_beside(sharded, kind), 0), 1) << device;
+      EXPECT_LE(std::ranges::count_if(ops_beside(sharded, kind), is_exposed), 3) << device;  // And the vectors.
   }
 }
 

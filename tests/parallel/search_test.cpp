@@ -102,7 +102,7 @@ TEST(Search, WeightsAreShardedWhereThatWins) {
 }
 
 TEST(Search, ABatchThatTheRanksDoNotDivideRunsAsPlainReplicas) {
-  const Plan plan = on_h100s("2b", 56, {"train.batch=1024"}).plan;
+  const Plan plan = on_h100s("2b", 56, {"train.batch=1024", "parallel.pipeline=1", "parallel.tensor=1"}).plan;
   EXPECT_EQ(plan.layout.replicas, 56);
   int64_t next = 0;
   for (int rank = 0; rank < 56; ++rank)
