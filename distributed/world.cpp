@@ -33,6 +33,19 @@ class SoloWorld final : public World {
 
 }  // namespace
 
+std::string World::broadcast(std::string mine, int root) {
+  if (rank() != root) mine.clear();
+  return std::move(all_gather(mine)[root]);
+}
+
+std::vector<std::string> World::gather(const std::string& mine) {
+  std::vector<std::string> all = all_gather(mine);
+  if (rank() > 0) all.clear();
+  return all;
+}
+
+int64_t World::max(int64_t mine) { return std::ranges::max(distributed::all_gather(*this, mine)); }
+
 std::unique_ptr<World> solo_world() { return std::make_unique<SoloWorld>(); }
 
 // Without a launcher, MPI would start a daemon of its own: slow, and forbidden on some login nodes.
@@ -49,7 +62,5 @@ void sum_over_ranks(World& world, std::span<double> values) {
   std::ranges::replace_if(
       values, [](double value) { return std::isnan(value); }, NAN);
 }
-
-int64_t max_over_ranks(World& world, int64_t value) { return std::ranges::max(all_gather(world, value)); }
 
 }  // namespace cinch::distributed

@@ -16,7 +16,8 @@
 
 namespace cinch::distributed {
 
-// The ranks of a job, and the small host messages by which they agree. Every method but abort() is collective.
+// The ranks of a job, and the small host messages by which they agree. Every method but abort() and beat() is
+// collective.
 class World {
  public:
   virtual ~World() = default;
@@ -25,6 +26,13 @@ class World {
   virtual int size() const = 0;
   // Every rank's bytes, in rank order. The functions below send values.
   virtual std::vector<std::string> all_gather(const std::string& mine) = 0;
+  // These three default to all_gather(), whose cost on every rank grows with the job.
+  virtual std::string broadcast(std::string mine, int root);
+  // Every rank's bytes on rank 0, and nothing on the others.
+  virtual std::vector<std::string> gather(const std::string& mine);
+  virtual int64_t max(int64_t mine);
+  // Tells whatever watches this rank that it has got further.
+  virtual void beat() {}
   // For tensors in host memory. All ranks pass the same groups. The communicator must not outlive the world.
   virtual std::unique_ptr<Communicator> connect(const std::vector<Group>& groups) = 0;
   // Ends every rank, for a failure that the others do not know of.
@@ -44,7 +52,8 @@ class SharedError : public Error {
 };
 
 // Calls copy(address, bytes) on the parts of a value that ranks can send: one that is trivially copyable and holds no
-// pointer, a string, a vector or map of such values, or a struct whose fields() ties its members.
+// pointer, a string, a vector, map or optional of such values, a pair of them, or a struct whose fields() ties its
+// members.
 template <typename Value, typename Copy>
 void serialize(Value& value, const Copy& copy) {
   static_assert(!std::is_pointer_v<Value>);
@@ -52,9 +61,14 @@ void serialize(Value& value, const Copy& copy) {
     copy(&value, sizeof value);
   } else if constexpr (requires { value.fields(); }) {
     std::apply([&](auto&... fields) { (serialize(fields, copy), ...); }, value.fields());
-  } else if constexpr (requires { value.second; }) {
-    serialize(value.first, copy);
-    serialize(value.second, copy);
+  } else if constexpr (requires { value.has_value(); }) {
+    bool has_value = value.has_value();
+    serialize(has_value, copy);
+    if (has_value) serialize(value ? *value : value.emplace(), copy);
+  } else if constexpr (!requires { value.size(); }) {
+    auto& [first, second] = value;
+    serialize(first, copy);
+    serialize(second, copy);
   } else if constexpr (requires { typename Value::mapped_type; }) {
     std::vector<std::pair<typename Value::key_type, typename Value::mapped_type>> items(value.begin(), value.end());
     serialize(items, copy);
@@ -63,7 +77,11 @@ void serialize(Value& value, const Copy& copy) {
     size_t size = value.size();
     serialize(size, copy);
     value.resize(size);
-    for (auto& item : value) serialize(item, copy);
+    if constexpr (std::is_trivially_copyable_v<typename Value::value_type>) {
+      if (size > 0) copy(value.data(), size * sizeof value[0]);
+    } else {
+      for (auto& item : value) serialize(item, copy);
+    }
   }
 }
 
@@ -96,16 +114,15 @@ std::vector<Value> all_gather(World& world, const Value& mine) {
 // Rank 0's value.
 template <typename Value>
 Value broadcast(World& world, const Value& mine) {
-  return unpack<Value>(world.all_gather(world.rank() == 0 ? pack(mine) : "").front());
+  return unpack<Value>(world.broadcast(world.rank() == 0 ? pack(mine) : "", 0));
 }
 
 // The value of the first rank that has one. It is cheapest if none has.
 template <typename Value>
 std::optional<Value> first_over_ranks(World& world, const std::optional<Value>& mine) {
-  for (const std::string& bytes : world.all_gather(mine ? pack(*mine) : "")) {
-    if (!bytes.empty()) return unpack<Value>(bytes);
-  }
-  return std::nullopt;
+  const int first = world.size() - static_cast<int>(world.max(mine ? world.size() - world.rank() : 0));
+  if (first == world.size()) return std::nullopt;
+  return unpack<Value>(world.broadcast(mine ? pack(*mine) : "", first));
 }
 
 // Runs `work`, which must not communicate. If it throws on any rank, all throw the first such rank's error, as a
@@ -148,6 +165,18 @@ auto on_first_rank(World& world, const Work& work) {
   }
 }
 
+// Calls `take` on every other rank with what `give` returns on rank 0. Either may fail, as in together().
+template <typename Give, typename Take>
+void from_first_rank(World& world, const Give& give, const Take& take) {
+  if (world.size() == 1) return;
+  std::string bytes;
+  on_first_rank(world, [&] { bytes = pack(give()); });
+  bytes = world.broadcast(std::move(bytes), 0);
+  together(world, [&] {
+    if (world.rank() > 0) take(unpack<decltype(give())>(bytes));
+  });
+}
+
 // Refuses, as bad input, a value that is not the same on all ranks.
 template <typename Value>
 void require_same(World& world, const Value& mine, std::string_view message) {
@@ -159,7 +188,7 @@ void require_same(World& world, const Value& mine, std::string_view message) {
 
 // Replaces each value by its sum over the ranks, taken in rank order, so that all get the same bits.
 void sum_over_ranks(World& world, std::span<double> values);
-int64_t max_over_ranks(World& world, int64_t value);
+inline int64_t max_over_ranks(World& world, int64_t value) { return world.max(value); }
 inline bool on_any_rank(World& world, bool holds) { return max_over_ranks(world, holds ? 1 : 0) > 0; }
 
 }  // namespace cinch::distributed

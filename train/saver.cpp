@@ -173,14 +173,13 @@ void Saver::advance(bool waits) {
     std::string own;
     distributed::together<Divergence>(world_, [&] { own = distributed::pack(writing_.get()); });
     likely_write_seconds_ = write_seconds_;
-    committing_ = std::async(waits || world_.rank() > 0 ? std::launch::deferred : std::launch::async,
-                             [this, is_first = world_.rank() == 0, shards = world_.all_gather(own)] {
-                               return is_first ? commit(shards) : "";
-                             });
+    committing_ = std::async(
+        waits || world_.rank() > 0 ? std::launch::deferred : std::launch::async,
+        [this, is_first = world_.rank() == 0, shards = world_.gather(own)] { return is_first ? commit(shards) : ""; });
   }
   if (!committing_.valid() || (!waits && on_any_rank(world_, !is_ready(committing_)))) return;
   together(world_, [&] { log_.say(committing_.get()); });
-  likely_commit_seconds_ = 0.1 + std::ranges::max(all_gather(world_, commit_seconds_));
+  likely_commit_seconds_ = 0.1 + broadcast(world_, commit_seconds_);
   saved_step_ = position_.step;
 }
 

@@ -45,16 +45,17 @@ void Listener::authenticate(const std::shared_ptr<Channel>& connection) {
     unauthenticated_.front()->close();
     unauthenticated_.pop_front();
   }
-  unauthenticated_.push_back(connection);
-  connection->on_line = [this, channel = connection.get()](const std::string& line) {
+  connection->on_line = [this,
+                         place = unauthenticated_.insert(unauthenticated_.end(), connection)](const std::string& line) {
     std::string password;
     int rank = 0;
     std::istringstream(line) >> password >> rank;
-    const std::shared_ptr<Channel> owned = channel->shared_from_this();
-    unauthenticated_.remove(owned);
+    const std::shared_ptr<Channel> channel = *place;
+    unauthenticated_.erase(place);
+    channel->on_line = [](const std::string& /*line*/) {};
     if (!same_secret(password, endpoint_.password) || rank < 1 || rank >= ranks_) return channel->close();
     channel->send(endpoint_.answer);
-    admit_(rank, owned);
+    admit_(rank, channel);
   };
   connection->listen();
 }

@@ -45,11 +45,18 @@ class WatchedWorld final : public World {
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }
   std::vector<std::string> all_gather(const std::string& mine) override {
-    heartbeat_.act("waiting for all ranks", true);
-    std::vector<std::string> all = world_.all_gather(mine);
-    heartbeat_.act("working", false);
-    return all;
+    return waiting([&] { return world_.all_gather(mine); });
   }
+  std::string broadcast(std::string mine, int root) override {
+    return waiting([&] { return world_.broadcast(std::move(mine), root); });
+  }
+  std::vector<std::string> gather(const std::string& mine) override {
+    return waiting([&] { return world_.gather(mine); });
+  }
+  int64_t max(int64_t mine) override {
+    return waiting([&] { return world_.max(mine); });
+  }
+  void beat() override { heartbeat_.beat(); }
   std::unique_ptr<Communicator> connect(const std::vector<Group>& groups) override { return world_.connect(groups); }
   [[noreturn]] void abort(int exit_status) override {
     world_.abort(exit_status);
@@ -57,6 +64,14 @@ class WatchedWorld final : public World {
   }
 
  private:
+  template <typename Call>
+  std::invoke_result_t<Call> waiting(const Call& call) {
+    heartbeat_.act("waiting for all ranks", true);
+    auto result = call();
+    heartbeat_.act("working", false);
+    return result;
+  }
+
   World& world_;
   Heartbeat& heartbeat_;
 };
@@ -108,12 +123,10 @@ class Monitor::Service {
       context_.run();
     });
 
-    const std::vector<bool> answers = all_gather(world, connected);
-    const auto missing = std::ranges::find(answers, false) - answers.begin();
-    if (missing < world.size()) {
+    if (const auto missing = first_over_ranks(world, connected ? std::nullopt : std::optional(rank_))) {
       warning = fmt::format(
           "rank {} on {} cannot reach {} by TCP, so there are no heartbeats; each rank notices only its own hang",
-          missing, hosts_[missing], hosts_[0]);
+          *missing, hosts_[*missing], hosts_[0]);
     }
     asio::post(context_, [this, alone = !warning.empty()] {
       if (listener_) listener_->close();

@@ -15,12 +15,18 @@
 namespace cinch::io {
 namespace {
 
+std::function<void()>& progress_listener() {
+  thread_local std::function<void()> listener;
+  return listener;
+}
+
 [[noreturn]] void fail(const char* action, const fs::path& path, int cause) {
   throw RunError("cannot {} {}: {}", action, path.string(), std::strerror(cause));
 }
 
 // O_NONBLOCK keeps a named pipe from holding up the open.
 Descriptor open_to_read(const fs::path& path, struct stat& status) {
+  FileProgress::report();
   Descriptor file(path, O_RDONLY | O_NONBLOCK);
   if (file < 0) fail_to_read("open", path, errno);
   if (fstat(file, &status) != 0) fail_to_read("read", path, errno);
@@ -29,6 +35,7 @@ Descriptor open_to_read(const fs::path& path, struct stat& status) {
 
 // Follows links. Nothing if there is no such file, or cannot be one of that name.
 std::optional<struct stat> look_at(const fs::path& path) {
+  FileProgress::report();
   struct stat status {};
   if (stat(path.c_str(), &status) == 0) return status;
   if (errno == ENOTDIR || errno == ENAMETOOLONG) return std::nullopt;
@@ -45,6 +52,15 @@ std::optional<struct stat> look_at(const fs::path& path) {
 }
 
 }  // namespace
+
+FileProgress::FileProgress(std::function<void()> notify)
+    : outer_(std::exchange(progress_listener(), std::move(notify))) {}
+
+FileProgress::~FileProgress() { progress_listener() = std::move(outer_); }
+
+void FileProgress::report() {
+  if (progress_listener()) progress_listener()();
+}
 
 Descriptor::Descriptor(const fs::path& path, int flags) : number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
 
@@ -93,6 +109,7 @@ InputFile::InputFile(fs::path path, int64_t bytes) : path_(std::move(path)) {
 
 void InputFile::read(int64_t offset, std::span<std::byte> bytes) const {
   while (!bytes.empty()) {
+    FileProgress::report();
     const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to_read("read", path_, errno);
@@ -180,6 +197,7 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
   if (!is_folder(folder)) return paths;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    FileProgress::report();
     paths.push_back(entry->path());
   }
   if (error && error != std::errc::no_such_file_or_directory) fail_to_read("list", folder, error.value());

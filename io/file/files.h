@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -17,6 +18,20 @@ namespace cinch::io {
 namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "the stored formats are read in place");
+
+// While it lives, `notify` is called whenever this thread looks up, lists, opens or reads a file through this header,
+// so that a slow file system can be told from a hang.
+class FileProgress {
+ public:
+  explicit FileProgress(std::function<void()> notify);
+  FileProgress(FileProgress&&) = delete;
+  ~FileProgress();
+
+  static void report();
+
+ private:
+  std::function<void()> outer_;
+};
 
 // Closes the file that it stands for. It converts to what open() returned, which is negative for none.
 class Descriptor {

@@ -144,6 +144,9 @@ TEST(World, SendsValuesWhole) {
     EXPECT_EQ(all_gather(world, own), values);
     EXPECT_EQ(broadcast(world, own), values[0]);
     EXPECT_EQ(first_over_ranks(world, world.rank() > 0 ? std::optional(own) : std::nullopt), values[1]);
+    EXPECT_EQ(first_over_ranks(world, std::optional<Nested>()), std::nullopt);
+    EXPECT_EQ(broadcast(world, std::optional(own)), values[0]);
+    EXPECT_EQ(world.gather(std::to_string(world.rank())).size(), world.rank() == 0 ? 3 : 0);
     EXPECT_THROW(require_same(world, own, "they differ"), distributed::SharedError);
   });
 }
