@@ -1,6 +1,8 @@
 #include "io/checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <iterator>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -100,6 +102,7 @@ bool write_virtual_file(const fs::path& folder, const Manifest& manifest, const 
 ShardReader::ShardReader(const fs::path& path) : bytes_(size_of(path)), file_(path, Hdf5File::Mode::Read) {}
 
 void ShardReader::read(const StoredBox& piece, std::span<float> values) {
+  FileProgress::report();
   if (piece.is_packed()) {
     if (pack_number_ != piece.pack) {
       pack_number_ = -1;  // In case it fails half way.
@@ -148,7 +151,7 @@ Manifest read_manifest(const fs::path& folder) {
   return manifest_from_json(MappedFile(folder / kManifestName).bytes(), kManifestName);
 }
 
-CheckpointReader::CheckpointReader(fs::path checkpoint) : pin_(std::move(checkpoint)) {
+CheckpointReader::CheckpointReader(fs::path checkpoint) : folder_(std::move(checkpoint)), pin_(folder_) {
   try {
     manifest_ = read_manifest(folder());
   } catch (const TransientIoError&) {
@@ -158,7 +161,35 @@ CheckpointReader::CheckpointReader(fs::path checkpoint) : pin_(std::move(checkpo
   } catch (const Error& error) {
     refuse_checkpoint(folder(), error.what());
   }
-  pieces_ = index_pieces(manifest_);
+  index();
+}
+
+CheckpointReader::CheckpointReader(fs::path checkpoint, Manifest manifest)
+    : folder_(std::move(checkpoint)), manifest_(std::move(manifest)) {
+  index();
+}
+
+void CheckpointReader::index() {
+  for (auto& [key, sorted] : index_pieces(manifest_)) {
+    TensorPieces& pieces = pieces_[key] = {std::move(sorted)};
+    for (const StoredBox* piece : pieces.sorted) pieces.most_rows = std::max(pieces.most_rows, piece->box.rows.size());
+  }
+}
+
+std::vector<const StoredBox*> CheckpointReader::touched_by(const std::string& state, const std::string& tensor,
+                                                           const Box& box) {
+  const auto found = pieces_.find({state, tensor});
+  if (found == pieces_.end()) return {};
+  if (std::exchange(visited_, &found->second) != &found->second) ++visit_;
+  const auto first_from = [&](int64_t row) {
+    return std::ranges::lower_bound(visited_->sorted, row, {},
+                                    [](const StoredBox* one) { return one->box.rows.begin; });
+  };
+  std::vector<const StoredBox*> touched;
+  std::copy_if(first_from(box.rows.begin - visited_->most_rows + 1), first_from(box.rows.end),
+               std::back_inserter(touched),
+               [&](const StoredBox* piece) { return !intersect(piece->box, box).empty(); });
+  return touched;
 }
 
 ShardReader& CheckpointReader::shard_of(const StoredBox& piece) {
@@ -167,32 +198,28 @@ ShardReader& CheckpointReader::shard_of(const StoredBox& piece) {
 }
 
 const float* CheckpointReader::cached(const StoredBox& piece, const Box& wanted) {
-  for (const CachedPiece& entry : cache_) {
-    if (entry.piece == &piece) return entry.values.data();
-  }
+  const CacheKey key{visit_, piece.box.rows.end, &piece};
+  if (const auto found = cache_.find(key); found != cache_.end()) return found->second.data();
+  const auto take = [&](auto entry) {
+    cached_values_ -= entry->second.size();
+    return std::move(cache_.extract(entry).mapped());
+  };
   // A piece that the boxes have passed hands on its memory, which is faster to fill than new pages.
-  std::vector<float> buffer;
-  const auto passed = std::ranges::find_if(cache_, [&](const CachedPiece& entry) {
-    return entry.piece->state != piece.state || entry.piece->tensor != piece.tensor ||
-           entry.piece->box.rows.end <= wanted.rows.begin;
-  });
-  if (passed != cache_.end()) {
-    buffer = std::move(passed->values);
-    cache_.erase(passed);
-  }
-  size_t total = std::max<size_t>(buffer.size(), piece.box.size());
-  for (const CachedPiece& entry : cache_) total += entry.values.size();
-  for (; total > kMostCachedValues && !cache_.empty(); cache_.pop_back()) total -= cache_.back().values.size();
+  const bool has_passed = !cache_.empty() && cache_.begin()->first < CacheKey{visit_, wanted.rows.begin + 1, nullptr};
+  std::vector<float> buffer = has_passed ? take(cache_.begin()) : std::vector<float>();
+  const size_t size = std::max<size_t>(buffer.size(), piece.box.size());
+  while (cached_values_ + size > kMostCachedValues && !cache_.empty()) take(std::prev(cache_.end()));
   shard_of(piece).read_into(piece, buffer);
-  return cache_.emplace_back(CachedPiece{&piece, std::move(buffer)}).values.data();
+  cached_values_ += buffer.size();
+  return (cache_[key] = std::move(buffer)).data();
 }
 
 void CheckpointReader::copy(const StoredBox& piece, const Box& box, std::span<float> values) {
   const Box common = intersect(piece.box, box);
   const Box from = common.within(piece.box);
   const Box to = common.within(box);
-  if (common == piece.box && common.cols == box.cols) {
-    return shard_of(piece).read(piece, values.subspan(to.rows.begin * box.cols.size(), common.size()));
+  if (common == piece.box && (common.cols == box.cols || common.rows.size() == 1)) {
+    return shard_of(piece).read(piece, values.subspan(to.rows.begin * box.cols.size() + to.cols.begin, common.size()));
   }
   const float* source = cached(piece, box);
   for (int64_t row = 0; row < common.rows.size(); ++row) {
@@ -204,20 +231,17 @@ void CheckpointReader::copy(const StoredBox& piece, const Box& box, std::span<fl
 void CheckpointReader::read(const std::string& state, const std::string& tensor, const Box& box,
                             std::span<float> values) {
   ensure(std::ssize(values) == box.size(), "a box is read whole");
+  const std::vector<const StoredBox*> touched = touched_by(state, tensor, box);
+  if (find_overlap(touched)) refuse_checkpoint(folder(), fmt::format("it repeats {} of {}", state, tensor));
   int64_t covered = 0;
   const std::optional<std::string> damage = damage_in([&] {
-    for (const StoredBox* piece : pieces_[{state, tensor}]) {
-      const Box common = intersect(piece->box, box);
-      if (common.empty()) continue;
+    for (const StoredBox* piece : touched) {
       copy(*piece, box, values);
-      covered += common.size();
+      covered += intersect(piece->box, box).size();
     }
   });
   if (damage) refuse_checkpoint(folder(), *damage);
-  if (covered != box.size()) {
-    refuse_checkpoint(folder(),
-                      fmt::format("it {} {} of {}", covered < box.size() ? "lacks" : "repeats", state, tensor));
-  }
+  if (covered != box.size()) refuse_checkpoint(folder(), fmt::format("it lacks {} of {}", state, tensor));
 }
 
 std::optional<fs::path> run_of(const fs::path& checkpoint) {

@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "io/checkpoint/hdf5.h"
@@ -78,28 +80,39 @@ Manifest read_manifest(const fs::path& folder);
 class CheckpointReader {
  public:
   explicit CheckpointReader(fs::path checkpoint);
+  // With the manifest of another process's reader, which keeps the checkpoint from being pruned.
+  CheckpointReader(fs::path checkpoint, Manifest manifest);
 
-  const fs::path& folder() const { return pin_.folder(); }
+  const fs::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
   // Fills packed `values`, reading and verifying only the pieces that the box touches. If a tensor's boxes come in the
   // order of their first rows, a piece that several of them share is read once.
   void read(const std::string& state, const std::string& tensor, const Box& box, std::span<float> values);
 
  private:
-  struct CachedPiece {
-    const StoredBox* piece = nullptr;
-    std::vector<float> values;
+  // Of one state of one tensor.
+  struct TensorPieces {
+    std::vector<const StoredBox*> sorted;
+    int64_t most_rows = 0;
   };
+  // The visit to its tensor, and the end of its rows, so that those which the boxes have passed come first.
+  using CacheKey = std::tuple<int64_t, int64_t, const StoredBox*>;
 
+  void index();
+  std::vector<const StoredBox*> touched_by(const std::string& state, const std::string& tensor, const Box& box);
   ShardReader& shard_of(const StoredBox& piece);
   const float* cached(const StoredBox& piece, const Box& wanted);
   void copy(const StoredBox& piece, const Box& box, std::span<float> values);
 
-  Pin pin_;
+  fs::path folder_;
+  std::optional<Pin> pin_;
   Manifest manifest_;
-  PieceIndex pieces_;
+  std::map<PieceIndex::key_type, TensorPieces> pieces_;
   std::map<std::string, ShardReader> shards_;  // Those that are open.
-  std::vector<CachedPiece> cache_;             // Pieces that later boxes may need.
+  const TensorPieces* visited_ = nullptr;
+  int64_t visit_ = 0;
+  std::map<CacheKey, std::vector<float>> cache_;  // Pieces that later boxes may need.
+  size_t cached_values_ = 0;
 };
 
 // The run that a checkpoint lies in, unless it was taken out of it.

@@ -1,12 +1,17 @@
 #include "io/checkpoint/manifest.h"
 
+#include <simdjson.h>
+
 #include <algorithm>
+#include <array>
+#include <cerrno>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "core/transformed.h"
 #include "io/file/checksum.h"
 #include "io/file/json.h"
+#include "io/file/transient_error.h"
 
 namespace cinch::io {
 
@@ -72,8 +77,8 @@ std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::e
 // The checksum is the last member. It covers the bytes before it, so no JSON library's spelling of a number matters.
 constexpr std::string_view kChecksumKey = R"(,"manifest_checksum":")";
 
-std::string sealed(std::string_view members) {
-  return fmt::format("{}{}{}\"}}\n", members, kChecksumKey, hexadecimal(checksum(std::as_bytes(std::span(members)))));
+std::string seal_of(std::string_view members) {
+  return fmt::format("{}{}\"}}\n", kChecksumKey, hexadecimal(checksum(std::as_bytes(std::span(members)))));
 }
 
 // As text: a tree of a hundred thousand pieces takes seconds to build.
@@ -95,18 +100,59 @@ std::string encode_pieces(const std::vector<StoredBox>& pieces) {
   return list;
 }
 
-std::vector<StoredBox> decode_pieces(const Json& list) {
-  const auto range = [](const Json& pair) { return Range{integer_in(pair.at(0)), integer_in(pair.at(1))}; };
-  std::vector<StoredBox> pieces;
-  for (const Json& piece : list) {
-    pieces.push_back({piece.at("state"), piece.at("tensor"), Box{range(piece.at("rows")), range(piece.at("cols"))},
-                      piece.at("file"), piece.at("checksum")});
-    if (!piece.contains("pack")) continue;
-    pieces.back().pack = integer_in(piece.at("pack"));
-    pieces.back().offset = integer_in(piece.at("offset"));
-  }
-  return pieces;
+Range decode_range(simdjson::ondemand::array list) {
+  std::array<int64_t, 2> ends{};
+  size_t count = 0;
+  for (const int64_t end : list) ends.at(std::min<size_t>(count++, 1)) = end;
+  if (count != 2) throw OutOfRange("a piece's box");
+  return {ends[0], ends[1]};
 }
+
+StoredBox decode_piece(simdjson::ondemand::object members) {
+  const auto text = [&](const char* key) { return std::string(std::string_view(members[key])); };
+  StoredBox piece{text("state"),
+                  text("tensor"),
+                  {decode_range(members["rows"]), decode_range(members["cols"])},
+                  text("file"),
+                  text("checksum")};
+  if (auto pack = members["pack"]; pack.error() != simdjson::NO_SUCH_FIELD) {
+    piece.pack = int64_t(pack);
+    piece.offset = int64_t(members["offset"]);
+  }
+  return piece;
+}
+
+// A manifest's text, in two parts: a tree of a million pieces would take gigabytes.
+class ManifestText {
+ public:
+  explicit ManifestText(std::string_view text) {
+    text_.reserve(text.size() + simdjson::SIMDJSON_PADDING);
+    document_ = parser_.iterate(text_.append(text), text_.capacity());
+  }
+
+  Json without_pieces() {
+    const std::string_view all = text_;
+    auto list = document_["pieces"];
+    if (list.error() == simdjson::NO_SUCH_FIELD) return parse_json(all);
+    const std::string_view pieces = simdjson::to_json_string(list.value());
+    const size_t begin = pieces.data() - all.data();
+    return parse_json(
+        fmt::format("{}[]{}", all.substr(0, begin), all.substr(std::min(all.size(), begin + pieces.size()))));
+  }
+
+  std::vector<StoredBox> pieces() {
+    document_.rewind();
+    simdjson::ondemand::array list = document_["pieces"];
+    std::vector<StoredBox> found;
+    for (const simdjson::ondemand::object piece : list) found.push_back(decode_piece(piece));
+    return found;
+  }
+
+ private:
+  std::string text_;
+  simdjson::ondemand::parser parser_;
+  simdjson::ondemand::document document_;
+};
 
 Manifest decode(const Json& json) {
   const auto count = [&](const char* key) { return integer_in(json.at(key)); };
@@ -115,8 +161,7 @@ Manifest decode(const Json& json) {
       .ranks = count("ranks"),
       .settings = json.at("settings"),
       .plan = json.at("plan").dump(),
-      .data_checksum = json.at("data_checksum"),
-      .pieces = decode_pieces(json.at("pieces"))};
+      .data_checksum = json.at("data_checksum")};
   for (const Json& tensor : json.at("tensors")) {
     manifest.tensors.push_back({tensor.at("name"), integers_in(tensor.at("shape"))});
   }
@@ -170,7 +215,18 @@ std::string StoredBox::name() const {
 PieceIndex index_pieces(const Manifest& manifest) {
   PieceIndex index;
   for (const StoredBox& piece : manifest.pieces) index[{piece.state, piece.tensor}].push_back(&piece);
+  for (auto& [key, pieces] : index) std::ranges::sort(pieces, {}, &StoredBox::box);
   return index;
+}
+
+std::optional<Box> find_overlap(std::span<const StoredBox* const> pieces) {
+  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+    const Box& box = (*piece)->box;
+    for (auto next = piece + 1; next != pieces.end() && (*next)->box.rows.begin < box.rows.end; ++next) {
+      if (const Box common = intersect(box, (*next)->box); !common.empty()) return common;
+    }
+  }
+  return std::nullopt;
 }
 
 int64_t stored_bytes(const Manifest& manifest) {
@@ -194,17 +250,20 @@ std::string to_json(const Manifest& manifest) {
   if (manifest.data) json["data"] = encode_record(*manifest.data);
   std::string members = compact(json);
   members.pop_back();
-  return sealed(members + R"(,"pieces":[)" + encode_pieces(manifest.pieces) + "]");
+  members.append(R"(,"pieces":[)").append(encode_pieces(manifest.pieces)).append("]");
+  members += seal_of(members);
+  return members;
 }
 
 Manifest manifest_from_json(std::string_view text, const std::string& source) {
   try {
-    const Json json = parse_json(text);
+    ManifestText parts(text);
+    const Json json = parts.without_pieces();
     const int64_t format = integer_in(json.at("format"));
     const bool is_known = format >= 1 && format <= kCheckpointFormat;
     // A flipped bit in the format's number is damage too, so a checksum counts in any format that has one.
     const size_t seal = text.rfind(kChecksumKey);
-    if ((seal != std::string_view::npos || is_known) && text != sealed(text.substr(0, seal))) {
+    if (seal == std::string_view::npos ? is_known : text.substr(seal) != seal_of(text.substr(0, seal))) {
       throw InputError("{} is damaged or was edited: it fails its checksum", source);
     }
     if (!is_known) {
@@ -212,11 +271,15 @@ Manifest manifest_from_json(std::string_view text, const std::string& source) {
                              source, format, kCheckpointFormat);
     }
     Manifest manifest = decode(json);
+    manifest.pieces = parts.pieces();
     check_counts(manifest, source);
     check_pieces(manifest, source);
     return manifest;
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}", source, printable(error.what()));
+  } catch (const simdjson::simdjson_error& error) {
+    if (error.error() == simdjson::MEMALLOC) fail_to_read("read", source, ENOMEM);
+    throw InputError("{} is damaged: {}", source, error.what());
   }
 }
 

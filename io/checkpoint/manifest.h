@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -65,11 +66,15 @@ struct Manifest {
   std::vector<TensorShape> tensors;
   std::vector<StoredBox> pieces;
   std::optional<DataRecord> data;  // The first release wrote none.
+
+  auto fields() { return std::tie(position, ranks, settings, plan, data_checksum, tensors, pieces, data); }
 };
 
-// A manifest's pieces by state and tensor. It points into the manifest.
-using PieceIndex = std::map<std::pair<std::string, std::string>, std::vector<const StoredBox*>>;
+// A manifest's pieces by state and tensor, in the order of their boxes. It points into the manifest.
+using PieceIndex = std::map<std::pair<std::string_view, std::string_view>, std::vector<const StoredBox*>>;
 PieceIndex index_pieces(const Manifest& manifest);
+// A box that two of the pieces hold, which are in that order.
+std::optional<Box> find_overlap(std::span<const StoredBox* const> pieces);
 
 int64_t stored_bytes(const Manifest& manifest);
 int format_of(const Manifest& manifest);

@@ -169,6 +169,70 @@ TEST_F(Checkpoint, APieceThatBoxesShareIsReadOnce) {
   }
 }
 
+// A range of a matrix's values, row by row: the rest of a row, whole rows, and the start of a row.
+std::vector<Box> boxes_of_flat(Range values, int64_t cols) {
+  std::vector<Box> boxes;
+  for (int64_t at = values.begin; at < values.end; at += boxes.back().size()) {
+    const int64_t rows = at % cols == 0 ? (values.end - at) / cols : 0;
+    boxes.push_back({Range{0, std::max<int64_t>(rows, 1)}.shifted(at / cols),
+                     {at % cols, std::min(cols, at % cols + values.end - at)}});
+  }
+  return boxes;
+}
+
+TEST_F(Checkpoint, FlatShardsReadBackAsAnyBox) {
+  for (const int ranks : {2, 3, 8, 35}) {
+    const fs::path draft = run.begin_checkpoint(ranks);
+    io::Manifest manifest{.position = {.step = ranks}, .plan = "{}", .tensors = {matrix()}};
+    for (int rank = ranks - 1; rank >= 0; --rank) {
+      io::ShardWriter writer(draft, rank);
+      for (const Box& box : boxes_of_flat(shard(35, ranks, rank), 7)) {
+        writer.write("weights", matrix(), box, indices_in(box));
+      }
+      for (const io::StoredBox& piece : writer.finish()) manifest.pieces.push_back(piece);
+    }
+    io::write_virtual_file(draft, manifest);
+    const fs::path folder = run.commit_checkpoint(manifest);
+    Values shown(35);
+    io::Hdf5File(folder / io::kVirtualFileName, io::Hdf5File::Mode::Read).read("/weights/w", shown);
+    EXPECT_EQ(shown, indices_in(matrix().whole()));
+    io::CheckpointReader reader(folder);
+    for (int first = 0; first < 35; ++first) {
+      for (int last = first; last < 35; ++last) {
+        const Box box{{first / 7, last / 7 + 1}, {first % 7, last % 7 + 1}};
+        if (box.empty()) continue;
+        Values values(box.size());
+        reader.read("weights", "w", box, values);
+        ASSERT_EQ(values, indices_in(box)) << ranks << " ranks, from " << first << " to " << last;
+      }
+    }
+  }
+}
+
+TEST_F(Checkpoint, ATensorOfManyPiecesReadsBackInOtherShards) {
+  const TensorShape tall{"w", {30000, 7}};
+  io::Manifest manifest{.position = {.step = 1}, .plan = "{}", .tensors = {tall}};
+  io::ShardWriter writer(run.begin_checkpoint(1), 0);
+  for (int rank = 0; rank < 8191; ++rank) {
+    for (const Box& box : boxes_of_flat(shard(tall.whole().size(), 8191, rank), 7)) {
+      writer.write("weights", tall, box, indices_in(box));
+    }
+  }
+  manifest.pieces = writer.finish();
+  ASSERT_GT(manifest.pieces.size(), 20000);
+  io::CheckpointReader reader(run.commit_checkpoint(manifest));
+  EXPECT_EQ(io::to_json(reader.manifest()), io::to_json(manifest));
+  std::vector<Box> boxes{{{0, 30000}, {0, 3}}, {{0, 30000}, {3, 7}}};
+  for (int rank = 0; rank < 5003; ++rank) {
+    for (const Box& box : boxes_of_flat(shard(tall.whole().size(), 5003, rank), 7)) boxes.push_back(box);
+  }
+  for (const Box& box : boxes) {
+    Values values(box.size());
+    reader.read("weights", "w", box, values);
+    ASSERT_EQ(values, indices_in(box));
+  }
+}
+
 TEST_F(Checkpoint, ASealedManifestIsStillChecked) {
   const fs::path folder = save(run, 1);
   const io::Manifest clean = io::read_manifest(folder);
@@ -182,6 +246,8 @@ TEST_F(Checkpoint, ASealedManifestIsStillChecked) {
   EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces[0].box.rows.end = 6; }, "no part of a tensor"));
   EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces[0].file = "../rank-00000.h5"; }, "outside its folder"));
   EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces.push_back(m.pieces[0]); }, "repeats weights of w"));
+  // An overlap as large as the gap beside it.
+  EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.pieces[2].box.cols = {2, 6}; }, "repeats weights of w"));
   EXPECT_TRUE(refuses_edit([](io::Manifest& m) { m.tensors[0].dims[0] = m.pieces[1].box.rows.end = int64_t{1} << 40; },
                            "too short"));
 }

@@ -57,18 +57,12 @@ Absent list_states(Inspection& found) {
   return absent;
 }
 
-std::optional<std::string> fault_in_cover(const TensorShape& tensor, std::vector<const StoredBox*> pieces) {
-  std::ranges::sort(pieces, [](const StoredBox* a, const StoredBox* b) { return a->box < b->box; });
-  int64_t missing = tensor.whole().size();
-  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
-    const Box& box = (*piece)->box;
-    for (auto next = piece + 1; next != pieces.end() && (*next)->box.rows.begin < box.rows.end; ++next) {
-      const Box common = intersect(box, (*next)->box);
-      if (common.empty()) continue;
-      return fmt::format("two pieces hold row {}, column {}", common.rows.begin, common.cols.begin);
-    }
-    missing -= box.size();
+std::optional<std::string> fault_in_cover(const TensorShape& tensor, const std::vector<const StoredBox*>& pieces) {
+  if (const std::optional<Box> common = io::find_overlap(pieces)) {
+    return fmt::format("two pieces hold row {}, column {}", common->rows.begin, common->cols.begin);
   }
+  int64_t missing = tensor.whole().size();
+  for (const StoredBox* piece : pieces) missing -= piece->box.size();
   if (missing == 0) return std::nullopt;
   return fmt::format("no piece holds {} of its {}", with_commas(missing), counted(tensor.whole().size(), "value"));
 }
