@@ -62,13 +62,15 @@ using Candidates = std::vector<FoundFile>;
 using HalfTest = bool (*)(const fs::path&, const Names&);
 
 Candidates candidates_of(const fs::path& name, HalfTest is_others_half) {
-  const std::vector<fs::path> paths = find_token_files(name);
+  std::vector<fs::path> paths = find_token_files(name);
   const bool is_named = paths.front() == name;
   Names names;
-  for (const fs::path& path : paths) names.insert(tokens_path(path).filename());
+  for (fs::path& path : paths) {
+    path = tokens_path(path);
+    names.insert(path.filename());
+  }
   Candidates found;
-  for (const fs::path& path : paths) {
-    const fs::path file = tokens_path(path);
+  for (const fs::path& file : paths) {
     found.push_back(
         {.file = {file},
          .identity = identity_of(file),
@@ -162,6 +164,7 @@ bool can_be_found(const fs::path& name) {
 }  // namespace
 
 FileIdentity identity_of(const fs::path& path) {
+  FileProgress::report();
   struct stat status {};
   if (stat(path.c_str(), &status) != 0) fail_to_read("open", path, errno);
   return {status.st_dev, status.st_ino};

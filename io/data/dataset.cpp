@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "io/file/checksum.h"
 
 namespace cinch::io {
@@ -82,27 +83,57 @@ int64_t trained_in(const TrainedFiles& files, const std::string& fingerprint) {
 
 }  // namespace
 
-Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid)
-    : files_(find_data_files(settings)),
-      length_(settings.sequence),
+Dataset::Dataset(const DataSettings& settings, uint64_t seed)
+    : length_(settings.sequence),
       has_split_(settings.split > 0),
       has_weights_(!weights_of(settings.train).empty()),
       mix_(weights_of(settings.train)),
       masks_targets_(settings.pad.has_value()) {
   if (settings.shuffle) random_.emplace(seed, "data order");
+}
+
+Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid)
+    : Dataset(settings, seed) {
+  files_ = find_data_files(settings);
   sources_ = wholes_ = naming("data.train", [&] { return TokenStream::open(files_.train, settings, vocab); });
   if (has_split_) hold_out_ends(settings, most_valid);
-  streams_ = has_weights_ ? sources_ : std::vector{joined(sources_)};
+  set_streams(has_weights_);
   for (size_t i = 0; i < streams_.size(); ++i) {
     naming("data.train", [&] { check_holds_a_sequence(streams_[i], name_of(i), length_); });
-    tokens_ += streams_[i].size();
-    masks_targets_ = masks_targets_ || streams_[i].has_masks();
     const int64_t permutation = has_weights_ ? static_cast<int64_t>(i) : StreamProgress::kUnmixed;
     orders_.emplace_back(StreamProgress{{.tokens = streams_[i].size()}, permutation}, length_, random_);
   }
   offsets_.resize(streams_.size());
   if (!settings.valid.empty()) {
     valid_ = naming("data.valid", [&] { return HeldOut(files_.valid, settings, vocab, most_valid); });
+  }
+}
+
+Dataset::Dataset(const Description& described, const DataSettings& settings, uint64_t seed, size_t reader)
+    : Dataset(settings, seed) {
+  sources_ = naming("data.train", [&] { return TokenStream::open(described.sources, reader); });
+  set_streams(described.orders.size() > 1);
+  mix_ = described.mix;
+  for (const StreamProgress& progress : described.orders) orders_.emplace_back(progress, length_, random_);
+  offsets_ = described.offsets;
+  valid_ = naming(has_split_ ? "data.train" : "data.valid",
+                  [&] { return HeldOut(TokenStream::open(described.held_out, reader), described.valid); });
+}
+
+Dataset::Description Dataset::describe() const {
+  return {TokenStream::describe(sources_),
+          TokenStream::describe(valid_.parts()),
+          valid_.selection(),
+          mix_,
+          transformed(orders_, [](const StreamOrder& order) { return order.progress(); }),
+          offsets_};
+}
+
+void Dataset::set_streams(bool is_mixed) {
+  streams_ = is_mixed ? sources_ : std::vector{joined(sources_)};
+  for (const TokenStream& stream : streams_) {
+    tokens_ += stream.size();
+    masks_targets_ = masks_targets_ || stream.has_masks();
   }
 }
 

@@ -16,8 +16,24 @@ namespace cinch::io {
 // The training and validation sequences, and the order of training. Its size grows with the files, not their tokens.
 class Dataset {
  public:
+  // All that another process needs to read the same sequences.
+  struct Description {
+    TokenStream::Description sources, held_out;
+    HeldOut::Selection valid;
+    Mix mix{};
+    std::vector<StreamProgress> orders;
+    std::vector<int64_t> offsets;
+
+    auto fields() { return std::tie(sources, held_out, valid, mix, orders, offsets); }
+  };
+
   // `most_valid` caps the held-out sequences, unless it is zero.
   Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int64_t most_valid = 0);
+  // From describe(), with the same settings and seed, and for `reader` as in TokenStream::open. It lists no folder and
+  // reads no token. It knows nothing of files() or of earlier runs, so it is only for reading sequences.
+  Dataset(const Description& described, const DataSettings& settings, uint64_t seed, size_t reader);
+
+  Description describe() const;
 
   // What is trained on of each source.
   std::span<const TokenStream> sources() const { return sources_; }
@@ -61,6 +77,8 @@ class Dataset {
   std::string scan_valid() const;
 
  private:
+  Dataset(const DataSettings& settings, uint64_t seed);
+  void set_streams(bool is_mixed);
   std::string name_of(size_t source) const { return files_.train[source].source.name(); }
   void hold_out_ends(const DataSettings& settings, int64_t most_valid);
   std::vector<SourceIdentity> identities() const;

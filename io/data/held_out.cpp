@@ -146,26 +146,28 @@ HeldOut::HeldOut(std::span<const SourceFiles> files, const DataSettings& setting
 
 HeldOut::HeldOut(std::vector<TokenStream> streams, std::vector<double> weights, const DataSettings& settings,
                  int64_t most)
-    : streams_(std::move(streams)), weights_(std::move(weights)), length_(settings.sequence) {
+    : streams_(std::move(streams)), selection_{std::move(weights), settings.sequence} {
+  std::vector<Range>& chosen = selection_.chosen;
   int64_t sequences = 0;
-  for (const TokenStream& stream : streams_) sequences += stream.sequences(length_);
+  for (const TokenStream& stream : streams_) sequences += stream.sequences(settings.sequence);
   const bool is_capped = most > 0 && (most < sequences || settings.valid_documents);
   const std::vector<int64_t> quota = is_capped ? quotas(most) : std::vector<int64_t>();
   for (size_t i = 0; i < streams_.size(); ++i) {
     if (!is_capped && settings.valid_documents) {
-      find_documents(streams_[i], {0, streams_[i].size()}, settings, std::numeric_limits<int64_t>::max(), chosen_);
+      find_documents(streams_[i], {0, streams_[i].size()}, settings, std::numeric_limits<int64_t>::max(), chosen);
     } else if (settings.valid_documents) {
-      choose_documents(streams_[i], settings, quota[i], chosen_);
+      choose_documents(streams_[i], settings, quota[i], chosen);
     } else if (is_capped) {
-      choose_sequences(streams_[i], length_, quota[i], chosen_);
+      choose_sequences(streams_[i], settings.sequence, quota[i], chosen);
     }
-    starts_.push_back(is_capped || settings.valid_documents ? std::ssize(chosen_)
-                                                            : count() + streams_[i].sequences(length_));
+    selection_.starts.push_back(is_capped || settings.valid_documents
+                                    ? std::ssize(chosen)
+                                    : count() + streams_[i].sequences(settings.sequence));
   }
 }
 
 std::vector<int64_t> HeldOut::quotas(int64_t most) const {
-  std::vector<double> sizes = weights_;
+  std::vector<double> sizes = selection_.weights;
   for (size_t i = sizes.size(); i < streams_.size(); ++i) sizes.push_back(static_cast<double>(streams_[i].size()));
   std::vector<int64_t> quota = apportion(most, sizes);
   for (int64_t& own : quota) {
@@ -177,22 +179,26 @@ std::vector<int64_t> HeldOut::quotas(int64_t most) const {
   return quota;
 }
 
-size_t HeldOut::part_of(int64_t index) const { return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1; }
+size_t HeldOut::part_of(int64_t index) const {
+  return std::ranges::upper_bound(selection_.starts, index) - selection_.starts.begin() - 1;
+}
 
 void HeldOut::read(int64_t index, Samples& samples, int64_t row) const {
   ensure(Range{0, count()}.contains(index), "a held-out sequence exists");
+  const auto& [weights, length, starts, chosen] = selection_;
   const size_t part = part_of(index);
-  const Range sequence = Range{0, length_ + 1}.shifted((index - starts_[part]) * length_);
-  samples.read(row, streams_[part], chosen_.empty() ? sequence : chosen_[index]);
+  const Range sequence = Range{0, length + 1}.shifted((index - starts[part]) * length);
+  samples.read(row, streams_[part], chosen.empty() ? sequence : chosen[index]);
 }
 
 double HeldOut::mean(std::span<const double> losses, std::span<const double> targets) const {
+  const std::vector<double>& weights = selection_.weights;
   double sum = 0;
   double whole = 0;
   for (size_t i = 0; i < streams_.size(); ++i) {
     if (targets[i] == 0) continue;
-    sum += weights_.empty() ? losses[i] : weights_[i] * losses[i] / targets[i];
-    whole += weights_.empty() ? targets[i] : weights_[i];
+    sum += weights.empty() ? losses[i] : weights[i] * losses[i] / targets[i];
+    whole += weights.empty() ? targets[i] : weights[i];
   }
   return whole > 0 ? sum / whole : 0;
 }

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "io/data/samples.h"
@@ -12,6 +14,16 @@ namespace cinch::io {
 // The sequences that a loss is measured on, each once. They come in parts, one for each validation set.
 class HeldOut {
  public:
+  // Which tokens of the streams the sequences are.
+  struct Selection {
+    std::vector<double> weights;
+    int64_t length = 1;
+    std::vector<int64_t> starts{0};  // The index of each part's first sequence, and then the count.
+    std::vector<Range> chosen;       // With a cap or data.valid_documents, each sequence's tokens in its stream.
+
+    auto fields() { return std::tie(weights, length, starts, chosen); }
+  };
+
   HeldOut() = default;
   // Of the files of data.valid, as the rest of the settings describe them. `most` caps the sequences, unless it is
   // zero.
@@ -20,8 +32,12 @@ class HeldOut {
   // weights, or else their sizes, with at least one sequence each. A part's files give their first sequences, in
   // proportion to their sizes. With data.valid_documents, this reads as far as those go.
   HeldOut(std::vector<TokenStream> streams, std::vector<double> weights, const DataSettings& settings, int64_t most);
+  // With the selection() of another process. It reads nothing.
+  HeldOut(std::vector<TokenStream> streams, Selection selection)
+      : streams_(std::move(streams)), selection_(std::move(selection)) {}
 
-  int64_t count() const { return starts_.back(); }
+  const Selection& selection() const { return selection_; }
+  int64_t count() const { return selection_.starts.back(); }
   std::span<const TokenStream> parts() const { return streams_; }
   size_t part_of(int64_t index) const;
   void read(int64_t index, Samples& samples, int64_t row) const;
@@ -34,10 +50,7 @@ class HeldOut {
   std::vector<int64_t> quotas(int64_t most) const;
 
   std::vector<TokenStream> streams_;
-  std::vector<double> weights_;
-  int64_t length_ = 1;
-  std::vector<int64_t> starts_{0};  // The index of each part's first sequence, and then the count.
-  std::vector<Range> chosen_;       // With a cap or data.valid_documents, each sequence's tokens in its stream.
+  Selection selection_;
 };
 
 // A different name for each: its path below the folder that they all lie in. They are printable UTF-8.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <tuple>
 #include <vector>
 
 namespace cinch::io {
@@ -11,7 +12,7 @@ namespace cinch::io {
 class Mix {
  public:
   // Only the weights' ratios matter, to one part in 2^31. Without weights, source 0 gets every position.
-  explicit Mix(std::span<const double> weights);
+  explicit Mix(std::span<const double> weights = {});
 
   struct Draw {
     size_t source = 0;
@@ -23,6 +24,7 @@ class Mix {
 
   // The sum of the weights before each source, and then of all, as whole numbers.
   std::span<const int64_t> bounds() const { return bounds_; }
+  auto fields() { return std::tie(bounds_); }
 
  private:
   std::vector<int64_t> bounds_;

@@ -10,27 +10,19 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "io/file/checksum.h"
 
 namespace cinch::io {
 namespace {
 
 constexpr int64_t kValuesPerRead = 1 << 13;
 
-// A look at a header would otherwise have the system read ahead, by up to megabytes in each of thousands of files.
-void avoid_read_ahead(const MappedFile& file) {
+// Adds the file's size and first page to a checksum.
+uint64_t stamp_of(const MappedFile& file, uint64_t stamp) {
+  // A look at a header would otherwise have the system read ahead, by up to megabytes in each of thousands of files.
   if (file.size() > 0) madvise(const_cast<char*>(file.bytes().data()), file.size(), MADV_RANDOM);
-}
-
-TokenLayout layout_of(const fs::path& path, const RawIds& raw) {
-  const MappedFile file(path);
-  avoid_read_ahead(file);
-  const fs::path index = fs::path(path).replace_extension(".idx");
-  if (path.extension() == ".bin" && is_present(index)) {
-    const MappedFile index_file(index);
-    avoid_read_ahead(index_file);
-    return megatron_layout(index_file, index, file.size());
-  }
-  return unindexed_layout(file, path, raw);
+  const std::string_view start = file.bytes().substr(0, 4096);
+  return checksum(std::as_bytes(std::span(start)), stamp + file.size());
 }
 
 const char* way_out(const TokenLayout& layout) {
@@ -42,32 +34,60 @@ const char* way_out(const TokenLayout& layout) {
 
 fs::path tokens_path(const fs::path& name) {
   if (name.extension() == ".idx") return fs::path(name).replace_extension(".bin");
-  const bool is_file = is_present(name) && !is_folder(name);
-  const bool is_prefix = is_present(name.string() + ".bin") || is_present(name.string() + ".idx");
-  if (is_file && is_present(name.string() + ".bin") && is_present(name.string() + ".idx")) {
+  const auto has = [&](const char* suffix) { return is_present(name.string() + suffix); };
+  if (is_present(name) && !is_folder(name)) {
+    if (!has(".bin") || !has(".idx")) return name;
     throw InputError(
         "{0} is both a file and the prefix of a Megatron pair; name {0}.bin for the pair, or rename the file",
         name.string());
   }
-  if (!is_file && !is_prefix && is_present(name.string() + "_text_document.idx")) {
-    throw InputError("there is no {0}; did you mean {0}_text_document?", name.string());
-  }
-  return !is_file && is_prefix ? fs::path(name.string() + ".bin") : name;
+  if (has(".bin") || has(".idx")) return name.string() + ".bin";
+  if (has("_text_document.idx")) throw InputError("there is no {0}; did you mean {0}_text_document?", name.string());
+  return name;
 }
 
-TokenFile::TokenFile(const fs::path& name, const RawIds& raw, const fs::path& mask)
-    : path_(tokens_path(name)), layout_(layout_of(path_, raw)) {
-  const fs::path beside = fs::path(path_).replace_extension(".mask");
-  if (mask.empty() && (layout_.is_text || beside == path_ || !is_present(beside))) return;
-  mask_path_ = mask.empty() ? beside : mask;
+TokenFile::TokenFile(fs::path path, const RawIds& raw, const fs::path& mask) : path_(std::move(path)) {
+  const MappedFile tokens(path_);
+  stamp_ = stamp_of(tokens, 0);
+  if (const fs::path index_path = beside(".idx"); path_.extension() == ".bin" && is_present(index_path)) {
+    const MappedFile index_file(index_path);
+    stamp_ = stamp_of(index_file, stamp_);
+    layout_ = megatron_layout(index_file, index_path, tokens.size());
+  } else {
+    layout_ = unindexed_layout(tokens, path_, raw);
+  }
+  if (mask.empty() && (layout_.is_text || beside(".mask") == path_ || !is_present(beside(".mask")))) return;
+  mask_path_ = mask.empty() ? beside(".mask") : mask;
   const MappedFile file(mask_path_);
-  avoid_read_ahead(file);
+  stamp_ = stamp_of(file, stamp_);
   const TokenLayout flags = mask_layout(file, mask_path_);
   if (flags.width != 1 || flags.count != size()) {
     throw InputError("the mask {} has {}, but needs one for each of the {} of {}", mask_path_.string(),
                      counted(flags.count * flags.width, "byte"), counted(size(), "token"), path_.string());
   }
   mask_offset_ = flags.offset;
+}
+
+TokenFile::TokenFile(const Description& described)
+    : path_(described.path),
+      layout_(described.layout),
+      mask_path_(described.mask_path),
+      mask_offset_(described.mask_offset),
+      stamp_(described.stamp),
+      is_checked_(false) {}
+
+void TokenFile::check() const try {
+  if (is_checked_) return;
+  uint64_t stamp = stamp_of(MappedFile(path_), 0);
+  if (layout_.is_indexed) stamp = stamp_of(MappedFile(beside(".idx")), stamp);
+  if (!mask_path_.empty()) stamp = stamp_of(MappedFile(mask_path_), stamp);
+  if (stamp != stamp_) {
+    throw InputError("{}{}{} differs from what rank 0 found at the start", path_.string(),
+                     layout_.is_indexed ? " or its index" : "", mask_path_.empty() ? "" : " or its mask");
+  }
+  is_checked_ = true;
+} catch (const InputError& error) {
+  throw InputError("{}; all ranks need the same files", error.what());
 }
 
 template <typename Stored>
@@ -89,6 +109,7 @@ void TokenFile::read_as(int64_t first, std::span<int32_t> ids, int64_t vocab) co
 
 void TokenFile::read(int64_t first, std::span<int32_t> ids, int64_t vocab) const {
   ensure(Range{0, size()}.contains(Range{first, first + std::ssize(ids)}), "tokens are read within their file");
+  check();
   if (!file_) file_ = std::make_unique<InputFile>(path_, layout_.offset + size() * layout_.width);
   const bool is_signed = layout_.is_signed;
   switch (layout_.width) {

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+#include <tuple>
 
 #include "io/data/document_index.h"
 #include "io/data/token_formats.h"
@@ -19,12 +21,29 @@ struct Boundaries {
   bool cuts_at_eos = false;
 };
 
-// A run of token ids: text as bytes, a .npy array, raw ids, an llm.c shard, or a Megatron pair named by its prefix or
-// either file. For one thread at a time.
+// A run of token ids: text as bytes, a .npy array, raw ids, an llm.c shard, or the .bin file of a Megatron pair. For
+// one thread at a time.
 class TokenFile {
  public:
+  // What its headers said, for another process.
+  struct Description {
+    std::string path;
+    TokenLayout layout;
+    std::string mask_path;
+    int64_t mask_offset = 0;
+    uint64_t stamp = 0;
+
+    auto fields() { return std::tie(path, layout, mask_path, mask_offset, stamp); }
+  };
+
   // Without a `mask`, token files take the one beside them, PREFIX.mask, if it is there.
-  explicit TokenFile(const fs::path& name, const RawIds& raw = {}, const fs::path& mask = {});
+  explicit TokenFile(fs::path path, const RawIds& raw = {}, const fs::path& mask = {});
+  // Makes no call to the file system. The first read runs check().
+  explicit TokenFile(const Description& described);
+
+  Description describe() const { return {path_, layout_, mask_path_, mask_offset_, stamp_}; }
+  // Refuses a described file, index or mask that this process lacks, or finds with another size or start.
+  void check() const;
 
   const fs::path& path() const { return path_; }
   int64_t size() const { return layout_.count; }
@@ -46,6 +65,7 @@ class TokenFile {
  private:
   template <typename Stored>
   void read_as(int64_t first, std::span<int32_t> ids, int64_t vocab) const;
+  fs::path beside(const char* extension) const { return fs::path(path_).replace_extension(extension); }
   const DocumentIndex& index() const;
   bool lists_chunks(std::optional<int32_t> eos) const;
 
@@ -53,6 +73,8 @@ class TokenFile {
   TokenLayout layout_;
   fs::path mask_path_;
   int64_t mask_offset_ = 0;
+  uint64_t stamp_ = 0;  // A checksum of the size and the start of the file, its index and its mask.
+  mutable bool is_checked_ = true;
   mutable std::unique_ptr<InputFile> file_;
   mutable std::unique_ptr<InputFile> mask_;
   mutable std::unique_ptr<DocumentIndex> index_;

@@ -61,6 +61,30 @@ std::vector<TokenStream> TokenStream::open(std::span<const SourceFiles> sources,
   return streams;
 }
 
+TokenStream::Description TokenStream::describe(std::span<const TokenStream> streams) {
+  Description described;
+  for (const TokenStream& stream : streams) {
+    described.vocab = stream.shared_->vocab;
+    described.streams.push_back(transformed(
+        stream.ranges_, [](const FileRange& range) { return std::pair(range.file->describe(), range.tokens); }));
+  }
+  return described;
+}
+
+std::vector<TokenStream> TokenStream::open(const Description& described, size_t reader) {
+  const auto shared = std::make_shared<Shared>(Shared{.vocab = described.vocab});
+  std::vector<TokenStream> streams;
+  for (const auto& ranges : described.streams) {
+    TokenStream& stream = streams.emplace_back();
+    stream.shared_ = shared;
+    for (const auto& [file, tokens] : ranges) stream.add({std::make_shared<const TokenFile>(file), tokens});
+  }
+  if (streams.empty()) return streams;
+  const std::vector<FileRange>& sample = streams[reader % streams.size()].ranges_;
+  if (!sample.empty()) sample[reader / streams.size() % sample.size()].file->check();
+  return streams;
+}
+
 void TokenStream::add(FileRange range) {
   if (range.tokens.empty()) return;
   starts_.push_back(size() + range.tokens.size());

@@ -5,6 +5,8 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "io/data/data_files.h"
@@ -18,6 +20,14 @@ class TokenStream {
   struct FileRange {
     std::shared_ptr<const TokenFile> file;
     Range tokens;
+  };
+
+  // The streams of one list, for another process.
+  struct Description {
+    int64_t vocab = 0;
+    std::vector<std::vector<std::pair<TokenFile::Description, Range>>> streams;
+
+    auto fields() { return std::tie(vocab, streams); }
   };
 
   int64_t size() const { return starts_.back(); }
@@ -48,6 +58,10 @@ class TokenStream {
   // A stream for each source. It reads the files' headers alone.
   static std::vector<TokenStream> open(std::span<const SourceFiles> sources, const DataSettings& settings,
                                        int64_t vocab);
+  static Description describe(std::span<const TokenStream> streams);
+  // It checks one file alone, so that data that a machine cannot see is refused at once. Neighbouring `readers` take
+  // different streams, and then different files. The others are checked when they are first read.
+  static std::vector<TokenStream> open(const Description& described, size_t reader);
 
  private:
   // What the streams of one list have in common.

@@ -57,24 +57,13 @@ def test_a_copy_of_the_data_without_its_mask_is_refused(cinch):
         Path(folder).mkdir()
         write(f"{folder}/ids", TOKENS, [5])
     Path("b/ids.mask").unlink()
-    job = [BINARY, "train", "../tiny.yaml", "data.train=ids.npy"]
-    command = [
-        *MPIRUN,
-        "-n",
-        "1",
-        "-wdir",
-        Path("a").resolve(),
-        *job,
-        ":",
-        "-n",
-        "1",
-        "-wdir",
-        Path("b").resolve(),
-        *job,
-    ]
+    # One name, which is another file for each rank.
+    job = [BINARY, "train", "../tiny.yaml", "data.train=/proc/self/cwd/ids.npy", f"output={Path('run').resolve()}"]
+    a, b = (["-n", "1", "-wdir", Path(folder).resolve(), *job] for folder in "ab")
+    command = [*MPIRUN, *a, ":", *b]
     result = subprocess.run(command, env=cinch.environment, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 2, result.stderr
-    assert_mentions(error_in(result.stderr), "its masks differ from rank 0's")
+    assert_mentions(error_in(result.stderr), "on rank 1", "ids.mask", "all ranks need the same files")
 
 
 def test_the_loss_is_the_sum_over_counted_targets_over_their_number_in_any_layout(cinch):

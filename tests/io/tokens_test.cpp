@@ -13,7 +13,7 @@ namespace {
 using Ids = std::vector<int32_t>;
 
 Ids read(const fs::path& path, int64_t vocab = 100000) {
-  const io::TokenFile file(path);
+  const io::TokenFile file(io::tokens_path(path));
   Ids ids(file.size());
   file.read(0, ids, vocab);
   return ids;

@@ -60,13 +60,11 @@ io::DataSources sources_of(const EvalRequest& request, const inference::Inferenc
   return transformed(request.sources, [](const auto& path) { return io::DataSource{.paths = {expand_home(path)}}; });
 }
 
-void add_tasks(const EvalRequest& request, const inference::Inference& model, const io::Tokenizer& tokenizer,
-               EvalSets& sets) {
+void add_tasks(const EvalRequest& request, const inference::Inference& model, io::TokenSpec tokens, EvalSets& sets) {
   const train::RunSettings& run = model.settings();
   if (request.bos >= run.model.vocab) {
     throw InputError("--bos {}: an id must be below model.vocab = {}", *request.bos, run.model.vocab);
   }
-  io::TokenSpec tokens = model.stored().tokens(tokenizer, run.data);
   if (request.bos) tokens.bos = request.bos;
   sets.context = tokens.context;
   for (const std::string& word : request.tasks) {
@@ -82,24 +80,43 @@ void add_tasks(const EvalRequest& request, const inference::Inference& model, co
   }
 }
 
-EvalSets prepare(const EvalRequest& request, const inference::Inference& model) {
-  EvalSets sets;
-  const std::optional<io::Tokenizer> tokenizer =
-      tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty());
-  if (request.tasks.empty() || !request.sources.empty() || !held_out_key(request).empty()) {
-    const TokenSources data(model, sources_of(request, model), tokenizer);
-    sets.context = sets.tokens.emplace(data, tokenizer, request.limit).context();
-    if (model.world().rank() == 0) {
-      sets.tokens->scan();
-      data.check_tokenizer(tokenizer, !request.tokenizer.empty());
-      if (!data.left_out.empty()) {
-        fmt::print(stderr, "leaving out {}, such as {}; name one by itself to score it\n",
-                   counted(std::ssize(data.left_out), "training file"), data.left_out.front().string());
-      }
-    }
+TokenSet open_tokens(const EvalRequest& request, const inference::Inference& model,
+                     const std::optional<io::Tokenizer>& tokenizer) {
+  const TokenSources data(model, sources_of(request, model), tokenizer);
+  TokenSet tokens(data, tokenizer, request.limit);
+  tokens.scan();
+  data.check_tokenizer(tokenizer, !request.tokenizer.empty());
+  if (!data.left_out.empty()) {
+    fmt::print(stderr, "leaving out {}, such as {}; name one by itself to score it\n",
+               counted(std::ssize(data.left_out), "training file"), data.left_out.front().string());
   }
-  if (!request.logits.empty() && !sets.tokens) throw InputError("--logits is for token files, not tasks; name one");
-  if (!request.tasks.empty()) add_tasks(request, model, *tokenizer, sets);
+  return tokens;
+}
+
+// Collective. Only rank 0 lists and scans token files.
+EvalSets prepare(const EvalRequest& request, const inference::Inference& model) {
+  distributed::World& world = model.world();
+  EvalSets sets;
+  std::optional<io::Tokenizer> tokenizer;
+  together(world,
+           [&] { tokenizer = tokenizer_of(model, request.overrides, request.tokenizer, !request.tasks.empty()); });
+  if (request.tasks.empty() || !request.sources.empty() || !held_out_key(request).empty()) {
+    on_first_rank(world, [&] { sets.tokens = open_tokens(request, model, tokenizer); });
+    from_first_rank(
+        world, [&] { return sets.tokens->describe(); },
+        [&](const auto& described) { sets.tokens.emplace(described, model); });
+    sets.context = sets.tokens->context();
+  }
+  if (!request.tasks.empty()) {
+    // A run that recorded no start token is looked up in its training data.
+    io::DataSettings data = model.settings().data;
+    data.bos = on_first_rank(world, [&] { return model.stored().tokens(*tokenizer, data).bos; });
+    data.names_bos = true;
+    together(world, [&] {
+      if (!request.logits.empty() && !sets.tokens) throw InputError("--logits is for token files, not tasks; name one");
+      add_tasks(request, model, model.stored().tokens(*tokenizer, data), sets);
+    });
+  }
 
   std::vector<Window> windows = cut_windows(sets.tasks.passages(), sets.context);
   sets.length = sets.tokens ? sets.tokens->longest() : row_length_for(windows);
@@ -126,8 +143,7 @@ Scores evaluate(const EvalRequest& request, distributed::World& world) {
     if (!request.logits.empty()) check_logits_file(request.logits, world.size());
   });
   inference::Inference model(request.run, request.overrides, world);
-  EvalSets sets;
-  together(world, [&] { sets = prepare(request, model); });
+  EvalSets sets = prepare(request, model);
   // Ranks that read different files under the same name would hang.
   require_same(world, std::vector<int64_t>{sets.rows(), std::ssize(sets.task_rows), std::ssize(sets.tasks.passages())},
                "the ranks find different data; all need the same files and working directory");

@@ -5,6 +5,7 @@
 #include <numbers>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 // What `cinch eval` finds. Losses are in nats, and a figure that cannot be had is NaN.
@@ -28,6 +29,8 @@ struct SourceScore {
   std::string name;
   double weight = 0;  // Zero in a list without weights.
   LossSum sum;
+
+  auto fields() { return std::tie(name, weight, sum); }
 };
 
 struct EndingScore {

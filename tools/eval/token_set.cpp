@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "core/transformed.h"
 
 namespace cinch::tools {
 
@@ -24,6 +25,29 @@ TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>&
   if (sequences() == 0) throw InputError("{} holds no document of two tokens or more", sources_.front().name);
   bytes_.resize(tokenizer ? tokenizer->size() : 0);
   for (int32_t id = 0; id < std::ssize(bytes_); ++id) bytes_[id] = static_cast<int32_t>(data.tokens.text_bytes(id));
+}
+
+TokenSet::TokenSet(const Description& described, const inference::Inference& model)
+    : settings_(model.settings().data),
+      sample_(settings_),
+      sources_(described.sources),
+      starts_(described.starts),
+      bytes_(described.bytes) {
+  settings_.sequence = described.sequence;
+  settings_.eos = described.eos;
+  sample_ = io::Samples(settings_);
+  const std::vector<io::TokenStream> streams = io::TokenStream::open(described.streams, model.world().rank());
+  for (size_t i = 0; i < streams.size(); ++i) parts_.emplace_back(std::vector{streams[i]}, described.selections[i]);
+}
+
+TokenSet::Description TokenSet::describe() const {
+  return {io::TokenStream::describe(transformed(parts_, [](const io::HeldOut& part) { return part.parts().front(); })),
+          transformed(parts_, [](const io::HeldOut& part) { return part.selection(); }),
+          sources_,
+          starts_,
+          bytes_,
+          settings_.sequence,
+          settings_.eos};
 }
 
 int64_t TokenSet::longest() const {

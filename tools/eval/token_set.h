@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "io/data/held_out.h"
@@ -13,8 +14,24 @@ namespace cinch::tools {
 // Token files, cut into the sequences of validation and a last, shorter one for each source.
 class TokenSet {
  public:
+  // All that another rank needs to score the same sequences.
+  struct Description {
+    io::TokenStream::Description streams;
+    std::vector<io::HeldOut::Selection> selections;
+    std::vector<SourceScore> sources;
+    std::vector<int64_t> starts;
+    std::vector<int32_t> bytes;
+    int64_t sequence = 0;
+    std::optional<int32_t> eos;
+
+    auto fields() { return std::tie(streams, selections, sources, starts, bytes, sequence, eos); }
+  };
+
   // `limit` caps each source's sequences. Without a tokenizer, no bytes are counted.
   TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>& tokenizer, int64_t limit);
+  TokenSet(const Description& described, const inference::Inference& model);
+
+  Description describe() const;
 
   int64_t sequences() const { return starts_.back(); }
   int64_t context() const { return settings_.sequence; }

@@ -48,7 +48,9 @@ Files open_files(const InspectRequest& request, const Vocabulary& vocabulary) {
   Files files;
   int64_t tokens = 0;
   for (const std::string& name : request.files) {
-    for (const io::fs::path& path : io::find_token_files(name)) tokens += files.emplace_back(path, raw).size();
+    for (const io::fs::path& path : io::find_token_files(name)) {
+      tokens += files.emplace_back(io::tokens_path(path), raw).size();
+    }
   }
   if (request.from > 0 && request.from >= tokens) {
     throw InputError("--from {} is past the end: there are {}", request.from, counted(tokens, "token"));

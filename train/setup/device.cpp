@@ -100,8 +100,7 @@ void Device::use_threads(int rank, int requested) {
 }
 
 Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world) {
-  const std::vector<Affinity> affinities =
-      all_gather(world, Affinity{device::cpu::host_name(), device::cpu::allowed_cpus()});
+  std::vector<Affinity> affinities = all_gather(world, Affinity{device::cpu::host_name(), device::cpu::allowed_cpus()});
   const int rank = world.rank();
   const auto local_rank = std::ranges::count(std::span(affinities).first(rank), affinities[rank].host, &Affinity::host);
   Device device;
@@ -115,9 +114,9 @@ Device open_device(DeviceKind wanted, bool deterministic, distributed::World& wo
                        device_name(wanted), affinities[rank].host, error.what());
     }
   });
-  device.affinities = affinities;
   const std::vector<std::string> addresses = world.all_gather(address);
   together(world, [&] { check_placement(addresses, affinities, rank, may_share(device.kind)); });
+  device.affinities = std::move(affinities);
   // Sums within an NVLink switch come in no fixed order.
   if (deterministic) setenv("NCCL_NVLS_ENABLE", "0", 0);
   if (device.gpu != nullptr && may_share(device.kind)) disguise_as_own_host(rank);

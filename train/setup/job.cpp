@@ -10,17 +10,6 @@
 #include "train/setup/tokenizer_fit.h"
 
 namespace cinch::train {
-namespace {
-
-int64_t tokens_with_masks(std::span<const io::TokenStream> streams) {
-  int64_t count = 0;
-  for (const io::TokenStream& stream : streams) {
-    for (const auto& [file, tokens] : stream.file_ranges()) count += file->mask_path().empty() ? 0 : tokens.size();
-  }
-  return count;
-}
-
-}  // namespace
 
 RunFolder::RunFolder(const io::fs::path& path, distributed::World& world) {
   checkpoints_ = on_first_rank(world, [&] {
@@ -54,43 +43,43 @@ JobData::JobData(RunSettings& run, const parallel::Machine& machine, const io::C
     return end_of_document(run.data, tokenizer_.tokenizer);
   });
   record_.is_unscreened = run.data.is_unscreened = resumed != nullptr && is_unscreened(resumed->manifest());
-  together(world, [&] { dataset_.emplace(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences); });
-  io::Dataset& data = *dataset_;
-  // Ranks that read different files under the same name would hang, or train a mixture.
-  const std::vector sizes{data.tokens(), data.valid().count(), tokens_with_masks(data.sources()),
-                          tokens_with_masks(data.valid().parts())};
-  require_same(world, std::pair(run.resolved.yaml() + parallel::machine_json(machine), sizes),
-               "the settings, the size of the data or its masks differ from rank 0's; all ranks need the same files, "
-               "arguments and working directory");
-
+  // Ranks with settings of their own would hang, or train a mixture.
+  require_same(world, run.resolved.yaml() + parallel::machine_json(machine),
+               "the settings differ from rank 0's; all ranks need the same files, arguments and working directory");
   const io::DataRecord* saved = resumed != nullptr && resumed->manifest().data ? &*resumed->manifest().data : nullptr;
   if (saved != nullptr) record_.first_step = saved->first_step;
-  checksum_ = on_first_rank(world, [&] { return data.scan(); });
   on_first_rank(world, [&] {
+    io::Dataset& data = dataset_.emplace(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
+    checksum_ = data.scan();
     record_.valid_checksum = data.scan_valid();
     record_.files = saved != nullptr ? saved->files : data.trained_files();
-    if (resumed == nullptr) check_tokenizer_fits(data, run.data, tokenizer_.tokenizer);
-  });
-  together(world, [&] {
-    if (resumed != nullptr) resume_data(run, data, checksum_, *resumed);
-    if (resumed == nullptr && run.loop.resume_from.empty()) data.carry_on({}, 0);
+    if (resumed != nullptr) return resume_data(run, data, checksum_, *resumed);
+    check_tokenizer_fits(data, run.data, tokenizer_.tokenizer);
+    if (run.loop.resume_from.empty()) data.carry_on({}, 0);
   });
 }
 
 void JobData::branch(const RunSettings& run, const io::CheckpointReader& parent, StartingPoint& start,
                      distributed::World& world) {
-  const Trunk trunk = on_first_rank(world, [&] { return trunk_of(run, *dataset_, checksum_, parent); });
-  for (const auto& [file, tokens] : trunk.record.files) record_.files[file] = std::max(record_.files[file], tokens);
   record_.first_step = start.position.step;
-  if (!trunk.has_same_data) start.position.sequences = 0;
-  together(world, [&] {
-    const std::vector<bool> known = dataset_->carry_on(trunk.record, start.position.sequences);
+  start.position.sequences = on_first_rank(world, [&] {
+    const Trunk trunk = trunk_of(run, *dataset_, checksum_, parent);
+    for (const auto& [file, tokens] : trunk.record.files) record_.files[file] = std::max(record_.files[file], tokens);
+    const int64_t position = trunk.has_same_data ? start.position.sequences : 0;
+    const std::vector<bool> known = dataset_->carry_on(trunk.record, position);
     for (size_t i = 0; i < known.size(); ++i) {
       if (known[i]) continue;
       start.notes.push_back(fmt::format("{} or its order is new, so it is read from its start",
                                         dataset_->is_mixed() ? run.data.train[i].name() : "the data"));
     }
+    return position;
   });
+}
+
+void JobData::share(const RunSettings& run, distributed::World& world) {
+  from_first_rank(
+      world, [&] { return dataset_->describe(); },
+      [&](const auto& described) { dataset_.emplace(described, run.data, run.loop.seed, world.rank()); });
 }
 
 io::DataRecord JobData::record_at(const io::RunPosition& position) const {
@@ -99,12 +88,18 @@ io::DataRecord JobData::record_at(const io::RunPosition& position) const {
   return record;
 }
 
-Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world) : folder_(folder) {
+Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world)
+    : progress_([&world] { world.beat(); }), folder_(folder) {
   const EarlySettings early = EarlySettings::read(given);
   device_ = open_device(early.device, early.deterministic, world);
   const SettingsNode tree = with_device(given, device_.kind);
   const bool resumes = !folder.checkpoint().empty();
-  if (resumes) read_checkpoint(world, [&] { open_own_checkpoint(folder.checkpoint()); });
+  if (resumes) {
+    read_checkpoint(world, [&] {
+      if (world.rank() == 0) open_own_checkpoint(folder.checkpoint());
+    });
+    share_checkpoint(world);
+  }
   parallel::Machine machine;
   together(world, [&] {
     run_ = resumes ? resumed_settings(tree, world.size(), *checkpoint_) : RunSettings::read(tree, world.size());
@@ -114,6 +109,7 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
   data_.emplace(run_, machine, checkpoint(), world);
   if (resumes) together(world, [&] { start_ = resume_from(run_, *checkpoint_); });
   if (!resumes && !run_.loop.resume_from.empty()) open_branch(world);
+  data_->share(run_, world);
   on_first_rank(world, [&] {
     settle_initial_weights(run_, checkpoint());
     hf_files_ = find_hf_files(checkpoint_ ? checkpoint_->folder() : "", run_.model.init_from);
@@ -136,17 +132,19 @@ void Job::open_own_checkpoint(const io::fs::path& path) {
   }
 }
 
-// Rank 0 names the checkpoint, since the other run may still be saving newer ones.
+// A manifest grows with the ranks that wrote it, so only rank 0 reads it.
+void Job::share_checkpoint(distributed::World& world) {
+  from_first_rank(
+      world, [&] { return std::pair(checkpoint_->folder().string(), checkpoint_->manifest()); },
+      [&](auto found) { checkpoint_.emplace(found.first, std::move(found.second)); });
+}
+
 void Job::open_branch(distributed::World& world) {
-  std::optional<io::Pin> pin;
-  const std::string path = on_first_rank(world, [&] {
-    io::naming("train.resume_from", [&] { pin.emplace(io::pin_checkpoint(run_.loop.resume_from)); });
-    return pin->folder().string();
+  on_first_rank(world, [&] {
+    io::naming("train.resume_from", [&] { checkpoint_.emplace(io::pin_checkpoint(run_.loop.resume_from).folder()); });
   });
-  together(world, [&] {
-    io::naming("train.resume_from", [&] { checkpoint_.emplace(path); });
-    start_ = branch_from(run_, *checkpoint_);
-  });
+  share_checkpoint(world);
+  together(world, [&] { start_ = branch_from(run_, *checkpoint_); });
   data_->branch(run_, *checkpoint_, start_, world);
 }
 

@@ -36,7 +36,8 @@ class RunFolder {
   std::vector<std::string> damage_;
 };
 
-// The tokens of a job, the same on all ranks and in the order of its run, and what a checkpoint says of them.
+// The tokens of a job, the same on all ranks and in the order of its run, and what a checkpoint says of them. Only
+// rank 0 lists and scans the files, so the job's calls to the file system do not grow with ranks times files.
 class JobData {
  public:
   // `resumed` is the run's own checkpoint, or null. It settles data.eos.
@@ -45,9 +46,12 @@ class JobData {
   // Collective. Carries on from what another run has read, and tells `start` of data that is new.
   void branch(const RunSettings& run, const io::CheckpointReader& parent, StartingPoint& start,
               distributed::World& world);
+  // Collective, and after any branch(). Gives the other ranks a dataset() to read sequences from.
+  void share(const RunSettings& run, distributed::World& world);
 
   const io::Dataset& dataset() const { return *dataset_; }
-  const RunTokenizer& tokenizer() const { return tokenizer_; }  // On rank 0.
+  // The rest is for rank 0.
+  const RunTokenizer& tokenizer() const { return tokenizer_; }
   const std::string& checksum() const { return checksum_; }
   // The step that the run branched from, or zero.
   int64_t first_step() const { return record_.first_step; }
@@ -62,7 +66,7 @@ class JobData {
 
 class Job {
  public:
-  // The folder must outlive it.
+  // The folder and the world must outlive it.
   Job(const SettingsNode& given, RunFolder& folder, distributed::World& world);
 
   const RunSettings& run() const { return run_; }
@@ -83,8 +87,10 @@ class Job {
 
  private:
   void open_own_checkpoint(const io::fs::path& path);
+  void share_checkpoint(distributed::World& world);
   void open_branch(distributed::World& world);
 
+  io::FileProgress progress_;
   RunFolder& folder_;
   Device device_;
   RunSettings run_;

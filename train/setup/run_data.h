@@ -33,8 +33,6 @@ struct Trunk {
   // gone.
   io::DataRecord record;
   bool has_same_data = false;  // And the same order, so that the branch goes on to the trunk's next batches.
-
-  auto fields() { return std::tie(record, has_same_data); }
 };
 // `checksum` is that of `data`. Refuses to hold out what the trunk trained on.
 Trunk trunk_of(const RunSettings& run, const io::Dataset& data, const std::string& checksum,
