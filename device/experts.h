@@ -21,10 +21,12 @@ struct Routing {
   Tensor weights;  // [T, K] f32, packed: the softmax over those K logits alone
   Tensor slots;    // [T, K] i32, packed: each assignment's row among the T K rows sorted by expert, then token
   Tensor counts;   // [1, E] f32: assignments per expert
+  Tensor balance;  // If not empty, [B, E] f32: the same within each of B equal runs of tokens
 };
 
-// The router loss is E * sum_e(p_e f_e) + kLogSumWeight * mean(logsumexp(logits)^2), where p_e is the tokens' mean of
-// the softmax over all E logits, and f_e = balance_e / sum(balance), or zero if that sum is.
+// The router loss is the tokens' mean of E * sum_e(p_e f_e) + kLogSumWeight * logsumexp(logits)^2, where p is the
+// softmax over all E logits, and f_e = balance_e / sum(balance), or zero if that sum is. A balance of B rows has one
+// for each of B equal runs of tokens.
 inline constexpr float kLogSumWeight = 0.1F;
 // What precedes the counts in a router's statistics: that loss, and the tokens' mean entropy of that softmax, in nats.
 inline constexpr int64_t kRouterSums = 2;
@@ -60,6 +62,11 @@ inline void check_choices(const Routing& op) {
   ensure(op.experts.rows == op.logits.rows && op.weights.same_shape(op.experts) && op.experts.is_packed() &&
              op.weights.is_packed() && op.experts.size() <= INT32_MAX,
          "the shapes of a routing agree");
+}
+
+inline void check_balance(const Routing& op, const Tensor& balance) {
+  ensure(balance.cols == op.logits.cols && balance.rows > 0 && op.logits.rows % balance.rows == 0,
+         "a balance has a row of all experts for each equal run of tokens");
 }
 
 inline void check_slots(const Tensor& rows, const Tensor& tokens, const Tensor& slots) {

@@ -195,8 +195,8 @@ class Stream {
 
   // Reads the logits, and writes the rest.
   virtual void route(const Routing& op) = 0;
-  // sums [1, kRouterSums + E] f32 += the router loss, the entropy, and then op.counts. `balance` [1, E] f32 holds the
-  // counts that the loss takes f from: op.counts itself, or their sum over ranks.
+  // sums [1, kRouterSums + E] f32 += the router loss, the entropy, and then op.counts. `balance` [B, E] f32 holds the
+  // counts that the loss takes f from: op.counts, their sum over ranks, or what route() wrote to op.balance.
   virtual void router_statistics(Tensor sums, const Routing& op, Tensor balance) = 0;
   // dlogits [T, E] = the gradient through op.weights, from dweights [T, K] f32, packed, plus `router_loss_scale` times
   // that of the router loss, in which f is constant. op.slots and op.counts may be empty.

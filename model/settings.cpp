@@ -35,6 +35,15 @@ void read_plain_parts(Settings& settings, ModelSettings& model) {
   model.skip = settings.real("model.skip", {.max = 1}, 0);
 }
 
+// A micro-batch of several sequences that is asked for is part of the recipe, unless the balance is given too.
+void read_balance(Settings& settings, ModelSettings& model) {
+  Keys balances{"sequence", "micro_batch", "replicas"};
+  if (settings.has("train.micro_batch") && !settings.is("train.micro_batch", "1")) std::swap(balances[0], balances[1]);
+  const std::string balance = settings.choice("model.moe.balance", balances);
+  model.balance_over_micro_batch = balance != "sequence";
+  model.balance_over_replicas = balance == "replicas";
+}
+
 void read_block_parts(Settings& settings, ModelSettings& model, int64_t layers) {
   model.activation = settings.choice("model.activation", {"swiglu", "relu", "gelu", "tanh", "silu", "linear"});
   model.bias = settings.flag("model.bias", false);
@@ -48,7 +57,7 @@ void read_block_parts(Settings& settings, ModelSettings& model, int64_t layers) 
   model.experts = settings.integer("model.moe.experts", {.max = kMaxExperts});
   model.top_k = settings.integer("model.moe.top_k", {.max = model.experts});
   model.aux_weight = settings.real("model.moe.aux_weight", kNonNegative, 0.01);
-  model.balance_over_replicas = settings.choice("model.moe.balance", {"micro_batch", "replicas"}) == "replicas";
+  read_balance(settings, model);
   if (model.experts * layers > kMaxExpertsInAll) {
     settings.refuse("model.moe.experts", fmt::format("times model.layers = {} is over the limit of {}", layers,
                                                      with_commas(kMaxExpertsInAll)));

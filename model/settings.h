@@ -33,7 +33,9 @@ struct ModelSettings {
   int64_t experts = 0;  // Zero for a dense model.
   int64_t top_k = 0;
   double aux_weight = 0;
-  bool balance_over_replicas = false;
+  // The router loss counts the experts' loads in each sequence, or over a micro-batch, or over those of all replicas.
+  bool balance_over_micro_batch = false;
+  bool balance_over_replicas = false;  // Only with that.
   Expand expand = Expand::Carry;
   std::string residual;           // The design's name.
   int64_t block = 1;              // AttnRes: the sublayers that add to one source.

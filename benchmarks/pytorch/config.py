@@ -49,7 +49,7 @@ class Moe:
     top_k: int
     inner: int
     aux_weight: float = 0.01
-    balance: str = "micro_batch"  # with one replica, `replicas` is the same
+    balance: str = "micro_batch"  # with one replica, `replicas` is the same; with one sequence, so is `sequence`
 
 
 @dataclass(frozen=True)
@@ -252,7 +252,7 @@ def _check(config: Config) -> None:
     for key, value, supported in (
         ("model.expand", model.expand, ("carry", "zero", "project", "project_all")),
         ("model.residual", model.residual.kind, DESIGN_NAMES),
-        ("model.moe.balance", model.moe.balance if model.moe else "micro_batch", ("micro_batch", "replicas")),
+        ("model.moe.balance", model.moe.balance if model.moe else "sequence", ("sequence", "micro_batch", "replicas")),
         ("model.scaling.kind", model.scaling.kind, ("standard", "mup")),
         ("train.precision", config.train.precision, ("auto", "fp32", "bf16")),
         ("optimizer.kind", config.optimizer.kind, ("adamw", "sgd")),

@@ -88,6 +88,7 @@ class Experts(nn.Module):
         super().__init__()
         self.experts = config.experts
         self.top_k = config.top_k
+        self.by_sequence = config.balance == "sequence"
         self.router = draw_in(config.experts, width)
         self.gate_up = draw_in(config.experts, 2 * inner, width)
         self.down = draw_out(config.experts, width, inner)
@@ -108,7 +109,10 @@ class Experts(nn.Module):
         outputs = grouped_product(hidden, self.down.to(dtype).mT, host_counts)
         mixed = torch.zeros_like(flat).index_add_(0, tokens, outputs * gates[:, None])
 
-        balance = self.experts * (logits.softmax(-1).mean(0) * counts).sum() / len(chosen)
+        runs = chosen.view(len(x) if self.by_sequence else 1, -1)
+        loads = runs.new_zeros(len(runs), self.experts).scatter_add(1, runs, torch.ones_like(runs))
+        means = logits.softmax(-1).view(len(runs), -1, self.experts).mean(1)
+        balance = self.experts * (means * loads).sum() / len(chosen)
         return mixed.view_as(x), balance + Z_LOSS_WEIGHT * logits.logsumexp(-1).square().mean()
 
     def named_weights(self) -> dict[str, Tensor]:

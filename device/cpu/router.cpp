@@ -47,13 +47,18 @@ Softmax softmax_of(const float* logits, const float* loads, int64_t count, float
   return {largest, sum, load / sum};
 }
 
+// Of loads [B, E], those of a token's run.
+const float* loads_of(const Tensor& loads, const Tensor& logits, int64_t token) {
+  return row(loads, token / (logits.rows / loads.rows));
+}
+
 // terms [T, kRouterSums]: each token's loss and entropy.
-void router_terms(const Tensor& all_logits, const float* loads, float* terms, Range tokens) {
+void router_terms(const Tensor& all_logits, const Tensor& loads, float* terms, Range tokens) {
   std::array<float, kMaxExperts> storage;
   float* exponentials = storage.data();
   for (int64_t t = tokens.begin; t < tokens.end; ++t) {
     const float* logits = row(all_logits, t);
-    const Softmax p = softmax_of(logits, loads, all_logits.cols, exponentials);
+    const Softmax p = softmax_of(logits, loads_of(loads, all_logits, t), all_logits.cols, exponentials);
     const float gaps = sum_runs(all_logits.cols, [=](auto d, int64_t e) HWY_ATTR {
       const auto weight = hn::LoadU(d, exponentials + e);
       // A logit of minus infinity adds nothing.
@@ -67,9 +72,11 @@ void router_terms(const Tensor& all_logits, const float* loads, float* terms, Ra
 }
 
 // dlogits_e = scale * p_e * (loads_e - load + 2 kLogSumWeight logsumexp)
-void router_loss_gradient(const Tensor& logits, const float* loads, const Tensor& dlogits, float scale, Range tokens) {
+void router_loss_gradient(const Tensor& logits, const Tensor& all_loads, const Tensor& dlogits, float scale,
+                          Range tokens) {
   for (int64_t t = tokens.begin; t < tokens.end; ++t) {
     float* out = row(dlogits, t);
+    const float* loads = loads_of(all_loads, logits, t);
     const Softmax p = softmax_of(row(logits, t), loads, logits.cols, out);
     const float shift = 2 * kLogSumWeight * (p.largest + std::log(p.sum)) - p.load;
     const float factor = scale / p.sum;
@@ -128,12 +135,27 @@ void sort_assignments(const Routing& op) {
   for (int64_t i = 0; i < op.experts.size(); ++i) slots[i] = next[experts[i]]++;
 }
 
-// loads_e = E f_e
-void write_loads(float* loads, const Tensor& balance) {
-  const float* counts = row(balance, 0);
-  const double total = std::accumulate(counts, counts + balance.cols, 0.0);
-  const double factor = total > 0 ? static_cast<double>(balance.cols) / total : 0;
-  for (int64_t e = 0; e < balance.cols; ++e) loads[e] = static_cast<float>(factor * counts[e]);
+void count_runs(const Routing& op) {
+  check_balance(op, op.balance);
+  const int64_t length = op.experts.size() / op.balance.rows;
+  for (int64_t run = 0; run < op.balance.rows; ++run) {
+    const int32_t* experts = row<int32_t>(op.experts, 0) + run * length;
+    float* counts = row(op.balance, run);
+    std::fill_n(counts, op.balance.cols, 0.0F);
+    for (int64_t i = 0; i < length; ++i) ++counts[experts[i]];
+  }
+}
+
+// loads_e = E f_e for each row of the balance, packed at `place`.
+Tensor write_loads(float* place, const Tensor& balance) {
+  const Tensor loads = Tensor::packed(reinterpret_cast<std::byte*>(place), balance.rows, balance.cols);
+  for (int64_t run = 0; run < balance.rows; ++run) {
+    const float* counts = row(balance, run);
+    const double total = std::accumulate(counts, counts + balance.cols, 0.0);
+    const double factor = total > 0 ? static_cast<double>(balance.cols) / total : 0;
+    for (int64_t e = 0; e < balance.cols; ++e) row(loads, run)[e] = static_cast<float>(factor * counts[e]);
+  }
+  return loads;
 }
 
 // dlogits += the gradient through the softmax over the chosen logits.
@@ -156,19 +178,19 @@ void CpuStream::route(const Routing& op) {
          "a routing has room for its slots and counts");
   parallel_for(op.logits.rows, kCostOfLogit * op.logits.cols, [&](int64_t t) { choose(op, t); });
   sort_assignments(op);
+  if (op.balance.size() > 0) count_runs(op);
 }
 
 // The tokens' terms are summed in order, so the result does not depend on the threads.
 void CpuStream::router_statistics(Tensor sums, const Routing& op, Tensor balance) {
   const int64_t tokens = op.logits.rows;
   const int64_t experts = op.logits.cols;
-  ensure(experts <= kMaxExperts && sums.cols == kRouterSums + experts && balance.cols == experts &&
-             op.counts.cols == experts,
+  check_balance(op, balance);
+  ensure(experts <= kMaxExperts && sums.cols == kRouterSums + experts && op.counts.cols == experts,
          "the shapes of a router's statistics agree");
   if (tokens == 0) return;
-  float* loads = workspace_.floats(experts + kRouterSums * tokens);
-  float* terms = loads + experts;
-  write_loads(loads, balance);
+  float* terms = workspace_.floats(kRouterSums * tokens + balance.size());
+  const Tensor loads = write_loads(terms + kRouterSums * tokens, balance);
   parallel_ranges(tokens, kCostOfLogit * experts, [&](Range own) {
     HWY_DYNAMIC_DISPATCH(router_terms)(op.logits, loads, terms, own);
   });
@@ -183,12 +205,12 @@ void CpuStream::router_statistics(Tensor sums, const Routing& op, Tensor balance
 void CpuStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
                                float router_loss_scale) {
   check_choices(op);
-  ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights) && balance.cols == op.logits.cols,
-         "the shapes of a router's gradients agree");
+  check_balance(op, balance);
+  ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights), "the shapes of a router's gradients agree");
   if (op.logits.rows == 0) return;
-  float* loads = workspace_.floats(balance.cols + dlogits.size());
-  const Tensor wide = Tensor::packed(reinterpret_cast<std::byte*>(loads + balance.cols), dlogits.rows, dlogits.cols);
-  write_loads(loads, balance);
+  float* room = workspace_.floats(dlogits.size() + balance.size());
+  const Tensor wide = Tensor::packed(reinterpret_cast<std::byte*>(room), dlogits.rows, dlogits.cols);
+  const Tensor loads = write_loads(room + dlogits.size(), balance);
   const float scale = router_loss_scale / static_cast<float>(op.logits.rows);
   parallel_ranges(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
     HWY_DYNAMIC_DISPATCH(router_loss_gradient)(op.logits, loads, wide, scale, tokens);

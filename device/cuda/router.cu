@@ -21,9 +21,9 @@ __device__ Strip own_strip(int64_t tokens) {
 }
 
 // A thread per token of a strip, up to the most. Short strips keep the sort within each brief; few keep the sums over
-// them brief.
-Grid grid_of_strips(int64_t tokens) {
-  const int64_t strips = std::clamp<int64_t>(ceil_div(tokens, kWarp), 1, 128);
+// them brief. No strip lies in two of the `runs` equal runs of tokens.
+Grid grid_of_strips(int64_t tokens, int64_t runs = 1) {
+  const int64_t strips = round_up(std::clamp<int64_t>(ceil_div(tokens, kWarp), 1, 128), runs);
   return {strips, std::clamp<int64_t>(round_up(ceil_div(tokens, strips), kWarp), kWarp, kMaxThreads)};
 }
 
@@ -108,6 +108,24 @@ __global__ void place_kernel(View<int32_t> experts, View<int32_t> tallies, View<
   }
 }
 
+// balance[b, e] = the assignments to expert e in run b of the tokens, a block for each.
+//   moves   4TK bytes, which the experts' blocks share through the cache
+__global__ void count_runs_kernel(View<float> balance, View<int32_t> experts) {
+  const Strip run = own_strip(experts.rows);
+  float count = 0;
+  for (int64_t i = run.begin * experts.cols + threadIdx.x; i < run.end * experts.cols; i += blockDim.x) {
+    count += experts.data[i] == static_cast<int32_t>(blockIdx.y) ? 1.0F : 0.0F;
+  }
+  count = block_sum(count);
+  if (threadIdx.x == 0) balance.row(blockIdx.x)[blockIdx.y] = count;
+}
+
+// From the row of the block's strip on.
+__device__ View<float> own_balance(View<float> balance) {
+  balance.data = balance.row(balance.rows * blockIdx.x / gridDim.x);
+  return balance;
+}
+
 // What turns balance_e into the load E f_e. Every thread of the block must call it.
 __device__ float load_factor(const View<float>& balance) {
   float total = 0;
@@ -144,7 +162,8 @@ __device__ Softmax softmax_of(const float* logits, const View<float>& balance, f
 
 // Statistics, first half: parts [strips, kRouterSums] = each strip's sums of the tokens' loss and entropy.
 //   moves   4TE bytes
-__global__ void terms_kernel(View<float> parts, View<float> logits, View<float> balance) {
+__global__ void terms_kernel(View<float> parts, View<float> logits, View<float> balances) {
+  const View<float> balance = own_balance(balances);
   const float factor = load_factor(balance);
   const Strip strip = own_strip(logits.rows);
   float loss = 0;
@@ -176,12 +195,13 @@ __global__ void add_statistics_kernel(View<float> sums, View<float> parts, View<
 
 // dlogits_e = scale * p_e * (E f_e - load + 2 kLogSumWeight logsumexp), and where e is the token's choice k,
 // + weights_k * (dweights_k - weights . dweights). The sum is rounded once.
-//   reads   logits [T, E] f32, balance [1, E] f32; experts, weights and dweights [T, K]
+//   reads   logits [T, E] f32, balances [B, E] f32; experts, weights and dweights [T, K]
 //   writes  dlogits [T, E]
 //   moves   6TE + 12TK bytes in bf16
 template <typename T>
-__global__ void route_backward_kernel(Choices op, View<float> balance, View<T> dlogits, View<float> dweights,
+__global__ void route_backward_kernel(Choices op, View<float> balances, View<T> dlogits, View<float> dweights,
                                       float scale) {
+  const View<float> balance = own_balance(balances);
   const float factor = load_factor(balance);
   const Strip strip = own_strip(dlogits.rows);
   for (int64_t t = strip.begin + threadIdx.x; t < strip.end; t += blockDim.x) {
@@ -220,15 +240,21 @@ void KernelStream::route(const Routing& op) {
   launch(choose_kernel, grid, handle(), Choices{op.logits, op.experts, op.weights}, op.slots, tallies);
   grid.shared_floats = 2 * op.logits.cols;
   launch(place_kernel, grid, handle(), op.experts, tallies, op.slots, op.counts);
+  if (op.balance.size() > 0) {
+    check_balance(op, op.balance);
+    const int64_t threads = threads_for(op.experts.size() / op.balance.rows);
+    launch(count_runs_kernel, {.blocks = op.balance.rows, .threads = threads, .blocks_y = op.balance.cols}, handle(),
+           op.balance, op.experts);
+  }
   record("routing", op.logits.bytes() + 3 * op.experts.bytes());
 }
 
 void KernelStream::router_statistics(Tensor sums, const Routing& op, Tensor balance) {
   const int64_t experts = op.logits.cols;
-  ensure(sums.cols == kRouterSums + experts && balance.cols == experts && op.counts.cols == experts,
-         "the shapes of a router's statistics agree");
+  check_balance(op, balance);
+  ensure(sums.cols == kRouterSums + experts && op.counts.cols == experts, "the shapes of a router's statistics agree");
   if (op.logits.rows == 0) return;
-  const Grid grid = grid_of_strips(op.logits.rows);
+  const Grid grid = grid_of_strips(op.logits.rows, balance.rows);
   const Tensor parts = scratch(grid.blocks, kRouterSums, DType::F32);
   launch(terms_kernel, grid, handle(), parts, op.logits, balance);
   launch(add_statistics_kernel, {1, 4 * kWarp}, handle(), sums, parts, op.counts, static_cast<float>(op.logits.rows));
@@ -238,12 +264,13 @@ void KernelStream::router_statistics(Tensor sums, const Routing& op, Tensor bala
 void KernelStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits, Tensor dweights,
                                   float router_loss_scale) {
   check_choices(op);
-  ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights) && balance.cols == op.logits.cols,
-         "the shapes of a router's gradients agree");
+  check_balance(op, balance);
+  ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights), "the shapes of a router's gradients agree");
   if (op.logits.rows == 0) return;
   with_type(dlogits, [&]<typename T>(T) {
-    launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows), handle(), Choices{op.logits, op.experts, op.weights},
-           balance, dlogits, dweights, router_loss_scale / static_cast<float>(dlogits.rows));
+    launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows, balance.rows), handle(),
+           Choices{op.logits, op.experts, op.weights}, balance, dlogits, dweights,
+           router_loss_scale / static_cast<float>(dlogits.rows));
   });
   record("routing backward", op.logits.bytes() + dlogits.bytes() + 3 * dweights.bytes());
 }

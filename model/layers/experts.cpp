@@ -85,7 +85,7 @@ class Builder {
         weights_(unit.statistics(model.top_k)),
         slots_(unit.indices(model.top_k)),
         counts_(unit.statistics(model.experts, loads_.expert_size)),
-        balance_(model.balance_over_replicas ? unit.statistics(model.experts, 1) : own_counts()) {
+        balance_(runs() > 1 || model.balance_over_replicas ? unit.statistics(model.experts, runs()) : own_counts()) {
     declare_experts();
   }
 
@@ -116,6 +116,10 @@ class Builder {
   Parameter matrix(const std::string& name, int64_t out, int64_t in, Role role) const {
     return model_.scaling.matrix(fmt::format("{}mlp.{}.weight", layer_prefix(layer_), name), out, in, role,
                                  model_.branch_shape(BranchType::Mlp, layer_));
+  }
+  // Of tokens, each with a router loss of its own.
+  int64_t runs() const {
+    return model_.balance_over_micro_batch ? 1 : unit_.placement.tokens / unit_.placement.sequence;
   }
   Ref own_counts() const { return counts_.rows({loads_.expert_rank, loads_.expert_rank + 1}); }
   Ref local_rows() { return unit_.buffer(width_, loads_.assignments); }
@@ -157,10 +161,10 @@ class Builder {
     forward.push_back(router_.forward());
     forward.push_back(phase(
         "route",
-        [](const Pass& pass, Tensor n, Tensor x, Tensor e, Tensor w, Tensor slots) {
-          pass.stream.route({x, e, w, slots, n});
+        [](const Pass& pass, Tensor n, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor balance) {
+          pass.stream.route({x, e, w, slots, n, balance.rows > 1 ? balance : Tensor{}});
         },
-        own_counts(), logits, choices_, weights_, slots_));
+        own_counts(), logits, choices_, weights_, slots_, balance_));
     std::get<Compute>(forward.back().work).sizes_collectives = true;
     if (loads_.expert_size > 1) forward.push_back(communication(Collective::ExpertAllGather, counts_));
     if (model_.balance_over_replicas) {

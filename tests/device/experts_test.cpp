@@ -121,6 +121,29 @@ TEST_P(CpuExperts, RoutingBackward) {
   }
 }
 
+TEST_P(CpuExperts, EachRunOfTokensHasItsOwnLoss) {
+  constexpr int64_t kRuns = 3;
+  constexpr int64_t kLength = 37;
+  const auto run_of = [](const Matrix& all, int64_t run) {
+    return all.transposed().columns({run * kLength, (run + 1) * kLength}).transposed();
+  };
+  const Matrix logits = random(kRuns * kLength, 5);
+  device::Routing op = routed(logits, 2);
+  op.balance = output(kRuns, logits.cols);
+  ops().route(op);
+  const auto loss = [&](const Matrix& v) {
+    double sum = 0;
+    for (int64_t run = 0; run < kRuns; ++run) sum += router_loss(run_of(v, run), route(run_of(logits, run), 2).counts);
+    return sum / kRuns;
+  };
+  const Tensor sums = put(Matrix(1, device::kRouterSums + logits.cols));
+  ops().router_statistics(sums, op, op.balance);
+  EXPECT_NEAR(get(sums).at(0, 0) / loss(logits), 1, kTolerance);
+  const Tensor dlogits = output(logits.rows, logits.cols);
+  ops().route_backward(op, op.balance, dlogits, put(Matrix(logits.rows, 2), 0), 1);
+  EXPECT_LT(gradient_error(get(dlogits), logits, loss), kTolerance);
+}
+
 TEST_P(CpuExperts, DispatchAndCombine) {
   for (const auto& shape : kShapes) {
     for (const int64_t choices : {1, 3}) {

@@ -80,6 +80,23 @@ TEST_P(GpuOps, Routing) {
   }
 }
 
+// Runs of one token, of under a strip, of several strips, and more runs than there otherwise are strips.
+TEST_P(GpuOps, RoutingByRunsOfTokens) {
+  for (const auto& sizes : {std::pair<int64_t, int64_t>{3, 1}, {5, 7}, {3, 301}, {130, 3}}) {
+    compare(1, [&](Side& side) {
+      const auto [runs, length] = sizes;
+      device::Routing op = side.routing(Matrix::random(runs * length, 5, 2, 2), 2);
+      op.balance = side.f32(runs, 5);
+      side.ops().route(op);
+      const Tensor sums = side.packed(Matrix(1, device::kRouterSums + 5));
+      side.ops().router_statistics(sums, op, op.balance);
+      side.ops().copy(side.packed(1, 1), sums.col_range({0, 1}), 1);
+      side.ops().route_backward(op, op.balance, side.result(runs * length, 5), side.packed(Matrix(runs * length, 2)),
+                                1);
+    });
+  }
+}
+
 TEST_P(GpuOps, DispatchAndCombine) {
   for (const Box& shape : kShapes) {
     for (const int64_t choices : {1, 3}) {

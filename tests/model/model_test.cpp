@@ -64,6 +64,9 @@ TEST(Model, ExpertsMatchPlainLoops) {
   const Overrides two_layers{"model.layers=2", "model.widths=[24, 8]", "model.mlp_ratio=null", "train.batch=4"};
   expect_matches_reference(
       two_layers + Overrides{"model.moe={experts: 5, top_k: 2, inner: 7, aux_weight: 0.3}", "train.micro_batch=2"});
+  expect_matches_reference(two_layers + Overrides{"model.moe={experts: 5, top_k: 2, inner: 7, aux_weight: 0.3}",
+                                                  "model.moe.balance=sequence", "train.micro_batch=4",
+                                                  "train.recompute=full"});
   expect_matches_reference(
       two_layers + Overrides{"model.moe={experts: 3, top_k: 1, inner: 4, aux_weight: 1}", "train.recompute=cheap"});
   expect_matches_reference(two_layers + Overrides{"model.moe={experts: 2, top_k: 2, inner: 9, aux_weight: 0}"});

@@ -1,8 +1,10 @@
 """Mixtures of experts, from outside."""
 
 import math
+from pathlib import Path
 
 import pytest
+import yaml
 from harness import BATCH, ROUNDING, SEQUENCE, assert_mentions, assert_same_bits, column, metrics, saved_plan
 
 MOE = "'model.moe={experts: 5, top_k: 2, inner: 6}'"
@@ -28,12 +30,58 @@ def test_a_run_resumes_at_another_expert_degree(cinch):
     assert cinch.weights()["model.layers.0.mlp.experts.4.down_proj.weight"].shape == (24, 9)
 
 
-def test_it_resumes_bit_for_bit_but_not_with_another_micro_batch(cinch):
+def balance(run="run"):
+    return yaml.safe_load(Path(run, "config.yaml").read_text())["model"]["moe"]["balance"]
+
+
+def test_it_resumes_bit_for_bit(cinch):
     cinch.train(MOE, "output=whole")
     cinch.train(MOE, "train.stop_after=3")
-    assert_mentions(cinch.refuse("train tiny.yaml", MOE, "train.micro_batch=2"), "train.micro_batch: was 1, now 2")
     cinch.train(MOE)
     assert_same_bits(cinch.weights(), cinch.weights("whole"))
+
+
+def test_only_a_given_micro_batch_changes_the_loss(cinch):
+    runs = {
+        "one": "model.moe.balance=micro_batch",
+        "planned": "",
+        "three": "train.micro_batch=3",
+        "free": "train.micro_batch=3 model.moe.balance=sequence",
+    }
+    for name, overrides in runs.items():
+        cinch.train(MOE, "train.batch=6 model.moe.aux_weight=1", overrides, f"output={name}")
+    assert [balance(name) for name in runs] == ["micro_batch", "sequence", "micro_batch", "sequence"]
+    assert saved_plan("one")["micro_batch"] == 1
+    for key in ("loss", "grad_norm", "aux_loss", "router_entropy"):
+        for name in ("planned", "free"):
+            assert column(key, name) == pytest.approx(column(key, "one"), rel=ROUNDING)
+    assert column("aux_loss", "three")[0] != pytest.approx(column("aux_loss", "one")[0], rel=1e-3)
+
+
+def test_the_micro_batch_may_change_where_the_loss_stays_the_same(cinch):
+    cinch.train(MOE, "output=whole")
+    cinch.train(MOE, "model.moe.balance=micro_batch train.stop_after=1")
+    assert_mentions(cinch.refuse("train tiny.yaml", MOE, "train.micro_batch=2"), "train.micro_batch: was 1, now 2")
+    cinch.train(MOE, "train.stop_after=2")
+    assert (balance(), saved_plan()["micro_batch"]) == ("micro_batch", 1)
+    cinch.train(MOE, "model.moe.balance=sequence train.stop_after=3")
+    cinch.train(MOE, "train.micro_batch=2 train.stop_after=4")
+    cinch.train(MOE)
+    assert (balance(), saved_plan()["micro_batch"]) == ("sequence", 2)
+    assert column("aux_loss") == pytest.approx(column("aux_loss", "whole"), rel=ROUNDING)
+
+
+def test_a_loss_over_the_micro_batch_binds_a_resumed_run(cinch):
+    cinch.train(MOE, "train.micro_batch=2 train.stop_after=1")
+    for overrides in ("", "train.micro_batch=2 model.moe.balance=sequence"):
+        assert_mentions(cinch.refuse("train tiny.yaml", MOE, overrides), "balance: was micro_batch, now sequence")
+
+
+def test_a_sweep_takes_runs_with_an_equal_balance_as_its_own(cinch):
+    Path("grid.yaml").write_text("extends: tiny.yaml\noutput: out\nsweep: {axes: {optimizer.lr: [0.01]}}\n")
+    cinch.run("sweep grid.yaml", MOE, "model.moe.balance=micro_batch")
+    cinch.run("sweep grid.yaml", MOE)
+    assert_mentions(cinch.refuse("sweep grid.yaml", MOE, "train.micro_batch=2"), "train.micro_batch: was 1, now 2")
 
 
 def test_the_small_preset_learns(cinch):

@@ -46,6 +46,7 @@ CASES = {
     "moe_every_expert": {"model": {"moe": MOE | {"experts": 3, "top_k": 3}}},
     "moe_no_router_loss": {"model": {"moe": MOE | {"aux_weight": 0}}},
     "moe_one_micro_batch": {"model": {"moe": MOE | {"balance": "replicas"}}, "train": {"micro_batch": 4}},
+    "moe_by_sequence": {"model": {"moe": MOE | {"balance": "sequence"}}, "train": {"micro_batch": 4}},
     "moe_standard_project": {"model": {"moe": MOE, "scaling": STANDARD, "expand": "project", "widths": DIAMOND}},
     # More experts than a micro-batch has assignments. Only the decay moves one that stays idle.
     "moe_idle_experts": {

@@ -16,7 +16,7 @@ struct Reference {
   const Tensors& weights;
   int64_t sequence;
   Matrix stream;
-  int64_t micro_tokens;
+  int64_t balanced_tokens;  // Each run of so many has a router loss of its own.
   double aux_loss = 0;
   std::vector<std::pair<Matrix, Matrix>> list;  // MoDA's keys and values.
   int64_t heads = 0, kv_heads = 0;              // Of the layer at hand.
@@ -136,9 +136,9 @@ struct Reference {
           out.at(t, c) += routes.weights.values[choice] * y.at(t, c);
       }
     }
-    for (int64_t first = 0; first < x.rows; first += micro_tokens) {
-      const Matrix own = logits.transposed().columns({first, first + micro_tokens}).transposed();
-      aux_loss += router_loss(own, route(own, model.top_k).counts) * static_cast<double>(micro_tokens) /
+    for (int64_t first = 0; first < x.rows; first += balanced_tokens) {
+      const Matrix own = logits.transposed().columns({first, first + balanced_tokens}).transposed();
+      aux_loss += router_loss(own, route(own, model.top_k).counts) * static_cast<double>(balanced_tokens) /
                   static_cast<double>(x.rows);
     }
     return out;
@@ -158,7 +158,8 @@ Losses reference_loss(const model::ModelSettings& model, const Tensors& weights,
                       const std::vector<int32_t>& targets, int64_t sequence, int64_t micro_batch) {
   const int64_t count = std::ssize(tokens);
   const int64_t widest = std::max(model.width, *std::max_element(model.widths.begin(), model.widths.end()));
-  Reference run{model, weights, sequence, Matrix(count, widest), micro_batch * sequence};
+  Reference run{model, weights, sequence, Matrix(count, widest),
+                (model.balance_over_micro_batch ? micro_batch : 1) * sequence};
   const Matrix& embedding = run.weight("model.embed_tokens");
   for (int64_t t = 0; t < count; ++t) {
     for (int64_t c = 0; c < model.width; ++c) {

@@ -17,7 +17,7 @@ using train::with;
 std::vector<std::string> forgotten(const RunSettings& saved, int64_t step, int ranks) {
   std::vector<std::string> words{"parallel=null", "train.recompute=null", "train.stop_after_minutes=null",
                                  "output=null"};
-  if (saved.model.experts == 0) words.emplace_back("train.micro_batch=null");
+  if (!saved.model.balance_over_micro_batch) words.emplace_back("train.micro_batch=null");
   if (ranks != saved.request.ranks()) words.emplace_back("threads=null");
   if (saved.loop.stop_after <= step) words.emplace_back("train.stop_after=null");
   return words;

@@ -19,6 +19,7 @@
 #include "tools/sweep/sweep_file.h"
 #include "train/setup/device.h"
 #include "train/setup/initial_weights.h"
+#include "train/setup/resume.h"
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/settings.h"
 #include "train/setup/tokenizer_fit.h"
@@ -41,7 +42,7 @@ bool is_placement(const std::string& key, const RunSettings& run) {
                              "train.valid_every",
                              "train.max_skipped",
                              "train.stop_after_minutes"};
-  return (key == "train.micro_batch" && run.model.experts == 0) ||
+  return (key == "train.micro_batch" && !run.model.balance_over_micro_batch) ||
          std::ranges::any_of(prefixes, [&](const std::string& prefix) { return key.starts_with(prefix); });
 }
 
@@ -96,10 +97,11 @@ void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const 
   if (!io::is_present(file)) return;
   check_same_start(folder, run);
   const SettingsNode tree = train::with(train::load_config(file), {"parallel=null", "train.recompute=null"});
-  const ResolvedSettings before = to_store(tree, RunSettings::read(tree, std::nullopt));
+  const RunSettings saved = RunSettings::read(tree, std::nullopt);
+  const ResolvedSettings before = to_store(tree, saved);
   std::string lines;
   for (const auto& [key, value] : changes(before, now)) {
-    if (is_placement(key, run)) continue;
+    if (is_placement(key, run) || train::is_free_balance(key, saved, run)) continue;
     lines += fmt::format("\n  {}: was {}, now {}", key, printable(before.find(key).value_or("not set")),
                          value.empty() ? "not set" : printable(value));
   }

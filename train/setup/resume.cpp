@@ -57,8 +57,12 @@ bool has_same_trunk(const io::fs::path& saved, const io::fs::path& now, const io
   return !saved.empty() && (!io::is_reachable(saved) || io::is_same_file(saved, now));
 }
 
+bool balances_each_sequence(const RunSettings& run) {
+  return !run.model.balance_over_micro_batch || (!run.model.balance_over_replicas && run.request.micro_batch == 1);
+}
+
 bool may_change(const std::string& key, const RunSettings& saved, const RunSettings& now) {
-  if (key == "train.micro_batch") return saved.model.experts == 0;
+  if (is_free_balance(key, saved, now)) return true;
   if (key == "train.resume_from") return has_same_trunk(saved.loop.resume_from, now.loop.resume_from, now.loop.output);
   if (key == "data.eos") return !saved.data.documents;
   if (key == "data.boundaries") return !saved.data.documents || !now.resolved.find(key);
@@ -73,6 +77,13 @@ bool keeps_the_weights(const std::string& key) {
          key == "model.rope_theta";
 }
 
+// The default balance follows train.micro_batch, so a new or a kept micro-batch would change the run's.
+SettingsNode in_saved_balance(const SettingsNode& given, const RunSettings& saved) {
+  const bool keeps = given.find("model.moe") != nullptr && given.find("model.moe.balance") == nullptr &&
+                     saved.model.experts > 0 && balances_each_sequence(saved);
+  return keeps ? with(given, {"model.moe.balance=" + *saved.resolved.find("model.moe.balance")}) : given;
+}
+
 std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunSettings& saved,
                                            const std::string& plan) {
   Keys keys = parallel::Request::keys();
@@ -85,7 +96,7 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
     if (value && !is_given(key)) left_out.push_back(key + "=" + *value);
   };
   for (const std::string& key : keys) keep(key);
-  if (saved.model.experts == 0) keep("train.micro_batch");
+  if (balances_each_sequence(saved)) keep("train.micro_batch");
   keep("train.recompute");
   // Measurements still hold where the device is the same.
   if (io::is_reachable(saved.machine.file) && EarlySettings::read(given).device == saved.loop.device)
@@ -139,6 +150,11 @@ RunSettings saved_settings(const io::CheckpointReader& checkpoint) {
 io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab) {
   Settings settings(io::DataSettings::without_lists(tree), RunSettings::keys());
   return io::DataSettings::read(settings, tree, vocab);
+}
+
+bool is_free_balance(const std::string& key, const RunSettings& saved, const RunSettings& now) {
+  return (key == "train.micro_batch" || key == "model.moe.balance") && balances_each_sequence(saved) &&
+         balances_each_sequence(now);
 }
 
 std::vector<Difference> differences(const RunSettings& saved, const RunSettings& now) {
@@ -197,11 +213,12 @@ std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReade
 RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::CheckpointReader& checkpoint) {
   const io::Manifest& manifest = checkpoint.manifest();
   RunSettings saved = saved_settings(checkpoint);
-  RunSettings run = in_saved_precision(given, settings_in(checkpoint), saved, [&](const SettingsNode& tree) {
-    std::optional<RunSettings> kept =
-        manifest.ranks == ranks ? in_saved_layout(tree, saved, manifest.plan) : std::nullopt;
-    return kept ? std::move(*kept) : RunSettings::read(tree, ranks);
-  });
+  RunSettings run =
+      in_saved_precision(in_saved_balance(given, saved), settings_in(checkpoint), saved, [&](const SettingsNode& tree) {
+        std::optional<RunSettings> kept =
+            manifest.ranks == ranks ? in_saved_layout(tree, saved, manifest.plan) : std::nullopt;
+        return kept ? std::move(*kept) : RunSettings::read(tree, ranks);
+      });
   // Forgetting a flag must not delete checkpoints.
   if (given.find("checkpoint.keep") == nullptr) {
     run.loop.checkpoint_keep = saved.loop.checkpoint_keep;

@@ -33,6 +33,9 @@ RunSettings saved_settings(const io::CheckpointReader& checkpoint);
 // The `data` section of a stored model's settings.
 io::DataSettings data_settings_in(const SettingsNode& tree, int64_t vocab);
 
+// Whether `key` is the micro-batch or the router loss's balance, and its change leaves the result as it is.
+bool is_free_balance(const std::string& key, const RunSettings& saved, const RunSettings& now);
+
 struct Difference {
   std::string key;
   std::string text;  // Both values, for the user.

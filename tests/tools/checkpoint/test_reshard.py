@@ -153,7 +153,7 @@ def test_the_saved_layout_is_forgotten_and_overrides_are_kept(cinch):
 
 
 def test_bad_requests_are_refused_and_write_nothing(cinch):
-    cinch.train(EXPERTS, "train.steps=2")
+    cinch.train(EXPERTS, "train.steps=2 model.moe.balance=micro_batch")
     Path("notes").mkdir()
     Path("notes/config.yaml").write_text("mine")
     for arguments, fragments in {
