@@ -87,9 +87,10 @@ endfunction()
 
 # The sanitizers cannot follow code on a GPU, so their builds have only the emulated module.
 if(NOT CINCH_SANITIZE)
+  include(${CMAKE_CURRENT_LIST_DIR}/cutlass.cmake)
   cinch_module(cuda ${CINCH_KERNEL_SOURCES})
   # Never libcuda: the runtime finds the driver by itself.
-  target_link_libraries(cinch_cuda PRIVATE cinch_sdpa CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY})
+  target_link_libraries(cinch_cuda PRIVATE cinch_sdpa cinch_grouped_gemm CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY})
   # A kernel that spills registers, or keeps an array in local memory, fails the build.
   target_compile_options(cinch_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage$<$<BOOL:${CINCH_WERROR}>:,--warning-as-error>>")

@@ -67,6 +67,10 @@ class Backend {
   // It must not outlive the back end.
   virtual std::unique_ptr<Stopwatch> make_stopwatch() = 0;
 
+  // With false, a GPU multiplies for one expert at a time with cuBLASLt, rather than for all at once with CUTLASS. It
+  // may change only between steps, and a warm-up must follow.
+  virtual void allow_grouped_kernel(bool /*allowed*/) {}
+
   // Times the ops between the two calls. The CPU back end, which a sampling profiler serves better, reports none.
   virtual void start_profile() {}
   virtual std::vector<OpProfile> finish_profile() { return {}; }

@@ -39,6 +39,9 @@ inline constexpr int64_t kRouterSums = 2;
 struct GroupedMatmul {
   Matmul matmul;
   std::span<const int64_t> rows;  // Per group, on the host. They may change once the call returns.
+  // Only for a stream that takes_device_counts(). If not empty, [R, G] f32: a group's rows are the sum of its column,
+  // and `rows` is no more than an estimate, for costs.
+  Tensor counts;
 
   // The matmul of group `index`, whose token rows start at `first`.
   Matmul group(int64_t index, int64_t first) const {

@@ -209,6 +209,8 @@ class Stream {
   // dweights[t, k] = rows[slots[t, k]] . dout[t], and then in place that row becomes its gradient.
   virtual void combine_backward(Tensor rows, Tensor dweights, Tensor dout, Tensor slots, Tensor weights) = 0;
   virtual void grouped_matmul(const GroupedMatmul& op) = 0;
+  // Whether that can do without the host's counts, for matrices of this type whose sides are multiples of 8.
+  virtual bool takes_device_counts(DType /*dtype*/) const { return false; }
 
   // Writes this rank's statistics, and zeros for the other ranks.
   virtual void cross_entropy_statistics(const CrossEntropy& op) = 0;

@@ -37,6 +37,7 @@ void matmul(const Matmul& op) {
 // would keep the others waiting, by being well over a thread's part of the rows that are left, gets all threads.
 void CpuStream::grouped_matmul(const GroupedMatmul& op) {
   constexpr double kMostImbalance = 1.2;
+  ensure(op.counts.size() == 0, "counts stay on the device only where the stream takes them");
   std::vector<Group> groups;
   groups.reserve(op.rows.size());
   int64_t rows = 0;

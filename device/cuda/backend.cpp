@@ -21,7 +21,7 @@ std::string versions() {
 class Gpu final : public CudaBackend {
  public:
   Gpu(int index, const cudaDeviceProp& properties, bool deterministic)
-      : index_(index), properties_(properties), stream_(properties.multiProcessorCount, deterministic) {}
+      : index_(index), properties_(properties), stream_(properties, deterministic) {}
 
   Memory take_memory(int64_t bytes, const char* purpose) override {
     Memory memory = allocate_device(bytes, purpose);
@@ -48,8 +48,13 @@ class Gpu final : public CudaBackend {
     for (const std::string& refusal : stream_.attention().refusals()) {
       info.slow_paths.push_back("some attention takes the slower, tiled path; " + refusal);
     }
+    if (const char* cause = stream_.why_per_expert()) {
+      info.slow_paths.push_back(fmt::format("some experts take the slower path of one matmul each; {}", cause));
+    }
     return info;
   }
+
+  void allow_grouped_kernel(bool allowed) override { stream_.allow_grouped_kernel(allowed); }
 
   void start_profile() override { stream_.profiler().start(); }
   std::vector<OpProfile> finish_profile() override { return stream_.profiler().finish(); }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "device/cuda/grouped_gemm.h"
 #include "device/stream.h"
 
 // Our own kernels, each enqueued on `stream`. The ops' contracts are in stream.h. No kernel uses atomics, and each sums
@@ -70,6 +71,9 @@ struct SoftmaxGradient {
   Tensor out, dout;  // [S, H C]
 };
 void softmax_backward(cudaStream_t stream, const SoftmaxTile& tile, const SoftmaxGradient& gradient);
+
+// Fills the table from op.counts. Whatever those are, no group leaves its tensors.
+void list_groups(cudaStream_t stream, const GroupTable& table, const GroupedMatmul& op);
 
 // Attention with op.cache. Its log-sums are [H, T], as on the other paths.
 void attend_cached(cudaStream_t stream, const Attention& op);

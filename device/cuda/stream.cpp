@@ -19,11 +19,12 @@ int64_t flops_of(const Matmul& op) { return 2 * op.a.size() * op.out.cols; }
 
 }  // namespace
 
-CudaStream::CudaStream(int multiprocessors, bool deterministic)
-    : multiprocessors_(multiprocessors),
+CudaStream::CudaStream(const cudaDeviceProp& properties, bool deterministic)
+    : multiprocessors_(properties.multiProcessorCount),
       stream_(make_stream(false)),
       staging_(handle()),
       blas_(handle()),
+      grouped_kernel_(grouped_kernel_for(10 * properties.major + properties.minor)),
       attention_(handle(), blas_, scratch_, deterministic),
       profiler_(handle()) {}
 
@@ -84,25 +85,70 @@ void CudaStream::attend_backward(const Attention& op, Tensor dqkv, Tensor dout) 
   record_attention(op, true, attention_.backward(op, dqkv, dout));
 }
 
+void CudaStream::allow_grouped_kernel(bool allowed) {
+  allows_grouped_kernel_ = allowed;
+  why_per_expert_ = nullptr;
+}
+
+bool CudaStream::takes_device_counts(DType dtype) const {
+  return dtype == DType::BF16 && grouped_kernel_ != nullptr && allows_grouped_kernel_;
+}
+
+void CudaStream::multiply_all_groups(const GroupedMatmul& op) {
+  ensure(takes_device_counts(op.matmul.a.dtype), "counts stay on the device only where the stream takes them");
+  const int64_t groups = op.counts.cols;
+  GroupedGemm gemm{.form = op.matmul.transpose_a   ? GroupedForm::WeightGradient
+                           : op.matmul.transpose_b ? GroupedForm::Forward
+                                                   : GroupedForm::InputGradient,
+                   .groups = static_cast<int>(groups),
+                   .scale = op.matmul.scale,
+                   .multiprocessors = multiprocessors_};
+  scratch_.carve([&](Carver& carver) {
+    const auto take = [&]<typename T>(T*& array, int64_t count) {
+      array = reinterpret_cast<T*>(carver.take(1, count * sizeof(T) / kF32Bytes, DType::I32).data);
+    };
+    take(gemm.table.sizes, groups);
+    for (GroupMatrices* matrices : {&gemm.table.out, &gemm.table.a, &gemm.table.b}) {
+      take(matrices->addresses, groups);
+      take(matrices->strides, groups);
+    }
+    gemm.workspace = carver.take(1, kGroupedWorkspaceBytes / kF32Bytes, DType::F32).data;
+  });
+  list_groups(handle(), gemm.table, op);
+  grouped_kernel_(gemm, handle());
+}
+
 // One expert's matmul rarely fills a GPU, so they take turns on this stream and on the lanes. Those start after the ops
 // before, and the ops after wait for them. The first call allocates.
-void CudaStream::grouped_matmul(const GroupedMatmul& op) {
+void CudaStream::multiply_each_group(const GroupedMatmul& op) {
+  if (op.matmul.a.dtype == DType::BF16) {
+    why_per_expert_ = grouped_kernel_ == nullptr ? "this build has no CUTLASS kernel for this GPU"
+                      : allows_grouped_kernel_   ? "a width is no multiple of 8"
+                                                 : "CUTLASS's grouped matmul is switched off";
+  }
   lanes_.resize(kLanes);
   const int64_t groups = std::ranges::count_if(op.rows, [](int64_t rows) { return rows > 0; });
   const std::span<Lane> lanes = std::span(lanes_).first(std::clamp<int64_t>(groups - 1, 0, kLanes));
   for (const Lane& lane : lanes) follow(lane.stream.get(), handle(), lane.event);
   size_t next_lane = 0;
+  for (int64_t index = 0, first = 0; index < std::ssize(op.rows); first += op.rows[index++]) {
+    if (op.rows[index] == 0) continue;
+    (next_lane == 0 ? blas_ : lanes[next_lane - 1].blas).multiply_group(op.group(index, first));
+    next_lane = (next_lane + 1) % (lanes.size() + 1);
+  }
+  for (const Lane& lane : lanes) follow(handle(), lane.stream.get(), lane.event);
+}
+
+void CudaStream::grouped_matmul(const GroupedMatmul& op) {
+  op.counts.size() > 0 ? multiply_all_groups(op) : multiply_each_group(op);
+  if (!profiler_.is_on()) return;
   int64_t bytes = 0;
   int64_t flops = 0;
   for (int64_t index = 0, first = 0; index < std::ssize(op.rows); first += op.rows[index++]) {
     if (op.rows[index] == 0) continue;
-    const Matmul group = op.group(index, first);
-    (next_lane == 0 ? blas_ : lanes[next_lane - 1].blas).multiply_group(group);
-    next_lane = (next_lane + 1) % (lanes.size() + 1);
-    bytes += bytes_of(group);
-    flops += flops_of(group);
+    bytes += bytes_of(op.group(index, first));
+    flops += flops_of(op.group(index, first));
   }
-  for (const Lane& lane : lanes) follow(handle(), lane.stream.get(), lane.event);
   profiler_.record(op.matmul.transpose_a   ? "experts: weight gradient"
                    : op.matmul.transpose_b ? "experts: forward"
                                            : "experts: input gradient",

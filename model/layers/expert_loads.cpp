@@ -6,7 +6,8 @@ namespace {
 using device::Tensor;
 
 auto counter(const ExpertLoads& loads, const Pass& pass, const Tensor& counts) {
-  const std::vector<float>* known = pass.read_backs != nullptr ? &pass.read_backs->at(counts.data) : nullptr;
+  const std::vector<float>* known =
+      pass.read_backs != nullptr && loads.reads_back(pass) ? &pass.read_backs->at(counts.data) : nullptr;
   return [known, &loads](int64_t expert_rank, int64_t expert) {
     return known != nullptr ? static_cast<int64_t>((*known)[expert_rank * loads.experts + expert])
                             : shard(loads.assignments, loads.experts, expert).size();

@@ -14,12 +14,20 @@ struct ExpertLoads {
   int64_t assignments = 1;  // T K, on every rank.
   int expert_rank = 0;
   int expert_size = 1;
+  device::DType dtype = device::DType::F32;  // Of the experts' matrices.
+  bool is_aligned = false;                   // Their sides are multiples of 8.
   // A rank's experts run in this many waves, so that the rows of one travel while another computes.
   int waves = 1;
   int wave = 0;
 
   Range held_by(int holder) const { return shard(experts, expert_size, holder); }
   Range wave_of(int holder) const { return shard(held_by(holder).size(), waves, wave).shifted(held_by(holder).begin); }
+
+  bool multiplies_by_device_counts(const Pass& pass) const {
+    return is_aligned && pass.stream.takes_device_counts(dtype);
+  }
+  // The host sizes the all-to-alls, and the matmuls of a stream that cannot.
+  bool reads_back(const Pass& pass) const { return expert_size > 1 || !multiplies_by_device_counts(pass); }
 
   // These take `counts` [expert ranks, E] as it was read back. A pass that reads nothing back gets even counts.
 

@@ -28,7 +28,9 @@ struct Wave {
     return phase(
         "grouped_matmul",
         [form, own = loads](const Pass& pass, Tensor result, Tensor left, Tensor right, Tensor known) {
-          pass.stream.grouped_matmul({form.on(result, left, right), own.rows(pass, known)});
+          const Tensor columns =
+              own.multiplies_by_device_counts(pass) ? known.col_range(own.wave_of(own.expert_rank)) : Tensor{};
+          pass.stream.grouped_matmul({form.on(result, left, right), own.rows(pass, known), columns});
         },
         out, a, b, counts);
   }
@@ -74,8 +76,12 @@ class Builder {
         width_(model.widths[layer]),
         inner_(
             round_up(unit.placement.part_of(model.inners[layer]).size(), unit.placement.execution.extent_multiple())),
-        loads_{model.experts, unit.placement.tokens * model.top_k, unit.placement.expert_rank,
-               unit.placement.expert_size},
+        loads_{.experts = model.experts,
+               .assignments = unit.placement.tokens * model.top_k,
+               .expert_rank = unit.placement.expert_rank,
+               .expert_size = unit.placement.expert_size,
+               .dtype = unit.placement.execution.dtype,
+               .is_aligned = width_ % 8 == 0 && inner_ % 8 == 0},
         in_(in),
         // Every rank of a tensor group routes alike, and has a term of the router's gradient, as of the output.
         router_{unit.weight({{whole_of(matrix("gate", model.experts, width_, Role::Router))}}),
@@ -154,7 +160,7 @@ class Builder {
     return {loads, counts_, gate_up_weight_.rows(own.scaled(2 * inner_)), down_weight_.rows(own.scaled(width_))};
   }
 
-  // The host waits for the counts last, so that the device has all the rest queued by then.
+  // If the host needs the counts, it waits for them last, so that the device has all the rest queued by then.
   void add_routing(const Ref& rows) {
     Phases& forward = unit_.forward;
     const Ref logits = router_.out.value;
@@ -182,7 +188,11 @@ class Builder {
     }
     forward.push_back(dispatch_phase(rows, in_.value, slots_));
     forward.push_back(phase(
-        "read_back", [](const Pass& pass, Tensor counts) { pass.read_back(counts); }, counts_));
+        "read_back",
+        [own = loads_](const Pass& pass, Tensor counts) {
+          if (own.reads_back(pass)) pass.read_back(counts);
+        },
+        counts_));
     std::get<Compute>(forward.back().work).sizes_collectives = true;
   }
 

@@ -64,6 +64,13 @@ void run_grid(const std::function<void()>& body, size_t shared_bytes, Order orde
 
 }  // namespace
 
+void load_kernel(const void* kernel) {
+  static std::set<const void*> loaded;
+  if (loaded.insert(kernel).second && variable("CUDA_MODULE_LOADING") != "EAGER") {
+    require_no_transfers("the first launch of a kernel");
+  }
+}
+
 void enqueue_kernel(const void* kernel, dim3 blocks, dim3 threads, size_t shared_bytes, cudaStream_t stream,
                     std::function<void()> body) {
   const uint64_t block_size = uint64_t{threads.x} * threads.y;
@@ -72,10 +79,7 @@ void enqueue_kernel(const void* kernel, dim3 blocks, dim3 threads, size_t shared
   require(blocks.x >= 1 && std::in_range<int>(blocks.x) && blocks.y >= 1 && blocks.y <= 65535 && blocks.z == 1,
           "launch of {} x {} x {} blocks", blocks.x, blocks.y, blocks.z);
   require(shared_bytes <= kMaxSharedBytes, "launch with {} bytes of shared memory", shared_bytes);
-  static std::set<const void*> loaded;
-  if (loaded.insert(kernel).second && variable("CUDA_MODULE_LOADING") != "EAGER") {
-    require_no_transfers("the first launch of a kernel");
-  }
+  load_kernel(kernel);
   ++counts.launches;
   static std::mt19937 random;
   enqueue(stream, [=, order = choose_order(random), body = std::move(body)] {

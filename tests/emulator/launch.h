@@ -6,6 +6,9 @@
 
 namespace cinch::emulator {
 
+// Part of every launch. The first for a kernel may wait for the whole device.
+void load_kernel(const void* kernel);
+
 // Checks a launch and enqueues it. `kernel` identifies the function that `body` calls with the launch's arguments.
 // CINCH_EMULATED_ORDER (ascending, descending or shuffled) fixes the order of blocks and warps, which otherwise varies
 // from launch to launch, in the same way in every run.

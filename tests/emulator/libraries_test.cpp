@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "device/cuda/grouped_gemm.h"
 #include "device/cuda/sdpa.h"
 #include "tests/emulator/fixture.h"
 
@@ -57,6 +58,36 @@ TEST_F(Matmul, BadLeadingDimension) {
 TEST_F(Matmul, OverstatedAlignment) {
   EXPECT_EQ(gram(values + 1, 3, 4), (Floats{29, 56, 56, 110}));
   EXPECT_DEATH(gram(values + 1, 3, 16), "lacks the alignment of 16 bytes");
+}
+
+class Groups : public DeviceTest {
+ protected:
+  // Adds a^T a to 8 x 8 ones, where `a` starts `offset` values into twos, in one group or in two at the same place.
+  float gram(device::cuda::GroupSize size, int64_t offset = 0, int groups = 1) {
+    auto* out = upload(Floats(64, 1));
+    auto* a = upload(std::vector(24, __float2bfloat16_rn(2))) + offset;
+    const auto listed = [&](void* start) {
+      return device::cuda::GroupMatrices{upload(std::vector(groups, start)), upload(std::vector<int64_t>(groups, 8))};
+    };
+    device::cuda::grouped_kernel_for(90)(
+        {.form = device::cuda::GroupedForm::WeightGradient,
+         .groups = groups,
+         .table = {upload(std::vector(groups, size)), listed(out), listed(a), listed(a)},
+         .workspace = on_device<char>(device::cuda::kGroupedWorkspaceBytes),
+         .multiprocessors = 1},
+        stream);
+    return download(out, 64).back();
+  }
+};
+
+TEST_F(Groups, BreakTheRulesThatCutlassDoesNotCheck) {
+  EXPECT_EQ(gram({8, 8, 3}), 13);
+  EXPECT_EQ(gram({0, 0, 0}), 1);
+  EXPECT_DEATH(gram({8, 8, 0}), "has a result, but K = 0");
+  EXPECT_DEATH(gram({8, 8, 2}, 4), "do not start and end on 16 bytes");
+  EXPECT_DEATH(gram({8, 6, 2}), "do not start and end on 16 bytes");
+  EXPECT_DEATH(gram({8, 8, 4}), "not within one device allocation");
+  EXPECT_DEATH(gram({8, 8, 3}, 0, 2), "two groups write the same values");
 }
 
 class Attention : public DeviceTest {

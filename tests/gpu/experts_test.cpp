@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "tests/gpu/ops.h"
 
 namespace cinch::test {
@@ -133,6 +135,55 @@ TEST_P(GpuOps, GroupedMatmuls) {
       });
     }
   }
+}
+
+// The CPU gets the rows of each group, and a stream that takes them gets only `counts` and an estimate of none.
+void multiply_in_three_forms(Side& side, const std::vector<int64_t>& rows, const Matrix& counts, const Box& matrix) {
+  const int64_t tokens = std::accumulate(rows.begin(), rows.end(), int64_t{0});
+  const int64_t stacked = std::ssize(rows) * matrix.rows.end;
+  const int64_t inputs = matrix.cols.end;
+  const Tensor x = side.activations(tokens, inputs);
+  const Tensor dy = side.activations(tokens, matrix.rows.end);
+  const Tensor stack = side.packed_activations(stacked, inputs);
+  const Tensor on_device = side.packed(counts);
+  side.ignore(on_device);
+  const std::vector<int64_t> none(rows.size());
+  for (const device::Matmul& op : std::array<device::Matmul, 3>{
+           {{.out = side.result(tokens, dy.cols), .a = x, .b = stack, .transpose_b = true, .scale = 0.5},
+            {.out = side.result(tokens, inputs), .a = dy, .b = stack},
+            {.out = side.packed(stacked, inputs), .a = dy, .b = x, .transpose_a = true, .accumulate = true}}}) {
+    side.ops().grouped_matmul(side.on_gpu() ? device::GroupedMatmul{op, none, on_device.col_range({1, counts.cols})}
+                                            : device::GroupedMatmul{op, rows});
+  }
+}
+
+// Empty groups first, between and last; groups over a tile and over a cluster's tiles; and more groups than a warp has
+// lanes.
+TEST_P(GpuOps, GroupedMatmulsWithCountsOnTheDevice) {
+  if (!GetParam().aligned || !gpu_side().ops().takes_device_counts(GetParam().dtype))
+    GTEST_SKIP() << "the host has the counts";
+  std::vector<int64_t> many(70);
+  for (int64_t group = 0; group < std::ssize(many); ++group) many[group] = group * group % 5;
+  for (const std::vector<int64_t>& rows : {std::vector<int64_t>{0, 17, 0, 1, 129, 0}, {300, 0, 65}, {1}, many}) {
+    // Two ranks' counts, after a column for another rank's expert.
+    Matrix counts = Matrix::random(2, std::ssize(rows) + 1, 1);
+    for (int64_t group = 0; group < std::ssize(rows); ++group) {
+      const int64_t first_ranks = rows[group] / 3;
+      counts.at(0, group + 1) = static_cast<double>(first_ranks);
+      counts.at(1, group + 1) = static_cast<double>(rows[group] - first_ranks);
+    }
+    for (const Box& matrix : {Box{{0, 8}, {0, 24}}, Box{{0, rows.size() > 3 ? 72 : 264}, {0, 136}}}) {
+      compare(1, [&](Side& side) { multiply_in_three_forms(side, rows, counts, matrix); });
+    }
+  }
+}
+
+TEST_P(GpuOps, GroupedMatmulsStayWithinTheirTensorsWhateverTheCounts) {
+  if (!GetParam().aligned || !gpu_side().ops().takes_device_counts(GetParam().dtype))
+    GTEST_SKIP() << "the host has the counts";
+  Matrix counts(1, 7);
+  counts.values = {0, NAN, -5, 3.5, INFINITY, 1e30, 2};
+  compare(1, [&](Side& side) { multiply_in_three_forms(side, {0, 0, 3, 17, 0, 0}, counts, {{0, 8}, {0, 16}}); });
 }
 
 TEST_P(GpuOps, GroupedMatmulsKeepTheirPlaceAmongOtherOps) {

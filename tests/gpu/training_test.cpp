@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
 
 #include "tests/gpu/test_device.h"
 #include "tests/support/designs.h"
@@ -112,6 +113,27 @@ TEST(GpuTraining, MasterWeightsKeepWhatBf16Cannot) {
   }
 }
 
+// More experts than a micro-batch has assignments, so some stay idle.
+const Overrides kExperts{"model.mlp_ratio=null", "model.moe={experts: 33, top_k: 2, inner: 6, balance: sequence}"};
+
+// Both multiply the same bf16 values, and may round a result the other way. That is bounded as against the CPU, and
+// the routing is the same in a model of one layer.
+TEST(GpuTraining, TheGroupedKernelMatchesAMatmulForEachExpert) {
+  if (gpu_device() == "cpu") GTEST_SKIP() << "the CPU has one path";
+  const Scratch scratch;
+  const auto gradients = [&](bool grouped) {
+    Rig rig(tiny_run(scratch, on_gpu("bf16") + kExperts + Overrides{"model.layers=1", "model.widths=[120]"}));
+    rig.device.backend->allow_grouped_kernel(grouped);
+    rig.trainer.compute_gradients();
+    EXPECT_EQ(rig.device.backend->info().slow_paths.size(), grouped ? 0 : 1);
+    return rig.whole(parallel::kGradients);
+  };
+  const Tensors wanted = gradients(false);
+  for (const auto& [name, gradient] : gradients(true)) {
+    EXPECT_LE((gradient + -1 * wanted.at(name)).norm(), 6e-2 * wanted.at(name).norm()) << name;
+  }
+}
+
 void expect_neither_waits_nor_allocations(const Overrides& overrides) {
   const Scratch scratch;
   Rig rig(tiny_run(scratch, on_gpu("bf16") + overrides));
@@ -132,15 +154,16 @@ TEST(GpuTraining, AStepNeitherWaitsNorAllocates) {
   if (gpu_device() != "emulated") GTEST_SKIP() << "only the emulated device counts its calls";
   expect_neither_waits_nor_allocations({});
   expect_neither_waits_nor_allocations({"data.documents=true", "data.eos=3"});
+  expect_neither_waits_nor_allocations(kExperts);
   expect_neither_waits_nor_allocations({"optimizer.kind=muon", "model.widths=[24, 16, 8, 24]"});
 }
 
-using Calls = std::array<int64_t, 4>;  // Our kernels, cuBLASLt, cuDNN, and the host's waits.
+using Calls = std::array<int64_t, 5>;  // Our kernels, cuBLASLt, CUTLASS, cuDNN, and the host's waits.
 
 Calls calls_in_a_micro_batch(int layers, const Overrides& overrides) {
   const auto so_far = [] {
     const emulator::Counts counts = emulated_counts();
-    return Calls{counts.launches, counts.matmuls, counts.attentions, counts.host_waits};
+    return Calls{counts.launches, counts.matmuls, counts.grouped_matmuls, counts.attentions, counts.host_waits};
   };
   const Scratch scratch;
   Rig rig(tiny_run(scratch, Overrides{fmt::format("model.layers={}", layers), "model.widths=null", "model.heads=2",
@@ -161,10 +184,15 @@ Calls calls_per_layer(const Overrides& overrides) {
 // The figures of docs/reference/gpu-step.md.
 TEST(GpuTraining, CallsPerLayer) {
   if (gpu_device() != "emulated") GTEST_SKIP() << "only the emulated device counts its calls";
-  EXPECT_EQ(calls_per_layer({"model.width=16"}), (Calls{12, 12, 2, 0}));
-  EXPECT_EQ(calls_per_layer({"model.width=24"}), (Calls{14, 12, 2, 0}));  // Padded heads.
-  EXPECT_EQ(calls_per_layer({"model.width=16", "model.mlp_ratio=null", "model.moe={experts: 5, top_k: 5, inner: 8}"}),
-            (Calls{22, 9 + 6 * 5, 2, 1}));
+  EXPECT_EQ(calls_per_layer({"model.width=16"}), (Calls{12, 12, 0, 2, 0}));
+  EXPECT_EQ(calls_per_layer({"model.width=24"}), (Calls{14, 12, 0, 2, 0}));  // Padded heads.
+  const Overrides experts{"model.width=16", "model.mlp_ratio=null", "model.moe={experts: 5, top_k: 5, inner: 8}"};
+  for (const char* count : {"model.moe.experts=5", "model.moe.experts=40"}) {
+    EXPECT_EQ(calls_per_layer(experts + Overrides{count}), (Calls{28, 9, 6, 2, 0}));
+  }
+  setenv("CINCH_EMULATED_CUTLASS", "0", 1);
+  EXPECT_EQ(calls_per_layer(experts), (Calls{22, 9 + 6 * 5, 0, 2, 1}));
+  unsetenv("CINCH_EMULATED_CUTLASS");
 }
 
 }  // namespace
