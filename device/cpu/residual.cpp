@@ -61,6 +61,11 @@ struct Team {
   static void meet() {}
   static float sum(float value) { return value; }
   static CINCH_ROW float sum(Pack pack) { return hn::GetLane(hn::SumOfLanes(kWide, pack)); }
+  static constexpr int kSide = kStreams;
+  template <bool kByRows, typename Combine>
+  static CINCH_ROW float along_line(float value, Combine /*combine*/) {
+    return value;
+  }
   static float& log_sum(const Attention& op, int64_t token, int64_t head) { return row(op.log_sums, token)[head]; }
 };
 

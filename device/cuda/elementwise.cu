@@ -9,7 +9,7 @@ template <typename To, typename From>
 __global__ void copy_kernel(View<To> to, View<From> from, float scale, bool accumulate) {
   const auto [r, c] = own_pack(to.cols);
   if (r >= to.rows) return;
-  const Pack x = from.get(r, c);
+  const Stored<From> x = from.fetch(r, c);
   Pack y = accumulate ? to.get(r, c) : Pack{};
   CINCH_EACH(i) y[i] = fmaf(scale, x[i], y[i]);
   to.put(r, c, y);
@@ -19,19 +19,19 @@ template <typename T>
 __global__ void norm_weight_kernel(View<T> y, View<T> normed, View<T> norm_weight) {
   const auto [r, c] = own_pack(y.cols);
   if (r >= y.rows) return;
+  const Stored<T> g = norm_weight.fetch(0, c);
   Pack x = normed.get(r, c);
-  const Pack g = norm_weight.get(0, c);
   CINCH_EACH(i) x[i] *= g[i];
   y.put(r, c, x);
 }
 
-__device__ float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
+__device__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 template <typename T>
 __global__ void swiglu_kernel(View<T> hidden, View<T> gate, View<T> up) {
   const auto [r, c] = own_pack(hidden.cols);
   if (r >= hidden.rows) return;
-  const Pack g = gate.get(r, c);
+  const Stored<T> g = gate.fetch(r, c);
   Pack u = up.get(r, c);
   CINCH_EACH(i) u[i] *= g[i] * sigmoid(g[i]);
   hidden.put(r, c, u);
@@ -41,19 +41,19 @@ template <typename T>
 __global__ void swiglu_backward_kernel(View<T> hidden, View<T> gate, View<T> up) {
   const auto [r, c] = own_pack(hidden.cols);
   if (r >= hidden.rows) return;
-  Pack g = gate.get(r, c);
-  Pack u = up.get(r, c);
-  Pack h = hidden.get(r, c);
+  const Stored<T> g = gate.fetch(r, c);
+  const Stored<T> u = up.fetch(r, c);
+  const Stored<T> dh = hidden.fetch(r, c);
+  Pack dg, du, h;
   CINCH_EACH(i) {
     const float s = sigmoid(g[i]);
     const float silu = g[i] * s;
-    const float dh = h[i];
     h[i] = u[i] * silu;
-    g[i] = dh * u[i] * (s + silu * (1 - s));
-    u[i] = dh * silu;
+    dg[i] = dh[i] * u[i] * (s + silu * (1 - s));
+    du[i] = dh[i] * silu;
   }
-  gate.put(r, c, g);
-  up.put(r, c, u);
+  gate.put(r, c, dg);
+  up.put(r, c, du);
   hidden.put(r, c, h);
 }
 

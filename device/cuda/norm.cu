@@ -12,6 +12,9 @@ struct Residual {
   float scale;
 };
 
+// On each multiprocessor, in backward. That leaves a thread 64 registers.
+constexpr int kResidentThreads = 1024;
+
 struct Form {
   float boost;
   bool centered;
@@ -25,9 +28,10 @@ __global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X
   float squares = 0;
   float mean = 0;
   CINCH_OWN_PACKS(c, stream.cols) {
+    const bool adds = c < residual.addend.cols;
+    const Stored<T> addend = adds ? residual.addend.fetch(r, c) : Stored<T>{};
     Pack x = stream.get(r, c);
-    if (c < residual.addend.cols) {
-      const Pack addend = residual.addend.get(r, c);
+    if (adds) {
       CINCH_EACH(i) x[i] = rounded<X>(fmaf(residual.scale, addend[i], x[i]));
       stream.put(r, c, x);
     }
@@ -47,8 +51,8 @@ __global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X
   const float rstd = squares < INFINITY ? form.boost * rsqrtf(squares / static_cast<float>(y.cols) + eps) : NAN;
   if (threadIdx.x == 0) rstds.data[r] = rstd;
   CINCH_OWN_PACKS(c, y.cols) {
+    const Stored<Y> g = norm_weight.fetch(0, c);
     Pack x = stream.get(r, c);
-    const Pack g = norm_weight.get(0, c);
     CINCH_EACH(i) x[i] = rounded<Y>((x[i] - mean) * rstd);
     normed.put(r, c, x);
     CINCH_EACH(i) x[i] *= g[i];
@@ -60,19 +64,21 @@ __global__ void norm_kernel(View<Y> y, View<T> normed, View<float> rstds, View<X
 // Block b takes every gridDim.x-th row, and leaves their part of the norm weight's gradient in row b of `parts`,
 // summing in shared memory if a row fits there.
 template <typename T, typename X, typename Y>
-__global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, View<float> rstds, View<Y> norm_weight,
-                                     View<float> parts, Form form) {
+__global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
+    norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, View<float> rstds, View<Y> norm_weight,
+                         View<float> parts, Form form) {
   const int64_t width = dy.cols;
   const bool in_place = static_cast<void*>(dx.data) == dy.data;
   float* sums = width <= kMaxSharedFloats ? dynamic_shared() : parts.row(blockIdx.x);
   CINCH_OWN_PACKS(c, width) store(sums + c, width - c, Pack{});
   for (int64_t r = blockIdx.x; r < dy.rows; r += gridDim.x) {
+    const float rstd = rstds.data[r];
     float along = 0;
     float shift = 0;
     CINCH_OWN_PACKS(c, width) {
-      const Pack d = dy.get(r, c);
-      const Pack n = normed.get(r, c);
-      const Pack g = norm_weight.get(0, c);
+      const Stored<Y> d = dy.fetch(r, c);
+      const Stored<T> n = normed.fetch(r, c);
+      const Stored<Y> g = norm_weight.fetch(0, c);
       Pack sum = load(sums + c, width - c);
       CINCH_EACH(i) {
         sum[i] += d[i] * n[i];
@@ -83,18 +89,18 @@ __global__ void norm_backward_kernel(View<X> dx, View<Y> dy, View<T> normed, Vie
     }
     const float mean = block_sum(along) / (static_cast<float>(width) * form.boost * form.boost);
     shift = form.centered ? block_sum(shift) / static_cast<float>(width) : 0.0F;
-    const float rstd = rstds.data[r];
     CINCH_OWN_PACKS(c, width) {
-      const Pack d = dy.get(r, c);
-      const Pack g = norm_weight.get(0, c);
-      Pack n = normed.get(r, c);
+      const Stored<Y> d = dy.fetch(r, c);
+      const Stored<T> n = normed.fetch(r, c);
+      const Stored<Y> g = norm_weight.fetch(0, c);
       Pack result = in_place ? Pack{} : dx.get(r, c);
+      Pack y;
       CINCH_EACH(i) {
         result[i] += (d[i] * g[i] - shift - n[i] * mean) * rstd;
-        n[i] *= g[i];
+        y[i] = n[i] * g[i];
       }
       dx.put(r, c, result);
-      if (!in_place) dy.put(r, c, n);
+      if (!in_place) dy.put(r, c, y);
     }
   }
   CINCH_OWN_PACKS(c, width) parts.put(blockIdx.x, c, load(sums + c, width - c));
@@ -131,7 +137,8 @@ void KernelStream::rms_norm_backward(const NormBackward& op) {
   const int64_t width = op.dy.cols;
   // A block takes a strip of rows. Enough strips to fill the GPU, and few enough that their sums are a small part of
   // the traffic.
-  const Tensor parts = scratch(std::min(ceil_div(op.dy.rows, 4), 4 * multiprocessors()), width, DType::F32);
+  const int64_t resident_blocks = multiprocessors() * (kResidentThreads / threads_for(width));
+  const Tensor parts = scratch(std::min(ceil_div(op.dy.rows, 4), resident_blocks), width, DType::F32);
   const auto start = [&](auto kernel) {
     launch(kernel, {parts.rows, threads_for(width), width <= kMaxSharedFloats ? width : 0}, handle(), op.dx, op.dy,
            op.normed, op.rstd, op.norm_weight, parts, Form{op.boost, op.centered});

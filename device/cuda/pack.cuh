@@ -20,10 +20,13 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 256;
 
 #ifdef __CUDACC__
-#define CINCH_EACH(i) _Pragma("unroll") for (int i = 0; i < kPack; ++i)
+#define CINCH_UNROLL _Pragma("unroll")
+#define CINCH_NO_UNROLL _Pragma("unroll 1")
 #else
-#define CINCH_EACH(i) for (int i = 0; i < kPack; ++i)
+#define CINCH_UNROLL
+#define CINCH_NO_UNROLL
 #endif
+#define CINCH_EACH(i) CINCH_UNROLL for (int i = 0; i < kPack; ++i)
 
 struct Pack {
   float values[kPack];
@@ -65,38 +68,55 @@ __device__ inline bool is_whole_pack(const void* address, int64_t left) {
   return left >= kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
+// A pack as it lies in memory. A thread waits for a read only when it first widens a value, so a kernel fetches all its
+// inputs before it uses one, and their reads overlap.
+template <typename T>
+struct Stored {
+  static constexpr int kPerWord = 4 / sizeof(T);
+
+  __device__ uint32_t& word(int i) { return parts[i / kPerWord / 4].words[i / kPerWord % 4]; }
+  __device__ uint32_t word(int i) const { return parts[i / kPerWord / 4].words[i / kPerWord % 4]; }
+
+  __device__ float operator[](int i) const {
+    return same_bits<float>(kPerWord == 1 ? word(i) : i % 2 == 0 ? word(i) << 16 : word(i) & 0xffff0000U);
+  }
+  // Once for each value, starting from zeros.
+  __device__ void set(int i, T value) {
+    word(i) |= uint32_t{same_bits<std::conditional_t<kPerWord == 1, uint32_t, uint16_t>>(value)} << (i % kPerWord * 16);
+  }
+
+  SixteenBytes parts[sizeof(T) / 2];
+};
+
 // Reads up to eight of the `left` values at `from`, with zeros after them: in 16-byte accesses where it can.
 template <typename T>
-__device__ __forceinline__ Pack load(const T* from, int64_t left) {
-  Pack pack;
-  if (!is_whole_pack(from, left)) {
-    CINCH_EACH(i) pack[i] = i < left ? widen(from[i]) : 0.0F;
-  } else if constexpr (std::is_same_v<T, bf16>) {
-    const SixteenBytes raw = *reinterpret_cast<const SixteenBytes*>(from);
-    CINCH_EACH(i) pack[i] = same_bits<float>(i % 2 == 0 ? raw.words[i / 2] << 16 : raw.words[i / 2] & 0xffff0000U);
-  } else {
-    const SixteenBytes low = reinterpret_cast<const SixteenBytes*>(from)[0];
-    const SixteenBytes high = reinterpret_cast<const SixteenBytes*>(from)[1];
-    CINCH_EACH(i) pack[i] = same_bits<float>(i < 4 ? low.words[i % 4] : high.words[i % 4]);
+__device__ __forceinline__ Stored<T> fetch(const T* from, int64_t left) {
+  if (is_whole_pack(from, left)) return *reinterpret_cast<const Stored<T>*>(from);
+  Stored<T> stored{};
+  CINCH_EACH(i) {
+    if (i < left) stored.set(i, from[i]);
   }
+  return stored;
+}
+
+template <typename T>
+__device__ __forceinline__ Pack load(const T* from, int64_t left) {
+  const Stored<T> stored = fetch(from, left);
+  Pack pack;
+  CINCH_EACH(i) pack[i] = stored[i];
   return pack;
 }
 
 template <typename T>
 __device__ __forceinline__ void store(T* to, int64_t left, const Pack& pack) {
-  if (!is_whole_pack(to, left)) {
-    CINCH_EACH(i) {
-      if (i < left) to[i] = narrow<T>(pack[i]);
-    }
-  } else if constexpr (std::is_same_v<T, bf16>) {
-    SixteenBytes raw{};
-    CINCH_EACH(i) raw.words[i / 2] |= uint32_t{same_bits<uint16_t>(narrow<T>(pack[i]))} << (i % 2 * 16);
-    *reinterpret_cast<SixteenBytes*>(to) = raw;
-  } else {
-    SixteenBytes halves[2];
-    CINCH_EACH(i) halves[i / 4].words[i % 4] = same_bits<uint32_t>(pack[i]);
-    reinterpret_cast<SixteenBytes*>(to)[0] = halves[0];
-    reinterpret_cast<SixteenBytes*>(to)[1] = halves[1];
+  if (is_whole_pack(to, left)) {
+    Stored<T> stored{};
+    CINCH_EACH(i) stored.set(i, narrow<T>(pack[i]));
+    *reinterpret_cast<Stored<T>*>(to) = stored;
+    return;
+  }
+  CINCH_EACH(i) {
+    if (i < left) to[i] = narrow<T>(pack[i]);
   }
 }
 
@@ -110,6 +130,7 @@ struct View {
   }
 
   __device__ T* row(int64_t r) const { return data + r * stride; }
+  __device__ Stored<T> fetch(int64_t r, int64_t c) const { return cuda::fetch(row(r) + c, cols - c); }
   __device__ Pack get(int64_t r, int64_t c) const { return load(row(r) + c, cols - c); }
   __device__ void put(int64_t r, int64_t c, const Pack& pack) const { store(row(r) + c, cols - c, pack); }
 

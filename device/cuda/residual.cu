@@ -4,11 +4,6 @@
 #include "device/residual.h"
 
 #define CINCH_ROW __device__ __forceinline__
-#ifdef __CUDACC__
-#define CINCH_UNROLL _Pragma("unroll")
-#else
-#define CINCH_UNROLL
-#endif
 
 namespace cinch::device::cuda {
 namespace {
@@ -61,6 +56,14 @@ struct Team {
     float own = 0;
     CINCH_EACH(i) own += pack[i];
     return block_sum(own);
+  }
+  // The first sixteen lanes hold an entry each.
+  static constexpr int kSide = 1;
+  template <bool kByRows, typename Combine>
+  static CINCH_ROW float along_line(float value, Combine combine) {
+    constexpr int kNeighbour = kByRows ? 1 : kStreams;
+    value = combine(value, __shfl_xor_sync(0xffffU, value, kNeighbour));
+    return combine(value, __shfl_xor_sync(0xffffU, value, 2 * kNeighbour));
   }
   // Here they are ordered by sequence, head and position.
   static CINCH_ROW float& log_sum(const Attention& op, int64_t token, int64_t head) {

@@ -94,17 +94,18 @@ __global__ void softmax_backward_kernel(View<T> weights, View<float> scores, Vie
   const int64_t size = g.out.cols / gridDim.y;
   float dot = 0;
   CINCH_OWN_PACKS(c, size) {
-    const Pack out = load(g.out.row(query) + blockIdx.y * size + c, size - c);
-    const Pack dout = load(g.dout.row(query) + blockIdx.y * size + c, size - c);
+    const Stored<T> out = fetch(g.out.row(query) + blockIdx.y * size + c, size - c);
+    const Stored<T> dout = fetch(g.dout.row(query) + blockIdx.y * size + c, size - c);
     CINCH_EACH(i) dot += out[i] * dout[i];
   }
   dot = block_sum(dot);
   const float log_sum = log_sums.row(blockIdx.y)[query];
   CINCH_OWN_PACKS(c, scores.cols) {
-    Pack p = scores.get(r, c);
+    const Stored<float> score = scores.fetch(r, c);
     Pack d = g.dweights.get(r, c);
+    Pack p;
     CINCH_EACH(i) {
-      p[i] = c + i >= first_key && c + i <= query ? __expf(p[i] - log_sum) : 0.0F;
+      p[i] = c + i >= first_key && c + i <= query ? __expf(score[i] - log_sum) : 0.0F;
       d[i] = p[i] * (d[i] - dot);
     }
     weights.put(r, c, p);

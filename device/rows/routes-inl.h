@@ -1,4 +1,5 @@
-// A token's routes from its projections, and back. One thread does this, in the team's notes. See row-inl.h.
+// A token's routes from its projections, and back. The team's lanes share out the routes, and meet in its
+// notes. See row-inl.h.
 // NOLINTBEGIN(modernize-avoid-c-arrays)
 
 inline constexpr int kFirstWrite = kStreams;
@@ -28,47 +29,75 @@ CINCH_ROW RouteTerms terms_of(bool constrained, int route) {
   return {from * kProjectionPitch + column, from, from * (kStreams + 1) + column, kRoutes};
 }
 
-using Square = float[kStreams * kStreams];
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define CINCH_OWN_INDICES(i, count) for (int i = team.lane(); i < (count); i += team.lanes())
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define CINCH_ALONG_SIDE(i) CINCH_UNROLL for (int i = 0; i < Team::kSide; ++i)
+
+// A lane's part of the mixing matrix, which starts at the entry of the lane's number.
+inline constexpr int kOwnEntries = Team::kSide * Team::kSide;
+using Square = float[kOwnEntries];
+
+template <bool kByRows, int kSide = kStreams>
+CINCH_ROW int entry(int line, int along) {
+  return kByRows ? line * kSide + along : along * kSide + line;
+}
 
 template <bool kByRows>
-CINCH_ROW int entry(int line, int along) {
-  return kByRows ? line * kStreams + along : along * kStreams + line;
+CINCH_ROW float& own(Square& m, int line, int along) {
+  return m[entry<kByRows, Team::kSide>(line, along)];
+}
+
+template <bool kByRows>
+CINCH_ROW int first_line() {
+  return kByRows ? Team::lane() / kStreams : Team::lane() % kStreams;
+}
+
+CINCH_ROW bool holds_entries() { return Team::lane() * kOwnEntries < kStreams * kStreams; }
+
+template <bool kByRows>
+CINCH_ROW float line_sum(float value) {
+  return Team::along_line<kByRows>(value, [](float a, float b) { return a + b; });
 }
 
 template <bool kByRows>
 CINCH_ROW void normalize(Square& m, float* divisors, float delta) {
-  CINCH_UNROLL for (int line = 0; line < kStreams; ++line) {
-    float sum = delta;
-    CINCH_UNROLL for (int i = 0; i < kStreams; ++i) sum += m[entry<kByRows>(line, i)];
-    divisors[line] = sum;
+  CINCH_ALONG_SIDE(line) {
+    float sum = own<kByRows>(m, line, 0);
+    CINCH_UNROLL for (int i = 1; i < Team::kSide; ++i) sum += own<kByRows>(m, line, i);
+    sum = line_sum<kByRows>(sum) + delta;
+    if (first_line<!kByRows>() == 0) divisors[first_line<kByRows>() + line] = sum;
     const float inverse = 1 / sum;
-    CINCH_UNROLL for (int i = 0; i < kStreams; ++i) m[entry<kByRows>(line, i)] *= inverse;
+    CINCH_ALONG_SIDE(i) own<kByRows>(m, line, i) *= inverse;
   }
 }
 
 // Also takes `m` back a step, so that only the divisors need keeping.
 template <bool kByRows>
 CINCH_ROW void normalize_backward(Square& m, Square& dm, const float* divisors) {
-  CINCH_UNROLL for (int line = 0; line < kStreams; ++line) {
-    float along = 0;
-    CINCH_UNROLL for (int i = 0; i < kStreams; ++i) along += dm[entry<kByRows>(line, i)] * m[entry<kByRows>(line, i)];
-    const float divisor = divisors[line];
+  CINCH_ALONG_SIDE(line) {
+    const float divisor = divisors[first_line<kByRows>() + line];
     const float inverse = 1 / divisor;
-    CINCH_UNROLL for (int i = 0; i < kStreams; ++i) {
-      dm[entry<kByRows>(line, i)] = (dm[entry<kByRows>(line, i)] - along) * inverse;
-      m[entry<kByRows>(line, i)] *= divisor;
+    float along = 0;
+    CINCH_ALONG_SIDE(i) along += own<kByRows>(dm, line, i) * own<kByRows>(m, line, i);
+    along = line_sum<kByRows>(along);
+    CINCH_ALONG_SIDE(i) {
+      own<kByRows>(dm, line, i) = (own<kByRows>(dm, line, i) - along) * inverse;
+      own<kByRows>(m, line, i) *= divisor;
     }
   }
 }
 
 // From logits: the softmax of each row, and then columns and rows in turn, ending on columns.
 CINCH_ROW void sinkhorn(RoutingNotes& notes) {
-  float* const mix = notes.routes + kFirstMix;
+  float* const mix = notes.routes + kFirstMix + Team::lane();
   Square m;
-  CINCH_UNROLL for (int to = 0; to < kStreams; ++to) {
+  CINCH_UNROLL for (int i = 0; i < kOwnEntries; ++i) m[i] = mix[i];
+  CINCH_ALONG_SIDE(to) {
     float largest = -INFINITY;
-    CINCH_UNROLL for (int i = 0; i < kStreams; ++i) largest = fmaxf(largest, mix[entry<true>(to, i)]);
-    CINCH_UNROLL for (int i = 0; i < kStreams; ++i) m[entry<true>(to, i)] = expf(mix[entry<true>(to, i)] - largest);
+    CINCH_ALONG_SIDE(i) largest = fmaxf(largest, own<true>(m, to, i));
+    largest = Team::along_line<true>(largest, [](float a, float b) { return fmaxf(a, b); });
+    CINCH_ALONG_SIDE(i) own<true>(m, to, i) = expf(own<true>(m, to, i) - largest);
   }
   normalize<true>(m, notes.divisors[0], 0);
   CINCH_UNROLL for (float& value : m) value += kSinkhornDelta;
@@ -76,16 +105,17 @@ CINCH_ROW void sinkhorn(RoutingNotes& notes) {
     if (round > 0) normalize<true>(m, notes.divisors[2 * round], kSinkhornDelta);
     normalize<false>(m, notes.divisors[2 * round + 1], kSinkhornDelta);
   }
-  CINCH_UNROLL for (int i = 0; i < kStreams * kStreams; ++i) mix[i] = m[i];
+  CINCH_UNROLL for (int i = 0; i < kOwnEntries; ++i) mix[i] = m[i];
 }
 
 // Through all the rounds, since they need not have converged.
 CINCH_ROW void sinkhorn_backward(RoutingNotes& notes) {
+  const int first = kFirstMix + Team::lane();
   Square m;
   Square dm;
-  CINCH_UNROLL for (int i = 0; i < kStreams * kStreams; ++i) {
-    m[i] = notes.routes[kFirstMix + i];
-    dm[i] = notes.droutes[kFirstMix + i];
+  CINCH_UNROLL for (int i = 0; i < kOwnEntries; ++i) {
+    m[i] = notes.routes[first + i];
+    dm[i] = notes.droutes[first + i];
   }
   for (int round = kSinkhornRounds - 1; round >= 0; --round) {
     normalize_backward<false>(m, dm, notes.divisors[2 * round + 1]);
@@ -94,35 +124,46 @@ CINCH_ROW void sinkhorn_backward(RoutingNotes& notes) {
   CINCH_UNROLL for (float& value : m) value -= kSinkhornDelta;
   // Now these are the exponentials, each of which is its own derivative.
   normalize_backward<true>(m, dm, notes.divisors[0]);
-  CINCH_UNROLL for (int i = 0; i < kStreams * kStreams; ++i) notes.droutes[kFirstMix + i] = dm[i] * m[i];
+  CINCH_UNROLL for (int i = 0; i < kOwnEntries; ++i) notes.droutes[first + i] = dm[i] * m[i];
 }
 
+// This and the next two end with a meeting.
 template <typename T>
-CINCH_ROW void note_small_tensors(const StreamRouting& routing, RoutingNotes& notes) {
+CINCH_ROW void note_small_tensors(const Team& team, const StreamRouting& routing, RoutingNotes& notes) {
   float* next = notes.small;
   CINCH_UNROLL for (const Tensor& tensor : routing.small) {
-    for (int64_t i = 0; i < tensor.rows * tensor.cols; ++i) *next++ = widen(row_of<T>(tensor, 0).data[i]);
+    const auto size = static_cast<int>(tensor.rows * tensor.cols);
+    CINCH_OWN_INDICES(i, size) next[i] = widen(row_of<T>(tensor, 0).data[i]);
+    next += size;
   }
+  team.meet();
 }
 
-CINCH_ROW void find_routes(bool constrained, const float* projections, const float* rstds, RoutingNotes& notes) {
-  for (int route = 0; route < kRoutes; ++route) {
+CINCH_ROW void find_routes(const Team& team, bool constrained, const float* projections, const float* rstds,
+                           RoutingNotes& notes) {
+  CINCH_OWN_INDICES(route, kRoutes) {
     const RouteTerms at = terms_of(constrained, route);
     const float normed = projections[at.projection] * rstds[at.stream];
     float value = notes.small[at.bias] + notes.small[at.scale] * (constrained ? normed : tanhf(normed));
     if (constrained && route < kFirstMix) value = (route < kFirstWrite ? 1.0F : 2.0F) / (1 + expf(-value));
     notes.routes[route] = value;
   }
-  if (constrained) sinkhorn(notes);
+  team.meet();
+  if (constrained && holds_entries()) sinkhorn(notes);
+  team.meet();
 }
 
-// From notes.droutes: the projections' gradient, the pulls, and dsmall +=. HC does not read notes.routes.
+// From notes.droutes: the projections' gradient, the pulls, and team.sums +=, which are the small tensors' gradients.
+// HC does not read notes.routes.
 template <typename T>
-CINCH_ROW void find_routes_backward(bool constrained, const float* projections, const float* rstds, int64_t width,
-                                    RoutingNotes& notes, T* dprojections, float* dsmall) {
-  if (constrained) sinkhorn_backward(notes);
-  for (float& pull : notes.pull) pull = 0;
-  for (int route = 0; route < kRoutes; ++route) {
+CINCH_ROW void find_routes_backward(const Team& team, bool constrained, const float* projections, const float* rstds,
+                                    int64_t width, RoutingNotes& notes, T* dprojections) {
+  if (constrained && holds_entries()) sinkhorn_backward(notes);
+  team.meet();
+  // Each route leaves two terms in place of its value and gradient: of a pull, and of its scale's gradient.
+  float* const pulls = notes.routes;
+  float* const dscales = notes.droutes;
+  CINCH_OWN_INDICES(route, kRoutes) {
     const RouteTerms at = terms_of(constrained, route);
     float d = notes.droutes[route];
     if (constrained && route < kFirstMix) {
@@ -131,13 +172,26 @@ CINCH_ROW void find_routes_backward(bool constrained, const float* projections, 
     const float rstd = rstds[at.stream];
     const float normed = projections[at.projection] * rstd;
     const float bent = constrained ? normed : tanhf(normed);
-    dsmall[at.bias] += d;
-    dsmall[at.scale] += d * bent;
+    team.sums[at.bias] += d;
+    dscales[route] = d * bent;
     d *= notes.small[at.scale] * (constrained ? 1 : 1 - bent * bent);
     dprojections[at.projection] = narrow<T>(d * rstd);
-    notes.pull[at.stream] += d * normed * rstd * rstd / static_cast<float>(constrained ? kStreams * width : width);
+    pulls[route] = d * normed * rstd * rstd / static_cast<float>(constrained ? kStreams * width : width);
   }
-  for (int i = 1; i < kStreams && constrained; ++i) notes.pull[i] = notes.pull[0];
+  team.meet();
+  static_assert(kSmallValues - kRoutes <= kStreams);
+  CINCH_OWN_INDICES(i, kStreams) {
+    float pull = 0;
+    float dscale = 0;
+    CINCH_UNROLL for (int route = 0; route < kRoutes; ++route) {
+      const RouteTerms at = terms_of(constrained, route);
+      if (constrained || at.stream == i) pull += pulls[route];
+      if (at.scale == kRoutes + i) dscale += dscales[route];
+    }
+    notes.pull[i] = pull;
+    if (kRoutes + i < kSmallValues) team.sums[kRoutes + i] += dscale;
+  }
+  team.meet();
 }
 
 // NOLINTEND(modernize-avoid-c-arrays)

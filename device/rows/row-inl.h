@@ -7,6 +7,8 @@
 //   CINCH_OWN_PACKS(c, cols)       a loop over the thread's packs
 //   Team                           lane(), lanes(), meet(), sum(float), sum(Pack), log_sum(attention, token, head),
 //                                  and its scratch: notes, and sums, which start at zero
+//   Team::kSide, along_line()      a lane holds a square of the mixing matrix with this side, 1 or kStreams, and
+//                                  along_line<by rows>(value, combine) combines the values of a row's or column's lanes
 // For each op, step<T>(op, team, item) does an item, and conclude<T>(op, index, total) takes one of the sums.
 
 // Part of a row. It reads as zero beyond its end, and ignores what is written there.

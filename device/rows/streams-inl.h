@@ -40,17 +40,16 @@ CINCH_ROW void step(const ReadStreams& op, const Team& team, int64_t t) {
   float squares[kStreams];
   float all_squares = 0;
   CINCH_EACH_STREAM(i) all_squares += squares[i] = dot(team, streams.of[i], streams.of[i]);
+  float* const routes = row_of<float>(routing.routes, t).data;
   if (team.lane() == 0) {
-    float* const routes = row_of<float>(routing.routes, t).data;
     CINCH_EACH_STREAM(i) {
       routes[kRoutes + i] = routing.constrained ? inverse_rms(all_squares, kStreams * input.cols, 1e-6F)
                                                 : inverse_rms(squares[i], input.cols, 1e-8F);
     }
-    note_small_tensors<T>(routing, notes);
-    find_routes(routing.constrained, row_of<float>(routing.projections, t).data, routes + kRoutes, notes);
-    for (int route = 0; route < kRoutes; ++route) routes[route] = notes.routes[route];
   }
-  team.meet();
+  note_small_tensors<T>(team, routing, notes);
+  find_routes(team, routing.constrained, row_of<float>(routing.projections, t).data, routes + kRoutes, notes);
+  CINCH_OWN_INDICES(route, kRoutes) routes[route] = notes.routes[route];
   CINCH_OWN_PACKS(c, input.cols) {
     Pack sum = splat(0);
     CINCH_EACH_STREAM(i) {
@@ -121,14 +120,11 @@ CINCH_ROW void step(const ReadStreamsBackward& op, const Team& team, int64_t t) 
   note_dots(team, dinput, kept, 1, notes.droutes);
   note_dots(team, kept_row<T>(routing.kept, t, kStreams), dstreams, op.scale, notes.droutes + kFirstWrite);
   CINCH_EACH_STREAM(to) note_dots(team, dstreams.of[to], kept, 1, notes.droutes + kFirstMix + to * kStreams);
-  if (team.lane() == 0) {
-    const float* const projections = row_of<float>(routing.projections, t).data;
-    note_small_tensors<T>(routing, notes);
-    if (routing.constrained) find_routes(true, projections, routes + kRoutes, notes);
-    find_routes_backward(routing.constrained, projections, routes + kRoutes, dinput.cols, notes,
-                         row_of<T>(op.dprojections, t).data, team.sums);
-  }
-  team.meet();
+  const float* const projections = row_of<float>(routing.projections, t).data;
+  note_small_tensors<T>(team, routing, notes);
+  if (routing.constrained) find_routes(team, true, projections, routes + kRoutes, notes);
+  find_routes_backward(team, routing.constrained, projections, routes + kRoutes, dinput.cols, notes,
+                       row_of<T>(op.dprojections, t).data);
   CINCH_OWN_PACKS(c, dinput.cols) {
     const Pack din = dinput[c];
     Pack d[kStreams];

@@ -32,6 +32,7 @@
 
 // Macros, because glibc declares these names too.
 #define __expf(x) ::expf(x)
+#define __fdividef(x, y) ((x) / (y))
 #define __logf(x) ::logf(x)
 #define rsqrtf(x) (1.0F / ::sqrtf(x))
 

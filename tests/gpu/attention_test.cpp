@@ -20,6 +20,13 @@ TEST_P(GpuOps, RopeWithPadding) {
   }
 }
 
+TEST_P(GpuOps, RopeOfTheLargestHead) {
+  compare(1, [](Side& side) {
+    const Tensor x = side.activations(2, 2 * 8192);
+    side.ops().rope({x, x, side.packed(2, 8192), 2, 1});
+  });
+}
+
 TEST_P(GpuOps, Attention) {
   // Padded sizes of 12, 30, 58, 134 and 180; odd lengths; several tiles; shared keys, whole and unevenly split.
   // The second runs forward by cuDNN and backward by tiles, and the last is its twin that cuDNN takes both ways.
