@@ -111,7 +111,8 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
                     rows_of(matrix("k", kv_channels, width, Role::Key), heads.keys().scaled(size)),
                     rows_of(matrix("v", kv_channels, width, Role::Value), heads.keys().scaled(size))}});
   const Activation o_weight =
-      unit.weight({{cols_of(matrix("o", width, channels, Role::AttentionOutput), heads.queries.scaled(size))}});
+      unit.weight({.parts = {cols_of(matrix("o", width, channels, Role::AttentionOutput), heads.queries.scaled(size))},
+                   .col_multiple = unit.placement.execution.extent_multiple()});
 
   // Zeros in the padding change no score and no output.
   const bool padded = heads.size != size;
@@ -121,7 +122,7 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   const Activation projected = new_activation(unit, all * size);
   const Activation qkv = padded ? new_activation(unit, all * heads.size) : projected;
   const Activation attended = new_activation(unit, queries * heads.size);
-  const Activation merged = padded ? new_activation(unit, queries * size) : attended;
+  const Activation merged = padded ? new_activation(unit, o_weight.value.width()) : attended;
   const Ref log_sums = unit.statistics(queries);
   const int64_t cached = unit.placement.execution.cached_tokens;
   const Ref angles = unit.table(rope_angles(std::max(heads.sequence, cached), size, model.rope_theta));
@@ -138,7 +139,9 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   const auto add_core = [&] { (cached > 0 ? add_cached_sdpa : add_sdpa)(unit, heads, qkv, attended, log_sums); };
   tap.around ? tap.around({heads, qkv, attended, log_sums}, add_core) : add_core();
   unit.flops += 2 * heads.sequence * queries * size;
-  if (padded) add_rope(unit, attended, merged, angles, queries, 0);
+  if (padded) add_rope(unit, attended, merged.cols({0, queries * size}), angles, queries, 0);
+  const Range padding{queries * size, merged.value.width()};
+  if (!padding.empty()) unit.forward.push_back(zero_phase(merged.value.cols(padding)));
   add_linear(unit, {o_weight, merged, out});
 }
 

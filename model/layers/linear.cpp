@@ -42,7 +42,7 @@ void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs) {
   if (!dead.empty()) unit.prepend_backward(zero_phase(linear.in.gradient.cols(dead)));
   unit.prepend_backward(narrowed.input_gradient());
   unit.weight_gradient.push_back(narrowed.weight_gradient());
-  unit.flops += 2 * linear.weight.value.box.size();
+  for (const WeightPart& part : unit.weights[linear.weight.value.index].parts) unit.flops += 2 * part.box.size();
   unit.skipped_flops += 2 * linear.out.value.width() * dead.size();
 }
 

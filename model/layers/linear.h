@@ -24,8 +24,8 @@ std::optional<LinearOperands> linear_of(const Phase& phase);
 // Marks a phase whose first operands are those.
 Phase as_linear(Phase matmul);
 
-// Adds the three phases to the unit's three parts. Only the first `live_inputs` columns of the input can differ from
-// zero; the rest are left out of the matmuls, and get a zero gradient.
+// Adds the three phases to the unit's three parts, for the whole of one of its weights. Only the first `live_inputs`
+// columns of the input can differ from zero; the rest are left out of the matmuls, and get a zero gradient.
 void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs);
 inline void add_linear(Unit& unit, const Linear& linear) { add_linear(unit, linear, linear.in.value.width()); }
 

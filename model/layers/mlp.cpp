@@ -12,7 +12,9 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   const Scaling& scaling = model.scaling;
   const BranchShape shape = model.branch_shape(BranchType::Mlp, layer);
   const std::string prefix = layer_prefix(layer) + "mlp.";
-  Weight ups;
+  // Zeros in the padding give zero hidden values and get zero gradients, so they stay zero.
+  const int64_t multiple = unit.placement.execution.extent_multiple();
+  Weight ups{.row_multiple = multiple};
   Weight up_biases;
   const auto stack = [&](const std::string& name, Role role, Role bias_role) {
     ups.parts.push_back(rows_of(scaling.matrix(prefix + name + "weight", all, width, role, shape), mine));
@@ -21,14 +23,16 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   if (model.is_gated()) stack("gate_proj.", Role::MlpGate, Role::MlpGateBias);
   stack("up_proj.", Role::MlpUp, Role::MlpUpBias);
   const Activation up_weight = unit.weight(ups);
-  const Activation down_weight =
-      unit.weight({{cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::MlpDown, shape), mine)}});
+  const Activation down_weight = unit.weight(
+      {.parts = {cols_of(scaling.matrix(prefix + "down_proj.weight", width, all, Role::MlpDown, shape), mine)},
+       .col_multiple = multiple});
   const Ref inputs = unit.buffer(ups.rows());
   const Activation projected{.value = inputs, .gradient = inputs};
 
   add_linear(unit, {up_weight, in, projected});
   for (int64_t part = 0; model.bias && part < std::ssize(up_biases.parts); ++part) {
-    add_bias(unit, unit.weight({{up_biases.parts[part]}}), projected.cols(Range{part, part + 1}.scaled(mine.size())));
+    const Range cols = Range{0, mine.size()}.shifted(part * round_up(mine.size(), multiple));
+    add_bias(unit, unit.weight({{up_biases.parts[part]}}), projected.cols(cols));
   }
   const Activation hidden = add_activation(unit, model.activation, inputs);
   add_linear(unit, {down_weight, hidden, out});

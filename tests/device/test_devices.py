@@ -134,6 +134,15 @@ class TestEmulated:
         assert column("grad_norm") == pytest.approx(column("grad_norm", "one"), rel=5e-2)
         assert harness.metrics()[-1]["valid_loss"] == pytest.approx(harness.metrics("one")[-1]["valid_loss"], abs=3e-2)
 
+    def test_shards_of_any_size_are_padded_without_changing_the_step(self, cinch):
+        # Each rank has one head of 6, and an inner size of 9.
+        recipe = "model.layers=2 model.width=18 model.widths=null model.heads=3 model.mlp_ratio=1.5 model.bias=true"
+        cinch.train(recipe, "output=cpu")
+        cinch.train(recipe, "device=emulated parallel.tensor=3", ranks=3)
+        assert saved_plan()["flops_per_token"] == saved_plan("cpu")["flops_per_token"]
+        assert column("grad_norm") == pytest.approx(column("grad_norm", "cpu"), rel=5e-2)
+        assert column("loss") == pytest.approx(column("loss", "cpu"), abs=3e-2)
+
     def test_a_diverged_run_stops(self, cinch):
         log = cinch.train("device=emulated optimizer.kind=sgd optimizer.clip=0 optimizer.lr=1e30", ranks=2, status=1)
         assert_mentions(log, "step 2 is skipped", "diverged")

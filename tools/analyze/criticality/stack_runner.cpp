@@ -44,10 +44,11 @@ void StackRunner::forward(const model::Unit& unit, const Visit& visit) {
     const std::optional<model::LinearOperands> linear = model::linear_of(phase);
     if (!visit || !linear || linear->weight.space != model::Ref::Space::Weight) return;
     int64_t first = -linear->weight.box.rows.begin;
-    for (const auto& [matrix, box] : unit.weights[linear->weight.index].parts) {
-      const Range cols = intersect(box.rows.shifted(first), {0, linear->out.width()});
-      if (!cols.empty() && matrix.role != Role::Connection) visit(matrix, read(linear->out.cols(cols)));
-      first += box.rows.size();
+    const model::Weight& weight = unit.weights[linear->weight.index];
+    for (const model::WeightPart& part : weight.parts) {
+      const Range cols = intersect(part.box.rows.shifted(first), {0, linear->out.width()});
+      if (!cols.empty() && part.parameter.role != Role::Connection) visit(part.parameter, read(linear->out.cols(cols)));
+      first += weight.rows_of(part);
     }
   };
   const bool is_embedding = &unit == &stack_.rows.front().unit;
