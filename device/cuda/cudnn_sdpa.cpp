@@ -74,9 +74,10 @@ void set_masks(Graph& graph, Options& options, const SdpaShape& shape) {
 // cuDNN orders dimensions as (batch, head, token, value), whatever their order in memory.
 Node& as_heads(Graph& graph, Node& node, Uid uid, const SdpaShape& shape, int64_t heads, int64_t stride) {
   if (shape.packed_tokens > 0) node.set_ragged_offset(integers(graph, int64_t{kOffsets} + uid, shape.batch + 1));
+  const bool is_cut = shape.value_size > 0 && (uid == kV || uid == kOut || uid == kDv || uid == kDout);
   return node.set_uid(uid)
       .set_data_type(fe::DataType_t::BFLOAT16)
-      .set_dim({shape.batch, heads, shape.sequence, shape.head_size})
+      .set_dim({shape.batch, heads, shape.sequence, is_cut ? shape.value_size : shape.head_size})
       .set_stride({shape.sequence * stride, shape.head_size, stride, 1});
 }
 

@@ -25,7 +25,10 @@ struct SdpaShape {
   bool backward = false;
   bool deterministic = false;
   // If not zero, the batch is of documents of up to `sequence` tokens, which lie among this many at given offsets.
+  // None may be empty: cuDNN supports that only from 9.25.
   int64_t packed_tokens = 0;
+  // If not zero, only so many leading values of each head of v, out and their gradients take part.
+  int64_t value_size = 0;
 
   auto operator<=>(const SdpaShape&) const = default;  // NOLINT(readability-implicit-bool-conversion): of its flags
 };

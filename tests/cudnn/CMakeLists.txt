@@ -22,7 +22,7 @@ target_compile_definitions(cudnn_tests PRIVATE CINCH_FAKE_DRIVER="$<TARGET_FILE:
 target_include_directories(cudnn_tests SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
 target_link_libraries(cudnn_tests PRIVATE cinch_sdpa GTest::gtest_main ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(cudnn_tests PRIVATE
-  LINKER:--wrap=cudnnBackendExecute,--wrap=cudnnBackendSetAttribute,--wrap=cudnnGetStream)
+  LINKER:--wrap=cudnnBackendExecute,--wrap=cudnnBackendFinalize,--wrap=cudnnBackendSetAttribute,--wrap=cudnnGetStream)
 
 add_test(NAME cudnn_plans COMMAND cudnn_tests --gtest_brief=1)
 # cuDNN keeps memory until exit. The time limit allows for CINCH_ALL_PLANS=1.

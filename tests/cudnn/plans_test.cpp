@@ -8,8 +8,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <map>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -24,6 +28,11 @@ struct Launch {
   void* workspace = nullptr;
 } last_launch;
 
+// Faults to plant: what building any plan returns, and a part of the name of a library that cannot be loaded.
+cudnnStatus_t plan_status = CUDNN_STATUS_SUCCESS;
+cudnnBackendDescriptor_t latest_plan = nullptr;
+const char* missing_library = nullptr;
+
 template <typename T>
 void record(std::vector<T>& to, const void* values, int64_t count) {
   to.assign(static_cast<const T*>(values), static_cast<const T*>(values) + count);
@@ -31,8 +40,23 @@ void record(std::vector<T>& to, const void* values, int64_t count) {
 
 }  // namespace
 
-// The linker sends the adapter's calls here: the two that need a handle, and the one that describes a launch.
 extern "C" {
+
+// It takes the place of libc's for cuDNN too.
+void* dlopen(const char* name, int flags) noexcept {
+  static const auto real = reinterpret_cast<decltype(&dlopen)>(dlsym(RTLD_NEXT, "dlopen"));
+  const bool is_missing =
+      missing_library != nullptr && name != nullptr && std::strstr(name, missing_library) != nullptr;
+  return real(is_missing ? "/missing" : name, flags);
+}
+
+// The linker sends the adapter's calls here: the two that need a handle, and those that describe a launch or a plan.
+decltype(cudnnBackendFinalize) __real_cudnnBackendFinalize;
+
+cudnnStatus_t __wrap_cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
+  const bool is_plan = std::exchange(latest_plan, nullptr) == descriptor;
+  return is_plan && plan_status != CUDNN_STATUS_SUCCESS ? plan_status : __real_cudnnBackendFinalize(descriptor);
+}
 
 cudnnStatus_t __wrap_cudnnGetStream(cudnnHandle_t /*handle*/, cudaStream_t* stream) {
   *stream = nullptr;
@@ -48,6 +72,7 @@ decltype(cudnnBackendSetAttribute) __real_cudnnBackendSetAttribute;
 
 cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
                                               cudnnBackendAttributeType_t type, int64_t count, const void* values) {
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) latest_plan = descriptor;
   if (name == CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS) record(last_launch.uids, values, count);
   if (name == CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS) record(last_launch.addresses, values, count);
   if (name == CUDNN_ATTR_VARIANT_PACK_WORKSPACE) last_launch.workspace = *static_cast<void* const*>(values);
@@ -208,7 +233,76 @@ TEST(CudnnSdpa, RefusesWhatNoEngineTakes) {
   const auto library = open_for({.architecture = 75, .processors = 40, .shared_bytes = 65536});
   std::string refusal;
   EXPECT_EQ(library->plan(preset(64, true), refusal), nullptr);
-  EXPECT_FALSE(refusal.empty());
+  EXPECT_TRUE(refusal.starts_with("No valid engine configs")) << refusal;
+}
+
+// The frontend passes a status on only as text, which is cuDNN's name for it.
+TEST(CudnnSdpa, OnlyAShapeThatItLacksIsARefusal) {
+  const auto library = open_for(kH100);
+  const auto plan_with = [&](cudnnStatus_t status) {
+    plan_status = status;
+    std::string refusal;
+    EXPECT_EQ(library->plan(preset(8, false), refusal), nullptr);
+    return refusal;
+  };
+  for (const cudnnStatus_t status :
+       {CUDNN_STATUS_NOT_SUPPORTED, CUDNN_STATUS_NOT_SUPPORTED_SHAPE, CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH,
+        CUDNN_STATUS_NOT_SUPPORTED_SHARED_MEMORY_INSUFFICIENT}) {
+    EXPECT_NE(plan_with(status).find(cudnnGetErrorString(status)), std::string::npos) << status;
+  }
+  for (const cudnnStatus_t status :
+       {CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER, CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDART,
+        CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING, CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE,
+        CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH, CUDNN_STATUS_BAD_PARAM,
+        CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED, CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED}) {
+    EXPECT_THROW(plan_with(status), RunError) << cudnnGetErrorString(status);
+  }
+  plan_status = CUDNN_STATUS_SUCCESS;
+}
+
+[[noreturn]] void plan_without(const char* library) {
+  missing_library = library;
+  try {
+    std::string refusal;
+    open_for(kH100)->plan(preset(8, false), refusal);
+  } catch (const RunError& error) {
+    std::fputs(error.what(), stderr);
+    std::_Exit(1);
+  }
+  std::_Exit(0);
+}
+
+// Without NVRTC, cuDNN reports no engine, as it does for a shape that it lacks. Each case needs a new process.
+TEST(CudnnSdpa, ABrokenInstallationIsAnErrorRatherThanARefusal) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(plan_without("libnvrtc"), testing::ExitedWithCode(1), "No valid engine configs.*PREREQUISITE_MISSING");
+  EXPECT_EXIT(plan_without("engines_runtime_compiled"), testing::ExitedWithCode(1), "SUBLIBRARY");
+}
+
+// AttentionPaths builds backward for heads of 136 to 192 from this shape.
+TEST(CudnnSdpa, BackwardTakesKeysOf192WithValuesOf128OnSm100ButNotOnSm80) {
+  SdpaShape shape = preset(192, true);
+  shape.value_size = 128;
+  std::string refusal;
+  EXPECT_EQ(open_for(kA100)->plan(shape, refusal), nullptr);
+  EXPECT_NE(open_for(kB200)->plan(shape, refusal), nullptr) << refusal;
+  if (!wants_all_plans()) return;
+  shape.key_heads = 4;
+  shape.deterministic = true;
+  EXPECT_NE(open_for(kB200)->plan(shape, refusal), nullptr) << refusal;
+}
+
+// The planner prices a head by this. A kernel's name gives its tile as queries x keys x head size.
+TEST(CudnnSdpa, KernelsRoundAHeadUpToAMultipleOf64) {
+  auto& names = *static_cast<std::string*>(dlsym(load_fake_driver(), "fake_kernel_names"));
+  for (const int64_t size : {24, 72, 136}) {
+    for (const bool backward : {false, true}) {
+      if (!wants_all_plans() && (size != 72 || !backward)) continue;
+      names.clear();
+      expect_plan(kH100, preset(size, backward));
+      EXPECT_NE(names.find(fmt::format("x{}_", (size + 63) / 64 * 64)), std::string::npos) << names;
+    }
+  }
 }
 
 TEST(CudnnSdpa, ADriverFaultIsAnErrorRatherThanARefusal) {

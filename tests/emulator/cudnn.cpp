@@ -47,11 +47,15 @@ Entry entry_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch) {
 // One head of one entry in f32: a row for each token.
 class Head {
  public:
-  Head(const SdpaShape& shape, const Entry& entry, int64_t head)
-      : tokens_(entry.length), size_(shape.head_size), start_(entry.start), head_(head), values_(tokens_ * size_) {}
+  Head(const SdpaShape& shape, const Entry& entry, int64_t head, int64_t size)
+      : tokens_(entry.length),
+        size_(size),
+        start_(entry.start),
+        col_(head * shape.head_size),
+        values_(tokens_ * size_) {}
 
-  Head(const SdpaShape& shape, const Entry& entry, int64_t head, const void* tensor, int64_t stride)
-      : Head(shape, entry, head) {
+  Head(const SdpaShape& shape, const Entry& entry, int64_t head, int64_t size, const void* tensor, int64_t stride)
+      : Head(shape, entry, head, size) {
     for (int64_t t = 0; t < tokens_; ++t) {
       for (int64_t c = 0; c < size_; ++c) values_[t * size_ + c] = load(Element::kBf16, tensor, offset(t, stride) + c);
     }
@@ -74,12 +78,14 @@ class Head {
   }
 
  private:
-  int64_t offset(int64_t token, int64_t stride) const { return (start_ + token) * stride + head_ * size_; }
+  int64_t offset(int64_t token, int64_t stride) const { return (start_ + token) * stride + col_; }
   const float* row(int64_t token) const { return values_.data() + token * size_; }
 
-  int64_t tokens_, size_, start_, head_;
+  int64_t tokens_, size_, start_, col_;
   std::vector<float> values_;
 };
+
+int64_t value_size(const SdpaShape& s) { return s.value_size > 0 ? s.value_size : s.head_size; }
 
 float* log_sums_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch, int64_t head) {
   return static_cast<float*>(t.log_sums) + (batch * s.query_heads + head) * s.sequence;
@@ -87,13 +93,13 @@ float* log_sums_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch, int6
 
 // This and `backward` cover the query heads that share one key head.
 void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head) {
-  const Head k(s, entry, key_head, t.k, s.qkv_stride);
-  const Head v(s, entry, key_head, t.v, s.qkv_stride);
+  const Head k(s, entry, key_head, s.head_size, t.k, s.qkv_stride);
+  const Head v(s, entry, key_head, value_size(s), t.v, s.qkv_stride);
   const int64_t group = s.query_heads / s.key_heads;
   std::vector<float> scores(s.sequence);
   for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-    const Head q(s, entry, head, t.q, s.qkv_stride);
-    Head out(s, entry, head);
+    const Head q(s, entry, head, s.head_size, t.q, s.qkv_stride);
+    Head out(s, entry, head, value_size(s));
     for (int64_t i = 0; i < entry.length; ++i) {
       for (int64_t j = 0; j <= i; ++j) scores[j] = s.scale * q.dot(i, k, j);
       const float top = *std::max_element(scores.begin(), scores.begin() + i + 1);
@@ -108,16 +114,16 @@ void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64
 
 // `first_key` picks the key at which each sum of dq starts.
 void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head, int64_t first_key) {
-  const Head k(s, entry, key_head, t.k, s.qkv_stride);
-  const Head v(s, entry, key_head, t.v, s.qkv_stride);
-  Head dk(s, entry, key_head);
-  Head dv(s, entry, key_head);
+  const Head k(s, entry, key_head, s.head_size, t.k, s.qkv_stride);
+  const Head v(s, entry, key_head, value_size(s), t.v, s.qkv_stride);
+  Head dk(s, entry, key_head, s.head_size);
+  Head dv(s, entry, key_head, value_size(s));
   const int64_t group = s.query_heads / s.key_heads;
   for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-    const Head q(s, entry, head, t.q, s.qkv_stride);
-    const Head out(s, entry, head, t.out, s.out_stride);
-    const Head dout(s, entry, head, t.dout, s.dout_stride);
-    Head dq(s, entry, head);
+    const Head q(s, entry, head, s.head_size, t.q, s.qkv_stride);
+    const Head out(s, entry, head, value_size(s), t.out, s.out_stride);
+    const Head dout(s, entry, head, value_size(s), t.dout, s.dout_stride);
+    Head dq(s, entry, head, s.head_size);
     for (int64_t i = 0; i < entry.length; ++i) {
       const float mean = dout.dot(i, out, i);
       for (int64_t step = 0; step <= i; ++step) {
@@ -175,15 +181,16 @@ class Plan final : public device::cuda::SdpaPlan {
     const auto check_offsets = [&](const void* start) {
       if (s.packed_tokens > 0) check_bytes(start, 4 * (s.batch + 1), "attention's offsets");
     };
-    const auto check_heads = [&](const void* start, int64_t heads, int64_t stride, const char* name) {
-      check_bytes(start, 2 * ((tokens - 1) * stride + heads * s.head_size), name);
+    const auto check_heads = [&](const void* start, int64_t heads, int64_t stride, const char* name, int64_t cut = 0) {
+      check_bytes(start, 2 * ((tokens - 1) * stride + heads * s.head_size - cut), name);
     };
+    const int64_t cut = s.head_size - value_size(s);
     check_bytes(workspace, workspace_bytes(), "attention's workspace");
     check_bytes(t.log_sums, 4 * s.batch * s.query_heads * s.sequence, "attention's log_sums");
     check_heads(t.q, s.query_heads, s.qkv_stride, "attention's q");
     check_heads(t.k, s.key_heads, s.qkv_stride, "attention's k");
-    check_heads(t.v, s.key_heads, s.qkv_stride, "attention's v");
-    check_heads(t.out, s.query_heads, s.out_stride, "attention's out");
+    check_heads(t.v, s.key_heads, s.qkv_stride, "attention's v", cut);
+    check_heads(t.out, s.query_heads, s.out_stride, "attention's out", cut);
     if (s.packed_tokens > 0) check_bytes(t.lengths, 4 * s.batch, "attention's lengths");
     check_offsets(t.qkv_offsets);
     check_offsets(t.out_offsets);
@@ -192,8 +199,8 @@ class Plan final : public device::cuda::SdpaPlan {
     check_offsets(t.dout_offsets);
     check_heads(t.dq, s.query_heads, s.dqkv_stride, "attention's dq");
     check_heads(t.dk, s.key_heads, s.dqkv_stride, "attention's dk");
-    check_heads(t.dv, s.key_heads, s.dqkv_stride, "attention's dv");
-    check_heads(t.dout, s.query_heads, s.dout_stride, "attention's dout");
+    check_heads(t.dv, s.key_heads, s.dqkv_stride, "attention's dv", cut);
+    check_heads(t.dout, s.query_heads, s.dout_stride, "attention's dout", cut);
   }
 
   SdpaShape shape_;
@@ -230,7 +237,8 @@ class Library final : public device::cuda::SdpaLibrary {
   std::unique_ptr<device::cuda::SdpaPlan> plan(const SdpaShape& shape, std::string& refusal) override {
     check_shape(shape);
     const int largest_head = shape.backward && emulated_sm() / 10 != 9 ? 128 : 256;
-    if (shape.head_size > largest_head) {
+    const bool is_exception = emulated_sm() / 10 == 10 && shape.head_size == 192 && shape.value_size == 128;
+    if (shape.head_size > largest_head && !is_exception) {
       refusal = fmt::format("head size {} is over {}", shape.head_size, largest_head);
       return nullptr;
     }
