@@ -94,7 +94,7 @@ std::unique_ptr<World> start_world() {
   }
   const Deadline deadline = deadline_to("start");
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   auto world = std::make_unique<MpiWorld>(MPI_COMM_WORLD, false);
   world->all_gather("");  // Most libraries connect only now.
   if (provided < MPI_THREAD_FUNNELED && world->rank() == 0) {

@@ -91,8 +91,7 @@ class StepBuilder {
     std::vector<UnitPass> passes;
     for (const Event& event : plan.timetable.events) {
       if (event.kind != Event::Kind::Pass || !concerns_rank(event)) continue;
-      for (const UnitOps& unit : stages_.at(event.index).passes.at(event.part))
-        passes.push_back({event.micro, unit.uses});
+      for (const UnitOps& unit : units_in(event)) passes.push_back({event.micro, unit.uses});
     }
     bucket_actions_ = bucket_actions(plan, rank, shares, passes, training, program);
   }
@@ -118,6 +117,12 @@ class StepBuilder {
     if (event.kind == Event::Kind::Pass) return stages_.contains(event.index);
     const Route& route = plan_.routing.routes[event.index];
     return stages_.contains(route.from) || stages_.contains(route.to);
+  }
+
+  const std::vector<UnitOps>& units_in(const Event& pass) const {
+    const StageOps& ops = stages_.at(pass.index);
+    const bool is_last_backward = pass.part == kBackward && pass.micro + 1 == plan_.micro_batches();
+    return is_last_backward ? ops.last_backward : ops.passes.at(pass.part);
   }
 
   void emit_bucket_actions(int64_t position) {
@@ -148,7 +153,7 @@ class StepBuilder {
 
   void pass(const StageOps& ops, const Event& event) {
     if (event.part != kWeightGradient) begin_pass(ops, event);
-    for (const UnitOps& unit : ops.passes.at(event.part)) {
+    for (const UnitOps& unit : units_in(event)) {
       emit_bucket_actions(PlacedAction::before(unit_passes_));
       writer_.run(unit.ops, event.micro);
       emit_bucket_actions(PlacedAction::after(unit_passes_++));

@@ -22,6 +22,24 @@ bool is_communicated(const Unit& unit, int buffer) {
   return std::ranges::any_of(unit.forward, communicates_it) || std::ranges::any_of(unit.backward, communicates_it);
 }
 
+UnitOps joined(UnitOps first, const UnitOps& second) {
+  first.ops.insert(first.ops.end(), second.ops.begin(), second.ops.end());
+  for (const SpanUse& use : second.uses) {
+    if (std::ranges::count(first.uses, use) == 0) first.uses.push_back(use);
+  }
+  return first;
+}
+
+// Each unit's weight gradients follow its backward part, but for the `late` units that come first in the model. Theirs
+// come at the end, in forward order.
+std::vector<UnitOps> with_weight_gradients(const StageOps& ops, size_t late) {
+  std::vector<UnitOps> units = ops.passes[kBackward];
+  const std::vector<UnitOps>& weights = ops.passes[kWeightGradient];
+  for (size_t unit = 0; unit + late < weights.size(); ++unit) units[unit] = joined(units[unit], weights[unit]);
+  units.insert(units.end(), weights.rbegin(), weights.rbegin() + static_cast<ptrdiff_t>(late));
+  return units;
+}
+
 // By route and direction, for both ends of a route within a pipeline rank.
 using Messages = std::map<std::pair<const Route*, Part>, Operand>;
 
@@ -54,6 +72,7 @@ class StageBuilder {
     for (const Unit& unit : plan_.units_of(index_, rank_)) add_unit(unit, training, ops);
     std::ranges::reverse(ops.passes[kBackward]);
     std::ranges::reverse(ops.passes[kWeightGradient]);
+    order_weight_gradients(ops);
     for (int index = 0; index < std::ssize(plan_.routing.routes); ++index) {
       const Route& route = plan_.routing.routes[index];
       if (route.from == index_) {
@@ -68,6 +87,20 @@ class StageBuilder {
   }
 
  private:
+  bool defers_weights() const { return plan_.timetable.tasks[index_].unfinished > 0; }
+
+  // The embedding's and the wide first layers' gradients would be the last, with nothing to hide their reduction.
+  void order_weight_gradients(StageOps& ops) const {
+    if (defers_weights()) {
+      ops.last_backward = ops.passes[kBackward];
+      return;
+    }
+    const bool reduces_last = plan_.layout.replicas > 1 && plan_.layout.shard_weights == 1;
+    ops.last_backward = with_weight_gradients(ops, reduces_last ? ops.passes[kWeightGradient].size() / 3 : 0);
+    ops.passes[kBackward] = with_weight_gradients(ops, 0);
+    ops.passes[kWeightGradient].clear();
+  }
+
   // What travels between ranks must be packed.
   Operand new_buffer(int64_t rows, int64_t cols, bool packed, device::DType dtype) {
     const int64_t stride = packed ? cols : plan_.execution.traits().row_stride(cols, dtype);
@@ -114,7 +147,7 @@ class StageBuilder {
 
   void add_unit(const Unit& unit, bool training, StageOps& ops) {
     const auto begin = [&](Part part) {
-      part_ = part;
+      part_ = part == kWeightGradient && !defers_weights() ? kBackward : part;
       unit_ops_ = &ops.passes.at(part).emplace_back();
     };
     enter(unit);
@@ -125,7 +158,7 @@ class StageBuilder {
     if (!training) return;
     begin(kBackward);
     for (const Phase& phase : unit.backward) unit_ops_->ops.push_back(add(phase));
-    if (plan_.timetable.tasks[index_].unfinished > 0) begin(kWeightGradient);
+    begin(kWeightGradient);
     for (const Phase& phase : unit.weight_gradient) unit_ops_->ops.push_back(add(phase));
   }
 

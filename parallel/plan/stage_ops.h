@@ -31,6 +31,7 @@ struct StageOps {
   std::array<OpList, 2> prepare;  // Per direction: clearing what the pass must find zero.
   // Per part, in the order of running. Weight gradients that are not deferred are part of backward.
   std::array<std::vector<UnitOps>, kParts> passes;
+  std::vector<UnitOps> last_backward;  // Of a step: the same ops, in an order that suits the gradients' reduction.
   std::array<std::map<int, TransferOps>, 2> arrivals;    // Per direction and route.
   std::array<std::map<int, TransferOps>, 2> departures;  // Likewise.
 };
