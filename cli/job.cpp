@@ -9,6 +9,7 @@ namespace cinch::cli {
 namespace {
 
 constexpr int kMaxCores = 1024;
+constexpr int kMaxGibibytes = 1 << 20;
 constexpr int kMaxRestarts = 1000;
 // Slurm's limit is 65,535.
 constexpr int kMaxWarning = 12 * 3600;
@@ -47,13 +48,17 @@ void add_resources(CLI::App& command, launch::JobRequest& job) {
   add_ranks(command, "--tasks-per-node", job.tasks, "CPU ranks on each node (default: 1)")->excludes(gpus);
   command.add_option("--cores-per-task", job.cores, "Cores for each rank (default: `threads`, or 4 with a GPU, or 1)")
       ->check(CLI::Range(1, kMaxCores));
+  command.add_option("--mem", job.gibibytes, "GiB of memory on each node (default: under Slurm, all of it)")
+      ->type_name("GIB")
+      ->check(CLI::Range(1, kMaxGibibytes));
   command.add_option_function<std::string>(
       "--time", [&job](const std::string& text) { job.seconds = parse_time(text); },
       "The time limit: 90m, 12h, 2d, 12:00:00 or 1-12:00:00");
   command.add_option("--account", job.account, "The account or project to charge");
   command.add_option("--partition,--queue", job.partition, "The partition or queue");
   command.add_option("--name", job.name, "The job's name (default: that of the run's folder)");
-  command.add_option("--directive", job.directives, "One more option for the scheduler, as --mem=64G; may be repeated")
+  command
+      .add_option("--directive", job.directives, "One more option for the scheduler, as --qos=high; may be repeated")
       ->allow_extra_args(false);
   command.add_option("--hostfile", job.hostfile, "The hosts, for --scheduler mpirun")->type_name("FILE");
 }
@@ -75,7 +80,7 @@ void add_job_flags(CLI::App& command, launch::JobRequest& job) {
   command.add_option("--site", job.site, "A bash file to source, for modules and environment")->type_name("FILE");
   command.add_option("--container", job.container, "Words before each rank's command: 'apptainer exec --nv x.sif'");
   command.add_option("--binary", job.binary, "Where the ranks find cinch (default: this program)")->type_name("FILE");
-  command.add_option("--mpi", job.mpi, "For srun --mpi (default: pmix if built with Open MPI, or else pmi2)");
+  command.add_option("--mpi", job.mpi, "For srun --mpi (default: pmix, pmi2 or cray_shasta, as suits this build)");
   command.add_option("--mpirun", job.mpirun, "The launcher outside Slurm, with any options (default: mpirun)");
   command.add_option("--restarts", job.restarts, "The most restarts after failures (default: 3)")
       ->check(CLI::Range(0, kMaxRestarts));
@@ -89,6 +94,7 @@ Command declare_job(CLI::App& app) {
       *app.add_subcommand("job", "Write a script for Slurm, PBS, LSF or mpirun that sees a run through");
   add_config(command, request->config);
   add_job_flags(command, *request);
+  add_ranks(command, "--min-nodes", request->min_nodes, "Carry on without nodes that are lost, down to so many");
   return as_one_task(command, request, launch::job_command, &launch::JobRequest::script);
 }
 

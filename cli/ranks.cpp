@@ -15,8 +15,10 @@
 #include "core/settings_tree.h"
 #include "device/cpu/machine.h"
 #include "distributed/launcher.h"
+#include "distributed/mpi/world.h"
 #include "io/file/checksum.h"
 #include "io/file/files.h"
+#include "launch/mpi_family.h"
 
 namespace cinch::cli {
 namespace {
@@ -88,10 +90,17 @@ int run_on_all_ranks(const std::function<void(distributed::World&)>& work) {
   const distributed::LaunchInfo launch = distributed::launch_info();
   if (launch.tasks > 0 && launch.tasks != world->size()) {
     const InputError error(
-        "the launcher started {} tasks, but MPI sees {}; use the mpirun of the MPI that cinch was built "
-        "with, or srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH)",
-        launch.tasks, world->size());
+        "the launcher started {} tasks, but MPI sees {}. This cinch uses {}: start it with that library's own "
+        "mpirun, or with srun --mpi=pmix (Open MPI), --mpi=cray_shasta (Cray) or --mpi=pmi2 (MPICH, and Intel MPI with "
+        "I_MPI_PMI_LIBRARY naming Slurm's libpmi2.so)",
+        launch.tasks, world->size(), distributed::mpi::library());
     return launch.rank == 0 ? report_error(error) : error.exit_status();
+  }
+  if (launch.tasks_of_shell > 1) {
+    fmt::print(
+        stderr,
+        "note: running as one rank; to use all {} tasks of `srun --pty`, start it with `srun --overlap --mpi={}`\n",
+        launch.tasks_of_shell, launch::slurm_plugin(launch::mpi_family()));
   }
   try {
     check_same_command(*world);

@@ -67,6 +67,14 @@ pid_t head_of_task() {
   return pid;
 }
 
+// Such a command inherits the variables of the shell's task, though the step's other tasks will never join it. The
+// tasks of an srun in that shell have no terminal, and only an interactive shell gives a command a process group of its
+// own.
+bool is_typed_into_slurms_shell() {
+  if (!number_in("SLURM_PTY_PORT") || number_in("OMPI_COMM_WORLD_RANK") || number_in("MPI_LOCALRANKID")) return false;
+  return getpgrp() != getsid(0) && std::ifstream("/dev/tty").is_open();
+}
+
 std::string values_of(std::initializer_list<const char*> variables) {
   std::string values;
   for (const char* variable : variables) {
@@ -78,6 +86,8 @@ std::string values_of(std::initializer_list<const char*> variables) {
 }  // namespace
 
 LaunchInfo launch_info() {
+  const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(0);
+  if (is_typed_into_slurms_shell()) return {.tasks_of_shell = tasks};
   // The variables for rank and size. Slurm's come last: mpirun inside an allocation starts its daemons through srun.
   constexpr std::array<std::array<const char*, 2>, 5> kLaunchers{{{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                                                                   {"PMI_RANK", "PMI_SIZE"},
@@ -87,7 +97,6 @@ LaunchInfo launch_info() {
   for (const auto& [rank, size] : kLaunchers) {
     if (const auto index = number_in(rank)) return {true, *index, number_in(size).value_or(0), rank};
   }
-  const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(0);
   return tasks > 1 ? LaunchInfo{true, number_in("SLURM_PROCID").value_or(0), tasks, "SLURM_PROCID"} : LaunchInfo{};
 }
 

@@ -11,6 +11,8 @@ struct LaunchInfo {
   int rank = 0;
   int tasks = 0;  // Zero if the launcher does not say.
   const char* rank_variable = "";
+  int tasks_of_shell =
+      0;  // Of the step, for a command that was typed into the shell of `srun --pty`, and not launched.
 };
 
 LaunchInfo launch_info();

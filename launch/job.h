@@ -20,7 +20,9 @@ struct JobRequest {
   std::string script, own_template;
 
   int nodes = 1;
+  int min_nodes = 0;
   int gpus = 0, tasks = 0;  // Per node.
+  int gibibytes = 0;        // Per node.
   int cores = 0;            // Per task.
   int64_t seconds = 0;
   std::string account, partition, name;
@@ -55,7 +57,15 @@ train::DeviceKind device_of(const JobRequest& job, const SettingsNode& tree);
 int cores_of(const JobRequest& job, int threads);
 // By default, the one that scripts/install has put beside cinch, if the site had no MPI.
 std::vector<std::string> mpirun_words(const JobRequest& job);
-// All placeholders but those of the settings.
-TemplateValues site_values(const JobRequest& job, const std::filesystem::path& output, int cores);
+// All placeholders but those of the settings. Without --mem, a job that `shares_nodes` gets the site's usual memory.
+TemplateValues site_values(const JobRequest& job, const std::filesystem::path& output, int cores, bool shares_nodes);
+// The words after CONFIG.
+void add_settings(const std::vector<std::string>& words, TemplateValues& values);
+
+// job_nodes.cpp
+
+// For --min-nodes: the counts of nodes that the run can go on with, and what opens its layout for them.
+void add_smaller_jobs(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run,
+                      TemplateValues& values);
 
 }  // namespace cinch::launch

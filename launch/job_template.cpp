@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kMaxFileBytes = 1 << 20;
 constexpr int kMaxIncludes = 4;
 constexpr std::string_view kInclude = "{{include ";
+constexpr std::string_view kIf = " if ";
 
 const Placeholder& look_up(const std::string& name, const TemplateValues& values, const std::string& place) {
   if (const auto found = values.placeholders.find(name); found != values.placeholders.end()) return found->second;
@@ -25,6 +26,11 @@ const Placeholder& look_up(const std::string& name, const TemplateValues& values
       printable(name), join(names, ", "));
 }
 
+bool is_given(const Placeholder& placeholder) {
+  const auto* text = std::get_if<std::string>(&placeholder.value);
+  return text == nullptr || !text->empty();
+}
+
 // Empty text gives nothing in a directive, and '' in bash.
 std::string spell(const Placeholder& placeholder, Scheduler scheduler, bool in_directive) {
   if (const auto* number = std::get_if<int64_t>(&placeholder.value)) return std::to_string(*number);
@@ -32,7 +38,7 @@ std::string spell(const Placeholder& placeholder, Scheduler scheduler, bool in_d
     return !in_directive ? quote_shell(text) : text.empty() ? "" : quote_directive(scheduler, text, placeholder.flag);
   };
   if (const auto* text = std::get_if<std::string>(&placeholder.value)) return quote(*text);
-  return join(transformed(std::get<Placeholder::Words>(placeholder.value), quote), " ");
+  return join(transformed(std::get<Placeholder::Words>(placeholder.value), quote), placeholder.separator);
 }
 
 std::string fill_line(const std::string& line, const TemplateValues& values, const std::string& place) {
@@ -64,7 +70,11 @@ std::string fill_file(const fs::path& file, const TemplateValues& values, int de
       for (const std::string& option : values.directives) script += directive_line(values.scheduler, option);
     } else if (line.starts_with(kInclude) && line.ends_with("}}")) {
       if (depth == kMaxIncludes) throw InputError("{}: includes go over {} files deep", place, kMaxIncludes);
-      const std::string name = line.substr(kInclude.size(), line.size() - kInclude.size() - 2);
+      std::string name = line.substr(kInclude.size(), line.size() - kInclude.size() - 2);
+      if (const size_t condition = name.rfind(kIf); condition != std::string::npos) {
+        if (!is_given(look_up(name.substr(condition + kIf.size()), values, place))) continue;
+        name.resize(condition);
+      }
       const fs::path beside = file.parent_path() / name;
       script += fill_file(io::is_present(beside) ? beside : values.library / name, values, depth + 1);
     } else {

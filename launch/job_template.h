@@ -16,7 +16,8 @@ struct Placeholder {
 
   // A number, text that is quoted as one word, or words that are quoted one by one. Empty text means not given.
   std::variant<int64_t, std::string, Words> value;
-  std::string flag;  // That a refusal blames.
+  std::string flag;             // That a refusal blames.
+  std::string separator = " ";  // Of words.
 };
 
 struct TemplateValues {
@@ -26,8 +27,8 @@ struct TemplateValues {
   std::filesystem::path library;        // For a line {{include NAME}}, if NAME is not beside the template.
 };
 
-// Quotes each value as its line demands, and drops a directive whose value is not given. Values are never searched
-// for placeholders.
+// Quotes each value as its line demands, and drops a directive whose value is not given, as it does a line
+// {{include NAME if PLACEHOLDER}}. Values are never searched for placeholders.
 std::string fill_template(const std::filesystem::path& file, const TemplateValues& values);
 
 }  // namespace cinch::launch

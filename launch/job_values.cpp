@@ -8,10 +8,10 @@
 #include <boost/algorithm/string/replace.hpp>
 #include "core/text.h"
 #include "core/yaml.h"
-#include "distributed/mpi/world.h"
 #include "io/file/files.h"
 #include "io/run/run_directory.h"
 #include "launch/job_quoting.h"
+#include "launch/mpi_family.h"
 #include "parallel/plan/layout.h"
 #include "train/setup/resume.h"
 #include "train/setup/run_tokenizer.h"
@@ -84,15 +84,31 @@ std::string log_of(const JobRequest& job, const std::string& name) {
 
 Placeholder if_given(int64_t number) { return number > 0 ? Placeholder{number} : Placeholder{""}; }
 
+bool has_memory_directive(const JobRequest& job) {
+  return std::ranges::any_of(job.directives, [](const std::string& option) {
+    const std::string key = option.substr(0, option.find_first_of("= "));
+    return key == "--mem" || key.starts_with("--mem-per-");
+  });
+}
+
+// For Slurm, where 0 is all that the node has. Its three options for memory exclude each other.
+std::string memory_of(const JobRequest& job, bool shares_nodes) {
+  if (job.gibibytes > 0) return fmt::format("{}G", job.gibibytes);
+  return shares_nodes || has_memory_directive(job) ? "" : "0";
+}
+
 void add_resources(const JobRequest& job, int cores, TemplateValues& values) {
   const int64_t cores_per_node = int64_t{cores} * job.tasks_per_node();
   const std::string clock =
       fmt::format("{:02}:{:02}:{:02}", job.seconds / 3600, job.seconds / 60 % 60, job.seconds % 60);
   const std::string select =
-      fmt::format("select={}:ncpus={}:mpiprocs={}:ompthreads={}{}", job.nodes, cores_per_node, job.tasks_per_node(),
-                  cores, job.gpus > 0 ? fmt::format(":ngpus={}", job.gpus) : "");
+      fmt::format("select={}:ncpus={}:mpiprocs={}:ompthreads={}{}{}", job.nodes, cores_per_node, job.tasks_per_node(),
+                  cores, job.gpus > 0 ? fmt::format(":ngpus={}", job.gpus) : "",
+                  job.gibibytes > 0 ? fmt::format(":mem={}gb", job.gibibytes) : "");
   values.placeholders.insert({
       {"nodes", {job.nodes}},
+      {"min_nodes", if_given(job.min_nodes)},
+      {"gibibytes", if_given(job.gibibytes)},
       {"ranks", {job.ranks()}},
       {"tasks_per_node", {job.tasks_per_node()}},
       {"gpus_per_node", if_given(job.gpus)},
@@ -132,12 +148,19 @@ void check_job_flags(const JobRequest& job) {
   const bool slurm = job.scheduler == Scheduler::Slurm;
   refuse_if(plain && !(job.account.empty() && job.partition.empty() && job.directives.empty()),
             "takes no --account, --partition or --directive");
+  refuse_if(plain && job.gibibytes > 0, "takes no --mem, as it reserves nothing");
+  refuse_if(job.gibibytes > 0 && has_memory_directive(job), "takes --mem or a --directive for memory, not both");
+  refuse_if(plain && job.min_nodes > 0 && job.hostfile.empty(), "needs --hostfile for --min-nodes");
   refuse_if(plain && job.nodes > 1 && job.hostfile.empty(), "needs --hostfile for more than one node");
   refuse_if(!plain && !job.hostfile.empty(), "chooses the hosts itself; remove --hostfile");
   refuse_if(!slurm && !job.mpi.empty(), "takes no --mpi, which is for srun; see --mpirun");
   refuse_if(slurm && job.mpirun != "mpirun", "starts the ranks with srun; remove --mpirun");
   refuse_if(job.scheduler == Scheduler::Pbs && job.seconds == 0,
             "needs --time, as it sends no warning before its limit");
+  // A hostfile may list spare hosts.
+  if (job.min_nodes > job.nodes - (plain ? 0 : 1)) {
+    throw InputError("--min-nodes {} leaves no node to lose, as --nodes is {}", job.min_nodes, job.nodes);
+  }
   if (job.ranks() > parallel::kMaxRanks) {
     throw InputError("--nodes {} gives {} ranks, over the limit of {}", job.nodes, job.ranks(), parallel::kMaxRanks);
   }
@@ -187,13 +210,13 @@ Words mpirun_words(const JobRequest& job) {
   return words;
 }
 
-TemplateValues site_values(const JobRequest& job, const fs::path& output, int cores) {
+TemplateValues site_values(const JobRequest& job, const fs::path& output, int cores, bool shares_nodes) {
   const fs::path self = fs::read_symlink("/proc/self/exe");
   // A bare name is left to the ranks' PATH, which in a container is not this one.
   const std::string binary = job.binary.find('/') == std::string::npos ? job.binary : absolute(job.binary);
   const std::string name = job_name(job, output);
   const std::string log = log_of(job, name);
-  const std::string usual_mpi = distributed::mpi::library().starts_with("Open MPI") ? "pmix" : "pmi2";
+  const std::string mpi = job.mpi.empty() ? slurm_plugin(mpi_family()) : job.mpi;
 
   TemplateValues values{*job.scheduler, {}, job.directives, self.parent_path() / "templates"};
   values.placeholders = {
@@ -203,13 +226,21 @@ TemplateValues site_values(const JobRequest& job, const fs::path& output, int co
       {"folder", {fs::current_path().string(), "the working directory"}},
       {"site", {existing_file("--site", job.site), "--site"}},
       {"hostfile", {existing_file("--hostfile", job.hostfile), "--hostfile"}},
-      {"mpi", {job.mpi.empty() ? usual_mpi : job.mpi, "--mpi"}},
+      {"mpi", {mpi, "--mpi"}},
+      {"intel_mpi", if_given(mpi_family() == MpiFamily::Intel && mpi == "pmi2" ? 1 : 0)},
+      {"memory", {memory_of(job, shares_nodes)}},
+      {"output", {output.string(), "output"}},
       {"mpirun", {mpirun_words(job), "--mpirun"}},
       {"container", {split_words(job.container, "--container"), "--container"}},
       {"binary", {binary.empty() ? self.string() : binary, "--binary"}},
   };
   add_resources(job, cores, values);
   return values;
+}
+
+void add_settings(const Words& words, TemplateValues& values) {
+  values.placeholders.insert(
+      {{"settings", {words, "the setting"}}, {"setting_lines", {words, "the setting", "\n    "}}});
 }
 
 TemplateValues job_values(const JobRequest& job) {
@@ -224,11 +255,12 @@ TemplateValues job_values(const JobRequest& job) {
   const std::string config = absolute(job.config.file);
   const bool is_preset = !io::is_present(config) || io::is_folder(config);
   const int cores = cores_of(job, run.loop.threads);
-  TemplateValues values = site_values(job, run.loop.output, cores);
+  TemplateValues values = site_values(job, run.loop.output, cores, false);
   values.placeholders.insert(
       {{"config", {is_preset ? job.config.file : config, "CONFIG"}},
-       {"budget_seconds", if_given(std::llround(std::ceil(std::min(run.loop.budget_seconds, 1e15))))},
-       {"settings", {settings_of(job, run, cores), "the setting"}}});
+       {"budget_seconds", if_given(std::llround(std::ceil(std::min(run.loop.budget_seconds, 1e15))))}});
+  add_settings(settings_of(job, run, cores), values);
+  if (job.min_nodes > 0) add_smaller_jobs(job, tree, run, values);
   return values;
 }
 

@@ -1,7 +1,7 @@
 """`cinch job`, and its scripts run against stand-ins for the schedulers, the launchers and cinch."""
 
-import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -9,119 +9,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import BINARY, MPIRUN, TIMEOUT, assert_mentions, history, wait_for
+from harness import BINARY, MPIRUN, TIMEOUT, assert_mentions, history
+from stand_ins import KINDS, QUEUES, Cluster
 
-QUEUES = ["slurm", "pbs", "lsf"]
-KINDS = [*QUEUES, "mpirun"]
 AWKWARD = "a b 'c' \"d\" $(touch ran) `touch ran` $HOME {{log}} * #é;"
-
-# One script under many names. It notes each call. As cinch, it exits with the next of `statuses`, or awaits a signal.
-STAND_IN = r"""#!/bin/bash
-name=${0##*/}
-[[ $1 == --version ]] && exec echo "$VERSION"
-printf '%s\0' "$@" $'\1' >>"$HOME/calls/$name"
-case $name in
-  srun | mpirun)
-    [[ $SLURM_CPU_BIND == *mask_cpu* ]] && exit 1
-    while [[ $1 != "$HOME"/bin/* ]]; do shift; done
-    [[ $HANG ]] || exec "$@"
-    "$@"
-    exec /bin/sleep 60 ;;
-  sleep) exec /bin/sleep 0.01 ;;
-  # A launcher that has become cinch has no ranks below it, but its forks would pass for one until they exec.
-  pgrep) [[ $HANG ]] && PATH=${PATH#*:} exec pgrep "$@" ;;
-  contain) shift; exec "$@" ;;
-  squeue) [[ $SQUEUE_PARTITION ]] || echo "${STATE:-RUNNING 0 N/A N/A None}" ;;
-  scontrol) ! rm "$HOME/busy" 2>/dev/null && [[ -z $REFUSE ]] && echo "$2" >"$HOME/queued" ;;
-  qsub) [[ -z $REFUSE ]] && cmp "${!#}" "$HOME/job.sh" && echo $((PBS_JOBID + 1)) | tee "$HOME/queued" ;;
-  bsub)
-    [[ -z $REFUSE ]] && cmp - "$HOME/job.sh" && echo $((LSB_JOBID + 1)) >"$HOME/queued" &&
-      echo "Job <$((LSB_JOBID + 1))> is submitted to queue <normal>." ;;
-  cinch)
-    read -r status rest <"$HOME/statuses"
-    echo "$rest" >"$HOME/statuses"
-    echo "cinch ran in $PWD with ${FROM_SITE:-nothing}" >&2
-    # Between any two of its sleeps, the script's watcher looks for the ranks.
-    for _ in ${HANG:+1 2}; do
-      rm -f "$HOME/calls/sleep"
-      until [[ -e $HOME/calls/sleep ]]; do /bin/sleep 0.01; done
-    done
-    [[ $status == wait ]] || exit "$status"
-    save() { /bin/sleep 0.1; touch "$HOME/saved"; exit "${AFTER_SIGNAL:-75}"; }
-    trap '[[ $DEAF ]] || save; DEAF=' USR1
-    touch "$HOME/waiting"
-    for _ in {1..3000}; do /bin/sleep 0.02; done ;;
-esac
-"""
-
-
-class Cluster:
-    """Writes job.sh, and plays the scheduler for it."""
-
-    def __init__(self, cinch):
-        self.cinch = cinch
-        self.home = Path.cwd()
-        for folder in "bin", "calls":
-            Path(folder).mkdir()
-        Path("bin/cinch").write_text(STAND_IN)
-        Path("bin/cinch").chmod(0o755)
-        for name in "srun", "squeue", "scontrol", "qsub", "bsub", "mpirun", "sleep", "pgrep", "contain":
-            Path("bin", name).symlink_to("cinch")
-        self.environment = {
-            "PATH": f"{self.home}/bin:{os.environ['PATH']}",
-            "HOME": str(self.home),
-            "VERSION": "mpirun (Open MPI) 4.1.4",
-            "PBS_NODEFILE": "nodes",
-            "LSB_DJOB_HOSTFILE": "nodes",
-        }
-
-    def write(self, kind, *words):
-        self.cinch.run(f"job tiny.yaml --scheduler {kind} --time 1h --binary bin/cinch -o job.sh", shlex.join(words))
-
-    @contextlib.contextmanager
-    def start(self, job="100"):
-        ids = dict.fromkeys(["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"], job)
-        with open("run.log", "a") as log:
-            process = subprocess.Popen(
-                self.home / "job.sh",
-                cwd="/",
-                env=self.environment | ids,
-                stderr=log,
-                start_new_session=True,
-                # Tests that run in the background inherit an ignored SIGINT, which bash cannot trap.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-        try:
-            yield process
-        finally:
-            process.terminate()
-            process.wait(TIMEOUT)
-
-    def see_through(self, statuses, job="100"):
-        """Runs the job and those that it queues, and returns the last one's status."""
-        Path("statuses").write_text(statuses)
-        for _ in range(20):
-            with self.start(job) as process:
-                status = process.wait(TIMEOUT)
-            if not Path("queued").exists():
-                return status
-            job = Path("queued").read_text().strip()
-            Path("queued").unlink()
-        raise AssertionError("the job is queued without end")
-
-    def interrupt(self, number):
-        """Signals the script's process group, as a terminal would, while cinch runs."""
-        Path("statuses").write_text("wait")
-        with self.start() as process:
-            wait_for(Path("waiting").exists, process)
-            os.killpg(process.pid, number)
-            status = process.wait(TIMEOUT)
-        assert Path("saved").exists()
-        return status
-
-    def calls(self, name):
-        path = Path("calls", name)
-        return [call.split("\0")[:-1] for call in path.read_text().split("\1\0")[:-1]] if path.exists() else []
 
 
 @pytest.fixture
@@ -140,7 +31,9 @@ def test_scripts_pass_shellcheck(cinch, kind):
     awkward = ["--site", AWKWARD, f"output=~{AWKWARD}\n\\", "--container", "run '~/$x' “y” 'z\\'", "--restarts", "0"]
     cinch.run(f"job tiny.yaml --scheduler {kind} -o least.sh", "--time 1h" * (kind == "pbs"))
     cinch.run(f"job tiny.yaml --scheduler {kind} -o most.sh --time 2d --gpus-per-node 2", shlex.join(awkward))
-    result = subprocess.run(["shellcheck", "least.sh", "most.sh"], capture_output=True, text=True)
+    hosts = "--hostfile train.txt" * (kind == "mpirun")
+    cinch.run(f"job tiny.yaml --scheduler {kind} -o nodes.sh --time 1h --nodes 2 --min-nodes 1", hosts)
+    result = subprocess.run(["shellcheck", "least.sh", "most.sh", "nodes.sh"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
@@ -186,6 +79,33 @@ def test_what_is_not_given_has_no_directive(cinch):
     assert "'device=cpu'" in text
 
 
+@pytest.mark.parametrize(
+    ("arguments", "lines"),
+    [
+        ("slurm", ['#SBATCH --mem="0"']),
+        ("slurm --mem 64", ['#SBATCH --mem="64G"']),
+        ("slurm --directive=--mem-per-cpu=2G", ['#SBATCH --mem-per-cpu="2G"']),
+        ("pbs --time 1h --mem 64", ['#PBS -l "select=1:ncpus=1:mpiprocs=1:ompthreads=1:mem=64gb"']),
+        ("lsf --mem 64", ['#BSUB -R "rusage[mem=64GB/host]"']),
+        ("lsf", []),
+    ],
+)
+def test_memory_is_asked_for_once(cinch, arguments, lines):
+    head = script(cinch, "--scheduler", arguments).partition("\n\n")[0]
+    assert re.findall(r"^#.*\bmem\b.*", head, re.M) == lines
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_settings_come_first_and_the_log_describes_the_site(cluster, kind):
+    cluster.cinch.run(f"job tiny.yaml train.seed=7 --scheduler {kind} --time 1h -o job.sh")
+    top = Path("job.sh").read_text().partition("say()")[0].splitlines()
+    assert "    'train.seed=7'" in top and len(top) < 40
+    cluster.environment |= {"LOADEDMODULES": "cuda/12.8", "GPUS": "0, H100"}
+    Path("job.sh").write_text(Path("job.sh").read_text().replace("\nlog_site\n", "\nlog_site; exit\n"))
+    cluster.see_through("0")
+    assert_mentions(Path("run.log").read_text(), "modules cuda/12.8", "GPU 0, H100", "libmpi", "libhdf5")
+
+
 def test_slurm_directives_are_escaped(cinch):
     text = script(cinch, "--scheduler slurm --log 100%j.log", shlex.join(["--name", 'a "b" \\ #c']))
     assert_mentions(text, r'--job-name="a \"b\" \\ #c"', f'--output="{Path.cwd()}/100%%j.log"')
@@ -217,6 +137,10 @@ def test_awkward_values_stay_text(cluster, kind):
         ("--scheduler slurm data.train=null", "data.train"),
         ("--scheduler slurm --nodes 3 parallel.pipeline=2 parallel.tensor=2", "the job has 3"),
         ("--scheduler slurm --nodes 0", "--nodes"),
+        ("--scheduler slurm --nodes 2 --min-nodes 2", "no node to lose"),
+        ("--scheduler slurm --mem 64 --directive=--mem-per-gpu=8G", "not both"),
+        ("--scheduler mpirun --mem 64", "--mem"),
+        ("--scheduler mpirun --min-nodes 1", "--hostfile"),
         ("--scheduler slurm --gpus-per-node 2 --tasks-per-node 2", "excludes"),
         ("--scheduler slurm --gpus-per-node 2 device=cpu", "idle"),
         ("--scheduler slurm device=cuda", "--gpus-per-node"),
@@ -280,6 +204,7 @@ def test_a_template_from_windows_reads_like_a_clean_one(cinch):
     [
         ("#!/bin/sh\n{{nodez}}", "mine.in:2: there is no placeholder 'nodez'"),
         ("#!/bin/sh\n{{nodes}", "not closed"),
+        ("#!/bin/sh\n{{include common.in if nodez}}", "no placeholder 'nodez'"),
         ("#!/bin/sh\n{{include mine.in}}", "deep"),
         ("#!/bin/sh\n\0", "mine.in, line 2: the byte 0x00 is not UTF-8"),
         ("", "#!"),
@@ -410,13 +335,21 @@ def test_without_a_warning_the_time_is_a_budget(cluster, kind, own, minutes):
         ("slurm", "", "--ntasks=4 --cpus-per-task=3 --export=ALL --kill-on-bad-exit=0 --wait=30"),
         ("pbs", "mpirun (Open MPI) 5.0.3", "-n 4 --map-by ppr:2:node --bind-to none --hostfile nodes"),
         ("lsf", "HYDRA build details:", "-n 4 -ppn 2 -f nodes"),
+        ("pbs", "mpiexec version 1.7.1", "-n 4 --ppn 2 --cpu-bind none --no-transfer --hostfile nodes"),
     ],
 )
 def test_each_rank_gets_a_core_per_thread(cluster, kind, version, options):
     cluster.write(kind, "threads=3", "--nodes=2", "--tasks-per-node=2")
-    cluster.environment["VERSION"] = version
+    cluster.environment |= {"VERSION": version, "HELP": "--no-transfer"}
     cluster.see_through("0")
     assert options in " ".join(cluster.calls("srun" if kind == "slurm" else "mpirun")[0])
+
+
+def test_intels_wrapper_is_passed_over(cluster):
+    cluster.write("pbs")
+    cluster.environment["VERSION"] = "Intel(R) MPI Library for Linux* OS, Version 2021.19"
+    assert cluster.see_through("0") == 0
+    assert (len(cluster.calls("mpirun")), len(cluster.calls("mpiexec"))) == (0, 1)
 
 
 def test_a_script_trains_as_the_command_does(cinch):

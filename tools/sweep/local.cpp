@@ -22,6 +22,7 @@
 #include "distributed/gpu_module.h"
 #include "io/file/files.h"
 #include "launch/job.h"
+#include "launch/mpi_family.h"
 #include "tools/sweep/command.h"
 #include "tools/sweep/results.h"
 
@@ -70,8 +71,14 @@ Keys train_command_words(const SweepRequest& request) {
     if (folder == folders.end())
       throw InputError("--mpirun: there is no program {}; --ranks needs one", printable(words[0]));
     words[0] = fs::path(*folder) / words[0];
-    // By default, the launchers of several runs would all bind to the first cores.
-    if (request.job.mpirun == "mpirun") words.insert(words.end(), {"--bind-to", "none"});
+    const launch::MpiFamily family = launch::mpi_family();
+    // Intel's mpirun is a shell script, which SIGUSR1 would kill.
+    if (family == launch::MpiFamily::Intel && fs::path(words[0]).filename() == "mpirun")
+      words[0] = fs::path(words[0]).replace_filename("mpiexec");
+    // By default, the launchers of several runs would all bind to the first cores, and Cray's would copy the binary.
+    const Keys options =
+        family == launch::MpiFamily::Cray ? Keys{"--cpu-bind", "none", "--no-transfer"} : Keys{"--bind-to", "none"};
+    if (request.job.mpirun == "mpirun") words.insert(words.end(), options.begin(), options.end());
     words.insert(words.end(), {"-n", std::to_string(request.ranks)});
   }
   words.insert(words.end(), {fs::read_symlink("/proc/self/exe"), "train"});

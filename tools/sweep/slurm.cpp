@@ -51,9 +51,9 @@ size_t write_array(const SweepRequest& request, const Sweep& sweep) {
   const auto range = [&](size_t begin, size_t end) {
     return begin == end ? "" : fmt::format("{}-{}%{}", begin, end - 1, request.jobs > 0 ? request.jobs : kUsualJobs);
   };
-  launch::TemplateValues values = launch::site_values(request.job, sweep.folder, sweep.cores);
+  launch::TemplateValues values = launch::site_values(request.job, sweep.folder, sweep.cores, request.job.nodes == 1);
+  launch::add_settings({}, values);
   values.placeholders.insert({{"config", {sweep.folder.string(), "output"}},
-                              {"settings", {Keys{}}},
                               {"tasks", {tasks}},
                               {"array", {range(0, first)}},
                               {"later_array", {range(first, tasks.size())}}});

@@ -367,6 +367,9 @@ def test_an_array_tunes_and_then_runs_the_seeds(cinch):
 
     assert run_task(cinch, 3) == 0
     assert not Path(AWKWARD, "runs").exists()
+    assert not Path("calls").exists()
+    # Every task has been requeued before it first runs.
+    cinch.environment["SLURM_RESTART_COUNT"] = "1"
     assert [run_task(cinch, 1, FAIL=status) for status in ("75", "1", "1")] == [75, 1, 1]
     assert calls("scontrol") == ["scontrol requeue 7_1"] * 2
     assert [run_task(cinch, index) for index in (0, 1, 2, 2)] == [0] * 4
