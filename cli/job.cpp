@@ -94,6 +94,7 @@ Command declare_job(CLI::App& app) {
       *app.add_subcommand("job", "Write a script for Slurm, PBS, LSF or mpirun that sees a run through");
   add_config(command, request->config);
   add_job_flags(command, *request);
+  add_gpu(command, request->gpu, "The GPU to check the memory and foresee the duration for (default: h100)");
   add_ranks(command, "--min-nodes", request->min_nodes, "Carry on without nodes that are lost, down to so many");
   return as_one_task(command, request, launch::job_command, &launch::JobRequest::script);
 }

@@ -42,7 +42,9 @@ void write_job_script(const JobRequest& job, const TemplateValues& values, const
 void job_command(const JobRequest& job) {
   std::signal(SIGXFSZ, SIG_IGN);
   check_script_file(job);
-  write_job_script(job, job_values(job), name_of(*job.scheduler) + ".in");
+  const CheckedJob checked = check_job(job);
+  write_job_script(job, checked.values, name_of(*job.scheduler) + ".in");
+  fmt::print(stderr, "{}", checked.forecast);
 }
 
 }  // namespace cinch::launch

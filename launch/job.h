@@ -25,6 +25,7 @@ struct JobRequest {
   int gibibytes = 0;        // Per node.
   int cores = 0;            // Per task.
   int64_t seconds = 0;
+  std::string gpu;  // To plan for. The job itself finds out what it has.
   std::string account, partition, name;
   std::vector<std::string> directives;
 
@@ -48,8 +49,12 @@ void write_job_script(const JobRequest& job, const TemplateValues& values, const
 
 // job_values.cpp
 
-// What the flags and settings put into a template. Refuses a job that would fail once its wait in the queue is over.
-TemplateValues job_values(const JobRequest& job);
+struct CheckedJob {
+  TemplateValues values;  // What the flags and settings put into a template.
+  std::string forecast;
+};
+// Refuses a job that would fail once its wait in the queue is over.
+CheckedJob check_job(const JobRequest& job);
 void check_job_flags(const JobRequest& job);
 void check_grace(const JobRequest& job, const SettingsNode& tree, double seconds);
 // Always spelled out, so that a node whose GPUs are broken fails rather than trains on its CPUs.
@@ -62,8 +67,10 @@ TemplateValues site_values(const JobRequest& job, const std::filesystem::path& o
 // The words after CONFIG.
 void add_settings(const std::vector<std::string>& words, TemplateValues& values);
 
-// job_nodes.cpp
+// job_plan.cpp
 
+// Refuses a run that would not fit, and names a change that would. Returns its layout and duration, as lines.
+std::string check_plan(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run);
 // For --min-nodes: the counts of nodes that the run can go on with, and what opens its layout for them.
 void add_smaller_jobs(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run,
                       TemplateValues& values);

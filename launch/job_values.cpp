@@ -243,13 +243,15 @@ void add_settings(const Words& words, TemplateValues& values) {
       {{"settings", {words, "the setting"}}, {"setting_lines", {words, "the setting", "\n    "}}});
 }
 
-TemplateValues job_values(const JobRequest& job) {
+CheckedJob check_job(const JobRequest& job) {
   check_job_flags(job);
   const SettingsNode given = train::load_run_config(job.config);
   const SettingsNode tree = train::with_device(given, device_of(job, given));
   const auto run = train::RunSettings::read(tree, job.ranks());
   check_grace(job, tree, run.loop.grace_seconds);
-  run.choose({.ranks_per_node = job.nodes > 1 ? job.tasks_per_node() : 0});
+  if (!job.gpu.empty() && !run.execution.on_gpu)
+    throw InputError("--gpu {} needs --gpus-per-node, or the job would run on CPUs", job.gpu);
+  const std::string forecast = check_plan(job, tree, run);
   warn_of_conflicts(tree, run, static_cast<int>(job.ranks()));
 
   const std::string config = absolute(job.config.file);
@@ -261,7 +263,7 @@ TemplateValues job_values(const JobRequest& job) {
        {"budget_seconds", if_given(std::llround(std::ceil(std::min(run.loop.budget_seconds, 1e15))))}});
   add_settings(settings_of(job, run, cores), values);
   if (job.min_nodes > 0) add_smaller_jobs(job, tree, run, values);
-  return values;
+  return {values, forecast};
 }
 
 }  // namespace cinch::launch

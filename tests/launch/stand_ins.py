@@ -11,6 +11,7 @@ from harness import TIMEOUT, wait_for
 
 QUEUES = ["slurm", "pbs", "lsf"]
 KINDS = [*QUEUES, "mpirun"]
+COMMANDS = shlex.split("srun squeue scontrol scancel qsub bsub mpirun mpiexec sleep pgrep contain nvidia-smi")
 
 # One script under many names. It notes each call. As cinch, it exits with the next of `statuses`, or awaits a signal.
 STAND_IN = r"""#!/bin/bash
@@ -38,7 +39,11 @@ case $name in
   # A launcher that has become cinch has no ranks below it, but its forks would pass for one until they exec.
   pgrep) [[ $HANG ]] && PATH=${PATH#*:} exec pgrep "$@" ;;
   contain) shift; exec "$@" ;;
-  squeue) [[ $* == *--steps* ]] || [[ $SQUEUE_PARTITION ]] || echo "${STATE:-RUNNING 0 N/A N/A None}" ;;
+  squeue)
+    [[ $* == *--steps* ]] && exec echo "$STEPS"
+    [[ $* == *%N ]] && exec echo "$ALLOCATION"
+    [[ $* == *%e ]] && exec echo "${END:-NONE}"
+    [[ $SQUEUE_PARTITION ]] || echo "${STATE:-RUNNING 0 N/A N/A None}" ;;
   scontrol)
     [[ $1 == show ]] && exec tr , '\n' <<<"$3"
     ! rm "$HOME/busy" 2>/dev/null && [[ -z $REFUSE ]] && echo "$2" >"$HOME/queued" ;;
@@ -74,7 +79,7 @@ class Cluster:
             Path(folder).mkdir()
         Path("bin/cinch").write_text(STAND_IN)
         Path("bin/cinch").chmod(0o755)
-        for name in "srun squeue scontrol qsub bsub mpirun mpiexec sleep pgrep contain nvidia-smi".split():
+        for name in COMMANDS:
             Path("bin", name).symlink_to("cinch")
         self.environment = {
             "PATH": f"{self.home}/bin:{os.environ['PATH']}",

@@ -139,6 +139,8 @@ def test_awkward_values_stay_text(cluster, kind):
         ("--scheduler slurm --nodes 0", "--nodes"),
         ("--scheduler slurm --nodes 2 --min-nodes 2", "no node to lose"),
         ("--scheduler slurm --mem 64 --directive=--mem-per-gpu=8G", "not both"),
+        ("--scheduler slurm --gpu a100", "--gpus-per-node"),
+        ("--scheduler slurm --gpus-per-node 1 --gpu z80", "h100"),
         ("--scheduler mpirun --mem 64", "--mem"),
         ("--scheduler mpirun --min-nodes 1", "--hostfile"),
         ("--scheduler slurm --gpus-per-node 2 --tasks-per-node 2", "excludes"),
@@ -364,5 +366,35 @@ def test_a_script_trains_as_the_command_does(cinch):
 def test_a_run_that_could_not_resume_is_named_before_the_queue(cinch):
     cinch.train()
     command = "job tiny.yaml --scheduler slurm --tasks-per-node 2"
-    assert cinch.run(command, "train.steps=9").stderr == ""
+    assert "warning" not in cinch.run(command, "train.steps=9").stderr
     assert_mentions(cinch.run(command, "optimizer.lr=0.1").stderr, "warning: cannot resume", "was 0.003, now 0.1")
+
+
+def test_the_layout_and_duration_are_those_of_the_plan(cinch):
+    command = "job tiny.yaml train.steps=100000000 --scheduler slurm --gpus-per-node 2"
+    forecast = cinch.run(command, "--gpu a100").stderr
+    plan = cinch.run("plan tiny.yaml train.steps=100000000 --ranks 2 --gpu a100").stdout
+    assert_mentions(plan, re.search("layout +(.*)", forecast)[1])
+    assert "a100" in forecast.lower() and "--gpu" not in forecast
+    assert_mentions(cinch.run(command).stderr.lower(), "h100", "--gpu")
+
+
+WIDE = "job tiny.yaml model.widths=null model.width=16384 model.heads=16 --scheduler slurm"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "way_out"),
+    [
+        ("--gpus-per-node 2 --gpu a100", "--nodes 2"),
+        ("--gpus-per-node 4 parallel.pipeline=1 parallel.tensor=1 parallel.shard_weights=1", "parallel.tensor=null"),
+        ("--mem 200", "--nodes 2"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_way_out_that_works(cinch, arguments, way_out):
+    message = cinch.refuse(WIDE, arguments, "-o job.sh")
+    assert_mentions(message, "GiB on a rank", way_out)
+    cinch.run(WIDE, arguments, message.partition("It would fit with ")[2].partition(". ")[0])
+
+
+def test_the_smallest_job_must_fit_too(cinch):
+    assert_mentions(cinch.refuse(WIDE, "--gpus-per-node 2 --nodes 4 --min-nodes 1"), "--min-nodes 1: ", "raise it")

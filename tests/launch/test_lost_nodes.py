@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import assert_mentions
+from harness import TIMEOUT, assert_mentions, wait_for
 from stand_ins import KINDS, Cluster
 
 
@@ -57,6 +57,36 @@ def test_a_layout_that_is_refused_is_left_to_the_planner(cinch, statuses, last):
     fixed, opened = cluster.calls("cinch")
     assert "parallel.tensor=null" not in fixed
     assert cinch.run("plan --ranks 3", *opened[1:]).returncode == 0
+
+
+def standing_by(cinch, allocation, **environment):
+    standby = {"CINCH_STANDS_BY": "a", "SLURMD_NODENAME": "d", "SLURM_STEP_ID": "0", "DOWN": "a"}
+    steps = "100.batch run\n100.0 cinch-standby\n100.1 cinch-ranks"
+    return four_hosts(cinch, "slurm", "--restarts=0", ALLOCATION=allocation, STEPS=steps, **standby, **environment)
+
+
+def test_the_standby_ends_the_old_ranks_takes_over_and_ends_the_job(cinch):
+    cluster = standing_by(cinch, "b,c,d")
+    assert cluster.see_through("0") == 0
+    assert launches() == ["b,c,d"]
+    assert cluster.calls("scancel") == [["--quiet", "--signal=KILL", "100.1"], ["--state=RUNNING", "100"]]
+
+
+@pytest.mark.parametrize("allocation", ["a,b,c,d", "b,c", ""])
+def test_the_standby_waits_unless_slurm_has_dropped_the_script_and_kept_it(cinch, allocation):
+    cluster = standing_by(cinch, allocation)
+    with cluster.start() as process:
+        wait_for(lambda: len(cluster.calls("squeue")) > 2, process)
+    assert process.returncode == 0
+    assert not cluster.calls("srun") and not cluster.calls("scancel")
+
+
+def test_the_standby_warns_itself_of_the_time_limit_and_requeues(cinch):
+    cluster = standing_by(cinch, "b,c,d", END="1")
+    Path("statuses").write_text("wait")
+    with cluster.start() as process:
+        assert process.wait(TIMEOUT) == 75
+    assert Path("queued").exists()
 
 
 def test_a_spare_host_takes_the_place_of_a_lost_one(cinch):
