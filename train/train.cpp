@@ -6,6 +6,7 @@
 #include "device/cpu/machine.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/run/divergence.h"
+#include "parallel/plan/mfu.h"
 #include "train/log/startup.h"
 #include "train/log/timing_report.h"
 #include "train/saver.h"
@@ -215,6 +216,7 @@ class Loop {
     step_seconds_ = metrics.step_seconds;
     metrics.tokens_per_second = static_cast<double>(job_.run().batch.tokens()) / step_seconds_;
     metrics.flops_per_second = metrics.tokens_per_second * static_cast<double>(job_.plan().flops_per_token);
+    if (mfu_per_flop_) metrics.mfu = *mfu_per_flop_ * metrics.flops_per_second;
     return metrics;
   }
 
@@ -339,6 +341,7 @@ class Loop {
   std::optional<io::MetricsLog> metrics_;  // On rank 0.
   Saver saver_;
   TimingReport timing_report_{job_, world_, log_};
+  std::optional<double> mfu_per_flop_ = parallel::mfu(1, world_.all_gather(backend_.info().name));
   double step_seconds_ = 0;
   Clock::time_point last_save_ = Clock::now();
   parallel::Votes votes_;  // Of the last step, summed over the ranks.

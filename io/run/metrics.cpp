@@ -98,6 +98,7 @@ MetricsLog::MetricsLog(const fs::path& path, int64_t step)
 
 void MetricsLog::append(const StepMetrics& metrics) {
   Json line = metrics;
+  if (metrics.mfu) line["mfu"] = *metrics.mfu;
   if (metrics.targets == 0) line["empty"] = true;
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.valid_cut) line["valid_cut"] = true;

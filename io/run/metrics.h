@@ -34,6 +34,7 @@ struct StepMetrics {
   double step_seconds = 0;
   double tokens_per_second = 0;
   double flops_per_second = 0;
+  std::optional<double> mfu;  // On GPUs of a known peak.
   int64_t peak_memory_bytes = 0;
   int64_t tensor_memory_bytes = 0;
   int64_t targets = 0;  // Those of this step that count.

@@ -22,10 +22,12 @@ TrainingLog::TrainingLog(const LoopSettings& settings, std::FILE* file)
     : settings_(settings), bar_columns_(bar_columns(settings.progress, file)), line_(file, bar_columns_.has_value()) {}
 
 std::string TrainingLog::figures(const io::StepMetrics& metrics) const {
+  std::string throughput = with_prefix(metrics.flops_per_second, "FLOP/s");
+  // A bar leaves room for only one of the two.
+  if (metrics.mfu) throughput = fmt::format("{}{:.1f}% MFU", bar_columns_ ? "" : throughput + "  ", 100 * *metrics.mfu);
   return fmt::format("loss {:.4f}  {} tokens/s  {}  {} left", metrics.loss,
                      with_commas(static_cast<int64_t>(metrics.tokens_per_second)),
-                     with_prefix(metrics.flops_per_second, "FLOP/s"),
-                     as_duration(seconds_per_step_ * static_cast<double>(settings_.last_step() - metrics.step)));
+throughput, as_duration(seconds_per_step_ * static_cast<double>(settings_.last_step() - metrics.step)));
 }
 
 std::string TrainingLog::as_bar(const io::StepMetrics& metrics) const {
