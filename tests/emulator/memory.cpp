@@ -16,6 +16,9 @@ namespace {
 
 constexpr size_t kGuardBytes = 1 << 20;
 constexpr ptrdiff_t kCheckedLowerMargin = 256;
+// Each wait of the host's protects every page that has been touched, and a library's workspace has thousands.
+constexpr size_t kLargeBytes = 4 << 20;
+constexpr size_t kFilledOfLarge = 256 << 10;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -98,7 +101,7 @@ void* allocate(Space space, size_t bytes) {
   uint8_t* start = pages + paged - padded;
   const Region region{space, pages, start, start + bytes, pages + paged};
   region.protect(PROT_READ | PROT_WRITE);
-  std::memset(start, kNanByte, bytes);
+  std::memset(start, kNanByte, bytes < kLargeBytes ? bytes : kFilledOfLarge);
   fill_margin(pages, start);
   fill_margin(region.end, region.pages_end);
   if (space == Space::kDevice) region.protect(PROT_NONE);

@@ -9,7 +9,7 @@ enum class Space { kDevice, kPinned, kShared };
 
 inline constexpr int kNanByte = 0xff;  // Repeated, a NaN in f32 and in bf16.
 
-// Filled with NaN.
+// Filled with NaN, but from 4 MiB on only at its start.
 void* allocate(Space space, size_t bytes);
 void release(Space space, void* start);
 size_t allocated_bytes(Space space);
