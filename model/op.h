@@ -39,6 +39,7 @@ struct Compute {
   // *residual_scale * operands[1], and `with_residual` gives the latter's `run` for its own operands followed by those.
   std::optional<float> residual_scale;
   std::function<Kernel(float scale)> with_residual;
+  std::optional<size_t> opaque_operand;  // See with_opaque().
 };
 
 using ListParts = std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<device::AllToAllPart>&)>;

@@ -21,6 +21,12 @@ Phase communication(Collective collective, const Ref& operand) {
   return {name, {operand}, Communication<Collective>{collective}};
 }
 
+Phase with_opaque(Phase phase, const Ref& operand) {
+  const auto is_it = [&](const Ref& ref) { return ref.space == operand.space && ref.index == operand.index; };
+  std::get<Compute>(phase.work).opaque_operand = std::ranges::find_if(phase.operands, is_it) - phase.operands.begin();
+  return phase;
+}
+
 Phase zero_phase(const Ref& x) { return phase("zero", &device::Stream::zero, x); }
 
 Phase copy_phase(const Ref& to, const Ref& from, float scale) {

@@ -131,6 +131,9 @@ inline Phase for_training(Phase phase) {
   return phase;
 }
 
+// Notes that the phase leaves this operand in a form of the back end's own, which the self-test must not compare.
+Phase with_opaque(Phase phase, const Ref& operand);
+
 Phase zero_phase(const Ref& x);
 Phase copy_phase(const Ref& to, const Ref& from, float scale = 1);
 Phase add_phase(const Ref& to, const Ref& from, float scale = 1);

@@ -52,6 +52,7 @@ void add_sdpa(Unit& unit, const device::Heads& heads, const Activation& qkv, con
         pass.stream.attend({heads, x, y, sums, positions, pass.documents});
       },
       qkv.value, attended.value, log_sums));
+  unit.forward.back() = with_opaque(unit.forward.back(), log_sums);
   unit.prepend_backward(with_positions(
       unit, "attend_backward",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor dx, Tensor dy, Tensor positions) {

@@ -36,12 +36,13 @@ struct Loss {
   int64_t tensor_rank = 0;
 
   Phase gather(const Ref& statistics) const {
-    return phase(
+    const Phase gathering = phase(
         "cross_entropy_statistics",
         [first = first_row, own = tensor_rank](const Pass& pass, Tensor x, Tensor sums, Tensor ids) {
           pass.stream.cross_entropy_statistics({x, sums, ids, first, own});
         },
         logits, statistics, targets);
+    return with_opaque(gathering, logits);
   }
   Phase finish(const Ref& statistics, const Ref& losses) const {
     return phase(

@@ -84,6 +84,7 @@ class List {
     unit_.forward.push_back(
         list_phase("attend_list", {core.out.value, core.qkv.value, core.log_sums, list.value},
                    [op](const Pass& pass, std::span<const Tensor> t) { pass.stream.residual({op(t)}); }));
+    unit_.forward.back() = with_opaque(unit_.forward.back(), core.log_sums);
     unit_.flops += 4 * sublayer_.index * heads_.queries.size() * heads_.size;
   }
 

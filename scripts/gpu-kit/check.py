@@ -37,7 +37,12 @@ def parse_arguments() -> argparse.Namespace:
     report = Path(os.environ.get("OUT", "")) / "gpu-report.txt"
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("steps", nargs="*", metavar="STEP", help=f"any of {', '.join(names)} (default: all but layouts)")
+    add(
+        "steps",
+        nargs="*",
+        metavar="STEP",
+        help=f"any of {', '.join(names)} (default: all but self-test-all and layouts)",
+    )
     add("--device", choices=("cuda", "emulated"), default="cuda", help="emulated is a rehearsal on the CPU")
     add("--quick", action="store_true", help="a small sample of each step, on at most two ranks for the doctor")
     add("--budget", type=float, default=560, help="seconds for everything (default: %(default)s)")

@@ -33,8 +33,8 @@ class Step:
 def doctor(name: str, device: str, ranks: int) -> Step:
     command: list[str | Path] = [CINCH, "doctor", "--device", device]
     if ranks == 1:
-        return Step(name, 60, command)
-    return Step(name, 60, [MPIRUN, "-n", str(ranks), *command], SHARED_GPU)
+        return Step(name, 90, command)
+    return Step(name, 90, [MPIRUN, "-n", str(ranks), *command], SHARED_GPU)
 
 
 def op_tests(name: str, seconds: float, device: str, pattern: str) -> Step:
@@ -78,13 +78,17 @@ def layouts(device: str) -> Step:
 
 def all_steps(device: str, quick: bool) -> list[Step]:
     sample = 1 if quick else None
-    kernels = "*GpuOps.*:Optimizers.*:GpuTraining.Designs*"
+    # CUTLASS against a matmul per expert, and packed documents against separate ones.
+    experts_and_documents = "GpuTraining.TheGroupedKernel*:GpuTraining.Documents*"
+    kernels = f"*GpuOps.*:Optimizers.*:GpuTraining.Designs*:{experts_and_documents}"
     # Those whose kernels use shared memory.
     ops = ("Activations", "Atten", "CrossEntropy", "Dispatch", "Embedding", "Norm", "Optim", "Rope", "Routing")
     sharing_memory = ":".join([*(f"*GpuOps.{op}*" for op in ops), "GpuTraining.Designs*"])
+    groups = ("sharded", "moe", "designs", "muon")
     return [
         doctor("doctor", device, 1),
-        op_tests("ops", 150, device, "*GpuOps.Norm*:*GpuOps.Embedding*" if quick else "*"),
+        op_tests("self-test", 60, device, "SelfTest.ThePresets*"),
+        op_tests("ops", 150, device, f"*GpuOps.Norm*:{experts_and_documents}" if quick else "-SelfTest.*"),
         conformance("single-fp32", device, "single", "fp32", sample),
         conformance("single-bf16", device, "single", "bf16", sample),
         sanitizer("memcheck", device, kernels),
@@ -93,7 +97,8 @@ def all_steps(device: str, quick: bool) -> list[Step]:
         doctor("doctor-2-ranks", device, 2),
         replace(doctor("doctor-4-ranks", device, 4), by_default=not quick),
         conformance("core", device, "core", "fp32", sample or 5),
-        *(conformance(group, device, group, "fp32", sample or 2) for group in ("moe", "designs", "muon")),
+        *(conformance(group, device, group, "fp32", sample or 2) for group in groups),
+        replace(op_tests("self-test-all", 240, device, "SelfTest.*"), by_default=False),
         benchmarks(device, quick),
         layouts(device),
     ]

@@ -39,7 +39,7 @@ def test_a_gpu_job_is_planned_without_a_gpu(cinch):
 
 def test_doctor_on_cpus(cinch):
     report = cinch.run("doctor", ranks=2).stdout
-    assert_mentions(report, "HDF5", "oneDNN", "rank 1 to 0", "sum over all ranks", "self-test  fp32")
+    assert_mentions(report, "HDF5", "oneDNN", "rank 1 to 0", "sum over all ranks", "training   fp32, documents and")
     assert report.count("all checks passed") == 1
 
 
@@ -159,6 +159,15 @@ class TestEmulated:
         per_token = saved_plan()["flops_per_token"] - 3 * (2 * harness.SEQUENCE * sum(saved_plan()["widths"]) + 16)
         assert products == per_token * harness.SEQUENCE * harness.BATCH
 
+    def test_mfu_is_logged_where_the_gpus_peak_is_known(self, cinch):
+        assert "MFU" not in cinch.train("device=emulated train.steps=1 output=unknown")
+        assert "mfu" not in harness.metrics("unknown")[0]
+        cinch.environment["CINCH_EMULATED_NAME"] = "NVIDIA H100 PCIe"
+        assert "FLOP/s  0.0% MFU" in cinch.train("device=emulated train.steps=1", ranks=2)
+        assert column("flops_per_second") == pytest.approx([column("mfu")[0] * 2 * 756e12])
+
     def test_doctor(self, cinch):
         report = cinch.run("doctor device=emulated", ranks=2).stdout
-        assert_mentions(report, "NCCL", "cuBLASLt", "rank 0 to 1", "self-test  bf16", "all checks passed")
+        assert_mentions(report, "NCCL", "cuBLASLt", "rank 0 to 1", "all checks passed")
+        for check in "self-test  bf16", "training   bf16":
+            assert_mentions(report, f"{check}, dense", f"{check}, documents and experts")

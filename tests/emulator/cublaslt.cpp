@@ -9,6 +9,7 @@
 
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/elements.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
@@ -298,6 +299,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     for (int64_t batch = 0; batch < problem.d.batches; ++batch) {
       multiply(problem, batch, matmul_scale, A, B, c_scale, C, D);
     }
+    const int64_t last = (problem.d.columns - 1) * problem.d.leading + problem.d.rows - 1;
+    if (has_fault("cublaslt")) store(problem.d.type, D, last, -load(problem.d.type, D, last));
   });
   return CUBLAS_STATUS_SUCCESS;
 }

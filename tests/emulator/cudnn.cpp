@@ -8,6 +8,7 @@
 #include "device/cuda/sdpa.h"
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/elements.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
@@ -116,6 +117,7 @@ void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64
 void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head, int64_t first_key) {
   const Head k(s, entry, key_head, s.head_size, t.k, s.qkv_stride);
   const Head v(s, entry, key_head, value_size(s), t.v, s.qkv_stride);
+  const float scale = has_fault("cudnn") ? 1.1F * s.scale : s.scale;
   Head dk(s, entry, key_head, s.head_size);
   Head dv(s, entry, key_head, value_size(s));
   const int64_t group = s.query_heads / s.key_heads;
@@ -129,7 +131,7 @@ void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int6
       for (int64_t step = 0; step <= i; ++step) {
         const int64_t j = (step + first_key) % (i + 1);
         const float weight = std::exp(s.scale * q.dot(i, k, j) - log_sums_of(s, t, entry.batch, head)[i]);
-        const float dscore = s.scale * weight * (dout.dot(i, v, j) - mean);
+        const float dscore = scale * weight * (dout.dot(i, v, j) - mean);
         dv.add(j, weight, dout, i);
         dk.add(j, dscore, q, i);
         dq.add(i, dscore, k, j);

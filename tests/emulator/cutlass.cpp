@@ -8,6 +8,7 @@
 #include "device/cuda/grouped_gemm.h"
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/elements.h"
 #include "tests/emulator/launch.h"
 #include "tests/emulator/memory.h"
@@ -81,6 +82,7 @@ void multiply_groups(const GroupedGemm& gemm) {
     const auto [m, n, k] = gemm.table.sizes[group];
     require(std::min({m, n, k}) >= 0, "a group has the size {} x {} x {}", m, n, k);
     if (m == 0 || n == 0) continue;
+    if (group == 1 && gemm.form == GroupedForm::WeightGradient && has_fault("cutlass")) continue;
     const GroupMatrix out = multiply_group(gemm, group);
     require(std::ranges::none_of(results, [&](const GroupMatrix& other) { return out.overlaps(other); }),
             "two groups write the same values");

@@ -10,6 +10,7 @@
 #include "tests/emulator/block.h"
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
 
@@ -48,11 +49,12 @@ float* shared_memory_of(size_t bytes) {
   return static_cast<float*>(memory);
 }
 
-void run_grid(const std::function<void()>& body, size_t shared_bytes, Order order, std::mt19937& random) {
+void run_grid(const std::function<void()>& body, size_t shared_bytes, Order order, std::mt19937& random, bool loses_block) {
   dynamic_shared_memory = shared_memory_of(shared_bytes);
   std::vector<int> blocks(size_t{gridDim.x} * gridDim.y);
   std::vector<int> warps((blockDim.x * blockDim.y + kWarpSize - 1) / kWarpSize);
   arrange(blocks, order, random);
+  if (loses_block) std::erase(blocks, 0);
   for (const unsigned index : blocks) {
     blockIdx = {index % gridDim.x, index / gridDim.x, 0};
     std::memset(dynamic_shared_memory, kNanByte, shared_bytes);
@@ -81,11 +83,12 @@ void enqueue_kernel(const void* kernel, dim3 blocks, dim3 threads, size_t shared
   require(shared_bytes <= kMaxSharedBytes, "launch with {} bytes of shared memory", shared_bytes);
   load_kernel(kernel);
   ++counts.launches;
+  const bool loses_block = has_fault("kernel") && setting("CINCH_EMULATED_FAULTY_LAUNCH", counts.launches) == counts.launches;
   static std::mt19937 random;
   enqueue(stream, [=, order = choose_order(random), body = std::move(body)] {
     gridDim = blocks;
     blockDim = threads;
-    run_grid(body, shared_bytes, order, random);
+    run_grid(body, shared_bytes, order, random, loses_block);
   });
 }
 

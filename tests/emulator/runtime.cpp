@@ -7,6 +7,7 @@
 
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
 
@@ -62,11 +63,15 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return report(*count == 0 ? cudaErrorNoDevice : cudaSuccess);
 }
 
-cudaError_t cudaSetDevice(int device) { return check_device(device); }
+cudaError_t cudaSetDevice(int device) {
+  chosen_gpu = device;
+  return check_device(device);
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   *prop = {};
-  std::snprintf(prop->name, sizeof(prop->name), "Emulated sm%d", emulated_sm());
+  const char* model = std::getenv("CINCH_EMULATED_NAME");
+  std::snprintf(prop->name, sizeof(prop->name), "%s sm%d", model == nullptr ? "Emulated" : model, emulated_sm());
   prop->totalGlobalMem = total_memory();
   prop->major = emulated_sm() / 10;
   prop->minor = emulated_sm() % 10;

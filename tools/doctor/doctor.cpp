@@ -9,6 +9,7 @@
 #include "core/progress_bar.h"
 #include "device/cpu/backend.h"
 #include "distributed/mpi/world.h"
+#include "train/self_test/self_test.h"
 #include "train/trainer.h"
 
 namespace cinch::tools {
@@ -23,6 +24,32 @@ model: {vocab: 259, width: 32, layers: 3, heads: 2, widths: [60, 16, 268], mlp_r
 train: {steps: 3}
 optimizer: {lr: 0.001}
 )";
+
+struct TinyRun {
+  const char* name;
+  std::vector<std::string> recipe;  // What it changes of that model.
+  std::vector<std::string> in_training;
+  std::vector<std::string> layout;
+};
+
+// Between them, the layouts use every kind of collective. The experts' widths suit CUTLASS. In training a token takes all of them, so that no near tie in a router can part two runs.
+std::vector<TinyRun> tiny_runs(int ranks) {
+  const auto pair_if = [&](const char* key, int divisor) {
+    return fmt::format("parallel.{}={}", key, ranks % divisor == 0 ? 2 : 1);
+  };
+  return {{"dense", {}, {}, {pair_if("pipeline", 2), pair_if("tensor", 4)}},
+          {"documents and experts",
+           {"model.widths=[56, 16, 264]", "model.mlp_ratio=null",
+            "model.moe={experts: 22, top_k: 3, inner: 20, balance: sequence}", "data.documents=true",
+            fmt::format("data.eos={}", int{'.'})},
+{"model.moe.experts=3"},
+           {"parallel.pipeline=1", "parallel.tensor=1", pair_if("expert", 2), pair_if("shard_weights", 2)}}};
+}
+
+train::RunSettings tiny_settings(const std::vector<std::string>& overrides, int ranks) {
+  return train::RunSettings::read(train::with(parse_settings(kTinyModel, "the doctor"), overrides), ranks,
+                                  train::Purpose::Plan);
+}
 
 // Some text in a file of the rank's own, which its descriptor outlives.
 io::Dataset sample_data(io::DataSettings settings, int64_t vocab) {
@@ -42,8 +69,7 @@ io::Dataset sample_data(io::DataSettings settings, int64_t vocab) {
 
 std::vector<io::StepMetrics> train_tiny(const std::vector<std::string>& overrides, train::Device& device,
                                         World& world) {
-  const auto run = train::RunSettings::read(train::with(parse_settings(kTinyModel, "self-test"), overrides),
-                                            world.size(), train::Purpose::Plan);
+  const train::RunSettings run = tiny_settings(overrides, world.size());
   const parallel::Plan plan = run.choose().plan;
   std::optional<io::Dataset> data;
   distributed::together(world, [&] { data = sample_data(run.data, run.model.vocab); });
@@ -148,22 +174,34 @@ class Doctor {
             int64_t{ranks} * (ranks + 1) / 2);
   }
 
-  void check_numerics() {
-    const int ranks = world_.size();
-    const std::string stages = fmt::format("parallel.pipeline={}", ranks % 2 == 0 ? 2 : 1);
-    const std::string degree = fmt::format("parallel.tensor={}", ranks % 4 == 0 ? 2 : 1);
-    const std::string batch = fmt::format("train.batch={}", 2 * ranks);
+  std::vector<std::string> on_device(std::vector<std::string> recipe, const char* precision) const {
+    recipe.push_back("device=" + train::device_name(device_.kind));
+    recipe.push_back(fmt::format("train.precision={}", precision));
+    return recipe;
+  }
+
+  void check_ops(const TinyRun& tiny, const char* precision) {
+    const train::SelfTestResult result =
+        train::self_test(tiny_settings(on_device(tiny.recipe, precision), 1), device_, world_);
+    log_.say(fmt::format("self-test  {}, {}: {}, {}", precision, tiny.name, result.failure.value_or(result.summary),
+                         verdict(!result.failure)));
+    if (result.warning) log_.say("warning    " + *result.warning);
+  }
+
+  void check_training(const TinyRun& tiny) {
+    std::vector<std::string> recipe = tiny.recipe;
+    recipe.insert(recipe.end(), tiny.in_training.begin(), tiny.in_training.end());
+    recipe.push_back(fmt::format("train.batch={}", 2 * world_.size()));
     // On a GPU, several of cuDNN's tiles and of ours.
-    const std::string length = fmt::format("data.sequence={}", device_.kind == train::DeviceKind::Cuda ? 300 : 40);
+    recipe.push_back(fmt::format("data.sequence={}", device_.kind == train::DeviceKind::Cuda ? 300 : 20));
     train::Device cpu{.backend = device::cpu::make_backend()};
-    const std::vector<io::StepMetrics> wanted = train_tiny({batch, length}, cpu, *distributed::solo_world());
+    const std::vector<io::StepMetrics> wanted = train_tiny(recipe, cpu, *distributed::solo_world());
+    recipe.insert(recipe.end(), tiny.layout.begin(), tiny.layout.end());
     // The other micro-batch makes this a comparison of two computations even on one CPU.
+    recipe.emplace_back("train.micro_batch=2");
     for (const auto& [precision, tolerance] : {std::pair("fp32", 1e-4), std::pair("bf16", 3e-2)}) {
       if (device_.gpu == nullptr && tolerance > 1e-4) continue;
-      const std::vector<io::StepMetrics> got =
-          train_tiny({batch, length, stages, degree, "train.micro_batch=2",
-                      "device=" + train::device_name(device_.kind), fmt::format("train.precision={}", precision)},
-                     device_, world_);
+      const std::vector<io::StepMetrics> got = train_tiny(on_device(recipe, precision), device_, world_);
       double error = 0;
       for (size_t i = 0; i < got.size(); ++i) {
         const double off =
@@ -171,9 +209,19 @@ class Doctor {
         error = std::isfinite(off) ? std::max(error, off) : INFINITY;
       }
       const bool passed = !on_any_rank(world_, !(error <= tolerance && got.back().loss < got.front().loss));
-      log_.say(
-          fmt::format("self-test  {}: loss and gradient norm of {} are within {:.1e} of one CPU's (limit {:.0e}), {}",
-                      precision, counted(std::ssize(got), "step"), error, tolerance, verdict(passed)));
+      log_.say(fmt::format(
+          "training   {}, {}: loss and gradient norm of {} are within {:.1e} of one CPU's (limit {:.0e}), {}",
+          precision, tiny.name, counted(std::ssize(got), "step"), error, tolerance, verdict(passed)));
+    }
+  }
+
+  void check_numerics() {
+    for (const TinyRun& tiny : tiny_runs(world_.size())) {
+      for (const char* precision : {"fp32", "bf16"}) {
+        if (device_.gpu != nullptr) check_ops(tiny, precision);
+      }
+      // A GPU that is known to be wrong could hang the ranks, or read out of bounds.
+      if (failures_ == 0) check_training(tiny);
     }
     for (const std::string& slow : device_.backend->info().slow_paths) log_.say("note       " + slow);
   }

@@ -41,7 +41,8 @@ Device open_local_device(DeviceKind wanted, bool deterministic, int64_t local_ra
   const int count = device.gpu->count_devices();
   if (count == 0) throw InputError("CUDA finds no GPU");
   // This serves a task that sees only its own GPU, and one that sees all of the machine's.
-  device.backend = device.gpu->open(static_cast<int>(local_rank % count), deterministic);
+  device.index = static_cast<int>(local_rank % count);
+  device.backend = device.gpu->open(device.index, deterministic);
   return device;
 }
 

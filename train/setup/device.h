@@ -32,6 +32,7 @@ struct Device {
   DeviceKind kind = DeviceKind::Cpu;  // Never Auto.
   std::string reason;                 // For the log, to follow the kind: why `auto` chose it.
   distributed::GpuModule* gpu = nullptr;
+  int index = 0;  // Of the GPU, among those that the rank sees.
   std::unique_ptr<device::Backend> backend;
   std::vector<Affinity> affinities;  // Of all ranks.
   Threads threads;
