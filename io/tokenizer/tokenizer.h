@@ -12,12 +12,18 @@
 
 namespace cinch::io {
 
-// Text to ids and back: single bytes, or byte-level BPE. Copies share their tables, and may be used on any thread.
+// Text to ids and back: single bytes, BPE or SentencePiece. Copies share their tables, and may be used on any thread.
 class Tokenizer {
  public:
+  // Some tokenizers put a space before a text, which does not belong before a later part of it.
+  enum class Part { First, Later };
+  // In place of an id, before the first.
+  static constexpr int32_t kStart = -1;
+
   // Each byte is its own id.
   Tokenizer() = default;
-  // A tokenizer.json, a folder that holds one, or a tiktoken file. Every fault in it is an InputError.
+  // A tokenizer.json, a SentencePiece model, a folder that holds one, or a tiktoken file. Every fault in it is an
+  // InputError.
   explicit Tokenizer(const fs::path& path);
 
   bool is_bytes() const { return tables_ == nullptr; }
@@ -44,12 +50,14 @@ class Tokenizer {
   std::string name_of(int32_t id) const;
 
   // Appends the ids of the text alone, with no mark of its start or end.
-  void encode(std::string_view text, std::vector<int32_t>& ids) const;
+  void encode(std::string_view text, std::vector<int32_t>& ids, Part part = Part::First) const;
   // The bytes that the ids stand for, which need not be whole UTF-8. An id with no token gives none.
   std::string decode(std::span<const int32_t> ids) const;
+  // The same for the ids that follow `previous`, without the space that SentencePiece put before a document.
+  std::string decode_after(int32_t previous, std::span<const int32_t> ids) const;
 
-  // Its own files as they are, and a tokenizer.json and tokenizer_config.json where it had none. Both this class and
-  // `transformers` read them back to the same ids.
+  // Its own files as they are, and what `transformers` needs where it had none. Both that and this class
+  // read them back to the same ids.
   HfFiles files() const;
   // Writes those, and what stops() needs, into a folder.
   void save(const fs::path& folder) const;

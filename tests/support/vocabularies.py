@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import io
 import json
 import random
 import struct
@@ -10,6 +11,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+import sentencepiece
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
@@ -159,3 +161,48 @@ def assert_agrees(cinch, tokenizer, texts, expected):
         if ours[:-1] != theirs:
             at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(theirs))
             raise AssertionError(f"{text[:200]!a}: from id {at}, {ours[at : at + 9]} is not {theirs[at : at + 9]}")
+
+
+# Llama 2's way of training, and the library's own.
+SENTENCEPIECE = {
+    "llama": {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "split_digits": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "allow_whitespace_only_pieces": True,
+    },
+    "unigram": {"user_defined_symbols": ["<tool>"]},
+    "no first space": {"model_type": "bpe", "add_dummy_prefix": False, "split_by_whitespace": False},
+}
+
+
+@functools.cache
+def sentencepiece_model(kind):
+    """The bytes of a .model file. It has no token for the characters of the later samples."""
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*SAMPLES[:3], *SAMPLES[5:7], SAMPLES[-1]] * 3),
+        model_writer=file,
+        vocab_size=600,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        num_threads=1,
+        **SENTENCEPIECE[kind],
+    )
+    return file.getvalue()
+
+
+def converted(kind="llama", normalized=False, **parts):
+    """That model as a tokenizer.json has it. By default, with Llama 2's normalizers."""
+    model = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(kind))
+    vocabulary = {model.id_to_piece(id): id for id in range(model.vocab_size())}
+    halves = [(piece[:at], piece[at:]) for piece in vocabulary for at in range(1, len(piece))]
+    merges = [pair for pair in halves if pair[0] in vocabulary and pair[1] in vocabulary]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    llama = {"normalizer": normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])}
+    for name, part in (parts or llama).items():
+        setattr(tokenizer, name, part)
+    tokenizer.add_special_tokens([AddedToken(text, normalized=normalized) for text in ("<unk>", "<s>", "</s>", END)])
+    return tokenizer

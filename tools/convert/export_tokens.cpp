@@ -34,9 +34,11 @@ void set_start(const io::TokenSpec& tokens, io::HfFiles& files, Json& config) {
     throw InputError("data.bos = {} is not one of the tokenizer's tokens; name the right one with --tokenizer",
                      *tokens.bos);
   }
-  io::bpe::Tree tokenizer = io::bpe::parse_object(files.at("tokenizer.json"));
-  tokenizer["post_processor"] = tokens.bos ? io::bpe::start_processor(name, *tokens.bos) : io::bpe::Tree();
-  files["tokenizer.json"] = tokenizer.dump() + "\n";
+  if (files.contains("tokenizer.json")) {
+    io::bpe::Tree tokenizer = io::bpe::parse_object(files.at("tokenizer.json"));
+    tokenizer["post_processor"] = tokens.bos ? io::bpe::start_processor(name, *tokens.bos) : io::bpe::Tree();
+    files["tokenizer.json"] = tokenizer.dump() + "\n";
+  }
   config.update({{"add_bos_token", tokens.bos.has_value()}, {"add_eos_token", false}});
   if (tokens.bos) config["bos_token"] = name;
 }
@@ -73,7 +75,9 @@ Json add_tokenizer(const io::TokenSpec& tokens, bool is_imported, const Json& mo
   const Json before = json_in(files, kTokenizerConfig);
   Json config = before;
   const std::span<const int32_t> start = tokens.bos ? std::span(&*tokens.bos, 1) : std::span<const int32_t>();
-  if (!std::ranges::equal(start, tokenizer.prefix()) || tokens.bos != tokenizer.bos() ||
+  // A SentencePiece model has no post-processor.
+  if ((files.contains("tokenizer.json") && !std::ranges::equal(start, tokenizer.prefix())) ||
+      tokens.bos != tokenizer.bos() ||
       (!is_imported && (!tokenizer.suffix().empty() || config.value("add_eos_token", Json()) == true))) {
     set_start(tokens, files, config);
   }

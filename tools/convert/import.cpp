@@ -46,7 +46,9 @@ std::optional<io::Tokenizer> read_tokenizer(const fs::path& folder, int64_t voca
     config.note("the tokenizer", cause + ". Use token files, or name another with data.tokenizer=PATH");
     return std::nullopt;
   };
-  if (!io::is_present(folder / "tokenizer.json")) return without("the folder has no tokenizer.json");
+  if (!io::is_present(folder / "tokenizer.json") && !io::is_present(folder / "tokenizer.model")) {
+    return without("the folder has no tokenizer.json or tokenizer.model");
+  }
   try {
     io::Tokenizer tokenizer(folder);
     if (tokenizer.prefix().size() > 1) return without("it puts several tokens before a text, and cinch at most one");

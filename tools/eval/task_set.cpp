@@ -13,7 +13,8 @@ namespace {
 Passage passage_of(const std::string& prompt, const std::string& ending, bool is_choice, const io::TokenSpec& tokens) {
   Passage passage{tokens.encode(is_choice ? strip_right(prompt) : prompt)};
   std::vector<int32_t> rest = is_choice ? tokens.encode(prompt + ending) : std::vector<int32_t>();
-  if (!is_choice) tokens.tokenizer.encode(ending, rest);
+  if (!is_choice)
+    tokens.tokenizer.encode(ending, rest, prompt.empty() ? io::Tokenizer::Part::First : io::Tokenizer::Part::Later);
   passage.scored = std::ssize(rest) - (is_choice ? std::ssize(passage.ids) : 0);
   if (passage.scored <= 0) {
     throw InputError("the {} '{}' adds no token to the prompt, so there is nothing to score",

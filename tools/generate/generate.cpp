@@ -121,7 +121,7 @@ std::string as_json(const inference::Completion& completion, const std::string& 
   const io::Json json{{"format", 1},
                       {"prompt", WholeText(false).add(prompt, true)},
                       {"prompt_ids", prompt_ids},
-                      {"text", WholeText(false).add(tokenizer.decode(completion.ids), true)},
+                      {"text", WholeText(false).add(tokenizer.decode_after(prompt_ids.back(), completion.ids), true)},
                       {"ids", completion.ids},
                       {"stop", completion.ended ? "eos" : "tokens"},
                       {"prompt_seconds", completion.prompt_seconds},
@@ -158,11 +158,13 @@ void generate_command(const GenerateRequest& request) {
   if (!json) print(text.add(prompts.front()), "the text");
   const Clock::time_point start = Clock::now();
   int64_t written = 0;
+  int32_t previous = ids.front().back();
   std::string summary;
   decoder.run(
       [&](int32_t id) {
         ++written;
-        if (!json) print(text.add(tokenizer.decode({&id, 1})), "the text");
+        if (!json) print(text.add(tokenizer.decode_after(previous, {&id, 1})), "the text");
+        previous = id;
       },
       [&](size_t i, const inference::Completion& completion) {
         print(json ? as_json(completion, prompts[i], ids[i], tokenizer, decoder) : text.add("\n", true), "the text");

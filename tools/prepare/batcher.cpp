@@ -27,7 +27,7 @@ bool keeps_ids(const io::Tokenizer& tokenizer, std::string_view text, size_t cut
   std::vector<int32_t> halves;
   tokenizer.encode(text.substr(begin, end - begin), whole);
   tokenizer.encode(text.substr(begin, cut - begin), halves);
-  tokenizer.encode(text.substr(cut, end - cut), halves);
+  tokenizer.encode(text.substr(cut, end - cut), halves, io::Tokenizer::Part::Later);
   return whole == halves;
 }
 
@@ -55,14 +55,17 @@ Batcher::Batcher(io::Tokenizer tokenizer, Deliver deliver)
 
 void Batcher::append(std::string_view text, bool is_target) {
   if (text.empty()) return;
-  if (in_document_ && is_target != is_target_) {
-    batch_.parts.push_back({batch_.text.size(), is_target_, false, is_undivided_});
-    searched_ = 0;
-  }
+  if (in_document_ && is_target != is_target_) end_part(false);
   is_target_ = is_target;
   in_document_ = true;
   batch_.text += text;
   if (batch_.text.size() - part_start() >= searched_ + kBatchBytes) cut();
+}
+
+void Batcher::end_part(bool ends_document) {
+  batch_.parts.push_back({batch_.text.size(), is_target_, ends_document, is_undivided_, place_});
+  place_ = ends_document ? io::Tokenizer::Part::First : io::Tokenizer::Part::Later;
+  searched_ = 0;
 }
 
 void Batcher::cut() {
@@ -79,10 +82,9 @@ void Batcher::cut() {
   }
   const std::string rest(part.substr(at));
   batch_.text.resize(batch_.text.size() - rest.size());
-  batch_.parts.push_back({batch_.text.size(), is_target_, false, is_undivided_});
+  end_part(false);
   flush();
   batch_.text = rest;
-  searched_ = 0;
 }
 
 void Batcher::end_document(bool is_record) {
@@ -90,8 +92,7 @@ void Batcher::end_document(bool is_record) {
     batch_.empty_records += is_record ? 1 : 0;
     return;
   }
-  batch_.parts.push_back({batch_.text.size(), is_target_, true, is_undivided_});
-  searched_ = 0;
+  end_part(true);
   if (batch_.text.size() >= kBatchBytes || batch_.parts.size() >= kMostParts) flush();
 }
 

@@ -16,7 +16,8 @@ struct TextBatch {
     size_t end;  // In the text; once that is tokenized, in the ids.
     bool is_target;
     bool ends_document;
-    bool is_undivided;  // It is of a plain file that is taken whole.
+    bool is_undivided;          // It is of a plain file that is taken whole.
+    io::Tokenizer::Part place;  // In its document.
   };
   std::string text;
   std::vector<Part> parts;
@@ -42,6 +43,7 @@ class Batcher {
 
  private:
   size_t part_start() const { return batch_.parts.empty() ? 0 : batch_.parts.back().end; }
+  void end_part(bool ends_document);
   void cut();
 
   io::Tokenizer tokenizer_;
@@ -50,6 +52,7 @@ class Batcher {
   bool is_target_ = true;
   bool in_document_ = false;
   bool is_undivided_ = false;
+  io::Tokenizer::Part place_ = io::Tokenizer::Part::First;
   size_t searched_ = 0;  // The size of the current part when it was last found to have no place to cut.
 };
 

@@ -119,6 +119,11 @@ Json as_json(const Totals& counts) {
           {"largest_id", io::or_null(counts.largest_id)}};
 }
 
+// What the first id that is shown is decoded after.
+int32_t before_first(const InspectRequest& request) {
+  return request.from == 0 ? io::Tokenizer::kStart : std::numeric_limits<int32_t>::max();
+}
+
 Json sample(const Files& files, const Vocabulary& vocabulary, const InspectRequest& request) {
   const int64_t count = request.count.value_or(kShownTokens);
   if (count > kMostShownTokens) {
@@ -127,10 +132,10 @@ Json sample(const Files& files, const Vocabulary& vocabulary, const InspectReque
   std::vector<int32_t> shown;
   std::optional<std::string> text = "";
   read_range(files, request.from, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
-    shown.insert(shown.end(), ids.begin(), ids.end());
     const std::optional<io::Tokenizer> decoder = vocabulary.decoder_of(file);
     if (!decoder) text.reset();
-    if (text) *text += decoder->decode(ids);
+    if (text) *text += decoder->decode_after(shown.empty() ? before_first(request) : shown.back(), ids);
+    shown.insert(shown.end(), ids.begin(), ids.end());
   });
   return {{"from", request.from}, {"ids", shown}, {"text", text ? Json(*text) : Json()}};
 }
@@ -179,9 +184,11 @@ void print_decoded(const Files& files, const Vocabulary& vocabulary, const Inspe
     throw InputError("to decode {}, name its --tokenizer: a file, a folder, or bytes", file.path().string());
   }
   const int64_t count = request.count.value_or(std::numeric_limits<int64_t>::max());
+  int32_t previous = before_first(request);
   read_range(files, request.from, count, [&](const io::TokenFile& file, int64_t /*first*/, std::span<int32_t> ids) {
     check_fits(file, std::ranges::max(ids), vocabulary);
-    print(vocabulary.decoder_of(file)->decode(ids), "to standard output");
+    print(vocabulary.decoder_of(file)->decode_after(previous, ids), "to standard output");
+    previous = ids.back();
   });
 }
 

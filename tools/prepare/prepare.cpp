@@ -176,7 +176,7 @@ class Workers {
     const std::string text = std::move(batch.text);
     size_t begin = 0;
     for (TextBatch::Part& part : batch.parts) {
-      tokenizer_.encode(std::string_view(text).substr(begin, part.end - begin), batch.ids);
+      tokenizer_.encode(std::string_view(text).substr(begin, part.end - begin), batch.ids, part.place);
       begin = std::exchange(part.end, batch.ids.size());
     }
   }

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/utf8.h"
-#include "io/tokenizer/bpe/unicode.h"
+#include "io/tokenizer/bpe/formats.h"
 
 namespace cinch::io::bpe {
 
@@ -13,7 +13,7 @@ AddedTokens::AddedTokens(const Definition& definition, bool normalized) {
     if (token.normalized != normalized) continue;
     std::string& text = tokens_.emplace_back(token).text;
     std::string copy;
-    if (normalized && definition.is_nfc) text = std::string(to_nfc(text, copy));
+    if (normalized) text = std::string(normalize(definition, text, true, copy));
     for (int second = 0; second < 256; ++second) {
       if (text.size() == 1 || static_cast<uint8_t>(text[1]) == second)
         starts_[second << 8 | static_cast<uint8_t>(text[0])] = 1;

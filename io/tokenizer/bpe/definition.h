@@ -5,11 +5,12 @@
 #include <string>
 #include <vector>
 
-// Byte-level BPE, behind io::Tokenizer.
+// BPE over bytes, or over characters as in SentencePiece, behind io::Tokenizer.
 namespace cinch::io::bpe {
 
 inline constexpr int32_t kNoId = -1;
 inline constexpr size_t kMostSteps = 16;
+inline constexpr const char* kSpaceMark = "\u2581";
 
 struct Token {
   std::string bytes;
@@ -53,6 +54,15 @@ struct Definition {
   std::vector<int32_t> prefix, suffix;  // What the post-processor puts around a text.
   std::optional<int32_t> bos, eos;
   std::string chat_templates;  // Only to be searched.
+
+  // SentencePiece's kind. Its kSpaceMark is a plain space in all but `names`.
+  std::vector<std::string> names;  // By id. Empty for byte-level BPE.
+  std::vector<Token> fallback;     // Single bytes, which spell a character that has no token.
+  std::vector<int32_t> controls;   // Special tokens that no text spells.
+  bool prepends_space = false;     // The normalizer puts one before the text on each side of an added token.
+  bool spaces_only_start = false;  // `space_before` is not for the text after an added token.
+
+  bool is_over_characters() const { return !names.empty(); }
 };
 
 }  // namespace cinch::io::bpe

@@ -1,11 +1,13 @@
 #include "io/tokenizer/bpe/formats.h"
 
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "core/text.h"
 #include "core/text_file.h"
 #include "core/utf8.h"
 #include "io/file/json.h"
+#include "io/tokenizer/bpe/unicode.h"
 
 namespace cinch::io::bpe {
 namespace {
@@ -36,8 +38,8 @@ constexpr Alphabet kAlphabet;
 
 void refuse(const std::string& feature) {
   throw InputError(
-      "{} is not supported. cinch reads byte-level BPE, as in GPT-2, GPT-NeoX, Llama 3 and Qwen; with another kind, "
-      "tokenize with its own library and train on the ids, saved as .npy",
+      "{} is not supported. cinch reads the BPE of GPT-2, Llama 2 and 3, Mistral and Qwen, and any .model file of "
+      "SentencePiece; with another kind, tokenize with its own library and train on the ids, saved as .npy",
       feature);
 }
 
@@ -96,6 +98,27 @@ void add_token(Definition& definition, AddedToken token) {
     throw InputError("the added token \"{}\" must have 1 to {} bytes", printable(token.text), kLongestAddedToken);
   }
   definition.added.push_back(std::move(token));
+}
+
+void add_piece(Definition& definition, std::string_view name, int32_t id, bool is_byte) {
+  if (id >= std::ssize(definition.names)) definition.names.resize(id + 1);
+  definition.names[id] = name;
+  if (is_byte) {
+    definition.fallback.push_back({{static_cast<char>(std::stoi(std::string(name.substr(3)), nullptr, 16))}, id});
+  } else if (name.find(' ') != std::string_view::npos) {
+    definition.unreachable.push_back({std::string(name), id});
+  } else {
+    definition.tokens.push_back({boost::replace_all_copy(std::string(name), kSpaceMark, " "), id});
+  }
+}
+
+std::string_view normalize(const Definition& definition, std::string_view text, bool is_start, std::string& copy) {
+  if (definition.is_nfc) text = to_nfc(text, copy);
+  const bool gets_space = definition.prepends_space && is_start;
+  const bool has_mark = definition.is_over_characters() && text.find(kSpaceMark) != std::string_view::npos;
+  if (!gets_space && !has_mark) return text;
+  copy = boost::replace_all_copy(std::string(gets_space ? " " : "").append(text), kSpaceMark, " ");
+  return copy;
 }
 
 bool is_end_of_text(std::string_view name) { return name == "<|endoftext|>" || name == "<|end_of_text|>"; }

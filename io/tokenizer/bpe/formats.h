@@ -19,6 +19,7 @@ Definition read_tiktoken(std::string_view text, const fs::path& path);
 
 // For a definition of plain bytes or from a tiktoken file.
 std::string tokenizer_json(const Definition& definition);
+// For any that came without one.
 std::string tokenizer_config_json(const Definition& definition);
 
 // The rest is what those readers and writers share.
@@ -44,6 +45,8 @@ std::string text_of(const Tree& node, const char* key);
 int32_t checked_id(const Tree& value, size_t count, std::string_view token);
 
 void add_token(Definition& definition, AddedToken token);
+// Adds a token of SentencePiece's kind. The name of a byte is <0xNN>.
+void add_piece(Definition& definition, std::string_view name, int32_t id, bool is_byte);
 // Whether a token has a name such as <|endoftext|>.
 bool is_end_of_text(std::string_view name);
 // Takes the added token of such a name to end documents, unless another does already.
@@ -61,6 +64,9 @@ void read_side_files(const fs::path& folder, const Ids& ids, Definition& definit
 
 // A post_processor that puts this token before a text.
 Tree start_processor(const std::string& token, int32_t id);
+
+// What the added tokens that are `normalized`, and the words, are sought in. It is the text itself or a view of `copy`.
+std::string_view normalize(const Definition& definition, std::string_view text, bool is_start, std::string& copy);
 
 // tokenizer.json spells each byte as a printable character.
 std::string to_byte_level(std::string_view bytes);

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/transformed.h"
+#include "core/utf8.h"
 
 namespace cinch::io::bpe {
 namespace {
@@ -78,8 +79,13 @@ Merger::Merger(const Definition& definition, size_t capacity)
       pairs_(capacity),
       first_pairs_(kFirstIds * kFirstIds) {
   byte_ids_.fill(kNoId);
-  for (const Token& token : definition.tokens) {
+  for (const Token& token : definition.is_over_characters() ? definition.fallback : definition.tokens) {
     if (token.bytes.size() == 1) byte_ids_[static_cast<uint8_t>(token.bytes[0])] = token.id;
+  }
+  if (!definition.is_over_characters()) return;
+  character_ids_.emplace(definition.tokens.size());
+  for (const Token& token : definition.tokens) {
+    if (count_characters(token.bytes) == 1) character_ids_->insert(first_character(token.bytes).code, token.id);
   }
 }
 
@@ -102,13 +108,25 @@ void Merger::to_symbols(std::string_view word, std::vector<Symbol>& symbols) con
   if (word.size() > kLongestWord) throw InputError("the text holds a word of more than 1 GiB; break it up");
   symbols.clear();
   bool follows_unknown = false;
-  for (const char byte : word) {
-    const int32_t known = byte_ids_[static_cast<uint8_t>(byte)];
+  const auto append = [&](int32_t known) {
     const bool is_dropped = known == kNoId && (unknown_ == kNoId || (fuses_unknown_ && follows_unknown));
     follows_unknown = known == kNoId;
     const auto at = static_cast<int32_t>(symbols.size());
     if (!is_dropped) symbols.push_back({known == kNoId ? unknown_ : known, at - 1, at + 1});
+  };
+  const auto byte_id = [&](char byte) { return byte_ids_[static_cast<uint8_t>(byte)]; };
+  while (character_ids_ && !word.empty()) {
+    const Character next = first_character(word);
+    const std::string_view bytes = word.substr(0, next.bytes);
+    const int32_t* id = character_ids_->find(next.code, [](int32_t /*id*/) { return true; });
+    if (id != nullptr || std::ranges::find(bytes, kNoId, byte_id) != bytes.end()) {
+      append(id != nullptr ? *id : kNoId);
+    } else {
+      for (const char byte : bytes) append(byte_id(byte));
+    }
+    word.remove_prefix(next.bytes);
   }
+  for (const char byte : word) append(byte_id(byte));
   if (!symbols.empty()) symbols.back().next = kNone;
 }
 

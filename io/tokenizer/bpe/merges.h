@@ -9,10 +9,10 @@
 
 namespace cinch::io::bpe {
 
-// Turns a word's bytes into ids, by joining the neighbours of the lowest rank, the leftmost first, while any can join.
+// Turns a word's bytes or characters into ids, by joining the neighbours of the lowest rank, the leftmost first.
 class Merger {
  public:
-  // Takes the definition's single bytes, and has room for this many merges.
+  // Takes the definition's single bytes or characters, and has room for this many merges.
   Merger(const Definition& definition, size_t capacity);
 
   // Does nothing if the pair has a merge already.
@@ -32,6 +32,7 @@ class Merger {
   void merge(std::span<Symbol> symbols, Queue queue) const;
 
   std::array<int32_t, 256> byte_ids_{};
+  std::optional<FlatTable<int32_t>> character_ids_;  // By code point. With these, bytes are only a fallback.
   int32_t unknown_;
   bool fuses_unknown_;
   FlatTable<Outcome> pairs_;

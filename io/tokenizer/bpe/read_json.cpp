@@ -19,7 +19,6 @@ void check_model(const Tree& model) {
   if (type.empty() && model.contains("max_input_chars_per_word")) type = "WordPiece";
   if (type.empty()) type = model.contains("merges") ? "BPE" : "WordLevel";
   if (type != "BPE") refuse(fmt::format("a {} model", printable(type)));
-  if (flag_of(model, "byte_fallback")) refuse("SentencePiece's BPE (byte_fallback)");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!text_of(model, key).empty()) refuse(fmt::format("BPE with {}", key));
   }
@@ -37,12 +36,23 @@ std::vector<const Tree*> steps_of(const Tree& step, const char* key) {
   return steps;
 }
 
-void read_normalizer(const Tree& normalizer, Definition& definition) {
+// Returns whether it marks spaces.
+bool read_normalizer(const Tree& normalizer, Definition& definition) {
+  bool marks_spaces = false;
   for (const Tree* step : steps_of(normalizer, "normalizers")) {
     const std::string type = text_of(*step, "type");
-    if (type != "NFC") refuse(fmt::format("the normalizer {}", printable(type)));
-    definition.is_nfc = true;
+    if (type == "NFC") {
+      definition.is_nfc = true;
+    } else if (type == "Prepend" && member(*step, "prepend") == kSpaceMark && !definition.prepends_space) {
+      definition.prepends_space = true;
+    } else if (type == "Replace" && member(member(*step, "pattern"), "String") == " " &&
+               member(*step, "content") == kSpaceMark) {
+      marks_spaces = true;
+    } else {
+      refuse(fmt::format("the normalizer {}", printable(type)));
+    }
   }
+  return marks_spaces;
 }
 
 Split read_split(const Tree& step) {
@@ -58,11 +68,29 @@ Split read_split(const Tree& step) {
   return {source, !keeps_only_matches};
 }
 
-void read_pre_tokenizer(const Tree& pre_tokenizer, Definition& definition) {
+void read_metaspace(const Tree& step, Definition& definition) {
+  if (member(step, "replacement") != kSpaceMark) refuse("the pre-tokenizer Metaspace with another mark than U+2581");
+  const std::string scheme = text_of(step, "prepend_scheme");
+  if (scheme != "never" && member(step, "add_prefix_space") != false) definition.space_before = 0;
+  definition.spaces_only_start = scheme == "first";
+  if (member(step, "split") != false) definition.splits.push_back({" [^ ]*|[^ ]+"});
+}
+
+// Returns whether words are spelt in bytes, and not in characters with their spaces marked.
+bool read_pre_tokenizer(const Tree& pre_tokenizer, bool marks_spaces, Definition& definition) {
+  const std::vector<const Tree*> steps = steps_of(pre_tokenizer, "pretokenizers");
+  if (steps.size() == 1 && text_of(*steps[0], "type") == "Metaspace") {
+    read_metaspace(*steps[0], definition);
+    return false;
+  }
+  if (steps.empty() && marks_spaces) return false;
   bool is_byte_level = false;
-  for (const Tree* step : steps_of(pre_tokenizer, "pretokenizers")) {
+  for (const Tree* step : steps) {
     const std::string type = text_of(*step, "type");
     if (is_byte_level) refuse(fmt::format("the pre-tokenizer {} after ByteLevel", printable(type)));
+    if (marks_spaces || definition.prepends_space) {
+      refuse(fmt::format("the pre-tokenizer {} after SentencePiece's normalizers", printable(type)));
+    }
     if (type == "Split") {
       definition.splits.push_back(read_split(*step));
     } else if (type == "Digits") {
@@ -72,21 +100,46 @@ void read_pre_tokenizer(const Tree& pre_tokenizer, Definition& definition) {
       if (flag_of(*step, "add_prefix_space")) definition.space_before = definition.splits.size();
       if (!step->contains("use_regex") || flag_of(*step, "use_regex")) definition.splits.push_back({kGpt2Pattern});
     } else {
-      refuse(fmt::format("the pre-tokenizer {}{}", printable(type), type == "Metaspace" ? " (SentencePiece's)" : ""));
+      refuse(fmt::format("the pre-tokenizer {}{}", printable(type), type == "Metaspace" ? " among others" : ""));
     }
   }
-  if (!is_byte_level) refuse("BPE over characters, without the pre-tokenizer ByteLevel,");
+  if (!is_byte_level) refuse("BPE without the pre-tokenizer ByteLevel or Metaspace");
+  return true;
 }
 
-Ids read_vocabulary(const Tree& vocabulary, Definition& definition) {
+bool names_byte(std::string_view name) {
+  const auto is_digit = [](char letter) {
+    return (letter >= '0' && letter <= '9') || (letter >= 'A' && letter <= 'F');
+  };
+  return name.size() == 6 && name.starts_with("<0x") && is_digit(name[3]) && is_digit(name[4]) && name[5] == '>';
+}
+
+Ids read_vocabulary(const Tree& model, bool is_byte_level, Definition& definition) {
+  const Tree& vocabulary = member(model, "vocab");
   if (!vocabulary.is_object() || vocabulary.empty()) throw InputError("model.vocab must map tokens to ids");
+  const bool falls_back = flag_of(model, "byte_fallback");
+  if (falls_back && is_byte_level) refuse("byte_fallback together with ByteLevel");
   Ids ids(vocabulary.size());
   for (const auto& [text, value] : vocabulary.get_ref<const Tree::object_t&>()) {
     const int32_t id = ids[text] = checked_id(value, vocabulary.size(), text);
-    const std::optional<std::string> bytes = from_byte_level(text);
-    (bytes ? definition.tokens : definition.unreachable).push_back({bytes.value_or(text), id});
+    if (is_byte_level) {
+      const std::optional<std::string> bytes = from_byte_level(text);
+      (bytes ? definition.tokens : definition.unreachable).push_back({bytes.value_or(text), id});
+    } else {
+      add_piece(definition, text, id, falls_back && names_byte(text));
+    }
   }
   return ids;
+}
+
+// SentencePiece merges a text as one word. If no token reaches across the end of a word, words merged apart give the
+// same ids, and those can be cached.
+void split_where_exact(Definition& definition) {
+  const auto spans_words = [](const Token& token) {
+    return token.bytes.find(' ', token.bytes.find_first_not_of(' ')) != std::string::npos;
+  };
+  if (!definition.splits.empty() || definition.whole_words_first) return;
+  if (std::ranges::none_of(definition.tokens, spans_words)) definition.splits.push_back({" +[^ ]*|[^ ]+"});
 }
 
 // Either "a b" or ["a", "b"].
@@ -118,7 +171,7 @@ void read_merges(const Tree& model, const Ids& ids, Definition& definition) {
   definition.whole_words_first = flag_of(model, "ignore_merges");
   definition.fuses_unknown = flag_of(model, "fuse_unk");
   const auto is_byte = [](const Token& token) { return token.bytes.size() == 1; };
-  const bool lacks_bytes = std::ranges::count_if(definition.tokens, is_byte) < 256;
+  const bool lacks_bytes = std::ranges::count_if(definition.tokens, is_byte) < 256 && definition.fallback.size() < 256;
   const std::string unknown = text_of(model, "unk_token");
   if (lacks_bytes && !unknown.empty()) definition.unknown = id_of(unknown, "unk_token");
 }
@@ -165,10 +218,11 @@ Definition read_tokenizer_json(std::string_view text, const fs::path& path) {
   const Tree& model = member(tree, "model");
   check_model(model);
   Definition definition;
-  read_normalizer(member(tree, "normalizer"), definition);
-  read_pre_tokenizer(member(tree, "pre_tokenizer"), definition);
-  Ids ids = read_vocabulary(member(model, "vocab"), definition);
+  const bool marks_spaces = read_normalizer(member(tree, "normalizer"), definition);
+  const bool is_byte_level = read_pre_tokenizer(member(tree, "pre_tokenizer"), marks_spaces, definition);
+  Ids ids = read_vocabulary(model, is_byte_level, definition);
   read_merges(model, ids, definition);
+  if (!is_byte_level) split_where_exact(definition);
   read_added_tokens(member(tree, "added_tokens"), ids, definition);
   read_post_processor(member(tree, "post_processor"), ids.size(), definition);
   if (path.filename() == "tokenizer.json") read_side_files(path.parent_path(), ids, definition);

@@ -75,6 +75,11 @@ std::string tokenizer_config_json(const Definition& definition) {
   Tree config{{"tokenizer_class", "PreTrainedTokenizerFast"},
               {"clean_up_tokenization_spaces", false},
               {"model_input_names", Tree::array({"input_ids", "attention_mask"})}};
+  // SentencePiece finds none of its control tokens in a text.
+  if (definition.is_over_characters() && definition.added.empty()) config["split_special_tokens"] = true;
+  if (definition.eos && *definition.eos < std::ssize(definition.names)) {
+    config["eos_token"] = definition.names[*definition.eos];
+  }
   for (const AddedToken& token : definition.added) {
     if (token.id == definition.eos) config["eos_token"] = token.text;
     if (token.id == definition.bos) config["bos_token"] = token.text;
