@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import yaml
 
+from tools.convert.pytorch.cinch_settings import SECTIONS, Settings, with_kind
+
 Tree = dict[str, Any]
 Section = TypeVar("Section")
 
@@ -26,49 +28,10 @@ class ConfigError(Exception):
     """The configuration is wrong, or asks for something that this trainer lacks."""
 
 
-@dataclass(frozen=True)
-class Scaling:
-    kind: str = "standard"
-    init_std: float = 0.02
-    width_mult: float = 1.0
-    embedding_mult: float = 1.0
-    residual_mult: float = 1.0
-    truncate: float | None = None
-
-
-@dataclass(frozen=True)
-class Residual:
-    kind: str = "pre_ln"
-    block: int | None = None
-    sum_before_norm: bool = False
-
-
-@dataclass(frozen=True)
-class Moe:
-    experts: int
-    top_k: int
-    inner: int
-    aux_weight: float = 0.01
-    balance: str = "micro_batch"  # with one replica, `replicas` is the same; with one sequence, so is `sequence`
-
-
-@dataclass(frozen=True)
-class Model:
-    vocab: int
-    width: int
+@dataclass(frozen=True, kw_only=True)
+class Model(Settings):
     layers: int
-    heads: int
-    kv_heads: int
-    widths: list[int]
-    scaling: Scaling
-    residual: Residual
-    expand: str = "carry"
-    mlp_ratio: float = 4.0
-    mlp_inner: int | None = None
-    moe: Moe | None = None
-    norm_eps: float = 1e-5
-    rope_theta: float = 10000.0
-    tie_embeddings: bool = False
+    z_loss: float = 0.0
     init_from: str | None = None
 
 
@@ -206,26 +169,41 @@ def _build(section: type[Section], name: str, values: Tree) -> Section:
         raise ConfigError(f"{name} is incomplete: {error}") from error
 
 
-def _with_kind(value: Tree | str) -> Tree:
-    return {"kind": value} if isinstance(value, str) else value
+def _sizes(values: Tree) -> Tree:
+    """Takes the keys that give the layers' sizes out of `values`."""
+    if missing := {"width", "layers", "heads"} - values.keys():
+        raise ConfigError(f"model is incomplete: it lacks {', '.join(sorted(missing))}")
+    reference, heads, size = values["width"], values.pop("heads"), values.pop("head_size", None)
+    kv_heads, widths = values.pop("kv_heads", heads), values.pop("widths", [reference] * values["layers"])
+    if not isinstance(widths, list) or len(widths) != values["layers"]:
+        raise ConfigError("model.widths must list one width per layer; `cinch plan CONFIG --json` gives them")
+    if "moe" in values and values.keys() & {"mlp_ratio", "mlp_inner"}:
+        raise ConfigError("experts replace the MLP; set model.moe.inner, not model.mlp_ratio or model.mlp_inner")
+    ratio = values.pop("mlp_ratio", 4)
+    inner = values["moe"].get("inner") if "moe" in values else values.pop("mlp_inner", None)
+    if any(isinstance(value, list) for value in (heads, kv_heads, size, inner)):
+        raise ConfigError("unsupported in model: lists of heads, head sizes or inner sizes")
+    return {
+        "widths": widths,
+        "inners": [round(width * inner / reference if inner else width * ratio) for width in widths],
+        "attention_shapes": [[heads, kv_heads, size or width // heads] for width in widths],
+    }
 
 
 def _model(values: Tree) -> Model:
-    scaling = _with_kind(values.get("scaling", {}))
+    scaling = with_kind(values.get("scaling", {}))
     if scaling.get("kind") == "mup" and {"init_std", "width_mult", "embedding_mult", "residual_mult"} - scaling.keys():
         raise ConfigError("model.scaling: mup needs init_std, width_mult, embedding_mult and residual_mult")
-    defaults = {"kv_heads": values.get("heads"), "widths": [values.get("width")] * values.get("layers", 0)}
-    resolved: Tree = {"scaling": _build(Scaling, "model.scaling", scaling)}
-    resolved["residual"] = _build(Residual, "model.residual", _with_kind(values.get("residual", {})))
-    if "moe" in values:
-        if values.keys() & {"mlp_ratio", "mlp_inner"}:
-            raise ConfigError("experts replace the MLP; set model.moe.inner, not model.mlp_ratio or model.mlp_inner")
-        resolved["moe"] = _build(Moe, "model.moe", values["moe"])
-    return _build(Model, "model", defaults | values | resolved)
+    if "bias_rate" in values.get("moe", {}):
+        values["moe"].setdefault("aux_weight", 0)
+    sizes = _sizes(values)
+    for name in SECTIONS.keys() & values.keys():
+        values[name] = _build(SECTIONS[name], f"model.{name}", with_kind(values[name]))
+    return _build(Model, "model", values | sizes)
 
 
 def _optimizer(values: Tree) -> Optimizer:
-    schedule = _with_kind(values.get("schedule", {}))
+    schedule = with_kind(values.get("schedule", {}))
     if schedule.get("kind") == "cosine":
         schedule.setdefault("final_ratio", 0.1)
     if schedule.get("kind") == "power" and not schedule.keys() >= {"a", "b", "c"}:
@@ -250,6 +228,7 @@ def _check_residual(model: Model) -> None:
 def _check(config: Config) -> None:
     model = config.model
     for key, value, supported in (
+        ("model.kind", model.kind, ("transformer",)),
         ("model.expand", model.expand, ("carry", "zero", "project", "project_all")),
         ("model.residual", model.residual.kind, DESIGN_NAMES),
         ("model.moe.balance", model.moe.balance if model.moe else "sequence", ("sequence", "micro_batch", "replicas")),
@@ -260,8 +239,6 @@ def _check(config: Config) -> None:
     ):
         if value not in supported:
             raise ConfigError(f"{key} is '{value}'; supported: {', '.join(supported)}")
-    if not isinstance(model.widths, list) or len(model.widths) != model.layers:
-        raise ConfigError("model.widths must list one width per layer; `cinch plan CONFIG --json` gives them")
     _check_residual(model)
     if model.moe and not 1 <= model.moe.top_k <= model.moe.experts:
         raise ConfigError("model.moe.top_k must be from 1 to model.moe.experts")

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from benchmarks.pytorch.config import Config, ConfigError
-from benchmarks.pytorch.designs import Stream
-from benchmarks.pytorch.layer import PROJECTING
 from benchmarks.pytorch.model import cross_entropy
 from benchmarks.pytorch.ranks import CPU, Steps, launch
 from benchmarks.pytorch.trainer import autocast, make_model, train
+from tools.convert.pytorch.cinch_designs import Stream
+from tools.convert.pytorch.cinch_layers import Context
+from tools.convert.pytorch.cinch_model import PROJECTING
 
 
 class Stage(nn.Module):
@@ -30,18 +31,19 @@ class Stage(nn.Module):
         self.model = model
         self.first, self.last = rank == 0, rank == ranks - 1
         self.live_width = [config.width, *config.widths][start]
-        model.layers = model.layers[start:end]
+        decoder = model.model
+        decoder.layers = decoder.layers[start:end]
         if not self.first:
-            del model.embedding
+            del decoder.embed_tokens
         if not self.last:
-            del model.final_norm_weight, model.expansion, model.head
+            del decoder.norm, decoder.expand, model.lm_head
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes tokens or the stream, and returns the stream or logits."""
         with autocast(self.run, CPU):
             stream = self.model.embed(x) if self.first else Stream(x)
             stream.resize(self.live_width)
-            stream, _ = self.model.run_layers(stream)
+            stream, _ = self.model.model.run_layers(stream, Context())
             if self.last:
                 return self.model.logits(stream)
         return (
@@ -79,8 +81,8 @@ def train_stage(config: Config, args: argparse.Namespace) -> Steps:
 
 
 def check(config: Config, ranks: int) -> None:
-    if config.model.moe or config.model.tie_embeddings:
-        raise ConfigError("unsupported in a pipeline: model.moe and model.tie_embeddings")
+    if config.model.moe or config.model.tie_embeddings or config.model.z_loss:
+        raise ConfigError("unsupported in a pipeline: model.moe, model.tie_embeddings and model.z_loss")
     if config.model.residual.kind != "pre_ln":
         raise ConfigError("a pipeline supports only model.residual: pre_ln")
     most = min(config.model.layers, config.train.batch // config.train.micro_batch)

@@ -28,8 +28,8 @@ BUCKET_MIB = 2
 def compile_by_layer(model: Transformer) -> None:
     """One graph would release no gradient before the end of the backward pass. The hooks stay outside the graphs."""
     torch._dynamo.config.optimize_ddp = False
-    torch._dynamo.config.recompile_limit = len(model.layers) + 1  # each has a width of its own
-    for module, method in (*((layer, "forward") for layer in model.layers), (model, "loss")):
+    torch._dynamo.config.recompile_limit = len(model.model.layers) + 1  # each has a width of its own
+    for module, method in (*((layer, "forward") for layer in model.model.layers), (model, "losses")):
         setattr(module, method, torch.compile(getattr(module, method), fullgraph=True, dynamic=False))
 
 
@@ -74,7 +74,7 @@ def train_fsdp(config: Config, model: Transformer) -> Steps:
     # The root, with the embedding, stays in f32, and so does the stream.
     gathered = torch.bfloat16 if config.train.precision == "bf16" else None
     policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    layers = [shard(layer, mp_policy=policy) for layer in model.layers]
+    layers = [shard(layer, mp_policy=policy) for layer in model.model.layers]
     root = shard(model)
 
     def accumulate(batch: Tensor) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from benchmarks.pytorch.config import Config, ConfigError, Optimizer, load_config
-from benchmarks.pytorch.model import Transformer
+from benchmarks.pytorch.model import Transformer, role_of
 
 
 def learning_rate(config: Optimizer, finished: int, steps: int) -> float:
@@ -38,11 +38,10 @@ def learning_rate(config: Optimizer, finished: int, steps: int) -> float:
 def make_optimizer(model: Transformer, config: Optimizer) -> torch.optim.Optimizer:
     """Each group's `lr_mult` is its multiple of the base learning rate."""
     grouped = defaultdict(list)
-    for parameter, role in model.roles().items():
+    for name, parameter in model.named_parameters():
+        role = role_of(name)
         lr_mult = 1 / model.config.scaling.width_mult if role == "hidden" else 1.0
-        decay = (
-            0.0 if role == "undecayed" or (role == "norm_weight" and not config.decay_norms) else config.weight_decay
-        )
+        decay = 0.0 if role == "undecayed" or (role == "on_request" and not config.decay_norms) else config.weight_decay
         grouped[lr_mult, decay].append(parameter)
     groups = [{"params": group, "lr_mult": mult, "weight_decay": decay} for (mult, decay), group in grouped.items()]
     if config.kind == "sgd":
@@ -114,6 +113,8 @@ def accumulate_gradients(
             objective = losses["loss"]
             if config.model.moe:
                 objective = objective + config.model.moe.aux_weight * losses["aux_loss"]
+            if config.model.z_loss:
+                objective = objective + config.model.z_loss * losses["z_loss"]
             (objective * fraction).backward()
         for name, loss in losses.items():
             means[name].add_(loss.detach(), alpha=fraction)
@@ -141,6 +142,7 @@ def train(
             torch.nn.utils.clip_grads_with_norm_(parameters, config.optimizer.clip, norm, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
+        model.balance_experts()
         # item() waits for the device, so the clock is read after it.
         figures = {name: value.item() for name, value in (losses | {"grad_norm": norm}).items()}
         yield {"step": finished + 1, **figures, "lr": lr, "step_seconds": time.perf_counter() - start}

@@ -1,5 +1,6 @@
 """`transformers` computes on an export what cinch does, and cinch on an import what `transformers` does."""
 
+import copy
 import json
 import os
 import subprocess
@@ -133,6 +134,33 @@ def test_padded_cached_generation_equals_plain_passes_and_ours(exported):
             ids.append(int(alone.argmax()))
         assert together.sequences[row, -len(ids) :].tolist() == ids
         assert greedy(run, prompt) == ids[-NEW_TOKENS:]
+
+
+def test_hidden_states_have_each_layers_width_and_end_in_what_the_head_reads(exported):
+    _, _, model = exported
+    if model.config.model_type != "cinch":
+        return
+    output = model(torch.tensor([[65, 66, 67]]), output_hidden_states=True)
+    widths = [model.config.hidden_size, *model.config.cinch["widths"][:-1], model.lm_head.in_features]
+    assert [tuple(state.shape) for state in output.hidden_states] == [(1, 3, width) for width in widths]
+    read = model.lm_head(output.hidden_states[-1]) / model.model.settings.logit_divisor
+    torch.testing.assert_close(read, output.logits)
+
+
+def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(exported):
+    model, ids = copy.deepcopy(exported[2]).train(), sequences_of(np.arange(2 * SEQUENCE + 1)).contiguous()
+
+    def gradients():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
+            loss = model(ids, labels=ids).loss
+        return len(kept), torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    kept, plain = gradients()
+    model.gradient_checkpointing_enable()
+    fewer, recomputed = gradients()
+    assert fewer < kept
+    torch.testing.assert_close(recomputed, plain)
 
 
 def greedy(stored, prompt):

@@ -30,7 +30,7 @@ def write_case(path):
     model = make_model(config, CPU)
     # Norm weights and a design's own parameters start symmetric, which would hide a swap or a transposition.
     for name, weight in model.named_weights().items():
-        if weight.ndim == 1 or name in model.design.roles:
+        if weight.ndim == 1 or "hc." in name or ".depth" in name:
             kept = 0.1 if name.endswith("mhc.bias") else 1  # A bias of 8 saturates its sigmoid.
             weight.detach().mul_(kept).add_(torch.randn_like(weight), alpha=0.25)
     save_weights(model, path.with_suffix(".safetensors"))

@@ -19,9 +19,11 @@ namespace {
 
 namespace fs = io::fs;
 
-constexpr std::string_view kModeling =
-#include "modeling_cinch.inc"
-    ;
+io::HfFiles modeling_files() {
+  return {
+#include "modeling_files.inc"
+  };
+}
 
 std::string of_step(const inference::StoredModel& stored) {
   return stored.step() ? fmt::format(" of step {}", *stored.step()) : "";
@@ -87,7 +89,7 @@ void export_folder(const ExportRequest& request) {
   if (llama) written.scaling = {};  // The multipliers are folded into the weights.
   io::write_safetensors(folder.partial() / "model.safetensors", tensors, fill, request.dtype,
                         train::weights_metadata(written, stored.model_keys()), stderr);
-  if (!llama) io::write_atomically(folder.partial() / "modeling_cinch.py", kModeling);
+  if (!llama) io::write_hf_files(modeling_files(), folder.partial());
   write_configs(folder.partial(), stored, tokenizer, request.context, request.dtype);
   folder.commit();
   fmt::print(stderr, "wrote the model{} to {}, {}\n", of_step(stored), request.output,

@@ -80,10 +80,12 @@ def test_an_export_imports_and_has_the_runs_loss(cinch, overrides, kind):
     assert column("loss", "runs/back-continued")[0] == pytest.approx(column("loss")[5], abs=1e-6)
 
 
-def test_a_folder_holds_the_repositorys_modelling_file_and_no_draft(cinch):
+def test_a_folder_holds_the_repositorys_modelling_files_and_no_draft(cinch):
     write_hub(cinch)
-    source = Path(__file__).resolve().parents[3] / "tools" / "convert" / "modeling_cinch.py"
-    assert Path("hub/modeling_cinch.py").read_text() == source.read_text()
+    sources = (Path(__file__).resolve().parents[3] / "tools" / "convert" / "pytorch").glob("*.py")
+    assert {path.name: path.read_text() for path in Path("hub").glob("*.py")} == {
+        path.name: path.read_text() for path in sources
+    }
     assert not [*Path().rglob("*.partial"), *Path("hub").glob(".*")]
 
 
