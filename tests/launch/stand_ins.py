@@ -23,7 +23,7 @@ name=${0##*/}
 printf '%s\0' "$@" $'\1' >>"$HOME/calls/$name"
 case $name in
   srun | mpirun | mpiexec)
-    [[ $SLURM_CPU_BIND == *mask_cpu* ]] && exit 1
+    [[ $SLURM_CPU_BIND == *mask_cpu* || $SLURM_MEM_PER_CPU ]] && exit 1
     until [[ $1 == "$HOME"/bin/* || $1 == sh ]]; do
       [[ $1 == --nodelist=* ]] && hosts=${1#*=}
       [[ $1 == --hostfile && -f $2 ]] && hosts=$(grep -oE '^ *[a-z]+' "$2" | uniq | xargs | tr ' ' ,)

@@ -251,6 +251,7 @@ def test_a_busy_slurm_is_asked_again(cluster):
 def test_slurm_variables_from_the_submitting_shell_do_no_harm(cluster):
     cluster.write("slurm")
     cluster.environment |= {"SLURM_CPU_BIND": "quiet,mask_cpu:0x4", "SLURM_CPU_BIND_LIST": "0x4"}
+    cluster.environment |= {"SLURM_MEM_PER_CPU": "2048", "SLURM_MEM_PER_NODE": "0"}
     cluster.environment |= {"SQUEUE_PARTITION": "other", "STATE": "COMPLETING 0 N/A 12:00:00 None"}
     assert cluster.see_through("75 0") == 75
 
@@ -289,6 +290,7 @@ def test_a_cancel_saves_and_is_not_restarted(cluster, kind, number):
     [
         pytest.param("RUNNING 0 12:00:00 12:01:00 None", 143, True, id="preempted in start-up"),
         pytest.param("COMPLETING 0 12:00:00 12:00:00 None", 75, True, id="preempted by cancelling"),
+        pytest.param("SIGNALING 0 N/A N/A None", 75, True, id="the warning is still on its way"),
         pytest.param("COMPLETING 1 N/A N/A None", 75, False, id="requeued by Slurm"),
         pytest.param("COMPLETING 0 N/A 12:00:00 TimeLimit", 75, True, id="no warning came"),
         pytest.param("COMPLETING 0 N/A 12:00:00 None", 75, False, id="cancelled"),
