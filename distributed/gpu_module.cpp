@@ -78,4 +78,14 @@ std::optional<std::string> why_no_gpu() {
                    visible == nullptr ? "" : " and CUDA_VISIBLE_DEVICES");
 }
 
+bool is_barred_from_gpu(const std::string& address, const std::string& own) {
+  static void* const nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+  static const bool has_started = nvml != nullptr && find<int()>(nvml, "nvmlInit_v2")() == 0;
+  const auto finds = [](const std::string& gpu) {
+    void* handle = nullptr;
+    return find<int(const char*, void**)>(nvml, "nvmlDeviceGetHandleByPciBusId_v2")(gpu.c_str(), &handle) == 0;
+  };
+  return has_started && finds(own) && !finds(address);
+}
+
 }  // namespace cinch::distributed

@@ -89,8 +89,9 @@ void Inference::load(const Shape& shape) {
   together(world_, [&] { run = settings_for(shape); });
   require_same(world_, run.resolved.yaml(),
                "the ranks' settings differ; all need the same files, arguments and working directory");
-  plan_ = train::fit_plan(run, device_, world_).plan;
-  executor_.emplace(plan_, backend(), world_, device_.connect(world_, plan_.groups.all()));
+  train::FittedPlan fitted = train::fit_plan(run, device_, world_);
+  plan_ = std::move(fitted.plan);
+  executor_.emplace(plan_, backend(), world_, std::move(fitted.communicator));
   if (plan_.execution.on_gpu && world_.size() > 1) train::warm_up(*executor_, backend().stream(), world_);
   together(world_, [&] {
     executor_->load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {

@@ -71,8 +71,8 @@ class Loop {
         log_(log),
         backend_(*job.device().backend),
         stop_rule_(monitor, settings_.grace_seconds, start, settings_.budget_seconds),
-        trainer_(job.run(), job.plan(), job.data().dataset(), job.device(), world_),
-        tensor_bytes_(distributed::max_over_ranks(world_, backend_.allocated_bytes())),
+        trainer_(job.run(), job.plan(), job.data().dataset(), job.device(), world_, job.take_communicator()),
+        tensor_bytes_(distributed::max_over_ranks(world_, backend_.allocated_bytes() - scratch_bytes_)),
         saver_(job, trainer_, monitor, log, stop_rule_, [this] { metrics_->sync(); }) {
     trainer_.watch(monitor.heartbeat(), [this] { return stop_rule_.must_abandon(); });
   }
@@ -336,6 +336,7 @@ class Loop {
   TrainingLog& log_;
   device::Backend& backend_;
   StopRule stop_rule_;
+  int64_t scratch_bytes_ = backend_.allocated_bytes();  // What start-up has taken and returned.
   Trainer trainer_;
   int64_t tensor_bytes_;
   std::optional<io::MetricsLog> metrics_;  // On rank 0.
@@ -356,11 +357,17 @@ class Loop {
 int run_loop(Job& job, distributed::Monitor& monitor, Clock::time_point start, std::FILE* file) {
   const LoopSettings& settings = job.run().loop;
   TrainingLog log(settings, file);
+  // A GPU frees nothing while an error unwinds. After these two the GPUs are idle, and the process may train again.
+  std::optional<Loop> loop;
   try {
     if (job.start().position.step < settings.last_step() || lacks_last_validation(job, monitor.world())) {
-      return Loop(job, monitor, start, log).run();
+      return loop.emplace(job, monitor, start, log).run();
     }
+  } catch (const DamagedCheckpoint&) {
+    loop.reset();
+    throw;
   } catch (const Divergence& error) {
+    loop.reset();
     throw recorded_divergence(job, error.what(), log);
   }
   verify_checkpoint(job, monitor);
@@ -375,9 +382,10 @@ int train_from_newest(const SettingsNode& tree, const EarlySettings& early, dist
                       Clock::time_point start, std::FILE* log) {
   RunFolder folder(early.output, monitor.world());
   for (;;) {
+    std::optional<Job> job;
     try {
-      Job job(tree, folder, monitor.world());
-      return run_loop(job, monitor, start, monitor.world().rank() == 0 ? log : nullptr);
+      job.emplace(tree, folder, monitor.world());
+      return run_loop(*job, monitor, start, monitor.world().rank() == 0 ? log : nullptr);
     } catch (const DamagedCheckpoint& error) {
       if (folder.checkpoint().empty()) throw;  // It is another run's.
       folder.pass_over(error);

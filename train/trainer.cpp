@@ -53,13 +53,13 @@ Votes sum_on_hosts(distributed::World& world, const Votes& own) {
 }  // namespace
 
 Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, const Device& device,
-                 distributed::World& world)
+                 distributed::World& world, std::unique_ptr<distributed::Communicator> connected)
     : run_(run),
       plan_(plan),
       data_(data),
       stream_(device.backend->stream()),
       world_(world),
-      executor_(plan, *device.backend, world, device.connect(world, plan.groups.all())),
+      executor_(plan, *device.backend, world, connected ? std::move(connected) : device.connect(world, plan)),
       samples_(run.data) {
   step_targets_ = plan.batch.tokens();  // For an update on gradients that the caller has filled in.
   if (plan.execution.on_gpu) warm_up(executor_, stream_, world);

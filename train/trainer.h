@@ -18,9 +18,9 @@ namespace cinch::train {
 // same result.
 class Trainer {
  public:
-  // All arguments must outlive it.
+  // The references must outlive it. It connects the plan's ranks, unless they are `connected`.
   Trainer(const RunSettings& run, const parallel::Plan& plan, const io::Dataset& data, const Device& device,
-          distributed::World& world);
+          distributed::World& world, std::unique_ptr<distributed::Communicator> connected = nullptr);
 
   // Starts from model.init_from, or else from the seed.
   void initialize();

@@ -101,7 +101,7 @@ Matmul bucket_of(Matmul op) {
 Blas::Blas(cudaStream_t stream) : stream_(stream), workspace_(allocate_device(kWorkspaceBytes, "cuBLASLt")) {
   cublasLtHandle_t handle = nullptr;
   check_blas(cublasLtCreate(&handle), "starting");
-  handle_ = {handle, cublasLtDestroy};
+  handle_ = own(handle, cublasLtDestroy);
 }
 
 Blas::Plan Blas::describe(const Matmul& op, const StridedBatch& batch) {

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <array>
-#include <type_traits>
 #include <vector>
 
 #include "core/box.h"
 #include "core/error.h"
+#include "device/cuda/runtime.h"
 
 namespace cinch::device::cuda {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 namespace fe = cudnn_frontend;
 using Graph = fe::graph::Graph;
 using Node = fe::graph::Tensor_attributes;
-using Handle = std::unique_ptr<std::remove_pointer_t<cudnnHandle_t>, decltype(&cudnnDestroy)>;
+using Handle = Owned<cudnnHandle_t>;
 
 // `execute` takes addresses in the order of these. Forward uses the first five. Packed documents add the lengths, and
 // for each tensor of heads its offsets, at kOffsets plus its own number.
@@ -246,7 +246,7 @@ std::unique_ptr<SdpaLibrary> open_sdpa(cudaStream_t stream) {
 
   cudnnHandle_t created = nullptr;
   require(cudnnCreate(&created), "start");
-  Handle handle(created, cudnnDestroy);
+  Handle handle = own(created, cudnnDestroy);
   require(cudnnSetStream(handle.get(), stream), "take its stream");
   return std::make_unique<Library>(10 * major + minor, std::move(handle), nullptr);
 }
@@ -255,7 +255,7 @@ std::unique_ptr<SdpaLibrary> open_sdpa_for_description(int architecture, std::st
   auto description = std::make_shared<fe::DeviceProperties>();
   require(description->deserialize(std::vector<uint8_t>(properties.begin(), properties.end())),
           "read the description of a device");
-  return std::make_unique<Library>(architecture, Handle(nullptr, cudnnDestroy), std::move(description));
+  return std::make_unique<Library>(architecture, Handle(), std::move(description));
 }
 
 }  // namespace cinch::device::cuda

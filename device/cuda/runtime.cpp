@@ -1,7 +1,5 @@
 #include "device/cuda/runtime.h"
 
-#include <exception>
-
 #include "core/text.h"
 
 namespace cinch::device::cuda {
@@ -16,7 +14,7 @@ OwnedStream make_stream(bool urgent) {
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "creating a stream");
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : least), "creating a stream");
-  return {stream, cudaStreamDestroy};
+  return own(stream, cudaStreamDestroy);
 }
 
 Event make_event(bool timed) {
@@ -34,10 +32,7 @@ Memory allocate_device(int64_t bytes, const char* purpose) {
     throw RunError("cannot allocate {} on the GPU for {}: {}; try train.recompute=full or a lower train.micro_batch",
                    as_bytes(bytes), purpose, cudaGetErrorString(status));
   }
-  // Freeing waits for the device, and after an error a transfer may never end. The process is about to exit.
-  return {static_cast<std::byte*>(data), [](std::byte* memory) {
-            if (std::uncaught_exceptions() == 0) cudaFree(memory);
-          }};
+  return own(static_cast<std::byte*>(data), cudaFree);
 }
 
 std::byte* Scratch::bytes(int64_t count) {

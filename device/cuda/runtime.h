@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <type_traits>
@@ -17,6 +18,15 @@ template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
 using OwnedStream = Owned<cudaStream_t>;
 using Event = Owned<cudaEvent_t>;
+
+// For what may wait for the whole device, or for other ranks, when it is released. After an error on one rank that wait
+// need never end, and the error would not be reported. So while an exception unwinds, the handle is only dropped.
+template <typename Handle, typename Release>
+Owned<Handle> own(Handle handle, Release release) {
+  return {handle, [release](Handle held) {
+            if (std::uncaught_exceptions() == 0) release(held);
+          }};
+}
 
 // Never the default stream, which waits for all others. An urgent one gets the next free multiprocessors.
 OwnedStream make_stream(bool urgent);

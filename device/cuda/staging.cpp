@@ -38,7 +38,7 @@ Staging::Staging(cudaStream_t stream) : stream_(stream) {
   for (Slot& slot : slots_) {
     void* memory = nullptr;
     check(cudaMallocHost(&memory, kSlotBytes), "allocating pinned memory");
-    slot = {{static_cast<std::byte*>(memory), cudaFreeHost}, make_event()};
+    slot = {own(static_cast<std::byte*>(memory), cudaFreeHost), make_event()};
   }
 }
 

@@ -6,13 +6,13 @@
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
-#include <exception>
 #include <map>
 #include <mutex>
-#include <numeric>
 #include <thread>
+#include <tuple>
 
 #include "device/cuda/runtime.h"
+#include "distributed/lane.h"
 
 namespace cinch::distributed::nccl {
 namespace {
@@ -36,30 +36,43 @@ bool keeps_launch_order() {
   return std::string_view(std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT")) == "1";
 }
 
+// Names one of NCCL's communicators. Its kernels run one after another whatever their streams, so it serves one lane.
+// Transfers have one for each sender and receiver, as NCCL shares out a communicator's channels among all members.
+struct Line {
+  int group = -1;
+  bool in_background = false;
+  int sender = 0;
+  int receiver = 0;
+
+  // Ranks join and leave in this order. In it, a pipeline's pairs do so in a few rounds, not one after another.
+  auto order() const {
+    const int distance = std::abs(sender - receiver);
+    const int round = std::min(sender, receiver) / std::max(distance, 1) % 2;
+    return std::tuple(group, in_background, distance, round, sender, receiver);
+  }
+  bool operator<(const Line& other) const { return order() < other.order(); }
+};
+
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(device::cuda::CudaBackend& backend, World& world, std::vector<Group> groups)
+  NcclCommunicator(device::cuda::CudaBackend& backend, World& world, std::vector<Group> groups,
+                   const std::vector<Collective>& uses)
       : backend_(backend), groups_(std::move(groups)), rank_(world.rank()) {
     // Otherwise the variable can make any call return before its work is queued, and the events would come too soon.
     setenv("NCCL_COMM_BLOCKING", "1", 1);
-    // Pipeline traffic, replica traffic and the collectives within a pass each get a stream. Otherwise one stream keeps
-    // the order.
-    for (int streams = keeps_launch_order() ? 3 : 1; streams > 0; --streams) {
+    // Where NCCL does not keep the order, one stream for all lanes does.
+    for (size_t streams = keeps_launch_order() ? kLanes : 1; streams > 0; --streams) {
       streams_.push_back(device::cuda::make_stream(true));
     }
-    // Transfers use a last group of all ranks.
-    Group& everyone = groups_.emplace_back(world.size());
-    std::iota(everyone.begin(), everyone.end(), 0);
-    join_groups(world);
+    for (const Collective& use : uses) communicators_.try_emplace(line_of(use));
+    join_lines(world);
     watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
 
+  // Destroying a communicator waits for its other members, and so does aborting it.
   ~NcclCommunicator() override {
     watchdog_ = {};
-    for (ncclComm_t communicator : communicators_) {
-      // Destroying one waits for its other members, which an error on this rank alone leaves elsewhere.
-      if (communicator != nullptr) (std::uncaught_exceptions() > 0 ? ncclCommAbort : ncclCommDestroy)(communicator);
-    }
+    for (auto& [line, communicator] : communicators_) communicator.reset();
   }
 
   Ticket reserve(const Collective& /*receive*/, Tensor /*tensor*/) override { return mark(); }
@@ -71,13 +84,14 @@ class NcclCommunicator final : public Communicator {
   }
 
   Ticket post_all_to_all(int group, std::span<const AllToAllPart> parts) override {
-    return on_stream({Kind::AllToAll, -1, group}, mark(), [&](cudaStream_t stream) {
+    const Collective collective{Kind::AllToAll, -1, group};
+    ncclComm_t members = communicator_of(collective);
+    return on_stream(collective, mark(), [&](cudaStream_t stream) {
       check_nccl(ncclGroupStart(), "an all-to-all");
       for (const auto& [member, tensor, outgoing] : parts) {
         ensure(tensor.is_packed(), "a message is packed");
-        check_nccl(outgoing
-                       ? ncclSend(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], stream)
-                       : ncclRecv(tensor.data, tensor.size(), type_of(tensor), member, communicators_[group], stream),
+        check_nccl(outgoing ? ncclSend(tensor.data, tensor.size(), type_of(tensor), member, members, stream)
+                            : ncclRecv(tensor.data, tensor.size(), type_of(tensor), member, members, stream),
                    "an all-to-all");
       }
       check_nccl(ncclGroupEnd(), "an all-to-all");
@@ -115,33 +129,48 @@ class NcclCommunicator final : public Communicator {
   template <typename Enqueue>
   Ticket on_stream(const Collective& collective, Ticket ticket, const Enqueue& enqueue) {
     cudaEvent_t event = events_.at(ticket).get();
-    cudaStream_t stream = stream_of(collective);
+    cudaStream_t stream = streams_[lane_of(collective) % streams_.size()].get();
     check(cudaStreamWaitEvent(stream, event, 0), "ordering a collective");
     enqueue(stream);
     check(cudaEventRecord(event, stream), "ordering a collective");
     return ticket;
   }
 
-  // Each group's first rank makes its id. All ranks then join their groups in the same order.
-  void join_groups(World& world) {
-    std::vector<ncclUniqueId> own_ids;
+  Line line_of(const Collective& collective) const {
+    if (collective.kind == Kind::Send) return {.sender = rank_, .receiver = collective.peer};
+    if (collective.kind == Kind::Receive) return {.sender = collective.peer, .receiver = rank_};
+    return {collective.group, collective.in_background};
+  }
+
+  Group members_of(const Line& line) const {
+    if (line.group >= 0) return groups_[line.group];
+    return {std::min(line.sender, line.receiver), std::max(line.sender, line.receiver)};
+  }
+
+  ncclComm_t communicator_of(const Collective& collective) const {
+    const auto found = communicators_.find(line_of(collective));
+    ensure(found != communicators_.end(), "a rank names its collectives when it connects");
+    return found->second.get();
+  }
+
+  // A line's first member makes its id.
+  void join_lines(World& world) {
+    std::map<Line, ncclUniqueId> own_ids;
     together(world, [&] {
-      for (const Group& group : groups_) {
-        if (group.front() == world.rank()) check_nccl(ncclGetUniqueId(&own_ids.emplace_back()), "starting");
+      for (const auto& [line, communicator] : communicators_) {
+        if (members_of(line).front() == rank_) check_nccl(ncclGetUniqueId(&own_ids[line]), "starting");
       }
     });
-    const std::vector<std::vector<ncclUniqueId>> ids = all_gather(world, own_ids);
-    std::vector<size_t> used(ids.size());
-    for (const Group& group : groups_) {
-      const ncclUniqueId& id = ids[group.front()][used[group.front()]++];
-      ncclComm_t& communicator = communicators_.emplace_back(nullptr);
-      if (!std::ranges::binary_search(group, world.rank())) continue;
+    const std::vector<std::map<Line, ncclUniqueId>> ids = all_gather(world, own_ids);
+    for (auto& [line, communicator] : communicators_) {
+      const Group members = members_of(line);
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-      // A receive waits on the GPU, beside the matmuls, so it must not hold many multiprocessors.
-      if (&group == &groups_.back()) config.maxCTAs = 4;
-      check_nccl(ncclCommInitRankConfig(&communicator, static_cast<int>(group.size()), id,
-                                        index_in(group, world.rank()), &config),
+      if (line.group < 0) config.maxCTAs = kTransferChannels;
+      ncclComm_t joined = nullptr;
+      check_nccl(ncclCommInitRankConfig(&joined, static_cast<int>(members.size()), ids[members.front()].at(line),
+                                        index_in(members, rank_), &config),
                  "connecting the ranks");
+      communicator = device::cuda::own(joined, ncclCommDestroy);
     }
   }
 
@@ -149,15 +178,10 @@ class NcclCommunicator final : public Communicator {
     return static_cast<int>(std::ranges::lower_bound(group, rank) - group.begin());
   }
 
-  cudaStream_t stream_of(const Collective& collective) const {
-    const size_t stream = collective.group < 0 ? 0 : collective.in_background ? 1 : 2;
-    return streams_[stream % streams_.size()].get();
-  }
-
   // The rows that are left over from equal shards take a rooted collective of their own.
   void exchange_shards(const Collective& collective, const Tensor& tensor, cudaStream_t stream) const {
     const Group& group = groups_[collective.group];
-    ncclComm_t members = communicators_[collective.group];
+    ncclComm_t members = communicator_of(collective);
     const int last = static_cast<int>(group.size()) - 1;
     const int64_t rows = tensor.rows / (last + 1);
     const int64_t member = index_in(group, rank_);
@@ -179,9 +203,8 @@ class NcclCommunicator final : public Communicator {
   }
 
   void enqueue(const Collective& collective, const Tensor& tensor, cudaStream_t stream) const {
-    const size_t index = collective.group < 0 ? groups_.size() - 1 : collective.group;
-    ncclComm_t members = communicators_[index];
-    const int peer = index_in(groups_[index], collective.peer);
+    ncclComm_t members = communicator_of(collective);
+    const int peer = collective.peer > rank_ ? 1 : 0;
     const ncclDataType_t type = type_of(tensor);
     const size_t count = tensor.size();
     switch (collective.kind) {
@@ -208,14 +231,14 @@ class NcclCommunicator final : public Communicator {
     std::unique_lock lock(mutex);
     std::condition_variable_any pause;
     while (!pause.wait_for(lock, stop, std::chrono::milliseconds(500), [&] { return stop.stop_requested(); })) {
-      for (size_t index = 0; index < communicators_.size(); ++index) {
+      for (const auto& [line, communicator] : communicators_) {
         ncclResult_t status = ncclSuccess;
-        if (communicators_[index] != nullptr) ncclCommGetAsyncError(communicators_[index], &status);
+        ncclCommGetAsyncError(communicator.get(), &status);
         if (status == ncclSuccess || status == ncclInProgress) continue;
         std::fprintf(
             stderr,
             "cinch: error: on rank %d: an NCCL collective among %zu ranks failed: %s (NCCL_DEBUG=WARN shows more)\n",
-            rank_, groups_[index].size(), ncclGetErrorString(status));
+            rank_, members_of(line).size(), ncclGetErrorString(status));
         std::_Exit(kExitFailure);
       }
     }
@@ -224,7 +247,7 @@ class NcclCommunicator final : public Communicator {
   device::cuda::CudaBackend& backend_;
   std::vector<Group> groups_;
   int rank_;
-  std::vector<ncclComm_t> communicators_;  // Per group; null where this rank is no member.
+  std::map<Line, device::cuda::Owned<ncclComm_t>> communicators_;
   std::vector<device::cuda::OwnedStream> streams_;
   std::map<Ticket, Event> events_;
   std::vector<Event> spare_events_;
@@ -241,8 +264,8 @@ int version() {
 }
 
 std::unique_ptr<Communicator> make_communicator(device::cuda::CudaBackend& backend, World& world,
-                                                const std::vector<Group>& groups) {
-  return std::make_unique<NcclCommunicator>(backend, world, groups);
+                                                const std::vector<Group>& groups, const std::vector<Collective>& uses) {
+  return std::make_unique<NcclCommunicator>(backend, world, groups, uses);
 }
 
 }  // namespace cinch::distributed::nccl

@@ -13,11 +13,9 @@ class CudaModule final : public GpuModule {
     return device::cuda::open_backend(index, deterministic);
   }
 
-  std::unique_ptr<Communicator> connect(device::Backend& backend, World& world,
-                                        const std::vector<Group>& groups) override {
-    // One rank has nothing to send, and need not start NCCL.
-    if (world.size() == 1) return world.connect(groups);
-    return nccl::make_communicator(static_cast<device::cuda::CudaBackend&>(backend), world, groups);
+  std::unique_ptr<Communicator> connect(device::Backend& backend, World& world, const std::vector<Group>& groups,
+                                        const std::vector<Collective>& uses) override {
+    return nccl::make_communicator(static_cast<device::cuda::CudaBackend&>(backend), world, groups, uses);
   }
 
   std::string library() override {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "parallel/plan/allowance.h"
 #include "parallel/plan/program.h"
 
 namespace cinch::parallel {
@@ -36,18 +37,19 @@ Choice best_of(std::vector<Candidate> candidates, const Workload& work) {
 
 Choice choose_plan(const Request& request, const Workload& work) {
   constexpr int kMostRounds = 6;
-  const auto limit = static_cast<double>(work.machine.memory);
   Workload assumed = work;
   for (int round = 1;; ++round) {
     Choice choice = best_of(search(request, assumed), work);
     Candidate& best = choice.candidates.front();
+    const auto limit = static_cast<double>(room_for_tensors(choice.plan));
     const bool may_shrink = best.fits && round < kMostRounds;
     for (Candidate& candidate : choice.candidates) candidate.fits = candidate.bytes <= limit;
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     if (best.bytes < limit / 4) return choice;
     const std::vector<int64_t> bytes = rank_bytes(choice.plan);
     const auto exact = static_cast<double>(std::ranges::max(bytes));
-    assumed.machine.memory = static_cast<int64_t>(std::min(best.bytes * 0.995, best.bytes * limit / exact));
+    // Not all at once, as a smaller micro-batch may also leave more room.
+    assumed.machine.memory = static_cast<int64_t>(best.bytes * std::clamp(limit / exact, 0.5, 0.995));
     best.bytes = exact;
     best.fits = exact <= limit;
     if (best.fits || !may_shrink) return choice;

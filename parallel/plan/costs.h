@@ -22,6 +22,7 @@ struct Workload {
   optim::OptimizerSettings optimizer;
   Machine machine;  // With the job's ranks per node and limit on memory.
   Speed speed;
+  bool deterministic = false;
 
   bool muon() const { return optimizer.kind == optim::OptimizerSettings::Kind::Muon; }
   model::Placement placement(const Layout& layout, int pipeline_rank, model::Recompute recompute, int tensor_rank = 0,

@@ -72,6 +72,8 @@ struct Machine {
   int64_t largest_fused_head = kUnlimited;
   std::vector<Speed> speeds;
   Link inside, between;  // Nodes.
+  // Of a GPU, for the tensors and all else together. It follows from `memory`, and is not stored.
+  int64_t free_memory = kUnlimited;
 
   const device::Traits& traits() const { return device::traits_of(on_gpu); }
   // The nearest of `speeds` for a job of `ranks`, scaled to the threads. Zero threads share a node's cores evenly.

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/transformed.h"
+#include "distributed/lane.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"
 #include "parallel/plan/recorder.h"
@@ -25,19 +26,21 @@ struct Price {
   double sent_bytes = 0;
 };
 
-// A message or collective, which starts once it is first in the queues of all who take part.
+// A message or collective, which begins once all who take part have launched it.
 struct Meeting {
   size_t parties = 0;
-  std::vector<std::pair<int, int>> places;  // The pipeline ranks that have posted it, and their queues.
+  std::vector<int> posters;  // Pipeline ranks.
+  size_t launched = 0;
   double seconds = 0;
-  double ready = 0;
+  double latest_launch = 0;
   std::optional<double> done;
 };
 
-// A stream on a GPU. A CPU has one for all its messages.
-struct Queue {
-  std::deque<std::shared_ptr<Meeting>> meetings;
-  double free_at = 0;
+// One rank's part in a meeting. A CPU has one lane for all.
+struct Launch {
+  std::shared_ptr<Meeting> meeting;
+  size_t lane = 0;
+  double ready = 0;  // When its tensor is.
 };
 
 class Simulator {
@@ -83,7 +86,9 @@ class Simulator {
     size_t next = 0;
     double clock = 0;
     int event = -1;  // The pass that has begun.
-    std::array<Queue, 3> queues;
+    std::deque<Launch> unlaunched;
+    double latest_launch = 0;
+    std::array<std::shared_ptr<Meeting>, distributed::kLanes> last_in_lane;
     std::map<std::pair<int, int>, double> reserved;
     std::map<std::pair<int, int>, std::shared_ptr<Meeting>> posted;
     const Meeting* awaited = nullptr;
@@ -145,40 +150,37 @@ class Simulator {
     Walker& walker = walkers_[index];
     const auto [count, key] = parties(walker, operation);
     std::deque<std::shared_ptr<Meeting>>& open = open_[count > 1 ? key : std::pair(-1, -1)];
-    auto meeting = std::ranges::find_if(open, [&](const auto& one) {
-      return std::ranges::count(one->places, index, &std::pair<int, int>::first) == 0;
-    });
+    auto meeting =
+        std::ranges::find_if(open, [&](const auto& one) { return std::ranges::count(one->posters, index) == 0; });
     if (meeting == open.end()) meeting = open.insert(meeting, std::make_shared<Meeting>(Meeting{count}));
     const std::shared_ptr<Meeting> own = walker.posted[{action.op, action.micro}] = *meeting;
-    const int queue = !plan_.machine.on_gpu || operation.group < 0 ? 0 : operation.in_background ? 1 : 2;
-    const auto reserved = walker.reserved.extract({action.op, action.micro});
-    own->places.emplace_back(index, queue);
+    own->posters.push_back(index);
     own->seconds = std::max(own->seconds, walker.prices[action.op].seconds);
-    own->ready = std::max(own->ready, reserved ? reserved.mapped() : walker.clock);
-    walker.queues.at(queue).meetings.push_back(own);
-    if (own->places.size() < count) return;
-    open.erase(meeting);
-    start_meetings(own);
+    if (own->posters.size() == count) open.erase(meeting);
+    const auto reserved = walker.reserved.extract({action.op, action.micro});
+    walker.unlaunched.push_back({own, plan_.machine.on_gpu ? distributed::lane_of(operation) : distributed::Lane{},
+                                 reserved ? reserved.mapped() : walker.clock});
+    for (std::deque may_launch{index}; !may_launch.empty(); may_launch.pop_front())
+      launch(may_launch.front(), may_launch);
   }
 
-  // This one if it can, and those that it then lets through.
-  void start_meetings(const std::shared_ptr<Meeting>& first) {
-    for (std::deque next{first}; !next.empty(); next.pop_front()) {
-      Meeting& meeting = *next.front();
-      const auto queue_at = [&](const std::pair<int, int>& place) -> Queue& {
-        return walkers_[place.first].queues.at(place.second);
-      };
-      const auto is_first = [&](const auto& place) { return queue_at(place).meetings.front().get() == &meeting; };
-      if (meeting.done || meeting.places.size() < meeting.parties || !std::ranges::all_of(meeting.places, is_first))
-        continue;
-      for (const auto& place : meeting.places) meeting.ready = std::max(meeting.ready, queue_at(place).free_at);
-      meeting.done = meeting.ready + meeting.seconds;
-      for (const auto& place : meeting.places) {
-        Queue& queue = queue_at(place);
-        queue.free_at = *meeting.done;
-        queue.meetings.pop_front();
-        if (!queue.meetings.empty()) next.push_back(queue.meetings.front());
-        if (walkers_[place.first].awaited == &meeting) ready_.push_back(place.first);
+  // In the order of posting, each once its lane is free. So a reserved receive still waits for the collectives within
+  // the pass before it. Adds the ranks for which that ends a meeting.
+  void launch(int index, std::deque<int>& may_launch) {
+    Walker& walker = walkers_[index];
+    for (; !walker.unlaunched.empty(); walker.unlaunched.pop_front()) {
+      const auto& [meeting, lane, ready] = walker.unlaunched.front();
+      std::shared_ptr<Meeting>& last = walker.last_in_lane.at(lane);
+      const std::optional<double> free_at = last == nullptr ? 0.0 : last->done;
+      if (!free_at) return;
+      last = meeting;
+      walker.latest_launch = std::max({walker.latest_launch, ready, *free_at});
+      meeting->latest_launch = std::max(meeting->latest_launch, walker.latest_launch);
+      if (++meeting->launched < meeting->parties) continue;
+      meeting->done = meeting->latest_launch + meeting->seconds;
+      for (const int poster : meeting->posters) {
+        if (poster != index) may_launch.push_back(poster);
+        if (walkers_[poster].awaited == meeting.get()) ready_.push_back(poster);
       }
     }
   }

@@ -135,7 +135,7 @@ void Executor::show(const Action& action, const Op& op) const {
   heartbeat_->act(kPasses.at(plan_.timetable.events[action.event].part), false, -1, action.micro);
 }
 
-void Executor::run(const Program& program, MicroBatches micro_batches, model::Pass pass, bool computes) {
+void Executor::run(const Program& program, MicroBatches micro_batches, model::Pass pass) {
   std::map<std::pair<int, int>, Ticket> tickets;  // Of a Reserve, and then of its Post.
   for (const Action& action : program.actions) {
     if (action.micro >= (action.of_bucket ? micro_batches.most : micro_batches.own)) continue;
@@ -147,8 +147,7 @@ void Executor::run(const Program& program, MicroBatches micro_batches, model::Pa
       case Action::Kind::Run:
         pass.documents = documents_[action.micro];
         has_abandoned_ = has_abandoned_ || (action.event >= 0 && must_abandon_ && must_abandon_());
-        if (computes && (!has_abandoned_ || op.compute()->sizes_collectives))
-          op.compute()->run(pass, operands_of(program, action));
+        if (!has_abandoned_ || op.compute()->sizes_collectives) op.compute()->run(pass, operands_of(program, action));
         communicator_->poll();
         break;
       case Action::Kind::Reserve:
@@ -179,11 +178,6 @@ void Executor::warm_up_ops() {
     clear(kGradients);
     clear(kArena);
   }
-}
-
-void Executor::warm_up_collectives() {
-  for (const Program* program : {&own_.weight_all_gather, &own_.train, &own_.update})
-    run(*program, {}, {stream_}, false);
 }
 
 void Executor::clear(Region region) {

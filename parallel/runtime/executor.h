@@ -29,10 +29,9 @@ class Executor {
   Executor(const Plan& plan, device::Backend& backend, distributed::World& world,
            std::unique_ptr<distributed::Communicator> communicator);
 
-  // On a GPU, the first use of a kernel, shape or link may wait for the whole device, and so for a peer that is waiting
-  // for this rank. These two use each once on meaningless values: first every op, alone, and then every collective.
+  // On a GPU, the first use of a kernel or shape may wait for the whole device, and so for a peer that is waiting for
+  // this rank. This runs every op once, alone, on meaningless values.
   void warm_up_ops();
-  void warm_up_collectives();
 
   const Plan& plan() const { return plan_; }
   const RankPlan& rank_plan() const { return own_; }
@@ -94,8 +93,7 @@ class Executor {
     int own = 1;
     int most = 1;  // Of any replica.
   };
-  // Without `computes`, only the collectives.
-  void run(const Program& program, MicroBatches micro_batches, model::Pass pass, bool computes = true);
+  void run(const Program& program, MicroBatches micro_batches, model::Pass pass);
   std::span<const device::Tensor> operands_of(const Program& program, const Action& action);
   Ticket post(const Op& op, std::span<const device::Tensor> operands, const model::Pass& pass,
               std::optional<Ticket> reserved);

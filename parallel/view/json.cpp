@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/transformed.h"
+#include "parallel/plan/allowance.h"
 #include "parallel/plan/muon.h"
 #include "parallel/view/view.h"
 
@@ -112,7 +113,8 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
       {"group_collectives", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::collectives)},
       {"links", transformed(list_traffic(plan), link_json)},
       {"rank_parameters", held},
-      {"rank_memory_bytes", rank_bytes}};
+      {"rank_memory_bytes", rank_bytes},
+      {"allowance_bytes", allowance(plan)}};
   if (plan.muon()) json["muon"] = muon_json(plan);
   for (const Candidate& candidate : candidates) json["candidates"].push_back(candidate_json(candidate));
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

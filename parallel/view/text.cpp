@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/transformed.h"
+#include "parallel/plan/allowance.h"
 #include "parallel/plan/muon.h"
 #include "parallel/view/view.h"
 
@@ -190,6 +191,10 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
                       plan.execution.on_gpu ? "GPUs" : "CPUs", device::precision_name(plan.execution.dtype),
                       summary(plan.layout));
   if (plan.muon()) text += muon_text(plan);
+  if (plan.execution.on_gpu) {
+    text += fmt::format("memory   beside its tensors, a GPU needs about {} for libraries{}\n",
+                        as_bytes(allowance(plan)), plan.layout.ranks() > 1 ? " and NCCL's buffers" : "");
+  }
   text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(simulation.seconds),
                       with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / simulation.seconds)),
                       100 * simulation.bubble, machine_text(plan.machine));
@@ -220,7 +225,7 @@ std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_b
   std::string text = plan_text(plan, rank_bytes);
   if (!choice.candidates.front().fits) {
     text += fmt::format("\nmemory   this does not fit in {} per rank, and the search found nothing that does\n",
-                        as_bytes(plan.machine.memory));
+                        as_bytes(room_for_tensors(plan)));
   }
   if (plan.layout.stages() > 1) text += "\n" + schedule_chart(plan);
   text += links_text(plan);

@@ -92,9 +92,39 @@ class TestEmulated:
         assert "ranks 0 and 2 would share" in cinch.refuse("train tiny.yaml device=emulated", ranks=4)
         cinch.train("device=emulated train.steps=1", ranks=2)
 
-    def test_ranks_that_each_see_one_gpu_take_it(self, cinch):
-        cinch.environment |= {"CINCH_SHARE_GPU": "1", "CINCH_EMULATED_DEVICES": "1"}
+    def test_ranks_that_each_see_one_gpu_take_it_unless_they_are_confined(self, cinch):
+        use_fake_driver(cinch, 0)
+        cinch.environment |= {"CINCH_SHARE_GPU": "0", "CINCH_EMULATED_OWN_GPU": "1"}
+        assert "saved" in cinch.train("device=emulated train.steps=1 output=free", ranks=2)
+        cinch.environment["CINCH_EMULATED_CONFINED"] = "1"
+        refusal = cinch.refuse("train tiny.yaml device=emulated", ranks=2)
+        assert_mentions(refusal, "ranks 0 and 1", "--gres-flags=allow-task-sharing", "--gpu-bind=none")
+        cinch.environment["NCCL_P2P_DISABLE"] = "1"
         assert "saved" in cinch.train("device=emulated train.steps=1", ranks=2)
+
+    def test_an_error_on_one_rank_is_reported_while_its_transfers_wait(self, cinch):
+        cinch.environment |= {"CINCH_EMULATED_FAILING_CALL": "100", "CINCH_EMULATED_TIMEOUT": "20"}
+        log = cinch.train("device=emulated train.steps=100 parallel.pipeline=2", ranks=4, status=1)
+        assert harness.error_in(log).startswith("on rank 1: NCCL failed in")
+        assert "emulated device:" not in log
+
+    def test_the_memory_that_nccl_takes_is_measured_and_the_rest_is_what_plan_says(self, cinch):
+        recipe = "device=emulated parallel.pipeline=1 parallel.tensor=1"
+        allowance = cinch.plan("tiny.yaml --ranks 2", recipe)["allowance_bytes"]
+        cinch.environment |= {"CINCH_EMULATED_OWN_GPU": "1", "CINCH_EMULATED_MEMORY": str(allowance)}
+        assert f"libraries' part is {allowance / 2**30:.2f} GiB" in cinch.refuse("train tiny.yaml", recipe, ranks=2)
+        # Two communicators of 1.5 GiB, and 0.5 for the other libraries.
+        cinch.environment |= {"CINCH_EMULATED_MEMORY": str(13 << 28), "CINCH_EMULATED_CHANNELS": "128"}
+        assert "libraries' part is 3.50 GiB" in cinch.refuse("train tiny.yaml", recipe, ranks=2)
+
+    def test_passing_over_a_damaged_checkpoint_leaves_no_memory_behind(self, cinch):
+        recipe = "device=emulated checkpoint.every=1 train.steps=2"
+        cinch.train(recipe, ranks=2)
+        peak = column("peak_memory_bytes")[-1]
+        shard = Path("run/checkpoints/step-00000002/rank-00001.h5")
+        shard.write_bytes(bytes(shard.stat().st_size))
+        assert "passed over" in cinch.train(recipe, "train.steps=3", ranks=2)
+        assert column("peak_memory_bytes")[-1] == pytest.approx(peak, abs=1024)
 
     def test_bf16_resumes_bit_for_bit_from_its_master_weights(self, cinch):
         recipe = "device=emulated train.deterministic=true train.steps=20 parallel.pipeline=2"

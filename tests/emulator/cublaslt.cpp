@@ -165,6 +165,7 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* lightHandle) {
 }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
+  require_no_transfers("cublasLtDestroy");
   libraries.remove(lightHandle);
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -13,6 +13,8 @@ inline constexpr int kNanByte = 0xff;  // Repeated, a NaN in f32 and in bf16.
 void* allocate(Space space, size_t bytes);
 void release(Space space, void* start);
 size_t allocated_bytes(Space space);
+// NCCL's buffers, which are only counted.
+inline size_t nccl_bytes = 0;
 
 // Whether the range lies within one allocation.
 bool lies_in(Space space, const void* start, size_t bytes);

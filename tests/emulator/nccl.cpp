@@ -1,10 +1,12 @@
 // A rank's groups, over all its communicators and streams, form one blocking queue in the order of the host's calls.
 #include <nccl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
 #include "tests/emulator/contract.h"
+#include "tests/emulator/counts.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/messages.h"
 #include "tests/emulator/streams.h"
@@ -25,20 +27,39 @@ std::vector<Transfer> open_group;
 std::vector<cudaStream_t> open_streams;
 Mark last_group;
 
-void count_queued(Communicator& communicator, int64_t change) {
-  communicator.queued += change;
-  queued_transfers += change;
+// The first use of a link allocates its buffers, 12 MiB for each channel, and maps those of the other end.
+ncclResult_t connect(Communicator& communicator, int link) {
+  if (link == communicator.rank || !communicator.links.insert(link).second) return ncclSuccess;
+  require_no_transfers("the first use of an NCCL link");
+  if (setting("CINCH_EMULATED_CONFINED", 0) != 0 && setting("NCCL_P2P_DISABLE", 0) == 0) return ncclUnhandledCudaError;
+  const int64_t bytes = std::min(communicator.max_channels, setting("CINCH_EMULATED_CHANNELS", 32)) * (12 << 20);
+  size_t free = 0;
+  size_t total = 0;
+  cudaMemGetInfo(&free, &total);
+  if (std::cmp_greater(bytes, free)) return ncclUnhandledCudaError;
+  ++counts.allocations;
+  nccl_bytes += bytes;
+  communicator.buffer_bytes += bytes;
+  return ncclSuccess;
+}
+
+// NCCL allows both, but is then slower than the caller means it to be.
+void check_speed(Communicator& communicator, bool is_pair, cudaStream_t stream) {
+  if (communicator.stream == nullptr) communicator.stream = stream;
+  require(communicator.stream == stream, "one communicator on two streams: its kernels still run one after another");
+  require(!is_pair || communicator.max_channels >= 2 * std::ssize(communicator.world_ranks),
+          "maxCTAs = {} among {} ranks leaves a transfer one channel", communicator.max_channels,
+          communicator.world_ranks.size());
 }
 
 // The group joins all of its streams.
 void enqueue_open_group() {
   std::vector<Mark> after{last_group};
   for (cudaStream_t stream : open_streams) after.push_back(end_of(stream));
-  for (const Transfer& transfer : open_group) count_queued(*transfer.communicator, 1);
-  auto work = [group = std::exchange(open_group, {})]() mutable {
-    std::erase_if(group, [](const Transfer& transfer) { return transfer.communicator->aborted; });
+  queued_transfers += std::ssize(open_group);
+  auto work = [group = std::exchange(open_group, {})] {
     run_group(group);
-    for (const Transfer& transfer : group) count_queued(*transfer.communicator, -1);
+    queued_transfers -= std::ssize(group);
   };
   enqueue(open_streams.front(), std::move(work), std::move(after));
   last_group = end_of(open_streams.front());
@@ -50,7 +71,7 @@ ncclResult_t issue(Kind kind, const void* source, void* destination, size_t coun
   require((type == ncclFloat32 || type == ncclBfloat16) && op == ncclSum, "only sums of f32 and bf16 are emulated");
   const Call call{kind, type == ncclFloat32 ? Element::kF32 : Element::kBf16, static_cast<int64_t>(count), peer};
   const Transfer transfer{call, communicators.at(comm), source, destination};
-  const Communicator& communicator = *transfer.communicator;
+  Communicator& communicator = *transfer.communicator;
   require(peer >= 0 && peer < std::ssize(communicator.world_ranks), "NCCL peer or root {} does not exist", peer);
   const bool gives = transfer.gives(communicator.rank);
   const bool takes = transfer.takes(communicator.rank);
@@ -65,6 +86,11 @@ ncclResult_t issue(Kind kind, const void* source, void* destination, size_t coun
     const int64_t in_place = communicator.rank * call.bytes() * ((taken > given ? 1 : 0) - (given > taken ? 1 : 0));
     require(offset == in_place || offset >= taken || -offset >= given, "NCCL's buffers overlap without being in place");
   }
+  static int64_t calls = 0;
+  if (++calls == setting("CINCH_EMULATED_FAILING_CALL", 0) && world_rank() == 1) return ncclSystemError;
+  const bool is_pair = kind == Kind::kSend || kind == Kind::kRecv;
+  check_speed(communicator, is_pair, stream);
+  if (const ncclResult_t status = connect(communicator, is_pair ? peer : -1); status != ncclSuccess) return status;
   ncclGroupStart();
   open_group.push_back(transfer);
   open_streams.push_back(stream);
@@ -97,26 +123,23 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
   return ncclSuccess;
 }
 
+// It frees device memory, which waits for the kernels of all communicators, and its thread waits for its peers'.
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm == nullptr) return ncclSuccess;
-  if (communicators.at(comm)->queued > 0) run_until(last_group);
+  run_until(last_group);
+  leave(*communicators.at(comm));
+  nccl_bytes -= communicators.at(comm)->buffer_bytes;
   communicators.remove(comm);
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  if (comm == nullptr) return ncclSuccess;
-  Communicator& communicator = *communicators.at(comm);
-  communicator.aborted = true;
-  count_queued(communicator, -communicator.queued);
-  communicators.remove(comm);
-  return ncclSuccess;
-}
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return ncclCommDestroy(comm); }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config) {
   const ncclConfig_t fresh = NCCL_CONFIG_INITIALIZER;
   require(config->magic == fresh.magic, "an NCCL configuration did not start as NCCL_CONFIG_INITIALIZER");
   const ncclResult_t status = ncclCommInitRank(comm, nranks, commId, rank);
+  if (config->maxCTAs != fresh.maxCTAs) communicators.at(*comm)->max_channels = config->maxCTAs;
   return setting("NCCL_COMM_BLOCKING", 1) == 0 ? ncclInProgress : status;
 }
 

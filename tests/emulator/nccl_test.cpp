@@ -13,21 +13,28 @@ namespace {
 
 class Nccl : public DeviceTest {
  protected:
-  Nccl() {
+  ~Nccl() override {
+    ncclCommDestroy(pair);
+    ncclCommDestroy(other_pair);
+  }
+
+  ncclComm_t join() const {
     ncclUniqueId id;
     if (rank == 0) ncclGetUniqueId(&id);
     MPI_Bcast(&id, sizeof(id), MPI_BYTE, 1, MPI_COMM_WORLD);
-    ncclCommInitRank(&pair, 2, id, rank);
+    ncclComm_t joined = nullptr;
+    ncclCommInitRank(&joined, 2, id, rank);
+    return joined;
   }
-  ~Nccl() override { ncclCommDestroy(pair); }
 
   void send_then_receive() {
-    ncclSend(mine, 4, ncclFloat32, 1 - rank, pair, other_stream);
+    ncclSend(mine, 4, ncclFloat32, 1 - rank, pair, stream);
     ncclRecv(result, 4, ncclFloat32, 1 - rank, pair, stream);
   }
 
   const int rank = 1 - world_rank();  // Reversed, to tell the two numberings apart.
-  ncclComm_t pair = nullptr;
+  ncclComm_t pair = join();
+  ncclComm_t other_pair = join();
   float* mine = upload(Floats(4, rank + 1));
   float* result = upload(Floats(4, 0));
 };
@@ -42,8 +49,10 @@ TEST_F(Nccl, AGroupSendsAndReceivesAtOnce) {
 }
 
 TEST_F(Nccl, Collectives) {
-  ncclAllReduce(mine, result, 1, ncclFloat32, ncclSum, pair, other_stream);  // It runs by being earlier in the queue.
   ncclReduce(mine, rank == 1 ? result + 1 : nullptr, 1, ncclFloat32, ncclSum, 1, pair, stream);
+  cudaStreamSynchronize(stream);
+  // It runs by being earlier in the queue.
+  ncclAllReduce(mine, result, 1, ncclFloat32, ncclSum, other_pair, other_stream);
   ncclBroadcast(rank == 1 ? mine : nullptr, result + 2, 1, ncclFloat32, 1, pair, stream);
   EXPECT_EQ(download(result, 4), (Floats{3, 3.0F * rank, 2, 0}));
 }
@@ -65,6 +74,15 @@ TEST_F(NcclFault, BothSendFirst) {
   setenv("CINCH_EMULATED_TIMEOUT", "1", 1);
   send_then_receive();
   cudaStreamSynchronize(stream);
+}
+
+TEST_F(NcclFault, ALinkIsFirstUsedBehindATransfer) {
+  ncclAllReduce(mine, mine, 1, ncclFloat32, ncclSum, pair, stream);
+  ncclAllReduce(result, result, 1, ncclFloat32, ncclSum, other_pair, other_stream);
+}
+
+TEST_F(NcclFault, ACommunicatorTakesTwoStreams) {
+  for (cudaStream_t each : {stream, other_stream}) ncclAllReduce(mine, mine, 1, ncclFloat32, ncclSum, pair, each);
 }
 
 TEST_F(NcclFault, CountsDiffer) {

@@ -9,6 +9,7 @@
 #include "tests/emulator/counts.h"
 #include "tests/emulator/faults.h"
 #include "tests/emulator/memory.h"
+#include "tests/emulator/messages.h"
 #include "tests/emulator/streams.h"
 
 using namespace cinch::emulator;
@@ -28,7 +29,7 @@ cudaError_t report(cudaError_t status) {
 
 size_t total_memory() { return setting("CINCH_EMULATED_MEMORY", int64_t{80} << 30); }
 
-size_t free_memory() { return total_memory() - std::min(total_memory(), allocated_bytes(Space::kDevice)); }
+size_t free_memory() { return total_memory() - std::min(total_memory(), allocated_bytes(Space::kDevice) + nccl_bytes); }
 
 cudaError_t check_device(int device) {
   int count = 0;
@@ -100,7 +101,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) 
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* pciBusId, int len, int device) {
-  std::snprintf(pciBusId, len, "0000:%02X:00.0", device + 1);
+  // As where a launcher shows each rank a GPU of its own.
+  const int first = setting("CINCH_EMULATED_OWN_GPU", 0) != 0 ? world_rank() : 0;
+  std::snprintf(pciBusId, len, "0000:%02X:00.0", first + device + 1);
   return check_device(device);
 }
 

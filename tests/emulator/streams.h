@@ -29,7 +29,7 @@ void enqueue(cudaStream_t stream, std::function<void()> work, std::vector<Mark> 
 bool run_until(const Mark& mark);
 void run_all_streams();
 
-// NCCL operations that have been issued, and neither run nor aborted.
+// NCCL operations that have been issued, and have not run.
 inline int64_t queued_transfers = 0;
 
 // For a call that may wait for the whole device, and so deadlock against a transfer that waits for another rank.

@@ -13,7 +13,7 @@ namespace cinch::emulator {
 namespace {
 
 // Messages pair up in order within one channel of one communicator.
-enum Channel { kJoining, kPairs, kCollectives, kChannels };
+enum Channel { kJoining, kPairs, kCollectives, kLeaving, kChannels };
 
 int tag_of(int id, Channel channel) { return id * kChannels + channel; }
 
@@ -102,6 +102,13 @@ Communicator join(int id, int maker, int size, int rank) {
   std::vector<Message> none;
   exchange(members, none, what);
   return communicator;
+}
+
+void leave(const Communicator& communicator) {
+  std::vector<Message> farewells;
+  for (const int rank : communicator.world_ranks) farewells.push_back({rank, tag_of(communicator.id, kLeaving)});
+  std::vector<Message> answers = farewells;
+  exchange(farewells, answers, "ncclCommDestroy");
 }
 
 bool Transfer::gives(int rank) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "tests/emulator/elements.h"
@@ -13,12 +14,16 @@ struct Communicator {
   int id = 0;  // Unique in the world.
   int rank = 0;
   std::vector<int> world_ranks;
-  int64_t queued = 0;  // Its part of `queued_transfers`.
-  bool aborted = false;
+  int64_t max_channels = INT64_MAX;
+  const void* stream = nullptr;  // That of its first call.
+  std::set<int> links;           // The peers that it has connected, and -1 for its collectives.
+  int64_t buffer_bytes = 0;
 };
 
 // Blocks until all have joined. `maker` is the world rank of the process that drew the id.
 Communicator join(int id, int maker, int size, int rank);
+// Blocks until all have left.
+void leave(const Communicator& communicator);
 
 enum class Kind : int64_t { kSend, kRecv, kAllReduce, kReduce, kBroadcast, kAllGather, kReduceScatter };
 

@@ -34,3 +34,5 @@ set_tests_properties(count_step PROPERTIES PASS_REGULAR_EXPRESSION "host wait +4
 # Stands in for the NVIDIA driver in the command's tests.
 add_library(fake_driver_status SHARED fake_driver.cpp)
 set_target_properties(fake_driver_status PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+add_library(fake_nvml SHARED fake_nvml.cpp)
+set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)

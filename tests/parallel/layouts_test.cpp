@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "tests/parallel/on_ranks.h"
+#include "train/setup/memory.h"
 
 namespace cinch::test {
 namespace {
@@ -100,7 +101,7 @@ TEST(Layouts, ARankAllocatesWhatThePlanSays) {
     if (!drawn.refusal.empty()) continue;
 
     on_ranks(drawn.ranks, drawn.recipe + drawn.layout, [](Rig& rig, const Scratch& /*scratch*/) {
-      EXPECT_EQ(rig.device.backend->allocated_bytes(), parallel::rank_bytes(rig.plan)[rig.world.rank()]);
+      EXPECT_EQ(rig.tensor_bytes(), parallel::rank_bytes(rig.plan)[rig.world.rank()]);
     });
   }
 }
@@ -158,7 +159,7 @@ TEST(Layouts, CollectivesOfAnySizeGiveEachMemberItsRows) {
   on_ranks(
       3, {},
       [](Rig& rig, const Scratch& /*scratch*/) {
-        const auto communicator = rig.device.connect(rig.world, {{0, 1, 2}});
+        const auto communicator = rig.device.connect(rig.world, {{0, 1, 2}}, {{Kind::AllReduce, -1, 0}});
         device::Stream& stream = rig.device.backend->stream();
         const int rank = rig.world.rank();
         for (const int64_t rows : {2, 3000, is_emulated() ? 3002 : 14'000'002}) {
@@ -179,6 +180,27 @@ TEST(Layouts, CollectivesOfAnySizeGiveEachMemberItsRows) {
         }
       },
       false);
+}
+
+TEST(Layouts, APlanIsMadeAgainWithinWhatNcclLeaves) {
+  if (!is_emulated()) GTEST_SKIP();
+  on_ranks(2, {}, [](Rig& rig, const Scratch& /*scratch*/) {
+    const auto fitted_bytes = [&] {
+      const Overrides job{"train.batch=16",      "train.micro_batch=8", "train.recompute=null",
+                          "parallel.pipeline=1", "parallel.tensor=1",   "parallel.shard_weights=1"};
+      train::RunSettings run = settings_of("", job + from_command_line(), 2);
+      return std::ranges::max(train::fit_plan(run, rig.device, rig.world).rank_bytes);
+    };
+    const int64_t roomy = fitted_bytes();
+    // Two communicators of 1.5 GiB, and 0.5 for the other libraries.
+    const int64_t total = rig.device.backend->peak_bytes() + (int64_t{7} << 29) + roomy - 1;
+    setenv("CINCH_EMULATED_OWN_GPU", "1", 1);
+    setenv("CINCH_EMULATED_CHANNELS", "128", 1);
+    setenv("CINCH_EMULATED_MEMORY", std::to_string(total).c_str(), 1);
+    EXPECT_LT(fitted_bytes(), roomy);
+    for (const char* name : {"CINCH_EMULATED_OWN_GPU", "CINCH_EMULATED_CHANNELS", "CINCH_EMULATED_MEMORY"})
+      unsetenv(name);
+  });
 }
 
 TEST(Layouts, AStepThatOneRankAbandonsChangesNothingAnywhere) {

@@ -47,7 +47,7 @@ void expect_muon_matches(int ranks, Overrides recipe, const Overrides& layout, b
   recipe = recipe + Overrides{"optimizer={kind: muon, lr: 0.02}"};
   if (in_bf16) recipe = recipe + from_command_line() + Overrides{"train.precision=bf16"};
   const auto test = [&](Rig& rig, const Scratch& scratch) {
-    EXPECT_EQ(rig.device.backend->allocated_bytes(), parallel::rank_bytes(rig.plan)[rig.world.rank()]);
+    EXPECT_EQ(rig.tensor_bytes(), parallel::rank_bytes(rig.plan)[rig.world.rank()]);
     Rig one(tiny_run(scratch, recipe));
     const Tensors before = one.whole(parallel::kStates);
     for (int step = 0; step < 2; ++step) {

@@ -26,12 +26,8 @@ struct Passes {
     plan.forward_only = cached_tokens > 0;
     device = train::open_device(run.loop.device, true, world);
     cinch::device::cpu::use_threads(1);
-    executor.emplace(plan, *device.backend, world, device.connect(world, plan.groups.all()));
-    if (world.size() > 1 && plan.execution.on_gpu) {
-      executor->warm_up_ops();
-      stream().finish();
-      executor->warm_up_collectives();
-    }
+    executor.emplace(plan, *device.backend, world, device.connect(world, plan));
+    if (world.size() > 1 && plan.execution.on_gpu) train::warm_up(*executor, stream(), world);
     executor->load_weights([&](const Parameter& parameter, const Box& box, std::span<float> values) {
       initial_values(parameter, 1, box, values);
       if (!run.model.init_from.empty()) io::SafetensorsReader(run.model.init_from).read(parameter.shape, box, values);

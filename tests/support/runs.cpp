@@ -123,7 +123,7 @@ Rig::Rig(const SettingsNode& tree, distributed::World* shared_world)
       plan(run.choose().plan),
       data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences),
       device(train::open_device(run.loop.device, true, world)),
-      trainer(run, plan, data, device, world) {
+      trainer(run, plan, data, device, world, std::move(connected)) {
   cinch::device::cpu::use_threads(1);
   trainer.initialize();
 }

@@ -41,6 +41,7 @@ struct Rig {
   const std::vector<parallel::Block>& blocks() const { return executor().blocks(); }
   const Parameter& parameter_of(const parallel::Block& block) const { return plan.parameters[block.parameter]; }
   const std::string& name_of(const parallel::Block& block) const { return parameter_of(block).shape.name; }
+  int64_t tensor_bytes() const { return device.backend->allocated_bytes() - scratch_bytes; }
   Matrix download(const cinch::device::Tensor& tensor) const;
   void fill(const cinch::device::Tensor& tensor, float value) const;
   // On one rank: every parameter's weights or gradient, or as kStates its f32 weights, whole.
@@ -52,6 +53,8 @@ struct Rig {
   parallel::Plan plan;
   io::Dataset data;
   train::Device device;
+  std::unique_ptr<distributed::Communicator> connected = device.connect(world, plan);  // Until the trainer takes it.
+  int64_t scratch_bytes = device.backend->allocated_bytes();                           // Of connecting.
   train::Trainer trainer;
 };
 

@@ -129,7 +129,10 @@ class Doctor {
     const int ranks = world_.size();
     distributed::Group everyone(ranks);
     std::iota(everyone.begin(), everyone.end(), 0);
-    const auto communicator = device_.connect(world_, {everyone});
+    const auto communicator = device_.connect(world_, {everyone},
+                                              {{Collective::Kind::Send, (world_.rank() + 1) % ranks},
+                                               {Collective::Kind::Receive, (world_.rank() + ranks - 1) % ranks},
+                                               {Collective::Kind::AllReduce, -1, 0}});
     const device::Memory memory = device_.backend->allocate(kValues * device::kF32Bytes, "the link test");
     const auto message = device::Tensor::packed(memory.get(), 1, kValues);
     device::Stream& stream = device_.backend->stream();

@@ -5,6 +5,7 @@
 
 #include "core/clock.h"
 #include "device/cpu/machine.h"
+#include "parallel/plan/allowance.h"
 #include "tools/plan/plan.h"
 #include "train/setup/device.h"
 
@@ -20,17 +21,18 @@ class LinkTimer {
   LinkTimer(const train::Device& device, World& world, int peer)
       : device_(device),
         world_(world),
-        peer_(peer),
+        transfer_(world.rank() == 0 ? Collective{Kind::Receive, peer} : Collective{Kind::Send, 0}),
         takes_part_(world.rank() == 0 || world.rank() == peer),
-        communicator_(device.connect(world, {{0, peer}})),
+        communicator_(
+            device.connect(world, {{0, peer}},
+                           takes_part_ ? std::vector{transfer_, {Kind::AllReduce, -1, 0}} : std::vector<Collective>{})),
         memory_(device.backend->allocate(takes_part_ ? kValues * device::kF32Bytes : 0, "timing links")) {}
 
   parallel::Link time() {
-    const Collective transfer = world_.rank() == 0 ? Collective{Kind::Receive, peer_} : Collective{Kind::Send, 0};
     const double bytes = kValues * device::kF32Bytes;
     const double gather = seconds({Kind::AllGather, -1, 0});
     const double reduce = seconds({Kind::ReduceScatter, -1, 0});
-    parallel::Link link{latency(), bytes / seconds(transfer), bytes / 2 / gather, bytes / 2 / reduce};
+    parallel::Link link{latency(), bytes / seconds(transfer_), bytes / 2 / gather, bytes / 2 / reduce};
     if (device_.gpu != nullptr) return link;
     const double busy =
         busy_seconds({Kind::AllGather, -1, 0}, gather) + busy_seconds({Kind::ReduceScatter, -1, 0}, reduce);
@@ -107,7 +109,7 @@ class LinkTimer {
 
   const train::Device& device_;
   World& world_;
-  int peer_;
+  Collective transfer_;
   bool takes_part_;
   std::unique_ptr<distributed::Communicator> communicator_;
   device::Memory memory_;
@@ -135,8 +137,7 @@ MachineSurvey survey_links(train::DeviceKind device, World& world) {
   }
   survey.cpus.assign(cpus.begin(), cpus.end());
   if (on_gpu) {
-    constexpr int64_t kLibraries = int64_t{2} << 30;
-    machine.memory = std::max(info.free_bytes.value_or(machine.memory) - kLibraries, kLibraries / 2);
+    machine.memory = std::max(info.free_bytes.value_or(machine.memory) - parallel::kHeldBack, parallel::kHeldBack / 2);
   } else {
     machine.cores =
         std::max(1, std::min(device::cpu::count_cores(survey.cpus), device::cpu::cpu_quota().value_or(INT32_MAX)));

@@ -6,17 +6,21 @@
 #include <cstdlib>
 
 #include "core/text.h"
+#include "core/transformed.h"
 #include "device/cpu/backend.h"
 #include "device/cpu/machine.h"
+#include "parallel/plan/exchanges.h"
 
 namespace cinch::train {
 namespace {
 
-// Emulated ranks all name the same GPU, so for them sharing is the default.
-bool may_share(DeviceKind kind) {
-  const char* value = std::getenv("CINCH_SHARE_GPU");
-  return value != nullptr ? std::string_view(value) == "1" : kind == DeviceKind::Emulated;
+bool is_switched_on(const char* variable, bool fallback) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? std::string_view(value) == "1" : fallback;
 }
+
+// Emulated ranks all name the same GPU, so for them sharing is the default.
+bool may_share(DeviceKind kind) { return is_switched_on("CINCH_SHARE_GPU", kind == DeviceKind::Emulated); }
 
 // NCCL refuses two ranks on one GPU unless they seem to be on different hosts, and then they talk over TCP.
 void disguise_as_own_host(int rank) {
@@ -54,9 +58,42 @@ void check_placement(const std::vector<std::string>& addresses, const std::vecto
                      affinities[addresses[0].empty() ? 0 : rank].host);
   }
   for (int other = 0; other < rank && !addresses[rank].empty() && !shared; ++other) {
-    if (affinities[other].host != affinities[rank].host || addresses[other] != addresses[rank]) continue;
-    throw InputError("ranks {} and {} would share the GPU {} on {}; start one rank per GPU, or set device=cpu", other,
-                     rank, addresses[rank], affinities[rank].host);
+    if (affinities[other].host != affinities[rank].host) continue;
+    if (addresses[other] == addresses[rank]) {
+      throw InputError("ranks {} and {} would share the GPU {} on {}; start one rank per GPU, or set device=cpu", other,
+                       rank, addresses[rank], affinities[rank].host);
+    }
+    // NCCL would take the two for peers, and fail to map the other's buffers.
+    if (!is_switched_on("NCCL_P2P_DISABLE", false) &&
+        distributed::is_barred_from_gpu(addresses[other], addresses[rank])) {
+      throw InputError(
+          "ranks {} and {} on {} are kept from each other's GPUs, which NCCL must reach. Slurm does that under "
+          "--gpus-per-task or --gpu-bind: give srun --gres-flags=allow-task-sharing, or ask for --gpus-per-node "
+          "with --gpu-bind=none. NCCL_P2P_DISABLE=1 goes on through the host's memory, which is slow",
+          other, rank, affinities[rank].host);
+    }
+  }
+}
+
+// NCCL connects a peer, or an algorithm that it chooses by size, only at the first use. That allocates, and may wait
+// for the whole device.
+void rehearse(distributed::Communicator& communicator, const std::vector<parallel::Exchange>& exchanges,
+              const parallel::Plan& plan, device::Backend& backend) {
+  int64_t bytes = int64_t{2} * plan.layout.ranks() * device::kF32Bytes;
+  for (const parallel::Exchange& exchange : exchanges) bytes = std::max(bytes, exchange.shape.bytes());
+  const device::Memory memory = backend.allocate(bytes, "connecting the ranks");
+  for (auto [collective, message] : exchanges) {
+    message.data = memory.get();
+    if (collective.kind != distributed::Collective::Kind::AllToAll) {
+      communicator.wait(communicator.post(collective, message, std::nullopt));
+    } else {
+      std::vector<device::AllToAllPart> parts;  // A value to and from every member.
+      for (int part = 0; part < 2 * std::ssize(plan.groups.all()[collective.group]); ++part)
+        parts.push_back(
+            {part / 2, device::Tensor::packed(memory.get() + part * device::kF32Bytes, 1, 1), part % 2 == 0});
+      communicator.wait(communicator.post_all_to_all(collective.group, parts));
+    }
+    backend.stream().finish();
   }
 }
 
@@ -100,6 +137,15 @@ void Device::use_threads(int rank, int requested) {
   device::cpu::use_threads(threads.count);
 }
 
+std::unique_ptr<distributed::Communicator> Device::connect(distributed::World& world,
+                                                           const parallel::Plan& plan) const {
+  if (gpu == nullptr || world.size() == 1) return world.connect(plan.groups.all());
+  const std::vector<parallel::Exchange> exchanges = parallel::list_exchanges(plan, world.rank());
+  auto communicator = connect(world, plan.groups.all(), transformed(exchanges, &parallel::Exchange::collective));
+  rehearse(*communicator, exchanges, plan, *backend);
+  return communicator;
+}
+
 Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world) {
   std::vector<Affinity> affinities = all_gather(world, Affinity{device::cpu::host_name(), device::cpu::allowed_cpus()});
   const int rank = world.rank();
@@ -129,8 +175,6 @@ void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::
     executor.warm_up_ops();
     stream.finish();
   });
-  executor.warm_up_collectives();
-  stream.finish();
 }
 
 DeviceKind likely_device() {

@@ -39,17 +39,21 @@ struct Device {
 
   // Has the CPU's kernels run on the threads of choose_threads().
   void use_threads(int rank, int requested);
+  // Both are collective. The first is as GpuModule::connect. The second leaves NCCL with all the links and buffers that
+  // the plan will use.
   std::unique_ptr<distributed::Communicator> connect(distributed::World& world,
-                                                     const std::vector<distributed::Group>& groups) const {
-    return gpu != nullptr ? gpu->connect(*backend, world, groups) : world.connect(groups);
+                                                     const std::vector<distributed::Group>& groups,
+                                                     const std::vector<distributed::Collective>& uses) const {
+    return gpu != nullptr ? gpu->connect(*backend, world, groups, uses) : world.connect(groups);
   }
+  std::unique_ptr<distributed::Communicator> connect(distributed::World& world, const parallel::Plan& plan) const;
 };
 
 // Collective. `auto` takes the CPU only where there is no GPU: one that cannot be used is a SharedError, as are ranks
-// that disagree, and two ranks on one GPU unless CINCH_SHARE_GPU=1.
+// that disagree, two ranks on one GPU unless CINCH_SHARE_GPU=1, and ranks that are kept from each other's GPUs.
 Device open_device(DeviceKind wanted, bool deterministic, distributed::World& world);
 
-// Collective. Launches each of a GPU's kernels once, and then each collective.
+// Collective. Launches each of a GPU's kernels once.
 void warm_up(parallel::Executor& executor, device::Stream& stream, distributed::World& world);
 
 // What `auto` would mean on this machine, without opening anything.

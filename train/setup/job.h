@@ -75,6 +75,8 @@ class Job {
   const StartingPoint& start() const { return start_; }
   const parallel::Plan& plan() const { return fitted_.plan; }
   const std::vector<int64_t>& rank_bytes() const { return fitted_.rank_bytes; }
+  // Once, for the trainer.
+  std::unique_ptr<distributed::Communicator> take_communicator() { return std::move(fitted_.communicator); }
   RunFolder& folder() const { return folder_; }
   // That which it resumes or branches from. Null if there is none, and once it is closed.
   io::CheckpointReader* checkpoint() { return checkpoint_ ? &*checkpoint_ : nullptr; }

@@ -9,6 +9,7 @@
 #include "distributed/launcher.h"
 #include "io/file/files.h"
 #include "io/file/json.h"
+#include "parallel/plan/allowance.h"
 #include "parallel/plan/layout.h"
 
 namespace cinch::train {
@@ -75,6 +76,9 @@ parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const
   }
   machine.ranks_per_node =
       ranks_per_node.value_or(site.ranks_per_node > 0 ? site.ranks_per_node : machine.ranks_per_node);
+  // A higher parallel.memory means a larger GPU than the one described.
+  if (on_gpu && machine.memory < parallel::kUnlimited - parallel::kHeldBack && memory.value_or(0) <= machine.memory)
+    machine.free_memory = machine.memory + parallel::kHeldBack;
   machine.memory = std::min(memory.value_or(machine.memory), site.memory.value_or(parallel::kUnlimited));
   return machine;
 }

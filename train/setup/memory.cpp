@@ -7,46 +7,55 @@
 
 #include "core/text.h"
 #include "device/cpu/machine.h"
+#include "parallel/plan/allowance.h"
 
 namespace cinch::train {
 namespace {
 
-// What a GPU's libraries and scratch take beyond the plan. NCCL's part is a guess that no GPU has confirmed.
-int64_t gpu_allowance(const RunSettings& run, const parallel::Layout& layout) {
-  if (!run.execution.on_gpu) return 0;
-  constexpr int64_t kLibraries = int64_t{512} << 20;
-  const int64_t heads = ceil_div(std::ranges::max(run.model.heads), std::ranges::min(layout.tensor));
-  // cuDNN's deterministic backward keeps all scores of a micro-batch.
-  const bool keeps_scores = run.loop.deterministic && run.execution.dtype == device::DType::BF16;
-  const double scores = 2.0 * static_cast<double>(layout.micro_batch * heads) *
-                        static_cast<double>(run.batch.sequence * run.batch.sequence);
-  const int64_t for_documents = run.execution.documents ? layout.micro_batch * (int64_t{256} << 20) : 0;
-  return kLibraries * (layout.ranks() > 1 ? 3 : 1) + for_documents +
-         (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0);
+std::map<std::string, int64_t> count_sharers(const std::vector<MemoryPool>& pools) {
+  std::map<std::string, int64_t> sharers;
+  for (const MemoryPool& pool : pools) ++sharers[pool.name];
+  return sharers;
 }
 
-// What each rank's tensors may take, so that no pool runs out beside the libraries.
-int64_t memory_per_rank(const RunSettings& run, const parallel::Layout& layout, const std::vector<MemoryPool>& pools) {
-  std::map<std::string, int64_t> ranks_of;
-  for (const MemoryPool& pool : pools) ++ranks_of[pool.name];
+// What each rank's tensors may take beside its allowance, so that no pool runs out.
+int64_t memory_per_rank(int64_t allowance, const std::vector<MemoryPool>& pools) {
+  const std::map<std::string, int64_t> sharers = count_sharers(pools);
   int64_t least = INT64_MAX;
-  for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes / ranks_of[pool.name]);
-  return std::max<int64_t>(1, least - gpu_allowance(run, layout));
+  for (const MemoryPool& pool : pools)
+    least = std::min(least, (pool.free_bytes - pool.unforeseen) / sharers.at(pool.name));
+  return std::max<int64_t>(1, least - allowance);
+}
+
+// Collective, and after the plan's ranks are connected.
+void measure_nccl(const parallel::Plan& plan, const device::Backend& backend, distributed::World& world,
+                  std::vector<MemoryPool>& pools) {
+  world.all_gather("");  // Ranks that share a GPU have all returned their scratch.
+  const std::vector<MemoryPool> now = gather_pools(backend, world);
+  const std::map<std::string, int64_t> sharers = count_sharers(pools);
+  const int64_t foreseen = parallel::nccl_allowance(plan);
+  for (size_t rank = 0; rank < pools.size(); ++rank) {
+    MemoryPool& pool = pools[rank];
+    pool.unforeseen = std::max<int64_t>(0, pool.free_bytes - now[rank].free_bytes - sharers.at(pool.name) * foreseen);
+  }
 }
 
 struct Shortage {
   MemoryPool pool;
   int64_t needed = 0;
+  int64_t tensors = 0;  // Of that.
 };
 
 // Ranks beyond the job's are taken to have further pools like these.
-std::optional<Shortage> find_shortage(const RunSettings& run, const parallel::Plan& plan,
-                                      const std::vector<int64_t>& rank_bytes, const std::vector<MemoryPool>& pools) {
+std::optional<Shortage> find_shortage(const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
+                                      const std::vector<MemoryPool>& pools) {
   std::map<std::pair<size_t, std::string>, Shortage> uses;
+  const int64_t allowance = parallel::allowance(plan);
   for (size_t rank = 0; rank < rank_bytes.size(); ++rank) {
     const MemoryPool& pool = pools[rank % pools.size()];
-    uses.try_emplace({rank / pools.size(), pool.name}, Shortage{pool}).first->second.needed +=
-        rank_bytes[rank] + gpu_allowance(run, plan.layout);
+    Shortage& use = uses.try_emplace({rank / pools.size(), pool.name}, Shortage{pool, pool.unforeseen}).first->second;
+    use.needed += rank_bytes[rank] + allowance;
+    use.tensors += rank_bytes[rank];
   }
   for (const auto& [key, use] : uses) {
     if (use.needed > use.pool.free_bytes) return use;
@@ -61,8 +70,11 @@ std::optional<Keys> fitting_values(const RunSettings& run, const Keys& keys, int
   for (const std::string& key : keys) tree = with(tree, {key + "=null"});
   try {
     RunSettings other = RunSettings::read(with(tree, {"parallel.memory=null"}), ranks);
-    const parallel::Plan changed = other.choose({.memory = memory_per_rank(run, {.replicas = ranks}, pools)}).plan;
-    if (!fits(other, changed, parallel::rank_bytes(changed), pools)) return std::nullopt;
+    parallel::Plan changed = other.choose({.memory = memory_per_rank(0, pools)}).plan;
+    const auto changed_fits = [&] { return fits(changed, parallel::rank_bytes(changed), pools); };
+    if (!changed_fits() && run.execution.on_gpu)
+      changed = other.choose({.memory = memory_per_rank(parallel::allowance(changed), pools)}).plan;
+    if (!changed_fits()) return std::nullopt;
     other.record(changed);
     Keys values;
     for (const std::string& key : keys) {
@@ -105,22 +117,25 @@ std::vector<MemoryPool> gather_pools(const device::Backend& backend, distributed
   return all_gather(world, MemoryPool{name, info.free_bytes.value_or(INT64_MAX)});
 }
 
-bool fits(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
-          const std::vector<MemoryPool>& pools) {
-  return !find_shortage(run, plan, rank_bytes, pools);
+bool fits(const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes, const std::vector<MemoryPool>& pools) {
+  return !find_shortage(plan, rank_bytes, pools);
 }
 
 void check_memory(const RunSettings& run, const parallel::Plan& plan, const std::vector<int64_t>& rank_bytes,
                   const std::vector<MemoryPool>& pools) {
-  const std::optional<Shortage> shortage = find_shortage(run, plan, rank_bytes, pools);
+  const std::optional<Shortage> shortage = find_shortage(plan, rank_bytes, pools);
   if (!shortage) return;
-  throw InputError("the plan needs {} on {}, which has {} free. {}", as_bytes(shortage->needed), shortage->pool.name,
-                   as_bytes(shortage->pool.free_bytes), what_would_fit(run, plan, pools));
+  const auto& [pool, needed, tensors] = *shortage;
+  throw InputError("the plan needs {} on {}, which has {} free{}. {}", as_bytes(needed), pool.name,
+                   as_bytes(pool.free_bytes),
+                   needed > tensors ? fmt::format("; the libraries' part is {}", as_bytes(needed - tensors)) : "",
+                   what_would_fit(run, plan, pools));
 }
 
 // Free memory varies from day to day, so it has a say only where the plan would not fit.
 FittedPlan fit_plan(RunSettings& run, const Device& device, distributed::World& world) {
-  const std::vector<MemoryPool> pools = gather_pools(*device.backend, world);
+  constexpr int kMostTries = 4;
+  std::vector<MemoryPool> pools = gather_pools(*device.backend, world);
   // The search counts memory as for training, which is too much for a forward pass, so only the exact count may refuse.
   const std::optional<int64_t> limit = run.forward_only ? std::exchange(run.machine.memory, {}) : std::nullopt;
   // All ranks plan for the first one's GPU and node, so that they get the same plan.
@@ -136,13 +151,21 @@ FittedPlan fit_plan(RunSettings& run, const Device& device, distributed::World& 
     });
     fitted.rank_bytes = run.forward_only ? all_gather(world, own)
                                          : on_first_rank(world, [&] { return parallel::rank_bytes(fitted.plan); });
-    return fits(run, fitted.plan, fitted.rank_bytes, pools) &&
-           std::ranges::max(fitted.rank_bytes) <= limit.value_or(INT64_MAX);
+    if (!fits(fitted.plan, fitted.rank_bytes, pools) || std::ranges::max(fitted.rank_bytes) > limit.value_or(INT64_MAX))
+      return false;
+    auto communicator = device.connect(world, fitted.plan);
+    if (device.gpu != nullptr && world.size() > 1) measure_nccl(fitted.plan, *device.backend, world, pools);
+    if (!fits(fitted.plan, fitted.rank_bytes, pools)) return false;
+    fitted.communicator = std::move(communicator);
+    return true;
   };
   bool is_found = try_plan();
   for (; !is_found && run.execution.cached_sequences > 1; is_found = try_plan()) run.execution.cached_sequences /= 2;
-  if (!is_found) {
-    site.memory = std::min(limit.value_or(INT64_MAX), memory_per_rank(run, fitted.plan.layout, pools));
+  // Another layout may need a larger allowance in its turn.
+  for (int tries = 1; !is_found && tries < kMostTries; ++tries) {
+    const int64_t room = memory_per_rank(parallel::allowance(fitted.plan), pools);
+    if (room >= site.memory.value_or(INT64_MAX)) break;
+    site.memory = room;
     is_found = try_plan();
   }
   if (!run.forward_only) run.record(fitted.plan, site);

@@ -164,6 +164,7 @@ parallel::Choice RunSettings::choose(const Site& site) const {
     throw InputError("parallel.machine: {} has no speeds for {}; measure again, with these settings",
                      machine.file.string(), resolved.find("train.precision").value_or(""));
   work.speed = *speed;
+  work.deterministic = loop.deterministic;
   parallel::Choice choice = parallel::choose_plan(request, work);
   const parallel::Candidate& best = choice.candidates.front();
   if (machine.memory && best.bytes > static_cast<double>(*machine.memory)) {

@@ -142,7 +142,7 @@ CoordinateCheck::CoordinateCheck(const SettingsNode& given, std::string axis, co
     plans_.push_back(run.choose().plan);
     // The copies of the weights and values that are compared take less than training does.
     const int64_t bytes = 2 * parallel::rank_bytes(plans_.back()).front();
-    if (!train::fits(run, plans_.back(), {bytes}, pools)) {
+    if (!train::fits(plans_.back(), {bytes}, pools)) {
       throw InputError("{}, which needs about {}; start from a smaller model.width or model.layers", size,
                        as_bytes(bytes));
     }
