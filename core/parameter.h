@@ -34,12 +34,19 @@ enum class Role {
   Expansion,
   PlainWeight,
   NormWeight,
-  PostNormWeight,  // Of a residual design's norm after the branch.
+  PostNormWeight,  // Of a norm after the branch.
   FinalNormWeight,
   MlpGateBias,
   MlpUpBias,
   MlpDownBias,
   PlainBias,
+  QueryBias,
+  KeyBias,
+  ValueBias,
+  AttentionOutputBias,
+  QueryNormWeight,
+  KeyNormWeight,
+  RouterBias,  // It has no gradient, and follows the experts' loads instead.
   SourceQuery,  // AttnRes: scores the sources.
   Connection,   // How else a residual design reads and writes its streams or sources.
 };
@@ -50,9 +57,12 @@ inline bool is_branch_input(Role role) {
          role == Role::MlpGate || role == Role::MlpUp;
 }
 inline bool is_branch_output(Role role) { return role == Role::AttentionOutput || role == Role::MlpDown; }
-inline bool is_mlp_bias(Role role) {
-  return role == Role::MlpGateBias || role == Role::MlpUpBias || role == Role::MlpDownBias;
+inline bool is_output_bias(Role role) { return role == Role::AttentionOutputBias || role == Role::MlpDownBias; }
+inline bool is_branch_bias(Role role) {
+  return role == Role::QueryBias || role == Role::KeyBias || role == Role::ValueBias || role == Role::MlpGateBias ||
+         role == Role::MlpUpBias || is_output_bias(role);
 }
+inline bool is_qk_norm_weight(Role role) { return role == Role::QueryNormWeight || role == Role::KeyNormWeight; }
 
 enum class Init { Ones, Normal, Uniform };
 

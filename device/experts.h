@@ -22,6 +22,8 @@ struct Routing {
   Tensor slots;    // [T, K] i32, packed: each assignment's row among the T K rows sorted by expert, then token
   Tensor counts;   // [1, E] f32: assignments per expert
   Tensor balance;  // If not empty, [B, E] f32: the same within each of B equal runs of tokens
+  Tensor bias;  // If not empty, [1, E] f32: experts rank by this plus the softmax over all E logits
+  bool normalizes = true;  // Otherwise the weights are those of the softmax over all E logits.
 };
 
 // The router loss is the tokens' mean of E * sum_e(p_e f_e) + kLogSumWeight * logsumexp(logits)^2, where p is the

@@ -49,6 +49,21 @@ Spread spread(const AddBias& op) { return {"bias", op.x, 2 * op.x.bytes()}; }
 
 Spread spread(const BiasGradient& op) { return {"bias backward", op.dx, op.dx.bytes(), 0, op.dx.cols}; }
 
+// Its vectors are half a head.
+Spread spread(const QkNorm& op) {
+  return {"q/k norm", {nullptr, op.x.rows, op.size / 2, op.size / 2, op.x.dtype}, (op.only_sums ? 1 : 3) * op.x.bytes()};
+}
+
+Spread spread(const QkNormBackward& op) {
+  const bool only_sums = op.forward.only_sums;
+  return {"q/k norm backward", spread(op.forward).rows, (only_sums ? 2 : 3) * op.forward.x.bytes(), 0,
+          only_sums ? 0 : op.dq_weight.cols + op.dk_weight.cols};
+}
+
+Spread spread(const RingRows& op) { return {"ring rows", Tensor::packed(nullptr, op.to.rows, 1), 2 * op.to.bytes()}; }
+
+Spread spread(const BalanceExperts& op) { return {"balance experts", op.bias, 2 * op.bias.bytes() + op.loads.bytes()}; }
+
 }  // namespace
 
 Spread spread_of(const ResidualOp& op) {

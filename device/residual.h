@@ -2,7 +2,9 @@
 
 #include <variant>
 
+#include "device/bookkeeping.h"
 #include "device/pointwise.h"
+#include "device/qk_norm.h"
 #include "device/stream.h"
 
 // The ops of the residual designs that keep more than one stream. Letters and conventions are those of stream.h.
@@ -95,7 +97,7 @@ struct AttendListBackward {
 
 struct ResidualOp {
   std::variant<ReadStreams, WriteStreams, WriteStreamsBackward, ReadStreamsBackward, MixSources, MixSourcesBackward,
-               AttendList, AttendListBackward, Activate, ActivateBackward, AddBias, BiasGradient>
+               AttendList, AttendListBackward, Activate, ActivateBackward, AddBias, BiasGradient, QkNorm, QkNormBackward, RingRows, BalanceExperts>
       op;
 };
 

@@ -70,7 +70,10 @@ struct Heads {
   Range queries;         // Among all of the layer's query heads.
   int64_t group = 1;     // Query heads per key/value head.
   float scale = 1;       // Multiplies the scores.
+  int64_t window = 0;  // If not zero, a query sees only so many keys, its own included.
 
+  // Twice the keys that a query sees on average, for costs.
+  int64_t span() const { return window > 0 && window < sequence ? 2 * window - window * window / sequence : sequence; }
   Range keys() const { return {queries.begin / group, ceil_div(queries.end, group)}; }
   // Of these query heads, counted from the first: those that use the `key`th of keys().
   Range users_of(int64_t key) const {
@@ -81,6 +84,8 @@ struct Heads {
   Range k_cols() const { return Range{0, keys().size() * size}.shifted(q_cols().end); }
   Range v_cols() const { return k_cols().shifted(k_cols().size()); }
 };
+
+inline constexpr int64_t kNoRing = INT32_MAX;
 
 // Causal attention within each sequence. Forward writes `out` and `log_sums`; backward reads them.
 struct Attention {
@@ -97,6 +102,8 @@ struct Attention {
   // start at position zero, but its positions and rows count up.
   Tensor cache;
   Tensor cache_rows;  // [T, 1] i32, packed
+  // A sequence's rows wrap around after so many positions: an even number, of at least the window plus S.
+  int64_t ring = kNoRing;
 };
 
 // A target with no loss and no gradient.
@@ -110,6 +117,7 @@ struct CrossEntropy {
   Tensor targets;     // [T, 1] i32, packed
   int64_t first_row = 0;
   int64_t tensor_rank = 0;
+  float z_weight = 0;  // The gradient, but not the loss, includes so much of logsumexp(logits)^2.
 };
 
 // What every optimizer step takes: packed tensors of one shape, all f32 but `copy`. The step clips and decides on the

@@ -5,6 +5,7 @@
 
 #include "core/clock.h"
 #include "device/cpu/threads.h"
+#include "model/layers/cache.h"
 #include "parallel/runtime/kv_cache.h"
 
 namespace cinch::inference {
@@ -90,23 +91,14 @@ int64_t Decoder::capacity(const Prompt& prompt) const {
   return std::min(std::ssize(prompt) + decoding_.tokens - 1, decoding_.context);
 }
 
-int64_t Decoder::token_bytes() const {
-  int64_t bytes = 0;
-  for (const parallel::PlacedTable& placed : inference_.executor().rank_plan().tables) {
-    const model::Table& table = placed.table;
-    if (table.kind == model::Table::Kind::KvCache) bytes += table.cols * device::size_of(table.dtype);
-  }
-  return bytes;
-}
-
-int64_t Decoder::twin_token_bytes() const {
+int64_t Decoder::cache_bytes(int64_t tokens, bool of_twin) const {
   const parallel::Plan& plan = inference_.plan();
   const model::ModelSettings& model = plan.model;
   int64_t values = 0;
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
     const int64_t size = model.head_sizes[layer];
-    const int64_t head = model.fixes_attention ? size : ceil_div(size * model.width, model.widths[layer]);
-    values += 2 * model.kv_heads[layer] * round_up(head, plan.execution.head_multiple());
+    const int64_t head = model.fixes_attention || !of_twin ? size : ceil_div(size * model.width, model.widths[layer]);
+    values += 2 * model.kv_heads[layer] * round_up(head, plan.execution.head_multiple()) * model::kept_tokens(tokens, model.windows[layer]);
   }
   return values * device::size_of(plan.execution.dtype);
 }

@@ -44,9 +44,8 @@ class Decoder {
   int64_t batch() const { return inference_.plan().execution.cached_sequences; }
   // The tokens of cache that a prompt needs.
   int64_t capacity(const Prompt& prompt) const;
-  // Of the cache for one token, and what that would be if every layer had the reference width.
-  int64_t token_bytes() const;
-  int64_t twin_token_bytes() const;
+  // Of the cache for a sequence of so many tokens. The twin has the reference width in every layer.
+  int64_t cache_bytes(int64_t tokens, bool of_twin = false) const;
 
  private:
   Inference& inference_;

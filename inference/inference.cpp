@@ -6,7 +6,6 @@
 #include "core/text.h"
 #include "io/checkpoint/pin.h"
 #include "io/run/run_directory.h"
-#include "train/setup/initial_weights.h"
 #include "train/setup/memory.h"
 
 namespace cinch::inference {
@@ -62,7 +61,6 @@ Inference::Inference(const std::filesystem::path& path, const std::vector<std::s
   tree_ = train::with_device(std::move(tree_), device_.kind);
   together(world, [&] {
     run_ = train::RunSettings::read(tree_, world.size(), train::Purpose::Plan);
-    train::check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
   });
   device_.use_threads(world.rank(), run_.loop.threads);
 }

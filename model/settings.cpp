@@ -48,6 +48,8 @@ void read_block_parts(Settings& settings, ModelSettings& model, int64_t layers) 
   model.activation = settings.choice("model.activation", {"swiglu", "relu", "gelu", "tanh", "silu", "linear"});
   model.bias = settings.flag("model.bias", false);
   model.norm = settings.flag("model.norm", true);
+  model.norm_after = settings.choice("model.norm_position", {"before", "after"}) == "after";
+  if (model.norm_after && !model.norm) settings.refuse("model.norm_position", "model.norm is false; remove one of them");
   model.final_norm = settings.flag("model.final_norm", true);
   if (!settings.has("model.moe")) return;
   if (!model.is_gated() || model.bias) {
@@ -56,12 +58,29 @@ void read_block_parts(Settings& settings, ModelSettings& model, int64_t layers) 
   }
   model.experts = settings.integer("model.moe.experts", {.max = kMaxExperts});
   model.top_k = settings.integer("model.moe.top_k", {.max = model.experts});
-  model.aux_weight = settings.real("model.moe.aux_weight", kNonNegative, 0.01);
+  model.shared_experts = settings.integer("model.moe.shared", {.min = 0, .max = kMaxExperts}, 0);
+  model.normalizes_top_k = settings.flag("model.moe.normalize", true);
+  if (settings.has("model.moe.bias_rate")) model.bias_rate = settings.real("model.moe.bias_rate", {.max = 1});
+  model.aux_weight = settings.real("model.moe.aux_weight", kNonNegative, model.bias_rate ? 0 : 0.01);
   read_balance(settings, model);
   if (model.experts * layers > kMaxExpertsInAll) {
     settings.refuse("model.moe.experts", fmt::format("times model.layers = {} is over the limit of {}", layers,
                                                      with_commas(kMaxExpertsInAll)));
   }
+}
+
+void read_attention(Settings& settings, ModelSettings& model) {
+  model.windows.resize(model.layers());
+  model.ropes.resize(model.layers());
+  if (!model.has_attention()) return;
+  model.qk_norm = read_enum<QkNorm>(settings, "model.qk_norm", {"none", "head", "projection"});
+  model.attention_bias = read_enum<AttentionBias>(settings, "model.attention_bias", {"none", "qkv", "qkvo"});
+  model.ropes = Rope::read(settings, model.layers());
+  const char* key = "model.window";
+  if (!settings.has(key)) return;
+  model.windows =
+      by_layer(settings, key, model.layers(),
+               settings.is_list(key) ? settings.integers(key, {.min = 0}) : std::vector{settings.integer(key, {.min = 0})});
 }
 
 std::vector<int64_t> read_width_list(Settings& settings, const Sizing& sizing, int64_t layers) {
@@ -92,7 +111,7 @@ std::vector<int64_t> read_bowtie(Settings& settings, const ModelSettings& model,
       .waist_ratio = settings.real("model.widths.bottleneck_ratio", {.min = 1e-6, .max = 1}, 0.3),
       .quantum = settings.integer("model.widths.quantum", {.max = kMaxWidth}, std::lcm<int64_t>(32, multiple)),
       .kv_ratio = sizing.kv_ratio(),
-      .mlp_ratio = sizing.inner_at(static_cast<double>(std::max<int64_t>(model.experts, 1)), layers),
+      .mlp_ratio = sizing.inner_at(static_cast<double>(model.mlps()), layers),
       .experts = model.experts,
       .attention_ratio = sizing.attention_at(1, layers),
       .mlp_matrices = model.is_gated() ? 3 : 2};
@@ -148,6 +167,10 @@ void read_residual(Settings& settings, ModelSettings& model) {
   if (model.expand != Expand::Carry) {
     settings.refuse("model.expand", fmt::format("model.residual = {} takes only carry", model.residual));
   }
+  if (model.norm_after && (model.residual == "sandwich" || model.residual == "deepnorm" || model.residual == "keel")) {
+    settings.refuse("model.norm_position",
+                    fmt::format("model.residual = {} has its own norm after each branch; remove it", model.residual));
+  }
   if (model.residual != "moda") return;
   if (!all_equal(model.kv_heads)) {
     settings.refuse("model.kv_heads",
@@ -186,7 +209,7 @@ void check_stds(const Settings& settings, const ModelSettings& model) {
   Keys drawn;
   for (const Parameter& parameter : list_parameters(build_units(model, {}))) {
     const std::string& name = parameter.shape.name;
-    if (parameter.init != Init::Ones || is_mlp_bias(parameter.role)) drawn.push_back(name);
+    if (parameter.init != Init::Ones || is_branch_bias(parameter.role)) drawn.push_back(name);
     if (parameter.init != Init::Ones) unmet.erase(name);
   }
   if (unmet.empty()) return;
@@ -202,14 +225,16 @@ std::string layer_prefix(int64_t layer) { return fmt::format("model.layers.{}.",
 
 Keys ModelSettings::keys() {
   Keys keys = Scaling::keys();
+  for (std::string& key : Rope::keys()) keys.push_back(std::move(key));
   for (const Keys& names :
        {Keys{"kind", "vocab", "width", "layers", "heads", "kv_heads", "head_size", "expand"},
         Keys{"widths", "widths.shape", "widths.bottleneck_layer", "widths.bottleneck_ratio", "widths.quantum"},
         Keys{"mlp_ratio", "mlp_inner", "recipe", "recipe.kind", "recipe.alpha", "recipe.attention_alpha"},
         Keys{"moe.experts", "moe.top_k", "moe.inner", "moe.aux_weight", "moe.balance"},
+ Keys{"moe.shared", "moe.normalize", "moe.bias_rate"}, Keys{"qk_norm", "attention_bias", "window"},
         Keys{"residual", "residual.kind", "residual.block", "residual.sum_before_norm"},
-        Keys{"activation", "bias", "norm", "final_norm", "skip"},
-        Keys{"norm_eps", "rope_theta", "window", "tie_embeddings", "init_from", "init_checksum",
+        Keys{"activation", "bias", "norm", "norm_position", "final_norm", "skip"},
+        Keys{"norm_eps", "z_loss", "tie_embeddings", "init_from", "init_checksum",
              "scaling.tuned_for"}}) {
     for (const std::string& name : names) keys.push_back("model." + name);
   }
@@ -226,18 +251,21 @@ ModelSettings ModelSettings::read(Settings& settings) {
   const Sizing sizing = Sizing::read(settings, model, layers);
   model.widths = read_widths(settings, model, sizing, layers);
   sizing.size_layers(settings, model);
+  if (model.shared_experts * std::ranges::max(model.inners) > kMaxInner) {
+    settings.refuse("model.moe.shared", fmt::format("times an expert's inner size is over the limit of {}", kMaxInner));
+  }
+  read_attention(settings, model);
   model.expand = read_enum<Expand>(settings, "model.expand", {"carry", "zero", "project", "project_all"});
   read_residual(settings, model);
   model.norm_eps = settings.real("model.norm_eps", kNonNegative, 1e-5);
-  if (model.has_attention()) model.rope_theta = settings.real("model.rope_theta", kPositive, 10000);
+  model.z_loss = settings.real("model.z_loss", {.max = 1e6}, 0);
   model.tie_embeddings = settings.flag("model.tie_embeddings", false);
   if (model.kind == Kind::PlainMlp) check_plain(settings, model);
   model.scaling = Scaling::read(settings, model, sizing);
   check_tuned_shape(settings, model);
   if (!model.scaling.stds.empty()) check_stds(settings, model);
   model.init_from = settings.input_path("model.init_from");
-  // These two do not enter the computation. Runs check them, in train/setup/initial_weights.h.
-  if (settings.has("model.window")) settings.integer("model.window", {});
+  // This does not enter the computation. Runs check it, in train/setup/initial_weights.h.
   if (settings.has("model.init_checksum")) settings.integer("model.init_checksum", {.min = 0, .max = INT64_MAX});
   return model;
 }

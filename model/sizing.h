@@ -15,6 +15,19 @@ inline constexpr int64_t kMaxLayers = 1024;
 std::vector<int64_t> read_per_layer(Settings& settings, const std::string& key, const char* noun, int64_t most,
                                     int64_t layers);
 
+// An option's value in each layer, from a `pattern` that repeats.
+template <typename Value>
+std::vector<Value> by_layer(const Settings& settings, const std::string& key, int64_t layers,
+                            const std::vector<Value>& pattern) {
+  if (pattern.empty() || layers % std::ssize(pattern) != 0) {
+    settings.refuse(key, "a list repeats over the layers, so its length must divide model.layers = " +
+                             std::to_string(layers));
+  }
+  std::vector<Value> values;
+  while (std::ssize(values) < layers) values.insert(values.end(), pattern.begin(), pattern.end());
+  return values;
+}
+
 // How a layer's heads and inner size follow from its width and the model's depth, where no list gives them.
 struct Sizing {
   struct Heads {

@@ -5,7 +5,7 @@
 #include "model/layers/mlp.h"
 #include "model/layers/plain.h"
 #include "model/layers/vocabulary.h"
-#include "model/residual/design.h"
+#include "model/residual/parts.h"
 
 namespace cinch::model {
 namespace {
@@ -44,14 +44,18 @@ void UnitBuilder::add_sublayer(std::vector<ProbedUnit>& units, int64_t index) co
       .index = index,
       .width = width,
       .prefix = probed.unit.name + ".",
-      .norm_weight = model_.scaling.vector(
+      .norm_weight = model_.norm_after ? post_norm_weight(probed.unit.name + ".", width) : model_.scaling.vector(
           prefix + (is_mlp ? "post_attention_layernorm.weight" : "input_layernorm.weight"), width, Role::NormWeight,
           model_.branch_shape(is_mlp ? BranchType::Mlp : BranchType::Attention, layer)),
+      .norm_after = model_.norm_after,
       .recompute = is_mlp ? recompute != Recompute::None : recompute == Recompute::Full,
       .branch = branch,
       .intervention = intervention_,
       .probes = &probed.probes};
   design_of(model_).add_sublayer(probed.unit, model_, sublayer);
+  if (std::optional<ResidualRule>& rule = probed.probes.rule; rule && model_.norm_after) {
+    rule = ResidualRule{.output_norm = rule->input_norm, .scale = rule->scale * rule->boost};
+  }
 }
 
 std::vector<ProbedUnit> UnitBuilder::layer(int64_t index) const {

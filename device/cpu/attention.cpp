@@ -1,7 +1,7 @@
 // Causal attention in tiles, with a running softmax: scores exist only as one [keys, queries] tile per thread, and
 // the backward pass computes them again. Queries lie along the vector lanes, so the softmax needs no sum across
 // lanes, and the head size, which is rarely a multiple of the vector, is padded only for dk and dv.
-// With documents, a tile of queries starts at the first key of its first query's document.
+// With documents or a window, a tile of queries starts at the first key that its first query sees.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -106,18 +106,19 @@ struct Tile {
   }
 };
 
-int64_t first_key(const Tensor& positions, int64_t query) {
-  return positions.data == nullptr ? 0 : query - *row<int32_t>(positions, query);
+int64_t first_key(const AttentionJob& job, int64_t query) {
+  const int64_t first = job.positions.data == nullptr ? 0 : query - *row<int32_t>(job.positions, query);
+  return job.window > 0 ? std::max(first, query + 1 - job.window) : first;
 }
 
-// Hides each key from the queries before it, and from those of later documents.
-void mask(float* scores, Range keys, Range queries, const Tensor& positions) {
+// Hides each key from the queries before it, and from those whose document or window starts after it.
+void mask(float* scores, Range keys, Range queries, const AttentionJob& job) {
   for (int64_t key = std::max(keys.begin, queries.begin + 1); key < keys.end; ++key) {
     std::fill_n(scores + (key - keys.begin) * kQueryTile, key - queries.begin, -INFINITY);
   }
-  const int64_t end = std::min(keys.end, first_key(positions, queries.end - 1));
+  const int64_t end = std::min(keys.end, first_key(job, queries.end - 1));
   for (int64_t key = keys.begin, later = queries.begin; key < end; ++key) {
-    while (first_key(positions, later) <= key) ++later;
+    while (first_key(job, later) <= key) ++later;
     std::fill_n(scores + (key - keys.begin) * kQueryTile + (later - queries.begin), queries.end - later, -INFINITY);
   }
 }
@@ -166,13 +167,16 @@ void forward_job_by(const AttentionJob& job) {
   const int64_t length = job.q.rows;
   const int64_t size = job.q.cols;
   Scratch scratch(job.scratch);
-  float* k = scratch.take(job.k.size());
-  float* v = scratch.take(job.v.size());
+  const int64_t keys = job.k.rows + job.later_k.rows;
+  float* k = scratch.take(keys * size);
+  float* v = scratch.take(keys * size);
   float* q = scratch.take(size * kQueryTile);
   float* scores = scratch.take(kKeyTile * kQueryTile);
   const Running running{scratch.take(kQueryTile), scratch.take(kQueryTile), scratch.take(size * kQueryTile)};
   pack_rows(k, job.k);
   pack_columns<T>(v, size, job.v);
+  pack_rows(k + job.k.size() / Dot::kPerWord, job.later_k);
+  pack_columns<T>(v + job.v.size() / Dot::kPerWord, size, job.later_v);
 
   for (int64_t first = job.part * kQueryTile; first < length; first += job.parts * kQueryTile) {
     const Range queries{first, std::min(first + kQueryTile, length)};
@@ -181,12 +185,12 @@ void forward_job_by(const AttentionJob& job) {
     // Finite, since a query may see none of its first tiles.
     std::fill_n(running.largest, kQueryTile, std::numeric_limits<float>::lowest());
     std::fill_n(running.sums, kQueryTile, 0.0F);
-    const Range among_keys = queries.shifted(job.k.rows - length);
-    const int64_t start = first_key(job.positions, first) / Dot::kPerWord * Dot::kPerWord;
+    const Range among_keys = queries.shifted(keys - length);
+    const int64_t start = first_key(job, among_keys.begin) / Dot::kPerWord * Dot::kPerWord;
     for (int64_t key = start; key < among_keys.end; key += kKeyTile) {
       const Tile<Dot> tile{{key, std::min(key + kKeyTile, among_keys.end)}, size};
       tile.per_key(scores, k, q, job.scale, -INFINITY);
-      mask(scores, tile.keys, among_keys, job.positions);
+      mask(scores, tile.keys, among_keys, job);
       fold_softmax(tile, scores, running);
       tile.sum_over_keys(running.out, v, scores);
     }
@@ -204,23 +208,28 @@ void forward_job(const AttentionJob& job) {
 
 // For a decoding step, whose one query cannot fill a tile: with a head's values along the lanes.
 void one_query_job(const AttentionJob& job) {
-  const int64_t keys = job.k.rows;
+  const int64_t keys = job.k.rows + job.later_k.rows;
   float* scores = job.scratch;
-  few_rows_matmul({.out = Tensor::packed(reinterpret_cast<std::byte*>(scores), 1, keys),
+  for (const auto& [out, k] : {std::pair(scores, job.k), std::pair(scores + job.k.rows, job.later_k)}) {
+    if (k.rows == 0) continue;
+    few_rows_matmul({.out = Tensor::packed(reinterpret_cast<std::byte*>(out), 1, k.rows),
                    .a = job.q,
-                   .b = job.k,
+                   .b = k,
                    .transpose_b = true,
                    .scale = job.scale});
+  }
   const float largest = *std::max_element(scores, scores + keys);
   const float sum = sum_lanes(keys, [=](auto d, int64_t key) HWY_ATTR {
     return store(fast_exp(d, load(d, scores + key) - hn::Set(d, largest)), d, scores + key);
   });
   *row(job.log_sums, 0) = largest + std::log(sum);
   with_type(job.v, [&]<typename T>(T) HWY_ATTR {
+    const T* v = row<T>(job.v, 0);
+    const int64_t jump = keys == job.v.rows ? 0 : row<T>(job.later_v, 0) - row<T>(job.v, job.v.rows);
     for_lanes(job.v.cols,
-              [=, v = row<T>(job.v, 0), stride = job.v.stride, out = row<T>(job.out, 0)](auto d, int64_t c) HWY_ATTR {
+              [=, wrap = job.v.rows, stride = job.v.stride, out = row<T>(job.out, 0)](auto d, int64_t c) HWY_ATTR {
                 const auto add = [=](auto total, int64_t key) HWY_ATTR {
-                  return hn::MulAdd(load(d, v + key * stride + c), hn::Set(d, scores[key]), total);
+                  return hn::MulAdd(load(d, v + (key * stride + (key < wrap ? 0 : jump)) + c), hn::Set(d, scores[key]), total);
                 };
                 auto even = hn::Zero(d);
                 auto odd = even;
@@ -300,12 +309,12 @@ void backward_job_by(const AttentionJob& job) {
       g.dots[i] = sum_lanes(size, [out = row<T>(job.out, first + i), dout = row<T>(job.dout, first + i)](
                                       auto d, int64_t c) HWY_ATTR { return load(d, out + c) * load(d, dout + c); });
     }
-    const int64_t start = first_key(job.positions, first) / Dot::kPerWord * Dot::kPerWord;
+    const int64_t start = first_key(job, first) / Dot::kPerWord * Dot::kPerWord;
     for (int64_t key = start; key < queries.end; key += kKeyTile) {
       const Tile<Dot> tile{{key, std::min(key + kKeyTile, queries.end)}, size};
       tile.per_key(scores, k, q_transposed, job.scale, -INFINITY);
       tile.per_key(dweights, v, dout_transposed, 1, 0);
-      mask(scores, tile.keys, queries, job.positions);
+      mask(scores, tile.keys, queries, job);
       softmax_backward<Dot>(g, tile.keys.size());
       tile.sum_over_queries(dv, g.weights, dout_columns, queries.size());
       tile.sum_over_queries(dk, g.dscores, q_columns, queries.size());
@@ -358,7 +367,7 @@ class Jobs {
     ensure(op.heads.size * size_of(op.qkv.dtype) % kF32Bytes == 0, "a head is whole words");
     // In whole tiles, so that the scratch does not grow with every token.
     for (int64_t sequence = 0; op.cache.data != nullptr && sequence < sequences(); ++sequence) {
-      longest_cache_ = std::max(longest_cache_, round_up(cached_rows(sequence).size(), kKeyTile));
+      longest_cache_ = std::max(longest_cache_, round_up(cached_positions(sequence).size(), kKeyTile));
     }
     const int64_t threads = omp_get_max_threads();
     const int64_t all_heads = sequences() * heads_;
@@ -402,14 +411,18 @@ class Jobs {
           .v = view(op_.qkv, sequence, heads.v_cols(), key),
           .out = view(op_.out, sequence, heads.q_cols(), head),
           .log_sums = op_.log_sums.view({Range{sequence, sequence + 1}.scaled(heads.sequence), {head, head + 1}}),
+          .window = heads.window,
           .scale = heads.scale,
           .part = index % parts_,
           .parts = parts_,
           .scratch = scratch + omp_get_thread_num() * scratch_floats()};
       if (op_.cache.data != nullptr) {
         const Range cols = Range{key, key + 1}.scaled(heads.size);
-        job.k = op_.cache.view({cached_rows(sequence), cols});
-        job.v = op_.cache.view({cached_rows(sequence), cols.shifted(heads.k_cols().size())});
+        const auto [rows, later] = cached_rows(sequence);
+        job.k = op_.cache.view({rows, cols});
+        job.v = op_.cache.view({rows, cols.shifted(heads.k_cols().size())});
+        job.later_k = op_.cache.view({later, cols});
+        job.later_v = op_.cache.view({later, cols.shifted(heads.k_cols().size())});
       } else if (op_.positions.data != nullptr) {
         job.positions = op_.positions.row_range(Range{sequence, sequence + 1}.scaled(heads.sequence));
       }
@@ -422,11 +435,21 @@ class Jobs {
   }
 
  private:
-  // Those that a sequence's last token sees.
-  Range cached_rows(int64_t sequence) const {
-    const int64_t last = (sequence + 1) * op_.heads.sequence - 1;
-    const int64_t own = *row<int32_t>(op_.cache_rows, last);
-    return {own - *row<int32_t>(op_.positions, last), own + 1};
+  // Those that a sequence's tokens see. Tiles start at an even one, so that a ring wraps between words.
+  Range cached_positions(int64_t sequence) const {
+    const Heads& heads = op_.heads;
+    const int64_t position = *row<int32_t>(op_.positions, sequence * heads.sequence);
+    const int64_t first = heads.window > 0 ? std::max<int64_t>(0, position + 1 - heads.window) : 0;
+    return {heads.sequence > 1 ? first / 2 * 2 : first, position + heads.sequence};
+  }
+
+  // Their rows up to the ring's end, and from its start on.
+  std::pair<Range, Range> cached_rows(int64_t sequence) const {
+    const Range positions = cached_positions(sequence);
+    const int64_t base = *row<int32_t>(op_.cache_rows, sequence * op_.heads.sequence) - (positions.end - op_.heads.sequence) % op_.ring;
+    const Range places = Range{0, positions.size()}.shifted(positions.begin % op_.ring);
+    return {Range{places.begin, std::min(places.end, op_.ring)}.shifted(base),
+            Range{0, std::max<int64_t>(0, places.end - op_.ring)}.shifted(base)};
   }
 
   const Attention& op_;

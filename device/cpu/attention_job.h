@@ -17,6 +17,8 @@ struct AttentionJob {
   Tensor log_sums;      // [S, 1]
   Tensor positions;     // [S, 1] i32, or empty
   Tensor dq, dout;      // [S, C], in backward
+  Tensor later_k, later_v;  // The rows that follow k and v, where a ring wraps around.
+  int64_t window = 0;
   float scale = 1;
   int64_t part = 0;
   int64_t parts = 1;

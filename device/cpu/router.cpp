@@ -6,6 +6,7 @@
 
 #include "device/cpu/kernels.h"
 #include "device/cpu/threads.h"
+#include "device/router_scores.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/router.cpp"
@@ -71,19 +72,29 @@ void router_terms(const Tensor& all_logits, const Tensor& loads, float* terms, R
   }
 }
 
-// dlogits_e = scale * p_e * (loads_e - load + 2 kLogSumWeight logsumexp)
-void router_loss_gradient(const Tensor& logits, const Tensor& all_loads, const Tensor& dlogits, float scale,
+// dlogits_e = scale * p_e * (loads_e - load + 2 kLogSumWeight logsumexp), and the gradient through the weights. Its mean
+// term goes to all logits that their softmax covers.
+void router_gradient(const Routing& op, const Tensor& all_loads, const Tensor& dlogits, const Tensor& dweights, float scale,
                           Range tokens) {
+  const Tensor& logits = op.logits;
   for (int64_t t = tokens.begin; t < tokens.end; ++t) {
     float* out = row(dlogits, t);
     const float* loads = loads_of(all_loads, logits, t);
     const Softmax p = softmax_of(row(logits, t), loads, logits.cols, out);
     const float shift = 2 * kLogSumWeight * (p.largest + std::log(p.sum)) - p.load;
     const float factor = scale / p.sum;
+    const float* weights = row(op.weights, t);
+    const float* dweight = row(dweights, t);
+    const float mean = std::inner_product(weights, weights + op.weights.cols, dweight, 0.0F);
+    const float to_all = op.normalizes ? 0 : mean;
     for_lanes(logits.cols, [=](auto d, int64_t e) HWY_ATTR {
-      hn::StoreU(hn::LoadU(d, out + e) * hn::Set(d, factor) * (hn::LoadU(d, loads + e) + hn::Set(d, shift)), d,
-                 out + e);
+      const auto weight = hn::LoadU(d, out + e);
+      const auto of_loss = weight * hn::Set(d, factor) * (hn::LoadU(d, loads + e) + hn::Set(d, shift));
+      hn::StoreU(hn::NegMulAdd(weight, hn::Set(d, to_all / p.sum), of_loss), d, out + e);
     });
+    for (int64_t k = 0; k < op.weights.cols; ++k) {
+      out[row<int32_t>(op.experts, t)[k]] += weights[k] * (dweight[k] - (mean - to_all));
+    }
   }
 }
 
@@ -99,12 +110,12 @@ constexpr int64_t kCostOfLogit = 8;
 
 // An insertion sort that keeps the best K. Until the end, `weights` holds their ranks.
 void choose(const Routing& op, int64_t token) {
-  const float* logits = row(op.logits, token);
+  const RouterScores scores(row(op.logits, token), op.bias.size() > 0 ? row(op.bias, 0) : nullptr, op.logits.cols, op.normalizes);
   auto* experts = row<int32_t>(op.experts, token);
   float* weights = row(op.weights, token);
   const int64_t choices = op.experts.cols;
   for (int32_t e = 0; e < op.logits.cols; ++e) {
-    const float rank = std::isnan(logits[e]) ? INFINITY : logits[e];
+    const float rank = scores.rank(e);
     if (e >= choices && rank <= weights[choices - 1]) continue;
     int64_t k = std::min<int64_t>(e, choices - 1);
     for (; k > 0 && rank > weights[k - 1]; --k) {
@@ -114,13 +125,7 @@ void choose(const Routing& op, int64_t token) {
     weights[k] = rank;
     experts[k] = e;
   }
-  const float largest = weights[0];
-  double sum = 0;
-  for (int64_t k = 0; k < choices; ++k) {
-    weights[k] = std::exp(weights[k] - largest);
-    sum += weights[k];
-  }
-  for (int64_t k = 0; k < choices; ++k) weights[k] = static_cast<float>(weights[k] / sum);
+  scores.weigh(weights, experts, choices);
 }
 
 // A counting sort. No token has an expert twice, so the assignments' own order is that by token.
@@ -158,19 +163,10 @@ Tensor write_loads(float* place, const Tensor& balance) {
   return loads;
 }
 
-// dlogits += the gradient through the softmax over the chosen logits.
-void add_weights_gradient(const Routing& op, const Tensor& dlogits, const Tensor& dweights, int64_t token) {
-  const auto* experts = row<int32_t>(op.experts, token);
-  const float* weights = row(op.weights, token);
-  const float* d = row(dweights, token);
-  const float mean = std::inner_product(weights, weights + op.weights.cols, d, 0.0F);
-  for (int64_t k = 0; k < op.weights.cols; ++k) row(dlogits, token)[experts[k]] += weights[k] * (d[k] - mean);
-}
-
 }  // namespace
 
 HWY_EXPORT(router_terms);
-HWY_EXPORT(router_loss_gradient);
+HWY_EXPORT(router_gradient);
 
 void CpuStream::route(const Routing& op) {
   check_choices(op);
@@ -213,8 +209,7 @@ void CpuStream::route_backward(const Routing& op, Tensor balance, Tensor dlogits
   const Tensor loads = write_loads(room + dlogits.size(), balance);
   const float scale = router_loss_scale / static_cast<float>(op.logits.rows);
   parallel_ranges(op.logits.rows, kCostOfLogit * op.logits.cols, [&](Range tokens) {
-    HWY_DYNAMIC_DISPATCH(router_loss_gradient)(op.logits, loads, wide, scale, tokens);
-    for (int64_t t = tokens.begin; t < tokens.end; ++t) add_weights_gradient(op, wide, dweights, t);
+    HWY_DYNAMIC_DISPATCH(router_gradient)(op, loads, wide, dweights, scale, tokens);
   });
   scaled_copy(dlogits, wide, 1, false);
 }

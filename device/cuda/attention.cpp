@@ -114,7 +114,8 @@ bool AttentionPaths::run_cudnn(const Attention& op, const Tensor& dqkv, const Te
                         .scale = heads.scale,
                         .backward = backward,
                         .deterministic = deterministic_ && backward,
-                        .packed_tokens = packed ? op.qkv.rows : 0};
+                        .packed_tokens = packed ? op.qkv.rows : 0,
+ .window = heads.window};
   const auto [entry, is_new] = plans_.try_emplace(shape);
   Planned& planned = entry->second;
   if (is_new) planned = packed ? plan_for_documents(shape) : plan(shape);

@@ -28,6 +28,7 @@ __device__ float dot(const T* a, const T* b, int size) {
 
 struct Cached {
   View<int32_t> positions, rows;
+  int window, ring;
 };
 
 // Blocks are (query, head).
@@ -37,8 +38,11 @@ __global__ void cached_kernel(View<T> out, View<float> log_sums, View<T> qkv, Vi
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const int head = static_cast<int>(blockIdx.y);
-  const int keys = tokens.positions.data[blockIdx.x] + 1;
-  cache.data = cache.row(tokens.rows.data[blockIdx.x] + 1 - keys);
+  const int position = tokens.positions.data[blockIdx.x];
+  const int keys = tokens.window > 0 && tokens.window <= position ? tokens.window : position + 1;
+  const int start = (position + 1 - keys) % tokens.ring;
+  cache.data = cache.row(tokens.rows.data[blockIdx.x] - position % tokens.ring);
+  const auto cached = [&](int key) { return cache.row(start + key - (start + key < tokens.ring ? 0 : tokens.ring)); };
   const int packs = (shape.size + kPack - 1) / kPack;
   const int64_t key_col = (shape.first_in_group + head) / shape.group * shape.size;
   const T* query = qkv.row(blockIdx.x) + head * shape.size;
@@ -50,7 +54,7 @@ __global__ void cached_kernel(View<T> out, View<float> log_sums, View<T> qkv, Vi
   for (int first = 0; first < keys; first += threads) {
     const int count = keys - first < threads ? keys - first : threads;
     const float score =
-        thread < count ? shape.scale * dot(query, cache.row(first + thread) + key_col, shape.size) : -3e38F;
+        thread < count ? shape.scale * dot(query, cached(first + thread) + key_col, shape.size) : -3e38F;
     const float now = fmaxf(largest, block_reduce(score, [](float a, float b) { return fmaxf(a, b); }));
     const float shrink = __expf(largest - now);
     const float weight = thread < count ? __expf(score - now) : 0.0F;
@@ -63,7 +67,7 @@ __global__ void cached_kernel(View<T> out, View<float> log_sums, View<T> qkv, Vi
       Pack part = first == 0 ? Pack{} : load(parts + slot * kPack, kPack);
       CINCH_EACH(i) part[i] *= shrink;
       for (int key = slot / packs; key < count; key += shape.strands) {
-        const Pack value = load(cache.row(first + key) + cache.cols / 2 + key_col + c, shape.size - c);
+        const Pack value = load(cached(first + key) + cache.cols / 2 + key_col + c, shape.size - c);
         CINCH_EACH(i) part[i] += weights[key] * value[i];
       }
       store(parts + slot * kPack, kPack, part);
@@ -96,7 +100,7 @@ void attend_cached(cudaStream_t stream, const Attention& op) {
                     heads.scale,
                     heads.sequence};
   with_type(op.out, [&]<typename T>(T) {
-    launch(cached_kernel<T>, grid, stream, op.out, op.log_sums, op.qkv, op.cache, Cached{op.positions, op.cache_rows},
+    launch(cached_kernel<T>, grid, stream, op.out, op.log_sums, op.qkv, op.cache, Cached{op.positions, op.cache_rows, static_cast<int>(heads.window), static_cast<int>(op.ring)},
            shape);
   });
 }

@@ -65,6 +65,7 @@ std::shared_ptr<Node> integers(Graph& graph, int64_t uid, int64_t count) {
 template <typename Options>
 void set_masks(Graph& graph, Options& options, const SdpaShape& shape) {
   options.set_causal_mask(true);
+  if (shape.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(shape.window));
   if (shape.packed_tokens == 0) return;
   options.set_padding_mask(true)
       .set_seq_len_q(integers(graph, kQueryLengths, shape.batch))

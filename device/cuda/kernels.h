@@ -62,6 +62,7 @@ struct SoftmaxTile {
   Tensor log_sums;  // [H, S] f32
   Range queries;
   Tensor positions;  // The sequence's, or empty.
+  int64_t window = 0;
 };
 void softmax(cudaStream_t stream, const SoftmaxTile& tile);
 

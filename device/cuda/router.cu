@@ -2,14 +2,18 @@
 // logits, so one thread takes them all, and reads them again from the cache. A block takes a strip of tokens.
 #include "device/cuda/kernels.h"
 #include "device/cuda/pack.cuh"
+#include "device/router_scores.h"
 
 namespace cinch::device::cuda {
 namespace {
 
 struct Choices {
+  explicit Choices(const Routing& op) : logits(op.logits), experts(op.experts), weights(op.weights), bias(op.bias), normalizes(op.normalizes) {}
+
   View<float> logits;
   View<int32_t> experts;
-  View<float> weights;
+  View<float> weights, bias;
+  bool normalizes;
 };
 
 struct Strip {
@@ -29,32 +33,25 @@ Grid grid_of_strips(int64_t tokens, int64_t runs = 1) {
 
 // Each pass finds the best expert that ranks after the one before, so nothing needs an array.
 __device__ void choose(const Choices& op, int64_t token) {
-  const float* logits = op.logits.row(token);
-  float* weights = op.weights.row(token);
-  float largest = 0;
-  double sum = 0;  // With many equal terms, the roundings of f32 would all go one way.
+  const RouterScores scores(op.logits.row(token), op.bias.data, op.logits.cols, op.normalizes);
   float last_rank = INFINITY;
   int last = -1;
   for (int k = 0; k < op.experts.cols; ++k) {
     float best_rank = 0;
     int best = -1;
     for (int e = 0; e < op.logits.cols; ++e) {
-      const float rank = logits[e] < INFINITY ? logits[e] : INFINITY;  // NaN becomes infinity.
+      const float rank = scores.rank(e);
       const bool is_free = rank < last_rank || (rank == last_rank && e > last);
       if (is_free && (best < 0 || rank > best_rank)) {
         best_rank = rank;
         best = e;
       }
     }
-    if (k == 0) largest = best_rank;
-    const float weight = expf(best_rank - largest);
     op.experts.row(token)[k] = best;
-    weights[k] = weight;
-    sum += weight;
     last_rank = best_rank;
     last = best;
   }
-  for (int k = 0; k < op.experts.cols; ++k) weights[k] /= static_cast<float>(sum);
+  scores.weigh(op.weights.row(token), op.experts.row(token), op.experts.cols);
 }
 
 // Routing, first half: the choices, and a counting sort within each strip.
@@ -194,7 +191,8 @@ __global__ void add_statistics_kernel(View<float> sums, View<float> parts, View<
 }
 
 // dlogits_e = scale * p_e * (E f_e - load + 2 kLogSumWeight logsumexp), and where e is the token's choice k,
-// + weights_k * (dweights_k - weights . dweights). The sum is rounded once.
+// + weights_k * (dweights_k - weights . dweights). Weights that are not normalised give that last term to all
+// logits, times p_e. The sum is rounded once.
 //   reads   logits [T, E] f32, balances [B, E] f32; experts, weights and dweights [T, K]
 //   writes  dlogits [T, E]
 //   moves   6TE + 12TK bytes in bf16
@@ -212,13 +210,14 @@ __global__ void route_backward_kernel(Choices op, View<float> balances, View<T> 
     const float* d = dweights.row(t);
     float mean = 0;
     for (int k = 0; k < dweights.cols; ++k) mean += weights[k] * d[k];
+    const float to_all = op.normalizes ? 0 : mean;
     for (int64_t c = 0; c < dlogits.cols; c += kPack) {
       Pack x = op.logits.get(t, c);
       const Pack counts = balance.get(0, c);
-      CINCH_EACH(i) x[i] = normalised * expf(x[i] - p.largest) * (factor * counts[i] + shift);
+      CINCH_EACH(i) x[i] = expf(x[i] - p.largest) * (normalised * (factor * counts[i] + shift) - to_all / p.sum);
       for (int k = 0; k < dweights.cols; ++k) {
         const int64_t place = op.experts.row(t)[k] - c;
-        const float term = weights[k] * (d[k] - mean);
+        const float term = weights[k] * (d[k] - (mean - to_all));
         CINCH_EACH(i) x[i] += i == place ? term : 0.0F;
       }
       dlogits.put(t, c, x);
@@ -237,7 +236,7 @@ void KernelStream::route(const Routing& op) {
   Grid grid = grid_of_strips(op.logits.rows);
   grid.threads = std::clamp<int64_t>(round_up(op.logits.cols, kWarp), grid.threads, kMaxThreads);
   const Tensor tallies = scratch(grid.blocks, op.logits.cols, DType::I32);
-  launch(choose_kernel, grid, handle(), Choices{op.logits, op.experts, op.weights}, op.slots, tallies);
+  launch(choose_kernel, grid, handle(), Choices(op), op.slots, tallies);
   grid.shared_floats = 2 * op.logits.cols;
   launch(place_kernel, grid, handle(), op.experts, tallies, op.slots, op.counts);
   if (op.balance.size() > 0) {
@@ -269,7 +268,7 @@ void KernelStream::route_backward(const Routing& op, Tensor balance, Tensor dlog
   if (op.logits.rows == 0) return;
   with_type(dlogits, [&]<typename T>(T) {
     launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows, balance.rows), handle(),
-           Choices{op.logits, op.experts, op.weights}, balance, dlogits, dweights,
+           Choices(op), balance, dlogits, dweights,
            router_loss_scale / static_cast<float>(dlogits.rows));
   });
   record("routing backward", op.logits.bytes() + dlogits.bytes() + 3 * dweights.bytes());

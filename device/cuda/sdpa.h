@@ -29,6 +29,7 @@ struct SdpaShape {
   int64_t packed_tokens = 0;
   // If not zero, only so many leading values of each head of v, out and their gradients take part.
   int64_t value_size = 0;
+  int64_t window = 0;  // As in Heads.
 
   auto operator<=>(const SdpaShape&) const = default;  // NOLINT(readability-implicit-bool-conversion): of its flags
 };

@@ -26,7 +26,7 @@ __global__ void statistics_kernel(View<T> logits, View<float> statistics, View<i
 
 template <typename T>
 __global__ void loss_kernel(View<T> logits, View<float> statistics, View<int32_t> targets, Vocabulary own,
-                            View<float> losses, float scale) {
+                            View<float> losses, float scale, float z_weight) {
   const int64_t r = blockIdx.x;
   if (targets.data[r] == kMasked) {
     if (threadIdx.x == 0) losses.data[r] = 0;
@@ -44,7 +44,7 @@ __global__ void loss_kernel(View<T> logits, View<float> statistics, View<int32_t
   }
   if (threadIdx.x == 0) losses.data[r] = (largest - target_logit) + logf(sum);
 
-  const float factor = scale / sum;
+  const float factor = scale * (1 + 2 * z_weight * (largest + logf(sum))) / sum;
   const int64_t target = targets.data[r] - own.first_row;
   CINCH_OWN_PACKS(c, logits.cols) {
     Pack x = logits.get(r, c);
@@ -53,13 +53,24 @@ __global__ void loss_kernel(View<T> logits, View<float> statistics, View<int32_t
   }
 }
 
-struct Queries {
-  int64_t first;
-  View<int32_t> positions;
+// The columns of a tile's row that its query sees, both included.
+struct Seen {
+  int64_t first, last;
 
-  __device__ int64_t first_key(int64_t query) const {
-    return positions.data == nullptr ? 0 : query - positions.data[query];
+  __device__ bool contains(int64_t col) const { return col >= first && col <= last; }
+};
+
+struct Queries {
+  explicit Queries(const SoftmaxTile& tile)
+      : first(tile.queries.begin), first_key(tile.queries.end - tile.scores.cols), window(tile.window), positions(tile.positions) {}
+
+  __device__ Seen seen_by(int64_t query) const {
+    const int64_t back = positions.data == nullptr ? query : positions.data[query];
+    return {query - (window > 0 && window <= back ? window - 1 : back) - first_key, query - first_key};
   }
+
+  int64_t first, first_key, window;
+  View<int32_t> positions;
 };
 
 // Blocks are (query, head).
@@ -67,13 +78,13 @@ template <typename T>
 __global__ void softmax_kernel(View<T> weights, View<float> scores, View<float> log_sums, Queries queries) {
   const int64_t r = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
   const int64_t query = queries.first + blockIdx.x;
-  const int64_t first_key = queries.first_key(query);
-  const Exponentials found = block_exponentials(scores.row(r) + first_key, query + 1 - first_key);
+  const Seen seen = queries.seen_by(query);
+  const Exponentials found = block_exponentials(scores.row(r) + seen.first, seen.last + 1 - seen.first);
   if (threadIdx.x == 0) log_sums.row(blockIdx.y)[query] = found.largest + logf(found.sum);
   const float factor = 1 / found.sum;
   CINCH_OWN_PACKS(c, scores.cols) {
     Pack x = scores.get(r, c);
-    CINCH_EACH(i) x[i] = c + i >= first_key && c + i <= query ? __expf(x[i] - found.largest) * factor : 0.0F;
+    CINCH_EACH(i) x[i] = seen.contains(c + i) ? __expf(x[i] - found.largest) * factor : 0.0F;
     weights.put(r, c, x);
   }
 }
@@ -90,7 +101,7 @@ __global__ void softmax_backward_kernel(View<T> weights, View<float> scores, Vie
                                         Gradients<T> g) {
   const int64_t r = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
   const int64_t query = queries.first + blockIdx.x;
-  const int64_t first_key = queries.first_key(query);
+  const Seen seen = queries.seen_by(query);
   const int64_t size = g.out.cols / gridDim.y;
   float dot = 0;
   CINCH_OWN_PACKS(c, size) {
@@ -105,7 +116,7 @@ __global__ void softmax_backward_kernel(View<T> weights, View<float> scores, Vie
     Pack d = g.dweights.get(r, c);
     Pack p;
     CINCH_EACH(i) {
-      p[i] = c + i >= first_key && c + i <= query ? __expf(score[i] - log_sum) : 0.0F;
+      p[i] = seen.contains(c + i) ? __expf(score[i] - log_sum) : 0.0F;
       d[i] = p[i] * (d[i] - dot);
     }
     weights.put(r, c, p);
@@ -130,7 +141,7 @@ void KernelStream::cross_entropy_statistics(const CrossEntropy& op) {
 void KernelStream::cross_entropy(const CrossEntropy& op, Tensor losses, float scale) {
   with_type(op.logits, [&]<typename T>(T) {
     launch(loss_kernel<T>, {op.logits.rows, threads_for(op.logits.cols)}, handle(), op.logits, op.statistics,
-           op.targets, Vocabulary{op.first_row, op.tensor_rank}, losses, scale);
+           op.targets, Vocabulary{op.first_row, op.tensor_rank}, losses, scale, op.z_weight);
   });
   record("loss gradient", 2 * op.logits.bytes());
 }
@@ -138,14 +149,14 @@ void KernelStream::cross_entropy(const CrossEntropy& op, Tensor losses, float sc
 void softmax(cudaStream_t stream, const SoftmaxTile& tile) {
   with_type(tile.weights, [&]<typename T>(T) {
     launch(softmax_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums,
-           Queries{tile.queries.begin, tile.positions});
+           Queries(tile));
   });
 }
 
 void softmax_backward(cudaStream_t stream, const SoftmaxTile& tile, const SoftmaxGradient& gradient) {
   with_type(tile.weights, [&]<typename T>(T) {
     launch(softmax_backward_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums,
-           Queries{tile.queries.begin, tile.positions},
+           Queries(tile),
            Gradients<T>{gradient.dweights, gradient.dscores, gradient.out, gradient.dout});
   });
 }

@@ -42,7 +42,7 @@ Tiles carve(Scratch& scratch, const Attention& op, bool backward) {
   });
 }
 
-// One tile of one sequence: some queries, and all keys up to the last of them.
+// One tile of one sequence: some queries, and the keys from the first one's window on up to the last of them.
 class Tile {
  public:
   Tile(Blas& blas, const Attention& op, int64_t sequence, int64_t first_query)
@@ -50,7 +50,8 @@ class Tile {
         op_(op),
         heads_(op.heads),
         sequence_(sequence),
-        queries_{first_query, std::min(first_query + queries_per_tile(heads_), heads_.sequence)} {}
+        queries_{first_query, std::min(first_query + queries_per_tile(heads_), heads_.sequence)},
+ keys_{heads_.window > 0 ? std::max<int64_t>(0, first_query + 1 - heads_.window) / 8 * 8 : 0, queries_.end} {}
 
   Tensor own_sequence(const Tensor& tensor) const {
     return tensor.row_range(Range{sequence_, sequence_ + 1}.scaled(heads_.sequence));
@@ -59,11 +60,11 @@ class Tile {
     return {own_sequence(tensor).view({queries_, {0, heads_.size}}), heads_.size};
   }
   PerHead keys(Range cols) const {
-    return {own_sequence(op_.qkv).view({{0, queries_.end}, {cols.begin, cols.begin + heads_.size}}), heads_.size, true};
+    return {own_sequence(op_.qkv).view({keys_, {cols.begin, cols.begin + heads_.size}}), heads_.size, true};
   }
-  PerHead key_sums(const Tensor& sums) const { return {sums.view({{0, queries_.end}, {0, heads_.size}}), heads_.size}; }
+  PerHead key_sums(const Tensor& sums) const { return {sums.view({keys_, {0, heads_.size}}), heads_.size}; }
   Tensor whole(const Tensor& tile) const {
-    return tile.view({{0, heads_.queries.size() * queries_.size()}, {0, queries_.end}});
+    return tile.view({{0, heads_.queries.size() * queries_.size()}, {0, keys_.size()}});
   }
   PerHead scores(const Tensor& tile) const {
     return {whole(tile).row_range({0, queries_.size()}), queries_.size() * tile.stride};
@@ -72,7 +73,7 @@ class Tile {
   SoftmaxTile softmax_of(const Tiles& tiles) const {
     return {whole(tiles.scores), whole(tiles.weights),
             Tensor::packed(own_sequence(op_.log_sums).data, heads_.queries.size(), heads_.sequence), queries_,
-            op_.positions.data != nullptr ? own_sequence(op_.positions) : Tensor{}};
+            op_.positions.data != nullptr ? own_sequence(op_.positions) : Tensor{}, heads_.window};
   }
 
   // For every query head. Heads that share a key/value head form one batch in which that operand stays put.
@@ -100,7 +101,7 @@ class Tile {
   const Attention& op_;
   const Heads& heads_;
   int64_t sequence_;
-  Range queries_;
+  Range queries_, keys_;
 };
 
 // to [S, G C] = sums [S, H C], added up over the query heads of each key/value head.
@@ -137,7 +138,11 @@ void AttentionPaths::tiled_backward(const Attention& op, const Tensor& dqkv, con
   const Heads& heads = op.heads;
   const Tiles tiles = carve(scratch_, op, true);
   for (int64_t sequence = 0; sequence < op.qkv.rows / heads.sequence; ++sequence) {
-    // The last tile covers every key, so it goes first, and overwrites the sums that the others add to.
+    // The last tile goes first, and overwrites the sums that the others add to. Only a window keeps it from covering all.
+    for (const Tensor& sums : {tiles.dk, tiles.dv}) {
+      if (heads.window == 0) break;
+      check(cudaMemsetAsync(sums.data, 0, sums.rows * sums.stride * kF32Bytes, stream_), "clearing memory");
+    }
     const int64_t last = (heads.sequence - 1) / queries_per_tile(heads) * queries_per_tile(heads);
     for (int64_t first = last; first >= 0; first -= queries_per_tile(heads)) {
       const Tile tile(blas_, op, sequence, first);

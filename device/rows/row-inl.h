@@ -53,7 +53,9 @@ CINCH_ROW float exponentiate_notes(const Team& team, int64_t count, float larges
 template <typename T, typename Op>
 CINCH_ROW void conclude(const Op& /*op*/, int64_t /*index*/, float /*total*/) {}
 
+#include "device/rows/bookkeeping-inl.h"
 #include "device/rows/list-inl.h"
 #include "device/rows/pointwise-inl.h"
+#include "device/rows/qk_norm-inl.h"
 #include "device/rows/sources-inl.h"
 #include "device/rows/streams-inl.h"

@@ -18,7 +18,7 @@ struct AttentionCore {
 // Where a residual design may join in. Each may be empty.
 struct AttentionTap {
   std::optional<Range> queries;  // The tensor-parallel rank's heads, in place of an even part.
-  std::function<void(const Activation& keys, const Activation& values)> projected;  // Before RoPE.
+  std::function<void(const Activation& keys, const Activation& values)> projected;  // Just before RoPE.
   std::function<void(const AttentionCore& core, const std::function<void()>& add_core)> around;
 };
 

@@ -5,6 +5,7 @@
 
 #include "model/layers/expert_loads.h"
 #include "model/layers/linear.h"
+#include "model/layers/mlp.h"
 
 namespace cinch::model {
 namespace {
@@ -152,6 +153,15 @@ class Builder {
     down_weight_ = unit_.weight(std::move(down));
   }
 
+  // In f32, as its steps are small. The update moves it, by the step's loads.
+  Ref declare_bias() {
+    const Parameter bias{.shape = {layer_prefix(layer_) + "mlp.gate.bias", {model_.experts}},
+                         .init_scale = 0,
+                         .decay = Decay::Never,
+                         .role = Role::RouterBias};
+    return unit_.weight({.parts = {whole_of(bias)}, .replicated = true, .is_wide = true}).value;
+  }
+
   Wave wave(int index, int count) const {
     ExpertLoads loads = loads_;
     loads.waves = count;
@@ -165,12 +175,13 @@ class Builder {
     Phases& forward = unit_.forward;
     const Ref logits = router_.out.value;
     forward.push_back(router_.forward());
-    forward.push_back(phase(
+    std::vector<Ref> operands{own_counts(), logits, choices_, weights_, slots_, balance_};
+    if (model_.bias_rate) operands.push_back(declare_bias());
+    forward.push_back(list_phase(
         "route",
-        [](const Pass& pass, Tensor n, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor balance) {
-          pass.stream.route({x, e, w, slots, n, balance.rows > 1 ? balance : Tensor{}});
-        },
-        own_counts(), logits, choices_, weights_, slots_, balance_));
+        std::move(operands), [normalizes = model_.normalizes_top_k](const Pass& pass, std::span<const Tensor> t) {
+          pass.stream.route({t[1], t[2], t[3], t[4], t[0], t[5].rows > 1 ? t[5] : Tensor{}, t.size() > 6 ? t[6] : Tensor{}, normalizes});
+        }));
     std::get<Compute>(forward.back().work).sizes_collectives = true;
     if (loads_.expert_size > 1) forward.push_back(communication(Collective::ExpertAllGather, counts_));
     if (model_.balance_over_replicas) {
@@ -200,8 +211,8 @@ class Builder {
     const auto weight = static_cast<float>(unit_.placement.tensor_rank == 0 ? model_.aux_weight : 0);
     return phase(
         "route_backward",
-        [weight](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
-          pass.stream.route_backward({x, e, w}, balance, dx, dw, weight * pass.mean_scale);
+        [weight, normalizes = model_.normalizes_top_k](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
+          pass.stream.route_backward({.logits = x, .experts = e, .weights = w, .normalizes = normalizes}, balance, dx, dw, weight * pass.mean_scale);
         },
         router_.out.gradient, dweights, router_.out.value, choices_, weights_, balance_);
   }
@@ -274,7 +285,14 @@ class Builder {
 }  // namespace
 
 Hidden add_experts(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
-  return Builder(unit, model, layer, in).build(out);
+  if (model.shared_experts == 0) return Builder(unit, model, layer, in).build(out);
+  const Activation shared_in{in.value, unit.buffer(in.value.width()), in.saved};
+  const Activation shared_out{.value = unit.buffer(out.value.width()), .gradient = out.gradient};
+  unit.prepend_backward(add_phase(in.gradient, shared_in.gradient));
+  const Hidden hidden = Builder(unit, model, layer, in).build(out);
+  add_shared_experts(unit, model, layer, shared_in, shared_out);
+  unit.forward.push_back(add_phase(out.value, shared_out.value));
+  return hidden;
 }
 
 }  // namespace cinch::model

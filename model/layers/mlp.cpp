@@ -4,14 +4,14 @@
 #include "model/layers/pointwise.h"
 
 namespace cinch::model {
+namespace {
 
-Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+Hidden add_dense(Unit& unit, const ModelSettings& model, int64_t layer, const char* module, int64_t all, const Activation& in, const Activation& out) {
   const int64_t width = model.widths[layer];
-  const int64_t all = model.inners[layer];
   const Range mine = unit.placement.part_of(all);
   const Scaling& scaling = model.scaling;
   const BranchShape shape = model.branch_shape(BranchType::Mlp, layer);
-  const std::string prefix = layer_prefix(layer) + "mlp.";
+  const std::string prefix = layer_prefix(layer) + module;
   // Zeros in the padding give zero hidden values and get zero gradients, so they stay zero.
   const int64_t multiple = unit.placement.execution.extent_multiple();
   Weight ups{.row_multiple = multiple};
@@ -37,10 +37,19 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   const Activation hidden = add_activation(unit, model.activation, inputs);
   add_linear(unit, {down_weight, hidden, out});
   if (model.bias) {
-    const Parameter bias = scaling.vector(prefix + "down_proj.bias", width, Role::MlpDownBias, shape);
-    add_bias(unit, unit.weight(replicated(bias)), out, unit.placement.tensor_rank == 0);
+    add_output_bias(unit, scaling.vector(prefix + "down_proj.bias", width, Role::MlpDownBias, shape), out);
   }
   return {.values = hidden.value, .inputs = inputs};
+}
+
+}  // namespace
+
+Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  return add_dense(unit, model, layer, "mlp.", model.inners[layer], in, out);
+}
+
+void add_shared_experts(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+  add_dense(unit, model, layer, "mlp.shared_experts.", model.shared_experts * model.inners[layer], in, out);
 }
 
 }  // namespace cinch::model

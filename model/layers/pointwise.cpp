@@ -1,6 +1,7 @@
 #include "model/layers/pointwise.h"
 
 #include "device/residual.h"
+#include "model/layers/linear.h"
 
 namespace cinch::model {
 namespace {
@@ -25,9 +26,14 @@ Phase row_phase(const char* name, const Ref& first, const Ref& second, auto... s
 
 }  // namespace
 
-void add_bias(Unit& unit, const Activation& bias, const Activation& x, bool adds) {
-  if (adds) unit.forward.push_back(row_phase<device::AddBias>("add_bias", x.value, bias.value));
+void add_bias(Unit& unit, const Activation& bias, const Activation& x) {
+  unit.forward.push_back(row_phase<device::AddBias>("add_bias", x.value, bias.value));
   unit.prepend_backward(row_phase<device::BiasGradient>("bias_gradient", bias.gradient, x.gradient));
+}
+
+void add_output_bias(Unit& unit, const Parameter& bias, const Activation& x) {
+  add_bias(unit, unit.weight(replicated(bias)), x);
+  if (unit.placement.tensor_rank > 0) unit.forward.pop_back();
 }
 
 Activation add_activation(Unit& unit, const std::string& name, const Ref& x) {

@@ -44,11 +44,11 @@ struct Loss {
         logits, statistics, targets);
     return with_opaque(gathering, logits);
   }
-  Phase finish(const Ref& statistics, const Ref& losses) const {
+  Phase finish(const Ref& statistics, const Ref& losses, double z_loss) const {
     return phase(
         "cross_entropy",
-        [first = first_row, own = tensor_rank](const Pass& pass, Tensor x, Tensor sums, Tensor ids, Tensor out) {
-          pass.stream.cross_entropy({x, sums, ids, first, own}, out, pass.loss_scale);
+        [first = first_row, own = tensor_rank, z = static_cast<float>(z_loss)](const Pass& pass, Tensor x, Tensor sums, Tensor ids, Tensor out) {
+          pass.stream.cross_entropy({x, sums, ids, first, own, z}, out, pass.loss_scale);
         },
         logits, statistics, targets, losses);
   }
@@ -115,7 +115,7 @@ void add_head(Unit& unit, const ModelSettings& model) {
     unit.forward.push_back(linear.forward());
     unit.forward.push_back(loss.gather(statistics));
     unit.sum_forward(statistics);
-    unit.forward.push_back(loss.finish(statistics, unit.per_token(Ref::Space::Losses).rows(tokens)));
+    unit.forward.push_back(loss.finish(statistics, unit.per_token(Ref::Space::Losses).rows(tokens), model.z_loss));
     unit.forward.push_back(for_training(linear.input_gradient()));
     unit.forward.push_back(for_training(linear.weight_gradient()));
   }
@@ -159,7 +159,7 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
   unit.forward.push_back(loss.gather(statistics));
   unit.sum_forward(statistics);
   unit.forward.push_back(copy_phase(softmax.value, statistics));
-  unit.prepend_backward(loss.finish(softmax.gradient, unit.statistics(1)));
+  unit.prepend_backward(loss.finish(softmax.gradient, unit.statistics(1), model.z_loss));
 }
 
 void add_loss_of_parts(Unit& unit, int64_t all_ranks) {
@@ -168,7 +168,7 @@ void add_loss_of_parts(Unit& unit, int64_t all_ranks) {
   // The losses follow from the statistics alone, but the op takes at least one logit.
   const Loss loss{unit.buffer(1), unit.per_token(Ref::Space::Targets)};
   unit.forward.push_back(zero_phase(loss.logits));
-  unit.forward.push_back(loss.finish(softmax.value, unit.per_token(Ref::Space::Losses)));
+  unit.forward.push_back(loss.finish(softmax.value, unit.per_token(Ref::Space::Losses), 0));
   unit.prepend_backward(copy_phase(softmax.gradient, softmax.value));
 }
 

@@ -16,6 +16,7 @@ struct Sublayer {
   int64_t width = 0;
   std::string prefix;  // Of the names of its tensors, ending in a dot.
   Parameter norm_weight;
+  bool norm_after = false;
   bool recompute = false;
   // Only attention uses the tap.
   std::function<void(const Activation& in, const Activation& out, const AttentionTap& tap)> branch;

@@ -11,10 +11,6 @@ Activation own_part(Unit& unit, const Sublayer& sublayer) {
   return unit.slice(kStream, {0, sublayer.width}, Access::Update);
 }
 
-Parameter post_norm_weight(const Sublayer& sublayer) {
-  return Scaling::norm_weight(sublayer.prefix + "post_norm.weight", sublayer.width, Role::PostNormWeight);
-}
-
 // x += scale * F(boost * N(x))
 Activation add_scaled(Unit& unit, const ModelSettings& model, const Sublayer& sublayer, double boost, double scale) {
   const Activation x = own_part(unit, sublayer);
@@ -47,7 +43,7 @@ void add_sandwich(Unit& unit, const ModelSettings& model, const Sublayer& sublay
   const Activation x = own_part(unit, sublayer);
   const Activation y = add_normed_branch(unit, sublayer, norm_with(unit, sublayer.norm_weight, model.norm_eps), x);
   const double eps = model.norm_eps / std::pow(model.scaling.residual_mult, 2);
-  add_norm(unit, norm_with(unit, post_norm_weight(sublayer), eps), y);
+  add_norm(unit, norm_with(unit, post_norm_weight(sublayer.prefix, sublayer.width), eps), y);
   add_update(unit, x, y, 1);
   sublayer.probes->rule = ResidualRule{.input_norm = model.norm_eps, .output_norm = eps};
 }
@@ -58,7 +54,7 @@ void add_keel(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) 
   const Activation x = add_scaled(unit, model, sublayer, 1, 1 / skip);
   if (sublayer.index == 0) return;
   const double eps = model.norm_eps / (skip * skip);
-  add_norm(unit, stream_norm(unit, post_norm_weight(sublayer), eps), x);
+  add_norm(unit, stream_norm(unit, post_norm_weight(sublayer.prefix, sublayer.width), eps), x);
   sublayer.probes->rule->stream_norm = eps;
 }
 

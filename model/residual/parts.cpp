@@ -62,6 +62,11 @@ Norm stream_norm(Unit& unit, const Parameter& norm_weight, double eps) {
 void add_norm(Unit& unit, const Norm& norm, const Activation& x) { add_norm(unit, norm, x, x); }
 
 Activation add_normed_branch(Unit& unit, const Sublayer& sublayer, const Norm& norm, const Activation& x) {
+  if (sublayer.norm_after) {
+    const Activation y = add_bare_branch(unit, sublayer, x);
+    add_norm(unit, norm, y);
+    return y;
+  }
   const Ref din = unit.buffer(sublayer.width);
   const Activation in{unit.buffer(sublayer.width), din, din};
   const Ref kept = add_norm(unit, norm, x, in);
@@ -75,6 +80,7 @@ Activation add_bare_branch(Unit& unit, const Sublayer& sublayer, const Activatio
   const Ref kept = unit.buffer(sublayer.width);
   const Activation in{kept, unit.buffer(sublayer.width), kept};
   add_copy(unit, in, x);
+  if (x.gradient.space == Ref::Space::Buffer) unit.prepend_backward(zero_phase(x.gradient));
   return add_branch(unit, sublayer, in, kept, {});
 }
 

@@ -15,16 +15,21 @@ struct Norm {
   bool centered = false;
 };
 
+// `prefix` is the sublayer's.
+inline Parameter post_norm_weight(const std::string& prefix, int64_t width) {
+  return Scaling::norm_weight(prefix + "post_norm.weight", width, Role::PostNormWeight);
+}
+
 Norm norm_with(Unit& unit, const Parameter& norm_weight, double eps);
 // For add_norm() of a stream.
 Norm stream_norm(Unit& unit, const Parameter& norm_weight, double eps);
 // x = norm(x)
 void add_norm(Unit& unit, const Norm& norm, const Activation& x);
 
-// Returns branch(norm(x)), summed over the tensor group and not yet times residual_mult. Backward takes the result's
-// gradient, and adds to that of x if it is a slice, or else writes it.
+// Returns branch(norm(x)), or under `norm_after` norm(branch(x)), summed over the tensor group and not yet times
+// residual_mult. Backward takes the result's gradient, and adds to that of x if it is a slice, or else writes it.
 Activation add_normed_branch(Unit& unit, const Sublayer& sublayer, const Norm& norm, const Activation& x);
-// Likewise branch(x), of a slice.
+// Likewise branch(x).
 Activation add_bare_branch(Unit& unit, const Sublayer& sublayer, const Activation& x);
 
 // x += scale * y, as part of a norm of x if one follows.

@@ -33,6 +33,19 @@ void read_mup(Settings& settings, Scaling& scaling) {
   scaling.residual_mult = settings.real("model.scaling.residual_mult", kPositive, 0.22);
 }
 
+void read_multipliers(Settings& settings, const ModelSettings& model, Scaling& scaling) {
+  if (scaling.kind != Scaling::Kind::Standard) {
+    settings.refuse("model.multipliers", "only model.scaling.kind = standard leaves these free; remove them");
+  }
+  const auto factor = [&](const std::string& name) {
+    return settings.real("model.multipliers." + name, {.min = 1e-6, .max = 1e6}, 1);
+  };
+  scaling.embedding_mult = factor("embedding");
+  if (model.kind != Kind::PlainMlp) scaling.residual_mult = factor("residual");
+  if (model.has_attention()) scaling.attention_mult = factor("attention");
+  scaling.width_mult = 1 / factor("logits");
+}
+
 void read_critical(Settings& settings, const ModelSettings& model, Scaling& scaling) {
   const std::optional<CriticalPoint> point = critical_point(model.activation, model.skip);
   if (!point && !settings.has("model.scaling.weight_variance")) {
@@ -64,6 +77,9 @@ Keys Scaling::keys() {
                            "weight_variance", "bias_variance"}) {
     keys.push_back(std::string("model.scaling.") + name);
   }
+  for (const char* name : {"embedding", "residual", "attention", "logits"}) {
+    keys.push_back(std::string("model.multipliers.") + name);
+  }
   const Keys more = sliding_keys();
   keys.insert(keys.end(), more.begin(), more.end());
   return keys;
@@ -78,6 +94,7 @@ Scaling Scaling::read(Settings& settings, const ModelSettings& model, const Sizi
   if (scaling.kind == Kind::Mup) read_mup(settings, scaling);
   if (scaling.kind == Kind::Sliding) read_sliding(settings, model, sizing, scaling);
   if (scaling.kind == Kind::Critical) read_critical(settings, model, scaling);
+  if (settings.has("model.multipliers")) read_multipliers(settings, model, scaling);
   if (settings.has("model.scaling.truncate")) scaling.truncate = settings.real("model.scaling.truncate", {.min = 1});
   scaling.stds = settings.named_reals("model.scaling.stds", kNonNegative);
   return scaling;
@@ -85,7 +102,7 @@ Scaling Scaling::read(Settings& settings, const ModelSettings& model, const Sizi
 
 double Scaling::score_scale(int64_t head_size) const {
   const auto size = static_cast<double>(head_size);
-  return 1 / (kind == Kind::Mup ? size : std::sqrt(size));
+  return attention_mult / (kind == Kind::Mup ? size : std::sqrt(size));
 }
 
 Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& branch) const {
@@ -120,7 +137,7 @@ Parameter Scaling::vector(std::string name, int64_t size, Role role, const Branc
   if (kind == Kind::Sliding) {
     apply_sliding(*this, role, branch.width > 0 ? branch : BranchShape{.width = static_cast<double>(size)}, parameter);
   }
-  if (role == Role::NormWeight || role == Role::FinalNormWeight) return parameter;
+  if (role == Role::NormWeight || role == Role::FinalNormWeight || is_qk_norm_weight(role)) return parameter;
   const auto given = stds.find(parameter.shape.name);
   parameter.init_scale = given != stds.end() ? given->second : std::sqrt(bias_variance);
   parameter.truncate = truncate;

@@ -46,6 +46,7 @@ struct Scaling {
   double width_mult = 1;  // Divides the logits.
   double embedding_mult = 1;
   double residual_mult = 1;
+  double attention_mult = 1;  // On the scores.
   int64_t reference_width = 0;
   int64_t layers = 0;
   std::array<BranchTotals, 2> branches;  // By BranchType, under every kind.
@@ -53,6 +54,7 @@ struct Scaling {
 
   // Sliding.
   std::optional<BaseShape> base;
+  bool heads_share_norms = false;  // The weights of a q/k norm are those of one head.
   int64_t group = 1;                                  // The MLP channels that start correlated.
   std::map<std::string, double> std_mults, lr_mults;  // The user's constants, by the name of a group of tensors.
 

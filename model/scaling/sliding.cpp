@@ -16,6 +16,7 @@ constexpr RealLimits kBetas{.min = 1e-6, .max = 1e6};
 
 struct Sizes {
   double d = 0, m = 0, k = 0, beta = 1;  // For an expansion, d columns and m rows.
+  bool heads_share_norms = false;
 };
 
 struct Row {
@@ -25,7 +26,7 @@ struct Row {
 };
 
 Row row_of(Role role, BranchType type, const Sizes& sizes) {
-  const auto [d, m, k, beta] = sizes;
+  const auto [d, m, k, beta, heads_share_norms] = sizes;
   const bool attends = type == BranchType::Attention;
   switch (role) {
     case Role::Embedding:
@@ -52,11 +53,19 @@ Row row_of(Role role, BranchType type, const Sizes& sizes) {
       return {"norm", 1, {1, d * k / m, 1, m / (d * k)}};
     case Role::FinalNormWeight:
       return {"final_norm", 1, {1, d, 1, 1 / d}};
+    case Role::QueryNormWeight:
+    case Role::KeyNormWeight: {  // One that all heads share sums their gradients.
+      const double share = (heads_share_norms ? m : 1) / k;
+      return {"norm", 1, {1, 1 / share, 1, share}};
+    }
+    case Role::QueryBias:
+    case Role::KeyBias:
+    case Role::ValueBias:
     case Role::MlpGateBias:
     case Role::MlpUpBias:
       return {"up_bias", 0, {1, k, 1, 1 / k}};
     default:
-      ensure(role == Role::MlpDownBias, "sliding meets no plain layer");
+      ensure(is_output_bias(role), "sliding meets no plain layer");
       return {"down_bias", 0, {m / k, d * m / k, 1, 1 / d}};
   }
 }
@@ -131,6 +140,11 @@ void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& 
                                 "them; use pre_ln or moda, or another kind",
                                 model.residual));
   }
+  if (model.norm_after) {
+    settings.refuse("model.norm_position", "a norm after a branch undoes the scale that model.scaling.kind = sliding "
+                                           "gives it; remove it, or use another kind");
+  }
+  scaling.heads_share_norms = model.qk_norm == QkNorm::Head;
   auto& [attention, mlp] = scaling.branches;
   mlp.beta = settings.real("model.scaling.beta", kBetas, 1);
   if (model.has_attention()) attention.beta = settings.real("model.scaling.attention_beta", kBetas, 1);
@@ -146,7 +160,10 @@ void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& 
 
 void apply_sliding(const Scaling& scaling, Role role, const BranchShape& branch, Parameter& parameter) {
   const BranchTotals& totals = scaling.totals(branch.type);
-  const Row row = row_of(role, branch.type, {branch.width, branch.channels, totals.channels, totals.beta});
+  const auto row_at = [&](double d, double m, double k) {
+    return row_of(role, branch.type, {d, m, k, totals.beta, scaling.heads_share_norms});
+  };
+  const Row row = row_at(branch.width, branch.channels, totals.channels);
   parameter.init_scale = row.scale * constant_of(scaling.std_mults, row.group);
   parameter.lr_factor = constant_of(scaling.lr_mults, row.group);
   parameter.factors = row.factors;
@@ -156,7 +173,7 @@ void apply_sliding(const Scaling& scaling, Role role, const BranchShape& branch,
   if (!scaling.base) return;
   const BaseShape& base = *scaling.base;
   const double channels = role == Role::Expansion ? base.width : base.channels.at(static_cast<size_t>(branch.type));
-  const Factors there = row_of(role, branch.type, {base.width, channels, channels * base.layers, totals.beta}).factors;
+  const Factors there = row_at(base.width, channels, channels * base.layers).factors;
   parameter.factors = {row.factors.adam / there.adam, row.factors.sgd / there.sgd, row.factors.muon / there.muon,
                        row.factors.eps / there.eps};
 }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "device/experts.h"
+#include "model/layers/cache.h"
 #include "parallel/plan/bucket_actions.h"
 #include "parallel/plan/memory_map.h"
 #include "parallel/plan/stage_ops.h"
@@ -204,7 +205,7 @@ void add_cached_programs(const Plan& plan, RankPlan& own) {
     return SizedProgram{length * sequences, step_program(make_plan(work, layout), 0, false, own)};
   };
   // The longer is enough for matmuls to be bound by arithmetic rather than by reading the weights.
-  for (const int64_t length : {256, 64}) {
+  for (const int64_t length : {model::kLongestCachedPass, int64_t{64}}) {
     if (length < plan.execution.cached_tokens) own.prefills.push_back(program_for(length, 1));
   }
   for (const int64_t rows : {1, 2, 4, 8, 12, 16, 24}) {

@@ -64,11 +64,11 @@ void Recorder::orthogonalize(const device::Orthogonalization& op) {
   }
 }
 
-// Half the scores and the tiles on the diagonal. The softmax of a score costs as much as 24 more values in the head.
+// Half the scores and the tiles on the diagonal and on a window's edge. The softmax of a score costs as much as 24 more values in the head.
 double Recorder::attention_flops(const device::Attention& op) const {
   const int64_t size = round_up(op.heads.size, traits_.head_tile) + 24;
   return 2 * static_cast<double>(op.qkv.rows * op.heads.queries.size()) *
-         static_cast<double>((op.heads.sequence + 64) * size);
+         static_cast<double>((op.heads.span() + (op.heads.window > 0 ? 128 : 64)) * size);
 }
 
 void Recorder::attend(const device::Attention& op) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "device/residual.h"
 #include "parallel/plan/bucket_actions.h"
 #include "parallel/plan/muon.h"
 
@@ -55,6 +56,23 @@ Op step_op(const char* name, const RuleRun& run, const Step& step) {
   return {name, std::move(operands), model::Compute{kernel}};
 }
 
+// A router's bias has a zero gradient, so the optimizer leaves it alone. It goes by the loads that all ranks have summed.
+void add_router_bias_steps(const Plan& plan, const Shares& shares, Program& program) {
+  const int64_t experts = plan.model.experts;
+  for (const Block& block : blocks_of(plan, shares)) {
+    const Parameter& parameter = plan.parameters[block.parameter];
+    if (parameter.role != Role::RouterBias) continue;
+    const int64_t before = parameter.layer * (device::kRouterSums + experts) + device::kRouterSums;
+    const Operand loads{kSums, -1, kRouterSumsOffset + before * device::kF32Bytes, 1, experts, experts};
+    const auto kernel = [first = block.box.cols.begin, rate = static_cast<float>(*plan.model.bias_rate)](const Pass& pass, Tensors t) {
+      pass.stream.residual({device::BalanceExperts{t[0], t[1], t[2], first, rate}});
+    };
+    program.append({"balance_experts",
+                    {shares.shares[block.share].master(block.values()), loads, agreed(offsetof(Agreement, squared_norm))},
+                    model::Compute{kernel}});
+  }
+}
+
 }  // namespace
 
 Program update_program(const Plan& plan, int rank, const Shares& shares) {
@@ -78,6 +96,7 @@ Program update_program(const Plan& plan, int rank, const Shares& shares) {
           optim::take_step(pass.stream, settings, rule, weights, pass.lr, pass.update);
         }));
   }
+  if (plan.model.bias_rate) add_router_bias_steps(plan, shares, program);
   const auto rounds_begin = std::ssize(program.actions);
   add_muon_rounds(plan, rank, shares, program);
   // Where all who keep a slice take its step, each has only its own part of the results.

@@ -226,6 +226,23 @@ TEST_P(CudnnPlans, CoverPackedDocuments) {
   EXPECT_EQ(library->plan(deterministic, refusal) == nullptr, gpu.architecture == 80) << refusal;
 }
 
+TEST_P(CudnnPlans, CoverWindows) {
+  if (GetParam().architecture != 90 && !wants_all_plans()) GTEST_SKIP() << "not in the sample";
+  const auto library = open_for(GetParam());
+  for (const bool backward : {false, true}) {
+    std::vector<SdpaShape> shapes{preset(128, backward)};
+    if (wants_all_plans()) {
+      shapes.insert(shapes.end(), {preset(64, backward), packed(128, backward, 4)});
+      shapes[1].deterministic = backward;
+    }
+    for (SdpaShape shape : shapes) {
+      shape.window = 1000;
+      std::string refusal;
+      EXPECT_NE(library->plan(shape, refusal), nullptr) << refusal;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpus, CudnnPlans, testing::Values(kA100, kH100, kB200), testing::PrintToStringParamName());
 
 TEST(CudnnSdpa, RefusesWhatNoEngineTakes) {

@@ -92,6 +92,8 @@ float* log_sums_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch, int6
   return static_cast<float*>(t.log_sums) + (batch * s.query_heads + head) * s.sequence;
 }
 
+int64_t window_start(const SdpaShape& s, int64_t query) { return s.window > 0 ? std::max<int64_t>(0, query + 1 - s.window) : 0; }
+
 // This and `backward` cover the query heads that share one key head.
 void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head) {
   const Head k(s, entry, key_head, s.head_size, t.k, s.qkv_stride);
@@ -102,7 +104,7 @@ void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64
     const Head q(s, entry, head, s.head_size, t.q, s.qkv_stride);
     Head out(s, entry, head, value_size(s));
     for (int64_t i = 0; i < entry.length; ++i) {
-      for (int64_t j = 0; j <= i; ++j) scores[j] = s.scale * q.dot(i, k, j);
+      for (int64_t j = 0; j <= i; ++j) scores[j] = j < window_start(s, i) ? -INFINITY : s.scale * q.dot(i, k, j);
       const float top = *std::max_element(scores.begin(), scores.begin() + i + 1);
       float sum = 0;
       for (int64_t j = 0; j <= i; ++j) sum += scores[j] = std::exp(scores[j] - top);
@@ -130,6 +132,7 @@ void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int6
       const float mean = dout.dot(i, out, i);
       for (int64_t step = 0; step <= i; ++step) {
         const int64_t j = (step + first_key) % (i + 1);
+        if (j < window_start(s, i)) continue;
         const float weight = std::exp(s.scale * q.dot(i, k, j) - log_sums_of(s, t, entry.batch, head)[i]);
         const float dscore = scale * weight * (dout.dot(i, v, j) - mean);
         dv.add(j, weight, dout, i);

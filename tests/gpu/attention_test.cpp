@@ -87,6 +87,15 @@ TEST_P(GpuOps, AttentionWithinDocuments) {
   });
 }
 
+// Shorter and longer than a tile of either back end, with and without documents.
+TEST_P(GpuOps, AttentionInWindows) {
+  compare(3, [&](Side& side) {
+    attend_within(side, {40, 16, {0, 4}, 2, 0.25F, 1}, {40, 40});
+    attend_within(side, {280, 8, {0, 1}, 1, 0.3F, 21}, {280});
+    attend_within(side, {270, 8, {0, 1}, 1, 0.3F, 101}, {100, 1, 169});
+  });
+}
+
 TEST_P(GpuOps, ALargeWorkspaceMeansFewerDocumentsPerCall) {
   if (GetParam().dtype != DType::BF16 || !GetParam().aligned) GTEST_SKIP() << "only aligned bf16 reaches cuDNN";
   compare(3, [](Side& side) { attend_within(side, {3000, 8, {0, 1}, 1, 0.3F}, std::vector<int64_t>(15, 200)); });

@@ -43,9 +43,10 @@ TEST(GpuTraining, GradientsMatchTheCpu) {
   }
 }
 
-TEST(GpuTraining, DesignsAndKindsMatchTheCpu) {
+TEST(GpuTraining, DesignsKindsAndOptionsMatchTheCpu) {
   std::vector<Overrides> designs = design_recipes();
   for (const Overrides& kind : kind_recipes()) designs.push_back(kind);
+  for (const Overrides& options : option_recipes()) designs.push_back(options);
   for (const Overrides& design : designs) {
     SCOPED_TRACE(design[0]);
     const Scratch scratch;
@@ -61,7 +62,7 @@ TEST(GpuTraining, DesignsAndKindsMatchTheCpu) {
     };
     const Tensors wanted = gradients({});
     for (const auto& [name, gradient] : gradients({"device=" + gpu_device(), "train.precision=fp32"})) {
-      EXPECT_LT((gradient + -1 * wanted.at(name)).norm() / size_of_gradient(wanted, name), 5e-5) << name;
+      EXPECT_LE((gradient + -1 * wanted.at(name)).norm(), 5e-5 * size_of_gradient(wanted, name)) << name;
     }
     // So few tokens do not average out bf16's roundings in a small tensor, so its bound is for the whole gradient.
     for (const std::string stream : {"fp32", "bf16"}) {
@@ -85,6 +86,20 @@ TEST(GpuTraining, DocumentsAndACacheMatchTheCpu) {
   expect_cached_equals_whole(dense, bf16, 1e-2);
   expect_cached_equals_whole({"model.mlp_ratio=null", "model.moe={experts: 5, top_k: 2, inner: 16}"},
                              {"device=" + gpu_device(), "train.precision=fp32"}, 1e-5);
+}
+
+TEST(GpuTraining, AWindowsCacheMatchesTheCpu) {
+  expect_ring_equals_whole({"device=" + gpu_device(), "train.precision=bf16"}, 1e-2);
+}
+
+TEST(GpuTraining, RouterBiasesMoveAsOnTheCpu) {
+  const Overrides recipe{"model.layers=1", "model.widths=[24]", "model.mlp_ratio=null", "train.batch=2",
+                         "model.moe={experts: 37, top_k: 2, inner: 8, bias_rate: 0.01}"};
+  const std::string name = "model.layers.0.mlp.gate.bias";
+  EXPECT_EQ(after_steps(recipe + Overrides{"device=" + gpu_device(), "train.precision=fp32"}, parallel::kWeights)
+                .at(name)
+                .values,
+            after_steps(recipe, parallel::kWeights).at(name).values);
 }
 
 TEST(GpuTraining, DeterministicRunsRepeatWithAnyRecomputation) {

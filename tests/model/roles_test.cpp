@@ -25,6 +25,13 @@ Role role_by_name(const std::string& name) {
                                                           {"gate_proj.bias", Role::MlpGateBias},
                                                           {"up_proj.bias", Role::MlpUpBias},
                                                           {"down_proj.bias", Role::MlpDownBias},
+                                                          {"q_proj.bias", Role::QueryBias},
+                                                          {"k_proj.bias", Role::KeyBias},
+                                                          {"v_proj.bias", Role::ValueBias},
+                                                          {"o_proj.bias", Role::AttentionOutputBias},
+                                                          {"q_norm.weight", Role::QueryNormWeight},
+                                                          {"k_norm.weight", Role::KeyNormWeight},
+                                                          {"mlp.gate.bias", Role::RouterBias},
                                                           {"linear.bias", Role::PlainBias},
                                                           {"depth.query", Role::SourceQuery}};
   for (const auto& [ending, role] : endings) {
@@ -39,14 +46,14 @@ int number_after(const std::string& name, const std::string& word) {
 }
 
 TEST(Roles, EveryParameterSaysWhatItIsAndWhere) {
-  for (const std::vector<Overrides>& recipes : {design_recipes(), kind_recipes()}) {
+  for (const std::vector<Overrides>& recipes : {design_recipes(), kind_recipes(), option_recipes()}) {
     for (const Overrides& recipe : recipes) {
       const parallel::Plan plan = plan_of("", recipe);
       for (const Parameter& parameter : plan.parameters) {
         const std::string& name = parameter.shape.name;
         EXPECT_EQ(parameter.role, role_by_name(name)) << name;
         EXPECT_EQ(parameter.layer, number_after(name, "layers.")) << name;
-        EXPECT_EQ(parameter.expert, number_after(name, "experts.")) << name;
+        EXPECT_EQ(parameter.expert, number_after(name, ".experts.")) << name;
       }
     }
   }

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from harness import BATCH, ROUNDING, SEQUENCE, assert_mentions, assert_same_bits, column, metrics, saved_plan
@@ -28,6 +29,22 @@ def test_a_run_resumes_at_another_expert_degree(cinch):
     cinch.train(MOE, "parallel.expert=4", ranks=4)
     assert column("aux_loss") == pytest.approx(column("aux_loss", "whole"), rel=ROUNDING)
     assert cinch.weights()["model.layers.0.mlp.experts.4.down_proj.weight"].shape == (24, 9)
+
+
+def test_a_bias_follows_the_loads_of_whole_steps_in_any_layout(cinch):
+    biased = f"{MOE} model.moe.bias_rate=0.0625 model.moe.shared=1"
+    cinch.train(biased, "output=whole")
+    cinch.train(biased, "parallel.expert=2 train.stop_after=3", ranks=2)
+    cinch.train(biased, "train.micro_batch=2 model.moe.balance=sequence")
+    loads = np.array(column("expert_load", "whole"))
+    wanted = 0.0625 * np.sign(loads.mean(axis=2, keepdims=True) - loads).sum(axis=0)
+    assert wanted.any()
+    for run in ("whole", "run"):
+        weights = cinch.weights(run)
+        np.testing.assert_array_equal([weights[f"model.layers.{i}.mlp.gate.bias"] for i in range(4)], wanted)
+    cinch.train(MOE, "model.moe.aux_weight=0 model.moe.shared=1 output=unbiased")
+    assert column("expert_load", "unbiased")[0] == loads[0].tolist()
+    assert column("expert_load", "unbiased")[1] != loads[1].tolist()
 
 
 def balance(run="run"):

@@ -14,7 +14,7 @@ TEST(DesignLayouts, EveryDesignMatchesOneRankInDrawnLayouts) {
       if (!drawn.refusal.empty()) continue;
       const Scratch scratch;
       const bool is_moda = design[0].ends_with("moda");
-      const Overrides recipe = drawn.recipe + Overrides{design[0], "model.expand=carry"} +
+      const Overrides recipe = drawn.recipe + Overrides{design[0], "model.expand=carry", "model.norm_position=null"} +
                                (is_moda ? Overrides{"model.widths=null", "model.width=16"} : Overrides{});
       expect_matches_one_rank(drawn.ranks, scrambled(scratch, recipe), drawn.layout);
       ++done;
@@ -31,6 +31,20 @@ TEST(DesignLayouts, EveryKindMatchesOneRank) {
     expect_matches_one_rank(
         6, scrambled(scratch, recipe),
         {"parallel.tensor=[1, 2]", "parallel.vocab=true", "parallel.schedule=v", "train.recompute=full"});
+  }
+}
+
+// Groups of 3 split the 4 query heads unevenly, and leave a key head on two ranks.
+TEST(DesignLayouts, EveryOptionMatchesOneRank) {
+  for (const Overrides& options : option_recipes()) {
+    const Scratch scratch;
+    const Overrides recipe = scrambled(scratch, options);
+    expect_matches_one_rank(5, recipe, {"parallel.tensor=[3, 2]", "parallel.vocab=true", "train.recompute=full"});
+    if (is_emulated()) continue;
+    const bool sparse = plan_of("", options).model.experts > 0;
+    expect_matches_one_rank(6, recipe,
+                            {"parallel.tensor=3", "parallel.pipeline=1", "parallel.shard_weights=2",
+                             sparse ? "parallel.expert=2" : "parallel.expert=null"});
   }
 }
 

@@ -32,6 +32,22 @@ std::vector<Overrides> kind_recipes() {
              "scaling: {kind: sliding, beta: 4, attention_beta: 4}")};
 }
 
+std::vector<Overrides> option_recipes() {
+  const auto experts = [](const std::string& keys) {
+    return "model.moe={experts: 5, top_k: 2, inner: 8, " + keys + "}";
+  };
+  return {{"model.qk_norm=head", "model.kv_heads=2", "model.attention_bias=qkvo", "model.window=[3, 0]",
+           "model.z_loss=0.1", "model.rope=[yarn, none]", "model.rope_scaling={factor: 4, original_length: 64}"},
+          {"model.qk_norm=projection", "model.kv_heads=2", "model.attention_bias=qkv", "model.norm_position=after",
+           "model.rope=[llama3, linear]", "model.rope_theta=[50, 500]",
+           "model.rope_scaling={factor: 4, original_length: 16}",
+           "model.multipliers={embedding: 2, residual: 0.5, attention: 0.7, logits: 0.6}"},
+          {"model.mlp_ratio=null", experts("shared: 2, normalize: false"), "model.window=2", "model.rope=none"},
+          norm_after() + Overrides{"model.residual=moda", "model.head_size=6", "model.kv_heads=2", "model.qk_norm=head", "model.window=3", "model.mlp_ratio=null", experts("shared: 1, bias_rate: 0.05")},
+          norm_after() + Overrides{"model.residual=mhc", "model.qk_norm=projection", "model.kv_heads=1"},
+          norm_after() + Overrides{"model.residual=full_attnres", "model.attention_bias=qkvo"}};
+}
+
 Overrides starting_from(const Scratch& scratch, const Overrides& recipe, const Tensors& weights) {
   const fs::path file = scratch / "start.safetensors";
   io::write_safetensors(file, plan_of("", recipe).tensor_shapes(),
@@ -62,7 +78,9 @@ Overrides scrambled(const Scratch& scratch, const Overrides& recipe) {
 }
 
 double size_of_gradient(const Tensors& gradients, const std::string& name) {
-  const auto module_of = [](const std::string& tensor) { return tensor.substr(0, tensor.find("hc.")); };
+  const auto module_of = [&](const std::string& tensor) {
+    return tensor.substr(0, tensor.find(name.ends_with("k_proj.bias") ? "k_proj." : "hc."));
+  };
   double size = 0;
   for (const auto& [other, gradient] : gradients) {
     if (module_of(other) == module_of(name)) size = std::hypot(size, gradient.norm());

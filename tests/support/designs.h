@@ -10,6 +10,9 @@ std::vector<Overrides> design_recipes();
 // by layer. All can be split three ways.
 std::vector<Overrides> kind_recipes();
 
+// For a bowtie of any even number of layers. Between them they have every option of attention, the router and the loss.
+std::vector<Overrides> option_recipes();
+
 // Writes the tensors of the recipe's model, and returns the recipe starting from them.
 Overrides starting_from(const Scratch& scratch, const Overrides& recipe, const Tensors& weights);
 
@@ -17,7 +20,8 @@ Overrides starting_from(const Scratch& scratch, const Overrides& recipe, const T
 Overrides scrambled(const Scratch& scratch, const Overrides& recipe);
 
 // What to hold a gradient's error against: its norm. The routing tensors of a sublayer of HC or mHC share theirs,
-// since each sums the same terms, which in some of them all but cancel.
+// since each sums the same terms, which in some of them all but cancel. So does a key's bias with
+// its matrix: only RoPE or a norm keeps the softmax from ignoring it.
 double size_of_gradient(const Tensors& gradients, const std::string& name);
 
 }  // namespace cinch::test

@@ -132,35 +132,36 @@ void expect_causal(const Overrides& recipe) {
   }
 }
 
-void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device, double tolerance) {
+void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device, double tolerance,
+                                const std::vector<int64_t>& pieces) {
   SCOPED_TRACE(join(recipe + device, " "));
-  constexpr int64_t kLength = 72;
+  const int64_t length = std::accumulate(pieces.begin(), pieces.end(), int64_t{0});
   const std::unique_ptr<distributed::World> solo = distributed::solo_world();
-  const std::vector<int32_t> tokens = random_ids(kLength, "tokens");
+  const std::vector<int32_t> tokens = random_ids(length, "tokens");
   // Sequence v has the target v throughout, so that the losses hold every log-probability.
-  std::vector<int32_t> repeated(kVocab * kLength);
+  std::vector<int32_t> repeated(kVocab * length);
   std::vector<int32_t> targets(repeated.size());
   for (int32_t t = 0; t < std::ssize(targets); ++t) {
-    repeated[t] = tokens[t % kLength];
-    targets[t] = t / kLength;
+    repeated[t] = tokens[t % length];
+    targets[t] = t / length;
   }
-  Passes whole(recipe + Overrides{fmt::format("data.sequence={}", kLength), fmt::format("train.batch={}", kVocab)},
+  Passes whole(recipe + Overrides{fmt::format("data.sequence={}", length), fmt::format("train.batch={}", kVocab)},
                *solo);
   whole.executor->set_tokens(repeated, targets);
   whole.executor->evaluate(whole.plan.micro_batches());
-  Matrix losses = row_of(whole.executor->losses(kVocab * kLength));
+  Matrix losses = row_of(whole.executor->losses(kVocab * length));
   losses.rows = kVocab;
-  losses.cols = kLength;
+  losses.cols = length;
 
   const Overrides decoding{"data.sequence=1", "train.batch=32", "train.micro_batch=32"};
-  Passes cached(recipe + device + decoding, *solo, false, kLength);
+  Passes cached(recipe + device + decoding, *solo, false, length);
   EXPECT_EQ(cached.executor->rank_plan().region_sizes[parallel::kGradients], 0);
   const auto extend = [&](const std::vector<parallel::Extension>& extensions) {
     return parallel::extend_cache(*cached.executor, extensions).back();
   };
   const std::vector<int32_t> others = random_ids(35, "others");
   int64_t past = 0;
-  for (const int64_t count : {1, 1, 66, 1, 3}) {
+  for (const int64_t count : pieces) {
     const std::span<const int32_t> latest = std::span(tokens).subspan(past, count);
     const std::vector<float> alone = extend({{0, past, latest}});
     EXPECT_EQ(extend({{1, 0, std::span(others).first(past > 60 ? 35 : 2)}, {2, past, latest}}), alone);
@@ -170,6 +171,13 @@ void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device
     for (int32_t id = 0; id < kVocab; ++id) got.values[id] = cross_entropy(logits, {id}).values[0];
     EXPECT_LT(relative_error(got, losses.columns({past - 1, past})), tolerance) << "after " << past << " tokens";
   }
+}
+
+void expect_ring_equals_whole(const Overrides& device, double tolerance) {
+  // The ring has 262 rows. The second layer sees all that the first has computed.
+  const Overrides recipe{"model.layers=2", "model.widths=[16, 8]", "model.heads=2", "model.kv_heads=1",
+                         "model.window=[6, 0]"};
+  expect_cached_equals_whole(recipe, device, tolerance, {257, 7, 200, 65});
 }
 
 }  // namespace cinch::test

@@ -17,6 +17,9 @@ void expect_packed_equals_alone(const Overrides& recipe, const Overrides& layout
 void expect_causal(const Overrides& recipe);
 
 // The log-probabilities after each of several pieces that extend a cache, on `device`, against a whole pass on the CPU.
-void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device, double tolerance);
+void expect_cached_equals_whole(const Overrides& recipe, const Overrides& device, double tolerance,
+                                const std::vector<int64_t>& pieces = {1, 1, 66, 1, 3});
+// Likewise with a window, and so many tokens that its ring wraps around, both in a prefill and in a decoding step.
+void expect_ring_equals_whole(const Overrides& device, double tolerance);
 
 }  // namespace cinch::test

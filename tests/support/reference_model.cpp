@@ -74,9 +74,9 @@ struct Reference {
     heads = model.heads[index];
     kv_heads = model.kv_heads[index];
     const int64_t size = weight(layer + "self_attn.q_proj").rows / heads;
-    const Matrix q = rope(linear(x, weight(layer + "self_attn.q_proj")), sequence, size, model.rope_theta);
+    const Matrix q = rope(linear(x, weight(layer + "self_attn.q_proj")), sequence, size, model.ropes.front().theta);
     const Matrix unturned = linear(x, weight(layer + "self_attn.k_proj"));
-    const Matrix k = rope(unturned, sequence, size, model.rope_theta);
+    const Matrix k = rope(unturned, sequence, size, model.ropes.front().theta);
     const Matrix v = linear(x, weight(layer + "self_attn.v_proj"));
     const double scale = std::pow(size, model.scaling.kind == model::Scaling::Kind::Mup ? -1 : -0.5);
     const auto key_of = [&](int64_t head) { return head * kv_heads / heads; };

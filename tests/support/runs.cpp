@@ -19,12 +19,35 @@ threads: 1
 device: cpu
 )";
 
+// Each is there in a third of the draws.
+Overrides draw_options(uint64_t seed, int64_t layers, bool sparse) {
+  const Random random(seed, "drawn options");
+  std::vector<int64_t> windows(layers);
+  for (int64_t layer = 0; layer < layers; ++layer) windows[layer] = static_cast<int64_t>(random.bits(100 + layer) % 5);
+  std::vector<Overrides> all{
+      {random.bits(99) % 2 == 0 ? "model.qk_norm=head" : "model.qk_norm=projection"},
+      {"model.attention_bias=qkvo"},
+      norm_after(),
+      {"model.window=" + as_list(windows)},
+      {layers % 2 == 0 ? "model.rope=[none, linear]" : "model.rope=linear", "model.rope_scaling.factor=2"},
+      {"model.z_loss=0.05"}};
+  if (sparse)
+    all.insert(all.end(), {{"model.moe.shared=1"}, {"model.moe.normalize=false"}, {"model.moe.bias_rate=0.05"}});
+  Overrides drawn;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (random.bits(i) % 3 == 0) drawn = drawn + all[i];
+  }
+  return drawn;
+}
+
 }  // namespace
 
 Overrides operator+(Overrides a, const Overrides& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
 }
+
+Overrides norm_after() { return {"model.norm_position=after", "model.multipliers={embedding: 3, residual: 0.3}"}; }
 
 SettingsNode tiny_run(const Scratch& scratch, const Overrides& overrides) {
   std::vector<uint16_t> ids(2000);
@@ -95,6 +118,7 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
                                            between(1, std::min<int64_t>(3, experts)), between(15, 20))};
     run.layout.push_back(fmt::format("parallel.expert={}", expert));
   }
+  run.recipe = run.recipe + draw_options(seed, std::ssize(widths), sparse);
 
   const std::string schedule = one_of({"gpipe", "1f1b", "zero_bubble", "interleaved", "v"});
   const int64_t chunks = schedule == "v" ? 2 : schedule == "interleaved" ? between(2, 3) : 1;

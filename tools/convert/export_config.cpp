@@ -71,7 +71,7 @@ Json model_config(const inference::StoredModel& stored, const HfFamily& family, 
   set_any(config, {"/dtype", "/torch_dtype"}, dtype == io::StoredAs::F32 ? "float32" : "bfloat16");
   if (model.has_attention()) {
     config.update({{"num_attention_heads", model.heads.front()}, {"num_key_value_heads", model.kv_heads.front()}});
-    set_any(config, {"/rope_parameters/rope_theta", "/rope_scaling/rope_theta", "/rope_theta"}, model.rope_theta);
+    set_any(config, {"/rope_parameters/rope_theta", "/rope_scaling/rope_theta", "/rope_theta"}, model.ropes.front().theta);
   }
   if (family.type == ModelType::Mixtral) {
     set_any(config, {"/num_experts", "/num_local_experts"}, model.experts);

@@ -97,12 +97,12 @@ std::string speed_of(const inference::Completion& completion, int64_t prompt_tok
                      completion.ended ? ", to the end of a document" : "");
 }
 
+// For sequences of so many tokens.
 std::string size_of_cache(const inference::Decoder& decoder, int64_t tokens) {
-  if (decoder.token_bytes() == 0) return "";
-  return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n", counted(tokens, "token"),
-                     as_bytes(tokens * decoder.token_bytes()),
-                     100 * static_cast<double>(decoder.token_bytes()) / static_cast<double>(decoder.twin_token_bytes()),
-                     as_bytes(tokens * decoder.twin_token_bytes()));
+  const int64_t bytes = decoder.batch() * decoder.cache_bytes(tokens);
+  const int64_t twins = decoder.batch() * decoder.cache_bytes(tokens, true);
+  if (bytes == 0) return "";
+  return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n", counted(decoder.batch() * tokens, "token"), as_bytes(bytes), 100 * static_cast<double>(bytes) / static_cast<double>(twins), as_bytes(twins));
 }
 
 void note_long_prompts(const inference::Decoder& decoder, const std::vector<inference::Decoder::Prompt>& prompts) {
@@ -127,8 +127,8 @@ std::string as_json(const inference::Completion& completion, const std::string& 
                       {"prompt_seconds", completion.prompt_seconds},
                       {"tokens_per_second", io::or_null(tokens_per_second(completion))},
                       {"cache_tokens", cached},
-                      {"cache_bytes", cached * decoder.token_bytes()},
-                      {"twin_cache_bytes", cached * decoder.twin_token_bytes()}};
+                      {"cache_bytes", decoder.cache_bytes(cached)},
+                      {"twin_cache_bytes", decoder.cache_bytes(cached, true)}};
   // In ASCII, which is harmless on a terminal.
   return json.dump(-1, ' ', true) + "\n";
 }
@@ -176,7 +176,7 @@ void generate_command(const GenerateRequest& request) {
                           counted(std::ssize(prompts), "prompt"), decoder.batch(), with_seconds(seconds),
                           static_cast<double>(written) / seconds);
   }
-  summary += size_of_cache(decoder, decoder.batch() * inference.plan().execution.cached_tokens);
+  summary += size_of_cache(decoder, inference.plan().execution.cached_tokens);
   std::fputs(summary.c_str(), stderr);
 }
 

@@ -4,16 +4,12 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "core/yaml.h"
 #include "model/model.h"
 #include "train/setup/settings.h"
 
 namespace cinch::tools::grow {
 namespace {
-
-// Values are spelt as briefly as they can be, so that a model of a usual shape keeps the usual settings.
-std::string number_or_list(const std::vector<int64_t>& sizes) {
-  return std::ranges::count(sizes, sizes.front()) == std::ssize(sizes) ? std::to_string(sizes.front()) : as_list(sizes);
-}
 
 // One number is the size at the reference width.
 std::string inner_sizes(const ModelSizes& shape) {
@@ -26,6 +22,7 @@ std::string inner_sizes(const ModelSizes& shape) {
   return follows ? std::to_string(inner) : as_list(shape.sizes(&Layer::units));
 }
 
+// Values are spelt as briefly as they can be, so that a model of a usual shape keeps the usual settings.
 std::vector<std::string> size_overrides(const model::ModelSettings& model, const ModelSizes& shape) {
   const bool is_constant =
       std::ranges::all_of(shape.layers, [&](const Layer& layer) { return layer.width == shape.width; });
@@ -38,9 +35,22 @@ std::vector<std::string> size_overrides(const model::ModelSettings& model, const
   if (!model.has_attention()) return words;
   const bool fill = std::ranges::all_of(
       shape.layers, [](const Layer& layer) { return layer.heads * layer.head_size == layer.width; });
-  words.push_back("model.heads=" + number_or_list(shape.sizes(&Layer::heads)));
-  words.push_back("model.kv_heads=" + number_or_list(shape.sizes(&Layer::kv_heads)));
-  words.push_back("model.head_size=" + (fill ? "null" : number_or_list(shape.sizes(&Layer::head_size))));
+  words.push_back("model.heads=" + one_or_list(shape.sizes(&Layer::heads)));
+  words.push_back("model.kv_heads=" + one_or_list(shape.sizes(&Layer::kv_heads)));
+  words.push_back("model.head_size=" + (fill ? "null" : one_or_list(shape.sizes(&Layer::head_size))));
+  return words;
+}
+
+// The options that are given as lists by layer follow their layers.
+std::vector<std::string> option_overrides(const SettingsNode& tree, const ModelSizes& shape) {
+  std::vector<std::string> words;
+  const auto follow = [&](const std::string& key, const auto& value_in) {
+    const SettingsNode* node = tree.find(key);
+    if (node != nullptr && node->kind == SettingsNode::Kind::List) words.push_back(key + "=" + one_or_list(transformed(shape.layers, value_in)));
+  };
+  follow("model.window", &Layer::window);
+  follow("model.rope", [](const Layer& layer) { return std::string(layer.rope.kind_name()); });
+  follow("model.rope_theta", [](const Layer& layer) { return number_yaml(layer.rope.theta); });
   return words;
 }
 
@@ -82,7 +92,7 @@ ModelSizes Architecture::shape() const {
   ModelSizes found{model_.width, std::vector<Layer>(model_.layers())};
   for (int64_t i = 0; i < model_.layers(); ++i) {
     found.layers[i] = {model_.widths[i], model_.kind == model::Kind::PlainMlp ? 0 : model_.inners[i], model_.heads[i],
-                       model_.kv_heads[i], model_.head_sizes[i]};
+                       model_.kv_heads[i], model_.head_sizes[i], model_.windows[i], model_.ropes[i]};
   }
   return found;
 }
@@ -95,6 +105,7 @@ int64_t Architecture::parameter_count() const {
 
 Architecture Architecture::reshaped(const ModelSizes& shape, const std::string& cause) const {
   std::vector<std::string> words = size_overrides(model_, shape);
+  for (std::string& word : option_overrides(tree_, shape)) words.push_back(std::move(word));
   for (std::string& word : scaling_overrides(model_, shape)) words.push_back(std::move(word));
   SettingsNode tree = train::with(tree_, words);
   set_origin(tree, cause + ": the result is no valid model");

@@ -9,13 +9,15 @@
 
 namespace cinch::tools::grow {
 
-// The sizes of one layer. Without attention, those of the heads are zero.
+// The sizes and options of one layer. Without attention, those of the heads are zero.
 struct Layer {
   int64_t width = 0;
   int64_t units = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
+  int64_t window = 0;
+  model::Rope rope;
 
   // The query heads that share keys and values, and so cannot be parted.
   int64_t group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }

@@ -50,6 +50,11 @@ void require_branches(const SourceModel& before, const Operation& operation) {
       "model.kind = plain_mlp has no residual branches; only --clone-stream applies, and doubles its widths");
 }
 
+void require_separate_heads(const SourceModel& before, const Operation& operation) {
+  if (before.architecture.model().qk_norm != model::QkNorm::Projection) return;
+  operation.refuse("under model.qk_norm = projection, each head depends on which others its layer has; use --clone-heads or --append-layers");
+}
+
 Growth append_channels(const SourceModel& before, const Operation& operation) {
   require_branches(before, operation);
   ModelSizes shape = before.architecture.shape();
@@ -57,6 +62,7 @@ Growth append_channels(const SourceModel& before, const Operation& operation) {
   const std::vector<bool> named = operation.layers(std::ssize(shape.layers));
   const bool of_heads = operation.kind.channels == Operator::kHeads;
   if (of_heads) require_heads(shape, operation);
+  if (of_heads) require_separate_heads(before, operation);
   if (of_heads && before.architecture.model().residual == "moda") {
     operation.refuse("under model.residual = moda all layers share their heads' keys; use --clone-heads");
   }

@@ -27,6 +27,8 @@ double move_factor(const model::ModelSettings& model, int64_t from, int64_t to) 
   return model.residual == "lns" ? std::sqrt(static_cast<double>(to + 1) / static_cast<double>(from + 1)) : 1;
 }
 
+bool is_of_router(Role role) { return role == Role::Router || role == Role::RouterBias; }
+
 bool equals_next_layers(const SourceModel& before, const std::string& tensor) {
   const Parameter& parameter = before.architecture.parameters().at(tensor);
   return std::ranges::all_of(parallel::row_blocks(parameter.shape.whole()), [&](const Box& box) {
@@ -64,8 +66,8 @@ std::vector<Mapping> glued(const SourceModel& before, const Parameter& parameter
       // the old ones times their weights, and that gives a second moment which keeps its first steps as short.
       mapping.scales = {0, 0, 1};
       mapping.inverted = true;
-    } else if (is_norm || role == Role::Router || role == Role::MlpDownBias) {
-      mapping.scales = {layer == first || role == Role::MlpDownBias ? 1.0 : 0.0, 0.5, 0.5};
+    } else if (is_norm || is_of_router(role) || is_qk_norm_weight(role) || is_output_bias(role)) {
+      mapping.scales = {layer == first || is_output_bias(role) ? 1.0 : 0.0, 0.5, 0.5};
     }
   }
   if (is_norm && folds) mappings.push_back({.to = whole, .scales = {.variance = 0}});
@@ -76,7 +78,7 @@ std::vector<Mapping> glued(const SourceModel& before, const Parameter& parameter
 Mapping fresh(const model::ModelSettings& model, const Parameter& parameter, int64_t layer) {
   const Role role = parameter.role;
   const bool is_zero =
-      model.residual == "sandwich" ? role == Role::PostNormWeight : is_branch_output(role) || role == Role::MlpDownBias;
+      model.residual == "sandwich" || model.norm_after ? role == Role::PostNormWeight : is_branch_output(role) || is_output_bias(role);
   return {.to = parameter.shape.whole(), .source = in_layer(parameter, layer), .scales = {is_zero ? 0.0 : 1.0}};
 }
 
@@ -88,8 +90,8 @@ std::vector<Mapping> mappings_of(const SourceModel& before, const Parameter& par
   Mapping mapping{whole, in_layer(parameter, layer.origin), whole};
   if (layer.way == NewLayer::SecondPart) mapping.from = at_end(whole, before.architecture.whole(mapping.source));
   const double factor = move_factor(model, layer.origin, parameter.layer);
-  if (parameter.role == Role::NormWeight) mapping.scales = Scales::of_copies(1, factor);
-  if (parameter.role != Role::MlpDownBias || layer.way != NewLayer::FirstPart) return {mapping};
+  if (parameter.role == Role::NormWeight || parameter.role == Role::PostNormWeight) mapping.scales = Scales::of_copies(1, factor);
+  if (!is_output_bias(parameter.role) || layer.way != NewLayer::FirstPart) return {mapping};
   mapping.scales.weights = 0;
   return {mapping, {.to = whole, .scales = {0, 0, 0}}};
 }
@@ -117,6 +119,11 @@ void require_design(const SourceModel& before, const Operation& operation, const
 void require_sums(const SourceModel& before, const Operation& operation) {
   require_design(before, operation, {"pre_ln", "lns"},
                  "what layers add to the stream is not a plain sum over channels");
+  if (before.architecture.model().norm_after) {
+    operation.refuse("with model.norm_position = after, what layers add to the stream is not a plain sum over channels; "
+                     "append or clone channels instead");
+  }
+  require_separate_heads(before, operation);
 }
 
 void check_pair(const SourceModel& before, const Operation& operation, const std::vector<Layer>& layers,
@@ -129,9 +136,17 @@ void check_pair(const SourceModel& before, const Operation& operation, const std
   require_equal("width", layers[index].width, layers[index + 1].width);
   require_equal("head size", layers[index].head_size, layers[index + 1].head_size);
   require_equal("query heads per key/value head", layers[index].group(), layers[index + 1].group());
+  require_equal("window", layers[index].window, layers[index + 1].window);
+  if (layers[index].rope != layers[index + 1].rope) {
+    operation.refuse(fmt::format("layers {} and {} differ in RoPE; name only pairs that agree", index, index + 1));
+  }
   for (const auto& [name, parameter] : before.architecture.parameters()) {
-    if (parameter.role != Role::Router || parameter.layer != index) continue;
-    if (shares_norm(before, name, index) && equals_next_layers(before, name)) return;
+    if (parameter.layer != index) continue;
+    if (is_qk_norm_weight(parameter.role) && !equals_next_layers(before, name)) {
+      operation.refuse(fmt::format("layers {} and {} differ in their q/k norms, of which a layer's heads share one; with model.qk_norm, "
+                                   "only the parts of a split can be glued, before they are trained", index, index + 1));
+    }
+    if (!is_of_router(parameter.role) || (shares_norm(before, name, index) && equals_next_layers(before, name))) continue;
     operation.refuse(
         fmt::format("layers {} and {} route tokens to their experts differently; with model.moe, only the parts of a "
                     "split can be glued, before they are trained",

@@ -49,5 +49,7 @@ Growth clone_stream(const SourceModel& before, const Operation& operation);
 
 // Refuses a plain MLP.
 void require_branches(const SourceModel& before, const Operation& operation);
+// Refuses a q/k norm that covers all of a layer's heads together.
+void require_separate_heads(const SourceModel& before, const Operation& operation);
 
 }  // namespace cinch::tools::grow

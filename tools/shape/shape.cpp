@@ -137,10 +137,17 @@ class Solver {
     if (model_.kind == model::Kind::PlainMlp) return width * width + (model_.bias ? width : 0);
     const model::Sizing::Heads heads = sizing_.heads_at(0, width, shape.layers);
     const int64_t ups = (model_.is_gated() ? 2 : 1) * shape.inner;
-    const int64_t mlp = (ups + shape.inner) * std::max<int64_t>(model_.experts, 1) + model_.experts;
+    const int64_t mlp = (ups + shape.inner) * model_.mlps() + model_.experts;
     const int64_t norm_weights = !model_.norm ? 0 : model_.has_attention() ? 2 : 1;
     return width * (2 * (heads.queries + heads.keys) * heads.size + mlp + norm_weights) +
-           (model_.bias ? ups + width : 0);
+           (model_.bias ? ups + width : 0) + (model_.bias_rate ? model_.experts : 0) + count_attention_vectors(heads, width);
+  }
+
+  int64_t count_attention_vectors(const model::Sizing::Heads& heads, int64_t width) const {
+    const int64_t normed = model_.qk_norm == model::QkNorm::Head ? 2 : heads.queries + heads.keys;
+    const int64_t biased = model_.attention_bias == model::AttentionBias::None ? 0 : heads.queries + 2 * heads.keys;
+    return ((model_.qk_norm == model::QkNorm::None ? 0 : normed) + biased) * heads.size +
+           (model_.attention_bias == model::AttentionBias::Qkvo ? width : 0);
   }
 
   model::ModelSettings model_;

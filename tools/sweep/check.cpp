@@ -298,7 +298,6 @@ class Checker {
     const bool lacks_data = request_.dry_run && tree.find("data.train") == nullptr;
     if (lacks_data) apply_overrides(tree, Keys{"data.train=unnamed", "data.valid_documents=null"});
     const RunSettings run = RunSettings::read(tree, sweep_.ranks);
-    train::check_within_window(run.resolved, "data.sequence", run.data.sequence);
     if (!request_.is_local()) launch::check_grace(job_, tree, run.loop.grace_seconds);
     const ResolvedSettings stored = to_store(tree, run);
     sweep_.on_gpus = sweep_.on_gpus || run.loop.device == train::DeviceKind::Cuda;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/transformed.h"
 #include "core/yaml.h"
 #include "io/data/data_files.h"
 #include "io/file/json.h"
@@ -16,11 +17,6 @@ namespace {
 constexpr const char* kFormatKey = "cinch_weights_format";
 constexpr int kFormat = 1;
 constexpr const char* kChecksumKey = "model.init_checksum";
-
-std::string one_or_list(const std::vector<int64_t>& sizes) {
-  const bool are_equal = std::ranges::count(sizes, sizes.front()) == std::ssize(sizes);
-  return are_equal ? std::to_string(sizes.front()) : as_list(sizes);
-}
 
 // To the precision that the kernels keep.
 std::string number(double value) { return fmt::format("{}", static_cast<float>(value)); }
@@ -110,10 +106,13 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
     metadata["model.heads"] = one_or_list(model.heads);
     metadata["model.kv_heads"] = one_or_list(model.kv_heads);
     metadata["model.head_size"] = one_or_list(model.head_sizes);
-    metadata["model.rope_theta"] = number(model.rope_theta);
+    metadata["model.rope_theta"] = one_or_list(transformed(model.ropes, [](const model::Rope& rope) { return number(rope.theta); }));
+    metadata["model.rope"] = one_or_list(transformed(model.ropes, &model::Rope::description));
+    metadata["model.multipliers.attention"] = number(scaling.attention_mult);
     // The other kinds scale attention alike, and differ in how they draw and train weights.
     metadata["model.scaling.kind"] = scaling.kind == model::Scaling::Kind::Mup ? "mup" : "standard or sliding";
   }
+  if (model.experts > 0) metadata["model.moe.normalize"] = model.normalizes_top_k ? "true" : "false";
   if (widens_again(model)) {
     metadata["model.expand"] = Keys{"carry", "zero", "project", "project_all"}.at(static_cast<size_t>(model.expand));
   }
@@ -126,7 +125,9 @@ void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSett
                        const ResolvedSettings& keys) {
   file.expect(model::tensors_of(model));
   const bool is_ours = file.metadata().contains(kFormatKey);
-  const io::Metadata stored = is_ours ? file.metadata() : metadata_beside(file.path());
+  io::Metadata stored = is_ours ? file.metadata() : metadata_beside(file.path());
+  // Files from before these options lack them.
+  if (is_ours) stored.insert({{"model.rope", "plain"}, {"model.multipliers.attention", "1"}, {"model.moe.normalize", "true"}});
   if (is_ours && stored.at(kFormatKey) != std::to_string(kFormat)) {
     throw InputError("{} was written by a newer cinch; use that one", file.path().string());
   }
@@ -140,19 +141,10 @@ void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSett
   throw InputError("{} holds the weights of a model that computes something else:{}\n{}{}", file.path().string(),
                    as_lines(changes),
                    is_ours ? "Restore these settings." : "`cinch import` writes the settings of that folder.",
-                   std::ranges::count(changes, "model.rope_theta", &Difference::key) == 0
+                   std::ranges::none_of(changes, [](const Difference& change) { return is_of_context(change.key); })
                        ? ""
-                       : " To change model.rope_theta on purpose, branch from a run with train.resume_from, or edit "
+                       : " To change RoPE or the window on purpose, branch from a run with train.resume_from, or edit "
                          "config.json and import again.");
-}
-
-void check_within_window(const ResolvedSettings& keys, const std::string& name, int64_t length) {
-  const std::optional<std::string> window = keys.find("model.window");
-  if (!window || length <= std::stoll(*window)) return;
-  throw InputError(
-      "{} = {} is over model.window = {}. cinch has no sliding-window attention, so beyond that it would compute "
-      "another model; lower it",
-      name, length, *window);
 }
 
 void settle_initial_weights(RunSettings& run, const io::CheckpointReader* checkpoint) {

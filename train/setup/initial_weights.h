@@ -15,9 +15,6 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
 void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSettings& model,
                        const ResolvedSettings& keys);
 
-// Refuses a sequence that is longer than model.window. `name` is the key or flag that gave its length.
-void check_within_window(const ResolvedSettings& keys, const std::string& name, int64_t length);
-
 // Checks model.init_from, and records it with its checksum. With the checkpoint of a resume or a branch, it refuses a
 // file of other weights than that began with, and records the checkpoint's start.
 void settle_initial_weights(RunSettings& run, const io::CheckpointReader* checkpoint);

@@ -104,7 +104,6 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
   parallel::Machine machine;
   together(world, [&] {
     run_ = resumes ? resumed_settings(tree, world.size(), *checkpoint_) : RunSettings::read(tree, world.size());
-    check_within_window(run_.resolved, "data.sequence", run_.data.sequence);
     machine = run_.machine.describe(run_.execution.on_gpu, {});
   });
   data_.emplace(run_, machine, checkpoint(), world);

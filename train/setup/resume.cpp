@@ -72,9 +72,10 @@ bool may_change(const std::string& key, const RunSettings& saved, const RunSetti
   return is_free(key);
 }
 
-bool keeps_the_weights(const std::string& key) {
+bool keeps_the_weights(const std::string& key, const RunSettings& saved, const RunSettings& now) {
+  if (key == "model.moe.bias_rate") return saved.model.bias_rate && now.model.bias_rate;
   return !key.starts_with("model.") || key == "model.moe.aux_weight" || key == "model.moe.balance" ||
-         key == "model.rope_theta";
+         key == "model.z_loss" || is_of_context(key);
 }
 
 // The default balance follows train.micro_batch, so a new or a kept micro-batch would change the run's.
@@ -156,6 +157,8 @@ bool is_free_balance(const std::string& key, const RunSettings& saved, const Run
   return (key == "train.micro_batch" || key == "model.moe.balance") && balances_each_sequence(saved) &&
          balances_each_sequence(now);
 }
+
+bool is_of_context(const std::string& key) { return key.starts_with("model.rope") || key == "model.window"; }
 
 std::vector<Difference> differences(const RunSettings& saved, const RunSettings& now) {
   std::vector<Difference> changes;
@@ -264,7 +267,7 @@ StartingPoint branch_from(const RunSettings& run, const io::CheckpointReader& ch
   std::vector<Difference> changes = differences(saved, run);
   std::erase_if(changes, [](const Difference& change) { return change.key == "train.steps"; });
   std::vector<Difference> of_model = changes;
-  std::erase_if(of_model, [](const Difference& change) { return keeps_the_weights(change.key); });
+  std::erase_if(of_model, [&](const Difference& change) { return keeps_the_weights(change.key, saved, run); });
   if (!of_model.empty()) {
     throw InputError("train.resume_from: {} holds another model:{}\nA branch may change the recipe, but not these.",
                      checkpoint.folder().string(), as_lines(of_model));

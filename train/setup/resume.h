@@ -43,6 +43,8 @@ struct Difference {
 // The changes that would make it another run, and a list of them, indented, one to a line.
 std::vector<Difference> differences(const RunSettings& saved, const RunSettings& now);
 std::string as_lines(const std::vector<Difference>& changes);
+// RoPE and the windows, which a branch may change, as for a longer context.
+bool is_of_context(const std::string& key);
 
 // Has `read` read the given settings so that `train.precision: auto` keeps the run's precision. A CPU carries on a
 // GPU's bf16 run in fp32, from its master weights, and records `auto`, so that the run is bf16 again on its next GPU.

@@ -33,6 +33,9 @@ TRAINED = "optimizer.lr=0.02 model.scaling.init_std=0.2 data.valid=valid.txt"
 SLIDING = "model.scaling.init_std=null model.scaling.kind=sliding"
 EXPERTS = "'model.moe={experts: 3, top_k: 2, inner: 8}'"
 MLP = "model.kind=residual_mlp model.heads=null"
+QWEN = "model.qk_norm=head model.attention_bias=qkvo"
+OLMO = "model.qk_norm=projection model.norm_position=after"
+BY_LAYER = "model.window=[5,0] model.rope=[plain,none] model.rope_theta=[50,50,500,500]"
 ALL_CHANNELS = "--append-units 1,last:6 --clone-stream --clone-channels"
 ALL_GROWTH = f"--append-heads 0-1:2 --append-layers 0,last:2 {ALL_CHANNELS}"
 
@@ -110,6 +113,8 @@ def test_cloning_everything_under_mup_keeps_the_training_too(cinch):
             for design in ("deepnorm", "keel", "mhc", "block_attnres", "full_attnres")
         ],
         (f"{EVEN} model.residual=moda", ALL_CHANNELS),
+        (f"{BOWTIE} {QWEN} {BY_LAYER} {EXPERTS} model.moe.shared=2 model.moe.bias_rate=0.01", ALL_GROWTH),
+        (f"{BOWTIE} {OLMO} model.residual=lns model.multipliers.logits=0.5", f"--append-layers 0:1 {ALL_CHANNELS}"),
     ],
 )
 def test_t9_appending_and_cloning_with_noise_keep_the_function(cinch, model, words):
@@ -119,6 +124,28 @@ def test_t9_appending_and_cloning_with_noise_keep_the_function(cinch, model, wor
     # The trainer's own validation vouches for the evaluation.
     assert result["before"]["loss"] == pytest.approx(metrics()[-1]["valid_loss"], abs=SAME_LOSS)
     assert result["after"]["loss"] == pytest.approx(result["before"]["loss"], abs=SAME_LOSS)
+
+
+def test_a_split_keeps_a_layers_options_and_gluing_undoes_it(cinch):
+    cinch.train(TRAINED, EVEN, QWEN, BY_LAYER)
+    grow(cinch, "--split 0", target="split")
+    assert model_of("split")["window"] == [5, 5, 0, 5, 0]
+    result = grow(cinch, "--split 0 --glue 0")
+    assert result["after"]["loss"] == pytest.approx(result["before"]["loss"], abs=SAME_LOSS)
+    assert "differ in window, 5 and 0" in cinch.refuse("grow run other --glue 0")
+    cinch.train(TRAINED, EVEN, QWEN, "output=qwen")
+    assert "differ in their q/k norms" in cinch.refuse("grow qwen other --glue 0")
+    cinch.train(EVEN, OLMO, "output=olmo")
+    assert "model.norm_position" in cinch.refuse("grow olmo other --split 0")
+    assert "model.qk_norm = projection" in cinch.refuse("grow olmo other --append-heads 0:2")
+
+
+@pytest.mark.parametrize("norm", ["head", "projection"])
+def test_clones_with_qk_norms_and_biases_train_as_the_original_does(cinch, norm):
+    cinch.train(T7_MODEL, f"optimizer.kind=sgd model.attention_bias=qkvo model.qk_norm={norm}")
+    grow(cinch, "--clone-channels --clone-stream --noise 0 --tokens 0", str(checkpoint(5)))
+    cinch.run("train new/config.yaml")
+    np.testing.assert_allclose(column("loss", "new"), column("loss"), rtol=0, atol=ROUNDING)
 
 
 def test_t9_a_glued_mlp_with_folded_gains_is_the_sum_of_its_blocks(cinch):

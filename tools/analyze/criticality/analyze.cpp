@@ -124,13 +124,12 @@ void check_tuning(const AnalyzeRequest& request, const model::ModelSettings& mod
   }
 }
 
-parallel::ReadWeights initial_weights(const AnalyzeRequest& request, const train::RunSettings& run, int64_t length) {
+parallel::ReadWeights initial_weights(const AnalyzeRequest& request, const train::RunSettings& run) {
   if (!request.tune.empty() || !request.coordinates.empty()) {
     throw InputError("--tune and --coordinates draw the weights; set model.init_from=null");
   }
   const auto file = std::make_shared<io::SafetensorsReader>(run.model.init_from);
   train::check_weights_fit(*file, run.model, run.resolved);
-  train::check_within_window(run.resolved, "--length", length);
   return [file](const Parameter& parameter, const Box& box, std::span<float> values) {
     file->read(parameter.shape, box, values);
   };
@@ -149,7 +148,7 @@ Results run_trials(const AnalyzeRequest& request, const SettingsNode& tree, cons
 
   Trials trials{.count = request.draws.value_or(kUsualDraws), .seed = static_cast<uint64_t>(request.seed)};
   trials.batch = [&](int64_t index) { return batches.read(index); };
-  if (!run.model.init_from.empty()) trials.stored = initial_weights(request, run, shape.length);
+  if (!run.model.init_from.empty()) trials.stored = initial_weights(request, run);
 
   if (!request.coordinates.empty() && batches.dataset() == nullptr) {
     throw InputError("--coordinates trains, and so needs data; name a file of text or tokens, or set data.train");
@@ -204,7 +203,6 @@ std::string analyze_stored(const AnalyzeRequest& request, distributed::World& wo
   const Windows windows(model, request);
   Stack::Shape shape = shape_for(request, std::min(stored.sequence(), windows.most_tokens()));
   shape.execution = {.on_gpu = model.settings().execution.on_gpu, .documents = windows.has_documents()};
-  train::check_within_window(stored.model_keys(), "--length", shape.length);
   if (shape.length > windows.most_tokens()) {
     throw InputError("--length {}: {} holds windows of {} at most", shape.length, windows.name(),
                      windows.most_tokens());

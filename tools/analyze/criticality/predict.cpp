@@ -55,11 +55,12 @@ struct Response {
 Response respond(const Stack& stack, const Row& row, double stream) {
   const model::ResidualRule& rule = *row.probes.rule;
   const double in_gain = rule.boost * rule.boost * (stack.model.norm ? norm_gain(rule.input_norm, stream) : 1);
-  // Attention averages its values, and a router's weights sum to 1 at most.
-  const MlpMoments moments =
+  // Attention averages its values, and a router's weights sum to 1 at most. A shared expert's is 1.
+  MlpMoments moments =
       row.kind == Kind::Attention
           ? MlpMoments{in_gain * stream * gain_of(row, Role::Value) * gain_of(row, Role::AttentionOutput)}
           : moments_of(stack, row, in_gain * stream);
+  if (row.kind == Kind::Experts) moments.square *= static_cast<double>(1 + stack.model.shared_experts);
   const double out_gain = rule.scale * rule.scale * norm_gain(rule.output_norm, moments.square);
   return {out_gain * moments.square, out_gain * moments.slope * in_gain, out_gain * out_gain * moments.noise};
 }

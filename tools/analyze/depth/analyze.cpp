@@ -7,7 +7,6 @@
 #include "tools/analyze/depth/analysis_plan.h"
 #include "tools/analyze/view.h"
 #include "tools/analyze/windows.h"
-#include "train/setup/initial_weights.h"
 
 namespace cinch::tools::depth {
 namespace {
@@ -102,7 +101,6 @@ std::string analyze(const AnalyzeRequest& request, distributed::World& world) {
   std::map<std::string, int64_t> targets;
   double total = 0;
   for (const Analysis& analysis : analyses) {
-    train::check_within_window(stored.model_keys(), "--length", analysis.length);
     targets[analysis.name] = count_targets(analysis, windows);
     total += analysis.flops;
   }
