@@ -30,13 +30,14 @@ int64_t shrunk(int64_t size, int64_t largest, int64_t extent) {
 }
 
 // The layers stay, since a design may treat some of them differently.
-ModelSettings shrunk(ModelSettings model, int64_t extent) {
+ModelSettings shrunk(ModelSettings model, int64_t extent, int64_t sequence) {
   const int64_t widest = std::max(model.width, std::ranges::max(model.widths));
   const int64_t largest_inner = model.kind == model::Kind::PlainMlp ? widest : std::ranges::max(model.inners);
   model.vocab = shrunk(model.vocab, model.vocab, extent);
   model.width = shrunk(model.width, widest, extent);
   for (int64_t& width : model.widths) width = shrunk(width, widest, extent);
   for (int64_t& inner : model.inners) inner = shrunk(inner, largest_inner, extent);
+  for (int64_t& window : model.windows) window = std::min(window, ceil_div(sequence, 3));
   for (int64_t layer = 0; model.has_attention() && layer < model.layers(); ++layer) {
     const int64_t group = std::min<int64_t>(model.heads[layer] / model.kv_heads[layer], 2);
     model.kv_heads[layer] = std::min<int64_t>(model.kv_heads[layer], 2);
@@ -61,6 +62,7 @@ std::set<int> layers_for_heads(const ModelSettings& model, const model::Executio
 // Units with the same one run the same kernels, head sizes apart.
 std::string signature_of(const ModelSettings& model, const Unit& unit) {
   std::string signature = unit.layer >= 0 && model.widths[unit.layer] % kKeptMultiple != 0 ? "unaligned" : "";
+  if (unit.layer >= 0 && unit.position % 2 == 0 && model.windows[unit.layer] > 0) signature += " window";
   for (const auto* phases : {&unit.forward, &unit.backward, &unit.weight_gradient}) {
     for (const model::Phase& phase : *phases) signature.append(" ").append(phase.name);
   }
@@ -146,7 +148,7 @@ Miniature make_miniature(const RunSettings& run, MiniatureSize size, int rank) {
   const model::Placement placement{run.execution, kMiniatureSequences * size.sequence, size.sequence};
   const auto is_too_large = [](const Unit& unit) { return ArenaLayout(unit).bytes > kMostUnitBytes; };
   for (int64_t extent = size.extent;; extent /= 2) {
-    const ModelSettings model = shrunk(run.model, extent);
+    const ModelSettings model = shrunk(run.model, extent, size.sequence);
     std::vector<Unit> units = sample_units(model, placement, rank);
     if (extent > kKeptMultiple && std::ranges::any_of(units, is_too_large)) continue;
     for (Unit& unit : units) add_fused_norm(unit);
