@@ -59,9 +59,10 @@ TEST_F(SelfTest, ThePresetsPass) {
   expect_pass(kPacked, "3b", size);
 }
 
-TEST_F(SelfTest, EveryDesignAndKindPasses) {
+TEST_F(SelfTest, EveryDesignKindAndOptionPasses) {
   std::vector<Overrides> recipes = design_recipes();
   for (const Overrides& kind : kind_recipes()) recipes.push_back(kind);
+  for (const Overrides& options : option_recipes()) recipes.push_back(options);
   const std::array<Overrides, 3> ways{
       Overrides{"optimizer.kind=muon"},
       Overrides{"train.precision=fp32", "optimizer.kind=sgd"},
@@ -83,11 +84,11 @@ TEST_F(SelfTest, DrawnModelsPass) {
 
 // Their results cancel to nothing, saturate or overflow.
 TEST_F(SelfTest, DegenerateModelsPass) {
-  for (const char* model :
-       {"kind: residual_mlp, vocab: 1, width: 1, layers: 1, moe: {experts: 2, top_k: 1, inner: 1}",
-        "vocab: 2, width: 2, layers: 2, heads: 1, residual: deepnorm, norm_eps: 0",
-        "vocab: 5, width: 2, layers: 2, heads: 1, residual: hc",
-        "vocab: 9, width: 8, layers: 1, heads: 1, scaling: {kind: mup, width_mult: 1e-4, embedding_mult: 1e30, residual_mult: 1e30}"}) {
+  for (const char* model : {"kind: residual_mlp, vocab: 1, width: 1, layers: 1, moe: {experts: 2, top_k: 1, inner: 1}",
+                            "vocab: 2, width: 2, layers: 2, heads: 1, residual: deepnorm, norm_eps: 0",
+                            "vocab: 5, width: 2, layers: 2, heads: 1, residual: hc",
+                            "vocab: 9, width: 8, layers: 1, heads: 1, scaling: {kind: mup, width_mult: 1e-4, "
+                            "embedding_mult: 1e30, residual_mult: 1e30}"}) {
     for (const std::string precision : {"fp32", "bf16"})
       expect_pass({fmt::format("model={{{}}}", model), "train.precision=" + precision});
   }
