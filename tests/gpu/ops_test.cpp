@@ -178,7 +178,9 @@ TEST_P(GpuOps, OptimizerSteps) {
       device::Update update{
           run_of(side.packed(1, count)), run_of(side.packed(1, count)), {}, side.packed(Matrix(1, 1)), 1, 0.1, 0.1};
       side.ops().sum_squares(update.squared_norm, update.gradient);
-      side.ops().sum_values(side.packed(Matrix(1, 1)), run_of(side.packed(Matrix::random(1, count, 3, 1.0 / count))));
+      Matrix losses = Matrix::random(1, count, 3, 1);
+      for (auto& loss : losses.values) loss *= loss;
+      side.ops().sum_values(side.packed(Matrix(1, 1)), run_of(side.packed(losses)));
       if (count > 3001) return;
       const Tensor copy = run_of(side.packed(Matrix(1, count), GetParam().dtype));
       if (side.is_bf16()) update.copy = copy;
