@@ -6,7 +6,7 @@
 namespace cinch::test {
 namespace {
 
-// For how long the second of two stages waits between its forward passes, when a transfer takes `transfer` seconds.
+// For how long the second of two stages waits after its first forward pass, when a transfer takes `transfer` seconds.
 double wait_between_forward_passes(int tensor, double transfer) {
   parallel::Plan plan =
       plan_of("200m",
@@ -17,11 +17,11 @@ double wait_between_forward_passes(int tensor, double transfer) {
   plan.machine.inside.transfer = plan.route_bytes[0] / tensor / transfer;
   std::vector<parallel::Event> passes = parallel::simulate(plan).passes;
   std::erase_if(passes, [](const parallel::Event& pass) { return pass.index != 1 || pass.part != parallel::kForward; });
-  return passes[3].start - passes[2].end;
+  return passes[1].start - passes[0].end;
 }
 
 TEST(NcclModel, AReceiveArrivesDuringAPassUnlessThatHasCollectives) {
-  constexpr double kTransfer = 1e-3;
+  constexpr double kTransfer = 2e-3;  // Less than a pass, and well over what follows its last collective.
   EXPECT_LT(wait_between_forward_passes(1, kTransfer), 0.1 * kTransfer);
   EXPECT_GT(wait_between_forward_passes(2, kTransfer), 0.5 * kTransfer);
 }

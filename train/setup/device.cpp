@@ -87,10 +87,10 @@ void rehearse(distributed::Communicator& communicator, const std::vector<paralle
     if (collective.kind != distributed::Collective::Kind::AllToAll) {
       communicator.wait(communicator.post(collective, message, std::nullopt));
     } else {
-      std::vector<device::AllToAllPart> parts;  // A value to and from every member.
-      for (int part = 0; part < 2 * std::ssize(plan.groups.all()[collective.group]); ++part)
-        parts.push_back(
-            {part / 2, device::Tensor::packed(memory.get() + part * device::kF32Bytes, 1, 1), part % 2 == 0});
+      // A value to and from every member.
+      std::vector<device::AllToAllPart> parts(2 * plan.groups.all()[collective.group].size());
+      for (int part = 0; part < std::ssize(parts); ++part)
+        parts[part] = {part / 2, device::Tensor::packed(memory.get() + part * device::kF32Bytes, 1, 1), part % 2 == 0};
       communicator.wait(communicator.post_all_to_all(collective.group, parts));
     }
     backend.stream().finish();
