@@ -41,9 +41,10 @@ std::vector<Overrides> option_recipes() {
           {"model.qk_norm=projection", "model.kv_heads=2", "model.attention_bias=qkv", "model.norm_position=after",
            "model.rope=[llama3, linear]", "model.rope_theta=[50, 500]",
            "model.rope_scaling={factor: 4, original_length: 16}",
-           "model.multipliers={embedding: 2, residual: 0.5, attention: 0.7, logits: 0.6}"},
+           "model.multipliers={embedding: 8, residual: 0.25, attention: 0.7, logits: 0.6}"},
           {"model.mlp_ratio=null", experts("shared: 2, normalize: false"), "model.window=2", "model.rope=none"},
-          norm_after() + Overrides{"model.residual=moda", "model.head_size=6", "model.kv_heads=2", "model.qk_norm=head", "model.window=3", "model.mlp_ratio=null", experts("shared: 1, bias_rate: 0.05")},
+          norm_after() + Overrides{"model.residual=moda", "model.head_size=6", "model.kv_heads=2", "model.qk_norm=head",
+                                   "model.window=3", "model.mlp_ratio=null", experts("shared: 1, bias_rate: 0.05")},
           norm_after() + Overrides{"model.residual=mhc", "model.qk_norm=projection", "model.kv_heads=1"},
           norm_after() + Overrides{"model.residual=full_attnres", "model.attention_bias=qkvo"}};
 }

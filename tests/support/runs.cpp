@@ -1,5 +1,6 @@
 #include "tests/support/runs.h"
 
+#include <array>
 #include <numeric>
 
 #include "core/text.h"
@@ -19,17 +20,22 @@ threads: 1
 device: cpu
 )";
 
-// Each is there in a third of the draws.
+// Each is there in a third of the draws. Some gradients would be nothing but rounding, and are avoided: those of q and
+// k in a window of 1, and of a key's bias without RoPE. A norm of a head of two values magnifies rounding, up to its
+// eps.
 Overrides draw_options(uint64_t seed, int64_t layers, bool sparse) {
   const Random random(seed, "drawn options");
   std::vector<int64_t> windows(layers);
-  for (int64_t layer = 0; layer < layers; ++layer) windows[layer] = static_cast<int64_t>(random.bits(100 + layer) % 5);
+  for (int64_t layer = 0; layer < layers; ++layer)
+    windows[layer] = std::array{0, 2, 3, 4}.at(random.bits(100 + layer) % 4);
+  const bool biased = random.bits(0) % 3 == 0;
   std::vector<Overrides> all{
-      {random.bits(99) % 2 == 0 ? "model.qk_norm=head" : "model.qk_norm=projection"},
       {"model.attention_bias=qkvo"},
+      random.bits(99) % 2 == 0 ? Overrides{"model.qk_norm=head", "model.norm_eps=0.1"}
+                               : Overrides{"model.qk_norm=projection"},
       norm_after(),
       {"model.window=" + as_list(windows)},
-      {layers % 2 == 0 ? "model.rope=[none, linear]" : "model.rope=linear", "model.rope_scaling.factor=2"},
+      {layers % 2 == 0 && !biased ? "model.rope=[none, linear]" : "model.rope=linear", "model.rope_scaling.factor=2"},
       {"model.z_loss=0.05"}};
   if (sparse)
     all.insert(all.end(), {{"model.moe.shared=1"}, {"model.moe.normalize=false"}, {"model.moe.bias_rate=0.05"}});
