@@ -1,5 +1,7 @@
 #include "device/cuda/attention.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "device/cuda/kernels.h"
 
@@ -8,6 +10,10 @@ namespace {
 
 // cuDNN builds plans for larger ones, but documents none.
 constexpr int64_t kLargestCudnnHead = 256;
+
+// On sm100, backward takes one shape of head over 128: these many values in queries and keys, and in values.
+constexpr int64_t kSplitKeys = 192;
+constexpr int64_t kSplitValues = 128;
 
 // For each sequence of a micro-batch: the documents that one call takes, and the workspace that may be spent on them.
 constexpr int64_t kDocumentsPerCall = 16;
@@ -23,9 +29,13 @@ bool has_even_groups(const Heads& heads) {
 }
 
 // cuDNN multiplies the keys' offsets by the size of a group.
-bool offsets_fit(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
-  const int64_t stride = std::max({op.qkv.stride, op.out.stride, dqkv.stride, dout.stride});
-  return op.positions.data == nullptr || op.qkv.rows * stride * op.heads.group <= INT32_MAX;
+bool offsets_fit(const SdpaShape& shape) {
+  const int64_t stride = std::max({shape.qkv_stride, shape.out_stride, shape.dqkv_stride, shape.dout_stride});
+  return shape.packed_tokens * stride * (shape.query_heads / shape.key_heads) <= INT32_MAX;
+}
+
+int64_t rows_of(const SdpaShape& shape) {
+  return shape.packed_tokens > 0 ? shape.packed_tokens : shape.batch * shape.sequence;
 }
 
 }  // namespace
@@ -33,42 +43,87 @@ bool offsets_fit(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
 AttentionPaths::AttentionPaths(cudaStream_t stream, Blas& blas, Scratch& scratch, bool deterministic)
     : stream_(stream), blas_(blas), scratch_(scratch), deterministic_(deterministic), cudnn_(open_sdpa(stream)) {}
 
-AttentionPaths::Planned AttentionPaths::plan(const SdpaShape& shape) {
-  Planned planned{.shape = shape};
+AttentionPaths::Planned AttentionPaths::plan(SdpaShape shape, bool on_copies) {
+  if (on_copies) {
+    shape.qkv_stride = (shape.query_heads + 2 * shape.key_heads) * shape.head_size;
+    shape.out_stride = shape.query_heads * shape.head_size;
+    shape.dqkv_stride = shape.backward ? shape.qkv_stride : 0;
+    shape.dout_stride = shape.backward ? shape.out_stride : 0;
+  }
+  Planned planned{.shape = shape, .on_copies = on_copies};
   // In backward, the frontend starts the engine's workspace right after an f32 per query and head, with no padding.
   if (shape.backward && shape.batch * shape.query_heads * shape.sequence % 4 != 0) {
     planned.refusal = "backward needs tokens times heads to be a multiple of 4";
-    return planned;
+  } else if (!offsets_fit(shape)) {
+    planned.refusal = "a micro-batch of documents is too large for 32-bit offsets";
+  } else {
+    planned.plan = cudnn_->plan(shape, planned.refusal);
   }
-  planned.plan = cudnn_->plan(shape, planned.refusal);
   return planned;
 }
 
-// A plan is for a fixed count of documents, so that none is built after the warm-up. On sm80, and when deterministic,
-// each of them costs the workspace of a whole sequence, and a call must take fewer.
-AttentionPaths::Planned AttentionPaths::plan_for_documents(SdpaShape shape) {
+// A plan is for a fixed count of documents, so that none is built after the warm-up. Where a call cannot be filled up
+// with empty ones, its fillers need rows, which only copies have. On sm80, and when deterministic, each document costs
+// the workspace of a whole sequence, and a call must take fewer.
+AttentionPaths::Planned AttentionPaths::plan_for_documents(SdpaShape shape, bool on_copies) {
   const int64_t sequences = shape.batch;
   shape.batch = sequences * kDocumentsPerCall;
-  Planned many = plan(shape);
+  if (!cudnn_->takes_empty_documents()) {
+    on_copies = true;
+    shape.packed_tokens += shape.batch - 1;
+  }
+  Planned many = plan(shape, on_copies);
   if (!many.plan || many.plan->workspace_bytes() <= sequences * kDocumentsWorkspace) return many;
   shape.batch = std::max(sequences, shape.batch * sequences * kDocumentsWorkspace / many.plan->workspace_bytes());
-  Planned few = plan(shape);
+  Planned few = plan(shape, on_copies);
   const bool saves = few.plan && few.plan->workspace_bytes() < many.plan->workspace_bytes() / 10 * 9;
   return saves ? std::move(few) : std::move(many);
 }
 
-// As many calls as the host's count of documents needs. Where they lie is found on the device.
-void AttentionPaths::run_documents(const Planned& planned, const Attention& op, SdpaTensors tensors) {
+AttentionPaths::Planned AttentionPaths::choose_plan(const SdpaShape& shape) {
+  const bool packed = shape.packed_tokens > 0;
+  Planned whole = packed ? plan_for_documents(shape, false) : plan(shape, false);
+  if (whole.plan || !shape.backward || shape.head_size <= kSplitValues || shape.head_size > kSplitKeys) return whole;
+  SdpaShape split = shape;
+  split.head_size = kSplitKeys;
+  split.value_size = kSplitValues;
+  if (!packed) split.batch = 1;  // It keeps the copies small.
+  Planned parts = packed ? plan_for_documents(split, true) : plan(split, true);
+  return parts.plan ? std::move(parts) : std::move(whole);
+}
+
+AttentionPaths::Room AttentionPaths::make_room(const Planned& planned) {
   const SdpaShape& shape = planned.shape;
-  Tensor table;
-  Tensor log_sums;
-  const Tensor workspace = scratch_.carve([&](Carver& carver) {
-    table = carver.take(kDocumentRows, shape.batch + 1, DType::I32);
-    log_sums = carver.take(1, shape.batch * shape.query_heads * shape.sequence, DType::F32);
-    return carver.take(1, ceil_div(planned.plan->workspace_bytes(), kF32Bytes), DType::F32);
+  return scratch_.carve([&](Carver& carver) {
+    Room room{carver.take(1, ceil_div(planned.plan->workspace_bytes(), kF32Bytes), DType::F32)};
+    if (shape.packed_tokens > 0) {
+      room.documents = carver.take(kDocumentRows, shape.batch + 1, DType::I32);
+      room.log_sums = carver.take(1, shape.batch * shape.query_heads * shape.sequence, DType::F32);
+    }
+    const auto copy = [&](int64_t cols) {
+      return cols > 0 ? carver.take(rows_of(shape), cols, DType::BF16) : Tensor{};
+    };
+    if (planned.on_copies)
+      room.copies = {copy(shape.qkv_stride), copy(shape.out_stride), copy(shape.dqkv_stride), copy(shape.dout_stride)};
+    return room;
   });
-  const auto row = [&](int64_t index) { return table.row_range({index, index + 1}).data; };
-  tensors.log_sums = log_sums.data;
+}
+
+// For documents, as many calls as the host's count of them needs. Where they lie is found on the device.
+void AttentionPaths::call(const Planned& planned, const Attention& op, const Operands& operands, const Room& room) {
+  const SdpaShape& shape = planned.shape;
+  const auto& [qkv, out, dqkv, dout] = operands;
+  const auto from = [&](const Tensor& tensor, int64_t head) {
+    return tensor.data == nullptr ? nullptr : tensor.col_range({head * shape.head_size, tensor.cols}).data;
+  };
+  const int64_t k = shape.query_heads;
+  const int64_t v = k + shape.key_heads;
+  SdpaTensors tensors{qkv.data,  from(qkv, k),  from(qkv, v),  out.data, op.log_sums.data,
+                      dqkv.data, from(dqkv, k), from(dqkv, v), dout.data};
+  if (shape.packed_tokens == 0) return planned.plan->run(tensors, room.workspace.data);
+
+  const auto row = [&](int64_t index) { return room.documents.row_range({index, index + 1}).data; };
+  tensors.log_sums = room.log_sums.data;
   tensors.lengths = row(kLengths);
   tensors.qkv_offsets = row(kQkvOffsets);
   tensors.out_offsets = row(kOutOffsets);
@@ -78,10 +133,43 @@ void AttentionPaths::run_documents(const Planned& planned, const Attention& op, 
                            static_cast<int32_t>(shape.dqkv_stride), static_cast<int32_t>(shape.dout_stride)};
   ensure(op.documents >= op.qkv.rows / shape.sequence, "every sequence starts a document");
   for (int64_t first = 0; first < op.documents; first += shape.batch) {
-    list_documents(stream_, table, op.positions, first, strides);
-    if (shape.backward) move_log_sums(stream_, op, table, log_sums, true);
-    planned.plan->run(tensors, workspace.data);
-    if (!shape.backward) move_log_sums(stream_, op, table, log_sums, false);
+    list_documents(stream_, room.documents, op.positions, first, shape.packed_tokens, strides);
+    if (shape.backward) move_log_sums(stream_, op, room.documents, room.log_sums, true);
+    planned.plan->run(tensors, room.workspace.data);
+    if (!shape.backward) move_log_sums(stream_, op, room.documents, room.log_sums, false);
+  }
+}
+
+// Given the log-sums, the scores' gradient is a sum over the values' columns. So where a plan takes fewer of those than
+// a head has, each part of them gives its own dv, and a term of dq and dk.
+void AttentionPaths::call_on_copies(const Planned& planned, const Attention& op, const Operands& given,
+                                    const Room& room) {
+  const SdpaShape& shape = planned.shape;
+  const Operands& copies = room.copies;
+  const int64_t size = op.heads.size;
+  const int64_t part = shape.value_size > 0 ? shape.value_size : shape.head_size;
+  const int64_t v = shape.query_heads + shape.key_heads;
+  const auto own = [&](const Tensor& tensor, int64_t head, Range values) {
+    return HeadValues{tensor.col_range(values.shifted(head * size)), size};
+  };
+  const auto copy = [&](const Tensor& tensor, int64_t head, int64_t count) {
+    return HeadValues{tensor.col_range(Range{0, count}.shifted(head * shape.head_size)), shape.head_size};
+  };
+  copy_heads(stream_, copy(copies.qkv, 0, shape.head_size), own(given.qkv, 0, {0, size}), v, false);
+  for (int64_t first = 0; first < size; first += part) {
+    const Range values{first, std::min(first + part, size)};
+    copy_heads(stream_, copy(copies.qkv, v, part), own(given.qkv, v, values), shape.key_heads, false);
+    if (shape.backward) {
+      copy_heads(stream_, copy(copies.out, 0, part), own(given.out, 0, values), shape.query_heads, false);
+      copy_heads(stream_, copy(copies.dout, 0, part), own(given.dout, 0, values), shape.query_heads, false);
+    }
+    call(planned, op, copies, room);
+    if (shape.backward) {
+      copy_heads(stream_, own(given.dqkv, 0, {0, size}), copy(copies.dqkv, 0, size), v, first > 0);
+      copy_heads(stream_, own(given.dqkv, v, values), copy(copies.dqkv, v, part), shape.key_heads, false);
+    } else {
+      copy_heads(stream_, own(given.out, 0, values), copy(copies.out, 0, part), shape.query_heads, false);
+    }
   }
 }
 
@@ -94,7 +182,6 @@ bool AttentionPaths::run_cudnn(const Attention& op, const Tensor& dqkv, const Te
                          : heads.size > kLargestCudnnHead ? "heads are over 256"
                          : !aligned                       ? "its tensors are not aligned"
                          : !has_even_groups(heads)        ? "parallel.tensor splits a group of heads unevenly"
-                         : !offsets_fit(op, dqkv, dout)   ? "a micro-batch of documents is too large for 32-bit offsets"
                                                           : nullptr;
   if (obstacle != nullptr) {
     refusals_.insert(obstacle);
@@ -118,20 +205,21 @@ bool AttentionPaths::run_cudnn(const Attention& op, const Tensor& dqkv, const Te
  .window = heads.window};
   const auto [entry, is_new] = plans_.try_emplace(shape);
   Planned& planned = entry->second;
-  if (is_new) planned = packed ? plan_for_documents(shape) : plan(shape);
+  if (is_new) planned = choose_plan(shape);
   if (!planned.plan) {
     if (is_new) refusals_.insert("cuDNN: " + printable(planned.refusal));
     return false;
   }
 
-  const auto from = [](const Tensor& tensor, Range cols) {
-    return tensor.data == nullptr ? nullptr : tensor.col_range(cols).data;
-  };
-  const SdpaTensors tensors{
-      op.qkv.data, from(op.qkv, heads.k_cols()), from(op.qkv, heads.v_cols()), op.out.data, op.log_sums.data,
-      dqkv.data,   from(dqkv, heads.k_cols()),   from(dqkv, heads.v_cols()),   dout.data};
-  packed ? run_documents(planned, op, tensors)
-         : planned.plan->run(tensors, scratch_.bytes(planned.plan->workspace_bytes()));
+  const Room room = make_room(planned);
+  const int64_t step = std::min(op.qkv.rows, rows_of(planned.shape));
+  for (Range rows{0, step}; rows.end <= op.qkv.rows; rows = rows.shifted(step)) {
+    const auto cut = [&](const Tensor& tensor) { return tensor.data == nullptr ? tensor : tensor.row_range(rows); };
+    const Operands given{cut(op.qkv), cut(op.out), cut(dqkv), cut(dout)};
+    Attention own = op;
+    own.log_sums = cut(op.log_sums);
+    planned.on_copies ? call_on_copies(planned, own, given, room) : call(planned, own, given, room);
+  }
   return true;
 }
 

@@ -27,12 +27,25 @@ class AttentionPaths {
     std::unique_ptr<SdpaPlan> plan;  // Null where cuDNN refused.
     SdpaShape shape;
     std::string refusal;
+    bool on_copies = false;  // Its shape is that of padded copies of the op's tensors.
+  };
+  // The gradients are empty in forward.
+  struct Operands {
+    Tensor qkv, out, dqkv, dout;
+  };
+  struct Room {
+    Tensor workspace;
+    Tensor documents, log_sums;  // Only for packed documents.
+    Operands copies;
   };
 
-  Planned plan(const SdpaShape& shape);
-  Planned plan_for_documents(SdpaShape shape);
+  Planned plan(SdpaShape shape, bool on_copies);
+  Planned plan_for_documents(SdpaShape shape, bool on_copies);
+  Planned choose_plan(const SdpaShape& shape);
+  Room make_room(const Planned& planned);
+  void call(const Planned& planned, const Attention& op, const Operands& operands, const Room& room);
+  void call_on_copies(const Planned& planned, const Attention& op, const Operands& given, const Room& room);
   bool run_cudnn(const Attention& op, const Tensor& dqkv, const Tensor& dout);
-  void run_documents(const Planned& planned, const Attention& op, SdpaTensors tensors);
   void tiled_forward(const Attention& op);
   void tiled_backward(const Attention& op, const Tensor& dqkv, const Tensor& dout);
 

@@ -198,6 +198,8 @@ class Library final : public SdpaLibrary {
     return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
   }
 
+  bool takes_empty_documents() const override { return cudnnGetVersion() >= 92500; }
+
   std::unique_ptr<SdpaPlan> plan(const SdpaShape& shape, std::string& refusal) override {
     ensure_layout(shape);
     auto graph = std::make_unique<Graph>();

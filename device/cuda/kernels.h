@@ -49,6 +49,14 @@ class KernelStream : public Stream {
 
 void scaled_copy(cudaStream_t stream, Tensor to, Tensor from, float scale, bool accumulate);
 
+// Some values of each of several heads, in bf16 and in whole packs of 8: `first` has those of the first head.
+struct HeadValues {
+  Tensor first;
+  int64_t pitch = 0;
+};
+// Copies or adds them. Rows and values that `from` lacks are zeros.
+void copy_heads(cudaStream_t stream, const HeadValues& to, const HeadValues& from, int64_t heads, bool accumulate);
+
 inline constexpr int64_t kSquareParts = 512;
 // `parts` is scratch for that many f32.
 void sum_up(cudaStream_t stream, Tensor sum, Tensor x, bool squared, float* parts);
@@ -85,8 +93,10 @@ enum DocumentRow { kStarts, kLengths, kQkvOffsets, kOutOffsets, kDqkvOffsets, kD
 struct RowStrides {
   int32_t qkv, out, dqkv, dout;
 };
-// Fills that table from document `first` on. Those after the last are empty.
-void list_documents(cudaStream_t stream, Tensor table, Tensor positions, int64_t first, const RowStrides& strides);
+// Fills that table from document `first` on. After the last come fillers of one row each, while the tensors' `rows`
+// last, and then empty ones.
+void list_documents(cudaStream_t stream, Tensor table, Tensor positions, int64_t first, int64_t rows,
+                    const RowStrides& strides);
 // Moves those documents' log-sums from op.log_sums, which is [sequences, H, S], to `apart`, which is [D, H, S] with
 // zeros after each document; or back.
 void move_log_sums(cudaStream_t stream, const Attention& op, Tensor table, Tensor apart, bool to_apart);

@@ -25,7 +25,7 @@ struct SdpaShape {
   bool backward = false;
   bool deterministic = false;
   // If not zero, the batch is of documents of up to `sequence` tokens, which lie among this many at given offsets.
-  // None may be empty: cuDNN supports that only from 9.25.
+  // None may be empty, unless the library takes_empty_documents().
   int64_t packed_tokens = 0;
   // If not zero, only so many leading values of each head of v, out and their gradients take part.
   int64_t value_size = 0;
@@ -68,6 +68,8 @@ class SdpaLibrary {
   virtual ~SdpaLibrary() = default;
 
   virtual std::string version() const = 0;
+  // Before cuDNN 9.25, a document of length zero can give NaN.
+  virtual bool takes_empty_documents() const = 0;
   // Compiles a kernel, which takes about a second. Null if cuDNN refuses the shape on this GPU; `refusal` says why.
   // A plan must not outlive the library.
   virtual std::unique_ptr<SdpaPlan> plan(const SdpaShape& shape, std::string& refusal) = 0;

@@ -198,10 +198,10 @@ TEST_P(CudnnPlans, CoverGroupsBatchesOddLengthsAndDeterminism) {
   }
 }
 
-// As a call takes them: 16 documents among the tokens of one sequence.
+// As a call takes them: 16 documents among the tokens of one sequence, and the rows of 15 fillers.
 SdpaShape packed(int64_t head_size, bool backward, int64_t key_heads = 16) {
   SdpaShape shape = preset(head_size, backward);
-  shape.packed_tokens = shape.sequence;
+  shape.packed_tokens = shape.sequence + 15;
   shape.batch = 16;
   shape.key_heads = key_heads;
   return laid_out(shape);
@@ -304,9 +304,13 @@ TEST(CudnnSdpa, BackwardTakesKeysOf192WithValuesOf128OnSm100ButNotOnSm80) {
   EXPECT_EQ(open_for(kA100)->plan(shape, refusal), nullptr);
   EXPECT_NE(open_for(kB200)->plan(shape, refusal), nullptr) << refusal;
   if (!wants_all_plans()) return;
-  shape.key_heads = 4;
-  shape.deterministic = true;
-  EXPECT_NE(open_for(kB200)->plan(shape, refusal), nullptr) << refusal;
+  for (SdpaShape other : {shape, packed(192, true), packed(192, true, 4)}) {
+    other.value_size = 128;
+    for (const bool deterministic : {false, true}) {
+      other.deterministic = deterministic;
+      EXPECT_NE(open_for(kB200)->plan(other, refusal), nullptr) << refusal;
+    }
+  }
 }
 
 // The planner prices a head by this. A kernel's name gives its tile as queries x keys x head size.

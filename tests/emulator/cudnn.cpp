@@ -19,6 +19,10 @@ namespace {
 using device::cuda::SdpaShape;
 using device::cuda::SdpaTensors;
 
+constexpr int64_t kVersion = 91900;  // CINCH_EMULATED_CUDNN gives another, or 0 for none.
+
+bool has_empty_documents() { return setting("CINCH_EMULATED_CUDNN", kVersion) >= 92500; }
+
 // A sequence of the batch, or a packed document.
 struct Entry {
   int64_t batch;
@@ -34,6 +38,7 @@ Entry entry_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch) {
   require(entry.start >= 0 && entry.length >= 0 && entry.length <= s.sequence &&
               entry.start + entry.length <= s.packed_tokens,
           "a document of {} tokens at {} lies outside its tensors", entry.length, entry.start);
+  require(entry.length > 0 || has_empty_documents(), "document {} is empty, which needs cuDNN 9.25", batch);
   const auto check = [&](const void* offsets, int64_t stride) {
     require(at(offsets, 0) == entry.start * stride && at(offsets, 1) == (entry.start + entry.length) * stride,
             "the offsets of document {} disagree with its length, or with each other", batch);
@@ -238,6 +243,7 @@ class Library final : public device::cuda::SdpaLibrary {
   }
 
   std::string version() const override { return "emulated"; }
+  bool takes_empty_documents() const override { return has_empty_documents(); }
 
   std::unique_ptr<device::cuda::SdpaPlan> plan(const SdpaShape& shape, std::string& refusal) override {
     check_shape(shape);
@@ -266,6 +272,6 @@ class Library final : public device::cuda::SdpaLibrary {
 }  // namespace cinch::emulator
 
 std::unique_ptr<cinch::device::cuda::SdpaLibrary> cinch::device::cuda::open_sdpa(cudaStream_t stream) {
-  if (emulator::setting("CINCH_EMULATED_CUDNN", 1) == 0) return nullptr;
+  if (emulator::setting("CINCH_EMULATED_CUDNN", emulator::kVersion) == 0) return nullptr;
   return std::make_unique<emulator::Library>(stream);
 }

@@ -134,6 +134,36 @@ TEST_F(Attention, RefusesWhatAGpuWould) {
   unsetenv("CINCH_EMULATED_SM");
 }
 
+TEST_F(Attention, AnEmptyDocumentNeedsCudnn925) {
+  const auto packed = library->plan({.batch = 2,
+                                     .sequence = 2,
+                                     .query_heads = 1,
+                                     .key_heads = 1,
+                                     .head_size = 8,
+                                     .qkv_stride = 8,
+                                     .out_stride = 8,
+                                     .packed_tokens = 2},
+                                    refusal);
+  const auto attend = [&](int32_t first_length) {
+    int32_t* offsets = upload(std::vector<int32_t>{0, 8 * first_length, 16});
+    const device::cuda::SdpaTensors t{.q = tensor(0, 0),
+                                      .k = tensor(1, 5),
+                                      .v = tensor(2, 6),
+                                      .out = tensor(9, 9),
+                                      .log_sums = on_device(4),
+                                      .lengths = upload(std::vector<int32_t>{first_length, 2 - first_length}),
+                                      .qkv_offsets = offsets,
+                                      .out_offsets = offsets};
+    packed->run(t, on_device<char>(packed->workspace_bytes()));
+    return firsts(t.out);
+  };
+  EXPECT_EQ(attend(1), (Floats{2, 6}));
+  EXPECT_DEATH(attend(2), "document 1 is empty");
+  setenv("CINCH_EMULATED_CUDNN", "92500", 1);
+  EXPECT_EQ(attend(2), (Floats{2, 4}));
+  unsetenv("CINCH_EMULATED_CUDNN");
+}
+
 // The second query is zero, so it weighs both values by a half.
 TEST_F(Attention, MatchesACaseWorkedByHand) {
   const device::cuda::SdpaTensors t{tensor(2, 0), tensor(1, 5), tensor(2, 6), tensor(9, 9), on_device(4),

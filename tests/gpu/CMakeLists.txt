@@ -10,10 +10,14 @@ target_link_libraries(gpu_optimizer_tests PRIVATE test_support)
 target_sources(gpu_tests PRIVATE $<TARGET_OBJECTS:gpu_optimizer_tests>)
 add_dependencies(gpu_tests cinch_emulated)
 add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
-# An A100, where backward for large heads takes the second path; and a build without cuDNN.
+# An A100 and a B200, where backward for large heads takes other paths; a later cuDNN; and a build without one.
 add_test(NAME gpu_sm80 COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Attention*)
+add_test(NAME gpu_sm100 COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Attention*)
+add_test(NAME gpu_later_cudnn COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*AttentionWithinDocuments*)
 add_test(NAME gpu_without_cudnn COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Attention*)
 set_tests_properties(gpu_sm80 PROPERTIES ENVIRONMENT CINCH_EMULATED_SM=80)
+set_tests_properties(gpu_sm100 PROPERTIES ENVIRONMENT CINCH_EMULATED_SM=100)
+set_tests_properties(gpu_later_cudnn PROPERTIES ENVIRONMENT CINCH_EMULATED_CUDNN=92500)
 set_tests_properties(gpu_without_cudnn PROPERTIES ENVIRONMENT CINCH_EMULATED_CUDNN=0)
 
 if(CINCH_SANITIZE)

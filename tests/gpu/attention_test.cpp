@@ -1,3 +1,4 @@
+#include "tests/emulator/contract.h"
 #include "tests/gpu/ops.h"
 #include "tests/support/passes.h"
 
@@ -94,6 +95,25 @@ TEST_P(GpuOps, AttentionInWindows) {
     attend_within(side, {280, 8, {0, 1}, 1, 0.3F, 21}, {280});
     attend_within(side, {270, 8, {0, 1}, 1, 0.3F, 101}, {100, 1, 169});
   });
+}
+
+TEST_P(GpuOps, AttentionOfLargeHeadsIsTiledOnlyOnAnA100) {
+  if (GetParam().dtype != DType::BF16 || !GetParam().aligned || gpu_device() != "emulated" ||
+      emulator::setting("CINCH_EMULATED_CUDNN", 1) == 0)
+    GTEST_SKIP() << "only aligned bf16 reaches cuDNN, and only the emulated GPU is known";
+  const int64_t before = emulated_counts().attentions;
+  compare(3, [](Side& side) {
+    const device::Attention op{
+        {10, 136, {0, 4}, 2, 0.1F}, side.activations(30, 8 * 136), side.result(30, 4 * 136), side.packed(30, 4)};
+    side.ignore(op.log_sums);
+    side.ops().attend(op);
+    const Tensor dqkv = side.result(30, op.qkv.cols);
+    side.ops().attend_backward(op, dqkv, side.activations(30, op.out.cols));
+    attend_within(side, {12, 192, {0, 2}, 2, 0.1F}, {5, 7, 11, 1});
+  });
+  // A B200 takes the values in two parts, for each of the three sequences and for all the documents.
+  const int backward_calls = emulator::emulated_sm() == 100 ? 2 * 3 + 2 : emulator::emulated_sm() == 90 ? 2 : 0;
+  EXPECT_EQ(emulated_counts().attentions - before, 2 + backward_calls);
 }
 
 TEST_P(GpuOps, ALargeWorkspaceMeansFewerDocumentsPerCall) {
