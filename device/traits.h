@@ -31,7 +31,7 @@ struct Traits {
   int64_t matmul_tile = 8;
   int64_t head_tile = 1;
   int64_t vocab_tile = 1;
-  int64_t least_group_outputs = 0;         // A small expert's matmul takes as long as a tile on every multiprocessor.
+  int64_t expert_streams = 1;              // So many experts' matmuls run at once, where each is a call of its own.
   int64_t largest_fused_head = INT64_MAX;  // In attention's forward pass.
   int idle_launches = 0;                   // For so long the device stands still while the host wakes and queues more.
 
@@ -53,9 +53,9 @@ inline constexpr Traits kGpuTraits{.is_gpu = true,
                                    .overlaps_communication = true,
                                    .has_own_adapter = true,
                                    .matmul_tile = 32,
-                                   .head_tile = 32,
+                                   .head_tile = 64,
                                    .vocab_tile = 64,
-                                   .least_group_outputs = 132 * 128 * 64,
+                                   .expert_streams = 4,
                                    .largest_fused_head = 256,
                                    .idle_launches = 8};
 

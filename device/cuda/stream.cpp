@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <span>
 
+#include "device/traits.h"
+
 namespace cinch::device::cuda {
 namespace {
 
 // With the compute stream and NCCL's three, they stay within the eight queues that a GPU has by default.
-constexpr int64_t kLanes = 3;
+constexpr int64_t kLanes = kGpuTraits.expert_streams - 1;
 
 void follow(cudaStream_t later, cudaStream_t earlier, const Event& event) {
   check(cudaEventRecord(event.get(), earlier), "ordering the experts' matmuls");

@@ -17,25 +17,26 @@ struct DataSheet {
   const char* mark;  // In the driver's name for it.
   double bf16, fp32, attention, bandwidth;
   int64_t gib;  // Less 3 for the driver and the libraries.
-  int64_t largest_fused_head;
+  int64_t largest_fused_head, largest_split_head;
   double nvlink, network;
 };
 
-constexpr std::array kGpus{DataSheet{"a100", "A100", 260, 17, 240, 1600, 76, 128, 230, 22},
-                           DataSheet{"h100", "H100", 720, 48, 650, 2700, 76, 256, 360, 45},
-                           DataSheet{"h200", "H200", 740, 48, 670, 3800, 136, 256, 360, 45},
-                           DataSheet{"b200", "B200", 1500, 60, 1250, 6200, 175, 128, 680, 45}};
+constexpr std::array kGpus{DataSheet{"a100", "A100", 260, 17, 240, 1600, 76, 128, 0, 230, 22},
+                           DataSheet{"h100", "H100", 720, 48, 650, 2700, 76, 256, 0, 360, 45},
+                           DataSheet{"h200", "H200", 740, 48, 670, 3800, 136, 256, 0, 360, 45},
+                           DataSheet{"b200", "B200", 1500, 60, 1250, 6200, 175, 128, 192, 680, 45}};
 
 Speed gpu_speed(const DataSheet& gpu, DType dtype) {
   constexpr double kLaunch = 3e-6;
   const double per_byte = 1e-9 / gpu.bandwidth;
   Speed speed{.dtype = dtype};
   speed.seconds.fill({kLaunch, 0, per_byte});
-  // A matmul hides most of its memory traffic behind its arithmetic. f32 attention is made of separate matmuls.
+  // In bf16, small matmuls are slower by the ratios that benchmarks/drivers/matmul_rates.py fits for an H100. In f32,
+  // arithmetic hides most of the memory traffic, and attention is made of separate matmuls.
   const bool bf16 = dtype == DType::BF16;
   const double attention = 1e-12 / (bf16 ? gpu.attention : gpu.fp32 / 2);
-  speed.seconds[kMatmul] = speed.seconds[kWeightMatmul] =
-      speed.seconds[kExpertMatmul] = {kLaunch, 1e-12 / (bf16 ? gpu.bf16 : gpu.fp32), per_byte / 3};
+  speed.seconds[kMatmul] = speed.seconds[kWeightMatmul] = speed.seconds[kExpertMatmul] =
+      bf16 ? Work{14.5e-6, 1e-12 / (1.22 * gpu.bf16), per_byte / 0.83} : Work{kLaunch, 1e-12 / gpu.fp32, per_byte / 3};
   speed.seconds[kRouting].calls *= 2;
   speed.seconds[kAttention] = {kLaunch, attention, per_byte / 3};
   speed.seconds[kAttentionBackward] = {3 * kLaunch, attention * 1.15, per_byte};
@@ -49,6 +50,8 @@ Machine gpu_machine(const DataSheet& gpu) {
           .ranks_per_node = 8,
           .memory = gpu.gib * kGiB,
           .largest_fused_head = gpu.largest_fused_head,
+          .largest_split_head = gpu.largest_split_head,
+          .grouped_matmul = true,
           .speeds = {gpu_speed(gpu, DType::BF16), gpu_speed(gpu, DType::F32)},
           .inside = {8e-6, gpu.nvlink * 1e9 / 3.6, gpu.nvlink * 1e9, gpu.nvlink * 1e9},
           .between = {20e-6, gpu.network * 1e9, gpu.network * 1e9, gpu.network * 1e9}};

@@ -39,6 +39,9 @@ struct Work {
   double flops = 0;
   double bytes = 0;
 
+  Work& operator+=(const Work& other) {
+    return *this = {calls + other.calls, flops + other.flops, bytes + other.bytes};
+  }
   double dot(const Work& other) const { return calls * other.calls + flops * other.flops + bytes * other.bytes; }
 };
 
@@ -70,6 +73,8 @@ struct Machine {
   int64_t memory = kUnlimited;  // For one rank's tensors.
   // In bf16, attention's backward pass takes a slower path for larger heads.
   int64_t largest_fused_head = kUnlimited;
+  int64_t largest_split_head = 0;  // Up to this size, that path is two fused calls.
+  bool grouped_matmul = false;     // In bf16, one kernel multiplies for all experts, from counts on the device.
   std::vector<Speed> speeds;
   Link inside, between;  // Nodes.
   // Of a GPU, for the tensors and all else together. It follows from `memory`, and is not stored.

@@ -103,6 +103,8 @@ std::string machine_json(const Machine& machine) {
                      {"ranks_per_node", machine.ranks_per_node},
                      {"memory_bytes", limit(machine.memory)},
                      {"largest_fused_head", limit(machine.largest_fused_head)},
+                     {"largest_split_head", machine.largest_split_head},
+                     {"experts", machine.grouped_matmul ? "grouped" : "separate"},
                      {"inside_a_node", link_json(machine.inside)},
                      {"between_nodes", link_json(machine.between)},
                      {"speeds", std::move(speeds)}};
@@ -128,6 +130,9 @@ Machine parse_machine(std::string_view json) {
                   .ranks_per_node = count(root, "ranks_per_node", 0),
                   .memory = read_limit(root, "memory_bytes"),
                   .largest_fused_head = read_limit(root, "largest_fused_head")};
+  if (root.contains("largest_split_head")) machine.largest_split_head = count(root, "largest_split_head", 0);
+  machine.grouped_matmul =
+      root.contains("experts") ? is_second(root, "experts", "separate", "grouped") : machine.on_gpu;
   machine.inside = read_link(field(root, "inside_a_node"), machine.on_gpu);
   machine.between = read_link(field(root, "between_nodes"), machine.on_gpu);
   const Json& speeds = field(root, "speeds");

@@ -56,6 +56,9 @@ class Recorder final : public device::Stream {
   void combine_backward(Tensor rows, Tensor /*dweights*/, Tensor dout, Tensor /*slots*/, Tensor /*weights*/) override {
     moves(kCopy, {rows, rows, dout});
   }
+  bool takes_device_counts(device::DType dtype) const override {
+    return machine_.grouped_matmul && dtype == device::DType::BF16;
+  }
   void grouped_matmul(const device::GroupedMatmul& op) override;
   void cross_entropy_statistics(const device::CrossEntropy& op) override {
     moves(kSoftmax, {op.logits, op.logits, op.statistics});
@@ -75,8 +78,8 @@ class Recorder final : public device::Stream {
   // One call that reads or writes each of `tensors` once.
   void moves(OpKind kind, std::initializer_list<Tensor> tensors, double flops = 0);
   void steps(const device::Update& update, std::initializer_list<Tensor> states);
-  void record_matmul(OpKind kind, const device::Matmul& op, double least_outputs);
-  double attention_flops(const device::Attention& op) const;
+  Work work_of(const device::Matmul& op) const;
+  double attention_flops(const device::Attention& op, int64_t head_size) const;
 
   const Machine& machine_;
   const device::Traits& traits_;

@@ -110,11 +110,12 @@ std::optional<int> listed_stages(const Layout& base, const Request& request) {
   return request.recompute.size() > 1 ? std::optional<int>(request.recompute.size()) : std::nullopt;
 }
 
-// The router's loss is taken per micro-batch, which makes its size part of the recipe.
+// Where the router's loss is taken over a micro-batch, its size is part of the recipe.
 void read_experts(Settings& settings, const ModelSettings& model, ShapeLimits& limits) {
   const std::string key = "parallel.expert";
   limits.expert = given(settings, key, kMaxRanks);
-  if (model.experts > 0) limits.micro_batch = settings.integer("train.micro_batch", {.max = kMaxMicroBatch}, 1);
+  if (model.balance_over_micro_batch)
+    limits.micro_batch = settings.integer("train.micro_batch", {.max = kMaxMicroBatch}, 1);
   if (limits.expert.value_or(1) <= std::max<int64_t>(model.experts, 1)) return;
   settings.refuse(key, model.experts == 0
                            ? "the model has no experts; remove it, or set model.moe"

@@ -159,12 +159,11 @@ TEST(Search, TheEstimateOfMemoryIsNearTheExactCount) {
   }
 }
 
-TEST(Search, ExpertsAreSpreadWhereMemoryIsShortAndTheMicroBatchIsLeftAlone) {
-  for (const int ranks : {8, 64}) {
-    const Choice choice = on_h100s("3b", ranks);
-    EXPECT_TRUE(choice.candidates.front().fits);
-    EXPECT_EQ(choice.plan.layout.micro_batch, 1);
-  }
+TEST(Search, ExpertsAreSpreadWhereMemoryIsShortAndTheBalanceMayFixTheMicroBatch) {
+  const Choice choice = on_h100s("3b", 64);
+  EXPECT_TRUE(choice.candidates.front().fits);
+  EXPECT_GT(choice.plan.layout.micro_batch, 1);
+  EXPECT_EQ(on_h100s("3b", 8, {"model.moe.balance=micro_batch"}).plan.layout.micro_batch, 1);
   const Plan tight = on_h100s("3b", 8, {"parallel.pipeline=1", "parallel.tensor=1", "parallel.memory=20"}).plan;
   EXPECT_GT(tight.layout.expert, 1);
   EXPECT_LE(fullest(tight), int64_t{20} << 30);

@@ -126,6 +126,7 @@ MachineSurvey survey_links(train::DeviceKind device, World& world) {
   parallel::Machine& machine = survey.machine;
   machine.name = info.name;
   machine.measured = true;
+  machine.grouped_matmul = opened.backend->stream().takes_device_counts(device::DType::BF16);
 
   std::set<int> cpus;
   std::vector<int> near;
