@@ -71,7 +71,9 @@ int64_t allowance(const Plan& plan) {
   const bool keeps_scores = plan.deterministic && plan.execution.dtype == device::DType::BF16;
   const double scores = 2.0 * static_cast<double>(layout.micro_batch * heads) *
                         static_cast<double>(plan.batch.sequence * plan.batch.sequence);
-  const int64_t for_documents = plan.execution.documents ? layout.micro_batch * 256 * kMebibyte : 0;
+  // With documents it may run on bf16 copies of q, k, v, the output and their gradients.
+  const int64_t copies = 16 * plan.batch.sequence * heads * round_up(std::ranges::max(plan.model.head_sizes), 64);
+  const int64_t for_documents = plan.execution.documents ? layout.micro_batch * (256 * kMebibyte + copies) : 0;
   return 512 * kMebibyte + for_documents + (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0) +
          nccl_allowance(plan);
 }

@@ -71,7 +71,7 @@ TEST(Costs, GroupedMatmulsAndAFreeMicroBatchSpeedUpThe3B) {
   const std::string file = scratch.write("machine.json", parallel::machine_json(separate)).string();
   const parallel::Plan fast = plan_of("3b", {"device=cuda"}, 8);
   const parallel::Plan slow = plan_of("3b", {"device=cuda", "parallel.machine=" + file, "train.micro_batch=1"}, 8);
-  EXPECT_GE(slow.simulation.seconds / fast.simulation.seconds, 1.4);
+  EXPECT_GE(slow.simulation.seconds / fast.simulation.seconds, 1.35);
 }
 
 TEST(Costs, AMachineFileMayLeaveOutHowExpertsAndLargeHeadsRun) {
