@@ -31,6 +31,12 @@ inline Range shard(int64_t count, int64_t shards, int64_t index) {
   return {start(index), start(index + 1)};
 }
 
+// As collectives cut. NCCL takes equal shards, so the last member also has the rows that are left over.
+inline Range member_rows(int64_t rows, int64_t members, int64_t member) {
+  const int64_t each = rows / members;
+  return {member * each, member + 1 == members ? rows : (member + 1) * each};
+}
+
 inline int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 

@@ -24,6 +24,7 @@ struct Routing {
   Tensor balance;  // If not empty, [B, E] f32: the same within each of B equal runs of tokens
   Tensor bias;  // If not empty, [1, E] f32: experts rank by this plus the softmax over all E logits
   bool normalizes = true;  // Otherwise the weights are those of the softmax over all E logits.
+  float share = 1;  // Multiplies the means that router_statistics() takes, where other ranks have the other tokens.
 };
 
 // The router loss is the tokens' mean of E * sum_e(p_e f_e) + kLogSumWeight * logsumexp(logits)^2, where p is the

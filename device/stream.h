@@ -70,10 +70,14 @@ struct Heads {
   Range queries;         // Among all of the layer's query heads.
   int64_t group = 1;     // Query heads per key/value head.
   float scale = 1;       // Multiplies the scores.
-  int64_t window = 0;  // If not zero, a query sees only so many keys, its own included.
+  int64_t window = 0;    // If not zero, a query sees only so many keys, its own included.
+  int64_t earlier = 0;   // The keys that come before the first query's own. See Attention::keys.
 
   // Twice the keys that a query sees on average, for costs.
-  int64_t span() const { return window > 0 && window < sequence ? 2 * window - window * window / sequence : sequence; }
+  int64_t span() const {
+    const auto seen = [&](int64_t n) { return window > 0 && window < n ? window * (2 * n - window) : n * n; };
+    return (seen(earlier + sequence) - seen(earlier)) / sequence;
+  }
   Range keys() const { return {queries.begin / group, ceil_div(queries.end, group)}; }
   // Of these query heads, counted from the first: those that use the `key`th of keys().
   Range users_of(int64_t key) const {
@@ -104,6 +108,17 @@ struct Attention {
   Tensor cache_rows;  // [T, 1] i32, packed
   // A sequence's rows wrap around after so many positions: an even number, of at least the window plus S.
   int64_t ring = kNoRing;
+  // If not empty, [earlier + S, 2 G C]: the keys and then the values of one sequence, up to those of the S queries that
+  // are all of qkv. Their first document, which counts among `documents`, may start earlier. Backward writes `dkeys`.
+  Tensor keys, dkeys;
+
+  // [B (earlier + S), 2 G C], wherever they lie.
+  Tensor keys_values() const {
+    return keys.rows > 0 ? keys : qkv.col_range({heads.k_cols().begin, heads.v_cols().end});
+  }
+  Tensor key_gradients(const Tensor& dqkv) const {
+    return keys.rows > 0 ? dkeys : dqkv.col_range({heads.k_cols().begin, heads.v_cols().end});
+  }
 };
 
 // A target with no loss and no gradient.

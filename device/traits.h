@@ -33,6 +33,7 @@ struct Traits {
   int64_t vocab_tile = 1;
   int64_t expert_streams = 1;              // So many experts' matmuls run at once, where each is a call of its own.
   int64_t largest_fused_head = INT64_MAX;  // In attention's forward pass.
+  int64_t least_attention_rows = 1;        // Queries times heads, to give every multiprocessor a tile.
   int idle_launches = 0;                   // For so long the device stands still while the host wakes and queues more.
 
   int64_t row_stride(int64_t cols, DType dtype) const { return padded_stride(cols, dtype, is_gpu); }
@@ -57,6 +58,7 @@ inline constexpr Traits kGpuTraits{.is_gpu = true,
                                    .vocab_tile = 64,
                                    .expert_streams = 4,
                                    .largest_fused_head = 256,
+                                   .least_attention_rows = 132 * 128,
                                    .idle_launches = 8};
 
 inline const Traits& traits_of(bool on_gpu) { return on_gpu ? kGpuTraits : kCpuTraits; }

@@ -29,12 +29,6 @@ struct Collective {
   bool in_background = false;  // It runs beside many ops, and should not hold up the collectives among those.
 };
 
-// NCCL takes equal shards, so the last member also has the rows that are left over.
-inline Range member_rows(int64_t rows, int64_t members, int64_t member) {
-  const int64_t each = rows / members;
-  return {member * each, member + 1 == members ? rows : (member + 1) * each};
-}
-
 using device::AllToAllPart;
 
 // Moves device tensors between ranks, under NCCL's rules. Messages have no tags: between two ranks, and within a group,

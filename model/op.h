@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <optional>
@@ -18,13 +19,17 @@ using ReadBacks = std::map<const std::byte*, std::vector<float>>;
 // What is known of a micro-batch only when it runs.
 struct Pass {
   device::Stream& stream;
-  float loss_scale = 0;             // One over the step's counted tokens, so that gradients are only ever summed.
-  float mean_scale = 0;             // One over the step's micro-batches, on all replicas.
-  ReadBacks* read_backs = nullptr;  // Null where values mean nothing: in a warm-up, or in counting costs.
-  int64_t documents = 0;            // How many start in the micro-batch.
-  double lr = 0;                    // In the update: the schedule's,
-  int64_t update = 1;               // and its number among those that were not skipped.
+  float loss_scale = 0;                // One over the step's counted tokens, so that gradients are only ever summed.
+  float mean_scale = 0;                // One over the step's micro-batches, on all replicas.
+  ReadBacks* read_backs = nullptr;     // Null where values mean nothing: in a warm-up, or in counting costs.
+  std::span<const int32_t> positions;  // The host's copy, where there are documents.
+  double lr = 0;                       // In the update: the schedule's,
+  int64_t update = 1;                  // and its number among those that were not skipped.
 
+  // How many have tokens among those.
+  int64_t documents(Range tokens) const {
+    return positions.empty() ? 0 : 1 + std::ranges::count(positions.subspan(tokens.begin + 1, tokens.size() - 1), 0);
+  }
   // Waits for the device.
   void read_back(const device::Tensor& tensor) const;
 };
@@ -45,7 +50,7 @@ struct Compute {
 using ListParts = std::function<void(const Pass&, std::span<const device::Tensor>, std::vector<device::AllToAllPart>&)>;
 
 // On the one operand, in place. An all-to-all instead has `parts`, which cuts up its second operand to fill its first.
-// It overlaps later ops until one of them names either.
+// Within a unit's part, a collective overlaps later ops until one of them names its buffers.
 template <typename CollectiveType>
 struct Communication {
   CollectiveType collective{};

@@ -1,6 +1,7 @@
 #include "model/unit.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
@@ -17,8 +18,9 @@ void Pass::read_back(const Tensor& tensor) const {
 }
 
 Phase communication(Collective collective, const Ref& operand) {
-  const char* name = collective == Collective::ExpertAllGather ? "all_gather" : "all_reduce";
-  return {name, {operand}, Communication<Collective>{collective}};
+  constexpr std::array kNames{"all_reduce",     "all_gather", "reduce_scatter", "all_reduce", "all_gather",
+                              "reduce_scatter", "all_reduce", "all_gather",     "all_to_all"};
+  return {kNames.at(static_cast<size_t>(collective)), {operand}, Communication<Collective>{collective}};
 }
 
 Phase with_opaque(Phase phase, const Ref& operand) {
@@ -51,6 +53,7 @@ Ref Unit::buffer(int64_t cols, int64_t rows) {
 }
 
 Ref Unit::stream_buffer(int64_t cols, int64_t rows) {
+  if (rows == 0) rows = placement.stream_rows().size();
   return placement.execution.stream_dtype == placement.execution.dtype ? buffer(cols, rows) : statistics(cols, rows);
 }
 
@@ -85,8 +88,14 @@ Ref Unit::table(Table table) {
   return ref;
 }
 
-Activation Unit::slice(int slice, Range cols, Access access, std::optional<device::DType> dtype) {
-  slices.push_back({slice, cols, access, {}, dtype.value_or(placement.execution.stream_dtype)});
+Activation Unit::slice(int slice, Range cols, Access access) {
+  const Activation all = whole_slice(slice, cols, access, placement.execution.stream_dtype);
+  slices.back().rows = placement.stream_rows();
+  return all.rows({0, slices.back().rows.size()});
+}
+
+Activation Unit::whole_slice(int slice, Range cols, Access access, device::DType dtype) {
+  slices.push_back({slice, cols, {0, placement.tokens}, access, {}, dtype});
   const Ref value{Space::Slice, slice, {{0, placement.tokens}, cols}};
   return {value, {Space::SliceGradient, slice, value.box}, value};
 }
@@ -119,8 +128,22 @@ void Unit::sum_forward(const Ref& partial) {
   if (placement.tensor_size > 1) forward.push_back(communication(Collective::TensorAllReduce, partial));
 }
 
-void Unit::sum_backward(const Ref& partial) {
-  if (placement.tensor_size > 1) prepend_backward(communication(Collective::TensorAllReduce, partial));
+void Unit::reduce_forward(const Ref& partial) {
+  if (!placement.splits_stream) return sum_forward(partial);
+  forward.push_back(communication(Collective::TensorReduceScatter, partial));
+}
+
+void Unit::reduce_backward(const Ref& partial) {
+  const Collective sum = placement.splits_stream ? Collective::TensorReduceScatter : Collective::TensorAllReduce;
+  if (placement.tensor_size > 1) prepend_backward(communication(sum, partial));
+}
+
+void Unit::gather_forward(const Ref& all) {
+  if (placement.splits_stream) forward.push_back(communication(Collective::TensorAllGather, all));
+}
+
+void Unit::gather_backward(const Ref& all) {
+  if (placement.splits_stream) prepend_backward(communication(Collective::TensorAllGather, all));
 }
 
 void Unit::recompute(std::vector<Phase> phases, const Ref& kept) {

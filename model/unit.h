@@ -46,18 +46,26 @@ struct Execution {
   int64_t head_multiple() const { return documents && extent_multiple() > 1 ? 16 : extent_multiple(); }
 };
 
-// What a unit is built for: the size of a micro-batch, and its tensor-parallel and expert-parallel ranks.
+// What a unit is built for: the size of a micro-batch, and its tensor-, expert- and context-parallel ranks.
 struct Placement {
   Execution execution;
-  int64_t tokens = 1;
+  int64_t tokens = 1;  // T: this context-parallel rank's part of each sequence, one sequence after another.
   int64_t sequence = 1;
   int tensor_rank = 0;
   int tensor_size = 1;
   Spread spread = Spread::None;
   int expert_rank = 0;
   int expert_size = 1;
+  bool splits_stream = false;  // By tokens, over the tensor group: sequence parallelism.
+  int context_rank = 0;
+  int context_size = 1;
 
   Range part_of(int64_t count) const { return cinch::shard(count, tensor_size, tensor_rank); }
+  // The tokens of which this rank has the residual stream. Only branches and the vocabulary see all.
+  Range stream_rows() const { return splits_stream ? member_rows(tokens, tensor_size, tensor_rank) : Range{0, tokens}; }
+  int64_t sequences() const { return tokens / shard(sequence, context_size, context_rank).size(); }
+  // Of any context-parallel rank.
+  int64_t most_tokens() const { return sequences() * ceil_div(sequence, context_size); }
 };
 
 // Names a box of a tensor that has no address yet. The plan gives it one, for as long as phases name it.
@@ -96,6 +104,11 @@ struct Activation {
 
 enum class Collective {
   TensorAllReduce,
+  TensorAllGather,
+  TensorReduceScatter,
+  ContextAllReduce,
+  ContextAllGather,
+  ContextReduceScatter,
   ReplicaAllReduce,  // Over the same rank of every replica.
   ExpertAllGather,   // Each expert-parallel rank brings one row.
   ExpertAllToAll,
@@ -146,7 +159,8 @@ struct WeightPart {
 // One packed matrix on the device: boxes of parameters, stacked by rows.
 struct Weight {
   std::vector<WeightPart> parts;
-  // Every tensor-parallel rank computes the whole gradient, so only one of them may contribute it.
+  // Its gradient is taken over the stream's rows. Unless those are split, only one tensor-parallel rank may contribute
+  // it.
   bool replicated = false;
   bool of_experts = false;
   // Each part is padded with zeros to multiples of these.
@@ -164,15 +178,15 @@ struct Buffer {
   std::optional<device::DType> dtype;  // Packed values of this type, rather than activations.
 };
 
-// Constant f32 values that the host computes once or, without `value`, a place where passes leave theirs. Tables of one
-// name are one table.
+// Constant f32 or i32 values that the host computes once or, without `value`, a place where passes leave theirs. Tables
+// of one name are one table.
 struct Table {
   enum class Kind { Constant, KvCache, Logits };
 
   std::string name;
   int64_t rows = 0;
   int64_t cols = 0;
-  std::function<float(int64_t row, int64_t col)> value;
+  std::function<double(int64_t row, int64_t col)> value;
   device::DType dtype = device::DType::F32;
   Kind kind = Kind::Constant;
 };
@@ -205,6 +219,7 @@ struct Split {
 struct SliceAccess {
   int slice = kStream;
   Range cols;
+  Range rows;  // Of the T tokens. A unit's refs count from the first of them.
   Access access = Access::Read;
   Split split;
   device::DType dtype = device::DType::F32;  // Of the slice and its gradient.
@@ -234,15 +249,19 @@ struct Unit {
 
   // [T, cols] unless `rows` is given. Its content starts undefined.
   Ref buffer(int64_t cols, int64_t rows = 0);
-  Ref stream_buffer(int64_t cols, int64_t rows = 0);  // Of the residual stream's type.
+  Ref stream_buffer(int64_t cols, int64_t rows = 0);  // Of the residual stream's type and, unless given, its rows.
   Ref statistics(int64_t cols, int64_t rows = 0);     // f32
   Ref indices(int64_t cols);                          // i32
   Activation weight(Weight weight);
   // One that multiplies the stream itself, so that its rounding would compound over the layers: of the stream's type.
   Activation stream_weight(const Parameter& parameter);
   Ref table(Table table);
-  // Of the residual stream's type, unless another is given.
-  Activation slice(int slice, Range cols, Access access, std::optional<device::DType> dtype = {});
+  // Of the residual stream's type and rows; or of all tokens, in another type.
+  Activation slice(int slice, Range cols, Access access);
+  Activation whole_slice(int slice, Range cols, Access access, device::DType dtype);
+  // Of a value for all tokens.
+  Ref stream_rows(const Ref& all) const { return all.rows(placement.stream_rows()); }
+  Activation stream_rows(const Activation& all) const { return all.rows(placement.stream_rows()); }
   Ref per_token(Ref::Space space) const;
 
   device::DType dtype_of(const Ref& ref) const;
@@ -252,9 +271,13 @@ struct Unit {
 
   // Runs `phase` before all backward phases added so far.
   void prepend_backward(Phase phase) { backward.insert(backward.begin(), std::move(phase)); }
-  // Sums partial results over the tensor group, if there is one.
+  // Collectives of the tensor group, where they are needed. The first sums all rows of partial results, and the next
+  // two at least the stream's rows. The last two complete a value of which each rank has the stream's rows.
   void sum_forward(const Ref& partial);
-  void sum_backward(const Ref& partial);
+  void reduce_forward(const Ref& partial);
+  void reduce_backward(const Ref& partial);
+  void gather_forward(const Ref& all);
+  void gather_backward(const Ref& all);
 
   // Runs `phases` again at the start of backward, so that the buffers that they name, but for `kept`, need not live
   // until then. Trailing phases whose first operand backward never uses are left out, as are those whose result is a

@@ -230,10 +230,10 @@ void Trainer::score_round(Range round, int micro_batches, std::span<double> loss
 
 double Trainer::validate() {
   const io::HeldOut& valid = data_.valid();
-  const int64_t replicas = plan_.layout.replicas;
+  const int64_t replicas = plan_.layout.data_replicas();
   const int64_t per_round = plan_.micro_batches() * plan_.layout.micro_batch;
   const int64_t most = ceil_div(valid.count(), replicas);
-  const Range own = shard(valid.count(), replicas, plan_.replica_of(world_.rank()));
+  const Range own = shard(valid.count(), replicas, plan_.data_replica_of(world_.rank()));
   std::vector<double> sums(2 * valid.parts().size());
   const std::span<double> losses = std::span(sums).first(valid.parts().size());
   const std::span<double> targets = std::span(sums).last(valid.parts().size());

@@ -106,8 +106,11 @@ struct Tile {
   }
 };
 
+// Both count among the keys.
 int64_t first_key(const AttentionJob& job, int64_t query) {
-  const int64_t first = job.positions.data == nullptr ? 0 : query - *row<int32_t>(job.positions, query);
+  const int64_t back =
+      job.positions.data == nullptr ? query : *row<int32_t>(job.positions, query - (job.k.rows - job.q.rows));
+  const int64_t first = std::max<int64_t>(0, query - back);
   return job.window > 0 ? std::max(first, query + 1 - job.window) : first;
 }
 
@@ -270,12 +273,13 @@ void backward_job_by(const AttentionJob& job) {
   constexpr bool kPairs = Dot::kPerWord > 1;
   constexpr int64_t kTile = kKeyTile * kQueryTile;
   const int64_t length = job.q.rows;
+  const int64_t keys = job.k.rows;
   const int64_t size = job.q.cols;
   const int64_t padded = round_up(size, kLanes);
   Scratch scratch(job.scratch);
-  float* k = scratch.take(length * size / Dot::kPerWord);
-  float* v = scratch.take(length * size / Dot::kPerWord);
-  float* k_columns = kPairs ? scratch.take(Tile<Dot>::words(length) * size) : k;
+  float* k = scratch.take(keys * size / Dot::kPerWord);
+  float* v = scratch.take(keys * size / Dot::kPerWord);
+  float* k_columns = kPairs ? scratch.take(Tile<Dot>::words(keys) * size) : k;
   float* q_transposed = scratch.take(size * kQueryTile);
   float* dout_transposed = scratch.take(size * kQueryTile);
   float* dq = scratch.take(size * kQueryTile);
@@ -290,11 +294,11 @@ void backward_job_by(const AttentionJob& job) {
                     scratch.take(kQueryTile),
                     scratch.take(kQueryTile)};
   float* dk = job.key_gradients;
-  float* dv = dk + length * padded;
+  float* dv = dk + keys * padded;
   pack_rows(k, job.k);
   pack_rows(v, job.v);
   if (kPairs) pack_columns<T>(k_columns, size, job.k);
-  std::fill_n(dk, 2 * length * padded, 0.0F);
+  std::fill_n(dk, 2 * keys * padded, 0.0F);
 
   for (int64_t first = job.part * kQueryTile; first < length; first += job.parts * kQueryTile) {
     const Range queries{first, std::min(first + kQueryTile, length)};
@@ -309,12 +313,13 @@ void backward_job_by(const AttentionJob& job) {
       g.dots[i] = sum_lanes(size, [out = row<T>(job.out, first + i), dout = row<T>(job.dout, first + i)](
                                       auto d, int64_t c) HWY_ATTR { return load(d, out + c) * load(d, dout + c); });
     }
-    const int64_t start = first_key(job, first) / Dot::kPerWord * Dot::kPerWord;
-    for (int64_t key = start; key < queries.end; key += kKeyTile) {
-      const Tile<Dot> tile{{key, std::min(key + kKeyTile, queries.end)}, size};
+    const Range among_keys = queries.shifted(keys - length);
+    const int64_t start = first_key(job, among_keys.begin) / Dot::kPerWord * Dot::kPerWord;
+    for (int64_t key = start; key < among_keys.end; key += kKeyTile) {
+      const Tile<Dot> tile{{key, std::min(key + kKeyTile, among_keys.end)}, size};
       tile.per_key(scores, k, q_transposed, job.scale, -INFINITY);
       tile.per_key(dweights, v, dout_transposed, 1, 0);
-      mask(scores, tile.keys, queries, job);
+      mask(scores, tile.keys, among_keys, job);
       softmax_backward<Dot>(g, tile.keys.size());
       tile.sum_over_queries(dv, g.weights, dout_columns, queries.size());
       tile.sum_over_queries(dk, g.dscores, q_columns, queries.size());
@@ -378,16 +383,15 @@ class Jobs {
   int64_t sequences() const { return op_.qkv.rows / op_.heads.sequence; }
   int64_t count() const { return sequences() * heads_ * parts_; }
   int64_t padded_head() const {
-    return std::max(op_.heads.sequence, longest_cache_) * round_up(op_.heads.size, kWidestVector);
+    return std::max(op_.heads.earlier + op_.heads.sequence, longest_cache_) * round_up(op_.heads.size, kWidestVector);
   }
   int64_t scratch_floats() const {
     return 2 * padded_head() + (5 * round_up(op_.heads.size, kWidestVector) + 3 * kKeyTile + 3) * kQueryTile;
   }
 
-  // The [S, C] view of the `head`th head within the columns `among`.
-  Tensor view(const Tensor& tensor, int64_t sequence, Range among, int64_t head) const {
-    return tensor.view({Range{sequence, sequence + 1}.scaled(op_.heads.sequence),
-                        Range{head, head + 1}.scaled(op_.heads.size).shifted(among.begin)});
+  // One sequence's rows of a head.
+  Tensor view(const Tensor& tensor, int64_t sequence, int64_t head) const {
+    return tensor.view({shard(tensor.rows, sequences(), sequence), Range{head, head + 1}.scaled(op_.heads.size)});
   }
 
   // The jobs of one sequence that use this rank's key/value head `key`.
@@ -406,10 +410,10 @@ class Jobs {
       const int64_t head = index / parts_ % heads_;
       const int64_t key = (heads.queries.begin + head) / heads.group - heads.keys().begin;
       AttentionJob job{
-          .q = view(op_.qkv, sequence, heads.q_cols(), head),
-          .k = view(op_.qkv, sequence, heads.k_cols(), key),
-          .v = view(op_.qkv, sequence, heads.v_cols(), key),
-          .out = view(op_.out, sequence, heads.q_cols(), head),
+          .q = view(op_.qkv, sequence, head),
+          .k = view(op_.keys_values(), sequence, key),
+          .v = view(op_.keys_values(), sequence, heads.keys().size() + key),
+          .out = view(op_.out, sequence, head),
           .log_sums = op_.log_sums.view({Range{sequence, sequence + 1}.scaled(heads.sequence), {head, head + 1}}),
           .window = heads.window,
           .scale = heads.scale,
@@ -427,8 +431,8 @@ class Jobs {
         job.positions = op_.positions.row_range(Range{sequence, sequence + 1}.scaled(heads.sequence));
       }
       if (dqkv.data != nullptr) {
-        job.dq = view(dqkv, sequence, heads.q_cols(), head);
-        job.dout = view(dout, sequence, heads.q_cols(), head);
+        job.dq = view(dqkv, sequence, head);
+        job.dout = view(dout, sequence, head);
       }
       run(job, index);
     }
@@ -463,8 +467,8 @@ class Jobs {
 void CpuStream::attend(const Attention& op) {
   const Jobs jobs(op);
   jobs.run_all(workspace_.floats(omp_get_max_threads() * jobs.scratch_floats()), {}, {},
-               [](const AttentionJob& job, int64_t /*index*/) {
-                 job.q.rows == 1 ? HWY_DYNAMIC_DISPATCH(one_query_job)(job) : HWY_DYNAMIC_DISPATCH(forward_job)(job);
+               [decodes = op.heads.sequence == 1 && op.heads.earlier == 0](const AttentionJob& job, int64_t /*index*/) {
+                 decodes ? HWY_DYNAMIC_DISPATCH(one_query_job)(job) : HWY_DYNAMIC_DISPATCH(forward_job)(job);
                });
 }
 
@@ -479,8 +483,8 @@ void CpuStream::attend_backward(const Attention& op, Tensor dqkv, Tensor dout) {
   const int64_t keys = op.heads.keys().size();
   parallel_for(jobs.sequences() * keys, job_floats, [&](int64_t i) {
     const Range users = jobs.sharing(i / keys, i % keys);
-    const Tensor dk = jobs.view(dqkv, i / keys, op.heads.k_cols(), i % keys);
-    const Tensor dv = jobs.view(dqkv, i / keys, op.heads.v_cols(), i % keys);
+    const Tensor dk = jobs.view(op.key_gradients(dqkv), i / keys, i % keys);
+    const Tensor dv = jobs.view(op.key_gradients(dqkv), i / keys, keys + i % keys);
     HWY_DYNAMIC_DISPATCH(gather_key_gradients)
     (dk, dv, op.heads.scale, key_gradients + users.begin * job_floats, users.size(), job_floats);
   });

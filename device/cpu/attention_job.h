@@ -13,10 +13,10 @@ inline constexpr int64_t kWidestVector = 16;
 
 // One thread's piece of attention: every `parts`th query tile of one head in one sequence.
 struct AttentionJob {
-  Tensor q, k, v, out;  // [S, C]. From a cache, k and v have earlier rows too.
-  Tensor log_sums;      // [S, 1]
-  Tensor positions;     // [S, 1] i32, or empty
-  Tensor dq, dout;      // [S, C], in backward
+  Tensor q, k, v, out;      // [S, C]. k and v may have earlier rows too.
+  Tensor log_sums;          // [S, 1]
+  Tensor positions;         // [S, 1] i32, or empty
+  Tensor dq, dout;          // [S, C], in backward
   Tensor later_k, later_v;  // The rows that follow k and v, where a ring wraps around.
   int64_t window = 0;
   float scale = 1;

@@ -193,7 +193,7 @@ void CpuStream::router_statistics(Tensor sums, const Routing& op, Tensor balance
   for (int64_t i = 0; i < kRouterSums; ++i) {
     double sum = 0;
     for (int64_t t = 0; t < tokens; ++t) sum += terms[kRouterSums * t + i];
-    row(sums, 0)[i] += static_cast<float>(sum / static_cast<double>(tokens));
+    row(sums, 0)[i] += static_cast<float>(op.share * sum / static_cast<double>(tokens));
   }
   scaled_copy(sums.col_range({kRouterSums, sums.cols}), op.counts, 1, true);
 }

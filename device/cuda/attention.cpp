@@ -31,7 +31,9 @@ bool has_even_groups(const Heads& heads) {
 // cuDNN multiplies the keys' offsets by the size of a group.
 bool offsets_fit(const SdpaShape& shape) {
   const int64_t stride = std::max({shape.qkv_stride, shape.out_stride, shape.dqkv_stride, shape.dout_stride});
-  return shape.packed_tokens * stride * (shape.query_heads / shape.key_heads) <= INT32_MAX;
+  const int64_t farthest = std::max(shape.packed_tokens * stride, (shape.earlier + shape.packed_tokens) *
+                                                                      std::max(shape.kv_stride, shape.dkv_stride));
+  return shape.packed_tokens == 0 || farthest * (shape.query_heads / shape.key_heads) <= INT32_MAX;
 }
 
 int64_t rows_of(const SdpaShape& shape) {
@@ -45,10 +47,10 @@ AttentionPaths::AttentionPaths(cudaStream_t stream, Blas& blas, Scratch& scratch
 
 AttentionPaths::Planned AttentionPaths::plan(SdpaShape shape, bool on_copies) {
   if (on_copies) {
-    shape.qkv_stride = (shape.query_heads + 2 * shape.key_heads) * shape.head_size;
-    shape.out_stride = shape.query_heads * shape.head_size;
-    shape.dqkv_stride = shape.backward ? shape.qkv_stride : 0;
-    shape.dout_stride = shape.backward ? shape.out_stride : 0;
+    shape.qkv_stride = shape.out_stride = shape.query_heads * shape.head_size;
+    shape.kv_stride = 2 * shape.key_heads * shape.head_size;
+    shape.dqkv_stride = shape.dout_stride = shape.backward ? shape.out_stride : 0;
+    shape.dkv_stride = shape.backward ? shape.kv_stride : 0;
   }
   Planned planned{.shape = shape, .on_copies = on_copies};
   // In backward, the frontend starts the engine's workspace right after an f32 per query and head, with no padding.
@@ -100,11 +102,13 @@ AttentionPaths::Room AttentionPaths::make_room(const Planned& planned) {
       room.documents = carver.take(kDocumentRows, shape.batch + 1, DType::I32);
       room.log_sums = carver.take(1, shape.batch * shape.query_heads * shape.sequence, DType::F32);
     }
-    const auto copy = [&](int64_t cols) {
-      return cols > 0 ? carver.take(rows_of(shape), cols, DType::BF16) : Tensor{};
+    const auto copy = [&](int64_t cols, int64_t earlier = 0) {
+      return cols > 0 ? carver.take(earlier + rows_of(shape), cols, DType::BF16) : Tensor{};
     };
-    if (planned.on_copies)
-      room.copies = {copy(shape.qkv_stride), copy(shape.out_stride), copy(shape.dqkv_stride), copy(shape.dout_stride)};
+    if (planned.on_copies) {
+      room.copies = {copy(shape.qkv_stride),  copy(shape.kv_stride, shape.earlier),  copy(shape.out_stride),
+                     copy(shape.dqkv_stride), copy(shape.dkv_stride, shape.earlier), copy(shape.dout_stride)};
+    }
     return room;
   });
 }
@@ -112,28 +116,33 @@ AttentionPaths::Room AttentionPaths::make_room(const Planned& planned) {
 // For documents, as many calls as the host's count of them needs. Where they lie is found on the device.
 void AttentionPaths::call(const Planned& planned, const Attention& op, const Operands& operands, const Room& room) {
   const SdpaShape& shape = planned.shape;
-  const auto& [qkv, out, dqkv, dout] = operands;
-  const auto from = [&](const Tensor& tensor, int64_t head) {
-    return tensor.data == nullptr ? nullptr : tensor.col_range({head * shape.head_size, tensor.cols}).data;
+  const auto& [q, kv, out, dq, dkv, dout] = operands;
+  const auto values = [&](const Tensor& tensor) {
+    return tensor.data == nullptr ? nullptr : tensor.col_range({shape.key_heads * shape.head_size, tensor.cols}).data;
   };
-  const int64_t k = shape.query_heads;
-  const int64_t v = k + shape.key_heads;
-  SdpaTensors tensors{qkv.data,  from(qkv, k),  from(qkv, v),  out.data, op.log_sums.data,
-                      dqkv.data, from(dqkv, k), from(dqkv, v), dout.data};
+  SdpaTensors tensors{q.data,  kv.data,  values(kv),  out.data, op.log_sums.data,
+                      dq.data, dkv.data, values(dkv), dout.data};
   if (shape.packed_tokens == 0) return planned.plan->run(tensors, room.workspace.data);
 
   const auto row = [&](int64_t index) { return room.documents.row_range({index, index + 1}).data; };
   tensors.log_sums = room.log_sums.data;
   tensors.lengths = row(kLengths);
-  tensors.qkv_offsets = row(kQkvOffsets);
+  tensors.key_lengths = row(kKeyLengths);
+  tensors.q_offsets = row(kQOffsets);
+  tensors.kv_offsets = row(kKvOffsets);
   tensors.out_offsets = row(kOutOffsets);
-  tensors.dqkv_offsets = row(kDqkvOffsets);
+  tensors.dq_offsets = row(kDqOffsets);
+  tensors.dkv_offsets = row(kDkvOffsets);
   tensors.dout_offsets = row(kDoutOffsets);
-  const RowStrides strides{static_cast<int32_t>(shape.qkv_stride), static_cast<int32_t>(shape.out_stride),
-                           static_cast<int32_t>(shape.dqkv_stride), static_cast<int32_t>(shape.dout_stride)};
+  const auto narrow = [](int64_t stride) { return static_cast<int32_t>(stride); };
+  const RowStrides strides{narrow(shape.qkv_stride),  narrow(shape.key_stride()),  narrow(shape.out_stride),
+                           narrow(shape.dqkv_stride), narrow(shape.dkey_stride()), narrow(shape.dout_stride)};
+  // No call writes the gradients of keys that lie before the first document.
+  if (shape.backward && shape.earlier > 0)
+    check(cudaMemset2DAsync(dkv.data, dkv.stride * 2, 0, dkv.cols * 2, shape.earlier, stream_), "clearing memory");
   ensure(op.documents >= op.qkv.rows / shape.sequence, "every sequence starts a document");
   for (int64_t first = 0; first < op.documents; first += shape.batch) {
-    list_documents(stream_, room.documents, op.positions, first, shape.packed_tokens, strides);
+    list_documents(stream_, room.documents, op.positions, first, shape.packed_tokens, shape.earlier, strides);
     if (shape.backward) move_log_sums(stream_, op, room.documents, room.log_sums, true);
     planned.plan->run(tensors, room.workspace.data);
     if (!shape.backward) move_log_sums(stream_, op, room.documents, room.log_sums, false);
@@ -148,25 +157,27 @@ void AttentionPaths::call_on_copies(const Planned& planned, const Attention& op,
   const Operands& copies = room.copies;
   const int64_t size = op.heads.size;
   const int64_t part = shape.value_size > 0 ? shape.value_size : shape.head_size;
-  const int64_t v = shape.query_heads + shape.key_heads;
+  const int64_t v = shape.key_heads;
   const auto own = [&](const Tensor& tensor, int64_t head, Range values) {
     return HeadValues{tensor.col_range(values.shifted(head * size)), size};
   };
   const auto copy = [&](const Tensor& tensor, int64_t head, int64_t count) {
     return HeadValues{tensor.col_range(Range{0, count}.shifted(head * shape.head_size)), shape.head_size};
   };
-  copy_heads(stream_, copy(copies.qkv, 0, shape.head_size), own(given.qkv, 0, {0, size}), v, false);
+  copy_heads(stream_, copy(copies.q, 0, shape.head_size), own(given.q, 0, {0, size}), shape.query_heads, false);
+  copy_heads(stream_, copy(copies.kv, 0, shape.head_size), own(given.kv, 0, {0, size}), shape.key_heads, false);
   for (int64_t first = 0; first < size; first += part) {
     const Range values{first, std::min(first + part, size)};
-    copy_heads(stream_, copy(copies.qkv, v, part), own(given.qkv, v, values), shape.key_heads, false);
+    copy_heads(stream_, copy(copies.kv, v, part), own(given.kv, v, values), shape.key_heads, false);
     if (shape.backward) {
       copy_heads(stream_, copy(copies.out, 0, part), own(given.out, 0, values), shape.query_heads, false);
       copy_heads(stream_, copy(copies.dout, 0, part), own(given.dout, 0, values), shape.query_heads, false);
     }
     call(planned, op, copies, room);
     if (shape.backward) {
-      copy_heads(stream_, own(given.dqkv, 0, {0, size}), copy(copies.dqkv, 0, size), v, first > 0);
-      copy_heads(stream_, own(given.dqkv, v, values), copy(copies.dqkv, v, part), shape.key_heads, false);
+      copy_heads(stream_, own(given.dq, 0, {0, size}), copy(copies.dq, 0, size), shape.query_heads, first > 0);
+      copy_heads(stream_, own(given.dkv, 0, {0, size}), copy(copies.dkv, 0, size), shape.key_heads, first > 0);
+      copy_heads(stream_, own(given.dkv, v, values), copy(copies.dkv, v, part), shape.key_heads, false);
     } else {
       copy_heads(stream_, own(given.out, 0, values), copy(copies.out, 0, part), shape.query_heads, false);
     }
@@ -176,8 +187,8 @@ void AttentionPaths::call_on_copies(const Planned& planned, const Attention& op,
 bool AttentionPaths::run_cudnn(const Attention& op, const Tensor& dqkv, const Tensor& dout) {
   const Heads& heads = op.heads;
   if (op.qkv.dtype != DType::BF16) return false;
-  const bool aligned =
-      heads.size % 8 == 0 && is_aligned(op.qkv) && is_aligned(op.out) && is_aligned(dqkv) && is_aligned(dout);
+  const bool aligned = heads.size % 8 == 0 && is_aligned(op.qkv) && is_aligned(op.out) && is_aligned(dqkv) &&
+                       is_aligned(dout) && is_aligned(op.keys) && is_aligned(op.dkeys);
   const char* obstacle = !cudnn_                          ? "this build has no cuDNN"
                          : heads.size > kLargestCudnnHead ? "heads are over 256"
                          : !aligned                       ? "its tensors are not aligned"
@@ -202,7 +213,10 @@ bool AttentionPaths::run_cudnn(const Attention& op, const Tensor& dqkv, const Te
                         .backward = backward,
                         .deterministic = deterministic_ && backward,
                         .packed_tokens = packed ? op.qkv.rows : 0,
- .window = heads.window};
+                        .window = heads.window,
+                        .earlier = heads.earlier,
+                        .kv_stride = op.keys.stride,
+                        .dkv_stride = op.dkeys.stride};
   const auto [entry, is_new] = plans_.try_emplace(shape);
   Planned& planned = entry->second;
   if (is_new) planned = choose_plan(shape);
@@ -215,7 +229,10 @@ bool AttentionPaths::run_cudnn(const Attention& op, const Tensor& dqkv, const Te
   const int64_t step = std::min(op.qkv.rows, rows_of(planned.shape));
   for (Range rows{0, step}; rows.end <= op.qkv.rows; rows = rows.shifted(step)) {
     const auto cut = [&](const Tensor& tensor) { return tensor.data == nullptr ? tensor : tensor.row_range(rows); };
-    const Operands given{cut(op.qkv), cut(op.out), cut(dqkv), cut(dout)};
+    const auto keys = [&](const Tensor& tensor) { return tensor.row_range({rows.begin, heads.earlier + rows.end}); };
+    const Operands given{
+        cut(op.qkv), keys(op.keys_values()), cut(op.out), cut(dqkv), backward ? keys(op.key_gradients(dqkv)) : Tensor{},
+        cut(dout)};
     Attention own = op;
     own.log_sums = cut(op.log_sums);
     planned.on_copies ? call_on_copies(planned, own, given, room) : call(planned, own, given, room);

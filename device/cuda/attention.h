@@ -31,7 +31,7 @@ class AttentionPaths {
   };
   // The gradients are empty in forward.
   struct Operands {
-    Tensor qkv, out, dqkv, dout;
+    Tensor q, kv, out, dq, dkv, dout;
   };
   struct Room {
     Tensor workspace;

@@ -52,7 +52,8 @@ void ensure_layout(const SdpaShape& shape) {
   const auto fits = [&](int64_t stride) {
     return stride % kAlignmentValues == 0 && stride >= shape.query_heads * shape.head_size;
   };
-  ensure(fits(shape.qkv_stride) && fits(shape.out_stride) &&
+  ensure(shape.kv_stride % kAlignmentValues == 0 && shape.dkv_stride % kAlignmentValues == 0 &&
+             fits(shape.qkv_stride) && fits(shape.out_stride) &&
              (!shape.backward || (fits(shape.dqkv_stride) && fits(shape.dout_stride))),
          "attention's row strides are multiples of 16 bytes that hold every head");
 }
@@ -64,7 +65,7 @@ std::shared_ptr<Node> integers(Graph& graph, int64_t uid, int64_t count) {
 
 template <typename Options>
 void set_masks(Graph& graph, Options& options, const SdpaShape& shape) {
-  options.set_causal_mask(true);
+  shape.earlier > 0 ? options.set_causal_mask_bottom_right(true) : options.set_causal_mask(true);
   if (shape.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(shape.window));
   if (shape.packed_tokens == 0) return;
   options.set_padding_mask(true)
@@ -76,10 +77,11 @@ void set_masks(Graph& graph, Options& options, const SdpaShape& shape) {
 Node& as_heads(Graph& graph, Node& node, Uid uid, const SdpaShape& shape, int64_t heads, int64_t stride) {
   if (shape.packed_tokens > 0) node.set_ragged_offset(integers(graph, int64_t{kOffsets} + uid, shape.batch + 1));
   const bool is_cut = shape.value_size > 0 && (uid == kV || uid == kOut || uid == kDv || uid == kDout);
+  const int64_t tokens = shape.sequence + (uid == kK || uid == kV || uid == kDk || uid == kDv ? shape.earlier : 0);
   return node.set_uid(uid)
       .set_data_type(fe::DataType_t::BFLOAT16)
-      .set_dim({shape.batch, heads, shape.sequence, is_cut ? shape.value_size : shape.head_size})
-      .set_stride({shape.sequence * stride, shape.head_size, stride, 1});
+      .set_dim({shape.batch, heads, tokens, is_cut ? shape.value_size : shape.head_size})
+      .set_stride({tokens * stride, shape.head_size, stride, 1});
 }
 
 // They are never packed: backward on sm80 does not take them so.
@@ -97,8 +99,8 @@ void add_attention(Graph& graph, const SdpaShape& shape) {
     return graph.tensor(as_heads(graph, node, uid, shape, heads, stride));
   };
   const auto q = input(kQ, shape.query_heads, shape.qkv_stride);
-  const auto k = input(kK, shape.key_heads, shape.qkv_stride);
-  const auto v = input(kV, shape.key_heads, shape.qkv_stride);
+  const auto k = input(kK, shape.key_heads, shape.key_stride());
+  const auto v = input(kV, shape.key_heads, shape.key_stride());
 
   if (!shape.backward) {
     fe::graph::SDPA_attributes options;
@@ -118,14 +120,14 @@ void add_attention(Graph& graph, const SdpaShape& shape) {
   set_masks(graph, options, shape);
   if (shape.packed_tokens > 0) {
     // Where cuDNN heeds this, the workspace follows the tokens, in whole tiles, rather than batch times sequence.
-    const int64_t tokens = round_up(shape.packed_tokens, 128);
-    options.set_max_total_seq_len_q(tokens).set_max_total_seq_len_kv(tokens);
+    options.set_max_total_seq_len_q(round_up(shape.packed_tokens, 128))
+        .set_max_total_seq_len_kv(round_up(shape.earlier + shape.packed_tokens, 128));
   }
   const auto [dq, dk, dv] =
       graph.sdpa_backward(q, k, v, out, dout, graph.tensor(as_log_sums(log_sums, shape)), options);
   as_heads(graph, *dq, kDq, shape, shape.query_heads, shape.dqkv_stride).set_output(true);
-  as_heads(graph, *dk, kDk, shape, shape.key_heads, shape.dqkv_stride).set_output(true);
-  as_heads(graph, *dv, kDv, shape, shape.key_heads, shape.dqkv_stride).set_output(true);
+  as_heads(graph, *dk, kDk, shape, shape.key_heads, shape.dkey_stride()).set_output(true);
+  as_heads(graph, *dv, kDv, shape, shape.key_heads, shape.dkey_stride()).set_output(true);
 }
 
 // Tells a shape that cuDNN lacks from a fault, which must not pass as a reason to take a slower path. The frontend
@@ -173,8 +175,8 @@ class Plan final : public SdpaPlan {
     const bool packed = shape_.packed_tokens > 0;
     add({t.q, t.k, t.v, t.out, t.log_sums});
     if (shape_.backward) add({t.dq, t.dk, t.dv, t.dout});
-    if (packed) add({t.lengths, t.lengths, t.qkv_offsets, t.qkv_offsets, t.qkv_offsets, t.out_offsets});
-    if (packed && shape_.backward) add({t.dqkv_offsets, t.dqkv_offsets, t.dqkv_offsets, t.dout_offsets});
+    if (packed) add({t.lengths, t.key_lengths, t.q_offsets, t.kv_offsets, t.kv_offsets, t.out_offsets});
+    if (packed && shape_.backward) add({t.dq_offsets, t.dkv_offsets, t.dkv_offsets, t.dout_offsets});
     ensure((workspace != nullptr || workspace_bytes_ == 0) && is_aligned(workspace),
            "attention has a workspace on a 16-byte boundary");
     require(graph_->execute(handle_, addresses.data(), count, workspace), "run attention");

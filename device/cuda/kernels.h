@@ -89,13 +89,24 @@ void attend_cached(cudaStream_t stream, const Attention& op);
 
 // The rows of an i32 table [kDocumentRows, D + 1] of D consecutive documents: the tokens at which they start, their
 // lengths, and their offsets in values within four tensors. The last column is where they end.
-enum DocumentRow { kStarts, kLengths, kQkvOffsets, kOutOffsets, kDqkvOffsets, kDoutOffsets, kDocumentRows };
+enum DocumentRow {
+  kStarts,
+  kLengths,
+  kKeyLengths,
+  kQOffsets,
+  kKvOffsets,
+  kOutOffsets,
+  kDqOffsets,
+  kDkvOffsets,
+  kDoutOffsets,
+  kDocumentRows
+};
 struct RowStrides {
-  int32_t qkv, out, dqkv, dout;
+  int32_t q, kv, out, dq, dkv, dout;
 };
 // Fills that table from document `first` on. After the last come fillers of one row each, while the tensors' `rows`
-// last, and then empty ones.
-void list_documents(cudaStream_t stream, Tensor table, Tensor positions, int64_t first, int64_t rows,
+// last, and then empty ones. The keys have `earlier` more rows in front.
+void list_documents(cudaStream_t stream, Tensor table, Tensor positions, int64_t first, int64_t rows, int64_t earlier,
                     const RowStrides& strides);
 // Moves those documents' log-sums from op.log_sums, which is [sequences, H, S], to `apart`, which is [D, H, S] with
 // zeros after each document; or back.

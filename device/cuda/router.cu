@@ -256,7 +256,8 @@ void KernelStream::router_statistics(Tensor sums, const Routing& op, Tensor bala
   const Grid grid = grid_of_strips(op.logits.rows, balance.rows);
   const Tensor parts = scratch(grid.blocks, kRouterSums, DType::F32);
   launch(terms_kernel, grid, handle(), parts, op.logits, balance);
-  launch(add_statistics_kernel, {1, 4 * kWarp}, handle(), sums, parts, op.counts, static_cast<float>(op.logits.rows));
+  launch(add_statistics_kernel, {1, 4 * kWarp}, handle(), sums, parts, op.counts,
+         static_cast<float>(op.logits.rows) / op.share);
   record("router statistics", op.logits.bytes());
 }
 

@@ -30,6 +30,13 @@ struct SdpaShape {
   // If not zero, only so many leading values of each head of v, out and their gradients take part.
   int64_t value_size = 0;
   int64_t window = 0;  // As in Heads.
+  // Keys before the first query's own, in a batch of one sequence; if packed, the first document may have any of them.
+  int64_t earlier = 0;
+  int64_t kv_stride = 0;  // If not zero, k and v have this stride, and their gradients the next.
+  int64_t dkv_stride = 0;
+
+  int64_t key_stride() const { return kv_stride > 0 ? kv_stride : qkv_stride; }
+  int64_t dkey_stride() const { return dkv_stride > 0 ? dkv_stride : dqkv_stride; }
 
   auto operator<=>(const SdpaShape&) const = default;  // NOLINT(readability-implicit-bool-conversion): of its flags
 };
@@ -48,9 +55,12 @@ struct SdpaTensors {
   void* dout = nullptr;
   // If packed, in i32: the documents' lengths [batch], and where they start and the last ends [batch + 1], in values.
   void* lengths = nullptr;
-  void* qkv_offsets = nullptr;
+  void* key_lengths = nullptr;
+  void* q_offsets = nullptr;
+  void* kv_offsets = nullptr;
   void* out_offsets = nullptr;
-  void* dqkv_offsets = nullptr;
+  void* dq_offsets = nullptr;
+  void* dkv_offsets = nullptr;
   void* dout_offsets = nullptr;
 };
 

@@ -6,7 +6,8 @@ namespace cinch::device::cuda {
 namespace {
 
 // One block. Each thread counts the documents that start in its strip of tokens, and so learns their numbers.
-__global__ void list_kernel(View<int32_t> table, View<int32_t> positions, int first, int rows, RowStrides strides) {
+__global__ void list_kernel(View<int32_t> table, View<int32_t> positions, int first, int rows, int earlier,
+                            RowStrides strides) {
   __shared__ int counts[kMaxThreads];
   const int thread = static_cast<int>(threadIdx.x);
   const int tokens = static_cast<int>(positions.rows);
@@ -15,7 +16,7 @@ __global__ void list_kernel(View<int32_t> table, View<int32_t> positions, int fi
   const int end = begin + strip < tokens ? begin + strip : tokens;
   int32_t* starts = table.row(kStarts);
   int count = 0;
-  for (int t = begin; t < end; ++t) count += positions.data[t] == 0 ? 1 : 0;
+  for (int t = begin; t < end; ++t) count += t == 0 || positions.data[t] == 0 ? 1 : 0;
   counts[thread] = count;
   __syncthreads();
 
@@ -29,7 +30,7 @@ __global__ void list_kernel(View<int32_t> table, View<int32_t> positions, int fi
     if (i >= first_filler) starts[i] = i - first_filler < rows - tokens ? tokens + i - first_filler : rows;
   }
   for (int t = begin; t < end; ++t) {
-    if (positions.data[t] != 0) continue;
+    if (t > 0 && positions.data[t] != 0) continue;
     if (index >= 0 && index < table.cols) starts[index] = t;
     ++index;
   }
@@ -37,10 +38,15 @@ __global__ void list_kernel(View<int32_t> table, View<int32_t> positions, int fi
 
   for (int i = thread; i < table.cols; i += kMaxThreads) {
     const int32_t start = starts[i];
-    table.row(kLengths)[i] = i + 1 < table.cols ? starts[i + 1] - start : 0;
-    table.row(kQkvOffsets)[i] = start * strides.qkv;
+    const int32_t length = i + 1 < table.cols ? starts[i + 1] - start : 0;
+    const int32_t back = start > 0 ? 0 : positions.data[0] < earlier ? positions.data[0] : earlier;
+    table.row(kLengths)[i] = length;
+    table.row(kKeyLengths)[i] = back + length;
+    table.row(kQOffsets)[i] = start * strides.q;
+    table.row(kKvOffsets)[i] = (earlier + start - back) * strides.kv;
     table.row(kOutOffsets)[i] = start * strides.out;
-    table.row(kDqkvOffsets)[i] = start * strides.dqkv;
+    table.row(kDqOffsets)[i] = start * strides.dq;
+    table.row(kDkvOffsets)[i] = (earlier + start - back) * strides.dkv;
     table.row(kDoutOffsets)[i] = start * strides.dout;
   }
 }
@@ -77,10 +83,10 @@ __global__ void copy_heads_kernel(View<bf16> to, int64_t to_pitch, View<bf16> fr
 
 }  // namespace
 
-void list_documents(cudaStream_t stream, Tensor table, Tensor positions, int64_t first, int64_t rows,
+void list_documents(cudaStream_t stream, Tensor table, Tensor positions, int64_t first, int64_t rows, int64_t earlier,
                     const RowStrides& strides) {
   launch(list_kernel, {1, kMaxThreads}, stream, table, positions, static_cast<int>(first), static_cast<int>(rows),
-         strides);
+         static_cast<int>(earlier), strides);
 }
 
 void move_log_sums(cudaStream_t stream, const Attention& op, Tensor table, Tensor apart, bool to_apart) {

@@ -65,8 +65,10 @@ struct Queries {
       : first(tile.queries.begin), first_key(tile.queries.end - tile.scores.cols), window(tile.window), positions(tile.positions) {}
 
   __device__ Seen seen_by(int64_t query) const {
-    const int64_t back = positions.data == nullptr ? query : positions.data[query];
-    return {query - (window > 0 && window <= back ? window - 1 : back) - first_key, query - first_key};
+    const int64_t last = query - first_key;
+    int64_t back = positions.data == nullptr || positions.data[query] > last ? last : positions.data[query];
+    if (window > 0 && window <= back) back = window - 1;
+    return {last - back, last};
   }
 
   int64_t first, first_key, window;

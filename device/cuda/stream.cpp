@@ -78,7 +78,7 @@ void CudaStream::record_attention(const Attention& op, bool backward, bool by_cu
   profiler_.record(fmt::format("attention{} ({}), head {}", backward ? " backward" : "", by_cudnn ? "cuDNN" : "tiles",
                                op.heads.size),
                    (backward ? 2 : 1) * (op.qkv.bytes() + op.out.bytes()),
-                   (backward ? 5 : 2) * op.heads.sequence * op.out.size());
+                   (backward ? 5 : 2) * op.heads.span() * op.out.size());
 }
 
 void CudaStream::attend(const Attention& op) { record_attention(op, false, attention_.forward(op)); }

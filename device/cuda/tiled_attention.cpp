@@ -23,8 +23,10 @@ struct Tiles {
   Tensor dk, dv;                              // [S, H C] f32, per query head.
 };
 
+int64_t count_keys(const Heads& heads) { return heads.earlier + heads.sequence; }
+
 int64_t queries_per_tile(const Heads& heads) {
-  const int64_t fitting = kScoresPerTile / (heads.queries.size() * heads.sequence) / 8 * 8;
+  const int64_t fitting = kScoresPerTile / (heads.queries.size() * count_keys(heads)) / 8 * 8;
   return std::min(heads.sequence, std::clamp<int64_t>(fitting, 8, 256));
 }
 
@@ -32,12 +34,12 @@ Tiles carve(Scratch& scratch, const Attention& op, bool backward) {
   const Heads& heads = op.heads;
   const int64_t rows = heads.queries.size() * queries_per_tile(heads);
   return scratch.carve([&](Carver& carver) {
-    Tiles tiles{carver.take(rows, heads.sequence, DType::F32), carver.take(rows, heads.sequence, op.qkv.dtype)};
+    Tiles tiles{carver.take(rows, count_keys(heads), DType::F32), carver.take(rows, count_keys(heads), op.qkv.dtype)};
     if (!backward) return tiles;
-    tiles.dweights = carver.take(rows, heads.sequence, DType::F32);
-    tiles.dscores = carver.take(rows, heads.sequence, op.qkv.dtype);
-    tiles.dk = carver.take(heads.sequence, op.out.cols, DType::F32);
-    tiles.dv = carver.take(heads.sequence, op.out.cols, DType::F32);
+    tiles.dweights = carver.take(rows, count_keys(heads), DType::F32);
+    tiles.dscores = carver.take(rows, count_keys(heads), op.qkv.dtype);
+    tiles.dk = carver.take(count_keys(heads), op.out.cols, DType::F32);
+    tiles.dv = carver.take(count_keys(heads), op.out.cols, DType::F32);
     return tiles;
   });
 }
@@ -51,16 +53,19 @@ class Tile {
         heads_(op.heads),
         sequence_(sequence),
         queries_{first_query, std::min(first_query + queries_per_tile(heads_), heads_.sequence)},
- keys_{heads_.window > 0 ? std::max<int64_t>(0, first_query + 1 - heads_.window) / 8 * 8 : 0, queries_.end} {}
+        keys_{heads_.window > 0 ? std::max<int64_t>(0, heads_.earlier + first_query + 1 - heads_.window) / 8 * 8 : 0,
+              heads_.earlier + queries_.end} {}
 
   Tensor own_sequence(const Tensor& tensor) const {
-    return tensor.row_range(Range{sequence_, sequence_ + 1}.scaled(heads_.sequence));
+    return tensor.row_range(shard(tensor.rows, op_.qkv.rows / heads_.sequence, sequence_));
   }
   PerHead queries(const Tensor& tensor) const {
     return {own_sequence(tensor).view({queries_, {0, heads_.size}}), heads_.size};
   }
   PerHead keys(Range cols) const {
-    return {own_sequence(op_.qkv).view({keys_, {cols.begin, cols.begin + heads_.size}}), heads_.size, true};
+    return {own_sequence(op_.keys_values())
+                .view({keys_, Range{0, heads_.size}.shifted(cols.begin - heads_.k_cols().begin)}),
+            heads_.size, true};
   }
   PerHead key_sums(const Tensor& sums) const { return {sums.view({keys_, {0, heads_.size}}), heads_.size}; }
   Tensor whole(const Tensor& tile) const {
@@ -157,9 +162,9 @@ void AttentionPaths::tiled_backward(const Attention& op, const Tensor& dqkv, con
       tile.multiply(tile.key_sums(tiles.dv), tile.scores(tiles.weights), tile.queries(dout),
                     {.transpose_a = true, .accumulate = first != last});
     }
-    const Tensor own = dqkv.row_range(Range{sequence, sequence + 1}.scaled(heads.sequence));
-    fold_heads(stream_, heads, own.col_range(heads.k_cols()), tiles.dk);
-    fold_heads(stream_, heads, own.col_range(heads.v_cols()), tiles.dv);
+    const Tensor own = op.key_gradients(dqkv).row_range(Range{sequence, sequence + 1}.scaled(count_keys(heads)));
+    fold_heads(stream_, heads, own.col_range(shard(own.cols, 2, 0)), tiles.dk);
+    fold_heads(stream_, heads, own.col_range(shard(own.cols, 2, 1)), tiles.dv);
   }
 }
 

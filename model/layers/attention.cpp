@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "model/layers/cache.h"
+#include "model/layers/context.h"
 #include "model/layers/linear.h"
 #include "model/layers/pointwise.h"
 #include "model/layers/qk_norm.h"
@@ -18,14 +19,14 @@ void add_sdpa(Unit& unit, const device::Heads& heads, const Activation& qkv, con
   unit.forward.push_back(with_positions(
       unit, "attend",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor positions) {
-        pass.stream.attend({heads, x, y, sums, positions, pass.documents});
+        pass.stream.attend({heads, x, y, sums, positions, pass.documents({0, x.rows})});
       },
       qkv.value, attended.value, log_sums));
   unit.forward.back() = with_opaque(unit.forward.back(), log_sums);
   unit.prepend_backward(with_positions(
       unit, "attend_backward",
       [heads](const Pass& pass, Tensor x, Tensor y, Tensor sums, Tensor dx, Tensor dy, Tensor positions) {
-        pass.stream.attend_backward({heads, x, y, sums, positions, pass.documents}, dx, dy);
+        pass.stream.attend_backward({heads, x, y, sums, positions, pass.documents({0, x.rows})}, dx, dy);
       },
       qkv.value, attended.value, log_sums, qkv.gradient, attended.gradient));
 }
@@ -97,13 +98,17 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   const Activation qkv = padded ? new_activation(unit, all * heads.size) : projected;
   const Activation attended = new_activation(unit, queries * heads.size);
   const Activation merged = padded ? new_activation(unit, o_weight.value.width()) : attended;
-  const Ref log_sums = unit.statistics(queries);
   const Ref angles = unit.table(rope_angles(model.ropes[layer], positions, size));
 
   add_linear(unit, {qkv_weight, in, projected}, live_inputs(model, layer));
   add_head_ops(unit, model, heads, projected, qkv, angles, tap);
-  const auto add_core = [&] { (cached > 0 ? add_cached_sdpa : add_sdpa)(unit, heads, qkv, attended, log_sums); };
-  tap.around ? tap.around({heads, qkv, attended, log_sums}, add_core) : add_core();
+  if (unit.placement.context_size > 1) {
+    add_context_attention(unit, heads, qkv, attended, tap);
+  } else {
+    const Ref log_sums = unit.statistics(queries);
+    tap.add({heads, qkv, attended, log_sums},
+            [&] { (cached > 0 ? add_cached_sdpa : add_sdpa)(unit, heads, qkv, attended, log_sums); });
+  }
   unit.flops += 2 * heads.span() * queries * size;
   if (padded) add_rope(unit, attended, merged.cols({0, queries * size}), angles, queries, 0);
   const Range padding{queries * size, merged.value.width()};

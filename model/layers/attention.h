@@ -8,7 +8,8 @@
 
 namespace cinch::model {
 
-// Attention proper, on rotated and padded heads.
+// Attention proper, on rotated and padded heads. Under context parallelism a layer has several, each for some of its
+// heads and rows.
 struct AttentionCore {
   device::Heads heads;
   Activation qkv, out;
@@ -20,6 +21,10 @@ struct AttentionTap {
   std::optional<Range> queries;  // The tensor-parallel rank's heads, in place of an even part.
   std::function<void(const Activation& keys, const Activation& values)> projected;  // Just before RoPE.
   std::function<void(const AttentionCore& core, const std::function<void()>& add_core)> around;
+
+  void add(const AttentionCore& core, const std::function<void()>& add_core) const {
+    around ? around(core, add_core) : add_core();
+  }
 };
 
 // A branch: it maps `in` [T, W] to this rank's partial sum of `out` [T, W], and back, and knows nothing of the residual

@@ -11,7 +11,7 @@ namespace cinch::model {
 // sorted by expert. Where they are computed, a wave's rows are sorted by expert, and then by the rank that sent them.
 struct ExpertLoads {
   int64_t experts = 1;
-  int64_t assignments = 1;  // T K, on every rank.
+  int64_t assignments = 1;  // T K
   int expert_rank = 0;
   int expert_size = 1;
   device::DType dtype = device::DType::F32;  // Of the experts' matrices.

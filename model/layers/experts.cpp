@@ -92,7 +92,7 @@ class Builder {
         weights_(unit.statistics(model.top_k)),
         slots_(unit.indices(model.top_k)),
         counts_(unit.statistics(model.experts, loads_.expert_size)),
-        balance_(runs() > 1 || model.balance_over_replicas ? unit.statistics(model.experts, runs()) : own_counts()) {
+        balance_(runs() > 1 || is_balanced_with_others() ? unit.statistics(model.experts, runs()) : own_counts()) {
     declare_experts();
   }
 
@@ -125,8 +125,12 @@ class Builder {
                                  model_.branch_shape(BranchType::Mlp, layer_));
   }
   // Of tokens, each with a router loss of its own.
-  int64_t runs() const {
-    return model_.balance_over_micro_batch ? 1 : unit_.placement.tokens / unit_.placement.sequence;
+  int64_t runs() const { return model_.balance_over_micro_batch ? 1 : unit_.placement.sequences(); }
+  bool is_balanced_with_others() const { return model_.balance_over_replicas || unit_.placement.context_size > 1; }
+  // Of the micro-batch's tokens, over which the router's loss is a mean.
+  float share() const {
+    const Placement& placement = unit_.placement;
+    return static_cast<float>(placement.tokens) / static_cast<float>(placement.sequences() * placement.sequence);
   }
   Ref own_counts() const { return counts_.rows({loads_.expert_rank, loads_.expert_rank + 1}); }
   Ref local_rows() { return unit_.buffer(width_, loads_.assignments); }
@@ -184,16 +188,19 @@ class Builder {
         }));
     std::get<Compute>(forward.back().work).sizes_collectives = true;
     if (loads_.expert_size > 1) forward.push_back(communication(Collective::ExpertAllGather, counts_));
-    if (model_.balance_over_replicas) {
-      forward.push_back(for_training(copy_phase(balance_, own_counts())));
-      forward.push_back(for_training(communication(Collective::ReplicaAllReduce, balance_)));
+    if (is_balanced_with_others()) {
+      if (runs() == 1) forward.push_back(for_training(copy_phase(balance_, own_counts())));
+      const Collective sum = model_.balance_over_replicas ? Collective::ReplicaAllReduce : Collective::ContextAllReduce;
+      forward.push_back(for_training(communication(sum, balance_)));
     }
     const Ref sums{Ref::Space::RouterSums, 0, {{layer_, layer_ + 1}, {0, device::kRouterSums + model_.experts}}};
     if (unit_.placement.tensor_rank == 0) {
       forward.push_back(for_training(phase(
           "router_statistics",
-          [](const Pass& pass, Tensor to, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor n, Tensor balance) {
-            pass.stream.router_statistics(to, {x, e, w, slots, n}, balance);
+          [share = share()](const Pass& pass, Tensor to, Tensor x, Tensor e, Tensor w, Tensor slots, Tensor n,
+                            Tensor balance) {
+            pass.stream.router_statistics(
+                to, {.logits = x, .experts = e, .weights = w, .slots = slots, .counts = n, .share = share}, balance);
           },
           sums, logits, choices_, weights_, slots_, own_counts(), balance_)));
     }
@@ -208,7 +215,7 @@ class Builder {
   }
 
   Phase routing_backward(const Ref& dweights) const {
-    const auto weight = static_cast<float>(unit_.placement.tensor_rank == 0 ? model_.aux_weight : 0);
+    const auto weight = static_cast<float>(unit_.placement.tensor_rank == 0 ? model_.aux_weight * share() : 0);
     return phase(
         "route_backward",
         [weight, normalizes = model_.normalizes_top_k](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
@@ -244,7 +251,7 @@ class Builder {
     Phases backward;
     for (int index = 0; index < waves; ++index) {
       const Wave own = wave(index, waves);
-      const int64_t most = loads_.expert_size * unit_.placement.tokens *
+      const int64_t most = loads_.expert_size * unit_.placement.most_tokens() *
                            std::min(model_.top_k, own.loads.wave_of(loads_.expert_rank).size());
       const Ref x = unit_.buffer(width_, most);  // And then the outputs.
       const Ref gate_up = unit_.buffer(2 * inner_, most);

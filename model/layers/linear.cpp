@@ -41,7 +41,8 @@ void add_linear(Unit& unit, const Linear& linear, int64_t live_inputs) {
   unit.forward.push_back(narrowed.forward());
   if (!dead.empty()) unit.prepend_backward(zero_phase(linear.in.gradient.cols(dead)));
   unit.prepend_backward(narrowed.input_gradient());
-  unit.weight_gradient.push_back(narrowed.weight_gradient());
+  // In backward's order, so that a branch's input has time to be gathered again.
+  unit.weight_gradient.insert(unit.weight_gradient.begin(), narrowed.weight_gradient());
   for (const WeightPart& part : unit.weights[linear.weight.value.index].parts) unit.flops += 2 * part.box.size();
   unit.skipped_flops += 2 * linear.out.value.width() * dead.size();
 }

@@ -16,18 +16,21 @@ Hidden add_plain_layer(Unit& unit, const ModelSettings& model, int64_t layer) {
   // ranks.
   const Activation source = unit.slice(kStream, {0, from}, Access::Read);
   const Ref z = unit.buffer(from);
-  unit.forward.push_back(copy_phase(z, source.value));
-  unit.prepend_backward(add_phase(source.gradient, z));
-  unit.sum_backward(z);
+  unit.forward.push_back(copy_phase(unit.stream_rows(z), source.value));
+  unit.gather_forward(z);
+  unit.prepend_backward(add_phase(source.gradient, unit.stream_rows(z)));
+  unit.reduce_backward(z);
   for (const Range others : {Range{0, mine.begin}, Range{mine.end, from}}) {
     if (!others.empty()) unit.prepend_backward(zero_phase(z.cols(others)));
   }
 
   const Activation hidden = add_activation(unit, model.activation, z.cols(mine));
-  const Activation out{.value = unit.buffer(to), .gradient = unit.buffer(to)};
+  const Activation partial{.value = unit.buffer(to), .gradient = unit.buffer(to)};
   const Parameter matrix = model.scaling.matrix(prefix + "weight", to, from, Role::PlainWeight);
-  add_linear(unit, {unit.weight({{cols_of(matrix, mine)}}), hidden, out});
-  unit.sum_forward(out.value);
+  add_linear(unit, {unit.weight({{cols_of(matrix, mine)}}), hidden, partial});
+  unit.reduce_forward(partial.value);
+  unit.gather_backward(partial.gradient);
+  const Activation out = unit.stream_rows(partial);
   if (model.bias) {
     add_bias(unit, unit.weight(replicated(model.scaling.vector(prefix + "bias", to, Role::PlainBias))), out);
   }

@@ -32,7 +32,7 @@ void add_bias(Unit& unit, const Activation& bias, const Activation& x) {
 }
 
 void add_output_bias(Unit& unit, const Parameter& bias, const Activation& x) {
-  add_bias(unit, unit.weight(replicated(bias)), x);
+  add_bias(unit, unit.weight(replicated(bias)), {x.value, unit.stream_rows(x.gradient)});
   if (unit.placement.tensor_rank > 0) unit.forward.pop_back();
 }
 

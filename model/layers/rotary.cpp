@@ -8,7 +8,7 @@ using device::Tensor;
 
 std::optional<Ref> positions_of(const Unit& unit) {
   const Execution& execution = unit.placement.execution;
-  if (!execution.documents && execution.cached_tokens == 0) return std::nullopt;
+  if (!execution.documents && execution.cached_tokens == 0 && unit.placement.context_size == 1) return std::nullopt;
   return unit.per_token(Ref::Space::Positions);
 }
 

@@ -8,7 +8,7 @@
 // RoPE, and the tokens' positions.
 namespace cinch::model {
 
-// There are none unless there are documents or a cache.
+// There are none unless there are documents, a cache or context parallelism.
 std::optional<Ref> positions_of(const Unit& unit);
 
 // A phase whose op takes those positions last, or an empty tensor.

@@ -25,7 +25,9 @@ Activation head_weight(Unit& unit, const ModelSettings& model, Range rows) {
 }
 
 Activation head_input(Unit& unit, const Activation& stream) {
-  const Ref value = unit.as_activation(stream.value);
+  const Ref value = unit.placement.splits_stream ? unit.buffer(stream.value.width()) : unit.as_activation(stream.value);
+  if (unit.placement.splits_stream) unit.forward.push_back(copy_phase(unit.stream_rows(value), stream.value));
+  unit.gather_forward(value);
   return {value, unit.buffer(value.width()), value};
 }
 
@@ -62,21 +64,25 @@ void add_lookup(Unit& unit, const ModelSettings& model, Range rows, Access acces
 
   // A sum needs a packed tensor, which a slice is not.
   const bool split = unit.placement.tensor_size > 1;
-  const Ref out = split ? unit.stream_buffer(model.width) : stream.value;
+  const Ref out = split ? unit.stream_buffer(model.width, unit.placement.tokens) : stream.value;
+  const Ref dout =
+      unit.placement.splits_stream ? unit.stream_buffer(model.width, unit.placement.tokens) : stream.gradient;
   unit.forward.push_back(phase(
       "embed",
       [=](const Pass& pass, Tensor y, Tensor table, Tensor tokens) {
         pass.stream.embed({y, table, tokens, rows.begin, scale});
       },
       out, weight.value, ids));
-  unit.sum_forward(out);
-  if (split) unit.forward.push_back(copy_phase(stream.value, out));
+  unit.reduce_forward(out);
+  if (split) unit.forward.push_back(copy_phase(stream.value, unit.stream_rows(out)));
   unit.prepend_backward(phase(
       "embed_backward",
       [=](const Pass& pass, Tensor dy, Tensor dtable, Tensor tokens) {
         pass.stream.embed_backward({dy, dtable, tokens, rows.begin, scale});
       },
-      stream.gradient, weight.gradient, ids));
+      dout, weight.gradient, ids));
+  unit.gather_backward(dout);
+  if (unit.placement.splits_stream) unit.prepend_backward(copy_phase(unit.stream_rows(dout), stream.gradient));
 }
 
 }  // namespace
@@ -119,8 +125,8 @@ void add_head(Unit& unit, const ModelSettings& model) {
     unit.forward.push_back(for_training(linear.input_gradient()));
     unit.forward.push_back(for_training(linear.weight_gradient()));
   }
-  unit.prepend_backward(add_phase(stream.gradient, in.gradient));
-  unit.sum_backward(in.gradient);
+  unit.prepend_backward(add_phase(stream.gradient, unit.stream_rows(in.gradient)));
+  unit.reduce_backward(in.gradient);
 }
 
 Ref add_logits(Unit& unit, const ModelSettings& model) {
@@ -146,15 +152,15 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
   const Activation weight = head_weight(unit, model, rows);
   const Activation stream = unit.slice(kStream, {0, model.head_width()}, Access::SharedRead);
   const Activation softmax =
-      unit.slice(kSoftmax, {0, device::kLossStatistics * part.all_ranks}, Access::Contribute, device::DType::F32);
+      unit.whole_slice(kSoftmax, {0, device::kLossStatistics * part.all_ranks}, Access::Contribute, device::DType::F32);
   const Activation in = head_input(unit, stream);
   const Ref logits = unit.buffer(rows.size());
   const Ref statistics = unit.statistics(softmax.value.width());
   const Loss loss{logits, unit.per_token(Ref::Space::Targets), rows.begin,
                   part.first_rank + unit.placement.tensor_rank};
 
-  unit.prepend_backward(add_phase(stream.gradient, in.gradient));
-  unit.sum_backward(in.gradient);
+  unit.prepend_backward(add_phase(stream.gradient, unit.stream_rows(in.gradient)));
+  unit.reduce_backward(in.gradient);
   add_linear(unit, {weight, in, {logits, logits, logits}, head_scale(model)});
   unit.forward.push_back(loss.gather(statistics));
   unit.sum_forward(statistics);
@@ -164,7 +170,7 @@ void add_head_part(Unit& unit, const ModelSettings& model, const VocabularyPart&
 
 void add_loss_of_parts(Unit& unit, int64_t all_ranks) {
   const Activation softmax =
-      unit.slice(kSoftmax, {0, device::kLossStatistics * all_ranks}, Access::Read, device::DType::F32);
+      unit.whole_slice(kSoftmax, {0, device::kLossStatistics * all_ranks}, Access::Read, device::DType::F32);
   // The losses follow from the statistics alone, but the op takes at least one logit.
   const Loss loss{unit.buffer(1), unit.per_token(Ref::Space::Targets)};
   unit.forward.push_back(zero_phase(loss.logits));

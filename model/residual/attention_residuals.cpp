@@ -91,7 +91,7 @@ std::optional<Ref> add_mixer(Unit& unit, const ModelSettings& model, int64_t sub
   const Activation query =
       unit.stream_weight({.shape = {prefix + "query", {width}}, .init_scale = 0, .role = Role::SourceQuery});
   const Activation norm_weight = unit.stream_weight(Scaling::norm_weight(prefix + "key_gain", width, Role::Connection));
-  const Ref scores = unit.statistics(3 * std::ssize(sources));
+  const Ref scores = unit.statistics(3 * std::ssize(sources), out.value.box.rows.size());
 
   const auto mix = [](std::span<const Tensor> t) {
     return device::MixSources{t[0], t[1], t[2], t[3], t[4], t[5], t[6], kEps};

@@ -77,8 +77,8 @@ class Connection {
         width_(width),
         matrix_(unit.as_stream(unit.weight(router.matrix))),
         kept_(unit.stream_buffer((kStreams + 1) * width)),
-        routes_(unit.statistics(kRoutes + kStreams)),
-        projections_{.value = unit.statistics(kStreams * device::kProjectionPitch),
+        routes_(unit.statistics(kRoutes + kStreams, kept_.box.rows.size())),
+        projections_{.value = unit.statistics(kStreams * device::kProjectionPitch, kept_.box.rows.size()),
                      .gradient = unit.stream_buffer(kStreams * device::kProjectionPitch)} {
     for (const Parameter& parameter : router.small) small_.push_back(unit.stream_weight(parameter));
     for (int i = 0; i < kStreams; ++i) streams_.at(i) = stream(unit, i, width, Access::Update);

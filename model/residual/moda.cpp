@@ -69,7 +69,7 @@ class List {
   }
 
   void attend(const AttentionCore& core, const std::function<void()>& add_sequence) {
-    const Activation list = pairs({0, sublayer_.index}, Access::Read);
+    const Activation list = pairs({0, sublayer_.index}, Access::Read).rows(core.out.value.box.rows);
     const auto op = [heads = core.heads, size = heads_.size,
                      kv_heads = model_.kv_heads.front()](std::span<const Tensor> t) {
       return device::AttendList{{heads, t[1], t[0], t[2]}, t[3], size, kv_heads};
@@ -85,14 +85,15 @@ class List {
         list_phase("attend_list", {core.out.value, core.qkv.value, core.log_sums, list.value},
                    [op](const Pass& pass, std::span<const Tensor> t) { pass.stream.residual({op(t)}); }));
     unit_.forward.back() = with_opaque(unit_.forward.back(), core.log_sums);
-    unit_.flops += 4 * sublayer_.index * heads_.queries.size() * heads_.size;
+    if (core.out.value.box.rows.begin == 0)
+      unit_.flops += 4 * sublayer_.index * core.heads.queries.size() * heads_.size;
   }
 
  private:
   Range held() const { return heads_.keys().scaled(heads_.size); }
 
   Activation pairs(Range which, Access access) {
-    const Activation found = unit_.slice(kList, which.scaled(2 * all_), access, unit_.placement.execution.dtype);
+    const Activation found = unit_.whole_slice(kList, which.scaled(2 * all_), access, unit_.placement.execution.dtype);
     // A head that several ranks hold is owned by the one with its first query head.
     const Range owned{ceil_div(heads_.queries.begin, heads_.group), heads_.keys().end};
     unit_.slices.back().split = {all_, owned.scaled(heads_.size)};

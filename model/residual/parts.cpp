@@ -23,8 +23,8 @@ Phase norm_phase(const Norm& norm, const Ref& out, const Ref& kept, const Ref& s
 // Returns what the norm keeps, which times the norm weight is its output. `out` may be `in`. Otherwise backward adds to
 // the gradient of `in`, and turns that of `out` into its value.
 Ref add_norm(Unit& unit, const Norm& norm, const Activation& in, const Activation& out) {
-  const Ref kept = unit.buffer(in.value.width());
-  const Ref scales = unit.statistics(1);
+  const Ref kept = unit.buffer(in.value.width(), in.value.box.rows.size());
+  const Ref scales = unit.statistics(1, in.value.box.rows.size());
   unit.forward.push_back(norm_phase(norm, out.value, kept, scales, in.value));
   unit.prepend_backward(phase(
       "rms_norm_backward",
@@ -36,17 +36,21 @@ Ref add_norm(Unit& unit, const Norm& norm, const Activation& in, const Activatio
   return kept;
 }
 
-// To recompute, backward runs `again`, which gives the input from `kept`, and then the branch.
+// The stream's rows of `in` are set. To recompute, backward runs `again`, which gives the input from `kept`, and then
+// the branch.
 Activation add_branch(Unit& unit, const Sublayer& sublayer, const Activation& in, const Ref& kept,
                       std::vector<Phase> again) {
   const Activation out{.value = unit.buffer(sublayer.width), .gradient = unit.buffer(sublayer.width)};
-  unit.sum_backward(in.gradient);
-  const auto first_of_branch = std::ssize(unit.forward);
+  unit.reduce_backward(in.gradient);
+  const auto first_of_gather = std::ssize(unit.forward);
+  unit.gather_forward(in.value);
+  const auto first_again = again.empty() ? std::ssize(unit.forward) : first_of_gather;
   sublayer.branch(in, out, {});
-  again.insert(again.end(), unit.forward.begin() + first_of_branch, unit.forward.end());
-  unit.sum_forward(out.value);
+  again.insert(again.end(), unit.forward.begin() + first_again, unit.forward.end());
+  unit.reduce_forward(out.value);
   if (sublayer.recompute) unit.recompute(std::move(again), kept);
-  return out;
+  unit.gather_backward(out.gradient);
+  return unit.stream_rows(out);
 }
 
 }  // namespace
@@ -69,17 +73,18 @@ Activation add_normed_branch(Unit& unit, const Sublayer& sublayer, const Norm& n
   }
   const Ref din = unit.buffer(sublayer.width);
   const Activation in{unit.buffer(sublayer.width), din, din};
-  const Ref kept = add_norm(unit, norm, x, in);
+  unit.gather_backward(in.saved);
+  const Ref kept = add_norm(unit, norm, x, unit.stream_rows(in));
   if (x.gradient.space == Ref::Space::Buffer) unit.prepend_backward(zero_phase(x.gradient));
-  return add_branch(
-      unit, sublayer, in, kept,
-      {phase("apply_norm_weight", &device::Stream::apply_norm_weight, in.value, kept, norm.norm_weight.value)});
+  return add_branch(unit, sublayer, in, kept,
+                    {phase("apply_norm_weight", &device::Stream::apply_norm_weight, unit.stream_rows(in.value), kept,
+                           norm.norm_weight.value)});
 }
 
 Activation add_bare_branch(Unit& unit, const Sublayer& sublayer, const Activation& x) {
   const Ref kept = unit.buffer(sublayer.width);
   const Activation in{kept, unit.buffer(sublayer.width), kept};
-  add_copy(unit, in, x);
+  add_copy(unit, unit.stream_rows(in), x);
   if (x.gradient.space == Ref::Space::Buffer) unit.prepend_backward(zero_phase(x.gradient));
   return add_branch(unit, sublayer, in, kept, {});
 }

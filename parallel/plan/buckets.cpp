@@ -68,7 +68,7 @@ class BucketFiller {
           HeldWeight& held = held_weight(weight, stage, unit);
           const auto rank = static_cast<int>(placed.ranks.begin) + tensor_rank;
           held.holders.insert(rank);
-          if (!weight.replicated || tensor_rank == 0) held.contributors.insert(rank);
+          if (!weight.replicated || tensor_rank == 0 || layout_.sequence) held.contributors.insert(rank);
         }
       }
     }

@@ -56,7 +56,7 @@ struct Holdings {
   std::unordered_map<std::string, Place> weights;  // By the name of a weight's first part.
 };
 
-// What the ranks of a replica run and hold. Replicas differ only by their expert-parallel rank.
+// What the ranks of a replica run and hold. Replicas differ only by their expert- and context-parallel ranks.
 struct Replica {
   std::vector<StageUnits> units;  // Per stage.
   std::vector<Bucket> buckets;

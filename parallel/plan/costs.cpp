@@ -23,10 +23,26 @@ Tensor shape_of(const Unit& unit, const Ref& ref) {
 void add_collective(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
                     const model::Pass& pass, Cost& cost) {
   const auto& [collective, list_parts] = *phase.communication();
-  Work& work = (collective == model::Collective::TensorAllReduce ? cost.sums : cost.all_to_alls).at(part);
-  work.calls += 1;
-  work.bytes += list_parts ? all_to_all_bytes(list_parts, pass, tensors, unit.placement.expert_rank)
-                           : static_cast<double>(tensors[0].bytes());
+  const auto add = [&](std::array<Work, kParts>& kind, double share) {
+    kind.at(part).calls += share;
+    kind.at(part).bytes += share * (list_parts ? all_to_all_bytes(list_parts, pass, tensors, unit.placement.expert_rank)
+                                               : static_cast<double>(tensors[0].bytes()));
+  };
+  switch (collective) {
+    case model::Collective::TensorAllReduce:
+      return add(cost.sums, 1);
+    case model::Collective::TensorAllGather:
+    case model::Collective::TensorReduceScatter:
+      return add(cost.sums, 0.5);
+    case model::Collective::ContextAllReduce:
+    case model::Collective::ContextAllGather:
+    case model::Collective::ContextReduceScatter:
+      return add(cost.exchanges, 1);
+    case model::Collective::ReplicaAllReduce:
+    case model::Collective::ExpertAllGather:
+    case model::Collective::ExpertAllToAll:
+      return add(cost.all_to_alls, 1);
+  }
 }
 
 struct Life {
@@ -72,17 +88,20 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
 }  // namespace
 
 model::Placement Workload::placement(const Layout& layout, int pipeline_rank, model::Recompute recompute,
-                                     int tensor_rank, int expert_rank) const {
+                                     int tensor_rank, int replica) const {
   model::Execution own = execution;
   own.recompute = recompute;
   return {.execution = own,
-          .tokens = layout.micro_batch * batch.sequence,
+          .tokens = layout.tokens_of(batch, replica % layout.context),
           .sequence = batch.sequence,
           .tensor_rank = tensor_rank,
           .tensor_size = static_cast<int>(layout.tensor[pipeline_rank]),
           .spread = layout.spread(),
-          .expert_rank = expert_rank,
-          .expert_size = layout.expert};
+          .expert_rank = replica % layout.expert,
+          .expert_size = layout.expert,
+          .splits_stream = layout.sequence && layout.tensor[pipeline_rank] > 1,
+          .context_rank = replica % layout.context,
+          .context_size = layout.context};
 }
 
 MuonCost& MuonCost::operator+=(const MuonCost& other) {
@@ -97,10 +116,10 @@ MuonCost& MuonCost::operator+=(const MuonCost& other) {
 Cost& Cost::operator+=(const Cost& other) {
   for (int part = 0; part < kParts; ++part) {
     seconds.at(part) += other.seconds.at(part);
-    sums.at(part).calls += other.sums.at(part).calls;
-    sums.at(part).bytes += other.sums.at(part).bytes;
-    all_to_alls.at(part).calls += other.all_to_alls.at(part).calls;
-    all_to_alls.at(part).bytes += other.all_to_alls.at(part).bytes;
+    for (const auto kind : {&Cost::sums, &Cost::all_to_alls, &Cost::exchanges}) {
+      (this->*kind).at(part).calls += (other.*kind).at(part).calls;
+      (this->*kind).at(part).bytes += (other.*kind).at(part).bytes;
+    }
   }
   flops += other.flops;
   parameters += other.parameters;
@@ -176,8 +195,9 @@ Cost cost_of(const Unit& unit, const Workload& work) {
 }
 
 const std::vector<CostCache::Entry>& CostCache::entries(const model::Placement& placement) {
-  std::vector<Entry>& entries = entries_[{placement.tokens, placement.tensor_size, placement.expert_size,
-                                          placement.execution.recompute, placement.spread}];
+  std::vector<Entry>& entries =
+      entries_[{placement.tokens, placement.tensor_size, placement.splits_stream, placement.expert_size,
+                placement.context_size, placement.execution.recompute, placement.spread}];
   if (!entries.empty()) return entries;
   for (const Unit& unit : model::build_units(work_.model, placement)) {
     entries.resize(unit.position + 2);

@@ -26,7 +26,7 @@ struct Workload {
 
   bool muon() const { return optimizer.kind == optim::OptimizerSettings::Kind::Muon; }
   model::Placement placement(const Layout& layout, int pipeline_rank, model::Recompute recompute, int tensor_rank = 0,
-                             int expert_rank = 0) const;
+                             int replica = 0) const;
 };
 
 // What Muon's iteration costs in a step, in some units.
@@ -44,6 +44,7 @@ struct Cost {
   std::array<double, kParts> seconds{};    // Of ops alone.
   std::array<Work, kParts> sums{};         // Over the tensor group: calls and bytes.
   std::array<Work, kParts> all_to_alls{};  // With the expert group, likewise.
+  std::array<Work, kParts> exchanges{};    // With the context group, as all-gathers.
   double flops = 0;                        // Forward, per token.
   double parameters = 0;
   double expert_parameters = 0;   // Among those.
@@ -87,7 +88,7 @@ class CostCache {
 
  private:
   const Workload& work_;
-  std::map<std::tuple<int64_t, int, int, model::Recompute, model::Spread>, std::vector<Entry>> entries_;
+  std::map<std::tuple<int64_t, int, bool, int, int, model::Recompute, model::Spread>, std::vector<Entry>> entries_;
 };
 
 }  // namespace cinch::parallel

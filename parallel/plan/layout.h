@@ -34,7 +34,10 @@ struct Layout {
   enum class Partition { Time, Flops, Even, Given };
 
   std::vector<int64_t> tensor{1};  // The tensor degree of each pipeline rank.
+  bool sequence = false;           // Tensor groups split the stream by tokens.
+  // Copies of the pipeline. To weights and experts, a context-parallel rank is one like any other.
   int replicas = 1;
+  int context = 1;          // So many neighbours split the same sequences, and make one data-parallel replica.
   int expert = 1;           // Neighbouring replicas form expert groups of so many.
   int shard_weights = 1;    // And so many keep a slice each of the weights and gradients.
   int64_t micro_batch = 1;  // In sequences.
@@ -55,6 +58,13 @@ struct Layout {
   int stages() const { return pipeline() * chunks; }
   int ranks_per_replica() const { return static_cast<int>(ranks_of(pipeline() - 1).end); }
   int ranks() const { return replicas * ranks_per_replica(); }
+  int data_replicas() const { return replicas / context; }
+  // Neighbouring replicas that wait for one another in every pass.
+  int lockstep() const { return std::lcm(expert, context); }
+  // Of a micro-batch. The first context-parallel rank has the most.
+  int64_t tokens_of(const Batch& batch, int context_rank = 0) const {
+    return micro_batch * shard(batch.sequence, context, context_rank).size();
+  }
   model::Spread spread() const { return pipeline() > 1 ? vocab : model::Spread::None; }
   bool spreads_head() const { return spread() != model::Spread::None; }
   bool spreads_embedding() const { return spread() == model::Spread::Both; }
@@ -81,10 +91,11 @@ struct Layout {
     return of_experts ? shard_weights / std::gcd(shard_weights, expert) : shard_weights;
   }
 
-  // Of those in a step. The first replicas may have one more, but all in an expert group have as many.
+  // Of those in a step. The first replicas may have one more, but all in lockstep have as many.
   Range micro_batches_of(const Batch& batch, int replica) const {
-    const Range rounds = shard(batch.sequences / micro_batch / expert, replicas / expert, replica / expert);
-    return Range{0, rounds.size()}.shifted(rounds.begin * expert + replica % expert * rounds.size());
+    const int together = lockstep() / context;
+    const Range rounds = shard(batch.sequences / micro_batch / together, replicas / lockstep(), replica / lockstep());
+    return Range{0, rounds.size()}.shifted(rounds.begin * together + replica % lockstep() / context * rounds.size());
   }
   int micro_batches(const Batch& batch) const { return static_cast<int>(micro_batches_of(batch, 0).size()); }
 };

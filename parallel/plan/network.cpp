@@ -11,6 +11,7 @@ Network::Network(const Machine& machine, const Layout& layout)
     : machine_(machine),
       replicas_(layout.replicas),
       expert_(layout.expert),
+      context_(layout.context),
       ranks_(layout.ranks()),
       per_node_(machine.ranks_per_node > 0 ? machine.ranks_per_node : ranks_) {}
 
@@ -88,8 +89,14 @@ std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const
   const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
   const Work per_all_to_all{between.latency, 0,
                             (machine_.traits().overlaps_communication ? 0.5 : 1) / between.broadcast};
-  for (int part = 0; part < kParts; ++part)
-    parts.at(part) += sum_seconds(ranks, cost.sums.at(part)) + cost.all_to_alls.at(part).dot(per_all_to_all);
+  // All but about a third of the keys' exchange overlaps attention.
+  const double exposed = machine_.traits().overlaps_communication ? 1.0 / 3 : 1;
+  for (int part = 0; part < kParts; ++part) {
+    const auto [calls, flops, bytes] = cost.exchanges.at(part);
+    const double exchange = calls == 0 ? 0 : calls * seconds(Kind::AllGather, spread_of(context_, 1), bytes / calls);
+    parts.at(part) = std::max(parts.at(part) + exposed * exchange, exchange) + sum_seconds(ranks, cost.sums.at(part)) +
+                     cost.all_to_alls.at(part).dot(per_all_to_all);
+  }
   return parts;
 }
 

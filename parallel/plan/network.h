@@ -53,6 +53,7 @@ class Network {
   const Machine& machine_;
   int replicas_;
   int expert_;
+  int context_;
   int ranks_;
   int per_node_;
 };

@@ -8,7 +8,6 @@ namespace cinch::parallel {
 namespace {
 
 using device::kF32Bytes;
-using distributed::member_rows;
 
 Range member_part(Range values, int64_t members, int64_t member) {
   return member_rows(values.size(), members, member).shifted(values.begin);

@@ -14,7 +14,7 @@ namespace {
 
 using model::Unit;
 
-std::vector<StageUnits> build_stages(const Plan& plan, int expert_rank) {
+std::vector<StageUnits> build_stages(const Plan& plan, int replica) {
   // By tensor rank, degree and recomputation: the whole model, from which each stage takes its own.
   std::map<std::tuple<int, int, model::Recompute>, std::vector<Unit>> built;
   std::vector<StageUnits> stages;
@@ -23,14 +23,14 @@ std::vector<StageUnits> build_stages(const Plan& plan, int expert_rank) {
     StageUnits& per_rank = stages.emplace_back(degree);
     for (int index = 0; index < std::ssize(per_rank); ++index) {
       if (stage.kind != Stage::Kind::Layers) {
-        per_rank[index].push_back(vocabulary_unit(stage, plan.layout, plan, index));
+        per_rank[index].push_back(vocabulary_unit(stage, plan.layout, plan, index, replica));
         continue;
       }
       const model::Recompute recompute = plan.layout.recompute[stage.number];
       std::vector<Unit>& units = built[{index, degree, recompute}];
       if (units.empty())
-        units = model::build_units(plan.model,
-                                   plan.placement(plan.layout, stage.pipeline_rank, recompute, index, expert_rank));
+        units =
+            model::build_units(plan.model, plan.placement(plan.layout, stage.pipeline_rank, recompute, index, replica));
       for (Unit& unit : units) {
         if (stage.positions.contains(unit.position)) per_rank[index].push_back(std::move(unit));
       }
@@ -55,6 +55,7 @@ void add_groups(Plan& plan) {
     }
     for (int within = 0; within < ranks; ++within) {
       plan.expert_groups.push_back(add((replica - replica % layout.expert) * ranks + within, layout.expert, ranks));
+      plan.context_groups.push_back(add((replica - replica % layout.context) * ranks + within, layout.context, ranks));
     }
   }
   for (int within = 0; within < ranks; ++within) {
@@ -90,9 +91,9 @@ int Groups::add(const distributed::Group& group) {
 }
 
 const Replica& Plan::replica_at(int rank) const {
-  std::shared_ptr<const Replica>& known = built_replicas[expert_rank_of(rank)];
+  std::shared_ptr<const Replica>& known = built_replicas[replica_of(rank) % layout.lockstep()];
   if (known != nullptr) return *known;
-  Replica replica{build_stages(*this, expert_rank_of(rank))};
+  Replica replica{build_stages(*this, replica_of(rank))};
   fill_buckets(replica, *this, parameters, muon());
   known = std::make_shared<const Replica>(std::move(replica));
   return *known;

@@ -32,28 +32,32 @@ struct Plan : Workload, Arrangement {
   Groups groups;
   std::vector<std::vector<int>> tensor_groups;  // Per replica and pipeline rank: one of `groups`, or -1.
   std::vector<int> expert_groups;               // Per rank, likewise.
+  std::vector<int> context_groups;              // Likewise.
   std::vector<int> replica_groups;              // Per rank of a replica, where the routers need them.
   int everyone = -1;                            // The group of all ranks.
   // Forward and backward: three times the forward matmuls, less those that are skipped.
   int64_t flops_per_token = 0;
   bool forward_only = false;  // The ranks hold no gradients, and their `train` programs only evaluate.
-  // By expert-parallel rank, as far as they were asked for: a rank of a large job needs only its own.
+  // By their place in lockstep, as far as they were asked for: a rank of a large job needs only its own.
   mutable std::map<int, std::shared_ptr<const Replica>> built_replicas;
 
   int rank_in_replica(int rank) const { return rank % layout.ranks_per_replica(); }
   int replica_of(int rank) const { return rank / layout.ranks_per_replica(); }
   int expert_rank_of(int rank) const { return replica_of(rank) % layout.expert; }
+  int context_rank_of(int rank) const { return replica_of(rank) % layout.context; }
+  int data_replica_of(int rank) const { return replica_of(rank) / layout.context; }
   const Replica& replica_at(int rank) const;
   const Holdings& holdings_of(int rank) const { return replica_at(rank).holdings[rank_in_replica(rank)]; }
   const std::vector<model::Unit>& units_of(int stage, int rank) const {
     return replica_at(rank).units[stage][rank_in_replica(rank) - stages[stage].ranks.begin];
   }
-  // The first rank that holds and takes as much as this one. Replicas differ in that only by their count of experts.
+  // The first rank that holds as much as this one. Replicas differ in that only by their count of experts.
   int first_like(int rank) const;
   // Of the replicas that have the most.
   int micro_batches() const { return layout.micro_batches(batch); }
   Range micro_batches_of(int rank) const { return layout.micro_batches_of(batch, replica_of(rank)); }
   int64_t micro_tokens() const { return layout.micro_batch * batch.sequence; }
+  int64_t tokens_of(int rank) const { return layout.tokens_of(batch, context_rank_of(rank)); }  // Among those.
   int64_t parameter_count() const;
   std::vector<TensorShape> tensor_shapes() const;
   // The heaviest pipeline rank's FLOPs per rank, over the mean: 1 is perfect.

@@ -20,9 +20,13 @@ using Kind = Action::Kind;
 // Waiting later than one posts is always safe; this bounds the memory that it ties up.
 constexpr int kSendsInFlight = 2;
 
-bool touches(const Op& op, const Op& all_to_all) {
+// Two all-to-alls that share a buffer have different rows of it.
+bool must_wait(const Op& op, const Op& collective) {
+  const bool is_all_to_all = collective.communication()->parts != nullptr;
+  if (is_all_to_all && op.communication() != nullptr && op.communication()->parts) return false;
   return std::ranges::any_of(op.operands, [&](const Operand& operand) {
-    return operand.buffer == all_to_all.operands[0].buffer || operand.buffer == all_to_all.operands[1].buffer;
+    return operand.buffer == collective.operands[0].buffer ||
+           operand.buffer == collective.operands[is_all_to_all ? 1 : 0].buffer;
   });
 }
 
@@ -53,21 +57,20 @@ class Writer {
     }
   }
 
-  // Ops whose result the next one needs, so a collective among them is awaited at once. An all-to-all is awaited only
-  // by the first op that touches what it sends or receives.
+  // A collective is awaited only by the first op that touches what it sends or receives.
   void run(const OpList& ops, int micro) {
     OpList in_flight;
     for (const int index : ops) {
       const Op& op = program_.ops[index];
+      const auto unrelated = std::stable_partition(
+          in_flight.begin(), in_flight.end(), [&](int collective) { return must_wait(op, program_.ops[collective]); });
+      emit(Kind::Wait, {in_flight.begin(), unrelated}, micro);
+      in_flight.erase(in_flight.begin(), unrelated);
       if (op.compute() != nullptr) {
-        const auto unrelated = std::stable_partition(
-            in_flight.begin(), in_flight.end(), [&](int all_to_all) { return touches(op, program_.ops[all_to_all]); });
-        emit(Kind::Wait, {in_flight.begin(), unrelated}, micro);
-        in_flight.erase(in_flight.begin(), unrelated);
         emit(Kind::Run, {index}, micro);
       } else if (op.communication()->collective.group >= 0) {
         emit(Kind::Post, {index}, micro);
-        op.communication()->parts ? in_flight.push_back(index) : emit(Kind::Wait, {index}, micro);
+        in_flight.push_back(index);
       }
     }
     emit(Kind::Wait, in_flight, micro);
@@ -189,6 +192,8 @@ class StepBuilder {
 Program step_program(const Plan& plan, int rank, bool training, RankPlan& own) {
   Program program;
   StepBuilder(plan, rank, own.shares, training, program, own.tables).build();
+  if (!training && has_losses(plan, rank))
+    program.append(collective_op({Collective::Kind::AllGather, -1, plan.context_groups[rank]}, {all_losses(plan)}));
   map_memory(program);
   return program;
 }
@@ -262,7 +267,18 @@ std::string program_text(const Program& program) {
 
 int64_t RankPlan::bytes() const { return std::accumulate(region_sizes.begin(), region_sizes.end(), int64_t{0}); }
 
-bool reports_loss(const Plan& plan, int rank) { return plan.rank_in_replica(rank) == plan.stages.back().ranks.begin; }
+bool has_losses(const Plan& plan, int rank) { return plan.rank_in_replica(rank) == plan.stages.back().ranks.begin; }
+
+Operand all_losses(const Plan& plan) {
+  const int64_t most = plan.micro_batches() * plan.tokens_of(0);
+  return {kLosses, -1, 0, plan.layout.context, most, most};
+}
+
+Operand own_losses(const Plan& plan, int rank) {
+  const int64_t row = plan.context_rank_of(rank);
+  const int64_t tokens = plan.micro_batches_of(rank).size() * plan.tokens_of(rank);
+  return all_losses(plan).view({{row, row + 1}, {0, tokens}}).reshaped(1);
+}
 
 Operand sums_operand(const Plan& plan) {
   const int64_t of_routers =
@@ -288,7 +304,7 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   // Also where the rank has no part in a round, so that all replicas take the same.
   for (const int64_t bytes : own.update.buffer_sizes) own.update.arena_size = std::max(own.update.arena_size, bytes);
   own.weight_all_gather = weight_all_gather_program(plan, rank, own.shares);
-  own.reports_loss = reports_loss(plan, rank);
+  own.reports_loss = has_losses(plan, rank) && plan.context_rank_of(rank) == 0;
 
   std::vector<int64_t>& sizes = own.region_sizes;
   sizes.resize(kRegions);
@@ -301,11 +317,11 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   sizes[kStates] = plan.forward_only ? 0 : own.shares.state_bytes;
   sizes[kTables] = own.tables.empty() ? 0 : own.tables.back().end();
   sizes[kSums] = sums_operand(plan).cols * device::kF32Bytes;
-  const int64_t tokens =
-      own.prefills.empty() ? plan.micro_batches() * plan.micro_tokens() : own.prefills.front().tokens;
+  const int64_t tokens = own.prefills.empty() ? plan.micro_batches() * plan.tokens_of(0) : own.prefills.front().tokens;
   for (const Region region : {kTokens, kTargets, kPositions, kCacheRows, kLosses}) {
     sizes[region] = uses(own.train, region) ? tokens * kBytesPerToken : 0;
   }
+  sizes[kLosses] *= plan.layout.context;
   own.reads_tokens = sizes[kTokens] + sizes[kTargets] + sizes[kPositions] > 0;
   return own;
 }

@@ -81,7 +81,7 @@ struct RankPlan {
   std::vector<PlacedTable> tables;
   std::vector<int64_t> region_sizes;
   bool reads_tokens = false;  // Or targets, or positions.
-  bool reports_loss = false;  // True of one rank in each replica.
+  bool reports_loss = false;  // True of one rank in each data-parallel replica.
 
   int64_t bytes() const;
 };
@@ -90,7 +90,12 @@ RankPlan make_rank_plan(const Plan& plan, int rank);
 // Its `train` alone, with no memory mapped.
 Program train_program(const Plan& plan, int rank);
 
-bool reports_loss(const Plan& plan, int rank);
+// True of one rank in each replica.
+bool has_losses(const Plan& plan, int rank);
+// kLosses has a row for each context-parallel rank, which `evaluate` gathers. The second is the rank's own, as a
+// column.
+Operand all_losses(const Plan& plan);
+Operand own_losses(const Plan& plan, int rank);
 // All of kSums.
 Operand sums_operand(const Plan& plan);
 

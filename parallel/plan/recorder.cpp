@@ -99,7 +99,10 @@ double Recorder::attention_flops(const device::Attention& op, int64_t head_size)
 
 void Recorder::attend(const device::Attention& op) {
   const bool fused = op.heads.size <= traits_.largest_fused_head;
-  moves(kAttention, {op.qkv, op.out}, attention_flops(op, op.heads.size) * (fused ? 1 : 3));
+  // A chunk's few queries may not fill the device. Backward spreads over the keys.
+  const auto rows = static_cast<double>(op.qkv.rows * op.heads.queries.size());
+  const double idle = op.keys.rows > 0 ? std::max(1.0, static_cast<double>(traits_.least_attention_rows) / rows) : 1;
+  moves(kAttention, {op.qkv, op.keys, op.out}, attention_flops(op, op.heads.size) * idle * (fused ? 1 : 3));
 }
 
 // It has five matmuls to forward's two. A split head takes two calls, each with three matmuls over the largest such
@@ -107,7 +110,8 @@ void Recorder::attend(const device::Attention& op) {
 void Recorder::attend_backward(const device::Attention& op, Tensor dqkv, Tensor dout) {
   const bool fused = op.qkv.dtype != device::DType::BF16 || op.heads.size <= machine_.largest_fused_head;
   if (fused || op.heads.size > machine_.largest_split_head) {
-    moves(kAttentionBackward, {op.qkv, op.out, dqkv, dout}, attention_flops(op, op.heads.size) * (fused ? 2.5 : 7.5));
+    moves(kAttentionBackward, {op.qkv, op.keys, op.out, dqkv, op.dkeys, dout},
+          attention_flops(op, op.heads.size) * (fused ? 2.5 : 7.5));
     return;
   }
   work_[kAttentionBackward] +=

@@ -145,6 +145,15 @@ void read_degrees(Settings& settings, const ModelSettings& model, ShapeLimits& l
   }
 }
 
+void read_token_splits(Settings& settings, const Batch& batch, ShapeLimits& limits) {
+  if (settings.has("parallel.sequence")) limits.sequence = settings.flag("parallel.sequence", false);
+  limits.context = given(settings, "parallel.context", kMaxRanks);
+  const int64_t most = std::max<int64_t>(1, batch.sequence / 2);
+  if (limits.context.value_or(1) <= most) return;
+  settings.refuse("parallel.context", fmt::format("each rank needs two tokens, and data.sequence is {}; use at most {}",
+                                                  batch.sequence, most));
+}
+
 // Settles the depth of the pipeline where lists imply it, and refuses one that no order suits.
 void check_stages(const Settings& settings, const ModelSettings& model, const Layout& base, const Request& request,
                   std::optional<int> ranks, ShapeLimits& limits) {
@@ -186,7 +195,8 @@ void check_stages(const Settings& settings, const ModelSettings& model, const La
 Keys Request::keys() {
   return {"parallel.pipeline", "parallel.tensor",   "parallel.expert",          "parallel.partition",
           "parallel.cost",     "parallel.schedule", "parallel.chunks",          "parallel.in_flight",
-          "parallel.bypass",   "parallel.vocab",    "parallel.shard_optimizer", "parallel.shard_weights"};
+          "parallel.bypass",   "parallel.vocab",    "parallel.shard_optimizer", "parallel.shard_weights",
+          "parallel.sequence", "parallel.context"};
 }
 
 Request Request::read(Settings& settings, const ModelSettings& model, const Batch& batch, std::optional<int> ranks) {
@@ -198,6 +208,7 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
   read_experts(settings, model, limits);
   read_degrees(settings, model, limits);
   limits.shard_weights = given(settings, "parallel.shard_weights", kMaxRanks);
+  read_token_splits(settings, batch, limits);
   read_partition(settings, model, base);
   Request request{.orders = read_orders(settings),
                   .in_flight = given(settings, "parallel.in_flight", INT32_MAX),
@@ -233,8 +244,9 @@ std::vector<Request::Order> Request::orders_for(const Layout& shape, int64_t lay
 }
 
 Request Request::data_parallel(const ModelSettings& model, const Batch& batch) const {
-  Request plain{.shapes = list_shapes(model, batch, {},
-                                      {.pipeline = 1, .tensor = {1}, .micro_batch = micro_batch, .expert = 1}, ranks()),
+  Request plain{.shapes = list_shapes(
+                    model, batch, {},
+                    {.pipeline = 1, .tensor = {1}, .micro_batch = micro_batch, .expert = 1, .context = 1}, ranks()),
                 .orders = {{}},
                 .spreads = {Spread::None}};
   if (recompute.size() == 1) plain.recompute.push_back(recompute.front());
@@ -254,6 +266,8 @@ void record_layout(const Layout& layout, ResolvedSettings& resolved) {
   record("train.recompute", one_or_list(levels));
   record("parallel.pipeline", std::to_string(layout.pipeline()));
   record("parallel.tensor", one_or_list(degrees));
+  record("parallel.sequence", layout.sequence ? "true" : "false");
+  record("parallel.context", std::to_string(layout.context));
   record("parallel.expert", std::to_string(layout.expert));
   record("parallel.shard_weights", std::to_string(layout.shard_weights));
   record("parallel.schedule", name_of(layout.schedule));

@@ -28,6 +28,8 @@ struct Route {
   device::DType dtype = device::DType::F32;
 
   int64_t values_per_token() const;
+  // Then a rank has it for the stream's rows, and otherwise for all tokens.
+  bool is_of_stream() const { return !statistics && !split; }
   // Whether what arrives is added to what was there.
   bool adds(bool forward) const { return kind == (forward ? Kind::Term : Kind::ReadOnly); }
 };

@@ -19,6 +19,8 @@ constexpr int64_t kMaxLayerPasses = 1 << 20;
 // Larger degrees and micro-batches run only when asked for.
 constexpr int64_t kMostTriedDegree = 16;
 constexpr int64_t kMostTriedTokens = 1 << 16;
+// Of a sequence, on a context-parallel rank.
+constexpr int64_t kLeastTriedTokens = 512;
 
 int64_t sum(const Degrees& degrees) { return std::accumulate(degrees.begin(), degrees.end(), int64_t{0}); }
 
@@ -27,12 +29,12 @@ Degrees simplest_degrees(const ShapeLimits& limits) {
                                   : Degrees(limits.pipeline.value_or(1), limits.tensor.empty() ? 1 : limits.tensor[0]);
 }
 
-int64_t most_micro_batch(const ModelSettings& model, const Batch& batch) {
+int64_t most_micro_batch(const ModelSettings& model, const Batch& batch, int context) {
   const int64_t widest = model::widest(model);
   // The experts' counts travel as f32.
   constexpr int64_t kExactInF32 = 1 << 24;
   return (model.experts > 0 ? std::min(INT32_MAX / widest, kExactInF32) / model.top_k : INT32_MAX / widest) /
-         batch.sequence;
+         ceil_div(batch.sequence, context);
 }
 
 // `count` groups of degree `large`, at the wide ends of the model, and as many of `small` as make up `ranks`.
@@ -75,22 +77,78 @@ std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& l
 // some replicas, so they are tried only where there are no equal ones.
 std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch& batch, const Layout& shape,
                                         std::optional<int64_t> given) {
-  const bool must_be_equal = model.balance_over_replicas || (!given && batch.sequences % shape.replicas == 0);
-  const int64_t together = must_be_equal ? shape.replicas : shape.expert;
+  const bool must_be_equal = model.balance_over_replicas || (!given && batch.sequences % shape.data_replicas() == 0);
+  const int64_t together = must_be_equal ? shape.data_replicas() : shape.lockstep() / shape.context;
   std::vector<int64_t> sizes;
-  const int64_t most =
-      std::min({batch.sequences / shape.replicas, most_micro_batch(model, batch), given.value_or(INT64_MAX)});
+  const int64_t most = std::min({batch.sequences / shape.data_replicas(), most_micro_batch(model, batch, shape.context),
+                                 given.value_or(INT64_MAX)});
   for (int64_t size = given.value_or(1); size <= most; ++size) {
-    if (!sizes.empty() && size * batch.sequence > kMostTriedTokens) break;
+    if (!sizes.empty() && size * batch.sequence / shape.context > kMostTriedTokens) break;
     if (batch.sequences % (size * together) != 0) continue;
-    if (ceil_div(batch.sequences, size * shape.replicas) * model.layers() > kMaxLayerPasses) continue;
+    if (ceil_div(batch.sequences, size * shape.data_replicas()) * model.layers() > kMaxLayerPasses) continue;
     if (sizes.empty() || size >= 2 * sizes.back()) sizes.push_back(size);
   }
   return sizes;
 }
 
 int64_t fewest_replicas(const ShapeLimits& limits) {
-  return std::lcm<int64_t>(limits.expert.value_or(1), limits.shard_weights.value_or(1));
+  return std::lcm(std::lcm<int64_t>(limits.expert.value_or(1), limits.shard_weights.value_or(1)),
+                  limits.context.value_or(1));
+}
+
+// `shape` with each way to split its tokens.
+std::vector<Layout> split_tokens(Layout shape, const Batch& batch, const ShapeLimits& limits) {
+  std::vector<Layout> shapes;
+  const int64_t degree = std::ranges::max(shape.tensor);
+  const int64_t most =
+      limits.context.value_or(std::clamp<int64_t>(batch.sequence / kLeastTriedTokens, 1, shape.replicas));
+  for (shape.context = limits.context.value_or(1); shape.context <= most; ++shape.context) {
+    if (shape.replicas % shape.context != 0) continue;
+    for (const bool sequence : {true, false}) {
+      if (sequence != limits.sequence.value_or(sequence && degree > 1)) continue;
+      if (!sequence || batch.sequence / shape.context >= degree) shapes.emplace_back(shape).sequence = sequence;
+    }
+  }
+  return shapes;
+}
+
+void check_ranks(const Settings& settings, const Batch& batch, const ShapeLimits& limits, int64_t ranks) {
+  const int64_t per_replica = sum(simplest_degrees(limits));
+  const int context = limits.context.value_or(1);
+  if (std::max(per_replica, ranks) > kMaxRanks) {
+    throw InputError("parallel.pipeline and parallel.tensor take {}; the limit is {}",
+                     counted(std::max(per_replica, ranks), "rank"), kMaxRanks);
+  }
+  if (ranks % per_replica != 0) {
+    throw InputError(
+        "parallel.pipeline = {} with parallel.tensor = {} takes {} per replica, but the job has {}; start a "
+        "multiple of that (mpirun -n {}, or --ranks), or change those settings",
+        limits.pipeline.value_or(1), settings.resolved().find("parallel.tensor").value_or("1"),
+        counted(per_replica, "rank"), ranks, round_up(ranks, per_replica));
+  }
+  if (ranks % (per_replica * context) != 0) {
+    settings.refuse(
+        "parallel.context",
+        fmt::format(
+            "with a pipeline of {}, a replica then takes {}, but the job has {}; start a multiple of that, or lower it",
+            counted(per_replica, "rank"), per_replica * context, ranks));
+  }
+  if (const int64_t degree = std::ranges::max(simplest_degrees(limits));
+      limits.sequence == true && batch.sequence / context < degree) {
+    settings.refuse("parallel.sequence",
+                    fmt::format("cannot split {} over {} tensor-parallel ranks; turn it off, or raise data.sequence",
+                                counted(batch.sequence / context, "token"), degree));
+  }
+  const int64_t replicas = ranks / per_replica;
+  for (const auto& [key, degree] :
+       {std::pair("parallel.expert", limits.expert), std::pair("parallel.shard_weights", limits.shard_weights)}) {
+    if (replicas % degree.value_or(1) == 0) continue;
+    settings.refuse(
+        key,
+        fmt::format("must divide the replicas, and {} with {} in each make {}; start a multiple of {}, or lower it",
+                    counted(ranks, "rank"), per_replica, counted(replicas, "replica"),
+                    counted(per_replica * fewest_replicas(limits), "rank")));
+  }
 }
 
 }  // namespace
@@ -118,8 +176,10 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
       shape.replicas = static_cast<int>(replicas);
       for (shape.expert = 1; shape.expert <= std::clamp<int64_t>(model.experts, 1, replicas); ++shape.expert) {
         if (replicas % shape.expert != 0 || shape.expert != limits.expert.value_or(shape.expert)) continue;
-        for (const int64_t size : list_micro_batches(model, batch, shape, limits.micro_batch))
-          shapes.emplace_back(shape).micro_batch = size;
+        for (const Layout& split : split_tokens(shape, batch, limits)) {
+          for (const int64_t size : list_micro_batches(model, batch, split, limits.micro_batch))
+            shapes.emplace_back(split).micro_batch = size;
+        }
       }
     }
     if (!given_ranks) break;
@@ -129,31 +189,13 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
 
 void refuse_shape(const Settings& settings, const ModelSettings& model, const Batch& batch, const ShapeLimits& limits,
                   std::optional<int> given_ranks) {
-  const int64_t per_replica = sum(simplest_degrees(limits));
-  const int64_t ranks = given_ranks ? *given_ranks : per_replica * fewest_replicas(limits);
-  if (std::max(per_replica, ranks) > kMaxRanks) {
-    throw InputError("parallel.pipeline and parallel.tensor take {}; the limit is {}",
-                     counted(std::max(per_replica, ranks), "rank"), kMaxRanks);
-  }
-  if (ranks % per_replica != 0) {
-    throw InputError(
-        "parallel.pipeline = {} with parallel.tensor = {} takes {} per replica, but the job has {}; start a "
-        "multiple of that (mpirun -n {}, or --ranks), or change those settings",
-        limits.pipeline.value_or(1), settings.resolved().find("parallel.tensor").value_or("1"),
-        counted(per_replica, "rank"), ranks, round_up(ranks, per_replica));
-  }
+  const int context = limits.context.value_or(1);
+  const int64_t per_replica = sum(simplest_degrees(limits)) * context;
+  const int64_t ranks = given_ranks ? *given_ranks : per_replica / context * fewest_replicas(limits);
+  check_ranks(settings, batch, limits, ranks);
   const int64_t replicas = ranks / per_replica;
-  for (const auto& [key, degree] :
-       {std::pair("parallel.expert", limits.expert), std::pair("parallel.shard_weights", limits.shard_weights)}) {
-    if (replicas % degree.value_or(1) == 0) continue;
-    settings.refuse(
-        key,
-        fmt::format("must divide the replicas, and {} with {} in each make {}; start a multiple of {}, or lower it",
-                    counted(ranks, "rank"), per_replica, counted(replicas, "replica"),
-                    counted(per_replica * fewest_replicas(limits), "rank")));
-  }
   const int64_t micro_batch = limits.micro_batch.value_or(1);
-  if (micro_batch > most_micro_batch(model, batch)) {
+  if (micro_batch > most_micro_batch(model, batch, context)) {
     settings.refuse(
         limits.micro_batch ? "train.micro_batch" : "data.sequence",
         fmt::format(
@@ -165,11 +207,12 @@ void refuse_shape(const Settings& settings, const ModelSettings& model, const Ba
     settings.refuse(
         "train.batch",
         fmt::format("must be at least {}: train.micro_batch = {} on each of {} (the {} over the {} that "
-                    "parallel.pipeline and parallel.tensor take); try {}, {}, or another layout",
+                    "parallel.pipeline, tensor and context take); try {}, {}, or another layout",
                     micro_batch * replicas, micro_batch, counted(replicas, "replica"), counted(ranks, "rank"),
                     per_replica, micro_batch * replicas, counted(batch.sequences / micro_batch * per_replica, "rank")));
   }
-  const int64_t multiple = micro_batch * (model.balance_over_replicas ? replicas : limits.expert.value_or(1));
+  const int64_t multiple =
+      micro_batch * (model.balance_over_replicas ? replicas : std::lcm(limits.expert.value_or(1), context) / context);
   if (batch.sequences % multiple != 0) {
     settings.refuse(
         "train.batch",

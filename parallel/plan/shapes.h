@@ -18,6 +18,8 @@ struct ShapeLimits {
   std::optional<int64_t> micro_batch;
   std::optional<int> expert;
   std::optional<int> shard_weights;
+  std::optional<int> context;
+  std::optional<bool> sequence;
   int64_t most_pipeline_ranks = 1;
 };
 

@@ -54,6 +54,7 @@ Accesses price_units(Stage& stage, const Layout& layout, CostCache& costs) {
   model::Placement placement = work.placement(layout, stage.pipeline_rank, layout.recompute[stage.number]);
   const std::vector<CostCache::Entry>& own = costs.entries(placement);
   placement.tensor_size = 1;
+  placement.splits_stream = false;
   const std::vector<CostCache::Entry>& whole = costs.entries(placement);
   Accesses accesses;
   for (int64_t item = stage.positions.begin + 1; item <= stage.positions.end; ++item) {
@@ -64,22 +65,24 @@ Accesses price_units(Stage& stage, const Layout& layout, CostCache& costs) {
   return accesses;
 }
 
-// Each end copies a message once in each direction. A receiving pipeline rank gathers it, and a CPU does the receiving
-// itself.
+// Each end copies a message once in each direction. A receiving pipeline rank that needs all of it gathers it, and a
+// CPU does the receiving itself.
 void price_route(const Route& route, double bytes, const Workload& work, const Network& network,
-                 std::vector<Stage>& stages) {
+                 Arrangement& arrangement) {
+  std::vector<Stage>& stages = arrangement.stages;
   const Work& copying = work.speed.seconds[kCopy];
   const bool local = stages[route.from].pipeline_rank == stages[route.to].pipeline_rank;
   for (const auto& [sender, receiver, part] :
        {std::tuple(route.from, route.to, kForward), std::tuple(route.to, route.from, kBackward)}) {
-    const Range ranks = stages[receiver].ranks;
+    const double sent = bytes * arrangement.held_share(route, sender);
+    const double held = bytes * arrangement.held_share(route, receiver);
     const auto calls = static_cast<double>(route.ranges.size());
-    stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * bytes});
-    stages[receiver].seconds.at(part) += copying.dot({calls, 0, (route.adds(part == kForward) ? 3 : 2) * bytes});
+    stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * sent});
+    stages[receiver].seconds.at(part) += copying.dot({calls, 0, (route.adds(part == kForward) ? 3 : 2) * held});
     if (local) continue;
     stages[receiver].seconds.at(part) +=
-        network.sum_seconds(ranks, {1, 0, bytes}) / 2 +
-        (work.machine.traits().overlaps_communication ? 0 : bytes / work.machine.inside.transfer);
+        (held < bytes ? 0 : network.sum_seconds(stages[receiver].ranks, {1, 0, bytes}) / 2) +
+        (work.machine.traits().overlaps_communication ? 0 : held / work.machine.inside.transfer);
   }
 }
 
@@ -96,8 +99,8 @@ void price_sharding(Stage& stage, const Layout& layout, const Workload& work, co
 Arrangement assemble(const Layout& layout, CostCache& costs) {
   const Workload& work = costs.work();
   const Network network(work.machine, layout);
-  const auto bytes_of = [&](int64_t cols, device::DType dtype) {
-    return static_cast<double>(layout.micro_batch * work.batch.sequence * cols * device::size_of(dtype));
+  const auto bytes_of = [&](int64_t rows, int64_t cols, device::DType dtype) {
+    return static_cast<double>(rows * cols * device::size_of(dtype));
   };
   Arrangement arrangement{layout, list_stages(layout, work.model.layers())};
   std::vector<Accesses> accesses;
@@ -105,7 +108,8 @@ Arrangement assemble(const Layout& layout, CostCache& costs) {
     accesses.push_back(price_units(stage, layout, costs));
     std::map<int, double> slice_bytes;
     for (const model::SliceAccess& access : accesses.back()) {
-      slice_bytes[access.slice] = std::max(slice_bytes[access.slice], bytes_of(access.cols.end, access.dtype));
+      slice_bytes[access.slice] =
+          std::max(slice_bytes[access.slice], bytes_of(access.rows.size(), access.cols.end, access.dtype));
     }
     for (const auto& [slice, bytes] : slice_bytes) stage.slice_bytes += bytes;
     stage.seconds = network.seconds(stage.cost, stage.ranks);
@@ -114,8 +118,8 @@ Arrangement assemble(const Layout& layout, CostCache& costs) {
   }
   arrangement.routing = derive_routes(accesses, layout.bypass);
   for (const Route& route : arrangement.routing.routes) {
-    arrangement.route_bytes.push_back(bytes_of(route.values_per_token(), route.dtype));
-    price_route(route, arrangement.route_bytes.back(), work, network, arrangement.stages);
+    arrangement.route_bytes.push_back(bytes_of(layout.tokens_of(work.batch), route.values_per_token(), route.dtype));
+    price_route(route, arrangement.route_bytes.back(), work, network, arrangement);
   }
   return arrangement;
 }
@@ -169,8 +173,10 @@ void fill_slack(Layout& layout, CostCache& costs) {
 
 }  // namespace
 
-model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank) {
-  model::Unit unit{.placement = work.placement(layout, stage.pipeline_rank, model::Recompute::None, tensor_rank)};
+model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank,
+                            int replica) {
+  model::Unit unit{.placement =
+                       work.placement(layout, stage.pipeline_rank, model::Recompute::None, tensor_rank, replica)};
   if (stage.kind == Stage::Kind::Embedding) model::add_embedding_part(unit, work.model, stage.part);
   if (stage.kind == Stage::Kind::Head) model::add_head_part(unit, work.model, stage.part);
   if (stage.kind == Stage::Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_ranks);

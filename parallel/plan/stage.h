@@ -36,12 +36,18 @@ struct Arrangement {
   std::vector<Stage> stages;
   RouteTable routing;
   std::vector<double> route_bytes;  // Per micro-batch and direction.
+
+  // Of a route's tokens, on each rank of the stage at one of its ends.
+  double held_share(const Route& route, int stage) const {
+    return layout.sequence && route.is_of_stream() ? 1 / static_cast<double>(stages[stage].ranks.size()) : 1;
+  }
 };
 
 // Fills in the cuts and the rows where the layout leaves them open.
 Arrangement arrange(Layout layout, CostCache& costs);
 
 // The one unit of a stage that is not of layers.
-model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank);
+model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank,
+                            int replica = 0);
 
 }  // namespace cinch::parallel

@@ -54,7 +54,8 @@ class StageBuilder {
         stage_(plan.stages[stage]),
         tensor_rank_(plan.rank_in_replica(rank) - stage_.ranks.begin),
         tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage_.pipeline_rank]),
-        tokens_{0, plan.micro_tokens()},
+        tokens_{0, plan.tokens_of(rank)},
+        stream_rows_(plan.units_of(stage, rank).front().placement.stream_rows()),
         program_(program),
         tables_(tables),
         messages_(messages) {}
@@ -109,30 +110,30 @@ class StageBuilder {
 
   // A slice's two buffers reach as far as the stage touches it or passes it on.
   void add_slice_buffers() {
-    std::map<int, int64_t> widths;
-    std::map<int, device::DType> dtypes;
-    const auto cover = [&](int slice, Range cols, device::DType dtype) {
-      widths[slice] = std::max(widths[slice], cols.end);
-      dtypes[slice] = dtype;
+    std::map<int, Operand> shapes;
+    const auto cover = [&](int slice, const Box& box, device::DType dtype) {
+      shapes[slice] = {.rows = box.rows.size(), .cols = std::max(shapes[slice].cols, box.cols.end), .dtype = dtype};
     };
     for (const Unit& unit : plan_.units_of(index_, rank_)) {
       for (const model::SliceAccess& access : unit.slices) {
-        cover(access.slice, access.cols, access.dtype);
+        cover(access.slice, {access.rows, access.cols}, access.dtype);
         splits_[access.slice] = access.split;
       }
     }
     for (const Route& route : plan_.routing.routes) {
       if (route.to != index_) continue;
-      for (const SliceRange& range : route.ranges) cover(range.slice, range.cols, route.dtype);
+      for (const SliceRange& range : route.ranges) cover(range.slice, {rows_of(route), range.cols}, route.dtype);
     }
-    for (const auto& [slice, width] : widths) {
+    for (const auto& [slice, shape] : shapes) {
       for (Operand& buffer : slices_[slice])
-        buffer = new_buffer(tokens_.size(), width, model::holds_statistics(slice), dtypes[slice]);
+        buffer = new_buffer(shape.rows, shape.cols, model::holds_statistics(slice), shape.dtype);
     }
   }
 
   Ref slice_ref(const SliceRange& range, Part direction) const {
-    return {direction == kForward ? Space::Slice : Space::SliceGradient, range.slice, {tokens_, range.cols}};
+    return {direction == kForward ? Space::Slice : Space::SliceGradient,
+            range.slice,
+            {{0, slices_.at(range.slice)[kForward].rows}, range.cols}};
   }
 
   // From here on, refs are those of `unit`.
@@ -205,7 +206,7 @@ class StageBuilder {
       case Space::Table:
         return table(unit_->tables[ref.index]);
       case Space::Losses:
-        return {kLosses, -1, 0, tokens_.size(), 1, 1};
+        return own_losses(plan_, rank_).view({tokens_, {0, 1}});
       default:
         const Region region = ref.space == Space::Tokens      ? kTokens
                               : ref.space == Space::Targets   ? kTargets
@@ -225,6 +226,16 @@ class StageBuilder {
     switch (collective) {
       case model::Collective::TensorAllReduce:
         return {.kind = Collective::Kind::AllReduce, .group = tensor_group_};
+      case model::Collective::TensorAllGather:
+        return {.kind = Collective::Kind::AllGather, .group = tensor_group_};
+      case model::Collective::TensorReduceScatter:
+        return {.kind = Collective::Kind::ReduceScatter, .group = tensor_group_};
+      case model::Collective::ContextAllReduce:
+        return {.kind = Collective::Kind::AllReduce, .group = plan_.context_groups[rank_]};
+      case model::Collective::ContextAllGather:
+        return {.kind = Collective::Kind::AllGather, .group = plan_.context_groups[rank_]};
+      case model::Collective::ContextReduceScatter:
+        return {.kind = Collective::Kind::ReduceScatter, .group = plan_.context_groups[rank_]};
       case model::Collective::ReplicaAllReduce:
         return {.kind = Collective::Kind::AllReduce, .group = plan_.replica_groups[plan_.rank_in_replica(rank_)]};
       case model::Collective::ExpertAllGather:
@@ -258,24 +269,27 @@ class StageBuilder {
     residual_scale_ = compute != nullptr ? compute->residual_scale : std::nullopt;
   }
 
+  // The tokens that this rank has of a route's slices, and so of its message.
+  Range rows_of(const Route& route) const { return route.is_of_stream() ? stream_rows_ : tokens_; }
+
   Ref message_of(const Route& route, Part direction) {
     const auto [message, is_new] = messages_.try_emplace({&route, direction});
-    if (is_new) message->second = new_buffer(tokens_.size(), route.values_per_token(), true, route.dtype);
+    if (is_new) message->second = new_buffer(rows_of(route).size(), route.values_per_token(), true, route.dtype);
     buffers_ = {message->second};
-    return {Space::Buffer, 0, {tokens_, {0, route.values_per_token()}}};
+    return {Space::Buffer, 0, {{0, rows_of(route).size()}, {0, route.values_per_token()}}};
   }
 
   bool is_on_own_ranks(int stage) const { return plan_.stages[stage].pipeline_rank == stage_.pipeline_rank; }
-  Range own_tokens() const { return distributed::member_rows(tokens_.size(), stage_.ranks.size(), tensor_rank_); }
+  Range own_tokens() const { return member_rows(tokens_.size(), stage_.ranks.size(), tensor_rank_); }
 
-  OpList messages(const Ref& message, Collective::Kind kind, int other_stage) {
+  OpList messages(const Route& route, const Ref& message, Collective::Kind kind, int other_stage) {
     const Range peers = plan_.stages[other_stage].ranks.shifted(rank_ - plan_.rank_in_replica(rank_));
     OpList ops;
     for (int64_t peer = peers.begin; peer < peers.end && !is_on_own_ranks(other_stage); ++peer) {
-      const Range rows =
-          intersect(own_tokens(), distributed::member_rows(tokens_.size(), peers.size(), peer - peers.begin));
+      const Range rows = intersect(own_tokens(), member_rows(tokens_.size(), peers.size(), peer - peers.begin));
       if (!rows.empty())
-        ops.push_back(add(collective_op({kind, static_cast<int>(peer)}, placed({message.rows(rows)}))));
+        ops.push_back(add(collective_op({kind, static_cast<int>(peer)},
+                                        placed({message.rows(rows.shifted(-rows_of(route).begin))}))));
     }
     return ops;
   }
@@ -304,10 +318,11 @@ class StageBuilder {
 
   TransferOps departure(const Route& route, Part direction, int to) {
     const Ref message = message_of(route, direction);
-    TransferOps ops{.messages = messages(message, Collective::Kind::Send, to)};
+    TransferOps ops{.messages = messages(route, message, Collective::Kind::Send, to)};
     const bool assembled = is_assembled(route, to);
     const bool owned = assembled && direction == kForward;
-    const Range rows = is_on_own_ranks(to) || assembled ? tokens_ : own_tokens();
+    const Range rows =
+        is_on_own_ranks(to) || assembled ? message.box.rows : own_tokens().shifted(-rows_of(route).begin);
     if (rows.empty()) return ops;
     if (owned) ops.pack.push_back(add(model::zero_phase(message)));
     for_each_range(route, direction, message, owned, [&](const Ref& slice, const Ref& packed) {
@@ -319,11 +334,9 @@ class StageBuilder {
 
   TransferOps arrival(const Route& route, Part direction, int from) {
     const Ref message = message_of(route, direction);
-    TransferOps ops{.messages = messages(message, Collective::Kind::Receive, from)};
-    if (tensor_group_ >= 0 && !is_on_own_ranks(from)) {
-      ops.unpack.push_back(
-          add(collective_op({.kind = Collective::Kind::AllGather, .group = tensor_group_}, placed({message}))));
-    }
+    TransferOps ops{.messages = messages(route, message, Collective::Kind::Receive, from)};
+    if (tensor_group_ >= 0 && rows_of(route) == tokens_ && !is_on_own_ranks(from))
+      ops.unpack.push_back(add(model::communication(model::Collective::TensorAllGather, message)));
     const bool adds = route.adds(direction == kForward);
     const bool owned = is_assembled(route, from) && direction == kBackward;
     for_each_range(route, direction, message, owned, [&](const Ref& slice, const Ref& packed) {
@@ -340,6 +353,7 @@ class StageBuilder {
   int64_t tensor_rank_;
   int tensor_group_;
   Range tokens_;
+  Range stream_rows_;
   Program& program_;
   std::vector<PlacedTable>& tables_;
   Messages& messages_;

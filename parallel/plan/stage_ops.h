@@ -13,8 +13,8 @@ namespace cinch::parallel {
 using OpList = std::vector<int>;
 
 // One end of a route, in one direction. The message is [T, values]: every rank of the sending stage packs its shard of
-// the tokens, each value crosses once, and the receiving stage gathers the shards. Two stages of one pipeline rank
-// just share the buffer.
+// the tokens, each value crosses once, and the receiving stage gathers the shards, unless it splits the stream by them.
+// Two stages of one pipeline rank just share the buffer.
 struct TransferOps {
   OpList pack;      // After the sender's pass.
   OpList messages;  // Sends or receives, one per peer.

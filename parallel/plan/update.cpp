@@ -77,10 +77,10 @@ void add_router_bias_steps(const Plan& plan, const Shares& shares, Program& prog
 
 Program update_program(const Plan& plan, int rank, const Shares& shares) {
   Program program;
-  if (reports_loss(plan, rank)) {
-    const int64_t tokens = plan.micro_batches_of(rank).size() * plan.micro_tokens();
-    program.append(sum_op("sum_losses", &device::Stream::sum_values, offsetof(Agreement, loss),
-                          {kLosses, -1, 0, 1, tokens, tokens}));
+  if (has_losses(plan, rank)) {
+    const Operand losses = own_losses(plan, rank);
+    program.append(
+        sum_op("sum_losses", &device::Stream::sum_values, offsetof(Agreement, loss), losses.reshaped(losses.rows)));
   }
   for (const Share& share : shares.shares) {
     if (share.owned.empty()) continue;

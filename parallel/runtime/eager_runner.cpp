@@ -40,7 +40,7 @@ void EagerRunner::set_batch(const TokenBatch& batch) {
   stream_.upload(per_token_[Space::Tokens].tensor, batch.tokens.data());
   if (!batch.targets.empty()) stream_.upload(per_token_[Space::Targets].tensor, batch.targets.data());
   if (!batch.positions.empty()) stream_.upload(per_token_[Space::Positions].tensor, batch.positions.data());
-  documents_ = std::ranges::count(batch.positions, 0);
+  positions_.assign(batch.positions.begin(), batch.positions.end());
 }
 
 Tensor EagerRunner::columns(Slices& slices, int slice, Range cols, DType dtype) {
@@ -124,7 +124,7 @@ void EagerRunner::run(const std::vector<model::Phase>& phases,
     ensure(phase.compute() != nullptr, "units for one rank do not communicate");
     operands.clear();
     for (const model::Ref& ref : phase.operands) operands.push_back(tensor(ref));
-    phase.compute()->run({.stream = stream_, .read_backs = &read_backs_, .documents = documents_}, operands);
+    phase.compute()->run({.stream = stream_, .read_backs = &read_backs_, .positions = positions_}, operands);
     if (after_phase) after_phase(phase);
   }
 }

@@ -80,7 +80,7 @@ class EagerRunner {
   model::Placement placement_;
   bool with_backward_;
   std::map<Space, OwnedTensor> per_token_;
-  int64_t documents_ = 0;
+  std::vector<int32_t> positions_;
   std::map<std::string, OwnedTensor> tables_;
   Scratch scratch_;
   model::ReadBacks read_backs_;

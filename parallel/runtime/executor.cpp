@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 
+#include "model/layers/context.h"
 #include "parallel/runtime/tables.h"
 
 namespace cinch::parallel {
@@ -23,14 +24,15 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
                    std::unique_ptr<distributed::Communicator> communicator)
     : plan_(plan),
       rank_(world.rank()),
+      tokens_(plan.tokens_of(rank_)),
       own_(make_rank_plan(plan, rank_)),
       blocks_(blocks_of(plan, own_.shares)),
       backend_(backend),
       stream_(backend.stream()),
       communicator_(std::move(communicator)),
-      losses_(own_.reports_loss ? own_.region_sizes[kLosses] / kBytesPerToken : 0),
-      sums_(own_.region_sizes[kSums] / device::kF32Bytes),
-      documents_(plan.micro_batches()) {
+      gathered_losses_(own_.reports_loss ? own_.region_sizes[kLosses] / kBytesPerToken : 0),
+      losses_(gathered_losses_.size()),
+      sums_(own_.region_sizes[kSums] / device::kF32Bytes) {
   distributed::together(world, [&] {
     for (int region = 0; region < kRegions; ++region) {
       regions_.push_back(backend.allocate(own_.region_sizes[region], kRegionNames.at(region)));
@@ -39,16 +41,16 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
   for (const PlacedTable& placed : own_.tables) {
     upload_table(stream_, placed.table, tensor(own_.train, placed.operand(), 0));
   }
-  // Whole sequences, for the warm-up and for micro-batches that are run before they are set.
-  std::vector<int32_t> positions(own_.region_sizes[kPositions] / kBytesPerToken);
+  // Without documents, these stay. With them, they serve the warm-up, and micro-batches that run before they are set.
+  std::vector<int32_t> positions(own_.region_sizes[kPositions] > 0 ? plan.micro_batches() * plan.micro_tokens() : 0);
   for (size_t t = 0; t < positions.size(); ++t) positions[t] = static_cast<int32_t>(t % plan.batch.sequence);
-  if (plan.execution.documents) set_positions(positions);
+  upload_own(kPositions, positions, positions_);
 }
 
 Tensor Executor::tensor(const Program& program, const Operand& operand, int micro) const {
   int64_t offset = operand.offset;
   if (operand.region == kArena) offset += program.buffer_offsets[program.slot(operand.buffer, micro)];
-  if (operand.region >= kTokens) offset += micro * plan_.micro_tokens() * kBytesPerToken;
+  if (operand.region >= kTokens) offset += micro * tokens_ * kBytesPerToken;
   return {regions_[operand.region].get() + offset, operand.rows, operand.cols, operand.stride, operand.dtype};
 }
 
@@ -80,25 +82,39 @@ void Executor::load_weights(const ReadWeights& read) {
   are_weights_shared_ = false;
 }
 
-void Executor::set_positions(std::span<const int32_t> positions) {
-  if (own_.region_sizes[kPositions] == 0) return;
-  const Tensor place = front(kPositions, std::ssize(positions));
-  ensure(place.cols % plan_.micro_tokens() == 0, "positions fill whole micro-batches");
-  std::fill_n(documents_.begin(), place.cols / plan_.micro_tokens(), 0);
-  for (int64_t t = 0; t < place.cols; ++t) {
-    ensure(positions[t] == 0 || (t % plan_.batch.sequence > 0 && positions[t] == positions[t - 1] + 1),
-           "positions count up from the start of a document, and every sequence starts one");
-    if (positions[t] == 0) ++documents_[t / plan_.micro_tokens()];
+void Executor::for_each_chunk(int64_t count, int context_rank, const std::function<void(Range, int64_t)>& visit) const {
+  const std::array<Range, 2> chunks = model::context_chunks(plan_.batch.sequence, plan_.layout.context, context_rank);
+  for (int64_t first = 0, place = 0; first < count; first += plan_.batch.sequence) {
+    for (const Range chunk : chunks) visit(chunk.shifted(first), std::exchange(place, place + chunk.size()));
   }
-  stream_.upload(place, positions.data());
+}
+
+void Executor::upload_own(Region region, std::span<const int32_t> values, std::vector<int32_t>& own) {
+  if (own_.region_sizes[region] == 0 || values.empty()) return;
+  ensure(std::ssize(values) % plan_.micro_tokens() == 0, "tokens fill whole micro-batches");
+  const Tensor place = front(region, std::ssize(values) / plan_.micro_tokens() * tokens_);
+  own.resize(own_.region_sizes[region] / kBytesPerToken);
+  for_each_chunk(std::ssize(values), plan_.context_rank_of(rank_), [&](Range tokens, int64_t first) {
+    std::ranges::copy(values.subspan(tokens.begin, tokens.size()), own.begin() + first);
+  });
+  stream_.upload(place, own.data());
+}
+
+std::span<const int32_t> Executor::positions_in(int micro) const {
+  if (!plan_.execution.documents || positions_.empty()) return {};
+  return std::span(positions_).subspan(micro * tokens_, tokens_);
 }
 
 void Executor::set_tokens(std::span<const int32_t> tokens, std::span<const int32_t> targets,
                           std::span<const int32_t> positions) {
   ensure(!plan_.execution.documents || positions.size() == tokens.size(), "with documents, tokens have positions");
-  set_positions(positions);
-  if (own_.region_sizes[kTokens] > 0) stream_.upload(front(kTokens, std::ssize(tokens)), tokens.data());
-  if (own_.region_sizes[kTargets] > 0) stream_.upload(front(kTargets, std::ssize(targets)), targets.data());
+  for (int64_t t = 0; t < std::ssize(positions); ++t) {
+    ensure(positions[t] == 0 || (t % plan_.batch.sequence > 0 && positions[t] == positions[t - 1] + 1),
+           "positions count up from the start of a document, and every sequence starts one");
+  }
+  if (plan_.execution.documents) upload_own(kPositions, positions, positions_);
+  upload_own(kTokens, tokens, ids_);
+  upload_own(kTargets, targets, ids_);
 }
 
 std::span<const Tensor> Executor::operands_of(const Program& program, const Action& action) {
@@ -145,7 +161,7 @@ void Executor::run(const Program& program, MicroBatches micro_batches, model::Pa
     if (heartbeat_ != nullptr) show(action, op);
     switch (action.kind) {
       case Action::Kind::Run:
-        pass.documents = documents_[action.micro];
+        pass.positions = positions_in(action.micro);
         has_abandoned_ = has_abandoned_ || (action.event >= 0 && must_abandon_ && must_abandon_());
         if (!has_abandoned_ || op.compute()->sizes_collectives) op.compute()->run(pass, operands_of(program, action));
         communicator_->poll();
@@ -172,7 +188,7 @@ void Executor::warm_up_ops() {
   for (const Program* program : {&own_.train, &own_.update}) {
     for (const Action& action : program->actions) {
       if (action.kind == Action::Kind::Run && action.micro == 0)
-        program->ops[action.op].compute()->run({.stream = stream_, .documents = documents_[0]},
+        program->ops[action.op].compute()->run({.stream = stream_, .positions = positions_in(0)},
                                                operands_of(*program, action));
     }
     clear(kGradients);
@@ -216,7 +232,13 @@ std::span<const float> Executor::losses(int64_t tokens) {
     stream_.finish();
     return {};
   }
-  stream_.download(losses_.data(), front(kLosses, tokens));
+  stream_.download(gathered_losses_.data(), front(kLosses, std::ssize(gathered_losses_)));
+  for (int rank = 0; rank < plan_.layout.context; ++rank) {
+    const float* own = &gathered_losses_[rank * all_losses(plan_).cols];
+    for_each_chunk(tokens, rank, [&](Range chunk, int64_t first) {
+      std::copy_n(own + first, chunk.size(), losses_.begin() + chunk.begin);
+    });
+  }
   return std::span(losses_).first(tokens);
 }
 

@@ -49,9 +49,9 @@ class Executor {
   // Sets the weights of blocks(), which `read` gives packed. It does not communicate: the next pass shares them.
   void load_weights(const ReadWeights& read);
 
-  // For the replica's first micro-batches, end to end. Only a rank that reads tokens need call it. A target may be
-  // device::kMasked. With Execution::documents, `positions` count from the start of each token's document within its
-  // sequence. A GPU pays for every document, so padding is best made one long one.
+  // For the replica's first micro-batches, as whole sequences end to end. Only a rank that reads tokens need call it. A
+  // target may be device::kMasked. With Execution::documents, `positions` count from the start of each token's document
+  // within its sequence. A GPU pays for every document, so padding is best made one long one.
   void set_tokens(std::span<const int32_t> tokens, std::span<const int32_t> targets,
                   std::span<const int32_t> positions = {});
   // The two halves of a step. Neither waits for the device. The first leaves each block's gradient on its owner:
@@ -88,7 +88,10 @@ class Executor {
   device::Tensor placed(const Block& block, const Operand& values) const {
     return tensor(own_.train, block.shaped(values), 0);
   }
-  void set_positions(std::span<const int32_t> positions);
+  // Calls visit(tokens of the first `count`, their first place among those of a context-parallel rank).
+  void for_each_chunk(int64_t count, int context_rank, const std::function<void(Range, int64_t)>& visit) const;
+  void upload_own(Region region, std::span<const int32_t> values, std::vector<int32_t>& own);
+  std::span<const int32_t> positions_in(int micro) const;
   struct MicroBatches {
     int own = 1;
     int most = 1;  // Of any replica.
@@ -102,15 +105,16 @@ class Executor {
 
   const Plan& plan_;
   int rank_;
+  int64_t tokens_;  // Of a micro-batch.
   RankPlan own_;
   std::vector<Block> blocks_;
   device::Backend& backend_;
   device::Stream& stream_;
   std::unique_ptr<distributed::Communicator> communicator_;
   std::vector<device::Memory> regions_;
-  std::vector<float> losses_;
+  std::vector<float> gathered_losses_, losses_;
   std::vector<float> sums_;
-  std::vector<int64_t> documents_;  // How many start in each micro-batch.
+  std::vector<int32_t> ids_, positions_;  // The host's copies of this rank's.
   model::ReadBacks read_backs_;
   std::vector<device::Tensor> operands_;
   Tracer* tracer_ = nullptr;

@@ -8,7 +8,7 @@
 
 namespace cinch::parallel {
 const char* name_of(Traffic::Kind kind) {
-  return std::array{"pipeline", "tensor", "experts", "replicas", "muon"}.at(static_cast<size_t>(kind));
+  return std::array{"pipeline", "tensor", "context", "experts", "replicas", "muon"}.at(static_cast<size_t>(kind));
 }
 
 std::vector<Traffic> list_traffic(const Plan& plan) {
@@ -30,9 +30,11 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
     const Simulation::PipelineRank& own = plan.simulation.pipeline_ranks[pipeline_rank];
     double sums = 0;
     double all_to_alls = 0;
+    double exchanges = 0;
     for (const Stage& stage : plan.stages) {
       for (int part = 0; part < kParts && stage.pipeline_rank == pipeline_rank; ++part) {
         sums += stage.cost.sums.at(part).bytes * plan.micro_batches();
+        exchanges += stage.cost.exchanges.at(part).bytes * plan.micro_batches();
         all_to_alls += stage.cost.all_to_alls.at(part).bytes * plan.micro_batches();
       }
     }
@@ -43,6 +45,11 @@ std::vector<Traffic> list_traffic(const Plan& plan) {
       links.push_back({Traffic::Kind::Tensor, pipeline_rank, pipeline_rank,
                        sent_share(Network::Kind::AllReduce, layout.tensor[pipeline_rank]) * sums,
                        network.spans_nodes(layout.ranks_of(pipeline_rank))});
+    }
+    if (layout.context > 1) {
+      links.push_back({Traffic::Kind::Context, pipeline_rank, pipeline_rank,
+                       sent_share(Network::Kind::AllGather, layout.context) * exchanges,
+                       network.spread_of(layout.context, 1).nodes > 1});
     }
     if (layout.replicas > 1)
       links.push_back(

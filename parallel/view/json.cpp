@@ -58,7 +58,9 @@ Json muon_json(const Plan& plan) {
 
 Json candidate_json(const Candidate& candidate) {
   const Layout& layout = candidate.layout;
-  return {{"replicas", layout.replicas},
+  return {{"replicas", layout.data_replicas()},
+          {"context", layout.context},
+          {"sequence", layout.sequence},
           {"expert", layout.expert},
           {"shard_weights", layout.shard_weights},
           {"pipeline", layout.pipeline()},
@@ -94,7 +96,9 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
       {"ranks", layout.ranks()},
       {"pipeline", layout.pipeline()},
       {"tensor", layout.tensor},
-      {"replicas", layout.replicas},
+      {"replicas", layout.data_replicas()},
+      {"context", layout.context},
+      {"sequence", layout.sequence},
       {"expert", layout.expert},
       {"shard_weights", layout.shard_weights},
       {"schedule", name_of(layout.schedule)},

@@ -155,11 +155,13 @@ std::string candidate_table(const Choice& choice) {
 }  // namespace
 
 std::string summary(const Layout& layout) {
-  std::string text = counted(layout.replicas, "replica");
+  std::string text = counted(layout.data_replicas(), "replica");
+  if (layout.context > 1) text += fmt::format(", context {}", layout.context);
   if (layout.expert > 1) text += fmt::format(", expert {}", layout.expert);
   if (layout.shard_weights > 1) text += fmt::format(", weights in {} shards", layout.shard_weights);
   if (layout.stages() > 1) text += fmt::format(", pipeline {}", layout.pipeline());
-  if (layout.ranks_per_replica() > layout.pipeline()) text += ", tensor " + tensor_text(layout);
+  if (layout.ranks_per_replica() > layout.pipeline())
+    text += ", tensor " + tensor_text(layout) + (layout.sequence ? " with sequence parallelism" : "");
   if (layout.stages() > 1) text += fmt::format(", {}", name_of(layout.schedule));
   if (layout.schedule == Schedule::Interleaved) text += fmt::format(" in {}", counted(layout.chunks, "chunk"));
   if (layout.stages() > 1) text += fmt::format(", {} in flight", layout.in_flight);

@@ -20,7 +20,7 @@ inline constexpr const char* kPredictedTraceMark = R"("otherData":{"source":"cin
 // Bytes in one step of one replica.
 struct Traffic {
   // Pipeline: between two pipeline ranks, both ways. The others: what each rank of one pipeline rank sends.
-  enum class Kind { Pipeline, Tensor, Experts, Replicas, Muon };
+  enum class Kind { Pipeline, Tensor, Context, Experts, Replicas, Muon };
 
   Kind kind = Kind::Pipeline;
   int pipeline_rank = 0;

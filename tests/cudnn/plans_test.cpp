@@ -243,6 +243,26 @@ TEST_P(CudnnPlans, CoverWindows) {
   }
 }
 
+// A late chunk of 131,072 tokens under context parallelism, of an odd length too, with documents and with a window.
+TEST_P(CudnnPlans, CoverEarlierKeys) {
+  if (GetParam().architecture != 90 && !wants_all_plans()) GTEST_SKIP() << "not in the sample";
+  const auto library = open_for(GetParam());
+  for (const bool backward : {false, true}) {
+    std::vector<SdpaShape> shapes{preset(128, backward), packed(128, backward, 4), preset(48, backward),
+                                  packed(64, backward)};
+    shapes[0].sequence = 4098;
+    shapes[2].window = shapes[3].window = 8192;
+    shapes.resize(wants_all_plans() ? 4 : 2);
+    for (SdpaShape shape : shapes) {
+      shape.earlier = shape.window > 0 ? shape.window - 1 : 122'881;
+      shape.kv_stride = 2 * shape.key_heads * shape.head_size;
+      shape.dkv_stride = backward ? shape.kv_stride : 0;
+      std::string refusal;
+      EXPECT_NE(library->plan(shape, refusal), nullptr) << refusal;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpus, CudnnPlans, testing::Values(kA100, kH100, kB200), testing::PrintToStringParamName());
 
 TEST(CudnnSdpa, RefusesWhatNoEngineTakes) {
@@ -410,16 +430,15 @@ TEST(CudnnSdpa, LaunchesPackedDocumentsWithEachTensorsOffsets) {
     // It follows the tokens: 16 whole sequences would take 192 MiB.
     EXPECT_LT(plan->workspace_bytes(), 48 * kMiB);
 
-    std::vector<char> memory(256 + plan->workspace_bytes() + 1);
+    std::vector<char> memory(512 + plan->workspace_bytes() + 1);
     const auto at = [&](size_t index) { return &memory[16 * index]; };
-    const SdpaTensors t{at(0), at(1), at(2), at(3),  at(4),  at(5),  at(6),
-                        at(7), at(8), at(9), at(10), at(11), at(12), at(13)};
-    plan->run(t, at(16));
+    const SdpaTensors t{at(0), at(1),  at(2),  at(3),  at(4),  at(5),  at(6),  at(7), at(8),
+                        at(9), at(10), at(11), at(12), at(13), at(14), at(15), at(16)};
+    plan->run(t, at(32));
     // By the adapter's uids: the two lengths, and 12 more than each tensor's own for its offsets.
-    std::map<int64_t, void*> wanted{{10, t.lengths},     {11, t.lengths},     {13, t.qkv_offsets},
-                                    {14, t.qkv_offsets}, {15, t.qkv_offsets}, {16, t.out_offsets}};
-    if (backward)
-      wanted.insert({{18, t.dqkv_offsets}, {19, t.dqkv_offsets}, {20, t.dqkv_offsets}, {21, t.dout_offsets}});
+    std::map<int64_t, void*> wanted{{10, t.lengths},    {11, t.key_lengths}, {13, t.q_offsets},
+                                    {14, t.kv_offsets}, {15, t.kv_offsets},  {16, t.out_offsets}};
+    if (backward) wanted.insert({{18, t.dq_offsets}, {19, t.dkv_offsets}, {20, t.dkv_offsets}, {21, t.dout_offsets}});
     std::map<int64_t, void*> given;
     for (size_t i = 0; i < last_launch.uids.size(); ++i) given[last_launch.uids[i]] = last_launch.addresses[i];
     for (const auto& [uid, address] : wanted) EXPECT_EQ(given[uid], address) << uid;

@@ -28,25 +28,33 @@ struct Entry {
   int64_t batch;
   int64_t start;  // In tokens.
   int64_t length;
+  int64_t earlier = 0;  // Its keys before its first query's own.
+
+  Entry keys(const SdpaShape& s) const { return {batch, s.earlier + start - earlier, earlier + length}; }
 };
 
 // cuDNN takes any offsets. Ours must name the same whole rows in every tensor, with no gaps.
 Entry entry_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch) {
-  if (s.packed_tokens == 0) return {batch, batch * s.sequence, s.sequence};
+  if (s.packed_tokens == 0) return {batch, batch * s.sequence, s.sequence, s.earlier};
   const auto at = [&](const void* list, int64_t step) { return static_cast<const int32_t*>(list)[batch + step]; };
-  const Entry entry{batch, at(t.qkv_offsets, 0) / s.qkv_stride, at(t.lengths, 0)};
+  const Entry entry{batch, at(t.q_offsets, 0) / s.qkv_stride, at(t.lengths, 0),
+                    at(t.key_lengths, 0) - at(t.lengths, 0)};
+  require(entry.earlier >= 0 && entry.earlier <= s.earlier, "a document has {} more keys than queries", entry.earlier);
   require(entry.start >= 0 && entry.length >= 0 && entry.length <= s.sequence &&
               entry.start + entry.length <= s.packed_tokens,
           "a document of {} tokens at {} lies outside its tensors", entry.length, entry.start);
   require(entry.length > 0 || has_empty_documents(), "document {} is empty, which needs cuDNN 9.25", batch);
-  const auto check = [&](const void* offsets, int64_t stride) {
-    require(at(offsets, 0) == entry.start * stride && at(offsets, 1) == (entry.start + entry.length) * stride,
+  const auto check = [&](const void* offsets, int64_t stride, const Entry& rows) {
+    require(at(offsets, 0) == rows.start * stride && at(offsets, 1) == (rows.start + rows.length) * stride,
             "the offsets of document {} disagree with its length, or with each other", batch);
   };
-  check(t.qkv_offsets, s.qkv_stride);
-  check(t.out_offsets, s.out_stride);
-  if (s.backward) check(t.dqkv_offsets, s.dqkv_stride);
-  if (s.backward) check(t.dout_offsets, s.dout_stride);
+  check(t.q_offsets, s.qkv_stride, entry);
+  check(t.kv_offsets, s.key_stride(), entry.keys(s));
+  check(t.out_offsets, s.out_stride, entry);
+  if (!s.backward) return entry;
+  check(t.dq_offsets, s.dqkv_stride, entry);
+  check(t.dkv_offsets, s.dkey_stride(), entry.keys(s));
+  check(t.dout_offsets, s.dout_stride, entry);
   return entry;
 }
 
@@ -101,19 +109,20 @@ int64_t window_start(const SdpaShape& s, int64_t query) { return s.window > 0 ? 
 
 // This and `backward` cover the query heads that share one key head.
 void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head) {
-  const Head k(s, entry, key_head, s.head_size, t.k, s.qkv_stride);
-  const Head v(s, entry, key_head, value_size(s), t.v, s.qkv_stride);
+  const Head k(s, entry.keys(s), key_head, s.head_size, t.k, s.key_stride());
+  const Head v(s, entry.keys(s), key_head, value_size(s), t.v, s.key_stride());
   const int64_t group = s.query_heads / s.key_heads;
-  std::vector<float> scores(s.sequence);
+  std::vector<float> scores(s.earlier + s.sequence);
   for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
     const Head q(s, entry, head, s.head_size, t.q, s.qkv_stride);
     Head out(s, entry, head, value_size(s));
     for (int64_t i = 0; i < entry.length; ++i) {
-      for (int64_t j = 0; j <= i; ++j) scores[j] = j < window_start(s, i) ? -INFINITY : s.scale * q.dot(i, k, j);
-      const float top = *std::max_element(scores.begin(), scores.begin() + i + 1);
+      const int64_t own = entry.earlier + i;
+      for (int64_t j = 0; j <= own; ++j) scores[j] = j < window_start(s, own) ? -INFINITY : s.scale * q.dot(i, k, j);
+      const float top = *std::max_element(scores.begin(), scores.begin() + own + 1);
       float sum = 0;
-      for (int64_t j = 0; j <= i; ++j) sum += scores[j] = std::exp(scores[j] - top);
-      for (int64_t j = 0; j <= i; ++j) out.add(i, scores[j] / sum, v, j);
+      for (int64_t j = 0; j <= own; ++j) sum += scores[j] = std::exp(scores[j] - top);
+      for (int64_t j = 0; j <= own; ++j) out.add(i, scores[j] / sum, v, j);
       log_sums_of(s, t, entry.batch, head)[i] = top + std::log(sum);
     }
     out.write(t.out, s.out_stride);
@@ -122,11 +131,11 @@ void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64
 
 // `first_key` picks the key at which each sum of dq starts.
 void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head, int64_t first_key) {
-  const Head k(s, entry, key_head, s.head_size, t.k, s.qkv_stride);
-  const Head v(s, entry, key_head, value_size(s), t.v, s.qkv_stride);
+  const Head k(s, entry.keys(s), key_head, s.head_size, t.k, s.key_stride());
+  const Head v(s, entry.keys(s), key_head, value_size(s), t.v, s.key_stride());
   const float scale = has_fault("cudnn") ? 1.1F * s.scale : s.scale;
-  Head dk(s, entry, key_head, s.head_size);
-  Head dv(s, entry, key_head, value_size(s));
+  Head dk(s, entry.keys(s), key_head, s.head_size);
+  Head dv(s, entry.keys(s), key_head, value_size(s));
   const int64_t group = s.query_heads / s.key_heads;
   for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
     const Head q(s, entry, head, s.head_size, t.q, s.qkv_stride);
@@ -134,10 +143,11 @@ void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int6
     const Head dout(s, entry, head, value_size(s), t.dout, s.dout_stride);
     Head dq(s, entry, head, s.head_size);
     for (int64_t i = 0; i < entry.length; ++i) {
+      const int64_t own = entry.earlier + i;
       const float mean = dout.dot(i, out, i);
-      for (int64_t step = 0; step <= i; ++step) {
-        const int64_t j = (step + first_key) % (i + 1);
-        if (j < window_start(s, i)) continue;
+      for (int64_t step = 0; step <= own; ++step) {
+        const int64_t j = (step + first_key) % (own + 1);
+        if (j < window_start(s, own)) continue;
         const float weight = std::exp(s.scale * q.dot(i, k, j) - log_sums_of(s, t, entry.batch, head)[i]);
         const float dscore = scale * weight * (dout.dot(i, v, j) - mean);
         dv.add(j, weight, dout, i);
@@ -147,8 +157,8 @@ void backward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int6
     }
     dq.write(t.dq, s.dqkv_stride);
   }
-  dk.write(t.dk, s.dqkv_stride);
-  dv.write(t.dv, s.dqkv_stride);
+  dk.write(t.dk, s.dkey_stride());
+  dv.write(t.dv, s.dkey_stride());
 }
 
 class Plan final : public device::cuda::SdpaPlan {
@@ -191,25 +201,29 @@ class Plan final : public device::cuda::SdpaPlan {
     const auto check_offsets = [&](const void* start) {
       if (s.packed_tokens > 0) check_bytes(start, 4 * (s.batch + 1), "attention's offsets");
     };
-    const auto check_heads = [&](const void* start, int64_t heads, int64_t stride, const char* name, int64_t cut = 0) {
-      check_bytes(start, 2 * ((tokens - 1) * stride + heads * s.head_size - cut), name);
+    const auto check_heads = [&](const void* start, int64_t heads, int64_t stride, const char* name, int64_t cut = 0,
+                                 int64_t earlier = 0) {
+      check_bytes(start, 2 * ((earlier + tokens - 1) * stride + heads * s.head_size - cut), name);
     };
     const int64_t cut = s.head_size - value_size(s);
     check_bytes(workspace, workspace_bytes(), "attention's workspace");
     check_bytes(t.log_sums, 4 * s.batch * s.query_heads * s.sequence, "attention's log_sums");
     check_heads(t.q, s.query_heads, s.qkv_stride, "attention's q");
-    check_heads(t.k, s.key_heads, s.qkv_stride, "attention's k");
-    check_heads(t.v, s.key_heads, s.qkv_stride, "attention's v", cut);
+    check_heads(t.k, s.key_heads, s.key_stride(), "attention's k", 0, s.earlier);
+    check_heads(t.v, s.key_heads, s.key_stride(), "attention's v", cut, s.earlier);
     check_heads(t.out, s.query_heads, s.out_stride, "attention's out", cut);
     if (s.packed_tokens > 0) check_bytes(t.lengths, 4 * s.batch, "attention's lengths");
-    check_offsets(t.qkv_offsets);
+    if (s.packed_tokens > 0) check_bytes(t.key_lengths, 4 * s.batch, "attention's lengths");
+    check_offsets(t.q_offsets);
+    check_offsets(t.kv_offsets);
     check_offsets(t.out_offsets);
     if (!s.backward) return;
-    check_offsets(t.dqkv_offsets);
+    check_offsets(t.dq_offsets);
+    check_offsets(t.dkv_offsets);
     check_offsets(t.dout_offsets);
     check_heads(t.dq, s.query_heads, s.dqkv_stride, "attention's dq");
-    check_heads(t.dk, s.key_heads, s.dqkv_stride, "attention's dk");
-    check_heads(t.dv, s.key_heads, s.dqkv_stride, "attention's dv", cut);
+    check_heads(t.dk, s.key_heads, s.dkey_stride(), "attention's dk", 0, s.earlier);
+    check_heads(t.dv, s.key_heads, s.dkey_stride(), "attention's dv", cut, s.earlier);
     check_heads(t.dout, s.query_heads, s.dout_stride, "attention's dout", cut);
   }
 
@@ -225,6 +239,8 @@ void check_shape(const SdpaShape& s) {
     require(stride % 8 == 0 && stride >= s.query_heads * s.head_size,
             "attention's stride {} is not a multiple of 8 that holds its heads", stride);
   };
+  require(s.kv_stride % 8 == 0 && s.dkv_stride % 8 == 0, "the stride of attention's keys is not a multiple of 8");
+  require(s.earlier == 0 || s.batch == 1 || s.packed_tokens > 0, "only one sequence has earlier keys");
   check_stride(s.qkv_stride);
   check_stride(s.out_stride);
   if (!s.backward) return;

@@ -146,13 +146,16 @@ TEST_F(Attention, AnEmptyDocumentNeedsCudnn925) {
                                     refusal);
   const auto attend = [&](int32_t first_length) {
     int32_t* offsets = upload(std::vector<int32_t>{0, 8 * first_length, 16});
+    int32_t* lengths = upload(std::vector<int32_t>{first_length, 2 - first_length});
     const device::cuda::SdpaTensors t{.q = tensor(0, 0),
                                       .k = tensor(1, 5),
                                       .v = tensor(2, 6),
                                       .out = tensor(9, 9),
                                       .log_sums = on_device(4),
-                                      .lengths = upload(std::vector<int32_t>{first_length, 2 - first_length}),
-                                      .qkv_offsets = offsets,
+                                      .lengths = lengths,
+                                      .key_lengths = lengths,
+                                      .q_offsets = offsets,
+                                      .kv_offsets = offsets,
                                       .out_offsets = offsets};
     packed->run(t, on_device<char>(packed->workspace_bytes()));
     return firsts(t.out);

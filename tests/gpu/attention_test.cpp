@@ -77,6 +77,35 @@ void attend_within(Side& side, const device::Heads& heads, const std::vector<int
   compare_log_sums_too(side, op);
 }
 
+// The queries end a longer run of keys. Their first document starts among those, before them all, or with the queries.
+TEST_P(GpuOps, AttentionToEarlierKeys) {
+  const std::vector<std::vector<int64_t>> documents{{}, {9, 30, 1, 12}, {60, 10}, {28, 24}};
+  for (const device::Heads& heads :
+       {device::Heads{24, 16, {0, 4}, 2, 0.25F, 0, 28}, {24, 136, {1, 2}, 1, 0.1F, 29, 28}}) {
+    for (const std::vector<int64_t>& lengths : documents) {
+      compare(3, [&](Side& side) {
+        const int64_t cols = 2 * heads.k_cols().size();
+        device::Attention op{.heads = heads,
+                             .qkv = side.activations(24, heads.q_cols().size()),
+                             .out = side.result(24, heads.q_cols().size()),
+                             .log_sums = side.packed(24, heads.queries.size()),
+                             .keys = side.activations(52, cols)};
+        if (!lengths.empty()) {
+          std::vector<int32_t> positions = positions_of(lengths);
+          positions.erase(positions.begin(), positions.end() - 24);
+          op.positions = side.integers(24, 1, positions);
+          op.documents = 1 + std::count(positions.begin() + 1, positions.end(), 0);
+        }
+        side.ops().attend(op);
+        op.dkeys = side.result(52, cols);
+        const Tensor dq = side.result(24, op.qkv.cols);
+        side.ops().attend_backward(op, dq, side.activations(24, op.out.cols));
+        compare_log_sums_too(side, op);
+      });
+    }
+  }
+}
+
 TEST_P(GpuOps, AttentionWithinDocuments) {
   // More documents than one call of cuDNN takes; several tiles; a head whose backward pass cuDNN refuses on sm80.
   std::vector<int64_t> many(36, 1);

@@ -99,6 +99,7 @@ void expect_packed_equals_alone(const Overrides& recipe, const Overrides& layout
   const auto own_part = [&](const auto& all) { return std::span(all).subspan(own.begin, own.size()); };
   packed.executor->set_tokens(own_part(tokens), own_part(targets), own_part(positions));
   packed.executor->train(1);
+  packed.executor->evaluate(static_cast<int>(packed.plan.micro_batches_of(world.rank()).size()));
   const std::span<const float> got = packed.executor->losses(own.size());
   EXPECT_EQ(std::ssize(got), packed.executor->rank_plan().reports_loss ? own.size() : 0);
   for (int64_t t = 0; t < std::ssize(got); ++t) {

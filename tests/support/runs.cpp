@@ -101,14 +101,19 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
   const auto divisor_of_replicas = [&] { return replicas / std::gcd(replicas, between(1, 4)); };
   const bool sparse = between(0, 2) == 0;
   const int64_t expert = sparse ? divisor_of_replicas() : 1;
+  const int64_t context = between(0, 1) == 0 ? 1 : divisor_of_replicas();
+  const int64_t length = context > 1 ? between(2 * context, 13) : between(2, 9);
+  const bool sequence = length / context >= std::ranges::max(degrees) && between(0, 1) == 0;
   // Some replicas may take a micro-batch more than others.
-  const int64_t micro_batches = between(1, 9) * replicas + between(0, replicas / expert - 1) * expert;
+  const int64_t lockstep = std::lcm(expert, context);
+  const int64_t micro_batches = (between(1, 9) * replicas + between(0, replicas / lockstep - 1) * lockstep) / context;
   DrawnRun run{.recipe = {"model.widths=" + as_list(widths), fmt::format("model.layers={}", widths.size()),
                           fmt::format("model.width={}", between(5, 30)), "model.kv_heads=" + one_of({"1", "2", "4"}),
                           "model.expand=" + one_of({"carry", "carry", "zero", "project", "project_all"}),
-                          fmt::format("model.tie_embeddings={}", tied), fmt::format("data.sequence={}", between(2, 9)),
+                          fmt::format("model.tie_embeddings={}", tied), fmt::format("data.sequence={}", length),
                           fmt::format("train.batch={}", micro_batches * micro_batch)},
                .layout = {"parallel.tensor=" + as_list(degrees), "parallel.bypass=" + one_of({"true", "false"}),
+                          fmt::format("parallel.context={}", context), fmt::format("parallel.sequence={}", sequence),
                           "parallel.cost=" + one_of({"auto", "flops"}),
                           "parallel.shard_optimizer=" + one_of({"true", "true", "false"}),
                           "parallel.vocab=" + one_of({"false", "true", tied ? "true" : "head"}),
@@ -124,6 +129,7 @@ DrawnRun draw_run(uint64_t seed, int most_ranks) {
                                            between(1, std::min<int64_t>(3, experts)), between(15, 20))};
     run.layout.push_back(fmt::format("parallel.expert={}", expert));
   }
+  if (between(0, 2) == 0) run.recipe = run.recipe + Overrides{"data.documents=true", "data.eos=3"};
   run.recipe = run.recipe + draw_options(seed, std::ssize(widths), sparse);
 
   const std::string schedule = one_of({"gpipe", "1f1b", "zero_bubble", "interleaved", "v"});

@@ -23,9 +23,10 @@ void score_rows(inference::Inference& model, int64_t rows, const FillRow& fill, 
   };
   for (int64_t first = 0; first < rows; first += plan.batch.sequences) {
     const int64_t count = std::min(plan.batch.sequences, rows - first);
-    const Range own = shard(count, plan.layout.replicas, plan.replica_of(model.world().rank())).shifted(first);
+    const Range own =
+        shard(count, plan.layout.data_replicas(), plan.data_replica_of(model.world().rank())).shifted(first);
     // Every replica takes as many micro-batches as the one with the most rows, which may need its experts.
-    const int64_t padded = round_up(ceil_div(count, plan.layout.replicas), plan.layout.micro_batch);
+    const int64_t padded = round_up(ceil_div(count, plan.layout.data_replicas()), plan.layout.micro_batch);
     for (std::vector<int32_t>* all : {&tokens, &targets, &positions}) all->resize(padded * length);
     distributed::together(model.world(), [&] {
       for (int64_t at = 0; at < padded; ++at) {

@@ -93,11 +93,14 @@ void Arena::write(const Ref& ref, const std::vector<float>& values) {
   }
 }
 
-void Arena::run(const model::Phase& phase, int64_t documents, float mean_scale) {
+void Arena::run(const model::Phase& phase, std::span<const int32_t> positions, float mean_scale) {
   const std::vector<device::Tensor> operands = transformed(phase.operands, [&](const Ref& ref) { return tensor(ref); });
-  phase.compute()->run(
-      {.stream = stream_, .loss_scale = 1, .mean_scale = mean_scale, .read_backs = &read_backs_, .documents = documents},
-      operands);
+  phase.compute()->run({.stream = stream_,
+                        .loss_scale = 1,
+                        .mean_scale = mean_scale,
+                        .read_backs = &read_backs_,
+                        .positions = positions},
+                       operands);
 }
 
 }  // namespace cinch::train

@@ -33,8 +33,8 @@ class Arena {
   device::Tensor tensor(const model::Ref& ref) const;
   std::vector<float> read(const model::Ref& ref) const;
   void write(const model::Ref& ref, const std::vector<float>& values);
-  // A phase of compute, on a micro-batch in which so many documents start.
-  void run(const model::Phase& phase, int64_t documents, float mean_scale);
+  // A phase of compute, on a micro-batch with these positions.
+  void run(const model::Phase& phase, std::span<const int32_t> positions, float mean_scale);
 
  private:
   device::Stream& stream_;

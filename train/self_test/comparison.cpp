@@ -112,17 +112,17 @@ class Lockstep {
   Values starting_values(const ArenaLayout::Place& place) const {
     const Ref& ref = place.whole;
     Values values(ref.box.size());
+    if (ref.space == Ref::Space::Table) {
+      for (int64_t i = 0; i < std::ssize(values); ++i)
+        values[i] = static_cast<float>(unit_.tables[ref.index].value(i / ref.width(), i % ref.width()));
+      return values;
+    }
     if (place.dtype == DType::I32) {
       if (ref.space == Ref::Space::Buffer) return values;
       const std::vector<int32_t>& ids = ref.space == Ref::Space::Tokens    ? batch_.tokens
                                         : ref.space == Ref::Space::Targets ? batch_.targets
                                                                            : batch_.positions;
       return transformed(ids, [](int32_t id) { return static_cast<float>(id); });
-    }
-    if (ref.space == Ref::Space::Table) {
-      for (int64_t i = 0; i < std::ssize(values); ++i)
-        values[i] = unit_.tables[ref.index].value(i / ref.width(), i % ref.width());
-      return values;
     }
     const bool is_matrix = ref.space == Ref::Space::Weight && ref.box.rows.size() > 1;
     const float bound = std::sqrt(3 / static_cast<float>(is_matrix ? ref.width() : 1));
@@ -133,7 +133,7 @@ class Lockstep {
 
   // The router loss is a mean over tokens, and would vanish beside gradients that are not.
   void run(Arena& arena, const Phase& phase) const {
-    arena.run(phase, std::ranges::count(batch_.positions, 0), static_cast<float>(unit_.placement.tokens));
+    arena.run(phase, batch_.positions, static_cast<float>(unit_.placement.tokens));
   }
 
   std::vector<Values> reference_values(const Phase& phase) const {

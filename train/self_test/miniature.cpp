@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/random.h"
+#include "model/layers/context.h"
 #include "model/model.h"
 #include "train/self_test/arena.h"
 
@@ -129,15 +130,20 @@ Unit optimizer_unit(const optim::OptimizerSettings& optimizer, const model::Plac
 }
 
 // The first sequence has more documents than one call of cuDNN takes, and the second two long ones.
-parallel::TokenBatch sample_batch(int64_t vocab, int64_t sequence) {
+parallel::TokenBatch sample_batch(int64_t vocab, const model::Placement& placement) {
+  const int64_t sequence = placement.sequence;
+  const auto [early, late] = model::context_chunks(sequence, placement.context_size, placement.context_rank);
   const Random random(0, "the self-test's tokens");
   parallel::TokenBatch batch;
+  int32_t position = 0;
   for (int64_t t = 0; t < kMiniatureSequences * sequence; ++t) {
     const Random own = random.fork(t);
+    const bool starts = t % sequence == 0 || (t < sequence ? own.bits(2) % 3 == 0 : t == sequence + sequence / 3);
+    position = starts ? 0 : position + 1;
+    if (!early.contains(t % sequence) && !late.contains(t % sequence)) continue;
     batch.tokens.push_back(static_cast<int32_t>(own.bits(0) % vocab));
     batch.targets.push_back(t % 7 == 3 ? device::kMasked : static_cast<int32_t>(own.bits(1) % vocab));
-    const bool starts = t % sequence == 0 || (t < sequence ? own.bits(2) % 3 == 0 : t == sequence + sequence / 3);
-    batch.positions.push_back(starts ? 0 : batch.positions.back() + 1);
+    batch.positions.push_back(position);
   }
   return batch;
 }
@@ -145,7 +151,11 @@ parallel::TokenBatch sample_batch(int64_t vocab, int64_t sequence) {
 }  // namespace
 
 Miniature make_miniature(const RunSettings& run, MiniatureSize size, int rank) {
-  const model::Placement placement{run.execution, kMiniatureSequences * size.sequence, size.sequence};
+  const model::Placement placement{.execution = run.execution,
+                                   .tokens = kMiniatureSequences * size.sequence / size.context,
+                                   .sequence = size.sequence,
+                                   .context_rank = rank % size.context,
+                                   .context_size = size.context};
   const auto is_too_large = [](const Unit& unit) { return ArenaLayout(unit).bytes > kMostUnitBytes; };
   for (int64_t extent = size.extent;; extent /= 2) {
     const ModelSettings model = shrunk(run.model, extent, size.sequence);
@@ -153,7 +163,7 @@ Miniature make_miniature(const RunSettings& run, MiniatureSize size, int rank) {
     if (extent > kKeptMultiple && std::ranges::any_of(units, is_too_large)) continue;
     for (Unit& unit : units) add_fused_norm(unit);
     units.push_back(optimizer_unit(run.optimizer, placement, size.extent));
-    return {std::move(units), sample_batch(model.vocab, size.sequence)};
+    return {std::move(units), sample_batch(model.vocab, placement)};
   }
 }
 

@@ -12,6 +12,7 @@ namespace cinch::train {
 struct MiniatureSize {
   int64_t sequence = 0;
   int64_t extent = 0;  // Widths, inner sizes and the vocabulary shrink to about this, or less if a unit is too large.
+  int context = 1;     // With more ranks, each takes its own tokens, and noise for the others' keys.
 };
 
 // Several tiles of cuDNN's, of CUTLASS's and of ours.

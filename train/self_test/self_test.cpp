@@ -23,6 +23,10 @@ struct Findings {
   auto fields() { return std::tie(gpu, fault, grouped_fault, ops); }
 };
 
+MiniatureSize miniature_size(const Device& device) {
+  return device.kind == DeviceKind::Emulated ? kEmulatedMiniature : kFullMiniature;
+}
+
 void compare_paths(const Miniature& miniature, const RunSettings& run, const Device& device, distributed::World& world,
                    Findings& findings) {
   const auto after_op = [&] {
@@ -53,8 +57,8 @@ void compare_paths(const Miniature& miniature, const RunSettings& run, const Dev
 
 Findings examine_gpu(const RunSettings& run, const Device& device, distributed::World& world, MiniatureSize size) {
   const device::DeviceInfo info = device.backend->info();
-  Findings findings{fmt::format("GPU {} of {} (rank {}), {} at {}", device.index,
-                                device.affinities[world.rank()].host, world.rank(), info.name, info.address)};
+  Findings findings{fmt::format("GPU {} of {} (rank {}), {} at {}", device.index, device.affinities[world.rank()].host,
+                                world.rank(), info.name, info.address)};
   const Miniature miniature = make_miniature(run, size, world.rank());
   try {
     compare_paths(miniature, run, device, world, findings);
@@ -86,7 +90,7 @@ std::optional<std::string> describe_faults(const Findings& own, std::string Find
 SelfTestResult self_test(const RunSettings& run, const Device& device, distributed::World& world,
                          std::optional<MiniatureSize> size) {
   const Clock::time_point start = Clock::now();
-  if (!size) size = device.kind == DeviceKind::Emulated ? kEmulatedMiniature : kFullMiniature;
+  if (!size) size = miniature_size(device);
   Findings own;
   together(world, [&] { own = examine_gpu(run, device, world, *size); });
   if (const auto faults = describe_faults(own, &Findings::fault, world)) return {"the self-test failed " + *faults};
@@ -100,12 +104,15 @@ SelfTestResult self_test(const RunSettings& run, const Device& device, distribut
   return result;
 }
 
-std::vector<std::string> require_sound_gpus(const RunSettings& run, const Device& device, distributed::World& world) {
+std::vector<std::string> require_sound_gpus(const RunSettings& run, const parallel::Layout& layout,
+                                            const Device& device, distributed::World& world) {
   if (device.gpu == nullptr) return {};
   const char* wanted = std::getenv("CINCH_SELF_TEST");
   if (broadcast(world, wanted != nullptr && std::string_view(wanted) == "0"))
     return {"warning: the GPUs are untested, as CINCH_SELF_TEST is 0"};
-  const SelfTestResult result = self_test(run, device, world);
+  MiniatureSize size = miniature_size(device);
+  size.context = std::min(layout.context, 2);
+  const SelfTestResult result = self_test(run, device, world, size);
   if (result.failure) {
     throw distributed::SharedError(kExitFailure, *result.failure + ". CINCH_SELF_TEST=0 trains regardless");
   }

@@ -22,8 +22,9 @@ struct SelfTestResult {
 SelfTestResult self_test(const RunSettings& run, const Device& device, distributed::World& world,
                          std::optional<MiniatureSize> size = {});
 
-// Collective. That, unless the job is on CPUs or CINCH_SELF_TEST is 0. A failure is a SharedError. Returns lines for the
-// log.
-std::vector<std::string> require_sound_gpus(const RunSettings& run, const Device& device, distributed::World& world);
+// Collective. That, unless the job is on CPUs or CINCH_SELF_TEST is 0. A failure is a SharedError. Returns lines for
+// the log.
+std::vector<std::string> require_sound_gpus(const RunSettings& run, const parallel::Layout& layout,
+                                            const Device& device, distributed::World& world);
 
 }  // namespace cinch::train

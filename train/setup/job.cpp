@@ -122,7 +122,7 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
   device_.use_threads(world.rank(), run_.loop.threads);
   run_.resolved.set("threads", std::to_string(device_.threads.count));
   if (world.rank() == 0) plan_json_ = parallel::plan_json(plan(), rank_bytes(), device_name(device_.kind));
-  for (const std::string& line : require_sound_gpus(run_, device_, world)) start_.notes.push_back(line);
+  for (const std::string& line : require_sound_gpus(run_, plan().layout, device_, world)) start_.notes.push_back(line);
 }
 
 void Job::open_own_checkpoint(const io::fs::path& path) {

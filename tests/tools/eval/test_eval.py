@@ -233,6 +233,8 @@ def test_gpqa_shows_its_choices_in_an_order_of_each_records_own(cinch):
         ("run", 3, "parallel.pipeline=1 parallel.tensor=1 train.micro_batch=2"),
         ("run", 3, "'parallel.tensor=[2, 1]' parallel.schedule=v parallel.vocab=true"),
         ("moe", 4, "parallel.expert=2 parallel.pipeline=2 parallel.shard_optimizer=false"),
+        ("moe", 3, "parallel.context=3"),
+        ("run", 4, "parallel.context=2 parallel.tensor=2 parallel.sequence=true"),
         pytest.param("moe", 2, "device=emulated parallel.expert=2", marks=needs_emulator),
         pytest.param("run", 2, "device=emulated parallel.pipeline=2", marks=needs_emulator),
     ],
