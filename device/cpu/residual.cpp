@@ -46,10 +46,19 @@ CINCH_ROW Pack load(const T* from, int64_t left) {
 }
 
 template <typename T>
+HWY_NOINLINE void store_tail(T* to, int64_t left, Pack pack) {
+  std::array<T, kLanes> values{};
+  store(pack, kWide, values.data());
+  std::copy_n(values.begin(), left, to);
+}
+
+template <typename T>
 CINCH_ROW void store(T* to, int64_t left, Pack pack) {
-  std::array<T, kLanes> values;
-  store(pack, kWide, HWY_LIKELY(left >= kLanes) ? to : values.data());
-  for (int64_t i = 0; left < kLanes && i < left; ++i) to[i] = values[i];
+  if (HWY_LIKELY(left >= kLanes)) {
+    store(pack, kWide, to);
+  } else if (left > 0) {
+    store_tail(to, left, pack);
+  }
 }
 
 struct Team {
