@@ -26,6 +26,10 @@ Command declare_export(CLI::App& app) {
       ->type_name("PATH");
   command.add_option("--context", request->context, "The context length to state (default: the model's own)")
       ->check(CLI::Range(1, 1 << 24));
+  command.add_option("--shard-size", request->shard_bytes, "The most weights in one file of the folder (default: 5GB)")
+      ->transform(CLI::AsSizeValue(true))
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 50).description(""))
+      ->type_name("SIZE");
   add_choice(command, "--dtype", request->dtype, "Of the weights (default: fp32)",
              {{"fp32", io::StoredAs::F32}, {"bf16", io::StoredAs::BF16}});
   return as_one_task(command, request, tools::convert::export_command, &ExportRequest::output);

@@ -36,7 +36,7 @@ StoredModel::StoredModel(const fs::path& path) : path_(path) {
                        path.string());
     }
     read_settings();
-    train::check_weights_fit(weights_.emplace(model_.init_from), model_, model_keys_);
+    train::check_weights_fit(weights_.emplace(model_.init_from), model_);
     return;
   }
   if (io::is_present(path / "config.json") && io::list_checkpoints(path).empty()) {

@@ -90,13 +90,8 @@ std::vector<int32_t> end_ids(const HfFiles& files) {
 }
 
 int64_t stated_context(const HfFiles& files) {
-  int64_t context = 0;
-  for (const char* key : {"max_position_embeddings", "sliding_window"}) {
-    for (const int64_t length : numbers_at(files, "config.json", key)) {
-      if (length > 0 && (context == 0 || length < context)) context = length;
-    }
-  }
-  return context;
+  const std::vector<int32_t> stated = numbers_at(files, "config.json", "max_position_embeddings");
+  return stated.empty() ? 0 : stated.front();
 }
 
 }  // namespace cinch::io

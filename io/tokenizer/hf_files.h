@@ -25,7 +25,7 @@ void write_hf_files(const HfFiles& files, const fs::path& folder);
 
 // Every eos_token_id of config.json and generation_config.json, once each.
 std::vector<int32_t> end_ids(const HfFiles& files);
-// The max_position_embeddings of config.json, or its sliding window if that is shorter. Zero if it has neither.
+// The max_position_embeddings of config.json, or zero.
 int64_t stated_context(const HfFiles& files);
 
 }  // namespace cinch::io

@@ -54,17 +54,25 @@ def test_every_command_takes_the_model(cinch, name):
     [
         ({"tie_embeddings": True, "scaling": {"kind": "sliding"}, "head_size": 8}, "llama"),
         ({"activation": "silu"}, "cinch"),
-        ({"bias": True}, "cinch"),
+        ({"bias": True}, "llama"),
         ({"norm": False}, "cinch"),
         ({"final_norm": False}, "cinch"),
-        ({"head_size": 4}, "cinch"),
+        ({"head_size": 4}, "llama"),
         ({"head_size": [8, 4]}, "cinch"),
         ({"heads": [2, 4]}, "cinch"),
         ({"kv_heads": [2, 1]}, "cinch"),
         ({"mlp_inner": [8, 12]}, "cinch"),
+        ({"z_loss": 0.1, "multipliers": {"attention": 2, "residual": 0.5}, "attention_bias": "qkv"}, "qwen2"),
+        ({"window": 4}, "mistral"),
+        ({"window": [4, 8]}, "cinch"),
+        ({"rope_theta": [50, 500], "rope": ["none", "plain"]}, "cinch"),
+        ({"qk_norm": "projection"}, "cinch"),
+        ({"moe": {"experts": 3, "top_k": 2, "inner": 8}}, "mixtral"),
+        ({"moe": {"experts": 3, "top_k": 2, "inner": 8, "normalize": False}}, "cinch"),
+        ({"moe": {"experts": 3, "top_k": 2, "inner": 8, "shared": 1}}, "cinch"),
     ],
 )
-def test_only_a_llama_is_exported_as_one(cinch, change, kind):
+def test_only_a_model_of_a_family_is_exported_as_one(cinch, change, kind):
     cinch.train(setting({"heads": 2} | change), "train.steps=1")
     cinch.run("export run hub")
     assert json.loads(Path("hub/config.json").read_text())["model_type"] == kind

@@ -29,6 +29,10 @@ CASES |= {f"{design}_zigzag_experts": (ZIGZAG | {"residual": design, "moe": MOE}
 CASES |= {
     "hc_sum_before_norm": (ZIGZAG | {"residual": {"kind": "hc", "sum_before_norm": True}}, ADAMW),
     "short_last_block": (ZIGZAG | {"residual": {"kind": "block_attnres", "block": 5}}, SGD),
+    **{
+        f"{design}_norms_after": ({"residual": design, "norm_position": "after", "qk_norm": "head", "window": 6}, SGD)
+        for design in ("lns", "moda", "mhc", "block_attnres")
+    },
     "one_block": ({"residual": {"kind": "block_attnres", "block": 9}}, SGD),
 }
 

@@ -19,6 +19,8 @@ AUX_ERROR = 1e-5  # relative
 STANDARD = {"kind": "standard", "init_std": 0.2}
 DIAMOND = [16, 40, 24, 16]
 MOE = {"experts": 5, "top_k": 2, "inner": 18}  # 13.5 and 22.5 at widths 24 and 40
+SGD = {"kind": "sgd", "lr": 0.05, "weight_decay": 0.1}
+SLOWED = {"factor": 4, "original_length": 32, "beta_fast": 3}
 
 # What each case changes in trainers.BASE, by section.
 CASES = {
@@ -48,6 +50,10 @@ CASES = {
     "moe_one_micro_batch": {"model": {"moe": MOE | {"balance": "replicas"}}, "train": {"micro_batch": 4}},
     "moe_by_sequence": {"model": {"moe": MOE | {"balance": "sequence"}}, "train": {"micro_batch": 4}},
     "moe_standard_project": {"model": {"moe": MOE, "scaling": STANDARD, "expand": "project", "widths": DIAMOND}},
+    "qwen3": {"model": {"qk_norm": "head", "head_size": 12, "kv_heads": 2, "z_loss": 0.05, "window": [3, 0]}},
+    "olmo": {"model": {"qk_norm": "projection", "norm_position": "after", "attention_bias": "qkvo"}, "optimizer": SGD},
+    "ropes": {"model": {"rope": ["yarn", "none", "llama3", "linear"], "rope_theta": [50, 900], "rope_scaling": SLOWED}},
+    "moe_shared_biased": {"model": {"moe": MOE | {"shared": 2, "normalize": False, "bias_rate": 0.03}}},
     # More experts than a micro-batch has assignments. Only the decay moves one that stays idle.
     "moe_idle_experts": {
         "model": {"moe": MOE | {"experts": 48}},

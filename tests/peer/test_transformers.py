@@ -2,22 +2,18 @@
 
 import copy
 import json
-import os
-import subprocess
 
 import numpy as np
 import pytest
 import torch
-import transformers
-from harness import BINARY
+from hub import LOGIT_ERROR, NEW_TOKENS, SEQUENCE, assert_same_logits, cinch, greedy, load, sequences_of
 from huggingface_hub import snapshot_download
+from sentencepiece import SentencePieceProcessor
 from trainers import DESIGNS, LOSS_ERROR, NORM_ERROR, ROOT, STAND_STILL, metric, randomise_routing, train_cinch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from vocabularies import SAMPLES, SENTENCEPIECE, sentencepiece_model
 
-LOGIT_ERROR = 1e-4
-SEQUENCE, SEQUENCES = 48, 3
 PROMPTS = ["A", "The stream of café Ā", "Two\nlines"]
-NEW_TOKENS = 16
 
 # The initial weights are large, so that attention is far from uniform. Training moves the norm weights too.
 MUP = {"kind": "mup", "init_std": 0.4, "width_mult": 2, "embedding_mult": 3, "residual_mult": 0.6}
@@ -42,6 +38,35 @@ MODELS |= {
     "plain_mlp": MLP | {"kind": "plain_mlp", "activation": "silu", "scaling": None},
     "plain_skip": MLP | {"kind": "plain_mlp", "activation": "tanh", "scaling": None, "widths": None, "skip": 0.7},
 }
+# The options in a bowtie, and then at one width, where muP's multipliers are folded into the tensors of a family.
+YARN = {"factor": 4, "original_length": 64, "beta_fast": 4}
+MOE = {"experts": 5, "top_k": 2, "inner": 20}
+MODELS |= {
+    "options": BOWTIE
+    | {"qk_norm": "head", "attention_bias": "qkvo", "window": [5, 0], "rope": ["yarn", "plain", "none", "linear"]}
+    | {
+        "rope_theta": [100, 900],
+        "rope_scaling": YARN,
+        "moe": MOE | {"shared": 2, "normalize": False, "bias_rate": 0.02},
+    },
+    "norms_after": BOWTIE
+    | {"qk_norm": "projection", "norm_position": "after", "residual": "lns", "rope": "llama3", "kv_heads": 2}
+    | {"rope_scaling": {"factor": 8, "original_length": 64}, "scaling": {"init_std": 0.2}}
+    | {"multipliers": {"embedding": 2, "residual": 0.5, "attention": 1.5, "logits": 0.8}},
+    "windowed_moda": LLAMA | {"residual": "moda", "window": 7, "qk_norm": "head", "attention_bias": "qkv"},
+    "llama_biased": LLAMA | {"bias": True, "attention_bias": "qkvo", "head_size": 6},
+    "mistral": LLAMA | {"window": 5},
+    "mixtral": LLAMA | {"moe": MOE},
+    "qwen2": LLAMA | {"attention_bias": "qkv", "window": [0, 5], "rope": "yarn", "rope_scaling": YARN},
+    "qwen3": LLAMA | {"qk_norm": "head", "head_size": 12, "tie_embeddings": True},
+    "qwen3_moe": LLAMA | {"qk_norm": "head", "moe": MOE | {"normalize": False}},
+    "smollm3": LLAMA | {"rope": ["none", "plain"]},
+    "olmo2": LLAMA | {"qk_norm": "projection", "norm_position": "after"},
+    "olmoe": LLAMA | {"qk_norm": "projection", "moe": MOE},
+}
+MODELS["olmo3"] = MODELS["olmo2"] | {"window": [5, 0], "rope": ["plain", "yarn"], "rope_scaling": YARN}
+FAMILIES = {name: name for name in "mistral mixtral qwen2 qwen3 qwen3_moe smollm3 olmo2 olmo3 olmoe".split()}  # noqa: SIM905
+FAMILIES |= {name: "llama" for name in MODELS if "llama" in name}
 # Each design twice: ending wider than the embedding, and with experts ending narrower. MoDA takes only one width.
 for design in DESIGNS:
     widths = [[40] * 4, [24] * 4] if design == "moda" else [[24, 48, 16, 40], BOWTIE["widths"]]
@@ -50,42 +75,6 @@ for design in DESIGNS:
 MODELS["block_attnres"]["residual"] = {"kind": "block_attnres", "block": 3}
 MODELS["block_attnres_moe"] |= {"layers": 6, "widths": [48, 16, 24, 40, 8, 24]}  # The default block is then 2.
 MODELS["hc_moe"]["residual"] = {"kind": "hc", "sum_before_norm": True}
-
-
-def cinch(*words, ranks=1):
-    command = [str(BINARY), *map(str, words)]
-    if ranks > 1:
-        launch = 'source "$0" && exec mpirun -n "$@"'
-        command = ["bash", "-c", launch, str(ROOT / "scripts" / "mpi-environment"), str(ranks), *command]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMPI_MCA_mpi_yield_when_idle": "1"}
-    result = subprocess.run(command, capture_output=True, timeout=900, check=False, env=environment)
-    assert result.returncode == 0, result.stderr.decode()
-    return result.stdout
-
-
-def load(folder, remote=False):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=remote, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
-def sequences_of(ids, length=SEQUENCE):
-    """As cinch cuts them, each with the token after it."""
-    return torch.tensor(np.asarray(ids, np.int64)).unfold(0, length + 1, length)
-
-
-@torch.no_grad()
-def assert_same_logits(stored, model, directory):
-    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=SEQUENCES * SEQUENCE + 1, dtype=np.uint16)
-    np.save(directory / "ids.npy", ids)
-    cinch("eval", stored, directory / "ids.npy", "--logits", directory / "logits.npy")
-    theirs = model(sequences_of(ids)[:, :-1]).logits.numpy()
-    ours = np.load(directory / "logits.npy").reshape(theirs.shape)
-    print(f"largest difference {np.abs(ours - theirs).max():.1e}, among logits up to {np.abs(ours).max():.1f}")
-    assert ours.std() > 0.3
-    np.testing.assert_allclose(theirs, ours, rtol=0, atol=LOGIT_ERROR)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -107,7 +96,9 @@ def exported(request, tmp_path_factory):
         overrides.append(f"model.init_from={start}")
     cinch("train", directory / "small.yaml", f"output={directory / 'run'}", *overrides)
     cinch("export", directory / "run", directory / "hub")
-    return directory / "run", directory / "hub", load(directory / "hub", remote="llama" not in request.param)
+    model = load(directory / "hub", remote=request.param not in FAMILIES)
+    assert model.config.model_type == FAMILIES.get(request.param, "cinch")
+    return directory / "run", directory / "hub", model
 
 
 def test_an_export_gives_our_logits(exported, tmp_path):
@@ -139,7 +130,7 @@ def test_padded_cached_generation_equals_plain_passes_and_ours(exported):
 def test_hidden_states_have_each_layers_width_and_end_in_what_the_head_reads(exported):
     _, _, model = exported
     if model.config.model_type != "cinch":
-        return
+        pytest.skip("a family's are not ours")
     output = model(torch.tensor([[65, 66, 67]]), output_hidden_states=True)
     widths = [model.config.hidden_size, *model.config.cinch["widths"][:-1], model.lm_head.in_features]
     assert [tuple(state.shape) for state in output.hidden_states] == [(1, 3, width) for width in widths]
@@ -163,11 +154,6 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(exported):
     torch.testing.assert_close(recomputed, plain)
 
 
-def greedy(stored, prompt):
-    output = cinch("generate", stored, "--prompt", prompt, "--temperature=0", f"--tokens={NEW_TOKENS}", "--json")
-    return json.loads(output)["ids"]
-
-
 def test_a_model_saved_again_by_transformers_imports(exported, tmp_path):
     _, _, model = exported
     model.save_pretrained(tmp_path / "saved", max_shard_size="10KB")
@@ -185,22 +171,18 @@ def test_a_bf16_export_holds_pytorchs_rounding_and_generates(exported, tmp_path)
     assert narrow.generate(torch.tensor([[65, 66]]), max_new_tokens=3).shape == (1, 5)
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype", "options"),
-    [
-        ("Llama", torch.float16, {"tie_word_embeddings": True}),
-        ("Mistral", torch.bfloat16, {"sliding_window": SEQUENCE, "max_position_embeddings": 512}),
-        ("Mixtral", torch.float32, {"num_local_experts": 4}),
-    ],
-)
-def test_an_import_gives_their_logits(tmp_path, family, dtype, options):
-    torch.manual_seed(0)
-    shape = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2}
-    rest = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": SEQUENCE}
-    config = getattr(transformers, f"{family}Config")(**shape | rest | options, initializer_range=0.2)
-    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(tmp_path / "hub")
-    cinch("import", tmp_path / "hub", tmp_path / "model")
-    assert_same_logits(tmp_path / "model", load(tmp_path / "hub"), tmp_path)
+@pytest.mark.parametrize("kind", SENTENCEPIECE)
+def test_an_exported_sentencepiece_model_gives_its_ids(kind, tmp_path):
+    (tmp_path / "own.model").write_bytes(sentencepiece_model(kind))
+    np.save(tmp_path / "ids.npy", np.arange(SEQUENCE + 1, dtype=np.uint16))
+    data = {"train": "ids.npy", "sequence": SEQUENCE, "tokenizer": "own.model", "bos": 1}
+    config = {"model": LLAMA | {"vocab": 640}, "data": data, "train": {"steps": 1, "batch": 1}, "optimizer": {"lr": 0}}
+    (tmp_path / "small.yaml").write_text(json.dumps(config))
+    cinch("train", tmp_path / "small.yaml", f"output={tmp_path / 'run'}", "threads=1")
+    cinch("export", tmp_path / "run", tmp_path / "hub")
+    texts, tokenizer = [*SAMPLES[:3], "a <s> b"], AutoTokenizer.from_pretrained(tmp_path / "hub")
+    model = SentencePieceProcessor(model_proto=sentencepiece_model(kind))
+    assert (tokenizer(texts).input_ids, tokenizer.eos_token_id) == (model.encode(texts, add_bos=True), 2)
 
 
 @pytest.fixture(scope="module")

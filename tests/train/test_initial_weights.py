@@ -1,5 +1,6 @@
 """model.init_from: weights keep their meaning, and a run keeps its start."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -114,3 +115,8 @@ def test_weights_in_a_hugging_face_folder_are_held_to_its_config(cinch):
     message = cinch.refuse("train tiny.yaml model.heads=4 model.rope_theta=500", start)
     assert_mentions(message, "model.heads: was 2, now 4", "model.rope_theta: was 10000, now 500", "cinch import")
     cinch.train(start)
+    config = {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False, "rope_scaling": None}
+    Path("hf/config.json").write_text(json.dumps(config))
+    cinch.train(start, "output=unwindowed")
+    Path("hf/config.json").write_text(json.dumps(config | {"rope_scaling": {"rope_type": "yarn", "factor": 4}}))
+    assert_mentions(cinch.refuse("train tiny.yaml output=scaled", start), "rope_scaling", "cinch import")

@@ -49,9 +49,13 @@ std::vector<std::string> shortened(std::vector<std::string> lines) {
 
 }  // namespace
 
-ForeignConfig::ForeignConfig(std::filesystem::path file) : file_(std::move(file)) {
-  const char* advice = "too large for settings; name a YAML file, or a model's folder";
-  const SettingsNode root = parse_yaml(read_small_file(file_, kMaxFileBytes, advice), file_.string(), true);
+ForeignConfig::ForeignConfig(const std::filesystem::path& file)
+    : ForeignConfig(
+          file, read_small_file(file, kMaxFileBytes, "too large for settings; name a YAML file, or a model's folder")) {
+}
+
+ForeignConfig::ForeignConfig(std::filesystem::path file, const std::string& text) : file_(std::move(file)) {
+  const SettingsNode root = parse_yaml(text, file_.string(), true);
   if (root.kind != Kind::Map) throw InputError("{} holds no settings; expected keys with values", file_.string());
   flatten(root, "");
 }
@@ -70,6 +74,10 @@ void ForeignConfig::flatten(const SettingsNode& node, const std::string& key) {
 
 bool ForeignConfig::has(const std::string& key) const {
   return std::ranges::any_of(values_, [&](const Value& value) { return is_within(value.key, key); });
+}
+
+void ForeignConfig::assume(const std::string& key, const std::string& value) {
+  if (!value.empty() && !has(key) && !is_null(key)) values_.push_back({key, value, file_.string(), true});
 }
 
 Keys ForeignConfig::keys_under(const std::string& key) const {

@@ -15,13 +15,17 @@ namespace cinch::tools::convert {
 // out. It remembers which keys were asked for, so that the rest can be listed. A read with no fallback demands the key.
 class ForeignConfig {
  public:
-  explicit ForeignConfig(std::filesystem::path file);
+  explicit ForeignConfig(const std::filesystem::path& file);
+  // With this content.
+  ForeignConfig(std::filesystem::path file, const std::string& text);
 
   const std::filesystem::path& file() const { return file_; }
   // Whether the key, or any under it, is given.
   bool has(const std::string& key) const;
   // For the few keys whose null does not mean the default.
   bool is_null(const std::string& key) const { return nulls_.contains(key); }
+  // Gives a key that is left out this value, if that is not empty. A null stays one.
+  void assume(const std::string& key, const std::string& value);
   // Those directly under a key, each in full.
   Keys keys_under(const std::string& key) const;
 

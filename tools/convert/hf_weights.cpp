@@ -1,8 +1,6 @@
 #include "tools/convert/hf_weights.h"
 
 #include <algorithm>
-#include <array>
-#include <boost/algorithm/string/replace.hpp>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -55,18 +53,7 @@ std::set<fs::path> weight_files(const fs::path& folder) {
                            : "download the weights too");
 }
 
-using Rename = std::pair<std::string_view, std::string_view>;
-constexpr std::array<Rename, 4> kMixtralNames{
-    {{".block_sparse_moe.", ".mlp."}, {".w1.", ".gate_proj."}, {".w2.", ".down_proj."}, {".w3.", ".up_proj."}}};
-
-std::string our_name(std::string name) {
-  for (const auto& [theirs, ours] : kMixtralNames) boost::replace_first(name, theirs, ours);
-  return name;
-}
-
 std::string why_not(const std::string& name) {
-  if (name.ends_with(".bias")) return "no biases are imported";
-  if (name.ends_with("q_norm.weight") || name.ends_with("k_norm.weight")) return "cinch has no q/k norms";
   if (name.ends_with(".experts.down_proj") || name.ends_with(".experts.gate_up_proj")) {
     return "cinch reads a tensor per expert; save the model with save_original_format=True";
   }
@@ -75,13 +62,9 @@ std::string why_not(const std::string& name) {
 
 }  // namespace
 
-std::string mixtral_name(std::string name) {
-  for (const auto& [theirs, ours] : kMixtralNames) boost::replace_first(name, ours, theirs);
-  return name;
-}
-
-HubWeights::HubWeights(const fs::path& folder, const model::ModelSettings& model) : folder_(folder) {
-  for (const fs::path& file : weight_files(folder)) open(file);
+HubWeights::HubWeights(const fs::path& folder, const Family& family, const model::ModelSettings& model)
+    : folder_(folder) {
+  for (const fs::path& file : weight_files(folder)) open(file, family);
   const std::vector<Parameter> wanted = model::list_parameters(model::build_units(model, {}));
   const TensorShape& embedding = std::ranges::find(wanted, Role::Embedding, &Parameter::role)->shape;
   std::set<std::string> names;
@@ -96,7 +79,8 @@ HubWeights::HubWeights(const fs::path& folder, const model::ModelSettings& model
   for (const Parameter& parameter : wanted) {
     const TensorShape& tensor = parameter.shape;
     const auto found = sources_.find(tensor.name);
-    if (found == sources_.end()) throw InputError("{} has no tensor {}; {}", folder.string(), tensor.name, kAdvice);
+    if (found == sources_.end())
+      throw InputError("{} has no tensor {}; {}", folder.string(), family.their_name(tensor.name), kAdvice);
     const StoredTensor& source = found->second;
     source.file->expect({source.name, tensor.dims}, kAdvice);
     all_bf16_ &= source.file->entries().at(source.name).dtype == "BF16";
@@ -104,10 +88,10 @@ HubWeights::HubWeights(const fs::path& folder, const model::ModelSettings& model
   if (has_tied_head) check_tied_head(embedding);
 }
 
-void HubWeights::open(const fs::path& file) {
+void HubWeights::open(const fs::path& file, const Family& family) {
   const io::SafetensorsReader& reader = files_.emplace_back(file);
   for (const auto& [name, entry] : reader.entries()) {
-    if (sources_.try_emplace(our_name(name), StoredTensor{&reader, name}).second) continue;
+    if (sources_.try_emplace(family.our_name(name), StoredTensor{&reader, name}).second) continue;
     throw InputError("{} holds {} twice; download it again", folder_.string(), printable(name));
   }
 }

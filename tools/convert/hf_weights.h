@@ -7,17 +7,15 @@
 
 #include "io/checkpoint/safetensors.h"
 #include "model/settings.h"
+#include "tools/convert/families.h"
 
 namespace cinch::tools::convert {
-
-// Mixtral has names of its own for the router and the experts.
-std::string mixtral_name(std::string name);
 
 // The tensors of a Hugging Face folder, in one safetensors file or in shards with an index, under our names.
 class HubWeights {
  public:
   // Refuses a folder that does not hold exactly the model's tensors, apart from those that follow from them.
-  HubWeights(const io::fs::path& folder, const model::ModelSettings& model);
+  HubWeights(const io::fs::path& folder, const Family& family, const model::ModelSettings& model);
 
   bool all_bf16() const { return all_bf16_; }
   void read(const TensorShape& tensor, const Box& box, std::span<float> values) const;
@@ -28,7 +26,7 @@ class HubWeights {
     std::string name;
   };
 
-  void open(const io::fs::path& file);
+  void open(const io::fs::path& file, const Family& family);
   void check_tied_head(const TensorShape& embedding) const;
 
   io::fs::path folder_;

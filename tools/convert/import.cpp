@@ -118,7 +118,7 @@ void import_folder(const ImportRequest& request) {
   ResolvedSettings settings = from_hugging_face(config);
   const model::ModelSettings model = fit_context(config, settings);
   const std::vector<TensorShape> tensors = model::tensors_of(model);
-  const HubWeights weights(source, model);
+  const HubWeights weights(source, family_in(config), model);
   const std::optional<io::Tokenizer> tokenizer = read_tokenizer(source, model.vocab, config);
   const bool has_tokenizer = tokenizer && !tokenizer->is_bytes();
   const io::HfFiles kept = files_to_keep(source, has_tokenizer, config);
@@ -128,8 +128,8 @@ void import_folder(const ImportRequest& request) {
   io::AtomicFolder folder(request.output, io::AtomicFolder::Place::Anywhere);
   settings.set("model.init_from", "weights.safetensors");
   io::write_safetensors(folder.partial() / "weights.safetensors", tensors, std::bind_front(&HubWeights::read, &weights),
-                        weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32,
-                        train::weights_metadata(model, settings), stderr);
+                        weights.all_bf16() ? io::StoredAs::BF16 : io::StoredAs::F32, train::weights_metadata(model),
+                        stderr);
   io::write_hf_files(kept, folder.partial() / train::kHfFolder);
   if (has_tokenizer) {
     tokenizer->save(folder.partial() / "tokenizer");

@@ -33,16 +33,18 @@ void check_layers(ForeignConfig& config) {
   config.require(in_model("init_method"), "mup", "only mup goes with this model's score scale", "normal");
   config.require(in_attention("sequence_mixer_type"), "softmax_attention", "cinch has only softmax_attention");
   config.require(in_mlp("activation_function"), "swiglu", "only swiglu is imported", "gelu_pytorch_tanh");
-  config.require(in_mlp("normalized_topk"), "true", "cinch takes the softmax over the chosen experts");
+  config.require(in_mlp("normalized_topk"), "true", "it is not imported; remove it, and set model.moe.normalize");
   for (const std::string& key :
        {in_attention("add_bias"), in_attention("qkv_bias"), in_mlp("add_bias"), in_model("expand_linear_bias")}) {
     config.require(key, "false", "no biases are imported");
   }
   for (const std::string& key : {in_mlp("shared_intermediate_size"), in_model("moe_shared_intermediate_size")}) {
-    config.require(key, "-1", "cinch has no shared expert");
+    config.require(key, "-1", "shared experts are not imported; set model.moe.shared");
   }
-  if (config.has(in_model("rope_scaling"))) config.refuse(in_model("rope_scaling"), "cinch has no scaled RoPE");
-  if (config.has(in_attention("sliding_window"))) config.refuse(in_attention("sliding_window"), "cinch has no window");
+  if (config.has(in_model("rope_scaling")))
+    config.refuse(in_model("rope_scaling"), "it is not imported; remove it, and set model.rope");
+  if (config.has(in_attention("sliding_window")))
+    config.refuse(in_attention("sliding_window"), "it is not imported; remove it, and set model.window");
   for (const std::string& key :
        {in_model("embedding_dropout"), in_attention("softmax_dropout"), in_attention("dropout"), in_mlp("dropout")}) {
     if (config.real(key, 0) != 0) config.note(key, "cinch has no dropout");

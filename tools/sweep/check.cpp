@@ -282,7 +282,7 @@ class Checker {
     const uint64_t key = digest(stored, is_input);
     if (!inputs_.contains(key)) inputs_[key] = open_inputs(run);
     if (!run.model.init_from.empty() && run.loop.resume_from.empty()) {
-      train::check_weights_fit(io::SafetensorsReader(run.model.init_from), run.model, run.resolved);
+      train::check_weights_fit(io::SafetensorsReader(run.model.init_from), run.model);
     }
     entry.data = inputs_[key];
     if (const char* changed = outcome.data.difference_from(entry.data)) {

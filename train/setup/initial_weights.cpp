@@ -38,7 +38,17 @@ io::Metadata metadata_beside(const io::fs::path& weights) {
   if (!io::is_present(path)) return {};
   const auto config = nlohmann::json::parse(io::MappedFile(path).bytes(), nullptr, false);
   if (!config.contains("model_type") || config["model_type"] == "cinch") return {};
+  // What these say of each layer, only `cinch import` works out.
+  for (const char* place : {"/rope_scaling/factor", "/rope_parameters/factor", "/no_rope_layers",
+                            "/no_rope_layer_interval", "/attention_multiplier", "/use_sliding_window"}) {
+    const nlohmann::json::json_pointer pointer(place);
+    if (!config.contains(pointer) || config[pointer].is_null() || config[pointer] == false) continue;
+    throw InputError(
+        "the config.json beside {} has {}, which cinch takes only from an import; run `cinch import` on that folder",
+        weights.string(), place + 1);
+  }
   io::Metadata metadata;
+  if (config.contains("norm_topk_prob")) metadata["model.moe.normalize"] = config["norm_topk_prob"].dump();
   for (const auto& [key, place] :
        std::initializer_list<std::pair<const char*, const char*>>{{"model.heads", "/num_attention_heads"},
                                                                   {"model.rope_theta", "/rope_theta"},
@@ -49,6 +59,7 @@ io::Metadata metadata_beside(const io::fs::path& weights) {
     const nlohmann::json::json_pointer pointer(place);
     if (config.contains(pointer) && config[pointer].is_number()) metadata[key] = number(config[pointer]);
   }
+  if (config.contains("use_sliding_window")) metadata["model.window"] = "null";
   return metadata;
 }
 
@@ -62,7 +73,7 @@ int64_t checksum_of(const io::SafetensorsReader& file) { return static_cast<int6
 WeightsSource new_source(const RunSettings& run) {
   if (run.model.init_from.empty()) return {};
   const io::SafetensorsReader file(run.model.init_from);
-  check_weights_fit(file, run.model, run.resolved);
+  check_weights_fit(file, run.model);
   return {file.path(), checksum_of(file)};
 }
 
@@ -90,7 +101,7 @@ WeightsSource resumed_source(const RunSettings& run, const io::CheckpointReader&
 
 }  // namespace
 
-io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedSettings& keys) {
+io::Metadata weights_metadata(const model::ModelSettings& model) {
   const model::Scaling& scaling = model.scaling;
   io::Metadata metadata{{kFormatKey, std::to_string(kFormat)},
                         {"model.activation", model.activation},
@@ -98,7 +109,7 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
                         {"model.norm_eps", number(model.norm_eps)},
                         {"model.skip", number(model.skip)},
                         {"model.moe.top_k", std::to_string(model.top_k)},
-                        {"model.window", keys.find("model.window").value_or("null")},
+                        {"model.window", std::ranges::max(model.windows) > 0 ? one_or_list(model.windows) : "null"},
                         {"model.scaling.width_mult", number(scaling.width_mult)},
                         {"model.scaling.embedding_mult", number(scaling.embedding_mult)},
                         {"model.scaling.residual_mult", number(scaling.residual_mult)}};
@@ -106,7 +117,8 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
     metadata["model.heads"] = one_or_list(model.heads);
     metadata["model.kv_heads"] = one_or_list(model.kv_heads);
     metadata["model.head_size"] = one_or_list(model.head_sizes);
-    metadata["model.rope_theta"] = one_or_list(transformed(model.ropes, [](const model::Rope& rope) { return number(rope.theta); }));
+    metadata["model.rope_theta"] =
+        one_or_list(transformed(model.ropes, [](const model::Rope& rope) { return number(rope.theta); }));
     metadata["model.rope"] = one_or_list(transformed(model.ropes, &model::Rope::description));
     metadata["model.multipliers.attention"] = number(scaling.attention_mult);
     // The other kinds scale attention alike, and differ in how they draw and train weights.
@@ -121,18 +133,18 @@ io::Metadata weights_metadata(const model::ModelSettings& model, const ResolvedS
   return metadata;
 }
 
-void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSettings& model,
-                       const ResolvedSettings& keys) {
+void check_weights_fit(const io::SafetensorsReader& file, const model::ModelSettings& model) {
   file.expect(model::tensors_of(model));
   const bool is_ours = file.metadata().contains(kFormatKey);
   io::Metadata stored = is_ours ? file.metadata() : metadata_beside(file.path());
   // Files from before these options lack them.
-  if (is_ours) stored.insert({{"model.rope", "plain"}, {"model.multipliers.attention", "1"}, {"model.moe.normalize", "true"}});
+  if (is_ours)
+    stored.insert({{"model.rope", "plain"}, {"model.multipliers.attention", "1"}, {"model.moe.normalize", "true"}});
   if (is_ours && stored.at(kFormatKey) != std::to_string(kFormat)) {
     throw InputError("{} was written by a newer cinch; use that one", file.path().string());
   }
   std::vector<Difference> changes;
-  for (const auto& [key, value] : weights_metadata(model, keys)) {
+  for (const auto& [key, value] : weights_metadata(model)) {
     const auto found = stored.find(key);
     if (found == stored.end() || found->second == value) continue;
     changes.push_back({key, fmt::format("was {}, now {}", printable(found->second), value)});

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import resource
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -139,8 +138,8 @@ def test_a_model_without_a_tokenizer_says_so(cinch):
 
 
 def test_shards_and_mixtrals_names_are_read(cinch):
-    weights = write_hub(cinch, LLAMA, EXPERTS)
-    shutil.rmtree("hub")
+    cinch.train("train.steps=1", LLAMA, EXPERTS)
+    weights = cinch.weights()
     Path("hub").mkdir()
     shape = {"vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 4, "intermediate_size": 12}
     parts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3, "router_jitter_noise": 0.1}
@@ -177,25 +176,47 @@ def test_newer_spellings_and_a_window_are_read(cinch):
     edit_config(model_type="mistral", rope_theta=None, rope_parameters=rope, head_dim=8, sliding_window=8)
     edit_config(eos_token_id=[10, 13])
     log = cinch.run("import hub back").stderr
-    assert_mentions(log, "sliding_window = 8", "from 16 to 8")
-    assert "eos_token_id" not in log
-    settings = settings_of("back")
-    assert (settings["model"]["rope_theta"], settings["data"]["sequence"], settings["data"]["eos"]) == (500, 8, 10)
+    assert "not carried over" not in log
+    model, data = (settings_of("back")[section] for section in ("model", "data"))
+    assert (model["rope_theta"], model["window"], data["sequence"], data["eos"]) == (500, 8, 16, 10)
+    start = f"train tiny.yaml {LLAMA} model.rope_theta=500 output=own model.init_from=back/weights.safetensors"
+    assert "model.window: was 8" in cinch.refuse(start)
     edit_config(sliding_window=None, max_position_embeddings=1 << 30)
     assert_mentions(cinch.run("import hub long").stderr, "max_position_embeddings", "one pass takes only")
 
 
-def test_a_windowed_model_takes_no_sequence_longer_than_its_window(cinch):
-    write_hub(cinch, LLAMA)
-    edit_config(model_type="mistral", sliding_window=8)
-    cinch.run("import hub back")
-    tune = "train back/config.yaml data.train=train.txt threads=1"
-    cinch.run(tune, "train.steps=1 output=tuned")
-    for command in (tune, f"{tune} train.resume_from=tuned", "eval back train.txt", "eval tuned train.txt"):
-        assert_mentions(cinch.refuse(command, "data.sequence=9"), "data.sequence = 9", "model.window = 8")
-    assert "model.window: was 8" in cinch.refuse(
-        f"train tiny.yaml {LLAMA} output=own model.init_from=back/weights.safetensors"
+def test_a_large_export_is_sharded(cinch):
+    weights = write_hub(cinch)
+    cinch.run("export run shards --shard-size 20kB")
+    index = read_json("shards/model.safetensors.index.json")
+    shards = {path.name: read_safetensors(path) for path in Path("shards").glob("*.safetensors")}
+    assert sorted(shards) == [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    assert index["weight_map"] == {name: file for file, tensors in shards.items() for name in tensors}
+    sizes = [sum(values.nbytes for values in tensors.values()) for tensors in shards.values()]
+    assert max(sizes) <= 20_000 < index["metadata"]["total_size"] == sum(sizes)
+    cinch.run("import shards back")
+    assert_same_bits(cinch.weights("back"), weights)
+
+
+def test_a_grown_model_stays_in_its_family(cinch):
+    write_hub(
+        cinch, LLAMA, "model.qk_norm=head 'model.window=[0, 0, 4, 4]' model.rope=linear model.rope_scaling.factor=2"
     )
+    cinch.run("import hub back")
+    cinch.run("train back/config.yaml data.train=train.txt train.steps=1 threads=1 output=tuned")
+    cinch.run("grow tuned grown --append-layers last:1 --tokens 0")
+    cinch.run("export grown out")
+    before, after = read_json("hub/config.json"), read_json("out/config.json")
+    assert before["model_type"] == "qwen3"
+    assert after == before | {"num_hidden_layers": 5, "layer_types": [*before["layer_types"], "sliding_attention"]}
+
+
+def test_an_export_in_format_2_still_opens(cinch):
+    stored = Path(__file__).resolve().parents[2] / "data" / "export-2"
+    assert read_json(stored / "config.json")["cinch"]["format"] == 2
+    assert "score_scales" not in cinch.run(f"import '{stored}' back").stderr
+    loss = json.loads(cinch.run("eval back train.txt --json").stdout)["data"]["loss"]
+    assert loss == pytest.approx(read_json(stored / "expected.json")["loss"], abs=1e-6)
 
 
 def test_a_tied_head_may_be_stored_if_it_is_the_embedding(cinch):
@@ -212,14 +233,20 @@ def test_another_function_is_refused_by_name(cinch):
     write_hub(cinch, LLAMA)
     config = Path("hub/config.json").read_text()
     for changes, fragments in [
-        ({"attention_bias": True, "hidden_act": "gelu"}, ["attention_bias = true", "hidden_act = gelu"]),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, ["rope_scaling", "linear"]),
-        ({"rope_parameters": {"rope_type": "llama3"}}, ["rope_parameters", "llama3"]),
-        ({"head_dim": 32}, ["head_dim = 32", "16 / 2"]),
+        ({"clip_qkv": 8, "hidden_act": "gelu"}, ["clip_qkv = 8", "hidden_act = gelu"]),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["rope_scaling", "dynamic"]),
+        ({"rope_parameters": {"rope_type": "longrope"}}, ["rope_parameters", "longrope"]),
+        ({"rope_parameters": {"rope_type": "llama3"}}, ["does not give rope_parameters.factor"]),
+        ({"mlp_only_layers": [0], "decoder_sparse_step": 2}, ["mlp_only_layers = 0", "decoder_sparse_step = 2"]),
+        ({"layer_types": ["sliding_attention"] * 4}, ["layer_types.0 = sliding_attention", "full attention"]),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 4}, ["layer_types.0 = linear_attention"]),
+        ({"model_type": "qwen2"}, ["no tensor model.layers.0.self_attn.q_proj.bias"]),
+        ({"head_dim": 32}, ["q_proj.weight", "[64, 16]"]),
+        ({"num_hidden_layers": 2**31 - 1}, ["model.layers"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"quantization_config": {"bits": 4}}, ["quantization_config"]),
         ({"auto_map": {"AutoModel": "own.Model"}}, ["auto_map", "code of its own"]),
-        ({"model_type": "olmoe"}, ["olmoe", "q/k norms"]),
+        ({"model_type": "qwen2_moe"}, ["qwen2_moe", "a gate on its shared expert"]),
         ({"model_type": "bert"}, ["bert", "llama, mistral, mixtral"]),
         ({"model_type": "cinch", "cinch": {"format": 1000}}, ["newer cinch"]),
         ({"num_attention_heads": 0}, ["config.json", "model.heads"]),
@@ -234,10 +261,10 @@ def test_another_function_is_refused_by_name(cinch):
 
 def test_unusable_weights_are_refused_and_leave_nothing(cinch):
     write_hub(cinch, LLAMA)
-    for name, reason in {"q_proj.bias": "no biases", "k_norm.weight": "q/k norms"}.items():
+    for name in ("q_proj.bias", "k_norm.weight"):
         name = f"model.layers.1.self_attn.{name}"
         edit_weights({name: np.ones(16, np.float32)})
-        assert_mentions(cinch.refuse("import hub back"), name, reason)
+        assert_mentions(cinch.refuse("import hub back"), name, "describes another model")
         edit_weights({name: None})
     edit_weights({"model.norm.weight": np.full(16, np.nan, np.float32)})
     assert_mentions(cinch.refuse("import hub back"), "model.norm.weight", "NaN")
@@ -259,6 +286,8 @@ def test_mistaken_commands_are_refused(cinch):
         "export run missing/hub": ["no folder missing"],
         "export run model.gguf": [".safetensors", "new folder"],
         "export run out.safetensors --context 8": ["--context", "folder"],
+        "export run out --shard-size 0": ["--shard-size"],
+        "export run out --shard-size big": ["--shard-size"],
         "export run out --dtype fp8": ["fp8", "bf16"],
         "export run out --tokenizer missing.json": ["missing.json"],
         "export hub out": ["cinch import hub"],

@@ -129,7 +129,7 @@ parallel::ReadWeights initial_weights(const AnalyzeRequest& request, const train
     throw InputError("--tune and --coordinates draw the weights; set model.init_from=null");
   }
   const auto file = std::make_shared<io::SafetensorsReader>(run.model.init_from);
-  train::check_weights_fit(*file, run.model, run.resolved);
+  train::check_weights_fit(*file, run.model);
   return [file](const Parameter& parameter, const Box& box, std::span<float> values) {
     file->read(parameter.shape, box, values);
   };
