@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,16 @@ from benchmarks.drivers.checkpoints import MOST_RATIO, files_in, settle_cache, t
 from benchmarks.drivers.compare import speed_target
 from benchmarks.drivers.decoding import decode, write_prompts
 from benchmarks.drivers.inputs import BOWTIE_CONFIG, CORES, ON_CPU, SMALL_CONFIG, TOKENS, Inputs
-from benchmarks.harness.cpu_timing import Usage, alternate, execute, median_seconds, work_of_step
+from benchmarks.harness.cpu_timing import Usage, alternate, execute, median_seconds, run_program, work_of_step
 from benchmarks.harness.modes import Contest, contenders, probe, trainers
-from benchmarks.harness.programs import CINCH, EAGER, environment_of, read_steps
+from benchmarks.harness.programs import CINCH, CONFIGS, EAGER, environment_of, read_steps
 from benchmarks.harness.shapes import draw_shape
 
 START_SECONDS = 0.1  # A bound allows this much for starting the program.
 OVER_TRANSFORMERS = {"bf16": 2.0, "fp32": 1.0}
 ANALYSIS_RATIO = 1.5
+QWEN3_CONFIG, OF_PLAIN_MODEL = CONFIGS / "cpu-qwen3.yaml", 0.95
+QWEN3_SMALLER = ("model.width=256", "model.heads=4", "model.kv_heads=2", "data.sequence=512", "train.batch=4")
 SCORED_TOKENS, DECODED_TOKENS = 1024, 48
 # Where PyTorch emulates a precision, its throughput is taken on fewer.
 FEW_SCORED_TOKENS, FEW_DECODED_TOKENS = 128, 8
@@ -72,6 +75,30 @@ def train(inputs: Inputs, drawn: bool) -> Result:
         f"{peer}, {runs[peer][0].usage.seconds:.1f} s to exit",
         tokens / median_seconds(runs[peer]),
         speed_target(None) or 1.0,
+    )
+
+
+def qwen3(inputs: Inputs, *overrides: str) -> Result:
+    """Against the same sizes without q/k norms, and beside its own export in `transformers`."""
+    contest = Contest(inputs.cinch, QWEN3_CONFIG, list(overrides), CORES, trainers(inputs.eager))
+    run = partial(run_program, contest.programs)
+    ours = alternate({"Qwen3": partial(run, CINCH), "plain": partial(run, CINCH, "model.qk_norm=none")}, rounds=3)
+    rates = {name: work_of_step(runs[0])[1] / median_seconds(runs) for name, runs in ours.items()}
+    trained, hub = inputs.new_path("run"), inputs.new_path("hub")
+    execute(contest.programs.command(CINCH, trained, "train.steps=1"))
+    inputs.run("export", trained, hub)
+    jobs = {str(peer): partial(run, peer.program, *peer.words, f"--transformers={hub}") for peer in contest.peers}
+    seconds, peer = min((median_seconds(runs), name) for name, runs in alternate(jobs, rounds=1).items())
+    tokens, own_seconds = work_of_step(ours["Qwen3"][0])[0], median_seconds(ours["Qwen3"])
+    kept = rates["Qwen3"] / rates["plain"]
+    return Result(
+        f"{QWEN3_CONFIG.name}, {contest.programs.plan['parameters'] / 1e6:.0f}M parameters, {contest.precision}",
+        ours["Qwen3"][0].usage,
+        f"{tokens / own_seconds:,.1f} tokens/s, {seconds / own_seconds:.2f} times the peer, "
+        f"{kept:.3f} of the plain model's FLOP/s",
+        f"{tokens / seconds:,.1f} tokens/s: transformers, {peer}",
+        f"{OF_PLAIN_MODEL:g} of the plain model's FLOP/s",
+        OF_PLAIN_MODEL / kept,
     )
 
 
@@ -189,6 +216,7 @@ def file_tool(command: str, small: Callable[[Inputs], Path], large: Callable[[In
 
 CASES = [
     Case("train", train, (False,), (True,)),
+    Case("qwen3", qwen3, QWEN3_SMALLER, ()),
     Case("eval", evaluate, ("fp32", 1), ("fp32", 4)),
     Case("eval", evaluate, ("bf16", 1), ("bf16", 4)),
     Case("generate", generate, ("fp32", 1), ("fp32", 16)),

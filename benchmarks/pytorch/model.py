@@ -141,3 +141,20 @@ class Transformer(nn.Module):
                     named = zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True)
                     weights |= {f"{path}.{index}.{name}_proj.weight": weight for name, weight in named}
         return weights
+
+
+class HubModel(nn.Module):
+    """A dense model of `transformers`, as the trainer takes one."""
+
+    def __init__(self, config: Model, folder: str) -> None:
+        import transformers  # Only here, as it would add to every other run's memory.
+
+        super().__init__()
+        self.config = config
+        self.hub = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+
+    def forward(self, tokens: Tensor) -> dict[str, Tensor]:
+        return {"loss": cross_entropy(self.hub(tokens[:, :-1], use_cache=False).logits, tokens[:, 1:])}
+
+    def balance_experts(self) -> None:
+        """It has none."""

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from benchmarks.pytorch.config import Config, ConfigError, Optimizer, load_config
-from benchmarks.pytorch.model import Transformer, role_of
+from benchmarks.pytorch.model import HubModel, Transformer, role_of
 
 
 def learning_rate(config: Optimizer, finished: int, steps: int) -> float:
@@ -35,7 +35,7 @@ def learning_rate(config: Optimizer, finished: int, steps: int) -> float:
     return lr * finished / schedule.warmup if finished < schedule.warmup else lr
 
 
-def make_optimizer(model: Transformer, config: Optimizer) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, config: Optimizer) -> torch.optim.Optimizer:
     """Each group's `lr_mult` is its multiple of the base learning rate."""
     grouped = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -123,7 +123,7 @@ def accumulate_gradients(
 
 def train(
     config: Config,
-    model: Transformer,
+    model: Transformer | HubModel,
     accumulate: Callable[[Tensor], dict[str, Tensor]],
     global_norm: Callable[[Tensor], Tensor] = lambda norm: norm,
 ) -> Iterator[dict[str, float]]:
@@ -166,7 +166,9 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_workload_arguments(parser)
-    parser.add_argument("--save", type=Path, metavar="FILE.safetensors", help="write the final weights")
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--transformers", metavar="FOLDER", help="train this Hugging Face model in its place")
+    weights.add_argument("--save", type=Path, metavar="FILE.safetensors", help="write the final weights")
     parser.add_argument("--threads", type=int, help="CPU threads (default: PyTorch's choice)")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_intermixed_args(arguments)
@@ -176,14 +178,16 @@ def main(arguments: list[str] | None = None) -> int:
         torch.set_num_threads(args.threads)
     try:
         config, device = load_config(args.config, args.overrides), torch.device(args.device)
-        model = make_model(config, device)
+        model = (
+            HubModel(config.model, args.transformers).to(device) if args.transformers else make_model(config, device)
+        )
         if args.compile:
-            model.compile(fullgraph=True, dynamic=False)
+            model.compile(fullgraph=not args.transformers, dynamic=False)
         write_metrics(train(config, model, partial(accumulate_gradients, config, model, device)), args.output)
     except (ConfigError, FileNotFoundError) as error:
         print(f"torch_trainer: {error}", file=sys.stderr)
         return 2
-    if args.save:
+    if args.save and isinstance(model, Transformer):
         save_weights(model, args.save)
     return 0
 
