@@ -41,13 +41,15 @@ class Matmuls:
     blas: str
     onednn: bool
     throughput: float
+    fp32_attention: bool = False
 
     def __str__(self) -> str:
-        return f"{self.precision}, {self.blas}, oneDNN {'on' if self.onednn else 'off'}"
+        precision = self.precision + (" with fp32 attention" if self.fp32_attention else "")
+        return f"{precision}, {self.blas}, oneDNN {'on' if self.onednn else 'off'}"
 
     @property
     def flags(self) -> list[str]:
-        return [] if self.onednn else ["--no-onednn"]
+        return ["--no-onednn"] * (not self.onednn) + ["--fp32-attention"] * self.fp32_attention
 
 
 @dataclass(frozen=True)

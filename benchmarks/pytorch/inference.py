@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from benchmarks.pytorch.mode import add_mode_arguments, set_mode
 from benchmarks.pytorch.probe import DTYPES
 
 WARM_UP_TOKENS = 8
@@ -63,10 +64,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, required=True, help="in a scored sequence, or to write for a prompt")
     parser.add_argument("--precision", choices=DTYPES, required=True)
     parser.add_argument("--threads", type=int, required=True)
-    parser.add_argument("--no-onednn", action="store_true", help="leave the matmuls to the BLAS")
+    add_mode_arguments(parser)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    torch.backends.mkldnn.enabled = not args.no_onednn
+    set_mode(args)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.precision])
     with torch.inference_mode():
         print(json.dumps(TASKS[args.task](model, args)))

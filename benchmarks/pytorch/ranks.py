@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.pytorch.config import Config, ConfigError, load_config
+from benchmarks.pytorch.mode import set_mode
 from benchmarks.pytorch.trainer import Batches, add_workload_arguments, write_metrics
 
 CPU = torch.device("cpu")
@@ -23,7 +24,7 @@ def run_rank(rank: int, trainer: Trainer, config: Config, args: argparse.Namespa
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[rank % len(cores)]])
     torch.set_num_threads(1)
-    torch.backends.mkldnn.enabled = not args.no_onednn
+    set_mode(args)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=args.ranks)
     steps = trainer(config, args)

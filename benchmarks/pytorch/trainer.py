@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from benchmarks.pytorch.config import Config, ConfigError, Optimizer, load_config
+from benchmarks.pytorch.mode import add_mode_arguments, set_mode
 from benchmarks.pytorch.model import HubModel, Transformer, role_of
 
 
@@ -160,7 +161,7 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--output", type=Path, required=True, help="directory for metrics.jsonl")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
-    parser.add_argument("--no-onednn", action="store_true", help="leave the CPU's matmuls to the BLAS")
+    add_mode_arguments(parser)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -173,7 +174,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_intermixed_args(arguments)
 
-    torch.backends.mkldnn.enabled = not args.no_onednn
+    set_mode(args)
     if args.threads:
         torch.set_num_threads(args.threads)
     try:
