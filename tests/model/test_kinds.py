@@ -68,6 +68,7 @@ def test_every_command_takes_the_model(cinch, name):
         ({"rope_theta": [50, 500], "rope": ["none", "plain"]}, "cinch"),
         ({"qk_norm": "projection"}, "cinch"),
         ({"moe": {"experts": 3, "top_k": 2, "inner": 8}}, "mixtral"),
+        ({"moe": {"experts": 3, "top_k": 2, "inner": 12}}, "cinch"),
         ({"moe": {"experts": 3, "top_k": 2, "inner": 8, "normalize": False}}, "cinch"),
         ({"moe": {"experts": 3, "top_k": 2, "inner": 8, "shared": 1}}, "cinch"),
     ],

@@ -40,7 +40,7 @@ MODELS |= {
 }
 # The options in a bowtie, and then at one width, where muP's multipliers are folded into the tensors of a family.
 YARN = {"factor": 4, "original_length": 64, "beta_fast": 4}
-MOE = {"experts": 5, "top_k": 2, "inner": 20}
+MOE = {"experts": 5, "top_k": 2, "inner": 24}
 MODELS |= {
     "options": BOWTIE
     | {"qk_norm": "head", "attention_bias": "qkvo", "window": [5, 0], "rope": ["yarn", "plain", "none", "linear"]}

@@ -88,6 +88,13 @@ void describe_rope(const ModelSettings& model, const Family& family, Json& confi
   }
 }
 
+// Llama's class insists that the heads divide the width, and others assume it. The grouped matmul of their experts
+// takes only rows of a multiple of 16 bytes, in bf16 too.
+bool has_usual_sizes(const ModelSettings& model) {
+  if (model.experts > 0 && (model.width % 8 != 0 || model.inners.front() % 8 != 0)) return false;
+  return model.width % model.heads.front() == 0;
+}
+
 // Two models compute the same if they have the same tensors, and the same of all that a file of weights records.
 bool describes(const Json& config, const ModelSettings& model) {
   try {
@@ -128,9 +135,7 @@ double folded_factor(const ModelSettings& model, const Family& family, Role role
 }
 
 std::optional<Json> as_family(const ModelSettings& model, const Family& family, Json config, bool was_imported) {
-  if (!model.has_attention()) return std::nullopt;
-  // Llama's class insists on this, and others assume it.
-  if (!was_imported && model.width % model.heads.front() != 0) return std::nullopt;
+  if (!model.has_attention() || (!was_imported && !has_usual_sizes(model))) return std::nullopt;
   const ModelSettings written = as_written(model, family);
   for (const auto describe : {describe_layers, describe_windows, describe_rope}) {
     if (was_imported && describes(config, written)) return config;
