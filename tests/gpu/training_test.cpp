@@ -46,7 +46,7 @@ TEST(GpuTraining, GradientsMatchTheCpu) {
 TEST(GpuTraining, DesignsKindsAndOptionsMatchTheCpu) {
   std::vector<Overrides> designs = design_recipes();
   for (const Overrides& kind : kind_recipes()) designs.push_back(kind);
-  for (const Overrides& options : option_recipes()) designs.push_back(options);
+  for (const Overrides& options : option_recipes()) designs.push_back(options + Overrides{"model.widths=[264, 16]"});
   for (const Overrides& design : designs) {
     SCOPED_TRACE(design[0]);
     const Scratch scratch;
