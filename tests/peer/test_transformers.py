@@ -2,6 +2,7 @@
 
 import copy
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -180,7 +181,10 @@ def test_an_exported_sentencepiece_model_gives_its_ids(kind, tmp_path):
     (tmp_path / "small.yaml").write_text(json.dumps(config))
     cinch("train", tmp_path / "small.yaml", f"output={tmp_path / 'run'}", "threads=1")
     cinch("export", tmp_path / "run", tmp_path / "hub")
-    texts, tokenizer = [*SAMPLES[:3], "a <s> b"], AutoTokenizer.from_pretrained(tmp_path / "hub")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hub")
+    # Without the two cases in which, as the manual says, `transformers` departs from the library.
+    texts = [text if kind == "llama" else unicodedata.normalize("NFC", text) for text in SAMPLES[:3]]
+    texts += [] if kind == "unigram" else ["a <s> b"]
     model = SentencePieceProcessor(model_proto=sentencepiece_model(kind))
     assert (tokenizer(texts).input_ids, tokenizer.eos_token_id) == (model.encode(texts, add_bos=True), 2)
 
