@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <numeric>
+#include <set>
 
 // All ranks must post the collectives that they share in one order. A bucket with one holder in each replica involves
 // only ranks that run the same passes, so it can go anywhere among those. One with several goes before or after all
@@ -13,7 +14,7 @@ namespace {
 
 using distributed::Collective;
 
-// A sharded gradient's reduction has at least so many units' passes to finish in.
+// A sharded gradient's reduction has at least so many units' passes to finish in, and one that takes time.
 constexpr int64_t kLeastLag = 2;
 
 bool has_one_holder(const Share& share) { return share.bucket->kind.holders.size() == 1; }
@@ -21,8 +22,15 @@ bool has_one_holder(const Share& share) { return share.bucket->kind.holders.size
 // As rows, so that threads can share the work.
 Operand in_lines(const Operand& flat) { return flat.reshaped(std::gcd<int64_t>(flat.rows * flat.cols, 1024)); }
 
-// Finds where to post a gather, so that `depth` earlier ones are used meanwhile. Vectors and the embedding do not
-// count, as their use is over at once. Experts count apart, as other expert-parallel ranks have other buckets of those.
+// The use of vectors and of the embedding is over at once, and hides no collective.
+bool takes_time(const Plan& plan, const Bucket& bucket) {
+  return std::ranges::any_of(bucket.pieces, [&](const Bucket::Piece& piece) {
+    return piece.box.rows.size() > 1 && plan.parameters[piece.parameter].role != Role::Embedding;
+  });
+}
+
+// Finds where to post a gather, so that `depth` earlier ones that take time are used meanwhile. Experts count apart, as
+// other expert-parallel ranks have other buckets of those.
 class Lookahead {
  public:
   Lookahead(const Plan& plan, size_t depth) : plan_(plan), depth_(depth) {}
@@ -31,17 +39,11 @@ class Lookahead {
   int64_t post_for(int64_t need, const Share& share) {
     std::vector<int64_t>& needs = needs_.at(share.bucket->kind.of_experts ? 1 : 0);
     const size_t earlier = needs.size() - (!needs.empty() && needs.back() == need ? 1 : 0);
-    if (earlier == needs.size() && takes_time(*share.bucket)) needs.push_back(need);
+    if (earlier == needs.size() && takes_time(plan_, *share.bucket)) needs.push_back(need);
     return earlier >= depth_ ? needs[earlier - depth_] : 0;
   }
 
  private:
-  bool takes_time(const Bucket& bucket) const {
-    return std::ranges::any_of(bucket.pieces, [&](const Bucket::Piece& piece) {
-      return piece.box.rows.size() > 1 && plan_.parameters[piece.parameter].role != Role::Embedding;
-    });
-  }
-
   const Plan& plan_;
   size_t depth_;
   std::array<std::vector<int64_t>, 2> needs_;
@@ -61,6 +63,7 @@ class BucketScheduler {
     std::map<std::pair<int, int>, size_t> known;
     for (int64_t pass = 0; pass < std::ssize(passes); ++pass) {
       for (const SpanUse& use : passes[pass].uses) {
+        if (takes_time(plan, *shares_in(use.span).front().bucket)) long_passes_.insert(pass);
         if (use.buffer >= 0) {
           const auto [entry, is_new] = known.try_emplace({use.buffer, passes[pass].micro}, lives_.size());
           if (is_new) lives_.push_back({use, passes[pass].micro, pass});
@@ -125,7 +128,8 @@ class BucketScheduler {
         needed_[span] = std::min(needed_[span], life.far_end);
       } else {
         const int64_t lag = std::clamp(life.last + 1 - life.first, kLeastLag, 4 * kLeastLag);
-        life.far_end = std::min(end_, PlacedAction::before(life.last + 1 + lag));
+        const auto hiding = long_passes_.upper_bound(life.last);
+        life.far_end = hiding == long_passes_.end() ? end_ : std::min(end_, PlacedAction::before(std::max(life.last + lag, *hiding) + 1));
         summed_[span] = std::max(summed_[span], life.far_end);
       }
     }
@@ -222,6 +226,7 @@ class BucketScheduler {
   // Per span: where its kept weights are first read, and where its kept gradients are whole.
   std::vector<int64_t> needed_;
   std::vector<int64_t> summed_;
+  std::set<int64_t> long_passes_;  // Those that take time.
   std::vector<Life> lives_;  // In the order of their first use.
   std::map<int, BufferOps> buffer_ops_;
   std::vector<PlacedAction> actions_;

@@ -96,8 +96,7 @@ TEST_F(Runtime, DeviceWideWaitsDuringATransfer) {
   EXPECT_DEATH(cudaFree(values), "cudaFree while NCCL work is queued");
   EXPECT_DEATH(enqueue_kernel(&id, 1, 32, 0, stream, [] {}), "first launch of a kernel while NCCL work is queued");
   EXPECT_EQ(download(values, 2), (Floats{1, 1}));
-  ncclRecv(values, 1, ncclFloat32, 0, alone, stream);  // Never met, but dropped by the abort.
-  ncclCommAbort(alone);
+  ncclCommDestroy(alone);
 }
 
 }  // namespace

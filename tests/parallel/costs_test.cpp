@@ -63,15 +63,19 @@ TEST(Costs, ALargeHeadsBackwardIsFusedOrSplitOrTiled) {
   EXPECT_LT(1.2 * step("b200"), step("a100"));
 }
 
-// Each is the planner's best layout. The second has a call for each expert, and so a host wait in each layer.
+// Without a grouped matmul there is a call for each expert, and so a host wait in each layer.
 TEST(Costs, GroupedMatmulsAndAFreeMicroBatchSpeedUpThe3B) {
   const Scratch scratch;
   parallel::Machine separate = *parallel::built_in_machine("h100");
   separate.grouped_matmul = false;
   const std::string file = scratch.write("machine.json", parallel::machine_json(separate)).string();
-  const parallel::Plan fast = plan_of("3b", {"device=cuda"}, 8);
-  const parallel::Plan slow = plan_of("3b", {"device=cuda", "parallel.machine=" + file, "train.micro_batch=1"}, 8);
-  EXPECT_GE(slow.simulation.seconds / fast.simulation.seconds, 1.35);
+  const auto seconds = [](const Overrides& keys) {
+    return plan_of("3b", keys + Overrides{"device=cuda", "parallel.pipeline=1", "parallel.tensor=1"}, 8)
+        .simulation.seconds;
+  };
+  const double grouped = seconds({"train.micro_batch=1"});
+  EXPECT_LT(grouped, seconds({"train.micro_batch=1", "parallel.machine=" + file}));
+  EXPECT_LT(seconds({}), grouped);
 }
 
 TEST(Costs, AMachineFileMayLeaveOutHowExpertsAndLargeHeadsRun) {

@@ -11,10 +11,12 @@ Overrides both_splits() {
 }
 
 TEST(TokenLayouts, EveryDesignKindAndOptionMatchesOneRank) {
+  // No head has only two values, whose norm would magnify rounding.
+  const Overrides sizes{"model.widths=[24, 16, 16, 32]", "data.sequence=11"};
   for (const auto& recipes : {design_recipes(), kind_recipes(), option_recipes()}) {
     for (size_t index = 0; index < recipes.size(); index += is_emulated() ? 4 : 1) {
       const Scratch scratch;
-      expect_matches_one_rank(6, scrambled(scratch, recipes[index] + Overrides{"data.sequence=11"}), both_splits());
+      expect_matches_one_rank(6, scrambled(scratch, sizes + recipes[index]), both_splits());
     }
   }
 }
