@@ -193,6 +193,7 @@ void Executor::warm_up_ops() {
     }
     clear(kGradients);
     clear(kArena);
+    stream_.zero(tensor(*program, sums_operand(plan_), 0));
   }
 }
 
