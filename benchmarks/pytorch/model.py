@@ -61,7 +61,8 @@ class Transformer(nn.Module):
         self.lm_head = nn.Linear(config.width, config.vocab, bias=False)
         if config.tie_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
-        self.loads: Tensor | None = None  # [layers, experts], in this step
+        self.loads: Tensor | None  # [layers, experts], in this step
+        self.register_buffer("loads", None, persistent=False)
         if config.moe and config.moe.bias_rate is not None:
             self.loads = nn.Buffer(torch.zeros(config.layers, config.moe.experts), persistent=False)
         with torch.no_grad():
