@@ -31,7 +31,9 @@ void settle_measure(tools::PlanRequest& request) {
 // With --measure, all ranks time the links. The first goes on alone, once the others have left.
 int run_plan(const tools::PlanRequest& request) {
   if (request.measure.empty()) {
-    if (is_own_work(request.svg.empty() ? request.trace : request.svg)) tools::plan_command(request);
+    if (!is_own_work(std::max({request.svg, request.trace, request.machine_file}))) return 0;
+    if (!request.machine_file.empty()) tools::write_built_in_machine(request);
+    if (request.machine_file.empty() || !request.config.file.empty()) tools::plan_command(request);
     return 0;
   }
   tools::MachineSurvey survey;
@@ -48,7 +50,15 @@ int run_plan(const tools::PlanRequest& request) {
 CLI::Option* add_gpu(CLI::App& command, std::string& gpu, const char* help) {
   std::vector<std::string> gpus = parallel::built_in_machines();
   std::erase(gpus, "cpu");
-  return command.add_option("--gpu", gpu, help)->transform(CLI::IsMember(gpus, CLI::ignore_case));
+  const auto check = [known = join(gpus, ", ")](std::string& word) {
+    word = CLI::detail::to_lower(word);
+    return parallel::built_in_machine(word).value_or(parallel::Machine{}).on_gpu
+               ? ""
+               : fmt::format(
+                     "{} is not one of {}, nor a list of them with counts, such as h100:4,a100:12, of at most {} GPUs",
+                     printable(word), known, parallel::kMaxRanks);
+  };
+  return command.add_option("--gpu", gpu, help)->transform(CLI::Validator(check, "{" + join(gpus, ",") + "}"));
 }
 
 Command declare_plan(CLI::App& app) {
@@ -58,16 +68,25 @@ Command declare_plan(CLI::App& app) {
   add_config(command, request->config);
   command.get_option("CONFIG")->required(false);
   add_ranks(command, "--ranks,--gpus", request->ranks, "Plan for this many ranks (default: one replica)");
-  CLI::Option* gpu = add_gpu(command, request->gpu, "Plan for this GPU, from any machine");
+  CLI::Option* gpu =
+      add_gpu(command, request->gpu,
+              "Plan for this GPU, from any machine; or for a list in rank order, such as h100:4,a100:12");
   add_ranks(command, "--gpus-per-node", request->gpus_per_node,
             "The ranks on each node (default: 8 GPUs, or all CPU ranks)");
+  CLI::Option* measure =
+      command
+          .add_option(
+              "--measure", request->measure,
+              "Time this machine, write FILE.json (default: machine.json), and plan with it; under mpirun, time "
+              "the links too")
+          ->expected(0, 1)
+          ->type_name("FILE.json")
+          ->excludes(gpu);
   command
-      .add_option("--measure", request->measure,
-                  "Time this machine, write FILE.json (default: machine.json), and plan with it; under mpirun, time "
-                  "the links too")
-      ->expected(0, 1)
+      .add_option("--write-machine", request->machine_file,
+                  "Write the built-in description of --gpu, or of a CPU, as a file to edit")
       ->type_name("FILE.json")
-      ->excludes(gpu);
+      ->excludes(measure);
   command.add_option("--svg", request->svg, "Draw the schedule")->type_name("FILE");
   command.add_option("--trace", request->trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
   CLI::Option* json = add_json(command, request->json);

@@ -69,6 +69,7 @@ std::string way_out(const JobRequest& job, const SettingsNode& tree, const train
 }  // namespace
 
 std::string check_plan(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run) {
+  train::ranks_with_gpus(job.gpu, job.ranks());
   const parallel::Choice choice = choose_on(job, tree, job.nodes);
   const bool is_assumed = job.gpu.empty() && run.machine.name.empty() && run.machine.file.empty();
   if (!choice.candidates.front().fits) {
@@ -78,9 +79,9 @@ std::string check_plan(const JobRequest& job, const SettingsNode& tree, const tr
                          : "");
   }
   const parallel::Plan& plan = choice.plan;
-  return fmt::format("layout   {}\nduration {} a step, simulated for {}{}\n", parallel::summary(plan.layout),
-                     with_seconds(plan.simulation.seconds), plan.machine.name,
-                     is_assumed && run.execution.on_gpu ? "; name another GPU with --gpu" : "");
+  return fmt::format("layout   {}\nduration {} a step, {}, simulated for {}{}\n", parallel::summary(plan.layout),
+                     with_seconds(plan.simulation.seconds), parallel::duration_text(plan, run.loop.steps),
+                     plan.machine.name, is_assumed && run.execution.on_gpu ? "; name another GPU with --gpu" : "");
 }
 
 void add_smaller_jobs(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run,

@@ -19,7 +19,7 @@ cinch_sources(unit_tests ONLY _test.cpp$ EXCEPT "${layout_sources}|^(cudnn|emula
 target_link_libraries(unit_tests PRIVATE cinch_tools GTest::gtest_main nlohmann_json::nlohmann_json)
 if(CINCH_SANITIZE)
   # These repeat the same code on many inputs, which takes minutes there.
-  set(slow_units :Sliding.T*:Search.ThePresets*:Search.NoLayout*:Search.Plain*:Search.Less*:Search.Experts*:Memory.ARefusal*:Program.EveryDrawn*)
+  set(slow_units :Sliding.T*:Search.ThePresets*:Search.NoPlan*:Search.FindsThe*:Search.Plain*:Search.Less*:Search.Experts*:Memory.ARefusal*:Program.EveryDrawn*)
   set(fewer_layouts --gtest_filter=-*EveryScheduleTakes*:*Search*)
 endif()
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1 --gtest_filter=-Grow.*${slow_units})

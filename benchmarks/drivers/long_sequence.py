@@ -32,7 +32,7 @@ LAYOUTS = {
 def activation_bytes(programs: Programs, layout: Layout) -> int:
     """A rank allocates just what the plan says."""
     planned = plan(programs.cinch, *programs.workload, *layout.settings, "device=cpu", "--ranks", str(layout.ranks))
-    return int(planned["memory"][0]["activations"])
+    return int(planned["memory"]["activations"])
 
 
 def main() -> int:

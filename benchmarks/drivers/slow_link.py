@@ -16,7 +16,7 @@ from benchmarks.harness.cpu_report import (
     print_workload,
     seconds_cell,
 )
-from benchmarks.harness.cpu_timing import Job, Run, alternate, execute, median_seconds, run_program
+from benchmarks.harness.cpu_timing import Job, Run, alternate, difference, execute, median_seconds, run_program
 from benchmarks.harness.layouts import best_plan, replicas, run_layout
 from benchmarks.harness.link import FREE, SLOW, on_link, require_link
 from benchmarks.harness.modes import PRECISION_KEY, Contest, Peer, add_eager_option, has_bf16
@@ -143,11 +143,6 @@ def measure(args: argparse.Namespace, contest: Contest, cores: list[int], work: 
         )
     runs = alternate({str(entry): job for entry, job in jobs.items()}, args.rounds)
     return dict(zip(jobs, runs.values(), strict=True))
-
-
-def difference(runs: list[Run], reference: Run) -> float:
-    pairs = [pair for run in runs for pair in zip(run.steps, reference.steps, strict=True)]
-    return float(max(abs(step[key] / wanted[key] - 1) for step, wanted in pairs for key in ("loss", "grad_norm")))
 
 
 def report(args: argparse.Namespace, results: dict[Entry, list[Run]], precision: str) -> None:

@@ -87,6 +87,12 @@ def median_seconds(runs: list[Run]) -> float:
     return float(statistics.median(step["step_seconds"] for run in runs for step in run.steps[1:]))
 
 
+def difference(runs: list[Run], reference: Run) -> float:
+    """The largest relative one, in any step's loss or gradient norm."""
+    pairs = [pair for run in runs for pair in zip(run.steps, reference.steps, strict=True)]
+    return float(max(abs(step[key] / wanted[key] - 1) for step, wanted in pairs for key in ("loss", "grad_norm")))
+
+
 def required(record: Json, key: str) -> Any:
     if record.get(key) is None:
         raise Failure(f"cinch reported no {key}")

@@ -6,7 +6,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.harness.data_sheets import find_ceilings
 from benchmarks.harness.programs import DEFAULT_CINCH, Failure, Json, plan
 from docs.pictures.drawing import BLUE, INK, ORANGE, PURPLE, RED, TEAL, Drawing, Point
 
@@ -28,7 +27,7 @@ class Result:
 
     @property
     def batch(self) -> int:
-        return int(self.plan["replicas"] * self.plan["micro_batches"] * self.plan["micro_batch"])
+        return int(sum(self.plan["replica_micro_batches"]) * self.plan["micro_batch"])
 
     @property
     def tokens_per_second(self) -> float:
@@ -36,11 +35,6 @@ class Result:
 
     def efficiency(self, base: "Result") -> float:
         return self.tokens_per_second / self.gpus / (base.tokens_per_second / base.gpus)
-
-    def share_of_peak(self) -> float:
-        ceilings = find_ceilings("H100", None, None)
-        assert ceilings
-        return self.tokens_per_second / self.gpus * float(self.plan["flops_per_token"]) / ceilings.flops_per_second
 
 
 def simulate(cinch: str, preset: str, gpus: int, batch: int | None) -> Result:
@@ -53,9 +47,12 @@ def layout_of(plan: Json) -> str:
     levels = sorted({stage["recompute"] for stage in plan["stages"]} - {"none"})
     parts = {
         f"{plan['replicas']:,} replicas": plan["replicas"] > 1,
+        f"context {plan['context']}": plan["context"] > 1,
+        f"weights in {plan['shard_weights']} shards": plan["shard_weights"] > 1,
         f"expert {plan['expert']}": plan["expert"] > 1,
         f"pipeline {plan['pipeline']} ({plan['schedule']})": plan["pipeline"] > 1,
         f"tensor {degrees[0] if len(set(degrees)) == 1 else degrees}": max(degrees) > 1,
+        "sequence parallelism": plan["sequence"],
         f"micro-batch {plan['micro_batch']}": True,
         f"recompute {'/'.join(levels)}": bool(levels),
     }
@@ -64,7 +61,7 @@ def layout_of(plan: Json) -> str:
 
 def table(results: dict[str, list[Result]]) -> str:
     lines = [
-        "| Preset | H100s | Layout | Step, ms | Simulated tokens/s | Efficiency | Of peak | Idle | GiB a GPU |",
+        "| Preset | H100s | Layout | Step, ms | Simulated tokens/s | Efficiency | MFU | Idle | GiB a GPU |",
         "|---" * 9 + "|",
     ]
     for preset, series in results.items():
@@ -76,7 +73,7 @@ def table(results: dict[str, list[Result]]) -> str:
                 f"{1000 * result.plan['step_seconds']:,.0f}",
                 f"{round(result.tokens_per_second, -3):,.0f}",
                 f"{result.efficiency(series[0]):.0%}",
-                f"{result.share_of_peak():.0%}",
+                f"{result.plan['mfu']:.0%}",
                 f"{result.plan['bubble']:.1%}",
                 f"{max(result.plan['rank_memory_bytes']) / GIB:.1f}",
             )

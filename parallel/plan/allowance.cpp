@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/transformed.h"
 #include "distributed/lane.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"
@@ -70,7 +71,7 @@ int64_t allowance(const Plan& plan) {
   // cuDNN's deterministic backward keeps all scores of a micro-batch.
   const bool keeps_scores = plan.deterministic && plan.execution.dtype == device::DType::BF16;
   const double scores = 2.0 * static_cast<double>(layout.micro_batch * heads) *
-                        static_cast<double>(plan.batch.sequence * plan.batch.sequence);
+                        static_cast<double>(ceil_div(plan.batch.sequence, layout.context) * plan.batch.sequence);
   // With documents it may run on bf16 copies of q, k, v, the output and their gradients.
   const int64_t copies = 16 * plan.batch.sequence * heads * round_up(std::ranges::max(plan.model.head_sizes), 64);
   const int64_t for_documents = plan.execution.documents ? layout.micro_batch * (256 * kMebibyte + copies) : 0;
@@ -78,10 +79,13 @@ int64_t allowance(const Plan& plan) {
          nccl_allowance(plan);
 }
 
-int64_t room_for_tensors(const Plan& plan) {
-  const Machine& machine = plan.machine;
-  if (machine.free_memory == kUnlimited) return machine.memory;
-  return std::clamp<int64_t>(machine.free_memory - allowance(plan), 0, machine.memory);
+std::vector<int64_t> room_for_tensors(const Plan& plan) {
+  const int64_t taken = allowance(plan);
+  return transformed(rank_kinds(plan.machine, plan.layout.ranks()), [&](int kind) {
+    const Machine& machine = plan.machine_of(kind);
+    return machine.free_memory == kUnlimited ? machine.memory
+                                             : std::clamp<int64_t>(machine.free_memory - taken, 1, machine.memory);
+  });
 }
 
 }  // namespace cinch::parallel

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "parallel/plan/plan.h"
 
@@ -15,7 +16,7 @@ int64_t allowance(const Plan& plan);
 // The last alone, as NCCL 2.28 would size them on NVLink.
 int64_t nccl_allowance(const Plan& plan);
 
-// The most that a rank's tensors may take, by the plan's machine.
-int64_t room_for_tensors(const Plan& plan);
+// The most that each rank's tensors may take, by the plan's machine.
+std::vector<int64_t> room_for_tensors(const Plan& plan);
 
 }  // namespace cinch::parallel

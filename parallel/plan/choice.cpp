@@ -1,10 +1,14 @@
 #include "parallel/plan/choice.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <span>
 
+#include "model/layers/context.h"
 #include "parallel/plan/allowance.h"
 #include "parallel/plan/program.h"
+#include "parallel/plan/search.h"
 
 namespace cinch::parallel {
 namespace {
@@ -18,49 +22,66 @@ Plan simulated(const Workload& work, Candidate& candidate) {
   return plan;
 }
 
-// The simulator decides among those that the search's estimates cannot tell apart.
-Choice best_of(std::vector<Candidate> candidates, const Workload& work) {
-  constexpr double kEstimateError = 1.1;
-  const double limit = candidates.front().fits ? kEstimateError * score(candidates.front()) : 0;
-  Plan plan = simulated(work, candidates.front());
-  for (size_t index = 1; index < candidates.size(); ++index) {
-    if (score(candidates[index]) > limit) continue;
-    Plan rival = simulated(work, candidates[index]);
-    if (score(candidates[index]) >= score(candidates.front())) continue;
-    plan = std::move(rival);
-    std::swap(candidates.front(), candidates[index]);
+// The exact bytes take the estimate's place. Returns the most on each pipeline rank, with what the libraries take of
+// the room that the search had assumed.
+std::vector<double> count_memory(const Choice& choice, const std::vector<int64_t>& rooms, Candidate& candidate) {
+  const Plan& plan = choice.plan;
+  std::vector<double> most(plan.layout.pipeline());
+  candidate.bytes = static_cast<double>(std::ranges::max(choice.rank_bytes));
+  candidate.fullness = 0;
+  for (int rank = 0; rank < std::ssize(rooms); ++rank) {
+    const int pipeline_rank = plan.layout.pipeline_rank_at(plan.rank_in_replica(rank));
+    const auto exact = static_cast<double>(choice.rank_bytes[rank]);
+    const auto room = static_cast<double>(rooms[rank]);
+    candidate.fullness = std::max(candidate.fullness, exact / room);
+    most[pipeline_rank] = std::max(most[pipeline_rank], exact + plan.cluster.memory[pipeline_rank] - room);
   }
-  return {std::move(plan), std::move(candidates)};
+  candidate.fits = candidate.fullness <= 1;
+  return most;
 }
 
 }  // namespace
 
 Choice choose_plan(const Request& request, const Workload& work) {
-  constexpr int kMostRounds = 6;
-  Workload assumed = work;
-  for (int round = 1;; ++round) {
-    Choice choice = best_of(search(request, assumed), work);
-    Candidate& best = choice.candidates.front();
-    const auto limit = static_cast<double>(room_for_tensors(choice.plan));
-    const bool may_shrink = best.fits && round < kMostRounds;
-    for (Candidate& candidate : choice.candidates) candidate.fits = candidate.bytes <= limit;
+  // In layers' passes on a walked rank, or as much other work. About three seconds.
+  constexpr int64_t kMostSimulated = 1'000'000;
+  constexpr double kHopeless = 1.05;
+  constexpr double kMargin = 1.015;  // By which an estimate of time may be too high.
+  Search search(request, work);
+  std::optional<Choice> best;
+  int close_calls = 4;
+  for (int64_t effort = 0; effort < (best && best->candidates.front().fits ? 1 : 3) * kMostSimulated;) {
+    const double to_beat = best ? score(best->candidates.front()) : INFINITY;
+    Candidate* candidate = search.next(to_beat);
+    if (candidate == nullptr && close_calls-- > 0) candidate = search.next(kMargin * to_beat);
+    if (candidate == nullptr || (best && candidate->fullness > kHopeless)) break;
+    Choice choice{simulated(work, *candidate)};
+    const Layout& layout = candidate->layout;
+    const int64_t walk = work.model.layers() * (choice.plan.micro_batches() + 20) * (layout.shard_weights > 1 ? 2 : 1);
+    effort += walk + 5 * work.model.layers() * std::ranges::max(layout.tensor) + 5 * layout.ranks();
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
-    if (best.bytes < limit / 4) return choice;
-    const std::vector<int64_t> bytes = rank_bytes(choice.plan);
-    const auto exact = static_cast<double>(std::ranges::max(bytes));
-    // Not all at once, as a smaller micro-batch may also leave more room.
-    assumed.machine.memory = static_cast<int64_t>(best.bytes * std::clamp(limit / exact, 0.5, 0.995));
-    best.bytes = exact;
-    best.fits = exact <= limit;
-    if (best.fits || !may_shrink) return choice;
+    const std::vector<int64_t> rooms = room_for_tensors(choice.plan);
+    const bool is_close = 4 * candidate->bytes > static_cast<double>(std::ranges::min(rooms));
+    if (is_close && (!candidate->fits || score(*candidate) < to_beat)) {
+      choice.rank_bytes = rank_bytes(choice.plan);
+      effort += 2 * walk + 30 * work.model.layers() * std::ranges::max(layout.tensor);
+      const bool seemed_to_fit = candidate->fits;
+      const std::vector<double> bytes = count_memory(choice, rooms, *candidate);
+      if (seemed_to_fit && !candidate->fits) search.retry(*candidate, bytes);
+    }
+    choice.candidates = {*candidate};
+    if (score(*candidate) < to_beat) best = std::move(choice);
   }
+  ensure(best.has_value(), "a request has a layout");
+  std::ranges::move(search.rivals_of(best->candidates.front()), std::back_inserter(best->candidates));
+  return std::move(*best);
 }
 
 void complete_rivals(const Request& request, Choice& choice) {
   std::vector<Candidate>& candidates = choice.candidates;
   if (std::ranges::none_of(candidates, &Candidate::is_data_parallel)) {
     const Request plain = request.data_parallel(choice.plan.model, choice.plan.batch);
-    if (!plain.shapes.empty()) candidates.push_back(search(plain, choice.plan).front());
+    if (!plain.shapes.empty()) candidates.push_back(*Search(plain, choice.plan).next(INFINITY));
   }
   for (Candidate& rival : std::span(candidates).subspan(1)) {
     if (!rival.is_simulated) simulated(choice.plan, rival);
@@ -69,27 +90,37 @@ void complete_rivals(const Request& request, Choice& choice) {
                            [](const Candidate& one) { return std::pair(!one.fits, one.seconds); });
 }
 
+// A long step takes long to map, so it begins with a short one. Ranks that are alike in that are alike in the long one,
+// and a single pipeline rank has the same arena in both, as it repeats itself from micro-batch to micro-batch.
 std::vector<int64_t> rank_bytes(const Plan& plan) {
-  // A single stage repeats itself from micro-batch to micro-batch, so a short step has the same arena.
   constexpr int kFew = 3;
+  const Layout& layout = plan.layout;
+  const bool repeats =
+      layout.pipeline() == 1 && !layout.defers_weights() && layout.in_flight == 1 && layout.shard_weights == 1;
   std::optional<Plan> brief;
-  if (plan.stages.size() == 1 && plan.micro_batches() > 4 * kFew && plan.layout.schedule == Schedule::OneFOneB &&
-      plan.layout.in_flight == 1 && plan.layout.shard_weights == 1) {
+  if (plan.micro_batches() > 4 * kFew && (repeats || layout.ranks_per_replica() > layout.pipeline())) {
     Workload work = plan;
-    work.batch.sequences = kFew * plan.layout.micro_batch * plan.layout.replicas;
-    brief = make_plan(work, plan.layout);
+    work.batch.sequences = kFew * layout.micro_batch * layout.data_replicas();
+    brief = make_plan(work, layout);
   }
-  std::vector<int64_t> bytes(plan.layout.ranks());
+  std::map<std::tuple<int, size_t, std::vector<int64_t>, std::vector<int64_t>>, int64_t> known;
+  std::map<std::tuple<int, int64_t, int64_t>, int> firsts;  // By what they hold, and the sizes of their chunks.
+  std::vector<int64_t> bytes(layout.ranks());
   for (int rank = 0; rank < std::ssize(bytes); ++rank) {
-    if (plan.first_like(rank) != rank) {
-      bytes[rank] = bytes[plan.first_like(rank)];
+    const auto [early, late] = model::context_chunks(plan.batch.sequence, layout.context, plan.context_rank_of(rank));
+    const int first = firsts.try_emplace({plan.first_like(rank), early.size(), late.size()}, rank).first->second;
+    if (first != rank) {
+      bytes[rank] = bytes[first];
       continue;
     }
     RankPlan own = make_rank_plan(brief ? *brief : plan, rank);
     for (const Region region : {kTokens, kTargets, kPositions, kLosses}) {
-      if (brief) own.region_sizes[region] = own.region_sizes[region] / kFew * plan.micro_batches();
+      if (brief) own.region_sizes[region] = own.region_sizes[region] / brief->micro_batches() * plan.micro_batches();
     }
-    bytes[rank] = own.bytes();
+    int64_t& alike = known[{layout.pipeline_rank_at(plan.rank_in_replica(rank)), own.train.actions.size(),
+                            own.train.buffer_sizes, own.region_sizes}];
+    if (alike == 0) alike = brief && !repeats ? make_rank_plan(plan, rank).bytes() : own.bytes();
+    bytes[rank] = alike;
   }
   return bytes;
 }

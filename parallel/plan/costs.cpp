@@ -20,28 +20,56 @@ Tensor shape_of(const Unit& unit, const Ref& ref) {
           ref.space == Space::Weight ? unit.weights[ref.index].cols() : round_up(ref.width(), 8), unit.dtype_of(ref)};
 }
 
+// A collective that no phase has needed yet.
+struct Posted {
+  Ref operand;
+  Overlap* overlap = nullptr;
+  Work uncounted;  // In `overlap`.
+};
+
+double flops_of(const Recorder& recorder) {
+  double flops = 0;
+  for (const Work& work : recorder.work()) flops += work.flops;
+  return flops;
+}
+
+void run_beside(std::vector<Posted>& posted, const model::Compute& compute, std::span<const Tensor> tensors,
+                Recorder& recorder, const Speed& speed) {
+  if (posted.empty()) return compute.run({recorder}, tensors);
+  const double flops = flops_of(recorder);
+  const double start = recorder.seconds(speed);
+  compute.run({recorder}, tensors);
+  if (flops_of(recorder) == flops) return;
+  for (Posted& one : posted) {
+    one.overlap->messages += std::exchange(one.uncounted, {});
+    if (&one == &*std::ranges::find(posted, one.overlap, &Posted::overlap))
+      one.overlap->seconds += recorder.seconds(speed) - start;
+  }
+}
+
 void add_collective(const Unit& unit, const model::Phase& phase, std::span<const Tensor> tensors, Part part,
-                    const model::Pass& pass, Cost& cost) {
+                    const model::Pass& pass, std::vector<Posted>& posted, Cost& cost) {
   const auto& [collective, list_parts] = *phase.communication();
-  const auto add = [&](std::array<Work, kParts>& kind, double share) {
-    kind.at(part).calls += share;
-    kind.at(part).bytes += share * (list_parts ? all_to_all_bytes(list_parts, pass, tensors, unit.placement.expert_rank)
-                                               : static_cast<double>(tensors[0].bytes()));
+  const double bytes = list_parts ? all_to_all_bytes(list_parts, pass, tensors, unit.placement.expert_rank)
+                                  : static_cast<double>(tensors[0].bytes());
+  const auto add = [&](std::array<Work, kParts>& kind, std::array<Overlap, kParts>& early, double share) {
+    kind.at(part) += {share, 0, share * bytes};
+    posted.push_back({phase.operands[0], &early.at(part), {share, 0, share * bytes}});
   };
   switch (collective) {
     case model::Collective::TensorAllReduce:
-      return add(cost.sums, 1);
+      return add(cost.sums, cost.early_sums, 1);
     case model::Collective::TensorAllGather:
     case model::Collective::TensorReduceScatter:
-      return add(cost.sums, 0.5);
+      return add(cost.sums, cost.early_sums, 0.5);
     case model::Collective::ContextAllReduce:
     case model::Collective::ContextAllGather:
     case model::Collective::ContextReduceScatter:
-      return add(cost.exchanges, 1);
+      return add(cost.exchanges, cost.early_exchanges, 1);
     case model::Collective::ReplicaAllReduce:
     case model::Collective::ExpertAllGather:
     case model::Collective::ExpertAllToAll:
-      return add(cost.all_to_alls, 1);
+      cost.all_to_alls.at(part) += {1, 0, bytes};
   }
 }
 
@@ -116,9 +144,11 @@ MuonCost& MuonCost::operator+=(const MuonCost& other) {
 Cost& Cost::operator+=(const Cost& other) {
   for (int part = 0; part < kParts; ++part) {
     seconds.at(part) += other.seconds.at(part);
-    for (const auto kind : {&Cost::sums, &Cost::all_to_alls, &Cost::exchanges}) {
-      (this->*kind).at(part).calls += (other.*kind).at(part).calls;
-      (this->*kind).at(part).bytes += (other.*kind).at(part).bytes;
+    for (const auto kind : {&Cost::sums, &Cost::all_to_alls, &Cost::exchanges})
+      (this->*kind).at(part) += (other.*kind).at(part);
+    for (const auto kind : {&Cost::early_sums, &Cost::early_exchanges}) {
+      (this->*kind).at(part).messages += (other.*kind).at(part).messages;
+      (this->*kind).at(part).seconds += (other.*kind).at(part).seconds;
     }
   }
   flops += other.flops;
@@ -170,6 +200,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
   cost.largest_parameters = cost.parameters;
   std::map<std::pair<Space, int>, Life> lives;
   std::vector<Tensor> tensors;
+  std::vector<Posted> posted;
   for (const auto& [part, phases] : {std::pair(kForward, &unit.forward), std::pair(kBackward, &unit.backward),
                                      std::pair(kWeightGradient, &unit.weight_gradient)}) {
     Recorder recorder(work.machine);
@@ -177,21 +208,41 @@ Cost cost_of(const Unit& unit, const Workload& work) {
       tensors.clear();
       for (const Ref& ref : phase.operands) {
         tensors.push_back(shape_of(unit, ref));
+        std::erase_if(posted, [&](const Posted& one) {
+          return one.operand.space == ref.space && one.operand.index == ref.index;
+        });
         if (ref.space != Space::Buffer && ref.space != Space::Slice) continue;
         Life& life = lives.try_emplace({ref.space, ref.index}, Life{part}).first->second;
         life = {life.first, part, std::max(life.bytes, static_cast<double>(tensors.back().bytes()))};
       }
       if (const model::Compute* compute = phase.compute()) {
-        compute->run({recorder}, tensors);
+        run_beside(posted, *compute, tensors, recorder, work.speed);
       } else {
-        add_collective(unit, phase, tensors, part, {recorder}, cost);
+        add_collective(unit, phase, tensors, part, {recorder}, posted, cost);
       }
     }
     cost.seconds.at(part) = recorder.seconds(work.speed);
+    if (part == kForward) posted.clear();
   }
   add_lives(lives, cost);
   if (work.muon()) cost.muon = muon_cost_of(unit, work);
   return cost;
+}
+
+struct CostCache::OfKind {
+  Workload work;
+  CostCache costs{work};
+};
+
+CostCache& CostCache::on(int kind) {
+  if (work_.machine.kinds.empty()) return *this;
+  std::shared_ptr<OfKind>& known = kinds_[kind];
+  if (known != nullptr) return known->costs;
+  known = std::make_shared<OfKind>();
+  known->work = work_;
+  known->work.machine = work_.machine_of(kind);
+  known->work.speed = work_.speed_of(kind);
+  return known->costs;
 }
 
 const std::vector<CostCache::Entry>& CostCache::entries(const model::Placement& placement) {

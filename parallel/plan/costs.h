@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <tuple>
 #include <vector>
 
@@ -23,7 +24,10 @@ struct Workload {
   Machine machine;  // With the job's ranks per node and limit on memory.
   Speed speed;
   bool deterministic = false;
+  std::vector<Speed> kind_speeds;  // For each of the machine's kinds.
 
+  const Machine& machine_of(int kind) const { return machine.kinds.empty() ? machine : machine.kinds[kind]; }
+  const Speed& speed_of(int kind) const { return machine.kinds.empty() ? speed : kind_speeds[kind]; }
   bool muon() const { return optimizer.kind == optim::OptimizerSettings::Kind::Muon; }
   model::Placement placement(const Layout& layout, int pipeline_rank, model::Recompute recompute, int tensor_rank = 0,
                              int replica = 0) const;
@@ -39,13 +43,20 @@ struct MuonCost {
   MuonCost& operator+=(const MuonCost& other);
 };
 
+// Collectives that are posted ahead of matmuls or attention that do not need them.
+struct Overlap {
+  Work messages;
+  double seconds = 0;  // Of those ops.
+};
+
 // What one micro-batch costs the busiest rank of a tensor group, in some units. Sizes are in bytes.
 struct Cost {
-  std::array<double, kParts> seconds{};    // Of ops alone.
-  std::array<Work, kParts> sums{};         // Over the tensor group: calls and bytes.
-  std::array<Work, kParts> all_to_alls{};  // With the expert group, likewise.
-  std::array<Work, kParts> exchanges{};    // With the context group, as all-gathers.
-  double flops = 0;                        // Forward, per token.
+  std::array<double, kParts> seconds{};                         // Of ops alone.
+  std::array<Work, kParts> sums{};                              // Over the tensor group: calls and bytes.
+  std::array<Work, kParts> all_to_alls{};                       // With the expert group, likewise.
+  std::array<Work, kParts> exchanges{};                         // With the context group, as all-gathers.
+  std::array<Overlap, kParts> early_sums{}, early_exchanges{};  // Among those.
+  double flops = 0;                                             // Forward, per token.
   double parameters = 0;
   double expert_parameters = 0;   // Among those.
   double largest_parameters = 0;  // Of one unit.
@@ -85,9 +96,14 @@ class CostCache {
 
   const Workload& work() const { return work_; }
   const std::vector<Entry>& entries(const model::Placement& placement);
+  // The same on one kind of rank of a mixed cluster.
+  CostCache& on(int kind);
 
  private:
+  struct OfKind;
+
   const Workload& work_;
+  std::map<int, std::shared_ptr<OfKind>> kinds_;
   std::map<std::tuple<int64_t, int, bool, int, int, model::Recompute, model::Spread>, std::vector<Entry>> entries_;
 };
 

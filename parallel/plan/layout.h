@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <numeric>
@@ -28,6 +29,10 @@ inline const char* name_of(Schedule schedule) { return kScheduleNames.at(static_
 inline const char* name_of(model::Spread spread) { return kSpreadNames.at(static_cast<size_t>(spread)); }
 inline const char* name_of(model::Recompute recompute) { return kRecomputeNames.at(static_cast<size_t>(recompute)); }
 
+inline model::Recompute more_than(model::Recompute level) {
+  return level == model::Recompute::None ? model::Recompute::Cheap : model::Recompute::Full;
+}
+
 // Every choice of how a job's ranks share the work. They are numbered by replica, then by pipeline rank, then
 // by tensor-parallel rank. A pipeline rank is one tensor group.
 struct Layout {
@@ -53,6 +58,7 @@ struct Layout {
   Partition partition = Partition::Time;
   std::vector<int> cuts;            // The position at which each stage but the first begins, in sublayers.
   std::vector<int64_t> vocab_rows;  // Per pipeline rank, if the vocabulary is spread.
+  std::vector<int> shares;          // The micro-batches of each replica, if their speeds differ.
 
   int pipeline() const { return static_cast<int>(tensor.size()); }
   int stages() const { return pipeline() * chunks; }
@@ -91,13 +97,19 @@ struct Layout {
     return of_experts ? shard_weights / std::gcd(shard_weights, expert) : shard_weights;
   }
 
-  // Of those in a step. The first replicas may have one more, but all in lockstep have as many.
+  // Of those in a step. Without `shares` the first replicas may have one more. All in lockstep have as many.
   Range micro_batches_of(const Batch& batch, int replica) const {
+    if (!shares.empty()) {
+      const int before = std::reduce(shares.begin(), shares.begin() + replica - replica % context) / context;
+      return {before, before + shares[replica]};
+    }
     const int together = lockstep() / context;
     const Range rounds = shard(batch.sequences / micro_batch / together, replicas / lockstep(), replica / lockstep());
     return Range{0, rounds.size()}.shifted(rounds.begin * together + replica % lockstep() / context * rounds.size());
   }
-  int micro_batches(const Batch& batch) const { return static_cast<int>(micro_batches_of(batch, 0).size()); }
+  int micro_batches(const Batch& batch) const {
+    return shares.empty() ? static_cast<int>(micro_batches_of(batch, 0).size()) : std::ranges::max(shares);
+  }
 };
 
 inline constexpr int kMaxRanks = 1 << 16;

@@ -80,15 +80,23 @@ struct Machine {
   // Of a GPU, for the tensors and all else together. It follows from `memory`, and is not stored.
   int64_t free_memory = kUnlimited;
 
+  // A mixed cluster's ranks in order, as runs of one kind. Only the machine's own links and nodes count.
+  std::vector<Machine> kinds;
+  int ranks = 0;              // Of such a run.
+  double relative_speed = 1;  // A factor on `speeds`.
+
   const device::Traits& traits() const { return device::traits_of(on_gpu); }
   // The nearest of `speeds` for a job of `ranks`, scaled to the threads. Zero threads share a node's cores evenly.
   std::optional<Speed> speed(device::DType dtype, int threads, int ranks) const;
 };
 
 std::vector<std::string> built_in_machines();
+// Also a list of GPUs and their counts, such as h100:4,a100:12.
 std::optional<Machine> built_in_machine(const std::string& name);
-// The built-in description that is nearest to a GPU, by the name that its driver gives.
-std::string machine_of_gpu(const std::string& gpu);
+// Zero for a machine of one kind, which has any number.
+int described_ranks(const Machine& machine);
+// The built-in description that is nearest to the ranks' GPUs, by the names that their drivers give.
+std::string machine_of_gpus(const std::vector<std::string>& gpus);
 
 std::string machine_json(const Machine& machine);
 // Throws an InputError that says what is wrong with the text.

@@ -12,6 +12,7 @@ using Json = nlohmann::ordered_json;
 constexpr int kMachineFormat = 1;
 constexpr int kMaxDepth = 8;
 constexpr size_t kMaxSpeeds = 256;
+constexpr size_t kMaxKinds = 1024;
 
 // A throughput without limit, or a limit that is none, is null.
 Json throughput(double seconds) { return seconds > 0 ? Json(1 / seconds) : Json(); }
@@ -79,6 +80,25 @@ Speed read_speed(const Json& json) {
   return speed;
 }
 
+std::string read_name(const Json& object) {
+  const Json& name = field(object, "name");
+  return printable(name.is_string() ? name.get<std::string>() : name.dump());
+}
+
+// Each is the machine with a few differences.
+std::vector<Machine> read_kinds(const Json& list, const Machine& machine) {
+  if (!list.is_array() || list.size() > kMaxKinds) throw InputError("`kinds` must be a list of at most {}", kMaxKinds);
+  std::vector<Machine> kinds;
+  for (const Json& json : list) {
+    Machine& kind = kinds.emplace_back(machine);
+    kind.name = read_name(json);
+    kind.ranks = count(json, "ranks", 1);
+    kind.relative_speed = number(json, "relative_speed", 1e-3, 1e3);
+    kind.memory = read_limit(json, "memory_bytes");
+  }
+  return kinds;
+}
+
 }  // namespace
 
 std::string machine_json(const Machine& machine) {
@@ -96,6 +116,13 @@ std::string machine_json(const Machine& machine) {
                       {"neighbours", speed.neighbours},
                       {"ops", std::move(ops)}});
   }
+  Json kinds = Json::array();
+  for (const Machine& kind : machine.kinds) {
+    kinds.push_back({{"name", kind.name},
+                     {"ranks", kind.ranks},
+                     {"relative_speed", kind.relative_speed},
+                     {"memory_bytes", limit(kind.memory)}});
+  }
   const Json json = {{"cinch_machine_format", kMachineFormat},
                      {"name", machine.name},
                      {"device", machine.on_gpu ? "cuda" : "cpu"},
@@ -107,6 +134,7 @@ std::string machine_json(const Machine& machine) {
                      {"experts", machine.grouped_matmul ? "grouped" : "separate"},
                      {"inside_a_node", link_json(machine.inside)},
                      {"between_nodes", link_json(machine.between)},
+                     {"kinds", std::move(kinds)},
                      {"speeds", std::move(speeds)}};
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
@@ -122,8 +150,7 @@ Machine parse_machine(std::string_view json) {
   }
   if (!root.is_object()) throw InputError("it is not a JSON object");
   if (count(root, "cinch_machine_format", 1) > kMachineFormat) throw InputError("it was written by a newer cinch");
-  const Json& name = field(root, "name");
-  Machine machine{.name = printable(name.is_string() ? name.get<std::string>() : name.dump()),
+  Machine machine{.name = read_name(root),
                   .on_gpu = is_second(root, "device", "cpu", "cuda"),
                   .measured = true,
                   .cores = count(root, "cores", 0),
@@ -140,6 +167,7 @@ Machine parse_machine(std::string_view json) {
     throw InputError("`speeds` must be a list of 1 to {} entries", kMaxSpeeds);
   }
   for (const Json& speed : speeds) machine.speeds.push_back(read_speed(speed));
+  if (root.contains("kinds")) machine.kinds = read_kinds(root["kinds"], machine);
   return machine;
 }
 

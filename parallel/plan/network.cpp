@@ -6,6 +6,17 @@
 #include "parallel/plan/buckets.h"
 
 namespace cinch::parallel {
+namespace {
+
+// Some ranks, or those any multiple of `period` further on.
+bool any_spans_nodes(Range ranks, int64_t period, int job, int per_node) {
+  for (int count = 0; count < per_node && job > per_node && ranks.end <= job; ++count, ranks = ranks.shifted(period)) {
+    if (ranks.begin / per_node != (ranks.end - 1) / per_node) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Network::Network(const Machine& machine, const Layout& layout)
     : machine_(machine),
@@ -15,13 +26,7 @@ Network::Network(const Machine& machine, const Layout& layout)
       ranks_(layout.ranks()),
       per_node_(machine.ranks_per_node > 0 ? machine.ranks_per_node : ranks_) {}
 
-bool Network::spans_nodes(Range ranks) const {
-  for (int replica = 0; replica < std::min(replicas_, per_node_) && ranks_ > per_node_; ++replica) {
-    const Range global = ranks.shifted(replica * (ranks_ / replicas_));
-    if (global.begin / per_node_ != (global.end - 1) / per_node_) return true;
-  }
-  return false;
-}
+bool Network::spans_nodes(Range ranks) const { return any_spans_nodes(ranks, ranks_ / replicas_, ranks_, per_node_); }
 
 bool Network::experts_span_nodes() const {
   return ranks_ > per_node_ && per_node_ % (expert_ * (ranks_ / replicas_)) != 0;
@@ -30,12 +35,24 @@ bool Network::experts_span_nodes() const {
 Network::Spread Network::spread_of(const distributed::Group& group) const {
   Spread spread{std::ssize(group)};
   for (size_t i = 1; i < group.size(); ++i) spread.nodes += group[i] / per_node_ != group[i - 1] / per_node_ ? 1 : 0;
-  if (spread.nodes == 1 && spans_nodes({group.front(), group.back() + 1})) spread.nodes = 2;
+  if (spread.nodes > 1 || group.size() < 2) return spread;
+  // Groups like it follow one another at a distance of so many ranks.
+  const int each = ranks_ / replicas_;
+  const int64_t period =
+      each * round_up(group.back() / each - group.front() / each + 1, std::max(1, (group[1] - group[0]) / each));
+  const int64_t first = group.front() % period;
+  if (any_spans_nodes({first, first + group.back() - group.front() + 1}, period, ranks_, per_node_)) spread.nodes = 2;
   return spread;
 }
 
 Network::Spread Network::spread_of(int64_t count, int64_t step) const {
-  return {count, std::min(count, ceil_div(count * step * (ranks_ / replicas_), per_node_))};
+  const int64_t period = count * step * (ranks_ / replicas_);
+  const bool spans = any_spans_nodes({0, period}, period, ranks_, per_node_);
+  return {count, std::min(count, std::max<int64_t>(spans ? 2 : 1, ceil_div(period, per_node_)))};
+}
+
+Network::Spread Network::spread_of_tensor(Range ranks) const {
+  return {ranks.size(), spans_nodes(ranks) ? std::max<int64_t>(2, ceil_div(ranks.size(), per_node_)) : 1};
 }
 
 // A ring leaves a node over the network adapters of all its members there.
@@ -78,9 +95,8 @@ double Network::seconds(Kind kind, Spread spread, double bytes) const {
   return direct.latency + sent / direct.transfer;
 }
 
-double Network::sum_seconds(Range ranks, const Work& sums) const {
-  const Spread spread{ranks.size(), spans_nodes(ranks) ? std::max<int64_t>(2, ceil_div(ranks.size(), per_node_)) : 1};
-  return sums.calls == 0 ? 0 : sums.calls * seconds(Kind::AllReduce, spread, sums.bytes / sums.calls);
+double Network::seconds(Kind kind, Spread spread, const Work& messages) const {
+  return messages.calls == 0 ? 0 : messages.calls * seconds(kind, spread, messages.bytes / messages.calls);
 }
 
 std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const {
@@ -89,13 +105,17 @@ std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const
   const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
   const Work per_all_to_all{between.latency, 0,
                             (machine_.traits().overlaps_communication ? 0.5 : 1) / between.broadcast};
-  // All but about a third of the keys' exchange overlaps attention.
-  const double exposed = machine_.traits().overlaps_communication ? 1.0 / 3 : 1;
+  const Spread of_tensor = spread_of_tensor(ranks);
+  const Spread of_context = spread_of(context_, 1);
+  const auto exposed = [&](Kind kind, Spread spread, const Work& all, const Overlap& early) {
+    if (all.calls == 0) return 0.0;
+    const double hidden = (1 - link_of(spread).cpu_share) * seconds(kind, spread, early.messages);
+    return seconds(kind, spread, all) - std::min(hidden, early.seconds);
+  };
   for (int part = 0; part < kParts; ++part) {
-    const auto [calls, flops, bytes] = cost.exchanges.at(part);
-    const double exchange = calls == 0 ? 0 : calls * seconds(Kind::AllGather, spread_of(context_, 1), bytes / calls);
-    parts.at(part) = std::max(parts.at(part) + exposed * exchange, exchange) + sum_seconds(ranks, cost.sums.at(part)) +
-                     cost.all_to_alls.at(part).dot(per_all_to_all);
+    parts.at(part) += exposed(Kind::AllReduce, of_tensor, cost.sums.at(part), cost.early_sums.at(part)) +
+                      exposed(Kind::AllGather, of_context, cost.exchanges.at(part), cost.early_exchanges.at(part)) +
+                      cost.all_to_alls.at(part).dot(per_all_to_all);
   }
   return parts;
 }

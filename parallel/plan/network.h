@@ -30,12 +30,12 @@ class Network {
   Spread spread_of(const distributed::Group& group) const;
   // The same rank of `count` replicas, `step` apart.
   Spread spread_of(int64_t count, int64_t step) const;
+  // A tensor group, in any replica.
+  Spread spread_of_tensor(Range ranks) const;
   Link link_of(Spread spread) const;
   // By the algorithm that the collective takes. `bytes` are its tensor's, or an all-to-all's in the busier direction.
   double seconds(Kind kind, Spread spread, double bytes) const;
-
-  // All-reduces over a tensor group.
-  double sum_seconds(Range ranks, const Work& sums) const;
+  double seconds(Kind kind, Spread spread, const Work& messages) const;
   // Of ops and collectives together.
   std::array<double, kParts> seconds(const Cost& cost, Range ranks) const;
 

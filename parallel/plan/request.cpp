@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 #include "core/transformed.h"
-#include "parallel/plan/shapes.h"
+#include "parallel/plan/cluster.h"
 
 namespace cinch::parallel {
 namespace {
@@ -84,7 +84,9 @@ std::vector<Request::Order> read_orders(Settings& settings) {
                                      {Schedule::ZeroBubble, 1},
                                      {Schedule::Interleaved, std::max(2, chunks.value_or(2))},
                                      {Schedule::V, 2}};
-  if (!chunks) orders.push_back({Schedule::Interleaved, 4});
+  for (const int more : {3, 4, 6, 8}) {
+    if (!chunks) orders.push_back({Schedule::Interleaved, more});
+  }
   if (settings.has("parallel.schedule")) {
     const auto schedule = named<Schedule>(kScheduleNames, settings.choice("parallel.schedule", words(kScheduleNames)));
     if (schedule == Schedule::Interleaved && chunks) return {{schedule, *chunks}};
@@ -225,6 +227,7 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
   check_stages(settings, model, base, request, ranks, limits);
 
   limits.most_pipeline_ranks = most_stages(model.layers(), base) / request.orders.front().chunks;
+  request.limits = limits;
   request.shapes = list_shapes(model, batch, base, limits, ranks);
   if (request.shapes.empty()) refuse_shape(settings, model, batch, limits, ranks);
   return request;
@@ -232,15 +235,28 @@ Request Request::read(Settings& settings, const ModelSettings& model, const Batc
 
 std::vector<Request::Order> Request::orders_for(const Layout& shape, int64_t layers) const {
   const std::optional<int> listed = listed_stages(shape, *this);
-  const bool plain = shape.pipeline() == 1 || shape.partition != Partition::Time;
+  const bool plain = shape.partition != Partition::Time;
   std::vector<Order> suited;
   for (const Order& order : orders) {
     const int stages = shape.pipeline() * order.chunks;
     if (stages > most_stages(layers, shape) || stages != listed.value_or(stages)) continue;
-    if (!suited.empty() && (shape.pipeline() == 1 || (plain && order.chunks != suited.front().chunks))) continue;
+    // On one pipeline rank, chunks serve only to recompute in a part of the model.
+    const bool may_help = shape.pipeline() > 1 || (order.schedule == Schedule::Interleaved && recompute.empty());
+    if (!suited.empty() && (!may_help || (plain && order.chunks != suited.front().chunks))) continue;
     suited.push_back(order);
   }
   return suited;
+}
+
+std::vector<Layout> Request::shapes_for(const Machine& machine, const ModelSettings& model, const Batch& batch) const {
+  std::vector<Layout> more;
+  if (machine.kinds.empty() || !limits.tensor.empty()) return more;
+  ShapeLimits listed = limits;
+  for (const std::vector<int64_t>& degrees : degrees_by_kind(rank_kinds(machine, ranks()), model)) {
+    listed.tensor = degrees;
+    std::ranges::move(list_shapes(model, batch, shapes.front(), listed, ranks()), std::back_inserter(more));
+  }
+  return more;
 }
 
 Request Request::data_parallel(const ModelSettings& model, const Batch& batch) const {
@@ -274,7 +290,7 @@ void record_layout(const Layout& layout, ResolvedSettings& resolved) {
   record("parallel.vocab", name_of(layout.vocab));
   // These two would only be in the way of someone who takes the settings to another pipeline.
   if (layout.schedule == Schedule::Interleaved) record("parallel.chunks", std::to_string(layout.chunks));
-  if (layout.in_flight > layout.pipeline() && layout.schedule != Schedule::GPipe) {
+  if (layout.in_flight != layout.pipeline() && layout.schedule != Schedule::GPipe) {
     record("parallel.in_flight", std::to_string(layout.in_flight));
   }
 }

@@ -5,7 +5,8 @@
 
 #include "core/settings.h"
 #include "model/settings.h"
-#include "parallel/plan/layout.h"
+#include "parallel/plan/machine.h"
+#include "parallel/plan/shapes.h"
 
 namespace cinch::parallel {
 
@@ -24,6 +25,7 @@ struct Request {
   bool may_shard_weights = false;           // It is left open, and the shapes have none.
   std::vector<model::Recompute> recompute;  // Left open, one for all stages, or one for each.
   std::optional<int64_t> micro_batch;
+  ShapeLimits limits;
 
   // The `parallel` keys that it reads. It also reads train.micro_batch and train.recompute.
   static Keys keys();
@@ -34,6 +36,8 @@ struct Request {
   int ranks() const { return shapes.front().ranks(); }
   // Those of `orders` that suit a shape.
   std::vector<Order> orders_for(const Layout& shape, int64_t layers) const;
+  // Further shapes for a mixed cluster, in which the tensor degree follows the kind of rank.
+  std::vector<Layout> shapes_for(const Machine& machine, const model::ModelSettings& model, const Batch& batch) const;
   // The same job as replicas of one rank. It has no shapes if the ranks cannot share the batch.
   Request data_parallel(const model::ModelSettings& model, const Batch& batch) const;
 };

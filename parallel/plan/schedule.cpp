@@ -62,7 +62,9 @@ class ListScheduler {
   struct PipelineRank {
     std::vector<int> tasks;
     double free_at = 0;
-    double link_free_at = 0;
+    double sends_free_at = 0;
+    double receives_free_at = 0;
+    double latest_launch = 0;
     Event next;
   };
 
@@ -112,6 +114,24 @@ class ListScheduler {
     for (const int paced : states_[pass.index].paced) choose_next(pipeline_ranks_[tasks_[paced].pipeline_rank]);
   }
 
+  // A rank launches all in order. So a receive follows the running pass's collectives, and those of the next pass wait
+  // for a message whose lane is busy.
+  void time_transfer(const Edge& edge, int sender, int receiver, Event& transfer) {
+    PipelineRank& own = pipeline_ranks_[tasks_[sender].pipeline_rank];
+    PipelineRank& other = pipeline_ranks_[tasks_[receiver].pipeline_rank];
+    own.latest_launch = std::max({own.latest_launch, own.sends_free_at, transfer.start});
+    other.latest_launch =
+        std::max({other.latest_launch, other.receives_free_at, tasks_[receiver].has_collectives ? other.free_at : 0});
+    transfer.start = std::max(own.latest_launch, other.latest_launch);
+    transfer.end = own.sends_free_at = other.receives_free_at = transfer.start + edge.seconds;
+    if (!tasks_[sender].has_lanes) own.receives_free_at = other.sends_free_at = transfer.end;
+    for (const int task : {sender, receiver}) {
+      PipelineRank& end = task == sender ? own : other;
+      if (task == edge.in_parts_at) end.latest_launch = transfer.start + edge.seconds / 2;
+      if (tasks_[task].has_collectives) end.free_at = std::max(end.free_at, end.latest_launch);
+    }
+  }
+
   void send_results(const Event& pass) {
     PipelineRank& own = pipeline_ranks_[tasks_[pass.index].pipeline_rank];
     for (const int index : states_[pass.index].departures.at(pass.part)) {
@@ -119,15 +139,13 @@ class ListScheduler {
       const int receiver = pass.part == kForward ? edge.to : edge.from;
       PipelineRank& other = pipeline_ranks_[tasks_[receiver].pipeline_rank];
       Event transfer{Event::Kind::Transfer, index, pass.part, pass.micro, pass.end, pass.end};
-      if (&other != &own) {
-        transfer.start = std::max({pass.end, own.link_free_at, other.link_free_at});
-        transfer.end = own.link_free_at = other.link_free_at = transfer.start + edge.seconds;
-      }
+      if (&other != &own) time_transfer(edge, pass.index, receiver, transfer);
       events_.push_back(transfer);
       Inbox& inbox = states_[receiver].inboxes.at(pass.part)[pass.micro];
       inbox = {inbox.count + 1, std::max(inbox.latest, transfer.end)};
       choose_next(other);
     }
+    if (tasks_[pass.index].has_collectives) choose_next(own);
   }
 
   const std::vector<PipelineTask>& tasks_;

@@ -18,13 +18,18 @@ struct PipelineTask {
   bool forward_first = false;  // Backward waits until all micro-batches have passed forward.
   bool urgent = false;         // It is short, and all others wait for it.
 
+  // Its rank's messages take a GPU's lanes (distributed/lane.h), and so do collectives within its passes.
+  bool has_lanes = false;
+  bool has_collectives = false;
+
   int paced_by = -1;  // A later task, which forward leads by only a little, so that messages do not pile up there.
 };
 
 struct Edge {
   int from = 0;  // Tasks.
   int to = 0;
-  double seconds = 0;  // For which it occupies the links of both pipeline ranks.
+  double seconds = 0;    // For which it occupies the links of both pipeline ranks.
+  int in_parts_at = -1;  // The task, if any, whose ranks each have several peers at the other end.
 };
 
 // One entry of a step: a stage's pass over a micro-batch, or a route's transfer of one, which both ends share.

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "parallel/plan/network.h"
-#include "parallel/plan/timetable.h"
+#include "core/transformed.h"
+#include "parallel/plan/shapes.h"
 
 namespace cinch::parallel {
 namespace {
@@ -14,299 +14,356 @@ using model::Recompute;
 
 constexpr size_t kGroupingsShown = 3;
 constexpr size_t kCandidatesShown = 5;
-// In ordered events, or as much other work. About a second.
-constexpr int64_t kEffort = 8'000'000;
+// In ordered events, or as much other work. About three seconds.
+constexpr int64_t kEffort = 36'000'000;
+// A trial is not worth its time unless it may gain this much.
+constexpr double kLeastGain = 1.005;
 // Ranks any layout that does not fit behind all that do.
 constexpr double kOverflow = 1e30;
-
-// Layouts that have these in common count as variants of one another.
-using Grouping = std::tuple<int, int, int, int64_t>;
+constexpr double kSlowest = 1e18;  // Of those that do.
 
 Grouping grouping_of(const Layout& layout) {
-  return {layout.replicas, layout.expert, layout.shard_weights, std::ranges::min(layout.tensor)};
+  return {layout.replicas, layout.context, layout.expert, layout.shard_weights > 1, std::ranges::min(layout.tensor)};
 }
 
-// Of a shape's score, before any cuts are made.
-struct Bounds {
-  double least = 0;
-  double likely = 0;
-};
-
-// A speed-up must be worth what it brings along: memory, messages, or a picture that is harder to read.
+// A speed-up must be worth what it brings along: memory, messages, or a picture that is harder to read. All of it
+// together costs less than 1.5%.
 double complexity_penalty(const Layout& layout) {
-  const double per_doubling =
-      0.01 * std::log2(static_cast<double>(layout.micro_batch)) +
-      0.003 * std::log2(std::max(1.0, static_cast<double>(layout.in_flight) / layout.pipeline()));
-  return 1 + per_doubling + 0.002 * (layout.chunks - 1) + 0.002 * static_cast<int>(layout.vocab) +
-         (layout.defers_weights() ? 0.001 : 0) + (layout.ranks_per_replica() * layout.expert > 1 ? 0.002 : 0) +
-         (layout.shard_weights > 1 ? 0.005 : 0);
+  constexpr double kMost = 0.011;
+  const double sum = 0.008 * std::log2(static_cast<double>(layout.micro_batch)) +
+                     0.003 * std::abs(std::log2(static_cast<double>(layout.in_flight) / layout.pipeline())) +
+                     0.002 * (layout.chunks - 1) + 0.002 * static_cast<int>(layout.spread()) +
+                     (layout.defers_weights() ? 0.001 : 0) +
+                     (layout.ranks_per_replica() * layout.lockstep() > 1 ? 0.004 : 0) +
+                     (layout.context > 1 ? 0.002 : 0) + (layout.sequence ? 0.001 : 0);
+  return 1 + kMost * sum / (kMost + sum) + (layout.shard_weights > 1 ? 0.004 : 0);
 }
 
-class Search {
- public:
-  Search(const Request& request, const Workload& work) : request_(request), work_(work), costs_(work) {}
+// Bounds flatter a layout of many stages, and such a one also takes long to work out.
+double doubt_of(const Layout& layout) {
+  const auto [least, most] = std::ranges::minmax(layout.tensor);
+  return 1 + 0.015 * std::log2(layout.stages()) + (least < most ? 0.03 : 0);
+}
 
-  std::vector<Candidate> run() {
-    struct Option {
-      Bounds bounds;
-      const Layout* shape = nullptr;
-      int shard_weights = 1;
-    };
-    std::vector<Option> options;
-    const bool any_within =
-        std::ranges::any_of(request_.shapes, [&](const Layout& shape) { return keeps_to_nodes(shape); });
-    for (const Layout& shape : request_.shapes) {
-      if (any_within && !keeps_to_nodes(shape)) continue;
-      Layout sharded = shape;
-      for (const int degree : shard_degrees(shape)) {
-        sharded.shard_weights = degree;
-        options.push_back({bounds_of(sharded), &shape, degree});
-      }
-    }
-    std::ranges::stable_sort(options, {}, [](const Option& one) { return one.bounds.likely; });
-    std::set<const Layout*> roomy;
-    for (const auto& [bounds, shape, shard_weights] : options) {
-      if (is_spent()) break;
-      Layout layout = *shape;
-      layout.shard_weights = shard_weights;
-      if (roomy.contains(shape) || bounds.least >= std::min(best_of(layout), score_to_be_shown())) continue;
-      is_tight_ = false;
-      try_shape(layout);
-      if (!is_tight_ && shard_weights == 1) roomy.insert(shape);
-    }
-    return shown();
+// The leanest, or else the fastest, that the request allows.
+Layout first_try(Layout layout, const Request& request, bool leanest) {
+  if (leanest && !request.in_flight && layout.schedule != Schedule::GPipe) layout.in_flight = 1;
+  layout.recompute = request.recompute;
+  if (layout.recompute.empty()) layout.recompute = {leanest ? Recompute::Full : Recompute::None};
+  layout.recompute.resize(layout.stages(), layout.recompute.front());
+  return layout;
+}
+
+// On one pipeline rank, chunks that all recompute alike are no better than a single stage.
+bool has_idle_chunks(const Layout& layout, const Request& request, const Workload& work) {
+  return layout.pipeline() == 1 && layout.chunks > 1 &&
+         std::ranges::min(layout.recompute) == std::ranges::max(layout.recompute) &&
+         request.orders_for(layout, work.model.layers()).front().chunks == 1;
+}
+
+// By how much each pipeline rank is over its limit. Fills in what `found` says of memory.
+std::vector<double> excess_bytes(const Arrangement& arrangement, const Timetable& timetable,
+                                 const std::vector<double>& unseen, Candidate& found) {
+  // The exact count is hardly ever under this share of the estimate.
+  const double least = arrangement.layout.shard_weights > 1 ? 0.95 : 0.985;
+  std::vector<double> excess;
+  for (size_t rank = 0; rank < timetable.bytes.size(); ++rank) {
+    const double bytes = unseen.empty() ? least * timetable.bytes[rank] : timetable.bytes[rank] + unseen[rank];
+    excess.push_back(bytes - arrangement.cluster.memory[rank]);
+    found.bytes = std::max(found.bytes, unseen.empty() ? timetable.bytes[rank] : bytes);
+    found.fullness = std::max(found.fullness, bytes / arrangement.cluster.memory[rank]);
   }
+  found.fits = found.fullness <= 1;
+  return excess;
+}
 
- private:
-  bool keeps_to_nodes(const Layout& shape) const {
-    const Network network(work_.machine, shape);
-    Range ranks;
-    return std::ranges::none_of(shape.tensor, [&](int64_t degree) {
-      ranks = {ranks.end, ranks.end + degree};
-      return network.spans_nodes(ranks);
-    });
-  }
-
-  // None, within a node, within eight, and over all replicas.
-  std::set<int> shard_degrees(const Layout& shape) const {
-    std::set degrees{shape.shard_weights};
-    if (!request_.may_shard_weights) return degrees;
-    const int on_node = work_.machine.ranks_per_node / shape.ranks_per_replica();
-    for (const int most : {on_node, 8 * on_node, shape.replicas}) {
-      int degree = std::clamp(most, 1, shape.replicas);
-      while (shape.replicas % degree != 0) --degree;
-      degrees.insert(degree);
-    }
-    return degrees;
-  }
-
-  // While nothing fits, it tries for longer.
-  bool is_spent() const {
-    const bool fits = std::ranges::any_of(found_, &Candidate::fits);
-    return !found_.empty() && effort_ > (fits ? kEffort : 2 * kEffort);
-  }
-
-  double best_of(const Layout& shape) const {
-    const auto best = best_.find(grouping_of(shape));
-    return best != best_.end() ? best->second : INFINITY;
-  }
-
-  double score_to_be_shown() const {
-    std::multiset<double> scores;
-    for (const auto& [grouping, best] : best_) scores.insert(best);
-    return scores.size() < kGroupingsShown ? INFINITY : *std::next(scores.begin(), kGroupingsShown - 1);
-  }
-
-  // Per unit, the least that any of a shape's degrees needs.
-  struct Floor {
-    double rank_seconds = INFINITY;
-    double seconds = INFINITY;
-    double latency = INFINITY;  // Weight gradients hold up nothing.
-    double bytes = INFINITY;    // Of parameters, over the pipeline rank.
-    double parameters = INFINITY;
-    double expert_parameters = INFINITY;
-  };
-
-  std::vector<Floor> floors(const Layout& shape) {
-    const Network network(work_.machine, shape);
-    const std::vector<Recompute>& levels = request_.recompute;
-    const Recompute recompute = levels.empty() ? Recompute::None : std::ranges::min(levels);
-    std::vector<Floor> units(2 * work_.model.layers() + 2);
-    const auto [smallest, largest] = std::minmax_element(shape.tensor.begin(), shape.tensor.end());
-    for (const auto pipeline_rank : {smallest - shape.tensor.begin(), largest - shape.tensor.begin()}) {
-      const Range ranks = shape.ranks_of(static_cast<int>(pipeline_rank));
-      const auto degree = static_cast<double>(ranks.size());
-      auto unit = units.begin();
-      for (const CostCache::Entry& entry :
-           costs_.entries(work_.placement(shape, static_cast<int>(pipeline_rank), recompute))) {
-        const std::array<double, kParts> parts = network.seconds(entry.cost, ranks);
-        const double seconds = parts[kForward] + parts[kBackward] + parts[kWeightGradient];
-        const ParameterBytes parameter_bytes = parameter_bytes_of(entry.cost, shape, work_);
-        *unit = {std::min(unit->rank_seconds, seconds * degree),
-                 std::min(unit->seconds, seconds),
-                 std::min(unit->latency, seconds - parts[kWeightGradient]),
-                 std::min(unit->bytes, parameter_bytes.bytes * degree),
-                 std::min(unit->parameters, entry.cost.parameters * degree),
-                 std::min(unit->expert_parameters, entry.cost.expert_parameters * degree)};
-        ++unit;
-      }
-    }
-    return units;
-  }
-
-  // Both take it to be balanced as well as its heaviest sublayer allows. It fills in the finest chunks at best, and
-  // more likely as 1F1B does.
-  Bounds bounds_of(const Layout& shape) {
-    const std::vector<Floor> units = floors(shape);
-    double period = 0;
-    double heaviest = 0;
-    double latency = 0;
-    double weights = 0;
-    Cost held;
-    for (size_t unit = 0; unit < units.size(); ++unit) {
-      period += units[unit].rank_seconds / shape.ranks_per_replica();
-      held.parameters += units[unit].parameters / shape.ranks_per_replica();
-      held.expert_parameters += units[unit].expert_parameters / shape.ranks_per_replica();
-      if (unit + 1 == units.size()) continue;  // The head may be spread, or tied.
-      weights += units[unit].bytes / shape.ranks_per_replica();
-      heaviest = std::max(heaviest, units[unit].seconds);
-      latency += units[unit].latency;
-    }
-    if (weights > static_cast<double>(work_.machine.memory)) return {kOverflow * weights, kOverflow * weights};
-    const Network network(work_.machine, shape);
-    held.largest_parameters = held.parameters;  // As one bucket, for the least latency.
-    const Network::BucketSeconds each_pass = network.bucket_seconds(held, shape, work_.execution.dtype, true);
-    period = network.overlapped(period, 2 * each_pass.gather + each_pass.reduce);
-    const Network::BucketSeconds each_step = network.bucket_seconds(held, shape, work_.execution.dtype, false);
-    const double sharing = network.overlapped(period, each_step.gather + each_step.reduce) - period;
-    const double filling = latency / 10 * (shape.pipeline() - 1) / shape.pipeline();
-    const double passes = std::max(shape.micro_batches(work_.batch) * std::max(period, heaviest) + filling, latency);
-    return {(passes + sharing) * complexity_penalty(shape),
-            (passes + (shape.pipeline() - 1) * std::max(period, heaviest) + sharing) * complexity_penalty(shape)};
-  }
-
-  void try_shape(const Layout& shape) {
-    for (const Request::Order& order : request_.orders_for(shape, work_.model.layers())) {
-      for (const model::Spread spread : request_.spreads) {
-        if (is_spent()) return;
-        if (shape.pipeline() == 1 && spread != request_.spreads.front()) break;
-        Layout layout = shape;
-        layout.schedule = order.schedule;
-        layout.chunks = order.chunks;
-        layout.vocab = spread;
-        layout.recompute = request_.recompute;
-        layout.recompute.resize(layout.stages(), request_.recompute.empty() ? Recompute::None : request_.recompute[0]);
-        try_order(layout);
-      }
-    }
-  }
-
-  // More micro-batches in flight cover longer waits, until the heaviest pipeline rank is all that limits the pace.
-  std::set<int> limits_to_try(const Layout& layout) const {
-    const int micro_batches = layout.micro_batches(work_.batch);
-    const int depth = layout.pipeline();
-    if (layout.schedule == Schedule::GPipe) return {micro_batches};
-    if (request_.in_flight) return {*request_.in_flight};
-    if (depth == 1 || (layout.schedule == Schedule::OneFOneB && !layout.spreads_head())) return {depth};
-    std::set<int> limits;
-    for (const int limit : {depth, (3 * depth + 1) / 2, 2 * depth, 3 * depth, 4 * depth}) {
-      limits.insert(std::max(depth, std::min(limit, micro_batches)));
-    }
-    return limits;
-  }
-
-  Arrangement arranged(const Layout& layout) {
-    const int64_t layers = work_.model.layers();
-    effort_ += 30 * layout.stages() * (layers + layout.stages()) + (layout.stages() > 1 ? layers * layers : 0);
-    return arrange(layout, costs_);
-  }
-
-  Timetable estimate(const Arrangement& arrangement) {
-    Timetable result = make_timetable(arrangement, work_, std::max(128, 12 * arrangement.layout.pipeline()));
-    effort_ += std::ssize(result.events) * (1 + arrangement.layout.pipeline() / 16);
-    return result;
-  }
-
-  // Raises the recomputation of the stage that keeps most, in each pipeline rank that is over the limit.
-  bool recompute_more(const Arrangement& arrangement, const Timetable& result, Layout& layout) const {
-    std::map<int, std::pair<double, int>> fullest;
-    for (size_t index = 0; index < arrangement.stages.size() && request_.recompute.empty(); ++index) {
-      const Stage& stage = arrangement.stages[index];
-      if (stage.kind != Stage::Kind::Layers || layout.recompute[stage.number] == Recompute::Full ||
-          result.bytes[stage.pipeline_rank] <= static_cast<double>(work_.machine.memory)) {
-        continue;
-      }
-      const std::pair use(stage.cost.kept * result.tasks[index].in_flight, stage.number);
-      fullest[stage.pipeline_rank] = std::max(fullest.try_emplace(stage.pipeline_rank, use).first->second, use);
-    }
-    for (const auto& [pipeline_rank, use] : fullest) {
-      Recompute& level = layout.recompute[use.second];
-      level = level == Recompute::None ? Recompute::Cheap : Recompute::Full;
-    }
-    return !fullest.empty();
-  }
-
-  bool may_win(const Arrangement& arrangement) const {
-    std::vector<double> loads(arrangement.layout.pipeline());
-    for (const Stage& stage : arrangement.stages) loads[stage.pipeline_rank] += stage.total_seconds();
-    return std::ranges::max(loads) * arrangement.layout.micro_batches(work_.batch) *
-               complexity_penalty(arrangement.layout) <
-           best_of(arrangement.layout);
-  }
-
-  void try_order(Layout layout) {
-    Arrangement arrangement = arranged(layout);
-    for (const int limit : limits_to_try(layout)) {
-      layout.in_flight = arrangement.layout.in_flight = limit;
-      if (!may_win(arrangement)) return;
-      Timetable result = estimate(arrangement);
-      is_tight_ = is_tight_ || result.peak_bytes() > static_cast<double>(work_.machine.memory);
-      while (recompute_more(arrangement, result, layout)) {
-        arrangement = arranged(layout);
-        if (!may_win(arrangement)) return;
-        result = estimate(arrangement);
-      }
-      const Candidate& found =
-          found_.emplace_back(Candidate{arrangement.layout, result.seconds, 0, result.peak_bytes(),
-                                        result.peak_bytes() <= static_cast<double>(work_.machine.memory)});
-      const double best = std::min(best_of(layout), score(found));
-      best_[grouping_of(layout)] = best;
-      if (!found.fits) return;
-    }
-  }
-
-  // The best of each of the best groupings, and then other schedules.
-  std::vector<Candidate> shown() {
-    std::ranges::stable_sort(found_, {}, score);
-    std::vector<Candidate> chosen;
-    for (const size_t count : {kGroupingsShown, kCandidatesShown}) {
-      for (const Candidate& found : found_) {
-        const auto is_like = [&](const Candidate& other) {
-          return grouping_of(other.layout) == grouping_of(found.layout) &&
-                 (count == kGroupingsShown ||
-                  (other.layout.schedule == found.layout.schedule && other.layout.vocab == found.layout.vocab));
-        };
-        if (chosen.size() < count && std::ranges::none_of(chosen, is_like)) chosen.push_back(found);
-      }
-    }
-    return chosen;
-  }
-
-  const Request& request_;
-  const Workload& work_;
-  CostCache costs_;
-  std::vector<Candidate> found_;
-  std::map<Grouping, double> best_;  // Scores.
-  int64_t effort_ = 0;
-  bool is_tight_ = false;  // Memory has limited the shape being tried, so sharding its weights may pay.
-};
+// The least that its timetable can take.
+double least_score(const Arrangement& arrangement) {
+  return std::ranges::max(arrangement.loads()) * arrangement.cluster.paced_micro_batches() *
+         complexity_penalty(arrangement.layout);
+}
 
 }  // namespace
 
 double score(const Candidate& candidate) {
-  return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.bytes;
+  return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.fullness;
 }
 
-std::vector<Candidate> search(const Request& request, const Workload& work) { return Search(request, work).run(); }
+Search::Search(const Request& request, const Workload& work)
+    : request_(request),
+      work_(work),
+      costs_(work),
+      bounds_(request, costs_),
+      shapes_by_kind_(request.shapes_for(work.machine, work.model, work.batch)) {
+  queue_shapes();
+}
+
+void Search::Trial::has_reached(double score) const {
+  constexpr double kWorst = 3;
+  const double ratio = std::min(score / (bound * doubt), kWorst);
+  for (Record* record : records) *record = {std::min(record->least_ratio, ratio), record->count + 1};
+}
+
+void Search::queue_shapes() {
+  for (const std::vector<Layout>* shapes : {&request_.shapes, &std::as_const(shapes_by_kind_)}) {
+    for (Layout layout; const Layout& shape : *shapes) {
+      layout = shape;
+      const int most = request_.may_shard_weights ? shape.replicas : shape.shard_weights;
+      for (; layout.shard_weights <= most; ++layout.shard_weights) {
+        if (shape.replicas % layout.shard_weights != 0) continue;
+        const Trials orders = orders_of(
+            {&shape, layout.shard_weights, {&grouping_records_[grouping_of(layout)], &shape_records_.emplace_back()}},
+            false);
+        if (orders.empty()) continue;
+        // It stands for all its orders, until it is advanced.
+        trials_.push_back(*std::ranges::min_element(orders, {}, &Trial::likely));
+        trials_.back().least = std::ranges::min_element(orders, {}, &Trial::least)->least;
+      }
+    }
+  }
+}
+
+// A shape with each schedule and each way to spread the vocabulary.
+Search::Trials Search::orders_of(const Trial& trial, bool with_layouts) {
+  Layout layout = *trial.shape;
+  layout.shard_weights = trial.shard_weights;
+  const Bounds::Outlook outlook = bounds_.outlook(layout);
+  std::vector<Request::Order> orders = request_.orders_for(layout, work_.model.layers());
+  const bool is_roomy = outlook.levels.size() == 1;
+  if (!orders.empty() && (is_after_memory_ || (layout.pipeline() == 1 && is_roomy))) orders.resize(1);
+  Trials trials;
+  for (const Request::Order& order : orders) {
+    layout.schedule = order.schedule;
+    layout.chunks = order.chunks;
+    layout.in_flight = order.schedule == Schedule::GPipe ? layout.micro_batches(work_.batch)
+                                                         : request_.in_flight.value_or(layout.pipeline());
+    for (const model::Spread spread : request_.spreads) {
+      layout.vocab = spread;
+      const Bounds::Prospect best = bounds_.prospect(outlook, layout, true);
+      const Bounds::Prospect likely = bounds_.prospect(outlook, layout, false);
+      const bool by_memory = best.fullness > 1 || is_after_memory_;
+      Trial& one = trials.emplace_back(trial);
+      one.least = one.bound = by_memory ? kOverflow * best.fullness : best.seconds * complexity_penalty(layout);
+      one.doubt = by_memory
+                      ? likely.fullness / best.fullness
+                      : likely.seconds / best.seconds * std::pow(std::max(1.0, likely.fullness), 2) * doubt_of(layout);
+      if (with_layouts) one.layout = first_try(layout, request_, by_memory);
+      if (layout.pipeline() == 1) break;
+    }
+  }
+  return trials;
+}
+
+// Among those that may win.
+Search::Trials::iterator Search::most_promising(double to_beat) {
+  effort_ += std::ssize(trials_) / 16;
+  auto best = trials_.end();
+  double least = INFINITY;
+  for (auto trial = trials_.begin(); trial != trials_.end(); ++trial) {
+    if (kLeastGain * trial->least >= to_beat || trial->least >= least || trial->likely() >= least) continue;
+    least = trial->likely();
+    best = trial;
+  }
+  return best;
+}
+
+Candidate* Search::next(double to_beat) {
+  for (;;) {
+    const double least = unseen_.empty() ? to_beat : std::min(to_beat, unseen_.begin()->first);
+    const bool is_spent = effort_ > kEffort && !found_.empty();
+    if (is_spent && least > kSlowest && !std::exchange(is_after_memory_, true)) {
+      effort_ = kEffort / 2;
+      trials_.clear();
+      for (auto& [grouping, record] : grouping_records_) record = {};
+      queue_shapes();
+      continue;
+    }
+    const auto trial = is_spent ? trials_.end() : most_promising(least);
+    const bool has_trial = trial != trials_.end();
+    if (least < to_beat && (!has_trial || least < trial->likely())) {
+      Candidate* candidate = unseen_.extract(unseen_.begin()).mapped();
+      if (!is_likely_over(*candidate)) return candidate;
+      continue;
+    }
+    if (!has_trial) return nullptr;
+    advance(trial, least);
+  }
+}
+
+void Search::advance(Trials::iterator place, double to_beat) {
+  Trial trial = std::move(*place);
+  trials_.erase(place);
+  if (trial.layout) return attempt(std::move(trial), to_beat);
+  std::ranges::move(orders_of(trial, true), std::back_inserter(trials_));
+}
+
+// Follows a trial through more recomputation and other limits in flight, for as long as it may win.
+void Search::attempt(Trial trial, double to_beat) {
+  Layout& layout = *trial.layout;
+  std::optional<Arrangement> arrangement;
+  double reached = INFINITY;
+  int rounds = 0;
+  for (bool goes_on = true; goes_on;) {
+    if (!arrangement) {
+      const int64_t layers = work_.model.layers();
+      effort_ += 10 * layout.stages() * (layers + layout.stages()) + 3 * layers * layers +
+                 (layout.spreads_head() ? 1000 * layout.pipeline() : 0);
+      arrangement = arrange(layout, costs_);
+    }
+    arrangement->layout.in_flight = layout.in_flight;
+    trial.least = std::max(trial.least, least_score(*arrangement));
+    if (trial.least < kSlowest && kLeastGain * trial.least >= to_beat) {
+      reached = std::min(reached, std::max(trial.least, trial.bound * trial.doubt));
+      trials_.push_back(trial);
+      break;
+    }
+    const Timetable timetable = make_timetable(*arrangement, work_, std::max(32, 4 * layout.in_flight));
+    effort_ += std::ssize(timetable.events) * (16 + layout.pipeline()) / 16;
+    Candidate found{arrangement->layout, timetable.seconds};
+    std::vector<double> excess = excess_bytes(*arrangement, timetable, trial.unseen_bytes, found);
+    // New cuts move layers to the ranks that had room. A growing margin keeps that from going on for long.
+    for (size_t rank = 0; rank < excess.size() && !found.fits; ++rank)
+      excess[rank] += 0.03 * std::max(0, rounds - 1) * arrangement->cluster.memory[rank];
+    const bool was_uniform = std::ranges::min(layout.recompute) == std::ranges::max(layout.recompute);
+    if (recompute_more(*arrangement, timetable, excess, layout)) {
+      if (was_uniform) queue_uniform_recomputation(trial);
+      arrangement.reset();
+      ++rounds;
+      continue;
+    }
+    reached = std::min(reached, score(found));
+    if (has_idle_chunks(layout, request_, work_)) break;
+    Candidate& kept = found_.emplace_back(found);
+    unseen_.emplace(score(kept), &kept);
+    origins_[&kept] = {trial, timetable.bytes};
+    to_beat = std::min(to_beat, reached);
+    const std::optional<int> in_flight = next_in_flight(layout, found.fits);
+    if (!in_flight || (found.fits && found.seconds * kLeastGain > trial.fewer_in_flight)) break;
+    layout.in_flight = *in_flight;
+    if (found.fits) trial.fewer_in_flight = found.seconds;
+    // Fewer micro-batches in flight are slower in proportion.
+    trial.least = std::max(trial.least, least_score(*arrangement) * layout.pipeline() / layout.in_flight);
+    goes_on = found.fits && rounds == 0;
+    if (!goes_on) trials_.push_back(trial);
+  }
+  trial.has_reached(reached);
+}
+
+// In each pipeline rank that is over its limit, as far as that should take: first where it frees most for its time.
+bool Search::recompute_more(const Arrangement& arrangement, const Timetable& timetable,
+                            const std::vector<double>& excess, Layout& layout) {
+  if (!request_.recompute.empty()) return false;
+  const auto cost_at = [&](const Stage& stage, Recompute level) {
+    const std::vector<CostCache::Entry>& entries = costs_.on(arrangement.cluster.kind_of(stage.pipeline_rank))
+                                                       .entries(work_.placement(layout, stage.pipeline_rank, level));
+    Cost cost;
+    for (int64_t item = stage.positions.begin + 1; item <= stage.positions.end; ++item) cost += entries[item].cost;
+    return cost;
+  };
+  const std::vector<Recompute> before = layout.recompute;
+  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+    for (double left = excess[pipeline_rank]; left > 0;) {
+      std::optional<std::tuple<double, double, int>> best;  // Bytes per second, bytes, and the stage.
+      for (size_t index = 0; index < arrangement.stages.size(); ++index) {
+        const Stage& stage = arrangement.stages[index];
+        const Recompute level = layout.recompute[stage.number];
+        if (stage.kind != Stage::Kind::Layers || stage.pipeline_rank != pipeline_rank || level == Recompute::Full)
+          continue;
+        const Cost now = cost_at(stage, level);
+        const Cost then = cost_at(stage, more_than(level));
+        const double freed = (now.kept - then.kept) * timetable.most_in_flight[index];
+        const double seconds = std::max(then.seconds[kBackward] - now.seconds[kBackward], 1e-12);
+        best = std::max(best, std::optional(std::tuple(std::min(freed, left) / seconds, freed, stage.number)));
+      }
+      if (!best) break;
+      const auto [rate, freed, number] = *best;
+      layout.recompute[number] = more_than(layout.recompute[number]);
+      left -= freed;
+    }
+  }
+  return layout.recompute != before;
+}
+
+// Cuts for stages that recompute unequally may balance worse than if all did as much.
+void Search::queue_uniform_recomputation(const Trial& trial) {
+  const auto [least, most] = std::ranges::minmax(trial.layout->recompute);
+  if (least == most) return;
+  Trial uniform = trial;
+  std::ranges::fill(uniform.layout->recompute, more_than(least));
+  trials_.push_back(std::move(uniform));
+}
+
+// More micro-batches in flight cover longer waits. Fewer than the pipeline's ranks are the last way to fit.
+std::optional<int> Search::next_in_flight(const Layout& layout, bool fits) const {
+  const int depth = layout.pipeline();
+  const int now = layout.in_flight;
+  if (request_.in_flight || layout.schedule == Schedule::GPipe || depth == 1) return std::nullopt;
+  const int micro_batches = layout.micro_batches(work_.batch);
+  if (!fits) {
+    const int fewer = std::min(now, micro_batches) * 3 / 4;
+    return now <= depth && fewer > 0 && !is_after_memory_ ? std::optional(fewer) : std::nullopt;
+  }
+  const bool is_classic = layout.schedule == Schedule::OneFOneB && !layout.spreads_head();
+  if (now < depth) return is_after_memory_ ? std::optional(std::min(depth, 2 * now)) : std::nullopt;
+  if (now >= std::min(micro_batches, 6 * depth) || is_classic) return std::nullopt;
+  return std::min(micro_batches, now + (now < 2 * depth ? (depth + 1) / 2 : depth));
+}
+
+void Search::retry(const Candidate& candidate, const std::vector<double>& bytes) {
+  const std::vector<double>& estimate = origins_.at(&candidate).second;
+  std::vector<double> unseen = bytes;
+  for (size_t rank = 0; rank < bytes.size(); ++rank) unseen[rank] += 1 - estimate[rank];
+  shortfalls_[candidate.layout.shard_weights > 1].insert(std::ranges::max(bytes) / std::ranges::max(estimate));
+  attempt_again(candidate, std::move(unseen));
+}
+
+void Search::attempt_again(const Candidate& candidate, std::vector<double> unseen_bytes) {
+  Trial trial = origins_.at(&candidate).first;
+  trial.unseen_bytes = std::move(unseen_bytes);
+  trial.fewer_in_flight = 0;
+  attempt(std::move(trial), INFINITY);
+}
+
+// Where the estimates of memory keep falling short, it expects as much of the next, and tries that again at once.
+bool Search::is_likely_over(Candidate& candidate) {
+  constexpr size_t kPatience = 3;
+  const auto& [trial, estimate] = origins_.at(&candidate);
+  const bool is_sharded = candidate.layout.shard_weights > 1;
+  const std::multiset<double>& shortfalls = shortfalls_[is_sharded];
+  if (shortfalls.size() < kPatience || !trial.unseen_bytes.empty() || !candidate.fits) return false;
+  const double shortfall = *std::next(shortfalls.begin(), std::ssize(shortfalls) / 2);
+  if (candidate.fullness * shortfall <= 1 || (candidate.layout.pipeline() == 1 && !is_sharded)) return false;
+  candidate.fits = false;
+  candidate.fullness *= shortfall;
+  attempt_again(candidate, transformed(estimate, [&](double bytes) { return bytes * (shortfall - 1); }));
+  return true;
+}
+
+// The best of each of the best groupings, and then other schedules.
+std::vector<Candidate> Search::rivals_of(const Candidate& winner) {
+  for (effort_ = 0; effort_ < kEffort / 32;) {
+    std::set<const Record*> groupings;
+    for (const auto& [found, origin] : origins_) groupings.insert(origin.first.records[0]);
+    std::erase_if(trials_, [&](const Trial& trial) { return groupings.contains(trial.records[0]); });
+    const auto trial = most_promising(INFINITY);
+    if (groupings.size() >= kGroupingsShown || trial == trials_.end()) break;
+    advance(trial, INFINITY);
+  }
+  std::vector<const Candidate*> ranked = transformed(found_, [](const Candidate& found) { return &found; });
+  std::ranges::stable_sort(ranked, {}, [](const Candidate* found) { return score(*found); });
+  std::vector chosen{winner};
+  for (const size_t count : {kGroupingsShown, kCandidatesShown}) {
+    for (const Candidate* found : ranked) {
+      const Layout& layout = found->layout;
+      const auto is_like = [&](const Candidate& other) {
+        return grouping_of(other.layout) == grouping_of(layout) &&
+               (count == kGroupingsShown ||
+                (other.layout.schedule == layout.schedule && other.layout.vocab == layout.vocab));
+      };
+      if (chosen.size() < count && std::ranges::none_of(chosen, is_like)) chosen.push_back(*found);
+    }
+  }
+  return {chosen.begin() + 1, chosen.end()};
+}
 
 }  // namespace cinch::parallel

@@ -1,6 +1,8 @@
 #include "parallel/plan/shapes.h"
 
 #include <algorithm>
+#include <bit>
+#include <map>
 #include <numeric>
 #include <set>
 
@@ -16,7 +18,7 @@ using model::ModelSettings;
 
 // Bounds the length of a rank's list of actions.
 constexpr int64_t kMaxLayerPasses = 1 << 20;
-// Larger degrees and micro-batches run only when asked for.
+// Larger degrees are tried only if they are powers of two, and larger micro-batches run only when asked for.
 constexpr int64_t kMostTriedDegree = 16;
 constexpr int64_t kMostTriedTokens = 1 << 16;
 // Of a sequence, on a context-parallel rank.
@@ -54,15 +56,16 @@ std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& l
   std::set<Degrees> found;
   if (limits.tensor.size() > 1) found.insert(limits.tensor);
   if (limits.tensor.size() == 1) found.insert(Degrees(ranks / limits.tensor[0], limits.tensor[0]));
-  for (int64_t degree = 1; degree <= most && limits.tensor.empty(); ++degree) {
+  for (int64_t degree = 1; degree <= std::min(most, ranks) && limits.tensor.empty(); ++degree) {
     if (ranks / degree > 2 * limits.most_pipeline_ranks) continue;
-    found.insert(Degrees(ranks / degree, degree));
+    if (degree <= kMostTriedDegree || std::has_single_bit<uint64_t>(degree))
+      found.insert(Degrees(ranks / degree, degree));
     for (const int64_t large : {degree + 1, 2 * degree}) {
-      if (large > most) continue;
+      if (large > std::min(most, kMostTriedDegree)) continue;
       if (limits.pipeline) {
         add_unequal(found, ranks, degree, large, (ranks - *limits.pipeline * degree) / (large - degree));
       } else if (large == 2 * degree) {
-        for (const int64_t count : {1, 2}) add_unequal(found, ranks, degree, large, count);
+        for (const int64_t count : {1, 2, 4}) add_unequal(found, ranks, degree, large, count);
       }
     }
   }
@@ -74,11 +77,12 @@ std::set<Degrees> list_degrees(int64_t ranks, int64_t most, const ShapeLimits& l
 }
 
 // Sizes in which the replicas of `shape` can share the batch, each at least twice the one before. Unequal shares idle
-// some replicas, so they are tried only where there are no equal ones.
+// some replicas, so such a size never takes the place of one that gives equal shares.
 std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch& batch, const Layout& shape,
-                                        std::optional<int64_t> given) {
-  const bool must_be_equal = model.balance_over_replicas || (!given && batch.sequences % shape.data_replicas() == 0);
-  const int64_t together = must_be_equal ? shape.data_replicas() : shape.lockstep() / shape.context;
+                                        const ShapeLimits& limits) {
+  const std::optional<int64_t> given = limits.micro_batch;
+  const int64_t together = model.balance_over_replicas ? shape.data_replicas() : shape.lockstep() / shape.context;
+  int64_t last_equal = 0;
   std::vector<int64_t> sizes;
   const int64_t most = std::min({batch.sequences / shape.data_replicas(), most_micro_batch(model, batch, shape.context),
                                  given.value_or(INT64_MAX)});
@@ -86,8 +90,12 @@ std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch&
     if (!sizes.empty() && size * batch.sequence / shape.context > kMostTriedTokens) break;
     if (batch.sequences % (size * together) != 0) continue;
     if (ceil_div(batch.sequences, size * shape.data_replicas()) * model.layers() > kMaxLayerPasses) continue;
-    if (sizes.empty() || size >= 2 * sizes.back()) sizes.push_back(size);
+    const bool is_next_equal = batch.sequences % (size * shape.data_replicas()) == 0 && 2 * size >= 3 * last_equal;
+    if (is_next_equal) last_equal = size;
+    if (is_next_equal || sizes.empty() || size >= 2 * sizes.back()) sizes.push_back(size);
   }
+  // Dividing both by a common factor gives a rank the same tokens, and less to exchange.
+  if (!given && !limits.context) std::erase_if(sizes, [&](int64_t size) { return std::gcd(size, shape.context) > 1; });
   return sizes;
 }
 
@@ -164,7 +172,7 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
                                 const ShapeLimits& limits, std::optional<int> given_ranks) {
   const int64_t ranks =
       given_ranks.value_or(std::min<int64_t>(sum(simplest_degrees(limits)) * fewest_replicas(limits), kMaxRanks + 1));
-  const int64_t most_degree = std::min(kMostTriedDegree, largest_degree(model).first);
+  const int64_t most_degree = largest_degree(model).first;
   std::vector<Layout> shapes;
   for (int64_t replicas = given_ranks ? ranks : fewest_replicas(limits); replicas > 0 && ranks <= kMaxRanks;
        --replicas) {
@@ -177,7 +185,7 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
       for (shape.expert = 1; shape.expert <= std::clamp<int64_t>(model.experts, 1, replicas); ++shape.expert) {
         if (replicas % shape.expert != 0 || shape.expert != limits.expert.value_or(shape.expert)) continue;
         for (const Layout& split : split_tokens(shape, batch, limits)) {
-          for (const int64_t size : list_micro_batches(model, batch, split, limits.micro_batch))
+          for (const int64_t size : list_micro_batches(model, batch, split, limits))
             shapes.emplace_back(split).micro_batch = size;
         }
       }
@@ -185,6 +193,34 @@ std::vector<Layout> list_shapes(const ModelSettings& model, const Batch& batch, 
     if (!given_ranks) break;
   }
   return shapes;
+}
+
+std::vector<Degrees> degrees_by_kind(const std::vector<int>& kinds, const ModelSettings& model) {
+  constexpr size_t kMostLists = 64;
+  const int64_t most = std::min<int64_t>(8, largest_degree(model).first);
+  auto period = std::ssize(kinds);
+  for (int64_t size = period - 1; size > 0; --size) {
+    if (kinds.size() % size == 0 && std::equal(kinds.begin() + size, kinds.end(), kinds.begin())) period = size;
+  }
+  // Each with the degrees that it has given the kinds so far.
+  std::vector<std::pair<Degrees, std::map<int, int64_t>>> lists(1);
+  for (auto run = kinds.begin(); run != kinds.begin() + period;) {
+    const auto end = std::find_if(run, kinds.begin() + period, [&](int kind) { return kind != *run; });
+    for (const auto& list : std::exchange(lists, {})) {
+      for (int64_t degree = 1; degree <= most && lists.size() < kMostLists; degree *= 2) {
+        auto [degrees, chosen] = list;
+        if (chosen.try_emplace(*run, degree).first->second != degree || (end - run) % degree != 0) continue;
+        degrees.insert(degrees.end(), (end - run) / degree, degree);
+        lists.emplace_back(degrees, chosen);
+      }
+    }
+    run = end;
+  }
+  std::vector<Degrees> found;
+  for (const auto& [degrees, chosen] : lists) {
+    if (std::ranges::min(degrees) != std::ranges::max(degrees)) found.push_back(degrees);
+  }
+  return found;
 }
 
 void refuse_shape(const Settings& settings, const ModelSettings& model, const Batch& batch, const ShapeLimits& limits,

@@ -31,6 +31,10 @@ std::pair<int64_t, const char*> largest_degree(const model::ModelSettings& model
 std::vector<Layout> list_shapes(const model::ModelSettings& model, const Batch& batch, const Layout& base,
                                 const ShapeLimits& limits, std::optional<int> ranks);
 
+// For ranks of these kinds, which may repeat from replica to replica: the lists of unequal degrees that have one for
+// each kind.
+std::vector<std::vector<int64_t>> degrees_by_kind(const std::vector<int>& kinds, const model::ModelSettings& model);
+
 // For when there is none: names the rule that the simplest grouping breaks.
 [[noreturn]] void refuse_shape(const Settings& settings, const model::ModelSettings& model, const Batch& batch,
                                const ShapeLimits& limits, std::optional<int> ranks);

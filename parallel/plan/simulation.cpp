@@ -45,21 +45,27 @@ struct Launch {
 
 class Simulator {
  public:
-  explicit Simulator(const Plan& plan)
-      : plan_(plan), network_(plan.machine, plan.layout), walkers_(plan.layout.pipeline()) {
-    result_.pipeline_ranks.resize(walkers_.size());
+  explicit Simulator(const Plan& plan) : plan_(plan), network_(plan.machine, plan.layout) {
+    const Layout& layout = plan.layout;
     result_.passes = plan.timetable.events;
     const std::vector<double> flops = muon_flops(plan);
-    std::vector<int> busiest;
-    for (int index = 0; index < std::ssize(walkers_); ++index) {
-      walkers_[index].rank = static_cast<int>(plan.layout.ranks_of(index).begin);
-      busiest.push_back(walkers_[index].rank);
-    }
+    std::vector<int> busiest(layout.pipeline());
+    for (int index = 0; index < layout.pipeline(); ++index)
+      busiest[index] = static_cast<int>(layout.ranks_of(index).begin);
     for (int rank = 0; rank < std::ssize(flops) && plan.muon(); ++rank) {
-      int& known = busiest[plan.layout.pipeline_rank_at(plan.rank_in_replica(rank))];
+      int& known = busiest[layout.pipeline_rank_at(plan.rank_in_replica(rank))];
       if (flops[rank] > flops[known]) known = rank;
     }
-    for (int index = 0; index < std::ssize(walkers_); ++index) load(walkers_[index], busiest[index]);
+    for (const ReplicaClass& one : plan.cluster.classes) {
+      for (int index = 0; index < layout.pipeline(); ++index) {
+        Walker& walker = walkers_.emplace_back();
+        walker.rank = one.first * layout.ranks_per_replica() + static_cast<int>(layout.ranks_of(index).begin);
+        walker.kind = one.kinds[index];
+        walker.stands_for = one.replicas * layout.tensor[index];
+        load(walker, busiest[index], one.micro_batches);
+      }
+    }
+    result_.pipeline_ranks.resize(walkers_.size());
   }
 
   Simulation run() {
@@ -71,9 +77,10 @@ class Simulator {
       Simulation::PipelineRank& own = result_.pipeline_ranks[index];
       own.updated = walkers_[index].clock;
       result_.seconds = std::max(result_.seconds, own.updated);
-      busy += static_cast<double>(plan_.layout.tensor[index]) * (own.passes + own.update);
+      busy += static_cast<double>(walkers_[index].stands_for) * (own.passes + own.update);
     }
-    result_.bubble = std::max(0.0, 1 - busy / (result_.seconds * plan_.layout.ranks_per_replica()));
+    result_.bubble = std::max(0.0, 1 - busy / (result_.seconds * plan_.layout.ranks()));
+    result_.pipeline_ranks.resize(plan_.layout.pipeline());
     std::erase_if(result_.passes, [](const Event& event) { return event.kind != Event::Kind::Pass; });
     return std::move(result_);
   }
@@ -81,7 +88,9 @@ class Simulator {
  private:
   struct Walker {
     int rank = 0;
-    Program program;  // The passes, and then the update.
+    int kind = 0;
+    int64_t stands_for = 1;  // So many ranks.
+    Program program;         // The passes, and then the update.
     std::vector<Price> prices;
     size_t next = 0;
     double clock = 0;
@@ -95,9 +104,11 @@ class Simulator {
   };
 
   // Muon's rounds take as long as on the rank that has the most to do.
-  void load(Walker& walker, int busiest) {
+  void load(Walker& walker, int busiest, int micro_batches) {
     Program& program = walker.program;
     program = train_program(plan_, walker.rank);
+    std::erase_if(program.actions,
+                  [&](const Action& action) { return action.micro >= micro_batches && !action.of_bucket; });
     const int first_of_update = static_cast<int>(program.ops.size());
     Program update = update_program(plan_, busiest, shares_of(plan_, busiest));
     for (Action action : update.actions) {
@@ -106,16 +117,16 @@ class Simulator {
     }
     std::ranges::move(update.ops, std::back_inserter(program.ops));
     walker.prices = transformed(program.ops, [&](const Op& op) {
-      return price(op, &op - program.ops.data() < first_of_update ? walker.rank : busiest);
+      return price(op, &op - program.ops.data() < first_of_update ? walker.rank : busiest, walker.kind);
     });
   }
 
-  Price price(const Op& op, int rank) const {
+  Price price(const Op& op, int rank, int kind) const {
     const std::vector<device::Tensor> tensors = transformed(op.operands, &Operand::shape);
-    Recorder recorder(plan_.machine);
+    Recorder recorder(plan_.machine_of(kind));
     if (const model::Compute* compute = op.compute()) {
       compute->run({recorder}, tensors);
-      return {recorder.seconds(plan_.speed)};
+      return {recorder.seconds(plan_.speed_of(kind))};
     }
     const auto& [operation, list_parts] = *op.communication();
     if (operation.group < 0 && operation.peer < 0) return {};
@@ -135,7 +146,7 @@ class Simulator {
   // How many walkers take part, and what they know the meeting by.
   std::pair<size_t, std::pair<int, int>> parties(const Walker& walker, const Operation& operation) {
     if (operation.group < 0) {
-      const bool is_walked = std::ranges::binary_search(walkers_, operation.peer, {}, &Walker::rank);
+      const bool is_walked = std::ranges::find(walkers_, operation.peer, &Walker::rank) != walkers_.end();
       const bool sends = operation.kind == Operation::Kind::Send;
       return {is_walked ? 2U : 1U, {sends ? walker.rank : operation.peer, sends ? operation.peer : walker.rank}};
     }
@@ -201,9 +212,12 @@ class Simulator {
       own.update += operation == nullptr ? seconds : 0;
     } else if (operation == nullptr || (operation->group >= 0 && !operation->in_background)) {
       own.passes += seconds;
-      Event& pass = result_.passes[action.event];
-      if (std::exchange(walker.event, action.event) != action.event) pass.start = start;
-      own.end = pass.end = walker.clock;
+      own.end = walker.clock;
+      if (index < plan_.layout.pipeline()) {
+        Event& pass = result_.passes[action.event];
+        if (std::exchange(walker.event, action.event) != action.event) pass.start = start;
+        pass.end = walker.clock;
+      }
     } else if (operation->kind == Operation::Kind::Receive && action.kind == Action::Kind::Wait) {
       walker.event = -1;  // The pass begins only now.
     }
@@ -244,7 +258,7 @@ class Simulator {
 
   const Plan& plan_;
   Network network_;
-  std::vector<Walker> walkers_;       // Per pipeline rank.
+  std::vector<Walker> walkers_;       // Per class and pipeline rank.
   std::deque<int> ready_;             // Walkers that can go on.
   std::map<int, size_t> walkers_in_;  // Per group.
   std::map<std::pair<int, int>, std::deque<std::shared_ptr<Meeting>>> open_;

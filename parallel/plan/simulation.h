@@ -32,8 +32,8 @@ struct Simulation {
   double bubble = 0;  // The share of the ranks' time outside passes and the update.
 };
 
-// It walks the actions of one rank for each pipeline rank. The other ranks of a tensor group, and the other replicas,
-// are taken to keep pace.
+// It walks the actions of one rank for each pipeline rank and class of replicas. The other ranks of a tensor group, and
+// the other replicas, are taken to keep pace. The passes and the pipeline ranks are those of the first class.
 Simulation simulate(const Plan& plan);
 
 }  // namespace cinch::parallel

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include "parallel/plan/cuts.h"
-#include "parallel/plan/network.h"
 
 namespace cinch::parallel {
 namespace {
@@ -81,22 +81,14 @@ void price_route(const Route& route, double bytes, const Workload& work, const N
     stages[receiver].seconds.at(part) += copying.dot({calls, 0, (route.adds(part == kForward) ? 3 : 2) * held});
     if (local) continue;
     stages[receiver].seconds.at(part) +=
-        (held < bytes ? 0 : network.sum_seconds(stages[receiver].ranks, {1, 0, bytes}) / 2) +
+        (held < bytes
+             ? 0
+             : network.seconds(Network::Kind::AllGather, network.spread_of_tensor(stages[receiver].ranks), bytes)) +
         (work.machine.traits().overlaps_communication ? 0 : held / work.machine.inside.transfer);
   }
 }
 
-// Every pass gathers the weights again, and the gradients are cleared and reduced for each micro-batch.
-void price_sharding(Stage& stage, const Layout& layout, const Workload& work, const Network& network) {
-  const auto [gather, reduce] = network.bucket_seconds(stage.cost, layout, work.execution.dtype, true);
-  std::array<double, kParts>& seconds = stage.seconds;
-  seconds[kForward] = network.overlapped(seconds[kForward], gather);
-  seconds[kBackward] = network.overlapped(seconds[kBackward] + seconds[kWeightGradient], gather + reduce) -
-                       seconds[kWeightGradient] +
-                       work.speed.seconds[kCopy].dot({1, 0, stage.cost.parameters * device::kF32Bytes});
-}
-
-Arrangement assemble(const Layout& layout, CostCache& costs) {
+Arrangement assemble(const Layout& layout, const ReplicaClass& replicas, CostCache& costs) {
   const Workload& work = costs.work();
   const Network network(work.machine, layout);
   const auto bytes_of = [&](int64_t rows, int64_t cols, device::DType dtype) {
@@ -105,7 +97,7 @@ Arrangement assemble(const Layout& layout, CostCache& costs) {
   Arrangement arrangement{layout, list_stages(layout, work.model.layers())};
   std::vector<Accesses> accesses;
   for (Stage& stage : arrangement.stages) {
-    accesses.push_back(price_units(stage, layout, costs));
+    accesses.push_back(price_units(stage, layout, costs.on(replicas.kinds[stage.pipeline_rank])));
     std::map<int, double> slice_bytes;
     for (const model::SliceAccess& access : accesses.back()) {
       slice_bytes[access.slice] =
@@ -114,7 +106,7 @@ Arrangement assemble(const Layout& layout, CostCache& costs) {
     for (const auto& [slice, bytes] : slice_bytes) stage.slice_bytes += bytes;
     stage.seconds = network.seconds(stage.cost, stage.ranks);
     stage.seconds[kBackward] += work.speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
-    if (layout.shard_weights > 1) price_sharding(stage, layout, work, network);
+    if (layout.shard_weights > 1) price_sharding(stage.seconds, stage.cost, layout, work, network);
   }
   arrangement.routing = derive_routes(accesses, layout.bypass);
   for (const Route& route : arrangement.routing.routes) {
@@ -146,13 +138,13 @@ double row_load(const Layout& layout, int pipeline_rank, CostCache& costs) {
 }
 
 // The rest of a pipeline rank's load depends a little on the parts that there are, so this takes two rounds.
-void fill_slack(Layout& layout, CostCache& costs) {
+void fill_slack(Layout& layout, const Cluster& cluster, CostCache& costs) {
   const Workload& work = costs.work();
   const bool in_tiles = work.model.vocab >= 1024 * layout.ranks_per_replica();
   std::vector<Bin> pipeline_ranks;
   pipeline_ranks.reserve(layout.pipeline());
   for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
-    pipeline_ranks.push_back({0, row_load(layout, pipeline_rank, costs),
+    pipeline_ranks.push_back({0, row_load(layout, pipeline_rank, costs.on(cluster.kind_of(pipeline_rank))),
                               layout.tensor[pipeline_rank] * (in_tiles ? work.execution.traits().vocab_tile : 1)});
   }
   layout.vocab_rows = water_fill(pipeline_ranks, work.model.vocab);
@@ -161,7 +153,7 @@ void fill_slack(Layout& layout, CostCache& costs) {
       pipeline_ranks[pipeline_rank].load =
           -pipeline_ranks[pipeline_rank].per_item * static_cast<double>(layout.vocab_rows[pipeline_rank]);
     }
-    for (const Stage& stage : assemble(layout, costs).stages)
+    for (const Stage& stage : assemble(layout, cluster.classes.front(), costs).stages)
       pipeline_ranks[stage.pipeline_rank].load += load_of(stage, layout);
     // A pipeline rank that was too full for a part would have to pay for one again.
     for (int pipeline_rank = 0; pipeline_rank < layout.pipeline() && round > 0; ++pipeline_rank) {
@@ -172,6 +164,26 @@ void fill_slack(Layout& layout, CostCache& costs) {
 }
 
 }  // namespace
+
+// Every pass gathers the weights again, and the gradients are cleared and reduced for each micro-batch.
+void price_sharding(std::array<double, kParts>& seconds, const Cost& cost, const Layout& layout, const Workload& work,
+                    const Network& network) {
+  const auto [gather, reduce] = network.bucket_seconds(cost, layout, work.execution.dtype, true);
+  // A gather that queues behind a reduction holds up the pass's own collectives, and a split stream needs one at once.
+  const bool has_collectives = layout.lockstep() > 1 || cost.sums[kBackward].calls > 0;
+  const double stall = !has_collectives || !work.machine.on_gpu ? 0 : (layout.sequence ? 0.85 : 0.5) * reduce;
+  seconds[kBackward] += stall;
+  seconds[kForward] = network.overlapped(seconds[kForward], gather);
+  seconds[kBackward] = network.overlapped(seconds[kBackward] + seconds[kWeightGradient], gather + reduce) -
+                       seconds[kWeightGradient] +
+                       work.speed.seconds[kCopy].dot({1, 0, cost.parameters * device::kF32Bytes});
+}
+
+std::vector<double> Arrangement::loads() const {
+  std::vector<double> seconds(layout.pipeline());
+  for (const Stage& stage : stages) seconds[stage.pipeline_rank] += stage.total_seconds();
+  return seconds;
+}
 
 model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Workload& work, int tensor_rank,
                             int replica) {
@@ -184,9 +196,15 @@ model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Work
 }
 
 Arrangement arrange(Layout layout, CostCache& costs) {
-  if (layout.cuts.empty()) layout.cuts = choose_cuts(layout, costs);
-  if (layout.vocab_rows.empty() && layout.spreads_head()) fill_slack(layout, costs);
-  return assemble(layout, costs);
+  Cluster cluster = cluster_of(layout, costs.work());
+  if (layout.cuts.empty()) layout.cuts = choose_cuts(layout, cluster, costs);
+  if (layout.vocab_rows.empty() && layout.spreads_head()) fill_slack(layout, cluster, costs);
+  Arrangement arrangement = assemble(layout, cluster.classes.front(), costs);
+  for (ReplicaClass& other : std::span(cluster.classes).subspan(1))
+    other.slowness = std::ranges::max(assemble(layout, other, costs).loads()) / std::ranges::max(arrangement.loads());
+  arrangement.layout.shares = share_batch(layout, costs.work(), cluster);
+  arrangement.cluster = std::move(cluster);
+  return arrangement;
 }
 
 }  // namespace cinch::parallel

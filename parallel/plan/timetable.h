@@ -10,12 +10,18 @@ namespace cinch::parallel {
 // by which the search narrows its choice; a plan's programs give the exact ones.
 struct Timetable {
   std::vector<PipelineTask> tasks;  // Per stage.
+  std::vector<int> most_in_flight;  // Likewise.
   std::vector<Event> events;
   std::vector<double> bytes;  // Per pipeline rank, for each of its ranks.
   double seconds = 0;
 
   double peak_bytes() const;
 };
+
+// Of a rank that holds units of that cost: its bytes without activations, and roughly what its step takes beside
+// passes.
+double parameter_bytes(const Cost& cost, const Layout& layout, const Workload& work);
+double seconds_around_passes(const Cost& cost, const Layout& layout, const Workload& work, const Network& network);
 
 // With more than `most_micro_batches`, it orders only so many and extends their steady pace.
 Timetable make_timetable(const Arrangement& arrangement, const Workload& work, int most_micro_batches = INT32_MAX);

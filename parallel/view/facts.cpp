@@ -2,6 +2,9 @@
 #include <array>
 #include <map>
 
+#include "core/transformed.h"
+#include "parallel/plan/allowance.h"
+#include "parallel/plan/mfu.h"
 #include "parallel/plan/muon.h"
 #include "parallel/plan/network.h"
 #include "parallel/view/view.h"
@@ -69,6 +72,31 @@ int64_t stream_values(const Plan& plan) {
     values += crosses && !route.statistics ? route.values_per_token() : 0;
   }
   return values;
+}
+
+MemoryUse memory_use(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
+  const std::vector<int64_t> rooms = room_for_tensors(plan);
+  int rank = 0;
+  for (int other = 1; other < std::ssize(rooms); ++other) {
+    if (rooms[other] - rank_bytes[other] < rooms[rank] - rank_bytes[rank]) rank = other;
+  }
+  const Shares shares = shares_of(plan, plan.first_like(rank));
+  MemoryUse use{rank,
+                shares.weight_bytes,
+                plan.forward_only ? 0 : shares.gradient_bytes,
+                plan.forward_only ? 0 : shares.state_bytes,
+                0,
+                allowance(plan),
+                rooms[rank]};
+  use.activations = rank_bytes[rank] - use.tensors();
+  return use;
+}
+
+std::optional<double> simulated_mfu(const Plan& plan) {
+  const std::vector<std::string> gpus =
+      transformed(rank_kinds(plan.machine, plan.layout.ranks()), [&](int kind) { return plan.machine_of(kind).name; });
+  const double flops = static_cast<double>(plan.flops_per_token) * static_cast<double>(plan.batch.tokens());
+  return plan.machine.on_gpu ? mfu(flops / plan.simulation.seconds, gpus) : std::nullopt;
 }
 
 std::pair<double, double> layers_of(const Plan& plan, const Stage& stage) {

@@ -56,6 +56,11 @@ Json muon_json(const Plan& plan) {
   return json;
 }
 
+Json memory_json(const MemoryUse& use) {
+  return {{"rank", use.rank},           {"weights", use.weights},         {"gradients", use.gradients},
+          {"optimizer", use.optimizer}, {"activations", use.activations}, {"libraries", use.libraries}};
+}
+
 Json candidate_json(const Candidate& candidate) {
   const Layout& layout = candidate.layout;
   return {{"replicas", layout.data_replicas()},
@@ -85,6 +90,11 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
   std::vector<int64_t> held(layout.ranks());
   for (int rank = 0; rank < std::ssize(held); ++rank)
     held[rank] = plan.first_like(rank) == rank ? kept_values(plan, rank) : held[plan.first_like(rank)];
+  std::vector<int64_t> shares(layout.data_replicas());
+  for (int replica = 0; replica < std::ssize(shares); ++replica)
+    shares[replica] = layout.micro_batches_of(plan.batch, replica * layout.context).size();
+  const MemoryUse memory = memory_use(plan, rank_bytes);
+  const std::optional<double> mfu = simulated_mfu(plan);
   Json json = {
       {"format", kPlanFormat},
       {"widths", plan.model.widths},
@@ -106,12 +116,16 @@ std::string plan_json(const Plan& plan, const std::vector<int64_t>& rank_bytes, 
       {"in_flight", layout.in_flight},
       {"micro_batch", layout.micro_batch},
       {"micro_batches", plan.micro_batches()},
+      {"replica_micro_batches", shares},
       {"stages", stages_json(plan)},
       {"vocab", vocab_json(layout)},
       {"vocab_rows", layout.vocab_rows},
       {"imbalance", plan.imbalance()},
       {"stream_values_per_token", stream_values(plan)},
       {"step_seconds", plan.simulation.seconds},
+      {"mfu", mfu ? Json(*mfu) : Json()},
+      {"fits", memory.tensors() <= memory.room},
+      {"memory", memory_json(memory)},
       {"bubble", plan.simulation.bubble},
       {"group_seconds", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::passes)},
       {"group_collectives", transformed(plan.simulation.pipeline_ranks, &Simulation::PipelineRank::collectives)},

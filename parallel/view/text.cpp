@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/transformed.h"
-#include "parallel/plan/allowance.h"
 #include "parallel/plan/muon.h"
 #include "parallel/view/view.h"
 
@@ -76,7 +75,7 @@ std::string pipeline_table(const Plan& plan, const std::vector<int64_t>& rank_by
     }
     const Simulation::PipelineRank& own = plan.simulation.pipeline_ranks[pipeline_rank];
     text += fmt::format(kRow, pipeline_rank, ranks.size(), with_commas(parameters), as_bytes(bytes),
-                        with_seconds(own.passes / plan.micro_batches()),
+                        with_seconds(own.passes / plan.cluster.classes.front().micro_batches),
                         fmt::format("{:.0f}%", 100 * (own.passes + own.update) / plan.simulation.seconds),
                         contents_text(plan, pipeline_rank));
   }
@@ -84,10 +83,40 @@ std::string pipeline_table(const Plan& plan, const std::vector<int64_t>& rank_by
 }
 
 std::string machine_text(const Machine& machine) {
-  if (machine.measured) return fmt::format("simulated for {} as measured", machine.name);
+  if (machine.measured) return fmt::format("simulated for {}, as measured or described in its file", machine.name);
   return machine.on_gpu
              ? fmt::format("simulated for the built-in {}, {} to a node", machine.name, machine.ranks_per_node)
              : "simulated for a nominal core per rank; cinch plan --measure describes this machine";
+}
+
+// Which replicas take how much, in a mixed cluster.
+std::string classes_text(const Plan& plan) {
+  constexpr size_t kMostShown = 8;
+  std::string text;
+  const std::vector<ReplicaClass>& classes = plan.cluster.classes;
+  for (size_t index = 0; index < std::min(kMostShown, classes.size()) && !plan.machine.kinds.empty(); ++index) {
+    const ReplicaClass& one = classes[index];
+    std::vector<std::string> kinds;
+    for (auto run = one.kinds.begin(); run != one.kinds.end();) {
+      const auto end = std::find_if(run, one.kinds.end(), [&](int kind) { return kind != *run; });
+      const Machine& kind = plan.machine_of(*run);
+      kinds.push_back(kind.name + (kind.relative_speed == 1 ? "" : fmt::format(" at {:.2f}", kind.relative_speed)) +
+                      (one.kinds.size() == 1 ? "" : " for " + counted(end - run, "pipeline rank")));
+      run = end;
+    }
+    text += fmt::format("{:<9}{} with up to {}: {}\n", index == 0 ? "kinds" : "",
+                        counted(one.replicas / plan.layout.context, "replica"),
+                        counted(one.micro_batches, "micro-batch"), join(kinds, ", then "));
+  }
+  return text;
+}
+
+std::string memory_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) {
+  const MemoryUse use = memory_use(plan, rank_bytes);
+  return fmt::format("memory   {} on {}: weights {}, gradients {}, optimizer {}, activations {}{}\n",
+                     as_bytes(use.tensors() + use.libraries), plan.layout.ranks() > 1 ? "the fullest rank" : "the rank",
+                     as_bytes(use.weights), as_bytes(use.gradients), as_bytes(use.optimizer), as_bytes(use.activations),
+                     use.libraries > 0 ? ", libraries " + as_bytes(use.libraries) : "");
 }
 
 std::string muon_text(const Plan& plan) {
@@ -184,28 +213,32 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
     text += fmt::format("experts  {} in each layer, {} active, of inner size {}\n", model.experts, model.top_k,
                         *least == *most ? std::to_string(*least) : fmt::format("{} to {}", *least, *most));
   }
-  const int64_t fewest = plan.micro_batches_of(plan.layout.ranks() - 1).size();
+  const std::vector<int>& shares = plan.layout.shares;
+  const int64_t fewest =
+      shares.empty() ? plan.micro_batches_of(plan.layout.ranks() - 1).size() : std::ranges::min(shares);
   text += fmt::format("step     {} of {}; each replica runs {}{} of {}\n", counted(plan.batch.sequences, "sequence"),
                       counted(plan.batch.sequence, "token"),
-                      fewest < plan.micro_batches() ? fmt::format("{} or ", fewest) : "",
+                      fewest < plan.micro_batches()
+                          ? fmt::format("{} {} ", fewest, fewest + 1 < plan.micro_batches() ? "to" : "or")
+                          : "",
                       counted(plan.micro_batches(), "micro-batch"), plan.layout.micro_batch);
   text += fmt::format("layout   {} on {} in {}: {}\n", counted(plan.layout.ranks(), "rank"),
                       plan.execution.on_gpu ? "GPUs" : "CPUs", device::precision_name(plan.execution.dtype),
                       summary(plan.layout));
+  text += classes_text(plan);
   if (plan.muon()) text += muon_text(plan);
-  if (plan.execution.on_gpu) {
-    text += fmt::format("memory   beside its tensors, a GPU needs about {} for libraries{}\n",
-                        as_bytes(allowance(plan)), plan.layout.ranks() > 1 ? " and NCCL's buffers" : "");
-  }
-  text += fmt::format("speed    {} per step, {} tokens/s, {:.1f}% idle ({})\n\n", with_seconds(simulation.seconds),
+  text += memory_text(plan, rank_bytes);
+  const std::optional<double> mfu = simulated_mfu(plan);
+  text += fmt::format("speed    {} per step, {} tokens/s, {}{:.1f}% idle ({})\n\n", with_seconds(simulation.seconds),
                       with_commas(std::llround(static_cast<double>(plan.batch.tokens()) / simulation.seconds)),
-                      100 * simulation.bubble, machine_text(plan.machine));
+                      mfu ? fmt::format("{:.1f}% MFU, ", 100 * *mfu) : "", 100 * simulation.bubble,
+                      machine_text(plan.machine));
   text += pipeline_table(plan, rank_bytes);
   const auto is_slow = [](const Traffic& link) { return link.kind == Traffic::Kind::Tensor && link.between_nodes; };
   if (std::ranges::any_of(list_traffic(plan), is_slow)) {
     text +=
-        "\nwarning: a tensor-parallel group spans nodes, which is slow; a rank count that divides the batch would "
-        "avoid it\n";
+        "\nwarning: a tensor-parallel group spans nodes, which is slow; a larger batch, or a rank count that divides "
+        "it, may avoid that\n";
   }
   if (plan.layout.pipeline() == 1) return text;
   double heaviest = 0;
@@ -222,12 +255,22 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
              heaviest / mean, plan.imbalance(), counted(stream_values(plan), "stream value"));
 }
 
-std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes) {
+std::string duration_text(const Plan& plan, int64_t steps) {
+  const double hours = static_cast<double>(steps) * plan.simulation.seconds / 3600;
+  const auto rounded = [](double value) {
+    return value < 100 ? fmt::format("{:.3g}", value) : with_commas(std::llround(value));
+  };
+  return fmt::format("{} in {} hours, {} {}-hours", counted(steps, "step"), rounded(hours),
+                     rounded(hours * plan.layout.ranks()), plan.machine.on_gpu ? "GPU" : "rank");
+}
+
+std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes, int64_t steps) {
   const Plan& plan = choice.plan;
   std::string text = plan_text(plan, rank_bytes);
+  if (steps > 1) text += fmt::format("\ntotal    {}, without validation and checkpoints\n", duration_text(plan, steps));
   if (!choice.candidates.front().fits) {
     text += fmt::format("\nmemory   this does not fit in {} per rank, and the search found nothing that does\n",
-                        as_bytes(room_for_tensors(plan)));
+                        as_bytes(memory_use(plan, rank_bytes).room));
   }
   if (plan.layout.stages() > 1) text += "\n" + schedule_chart(plan);
   text += links_text(plan);

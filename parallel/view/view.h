@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -33,6 +34,23 @@ const char* name_of(Traffic::Kind kind);
 std::vector<Traffic> list_traffic(const Plan& plan);
 // Per token, summed over the forward transfers between pipeline ranks.
 int64_t stream_values(const Plan& plan);
+
+// In bytes, on the rank that has the least to spare.
+struct MemoryUse {
+  int rank = 0;
+  int64_t weights = 0;
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  int64_t activations = 0;  // With messages, gathered weights and all other tensors.
+  int64_t libraries = 0;
+  int64_t room = 0;  // For all but the libraries.
+
+  int64_t tensors() const { return weights + gradients + optimizer + activations; }
+};
+
+MemoryUse memory_use(const Plan& plan, const std::vector<int64_t>& rank_bytes);
+// Of the simulated step, on GPUs of a known peak.
+std::optional<double> simulated_mfu(const Plan& plan);
 // Where a stage begins and ends, in whole or half layers.
 std::pair<double, double> layers_of(const Plan& plan, const Stage& stage);
 std::string name_of(const Plan& plan, const Event& pass);
@@ -42,8 +60,10 @@ std::string name_of(const Plan& plan, const Event& pass);
 std::string summary(const Layout& layout);
 // The widths, the parameters, the pipeline ranks and their balance.
 std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes);
-// That, with the schedule, the links and the candidates.
-std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes);
+// Such as "25,000 steps in 23.0 hours, 736 GPU-hours".
+std::string duration_text(const Plan& plan, int64_t steps);
+// plan_text(), with the duration of more than one step, the schedule, the links and the candidates.
+std::string choice_text(const Choice& choice, const std::vector<int64_t>& rank_bytes, int64_t steps);
 
 // pictures.cpp
 

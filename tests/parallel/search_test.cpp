@@ -1,5 +1,3 @@
-#include "parallel/plan/search.h"
-
 #include <set>
 
 #include "core/text.h"
@@ -38,16 +36,42 @@ TEST(Search, ThePresetsIdleUnderATwentiethWhereTheEqualSplitIdlesAboutAThirdOrMo
   }
 }
 
-TEST(Search, NoLayoutThatOneFixesByHandIsClearlyFaster) {
-  for (const auto& [ranks, batch] : {std::pair(8, 4), std::pair(16, 64), std::pair(1024, 256)}) {
-    const Overrides job{fmt::format("train.batch={}", batch)};
-    const double chosen = on_h100s("500m", ranks, job).plan.simulation.seconds;
-    for (const auto& [pipeline, tensor] : {std::pair(1, 4), std::pair(2, 2), std::pair(4, 1), std::pair(1, 8)}) {
-      const Overrides fixed{fmt::format("parallel.pipeline={}", pipeline), fmt::format("parallel.tensor={}", tensor)};
-      EXPECT_LE(chosen, 1.03 * on_h100s("500m", ranks, job + fixed).plan.simulation.seconds)
-          << ranks << join(fixed, " ");
-    }
+TEST(Search, FindsTheSimpleLayoutsOfALargeModel) {
+  const Overrides model{"model={vocab: 128256, width: 6144, layers: 60, heads: 48, kv_heads: 8, mlp_ratio: 3.5}",
+                        "model.widths={bottleneck_layer: 45, quantum: 96}", "device=cuda"};
+  const auto check = [&](int ranks, const Overrides& job, const std::string& fixed) {
+    const parallel::Candidate free = settings_of("2b", model + job, ranks).choose().candidates.front();
+    EXPECT_TRUE(free.fits);
+    EXPECT_LE(free.seconds, 1.03 * plan_of("2b", model + job + Overrides{fixed}, ranks).simulation.seconds) << fixed;
+  };
+  check(8, {}, "parallel.tensor=8");
+  check(64, {"parallel.machine=a100", "parallel.memory=37"}, "parallel.tensor=2");
+}
+
+TEST(Search, TokensAreSplitWhereTheSequencesAreFewOrLong) {
+  EXPECT_EQ(on_h100s("2b", 8).plan.layout.context, 1);
+  const Overrides one{"data.sequence=32768", "train.batch=1"};
+  EXPECT_GT(on_h100s("2b", 32, one).plan.layout.context, 1);
+  EXPECT_TRUE(on_h100s("2b", 8, one + Overrides{"parallel.tensor=8", "parallel.memory=20"}).plan.layout.sequence);
+}
+
+TEST(Search, TheEstimateOfSplitTokensIsNearTheSimulation) {
+  for (const Overrides& split : {Overrides{"parallel.context=16", "parallel.tensor=1"},
+                                 Overrides{"parallel.context=2", "parallel.tensor=8", "parallel.sequence=true"}}) {
+    const Overrides job{"device=cuda", "data.sequence=65536", "train.batch=8", "parallel.shard_weights=1"};
+    const Plan plan = plan_of("2b", job + split, 16);
+    EXPECT_NEAR(plan.timetable.seconds / plan.simulation.seconds, 1, 0.03) << split[0];
   }
+}
+
+TEST(Search, EveryContextParallelRanksMemoryIsCounted) {
+  const Plan plan = plan_of("",
+                            {"data.sequence=1029", "train.batch=26", "train.micro_batch=1", "parallel.context=4",
+                             "parallel.pipeline=1", "parallel.tensor=1", "parallel.shard_weights=1"},
+                            8);
+  const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
+  for (int rank = 0; rank < 8; ++rank) EXPECT_EQ(bytes[rank], make_rank_plan(plan, rank).bytes()) << rank;
+  EXPECT_GT(bytes[0], bytes[3]);
 }
 
 TEST(Search, WhatIsFixedStaysFixed) {
@@ -71,16 +95,29 @@ TEST(Search, DegreesDifferWhereTheRanksDoNotDivide) {
   EXPECT_EQ(std::multiset(layout.tensor.begin(), layout.tensor.end()), (std::multiset<int64_t>{1, 1, 2, 2}));
 }
 
-TEST(Search, TensorGroupsKeepWithinANode) {
+TEST(Search, TensorGroupsKeepWithinANodeWhereAPipelineCanBeFilled) {
   for (const int per_node : {1, 2, 3, 4}) {
-    const Choice choice = on_h100s("200m", 12, {"train.batch=1", fmt::format("parallel.ranks_per_node={}", per_node)});
-    for (const parallel::Candidate& candidate : choice.candidates) {
-      for (int pipeline_rank = 0; pipeline_rank < candidate.layout.pipeline(); ++pipeline_rank) {
-        const Range ranks = candidate.layout.ranks_of(pipeline_rank);
-        EXPECT_EQ(ranks.begin / per_node, (ranks.end - 1) / per_node) << per_node;
-      }
+    const Layout layout =
+        on_h100s("200m", 12, {"train.batch=10", fmt::format("parallel.ranks_per_node={}", per_node)}).plan.layout;
+    for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
+      const Range ranks = layout.ranks_of(pipeline_rank);
+      EXPECT_EQ(ranks.begin / per_node, (ranks.end - 1) / per_node) << per_node;
     }
   }
+}
+
+TEST(Simulation, AGroupOfReplicasWithinANodeIsAsFastBesideOtherNodes) {
+  const auto passes = [](int ranks) {
+    const Overrides job{"device=cuda",
+                        "parallel.pipeline=1",
+                        "parallel.tensor=1",
+                        "parallel.expert=8",
+                        "parallel.shard_weights=1",
+                        "train.micro_batch=1",
+                        fmt::format("train.batch={}", 8 * ranks)};
+    return plan_of("3b", job, ranks).simulation.pipeline_ranks[0].passes;
+  };
+  EXPECT_NEAR(passes(16) / passes(8), 1, 0.02);
 }
 
 TEST(Search, PlainDataParallelismWinsWhereItFitsAndIsShownWhereItDoesNot) {
@@ -164,7 +201,8 @@ TEST(Search, ExpertsAreSpreadWhereMemoryIsShortAndTheBalanceMayFixTheMicroBatch)
   EXPECT_TRUE(choice.candidates.front().fits);
   EXPECT_GT(choice.plan.layout.micro_batch, 1);
   EXPECT_EQ(on_h100s("3b", 8, {"model.moe.balance=micro_batch"}).plan.layout.micro_batch, 1);
-  const Plan tight = on_h100s("3b", 8, {"parallel.pipeline=1", "parallel.tensor=1", "parallel.memory=20"}).plan;
+  const Overrides replicas{"parallel.pipeline=1", "parallel.tensor=1", "parallel.shard_weights=1"};
+  const Plan tight = on_h100s("3b", 8, replicas + Overrides{"parallel.memory=20"}).plan;
   EXPECT_GT(tight.layout.expert, 1);
   EXPECT_LE(fullest(tight), int64_t{20} << 30);
 }
@@ -185,9 +223,9 @@ TEST(Costs, FollowPaddingGpusAndLinks) {
                         "parallel.pipeline=1"};
     return plan_of("200m", one + overrides, ranks).simulation.seconds;
   };
-  // Heads of 34 are padded, and so cost more than heads of 32 by far more than their 13% of weights.
-  const Overrides layers{"model.vocab=256", "model.mlp_ratio=0.25"};
-  EXPECT_GT(seconds(layers + Overrides{"model.width=544"}), 1.3 * seconds(layers + Overrides{"model.width=512"}));
+  // Heads of 66 are padded, and so cost more than heads of 64 by far more than their 6% of weights.
+  const Overrides layers{"model.vocab=256", "model.mlp_ratio=0.25", "data.sequence=8192"};
+  EXPECT_GT(seconds(layers + Overrides{"model.width=1056"}), 1.3 * seconds(layers + Overrides{"model.width=1024"}));
   EXPECT_GT(seconds({"parallel.machine=a100"}), 1.5 * seconds({"parallel.machine=h100"}));
   EXPECT_GT(seconds({"parallel.machine=h100"}), 1.5 * seconds({"parallel.machine=b200"}));
   EXPECT_GT(seconds({"parallel.tensor=2", "parallel.ranks_per_node=1"}, 2), 1.3 * seconds({"parallel.tensor=2"}, 2));

@@ -117,12 +117,17 @@ class LinkTimer {
 
 }  // namespace
 
-MachineSurvey survey_links(train::DeviceKind device, World& world) {
-  const train::Device opened = train::open_device(device, false, world);
+int64_t usable_memory(const device::DeviceInfo& info) {
+  return info.free_bytes ? std::max(*info.free_bytes - parallel::kHeldBack, parallel::kHeldBack / 2)
+                         : parallel::kUnlimited;
+}
+
+MachineSurvey survey_links(const train::Device& opened, World& world) {
   const std::vector<train::Affinity>& affinities = opened.affinities;
   const device::DeviceInfo info = opened.backend->info();
   const bool on_gpu = opened.gpu != nullptr;
-  MachineSurvey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_gpu(info.name) : "cpu"), opened.kind};
+  MachineSurvey survey{*parallel::built_in_machine(on_gpu ? parallel::machine_of_gpus({info.name}) : "cpu"),
+                       opened.kind};
   parallel::Machine& machine = survey.machine;
   machine.name = info.name;
   machine.measured = true;
@@ -138,7 +143,7 @@ MachineSurvey survey_links(train::DeviceKind device, World& world) {
   }
   survey.cpus.assign(cpus.begin(), cpus.end());
   if (on_gpu) {
-    machine.memory = std::max(info.free_bytes.value_or(machine.memory) - parallel::kHeldBack, parallel::kHeldBack / 2);
+    machine.memory = usable_memory(info);
   } else {
     machine.cores =
         std::max(1, std::min(device::cpu::count_cores(survey.cpus), device::cpu::cpu_quota().value_or(INT32_MAX)));

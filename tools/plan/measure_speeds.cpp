@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <cmath>
 #include <future>
 #include <map>
 #include <set>
 
+#include "core/clock.h"
 #include "core/random.h"
 #include "core/transformed.h"
 #include "device/cpu/backend.h"
@@ -53,6 +55,59 @@ void fill_with_noise(const parallel::Plan& plan, parallel::Executor& executor) {
   executor.set_tokens(ids, ids);
 }
 
+parallel::Plan probe_plan(const Probe& probe, train::DeviceKind device, const char* precision) {
+  const SettingsNode tree =
+      train::with({}, {"model={" + probe.model + "}", fmt::format("data.sequence={}", probe.tokens), "train.batch=1",
+                       "train.recompute=none", fmt::format("train.precision={}", precision),
+                       "device=" + train::device_name(device)});
+  return train::RunSettings::read(tree, 1, train::Purpose::Plan).choose().plan;
+}
+
+struct ProbeRun {
+  ProbeRun(const Probe& probe, train::DeviceKind device, device::Backend& backend, const char* precision)
+      : plan(probe_plan(probe, device, precision)), executor(plan, backend, *world, world->connect({})) {
+    fill_with_noise(plan, executor);
+  }
+
+  std::unique_ptr<distributed::World> world = distributed::solo_world();
+  parallel::Plan plan;
+  parallel::Executor executor;
+};
+
+struct RankSpeed {
+  std::string name;
+  int64_t memory = 0;
+  double passes_per_second = 0;
+
+  auto fields() { return std::tie(name, memory, passes_per_second); }
+};
+
+// All ranks run for the same time, so that those that share a core do so throughout.
+std::vector<RankSpeed> time_ranks(const train::Device& device, distributed::World& world) {
+  const double least_seconds = device.kind == train::DeviceKind::Emulated ? 0.1 : 3;
+  const bool on_gpu = device.gpu != nullptr;
+  const device::DeviceInfo info = device.backend->info();
+  RankSpeed own{info.name, on_gpu ? usable_memory(info) : parallel::kUnlimited};
+  std::optional<ProbeRun> run;
+  const auto pass = [&] {
+    run->executor.train(1);
+    device.backend->stream().finish();
+  };
+  together(world, [&] {
+    const std::vector<Probe> probes = probes_for(device.kind);
+    run.emplace(probes[device.kind == train::DeviceKind::Cuda ? 1 : 0], device.kind, *device.backend,
+                on_gpu ? "bf16" : "fp32");
+    pass();
+  });
+  together(world, [&] {
+    const Clock::time_point start = Clock::now();
+    int passes = 0;
+    for (; seconds_since(start) < least_seconds; ++passes) pass();
+    own.passes_per_second = passes / seconds_since(start);
+  });
+  return all_gather(world, own);
+}
+
 // Each op's mean time over the steps, with the work that the planner would count for it.
 void add_timings(const parallel::Machine& machine, const std::map<const parallel::Op*, double>& op_seconds,
                  Timings& timings) {
@@ -66,28 +121,21 @@ void add_timings(const parallel::Machine& machine, const std::map<const parallel
 }
 
 Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const char* precision) {
-  const auto world = distributed::solo_world();
   Timings timings;
-  for (const auto& [model, length, steps] : probes_for(survey.device)) {
-    const train::RunSettings run = train::RunSettings::read(
-        train::with({}, {"model={" + model + "}", fmt::format("data.sequence={}", length), "train.batch=1",
-                         "train.recompute=none", fmt::format("train.precision={}", precision),
-                         "device=" + train::device_name(survey.device)}),
-        1, train::Purpose::Plan);
-    const parallel::Plan plan = run.choose().plan;
-    parallel::Executor executor(plan, backend, *world, world->connect({}));
-    fill_with_noise(plan, executor);
+  for (const Probe& probe : probes_for(survey.device)) {
+    ProbeRun run(probe, survey.device, backend, precision);
+    parallel::Executor& executor = run.executor;
     const parallel::RankPlan& own = executor.rank_plan();
     std::map<const parallel::Op*, double> op_seconds;
-    for (int step = 0; step <= steps; ++step) {
+    for (int step = 0; step <= probe.steps; ++step) {
       parallel::Tracer tracer(backend, true);
       executor.trace(&tracer);
-      executor.train(1.0F / static_cast<float>(length));
+      executor.train(1.0F / static_cast<float>(probe.tokens));
       executor.update(1e-5, step + 1, {});
       executor.trace(nullptr);
       for (const auto& [activity, start, seconds, thread_seconds] : tracer.finish()) {
         const parallel::Program& program = activity.event == parallel::Action::kUpdate ? own.update : own.train;
-        op_seconds[&program.ops[activity.op]] += step > 0 ? seconds / steps : 0;
+        op_seconds[&program.ops[activity.op]] += step > 0 ? seconds / probe.steps : 0;
       }
     }
     add_timings(survey.machine, op_seconds, timings);
@@ -121,6 +169,43 @@ parallel::Speed cpu_speed(const MachineSurvey& survey, device::DType dtype, int 
 }
 
 }  // namespace
+
+// The machine's speeds are those of the first GPU, or of the mean CPU rank on the first node.
+void survey_kinds(const train::Device& device, distributed::World& world, MachineSurvey& survey) {
+  constexpr double kNoise = 0.15;
+  const std::vector<RankSpeed> ranks = time_ranks(device, world);
+  const auto first_like = [&](const RankSpeed& rank) {
+    return std::ranges::find_if(ranks,
+                                [&](const RankSpeed& other) {
+                                  return other.name == rank.name &&
+                                         std::abs(std::log(other.passes_per_second / rank.passes_per_second)) < kNoise;
+                                }) -
+           ranks.begin();
+  };
+  const std::vector<int64_t> likes = transformed(ranks, first_like);
+  if (std::ranges::max(likes) == 0) return;
+  const auto mean_where = [&](const auto& counts) {
+    double sum = 0;
+    int count = 0;
+    for (int rank = 0; rank < world.size(); ++rank) {
+      sum += counts(rank) ? ranks[rank].passes_per_second : 0;
+      count += counts(rank) ? 1 : 0;
+    }
+    return sum / count;
+  };
+  const double reference = mean_where([&](int rank) {
+    return device.gpu != nullptr ? likes[rank] == 0 : device.affinities[rank].host == device.affinities[0].host;
+  });
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank == 0 || likes[rank] != likes[rank - 1]) {
+      const double speed = mean_where([&](int other) { return likes[other] == likes[rank]; }) / reference;
+      survey.kinds.push_back({.name = ranks[rank].name, .relative_speed = speed});
+    }
+    parallel::Machine& kind = survey.kinds.back();
+    kind.memory = std::min(kind.memory, ranks[rank].memory);
+    ++kind.ranks;
+  }
+}
 
 void measure_speeds(MachineSurvey& survey) {
   constexpr int kMostWorkers = 8;  // Each takes 0.6 GiB.

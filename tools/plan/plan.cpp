@@ -19,8 +19,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// What tells the picture from other programs' files.
+// What tells the picture and a machine from other programs' files.
 constexpr const char* kScheduleSvgMark = "<!-- cinch plan -->";
+constexpr const char* kMachineMark = R"("cinch_machine_format":)";
 
 std::string schedule_svg(const parallel::Plan& plan) {
   // After the three parts of a pass.
@@ -63,7 +64,7 @@ SettingsNode load_for_plan(const PlanRequest& request) {
 // `auto` means the device that the description of the machine is of, and without one what this machine has.
 train::DeviceKind device_for(const SettingsNode& tree) {
   Settings settings(tree, train::RunSettings::keys());
-  const auto machine = train::MachineSettings::read(settings);
+  const auto machine = train::MachineSettings::read(settings, tree);
   if (!machine.file.empty())
     return train::read_machine(machine.file).on_gpu ? train::DeviceKind::Cuda : train::DeviceKind::Cpu;
   if (machine.name.empty()) return train::likely_device();
@@ -84,9 +85,12 @@ MachineSurvey survey_machine(const PlanRequest& request, distributed::World& wor
           train::Purpose::Plan);
       bf16 = bf16 || run.execution.dtype == device::DType::BF16;
     }
-    if (world.rank() == 0) io::check_replaceable("--measure", request.measure, R"("cinch_machine_format":)");
+    if (world.rank() == 0) io::check_replaceable("--measure", request.measure, kMachineMark);
   });
-  MachineSurvey survey = survey_links(device, world);
+  train::Device opened = train::open_device(device, false, world);
+  MachineSurvey survey = survey_links(opened, world);
+  opened.use_threads(world.rank(), 0);
+  if (world.size() > 1) survey_kinds(opened, world, survey);
   survey.bf16 = bf16;
   return survey;
 }
@@ -95,12 +99,31 @@ void write_machine(const PlanRequest& request, MachineSurvey& survey) {
   std::fprintf(stderr, "timing the ops of %s; this takes about a minute, and the machine should be idle\n",
                survey.machine.name.c_str());
   measure_speeds(survey);
+  survey.machine.kinds = survey.kinds;
+  int first = 0;
+  for (const parallel::Machine& kind : survey.kinds) {
+    fmt::print(stderr, "{} from rank {} on: {}, at {:.2f} times that speed\n", counted(kind.ranks, "rank"), first,
+               kind.name, kind.relative_speed);
+    first += kind.ranks;
+  }
   io::write_atomically(request.measure, parallel::machine_json(survey.machine));
   std::fprintf(stderr, "wrote %s; pass it as parallel.machine. %s\n", request.measure.c_str(),
                survey.timed_between && survey.timed_inside ? "Links inside and between nodes are measured"
                : survey.timed_between                      ? "Links inside a node are assumed"
                : survey.timed_inside                       ? "Links between nodes are assumed"
                                      : "Its links are assumed; measure under mpirun to time them");
+}
+
+// An edited file bears the same mark, so this replaces nothing.
+void write_built_in_machine(const PlanRequest& request) {
+  const parallel::Machine machine = *parallel::built_in_machine(request.gpu.empty() ? "cpu" : request.gpu);
+  if (!machine.kinds.empty())
+    throw InputError("--write-machine takes one GPU, not the list {}; write one, and add `kinds` to it", request.gpu);
+  if (io::is_present(request.machine_file))
+    throw InputError("--write-machine: {} exists; delete it, or name another file", request.machine_file);
+  io::check_replaceable("--write-machine", request.machine_file, kMachineMark);
+  io::write_atomically(request.machine_file, parallel::machine_json(machine));
+  fmt::print(stderr, "wrote {}; edit it, and pass it as parallel.machine\n", request.machine_file);
 }
 
 void plan_command(const PlanRequest& request) {
@@ -115,17 +138,18 @@ void plan_command(const PlanRequest& request) {
     tree = train::with(tree, {"parallel.machine=" + quote_yaml(fs::absolute(request.measure))});
   if (train::EarlySettings::read(tree).device == train::DeviceKind::Auto)
     tree = train::with_device(tree, device_for(tree));
-  const auto run = train::RunSettings::read(tree, request.ranks, train::Purpose::Plan);
+  const auto run =
+      train::RunSettings::read(tree, train::ranks_with_gpus(request.gpu, request.ranks), train::Purpose::Plan);
   parallel::Choice choice = run.choose();
   if (request.candidates || !request.json) parallel::complete_rivals(run.request, choice);
   const parallel::Plan& plan = choice.plan;
-  const std::vector<int64_t> bytes = parallel::rank_bytes(plan);
+  const std::vector<int64_t> bytes = choice.rank_bytes.empty() ? parallel::rank_bytes(plan) : choice.rank_bytes;
   choice.candidates.front().bytes = static_cast<double>(std::ranges::max(bytes));
   if (!request.svg.empty()) io::write_atomically(request.svg, schedule_svg(plan));
   if (!request.trace.empty()) io::write_atomically(request.trace, parallel::chrome_trace(plan));
   if (!request.candidates && request.json) choice.candidates.clear();
   print(request.json ? parallel::plan_json(plan, bytes, train::device_name(run.loop.device), choice.candidates)
-                     : parallel::choice_text(choice, bytes),
+                     : parallel::choice_text(choice, bytes, run.loop.steps),
         "the plan");
 }
 

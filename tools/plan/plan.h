@@ -7,22 +7,23 @@
 #include "distributed/world.h"
 #include "parallel/plan/machine.h"
 #include "train/setup/config_file.h"
-#include "train/setup/settings.h"
+#include "train/setup/device.h"
 
 // `cinch plan`
 namespace cinch::tools {
 
 struct PlanRequest {
-  train::ConfigSource config;  // Its `file` may be empty with `measure`.
+  train::ConfigSource config;  // Its `file` may be empty with `measure` or `machine_file`.
   std::optional<int> ranks;
   std::string gpu;
   int gpus_per_node = 0;
   bool json = false;
   bool candidates = false;
-  std::string svg, trace, measure;  // Files to write, if not empty.
+  std::string svg, trace, measure, machine_file;  // Files to write, if not empty.
 };
 
 void plan_command(const PlanRequest& request);
+void write_built_in_machine(const PlanRequest& request);
 
 struct MachineSurvey {
   parallel::Machine machine;  // So far with the built-in speeds.
@@ -31,6 +32,8 @@ struct MachineSurvey {
   bool bf16 = false;      // Whether a CPU is timed in bf16 too.
   bool timed_inside = false;
   bool timed_between = false;
+  // Where the ranks differ: each with a name, a count, a relative speed and its memory.
+  std::vector<parallel::Machine> kinds;
 };
 
 // The two steps of --measure, which are apart because idle ranks would disturb the second. The first is collective.
@@ -39,7 +42,11 @@ void write_machine(const PlanRequest& request, MachineSurvey& survey);
 
 // Collective. Times the links from the first rank to another on its node, and to one on another node, where there are
 // such ranks.
-MachineSurvey survey_links(train::DeviceKind device, distributed::World& world);
+MachineSurvey survey_links(const train::Device& device, distributed::World& world);
+// What a GPU has free for tensors.
+int64_t usable_memory(const device::DeviceInfo& info);
+// Collective. All ranks train a probe model at once, which shows their relative speeds.
+void survey_kinds(const train::Device& device, distributed::World& world, MachineSurvey& survey);
 
 // In one process: trains a probe model with every op timed, and fits the costs to that.
 void measure_speeds(MachineSurvey& survey);

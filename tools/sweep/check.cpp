@@ -217,6 +217,7 @@ class Checker {
     const uint64_t key =
         digest(run.resolved, [](const std::string& one) { return one != kLearningRateAxis && one != kSeedAxis; });
     if (const auto found = simulations_.find(key); found != simulations_.end()) return found->second;
+    train::ranks_with_gpus(request_.gpu, run.request.ranks());
     const parallel::Choice choice = run.choose({.ranks_per_node = job_.nodes > 1 ? job_.tasks_per_node() : 0});
     if (!choice.candidates.front().fits) {
       warnings_.emplace(

@@ -104,7 +104,7 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
   parallel::Machine machine;
   together(world, [&] {
     run_ = resumes ? resumed_settings(tree, world.size(), *checkpoint_) : RunSettings::read(tree, world.size());
-    machine = run_.machine.describe(run_.execution.on_gpu, {});
+    machine = run_.machine.describe(run_.execution.on_gpu, {}, world.size());
   });
   data_.emplace(run_, machine, checkpoint(), world);
   if (resumes) together(world, [&] { start_ = resume_from(run_, *checkpoint_); });

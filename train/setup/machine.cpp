@@ -46,11 +46,11 @@ void warn_of_unknown_keys(const std::filesystem::path& file, std::string_view te
 
 Keys MachineSettings::keys() { return {"parallel.machine", "parallel.ranks_per_node", "parallel.memory"}; }
 
-MachineSettings MachineSettings::read(Settings& settings) {
+MachineSettings MachineSettings::read(Settings& settings, const SettingsNode& tree) {
   MachineSettings machine;
-  const Keys names = parallel::built_in_machines();
-  if (std::ranges::any_of(names, [&](const std::string& name) { return settings.is("parallel.machine", name); })) {
-    machine.name = settings.choice("parallel.machine", names);
+  const SettingsNode* given = tree.find("parallel.machine");
+  if (given != nullptr && parallel::built_in_machine(given->text)) {
+    machine.name = settings.choice("parallel.machine", {given->text});
   } else {
     machine.file = settings.input_path("parallel.machine");
   }
@@ -63,12 +63,16 @@ MachineSettings MachineSettings::read(Settings& settings) {
   return machine;
 }
 
-parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const {
+parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site, int ranks) const {
   // Settings that name a GPU may be taken to a CPU, and the other way round.
-  const std::string built_in = !on_gpu                         ? "cpu"
-                               : name.empty() || name == "cpu" ? parallel::machine_of_gpu(site.gpu)
-                                                               : name;
+  const std::string found = parallel::machine_of_gpus(site.gpus);
+  const std::string built_in = !on_gpu ? "cpu" : name.empty() || name == "cpu" ? found : name;
   parallel::Machine machine = file.empty() ? *parallel::built_in_machine(built_in) : read_machine(file);
+  if (!machine.kinds.empty() && described_ranks(machine) != ranks) {
+    if (file.empty()) machine = *parallel::built_in_machine(site.gpus.empty() ? machine.kinds[0].name : found);
+    if (described_ranks(machine) != ranks) machine.kinds.clear();
+  }
+  if (file.empty() && machine.kinds.size() == 1) machine = parallel::Machine(machine.kinds[0]);
   if (machine.on_gpu != on_gpu) {
     throw InputError(
         "parallel.machine: {} describes {}, but the device is {}; measure this one, or set parallel.machine=null",
@@ -76,16 +80,23 @@ parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site) const
   }
   machine.ranks_per_node =
       ranks_per_node.value_or(site.ranks_per_node > 0 ? site.ranks_per_node : machine.ranks_per_node);
-  // A higher parallel.memory means a larger GPU than the one described.
-  if (on_gpu && machine.memory < parallel::kUnlimited - parallel::kHeldBack && memory.value_or(0) <= machine.memory)
-    machine.free_memory = machine.memory + parallel::kHeldBack;
-  machine.memory = std::min(memory.value_or(machine.memory), site.memory.value_or(parallel::kUnlimited));
+  const auto limit = [&](parallel::Machine& one, int64_t most) {
+    if (on_gpu && one.memory < parallel::kUnlimited - parallel::kHeldBack && most <= one.memory)
+      one.free_memory = one.memory + parallel::kHeldBack;
+    one.memory = std::min(most, site.memory.value_or(parallel::kUnlimited));
+  };
+  // A higher parallel.memory means a larger GPU than the one described, unless there are several kinds.
+  limit(machine, memory.value_or(machine.memory));
+  for (parallel::Machine& kind : machine.kinds) {
+    limit(kind, std::min(kind.memory, memory.value_or(kind.memory)));
+    kind.ranks_per_node = machine.ranks_per_node;
+  }
   return machine;
 }
 
 void MachineSettings::record(const Site& site, ResolvedSettings& resolved) const {
-  const std::string gpu = parallel::machine_of_gpu(site.gpu);
-  if (name.empty() && file.empty() && gpu != parallel::machine_of_gpu("")) resolved.set("parallel.machine", gpu);
+  const std::string gpu = parallel::machine_of_gpus(site.gpus);
+  if (name.empty() && file.empty() && gpu != parallel::machine_of_gpus({})) resolved.set("parallel.machine", gpu);
   if (!ranks_per_node && site.ranks_per_node > 0)
     resolved.set("parallel.ranks_per_node", std::to_string(site.ranks_per_node));
   if (!memory && site.memory) {
@@ -93,9 +104,18 @@ void MachineSettings::record(const Site& site, ResolvedSettings& resolved) const
   }
 }
 
+std::optional<int> ranks_with_gpus(const std::string& gpu, std::optional<int> ranks) {
+  const int listed = described_ranks(parallel::built_in_machine(gpu).value_or(parallel::Machine{}));
+  if (listed > 0 && ranks.value_or(listed) != listed)
+    throw InputError("--gpu {} lists {}, but the job has {}; make them agree", gpu, counted(listed, "GPU"),
+                     counted(*ranks, "rank"));
+  return listed > 0 ? listed : ranks;
+}
+
 parallel::Machine read_machine(const std::filesystem::path& file) {
-  const std::string way_out = fmt::format("`cinch plan --measure` writes one, and the built-in ones are {}",
-                                          join(parallel::built_in_machines(), ", "));
+  const std::string way_out =
+      fmt::format("`cinch plan --measure` writes one, and the built-in ones are {}, or a list such as h100:4,a100:12",
+                  join(parallel::built_in_machines(), ", "));
   if (!io::is_present(file)) throw InputError("parallel.machine: there is no file {}; {}", file.string(), way_out);
   const io::MappedFile mapped(file);
   try {

@@ -138,10 +138,11 @@ FittedPlan fit_plan(RunSettings& run, const Device& device, distributed::World& 
   std::vector<MemoryPool> pools = gather_pools(*device.backend, world);
   // The search counts memory as for training, which is too much for a forward pass, so only the exact count may refuse.
   const std::optional<int64_t> limit = run.forward_only ? std::exchange(run.machine.memory, {}) : std::nullopt;
-  // All ranks plan for the first one's GPU and node, so that they get the same plan.
+  // All ranks plan for the first one's node, so that they get the same plan.
   const auto near = static_cast<int>(std::ranges::count(device.affinities, device.affinities[0].host, &Affinity::host));
-  Site site{broadcast(world, device.gpu != nullptr ? device.backend->info().name : ""), near < world.size() ? near : 0,
-            limit};
+  Site site{world.all_gather(device.gpu != nullptr ? device.backend->info().name : ""), 0, limit};
+  // A list of kinds would put each on nodes of its own.
+  if (near < world.size() || std::ranges::min(site.gpus) != std::ranges::max(site.gpus)) site.ranks_per_node = near;
   FittedPlan fitted;
   const auto try_plan = [&] {
     int64_t own = 0;

@@ -137,7 +137,7 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   run.optimizer = optim::OptimizerSettings::read(settings, settings.is("model.scaling.kind", "sliding"));
   run.schedule = optim::Schedule::read(settings, run.loop.steps);
   run.request = parallel::Request::read(settings, run.model, run.batch, ranks);
-  run.machine = MachineSettings::read(settings);
+  run.machine = MachineSettings::read(settings, tree);
   read_job(settings, run.loop);
   run.execution = read_execution(settings, run.model, run.loop.device);
   run.execution.documents = run.data.documents;
@@ -154,18 +154,24 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   return run;
 }
 
-parallel::Choice RunSettings::choose(const Site& site) const {
+parallel::Workload RunSettings::workload(const Site& site) const {
   // The search knows only training steps. One with no optimizer state is the nearest to a forward pass.
   const optim::OptimizerSettings stateless{.kind = optim::OptimizerSettings::Kind::Sgd};
   parallel::Workload work{model, batch, execution, forward_only ? stateless : optimizer,
-                          machine.describe(execution.on_gpu, site)};
+                          machine.describe(execution.on_gpu, site, request.ranks())};
   const std::optional<parallel::Speed> speed = work.machine.speed(execution.dtype, loop.threads, request.ranks());
   if (!speed)
     throw InputError("parallel.machine: {} has no speeds for {}; measure again, with these settings",
                      machine.file.string(), resolved.find("train.precision").value_or(""));
   work.speed = *speed;
   work.deterministic = loop.deterministic;
-  parallel::Choice choice = parallel::choose_plan(request, work);
+  for (const parallel::Machine& kind : work.machine.kinds)
+    work.kind_speeds.push_back(*kind.speed(execution.dtype, loop.threads, request.ranks()));
+  return work;
+}
+
+parallel::Choice RunSettings::choose(const Site& site) const {
+  parallel::Choice choice = parallel::choose_plan(request, workload(site));
   const parallel::Candidate& best = choice.candidates.front();
   if (machine.memory && best.bytes > static_cast<double>(*machine.memory)) {
     throw InputError(

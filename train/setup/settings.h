@@ -82,6 +82,7 @@ struct RunSettings {
   // Without `ranks`, the layout is one replica. `device: auto` means the CPU here; a job settles it beforehand.
   static RunSettings read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose = Purpose::Train);
 
+  parallel::Workload workload(const Site& site = {}) const;
   // Searches what the settings leave open. It refuses a plan that is over a limit on memory that they set.
   parallel::Choice choose(const Site& site = {}) const;
   // Adds the choices to `resolved`.

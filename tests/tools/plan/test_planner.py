@@ -92,6 +92,50 @@ def test_a_measured_machine_plans_and_trains(cinch):
     assert_mentions(cinch.refuse("plan tiny.yaml parallel.machine=machine.json"), "machine.json", "`norm` is missing")
 
 
+def test_a_plan_says_what_a_run_costs(cinch):
+    plan = cinch.plan("2b --gpu h100 --ranks 16")
+    assert plan["mfu"] == pytest.approx(plan["flops_per_token"] * 1024 * 4096 / plan["step_seconds"] / (16 * 989e12))
+    memory = plan["memory"]
+    assert plan["fits"]
+    assert memory["weights"] == pytest.approx(2 * plan["parameters"], rel=0.05)
+    assert memory["gradients"] == pytest.approx(4 * plan["parameters"], rel=0.05)
+    assert memory["optimizer"] == pytest.approx(12 * plan["parameters"] / 16, rel=0.05)
+    tensors = sum(memory[key] for key in ("weights", "gradients", "optimizer", "activations"))
+    assert tensors == max(plan["rank_memory_bytes"])
+    hours = 25_000 * plan["step_seconds"] / 3600
+    text = cinch.run("plan 2b --gpu h100 --ranks 16").stdout
+    assert_mentions(
+        text, f"{100 * plan['mfu']:.1f}% MFU", f"{hours:.3g} hours, {16 * hours:,.0f} GPU-hours", "libraries"
+    )
+    assert not cinch.plan("2b --gpu rtx4090")["fits"]
+    assert cinch.plan("tiny.yaml")["mfu"] is None
+
+
+@pytest.mark.parametrize("gpu", ["a100-40gb", "l40s", "rtx4090"])
+def test_a_built_in_machine_is_written_as_a_file_to_edit(cinch, gpu):
+    cinch.run(f"plan --gpu {gpu} --write-machine mine.json")
+    assert_mentions(cinch.refuse(f"plan --gpu {gpu} --write-machine mine.json"), "mine.json exists")
+    built_in = cinch.plan(f"200m --ranks 16 --gpu {gpu}")["step_seconds"]
+    machine = json.loads(Path("mine.json").read_text())
+    manual = (Path(__file__).parents[3] / "docs/reference/planning.md").read_text()
+    speed = machine["speeds"][0]
+    for key in (*machine, *machine["inside_a_node"], *speed, *speed["ops"], *speed["ops"]["norm"]):
+        assert f"`{key}`" in manual
+    del machine["kinds"]  # as 0.1.0 wrote it
+    Path("mine.json").write_text(json.dumps(machine))
+    assert cinch.plan("200m --ranks 16 parallel.machine=mine.json")["step_seconds"] == pytest.approx(built_in)
+
+
+def test_a_list_of_gpus_sets_the_ranks_and_their_shares(cinch):
+    plan = cinch.plan("200m --gpu H100:2,a100:2 parallel.pipeline=1 parallel.tensor=1")
+    fast, _, slow, _ = plan["replica_micro_batches"]
+    assert (plan["ranks"], plan["machine"]) == (4, "h100:2,a100:2")
+    assert fast > 1.8 * slow
+    assert_mentions(cinch.refuse("plan 200m --gpu h100:2,a100:2 --ranks 8"), "lists 4 GPUs", "8 ranks")
+    for mistake in ("h100:0", "h100:2,", "h100:2,a100", "h100:2,cpu:2", "h100:65536,a100:1", "cpu"):
+        assert_mentions(cinch.refuse(f"plan 200m --gpu {mistake}"), "h100:4,a100:12")
+
+
 def test_an_unknown_machine_is_refused_with_the_known_ones(cinch):
     assert_mentions(cinch.refuse("plan tiny.yaml parallel.machine=v100"), "v100", "a100, h100", "--measure")
     assert_mentions(cinch.refuse("plan tiny.yaml --gpu v100"), "v100", "h100")
