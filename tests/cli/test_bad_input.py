@@ -210,7 +210,7 @@ def test_truncated_initial_weights(cinch, size):
         (3, "train tiny.yaml train.stpes=5", ["train.stpes", "train.steps"]),
         (2, "train tiny.yaml data.train=large-id.npy", ["large-id.npy", "id 256", "set model.vocab"]),
         (3, "train tiny.yaml parallel.pipeline=2 parallel.tensor=1", ["parallel.pipeline = 2", "has 3", "mpirun -n 4"]),
-        (3, "train tiny.yaml parallel.pipeline=1", ["train.batch = 4", "multiple of 3", "try 6"]),
+        (3, "train tiny.yaml parallel.pipeline=1 parallel.tensor=1 train.batch=2", ["train.batch = 2", "at least 3"]),
         (2, "train tiny.yaml --steps 5", ["--steps", "--help"]),
     ],
 )

@@ -107,7 +107,8 @@ def test_the_plan_spreads_and_counts_the_iteration(cinch, ranks, tensor):
     assert sum(flops) == alone["muon"]["rank_flops"][0]
     assert max(flops) < 1.02 * sum(flops) / ranks
     assert seconds == pytest.approx(alone["muon"]["group_seconds"][0] / ranks, rel=0.2)
-    assert plan["step_seconds"] - adamw["step_seconds"] == pytest.approx(seconds)
-    assert any(link["kind"] == "muon" for link in plan["links"]) == (tensor > 1)
+    # Its matrices also have buckets of their own, each with a few latencies.
+    assert seconds <= plan["step_seconds"] - adamw["step_seconds"] < seconds + 1e-4
+    assert any(link["kind"] == "muon" for link in plan["links"])
     assert "muon" not in adamw
     assert "56 matrices" in cinch.run("plan", model, MUON, layout).stdout

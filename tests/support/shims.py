@@ -5,7 +5,7 @@ import os
 import subprocess
 
 # Syncs take no time, since a busy disk would pass for a hang. A rank that has sent a heartbeat from within a step
-# creates the file beat-PID. Once AFTER steps are recorded, rank 1 runs ACTION between two ops of the next.
+# creates the file beat-PID. Once AFTER steps are recorded, rank 1 runs ACTION in an op of the next.
 WATCHER = r"""#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -50,16 +50,25 @@ static int steps_recorded(void) {
   return count;
 }
 
-// The executor polls with this after each op, while a message is under way.
-int MPI_Request_get_status(void* request, int* done, void* status) {
-  REAL(MPI_Request_get_status);
-  static int has_acted;
+static _Atomic int is_in_step;
+
+// Only a step's passes send so; its update does not.
+int MPI_Isend(const void* data, int count, void* type, int peer, int tag, void* group, void* request) {
+  REAL(MPI_Isend);
   const char* rank = getenv("OMPI_COMM_WORLD_RANK") ?: getenv("PMI_RANK");
-  if (AFTER > 0 && !has_acted && atoi(rank) == 1 && steps_recorded() >= AFTER) {
+  if (AFTER > 0 && !is_in_step && atoi(rank) == 1) is_in_step = steps_recorded() >= AFTER;
+  return real(data, count, type, peer, tag, group, request);
+}
+
+// Ops begin with this.
+void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags) {
+  REAL(GOMP_parallel);
+  static int has_acted;
+  if (is_in_step && gettid() == getpid() && !has_acted) {
     has_acted = 1;
     ACTION;
   }
-  return real(request, done, status);
+  real(body, data, threads, flags);
 }
 """
 TAKE_SIGTERM = "kill(getpid(), SIGTERM); while (!has_sent_stop) usleep(1000)"

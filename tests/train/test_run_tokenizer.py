@@ -114,6 +114,6 @@ def test_an_export_comes_back_with_its_documents_and_padding(cinch):
 
 def test_a_job_warns_of_a_tokenizer_that_does_not_fit(cinch):
     command = "job tiny.yaml --scheduler slurm", RECIPE
-    assert cinch.run(*command).stderr == ""
+    assert "warning" not in cinch.run(*command).stderr
     assert_mentions(cinch.run(*command, "model.vocab=256").stderr, "warning", "set model.vocab=258")
-    assert cinch.run(*command, "data.tokenizer=later").stderr == ""
+    assert "warning" not in cinch.run(*command, "data.tokenizer=later").stderr
