@@ -55,7 +55,7 @@ def main() -> int:
     ]
     print_table(["Layout", SECONDS_HEADING, "A rank's activations, MiB", "Last loss"], rows)
     seconds = {name: median_seconds(own) for name, own in runs.items()}
-    ratios = [
+    ratios: list[tuple[str, float, Target | None]] = [
         (f"Speed of {CONTEXT} over one rank", seconds[ONE] / seconds[CONTEXT], Target(least=1.8)),
         ("Its activations over that rank's", kept[CONTEXT] / kept[ONE], Target(most=0.55)),
         (f"Speed of {SEQUENCE} over {TENSOR}", seconds[TENSOR] / seconds[SEQUENCE], Target(least=1)),

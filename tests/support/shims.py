@@ -60,15 +60,15 @@ int MPI_Isend(const void* data, int count, void* type, int peer, int tag, void* 
   return real(data, count, type, peer, tag, group, request);
 }
 
-// Ops begin with this.
-void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags) {
-  REAL(GOMP_parallel);
+// Attention begins with this.
+_Bool GOMP_loop_nonmonotonic_dynamic_start(long begin, long end, long step, long chunk, long* first, long* last) {
+  REAL(GOMP_loop_nonmonotonic_dynamic_start);
   static int has_acted;
   if (is_in_step && gettid() == getpid() && !has_acted) {
     has_acted = 1;
     ACTION;
   }
-  real(body, data, threads, flags);
+  return real(begin, end, step, chunk, first, last);
 }
 """
 TAKE_SIGTERM = "kill(getpid(), SIGTERM); while (!has_sent_stop) usleep(1000)"
