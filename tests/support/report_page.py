@@ -9,12 +9,12 @@ AWKWARD = "<script>alert(1)<script>&amp;\"é'"
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.texts, self.charts = set(), [], {}
+        self.tags, self.texts, self.charts = [], [], {}
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
-        self.tags.add(tag)
+        self.tags.append(tag)
         assert not {"src", "href"} & attributes.keys()
         if tag == "svg":
             self.paths = self.charts[attributes["aria-label"]] = []

@@ -20,8 +20,9 @@ constexpr double kRight = kWidth - 20;
 constexpr double kBottom = kTop + kPlotHeight;
 constexpr double kLane = 22;
 
-// Okabe and Ito's, which most colour-blind readers tell apart. Further series repeat them with dashes.
-constexpr std::array kColors{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"};
+// The first four are Okabe and Ito's, which most colour-blind readers tell apart.
+constexpr std::array kColors{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e6b400", "#222222",
+                             "#4cc9f0", "#7b2ff7", "#86c232", "#c4004f", "#7a4a21", "#9a9a9a"};
 
 std::string text_at(double x, double y, std::string_view text, std::string_view anchor = "middle",
                     std::string_view more = "") {
@@ -102,33 +103,9 @@ struct Axis {
   }
 };
 
-// Keeps each pixel's lowest and highest point, and so every spike, and its gap if it has one.
-std::vector<Point> thinned(const std::vector<Point>& points, const Axis& x, const Axis& y) {
-  std::vector<Point> kept;
-  for (size_t first = 0, end = 0; first < points.size(); first = end) {
-    const auto column = [&](size_t i) { return std::floor(x.pixel(points[i].x)); };
-    std::array<size_t, 3> picks{SIZE_MAX, SIZE_MAX, SIZE_MAX};
-    for (end = first; end < points.size() && (end == first || column(end) == column(first)); ++end) {
-      if (!x.shows(points[end].x) || !y.shows(points[end].y)) {
-        picks[2] = end;
-        continue;
-      }
-      if (picks[0] == SIZE_MAX || points[end].y < points[picks[0]].y) picks[0] = end;
-      if (picks[1] == SIZE_MAX || points[end].y > points[picks[1]].y) picks[1] = end;
-    }
-    std::ranges::sort(picks);
-    for (size_t i = 0; i < picks.size(); ++i) {
-      if (picks.at(i) != SIZE_MAX && (i == 0 || picks.at(i) != picks.at(i - 1))) kept.push_back(points[picks.at(i)]);
-    }
-  }
-  return kept;
-}
-
 std::string stroke_of(const Series& series, size_t color) {
-  constexpr std::array kDashes{"none", "6 3", "2 2", "8 3 2 3"};
   return fmt::format(R"(fill="none" stroke="{}" stroke-width="1.5" stroke-linejoin="round" stroke-dasharray="{}")",
-                     kColors.at(color % kColors.size()),
-                     series.dashed ? "4 4" : kDashes.at(color / kColors.size() % kDashes.size()));
+                     color_of(color), series.dashed ? "4 4" : dashes_of(color));
 }
 
 std::string curve(const Series& series, size_t color, const Axis& x, const Axis& y) {
@@ -136,7 +113,7 @@ std::string curve(const Series& series, size_t color, const Axis& x, const Axis&
   std::string path;
   std::string marks;
   bool joins = false;
-  for (const Point& point : thinned(series.points, x, y)) {
+  for (const Point& point : series.points) {
     const bool shown = x.shows(point.x) && y.shows(point.y);
     if (shown) path += fmt::format("{}{:.1f} {:.1f}", joins ? 'L' : 'M', x.pixel(point.x), y.pixel(point.y));
     joins = shown;
@@ -144,11 +121,11 @@ std::string curve(const Series& series, size_t color, const Axis& x, const Axis&
     if (point.error > 0) {
       const double top = std::max(y.pixel(point.y + point.error), y.to);
       const double bottom = y.shows(point.y - point.error) ? std::min(y.pixel(point.y - point.error), y.from) : y.from;
-      marks += box(x.pixel(point.x) - 0.5, top, 1, bottom - top, kColors.at(color % kColors.size()));
+      marks += box(x.pixel(point.x) - 0.5, top, 1, bottom - top, color_of(color));
     }
-    marks += fmt::format(
-        R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.6" fill="{}"><title>{} ({:.5g}, {:.5g})</title></circle>)",
-        x.pixel(point.x), y.pixel(point.y), kColors.at(color % kColors.size()), escaped(series.name), point.x, point.y);
+    marks +=
+        fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.6" fill="{}"><title>{} ({:.5g}, {:.5g})</title></circle>)",
+                    x.pixel(point.x), y.pixel(point.y), color_of(color), escaped(series.name), point.x, point.y);
   }
   return (series.line ? fmt::format(R"(<path d="{}" {}/>)", path, stroke_of(series, color)) : "") + marks;
 }
@@ -191,6 +168,13 @@ std::string escaped(std::string_view text) {
     }
   }
   return safe;
+}
+
+const char* color_of(size_t series) { return kColors.at(series % kColors.size()); }
+
+const char* dashes_of(size_t series) {
+  constexpr std::array kDashes{"none", "6 3", "2 2", "8 3 2 3"};
+  return kDashes.at(series / kColors.size() % kDashes.size());
 }
 
 std::string svg_of(const LineChart& chart) {

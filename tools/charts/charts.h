@@ -10,6 +10,10 @@ namespace cinch::tools {
 // Any bytes as the text of XML or HTML, or of an attribute in double quotes.
 std::string escaped(std::string_view text);
 
+// Of the series with this number, as in CSS. Once the colours are used up, they repeat with dashes.
+const char* color_of(size_t series);
+const char* dashes_of(size_t series);
+
 struct Point {
   double x = 0;
   double y = 0;      // Not finite for a gap.
@@ -18,7 +22,7 @@ struct Point {
 
 struct Series {
   std::string name;
-  std::vector<Point> points;  // By rising x. Many are thinned to the extremes of each pixel.
+  std::vector<Point> points;  // By rising x.
   bool line = true;
   bool dashed = false;
   int color = -1;  // By default, the series' own number.

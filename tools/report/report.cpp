@@ -19,21 +19,8 @@ namespace fs = io::fs;
 constexpr const char* kReportMark = "<!doctype html>\n<!-- cinch report, format 1 -->\n";
 constexpr const char* kHead = R"(<html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1080px; margin: 2em auto; padding: 0 1em }
-h1, h2, td { overflow-wrap: break-word }
-h2 { margin-top: 1.8em; border-bottom: 1px solid #ccc }
-svg { max-width: 100%; height: auto }
-aside { margin: .6em 0; padding: .3em .8em; border-left: 3px solid #e69f00; background: #fdf6e6 }
-.figures { display: flex; flex-wrap: wrap; align-items: flex-start; gap: 16px; margin: 1.2em 0 }
-.table { overflow-x: auto; margin: 1em 0 }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #e4e4e4 }
-summary { cursor: pointer; font-weight: 600; margin-top: .6em }
-details td { white-space: nowrap }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-</style>
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
 )";
 
 std::string analysis_section(const io::Json& json) {
@@ -61,10 +48,7 @@ std::string criticality_section(const io::Json& json) {
   for (const std::string& line : view.summary) html += element("p", line);
   for (const std::string& warning : view.warnings) html += element("aside", warning);
   html += figures(transformed(criticality_pictures(json), &Picture::svg));
-  for (const auto& [caption, rows] : view.tables) {
-    html += fmt::format("<details{}>{}{}</details>\n", rows.size() > kMostOpenRows ? "" : " open",
-                        element("summary", caption), table(rows));
-  }
+  for (const auto& [caption, rows] : view.tables) html += folded(caption, table(rows), rows.size() <= kMostOpenRows);
   for (const std::string& note : view.notes) html += element("p", note);
   return html;
 }
@@ -115,9 +99,10 @@ void report_command(const ReportRequest& request) {
     if (is_run && is_new(input)) runs.push_back(input);
     for (const fs::path& file : files) sections += is_new(file) ? section_of(file) : "";
   }
-  io::write_atomically(request.page, fmt::format("{}{}{}</head>\n<body>{}\n{}{}</body></html>\n", kReportMark, kHead,
-                                                 element("title", request.title), element("h1", request.title),
-                                                 runs.empty() ? "" : runs_section(runs), sections));
+  io::write_atomically(request.page,
+                       fmt::format("{}{}<style>\n{}</style>\n{}</head>\n<body>{}\n{}{}</body></html>\n", kReportMark,
+                                   kHead, kStyle, element("title", request.title), element("h1", request.title),
+                                   runs.empty() ? "" : runs_section(runs), sections));
   std::fprintf(stderr, "wrote %s\n", request.page.c_str());
 }
 

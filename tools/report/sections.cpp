@@ -1,5 +1,6 @@
 #include "tools/report/sections.h"
 
+#include "core/transformed.h"
 #include "tools/charts/charts.h"
 
 namespace cinch::tools {
@@ -16,13 +17,21 @@ std::string element(std::string_view tag, std::string_view text) {
 }
 
 std::string table(const std::vector<Cells>& rows) {
-  std::string html = R"(<div class="table"><table>)";
+  return html_table(transformed(rows, [](const Cells& row) { return transformed(row, escaped); }), "plain");
+}
+
+std::string html_table(const std::vector<Cells>& rows, std::string_view kind) {
+  std::string html = fmt::format(R"(<div class="table"><table class="{}">)", kind);
   for (const Cells& row : rows) {
     html += "<tr>";
-    for (const std::string& cell : row) html += element(&row == rows.data() ? "th" : "td", cell);
+    for (const std::string& cell : row) html += fmt::format("<{0}>{1}</{0}>", &row == rows.data() ? "th" : "td", cell);
     html += "</tr>\n";
   }
   return html + "</table></div>\n";
+}
+
+std::string folded(std::string_view caption, std::string_view html, bool is_open) {
+  return fmt::format("<details{}>{}{}</details>\n", is_open ? " open" : "", element("summary", caption), html);
 }
 
 std::string figures(const std::vector<std::string>& svgs) {

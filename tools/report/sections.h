@@ -7,10 +7,13 @@
 #include "io/file/files.h"
 #include "io/file/json.h"
 
-// The parts of a report, as HTML. Text from files goes through escaped() exactly once, in the functions here.
+// The parts of a report, as HTML. Text from files goes through escaped() exactly once.
 namespace cinch::tools {
 
-std::string runs_section(const std::vector<io::fs::path>& runs);
+// The files of page/, and the chart library, which is empty if the build found none.
+extern const std::string_view kStyle, kCurvesHtml, kCurvesScript, kDygraphs;
+
+std::string runs_section(const std::vector<io::fs::path>& folders);
 std::string sweep_section(const io::Json& results);
 
 using Cells = std::vector<std::string>;
@@ -18,6 +21,9 @@ using Cells = std::vector<std::string>;
 std::string element(std::string_view tag, std::string_view text);
 // The first row holds the headings.
 std::string table(const std::vector<Cells>& rows);
+// Likewise, of cells that are HTML already. `kind` is a class of the style sheet.
+std::string html_table(const std::vector<Cells>& rows, std::string_view kind);
+std::string folded(std::string_view caption, std::string_view html, bool is_open);
 std::string figures(const std::vector<std::string>& svgs);
 
 // NaN for null, or a key that is absent.

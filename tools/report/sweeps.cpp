@@ -28,7 +28,7 @@ std::string best_learning_rates(const Json& configurations) {
 
 // A chart for every few configurations.
 void add_learning_rate_charts(const Json& results, std::vector<std::string>& svgs) {
-  constexpr size_t kPerChart = 7;
+  constexpr size_t kPerChart = 10;
   std::vector<LineChart> charts;
   for (const Json& one : results.at("configurations")) {
     if (one.at("rates").size() < 2) continue;

@@ -1,15 +1,12 @@
-"""The page of `cinch report`, read as a file and by a real browser."""
+"""The page of `cinch report`, read as a file. test_curves.py has what its script draws."""
 
 import json
-import re
 import shlex
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from harness import assert_mentions, column
-from report_page import AWKWARD, Page, report
+from report_page import AWKWARD, report
 
 SWEEP = """\
 extends: tiny.yaml
@@ -31,18 +28,9 @@ def write_everything(cinch):
 
 def test_runs_sweeps_and_analyses_share_a_page_on_which_names_stay_text(cinch):
     page = write_everything(cinch)
-    assert "script" not in page.tags
+    assert page.tags.count("script") == 3
     assert {AWKWARD, f"{column('loss')[-1]:#.5g}", "model.residual", "hc"} <= set(page.texts)
-    wanted = {"Training loss", "Width profile", "run: a measured step", "Causal score", "Loss by learning rate"}
-    assert wanted <= page.charts.keys()
-
-    if browser := shutil.which("chromium"):
-        command = [browser, "--headless", "--no-sandbox", "--disable-background-networking", "--user-data-dir=profile"]
-        command += ["--screenshot=page.png", "--dump-dom", Path("report.html").resolve().as_uri()]
-        shown = Page(subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout)
-        assert shown.charts == page.charts
-        assert AWKWARD in shown.texts
-        assert Path("page.png").stat().st_size > 10_000
+    assert {"run: a measured step", "Causal score", "Loss by learning rate"} <= page.charts.keys()
 
 
 def test_a_cell_that_merges_several_values_shows_their_mean(cinch):
@@ -70,23 +58,12 @@ def test_each_setting_that_differs_has_one_row(cinch):
     assert "model.recipe.kind" not in texts
 
 
-def test_a_long_curve_stays_small_and_keeps_its_spike_and_gap(cinch):
-    cinch.train("train.steps=1")
-    losses = dict.fromkeys(range(1, 50_000), 2.0) | {12_345: 9.0, 30_000: None}
-    lines = [json.dumps({"step": step, "loss": loss}) + "\n" for step, loss in losses.items()]
-    Path("run/metrics.jsonl").write_text("".join(lines) + '{"step": 50')
-    curve = report(cinch, "run").charts["Training loss"][0]
-    assert curve.count("M") == 2
-    assert len(set(re.findall(r" ([\d.]+)", curve))) == 2
-    assert Path("report.html").stat().st_size < 30_000
-
-
 def test_a_stray_line_of_metrics_is_passed_over_as_in_training(cinch):
     cinch.train("train.steps=2")
-    whole = report(cinch, "run").charts["Training loss"]
+    whole = report(cinch, "run").texts
     metrics = Path("run/metrics.jsonl")
     metrics.write_text("not JSON\n" + metrics.read_text())
-    assert report(cinch, "run").charts["Training loss"] == whole
+    assert report(cinch, "run").texts == whole
 
 
 @pytest.mark.parametrize(
