@@ -9,6 +9,7 @@
 #include "model/model.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/resume.h"
+#include "train/setup/run_data.h"
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/run_tokens.h"
 
@@ -102,7 +103,9 @@ std::optional<int32_t> StoredModel::start_token(const io::Tokenizer& tokenizer, 
   if (data.names_bos) return data.bos;
   if (!checkpoint_ || !tokenizer.bos()) return tokenizer.bos();
   try {
-    const io::Dataset trained(data_, model_.vocab, 0);
+    io::DataSettings own = data_;
+    train::keep_data_rules(own, checkpoint_->manifest());
+    const io::Dataset trained(own, model_.vocab, 0);
     const bool has_seen_it =
         train::starts_documents(trained.sources(), *tokenizer.bos(), train::end_of_document(data, tokenizer));
     return has_seen_it ? tokenizer.bos() : std::nullopt;

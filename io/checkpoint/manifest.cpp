@@ -38,6 +38,7 @@ Json encode_stream(const StreamProgress& stream) {
   json["read"] = stream.read;
   if (stream.joined) json["joined"] = *stream.joined;
   if (!stream.parts.empty()) json["parts"] = stream.parts;
+  if (stream.packed > 0) json["packed"] = stream.packed;
   return json;
 }
 
@@ -52,6 +53,7 @@ StreamProgress decode_stream(const Json& json) {
                      count_at(list, "read"), count_at(list, "first_token")};
   }
   if (json.contains("parts")) stream.parts = transformed(json.at("parts").get<Json::array_t>(), decode_identity);
+  if (json.contains("packed")) stream.packed = count_at(json, "packed", 1);
   return stream;
 }
 
@@ -60,6 +62,7 @@ Json encode_record(const DataRecord& record) {
   return {{"valid_checksum", record.valid_checksum},
           {"first_step", record.first_step},
           {"unscreened", record.is_unscreened},
+          {"cuts_records", record.cuts_records},
           {"streams", transformed(record.streams, encode_stream)},
           {"files", transformed(record.files, identity)}};
 }
@@ -67,6 +70,7 @@ Json encode_record(const DataRecord& record) {
 DataRecord decode_record(const Json& json) {
   DataRecord record{json.at("valid_checksum"), count_at(json, "first_step"), json.at("unscreened"),
                     transformed(json.at("streams").get<Json::array_t>(), decode_stream)};
+  record.cuts_records = json.value("cuts_records", true);
   for (const Json& file : json.at("files")) record.files[file.at("fingerprint")] = count_at(file, "tokens");
   return record;
 }

@@ -9,7 +9,7 @@ namespace cinch::io {
 StreamOrder::StreamOrder(StreamProgress progress, int64_t length, const std::optional<Random>& random)
     : progress_(std::move(progress)),
       length_(length),
-      sequences_((progress_.identity.tokens - 1) / length),
+      sequences_(progress_.packed > 0 ? progress_.packed : (progress_.identity.tokens - 1) / length),
       random_(random),
       cursor_(progress_.joined ? progress_.joined->read : 0) {}
 

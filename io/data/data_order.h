@@ -17,10 +17,12 @@ class StreamOrder {
 
   // As it was given.
   const StreamProgress& progress() const { return progress_; }
+  // Those of one epoch.
+  int64_t sequences() const { return sequences_; }
   // The epochs that progress() comes to.
   double epochs() const;
 
-  // Where the sequence starts that follows `read` others.
+  // Where the sequence starts that follows `read` others. Packed sequences count as lying end to end, padding and all.
   int64_t first_token(int64_t read) const;
 
  private:

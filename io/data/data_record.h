@@ -37,8 +37,9 @@ struct StreamProgress {
   // If it was taken out of a list, it first gives its sequences that the list's epoch had not yet reached.
   std::optional<JoinedOrder> joined;
   std::vector<SourceIdentity> parts;  // If it is a list of several sources.
+  int64_t packed = 0;                 // The sequences of an epoch, if they hold whole records.
 
-  auto fields() { return std::tie(identity, permutation, read, joined, parts); }
+  auto fields() { return std::tie(identity, permutation, read, joined, parts, packed); }
 };
 
 // By each file's fingerprint: how many of its first tokens are trained on.
@@ -50,9 +51,10 @@ struct DataRecord {
   bool is_unscreened = false;  // As in DataSettings.
   // Also those of the runs that it branched from, so that a source that returns carries on.
   std::vector<StreamProgress> streams;
-  TrainedFiles files;  // Likewise.
+  TrainedFiles files;        // Likewise.
+  bool cuts_records = true;  // As in DataSettings. Runs did so before there was a choice.
 
-  auto fields() { return std::tie(valid_checksum, first_step, is_unscreened, streams, files); }
+  auto fields() { return std::tie(valid_checksum, first_step, is_unscreened, streams, files, cuts_records); }
 };
 
 }  // namespace cinch::io

@@ -174,9 +174,9 @@ std::string DataSource::name() const {
 }
 
 Keys DataSettings::keys() {
-  return {"data.train",           "data.valid", "data.split",   "data.tokenizer", "data.sequence",
-          "data.shuffle",         "data.dtype", "data.eos",     "data.pad",       "data.documents",
-          "data.valid_documents", "data.bos",   "data.context", "data.boundaries"};
+  return {"data.train",           "data.valid", "data.split",   "data.tokenizer",  "data.sequence",
+          "data.shuffle",         "data.dtype", "data.eos",     "data.pad",        "data.documents",
+          "data.valid_documents", "data.bos",   "data.context", "data.boundaries", "data.packing"};
 }
 
 SettingsNode DataSettings::without_lists(SettingsNode tree) {
@@ -210,6 +210,8 @@ DataSettings DataSettings::read(Settings& settings, const SettingsNode& tree, in
   data.documents = settings.flag("data.documents", false);
   data.valid_documents = settings.flag("data.valid_documents", false);
   data.cuts_at_eos = settings.has("data.boundaries") && settings.choice("data.boundaries", {"index", "eos"}) == "eos";
+  data.cuts_records =
+      settings.has("data.packing") && settings.choice("data.packing", {"records", "stream"}) == "stream";
   return data;
 }
 

@@ -38,7 +38,8 @@ struct DataSettings {
   std::optional<int32_t> pad;
   bool documents = false;
   bool valid_documents = false;
-  bool cuts_at_eos = false;  // Every `eos` ends a document, whatever an index says.
+  bool cuts_at_eos = false;   // Every `eos` ends a document, whatever an index says.
+  bool cuts_records = false;  // They are read as one stream of tokens, as text is, and not packed whole.
   // No key sets this. A run that began before files were screened keeps its batches, even if they hold JSON or
   // held-out files.
   bool is_unscreened = false;

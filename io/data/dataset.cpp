@@ -64,13 +64,16 @@ void take_apart(Progresses& all, Progresses::iterator at, int64_t length) {
   }
 }
 
-std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentity& source, int64_t length) {
-  if (std::ranges::find(all, source, &StreamProgress::identity) == all.end()) {
+// Only cut sequences lie end to end in a list, so a packed source is never taken out of one.
+std::optional<StreamProgress> take_progress(Progresses& all, const SourceIdentity& source, int64_t packed,
+                                            int64_t length) {
+  const auto is_it = [&](const StreamProgress& one) { return one.identity == source && one.packed == packed; };
+  if (std::ranges::none_of(all, is_it)) {
     const auto list = std::ranges::find_if(all, [&](const StreamProgress& one) { return has_part(one, source); });
-    if (list == all.end()) return std::nullopt;
+    if (list == all.end() || packed > 0) return std::nullopt;
     take_apart(all, list, length);
   }
-  const auto found = std::ranges::find(all, source, &StreamProgress::identity);
+  const auto found = std::ranges::find_if(all, is_it);
   StreamProgress progress = std::move(*found);
   all.erase(found);
   return progress;
@@ -99,9 +102,14 @@ Dataset::Dataset(const DataSettings& settings, int64_t vocab, uint64_t seed, int
   if (has_split_) hold_out_ends(settings, most_valid);
   set_streams(has_weights_);
   for (size_t i = 0; i < streams_.size(); ++i) {
-    naming("data.train", [&] { check_holds_a_sequence(streams_[i], name_of(i), length_); });
+    naming("data.train", [&] {
+      check_holds_a_sequence(streams_[i], packings_.emplace_back(streams_[i], settings), name_of(i), length_);
+    });
     const int64_t permutation = has_weights_ ? static_cast<int64_t>(i) : StreamProgress::kUnmixed;
-    orders_.emplace_back(StreamProgress{{.tokens = streams_[i].size()}, permutation}, length_, random_);
+    orders_.emplace_back(
+        StreamProgress{
+            .identity = {.tokens = streams_[i].size()}, .permutation = permutation, .packed = packings_[i].sequences()},
+        length_, random_);
   }
   offsets_.resize(streams_.size());
   if (!settings.valid.empty()) {
@@ -116,6 +124,7 @@ Dataset::Dataset(const Description& described, const DataSettings& settings, uin
   mix_ = described.mix;
   for (const StreamProgress& progress : described.orders) orders_.emplace_back(progress, length_, random_);
   offsets_ = described.offsets;
+  packings_ = described.packings;
   valid_ = naming(has_split_ ? "data.train" : "data.valid",
                   [&] { return HeldOut(TokenStream::open(described.held_out, reader), described.valid); });
 }
@@ -126,7 +135,8 @@ Dataset::Description Dataset::describe() const {
           valid_.selection(),
           mix_,
           transformed(orders_, [](const StreamOrder& order) { return order.progress(); }),
-          offsets_};
+          offsets_,
+          packings_};
 }
 
 void Dataset::set_streams(bool is_mixed) {
@@ -143,6 +153,10 @@ void Dataset::hold_out_ends(const DataSettings& settings, int64_t most_valid) {
   for (size_t i = 0; i < sources_.size(); ++i) held_out.push_back(split_off(sources_[i], name_of(i), settings));
   if (!settings.is_unscreened) check_apart(sources_, held_out);
   valid_ = naming("data.train", [&] { return HeldOut(held_out, weights_of(settings.train), settings, most_valid); });
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    const RecordPacking& packing = valid_.selection().packings[i];
+    if (packing.is_used()) naming("data.split", [&] { packing.check_any_fits("the end of " + name_of(i)); });
+  }
 }
 
 double Dataset::share_of(size_t source) const {
@@ -158,6 +172,7 @@ Dataset::Sequence Dataset::sequence_at(int64_t position) const {
 
 void Dataset::read(int64_t position, Samples& samples, int64_t row) const {
   const auto [stream, first_token] = sequence_at(position);
+  if (packings_[stream].is_used()) return packings_[stream].read(streams_[stream], first_token / length_, samples, row);
   samples.read(row, streams_[stream], Range{0, length_ + 1}.shifted(first_token));
 }
 
@@ -172,11 +187,12 @@ std::vector<SourceIdentity> Dataset::identities() const {
 void Dataset::mix_by_size() {
   std::vector<double> sizes;
   for (size_t i = 0; i < sources_.size(); ++i) {
-    check_holds_a_sequence(sources_[i], name_of(i), length_);
+    check_holds_a_sequence(sources_[i], {}, name_of(i), length_);
     sizes.push_back(static_cast<double>(sources_[i].sequences(length_)));
   }
   mix_ = Mix(sizes);
   streams_ = sources_;
+  packings_.resize(streams_.size());
 }
 
 template <typename Visit>
@@ -192,6 +208,7 @@ void Dataset::for_each_file(const TokenStream& stream, const Visit& visit) const
 // Nearly the same tokens under the same permutation would be the same batches again.
 StreamProgress Dataset::first_progress(size_t stream, const SourceIdentity& identity, const DataRecord& earlier) const {
   StreamProgress progress{identity, is_mixed() ? static_cast<int64_t>(stream) : StreamProgress::kUnmixed};
+  progress.packed = packings_[stream].sequences();
   if (earlier.streams.empty()) return progress;
   fs::path seen;
   for_each_file(is_mixed() ? wholes_[stream] : joined(wholes_),
@@ -206,6 +223,8 @@ StreamProgress Dataset::first_progress(size_t stream, const SourceIdentity& iden
     if (one.identity.fingerprint == identity.fingerprint && one.parts.empty() && !one.joined) resplit = &one;
   }
   progress.permutation = unused + static_cast<int64_t>(stream);
+  // A place among packed sequences says nothing of any others.
+  if (resplit != nullptr && (resplit->packed > 0 || progress.packed > 0)) return progress;
   if (resplit != nullptr) {
     progress.joined = {resplit->permutation, std::max<int64_t>(1, (resplit->identity.tokens - 1) / length_),
                        resplit->read};
@@ -227,7 +246,7 @@ std::vector<bool> Dataset::carry_on(const DataRecord& earlier, int64_t position)
   std::vector<SourceIdentity> streams = sources;
   if (!has_weights_ && sources.size() > 1) {
     const SourceIdentity list{hexadecimal(joined(wholes_).fingerprint()), tokens_};
-    if (!is_known(list) && std::ranges::any_of(sources, is_known)) mix_by_size();
+    if (!is_known(list) && !packings_.front().is_used() && std::ranges::any_of(sources, is_known)) mix_by_size();
     if (!is_mixed()) streams = {list};
   }
   std::vector<bool> known;
@@ -235,9 +254,9 @@ std::vector<bool> Dataset::carry_on(const DataRecord& earlier, int64_t position)
   orders_.clear();
   offsets_.clear();
   for (size_t i = 0; i < streams.size(); ++i) {
-    const std::optional<StreamProgress> found = take_progress(unused_, streams[i], length_);
+    const std::optional<StreamProgress> found = take_progress(unused_, streams[i], packings_[i].sequences(), length_);
     StreamProgress progress = found ? *found : first_progress(i, streams[i], earlier);
-    if (streams.size() < sources.size()) progress.parts = sources;
+    if (streams.size() < sources.size() && progress.packed == 0) progress.parts = sources;
     known.push_back(found || progress.joined);
     offsets_.push_back(found ? progress.read - mix_.drawn(i, position) : 0);
     orders_.emplace_back(std::move(progress), length_, random_);

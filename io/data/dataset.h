@@ -23,8 +23,9 @@ class Dataset {
     Mix mix{};
     std::vector<StreamProgress> orders;
     std::vector<int64_t> offsets;
+    std::vector<RecordPacking> packings;
 
-    auto fields() { return std::tie(sources, held_out, valid, mix, orders, offsets); }
+    auto fields() { return std::tie(sources, held_out, valid, mix, orders, offsets, packings); }
   };
 
   // `most_valid` caps the held-out sequences, unless it is zero.
@@ -42,6 +43,10 @@ class Dataset {
   // Whether the sources are interleaved, each in epochs of its own.
   bool is_mixed() const { return streams_.size() > 1; }
   int64_t tokens() const { return tokens_; }
+  // For each stream: each source of a mix, or else all of them as one.
+  std::span<const RecordPacking> packings() const { return packings_; }
+  // Those in one epoch of a stream.
+  int64_t sequences(size_t stream) const { return orders_[stream].sequences(); }
   // Whether any target of training may be masked.
   bool masks_targets() const { return masks_targets_; }
   const HeldOut& valid() const { return valid_; }
@@ -49,7 +54,7 @@ class Dataset {
 
   struct Sequence {
     size_t stream = 0;
-    int64_t first_token = 0;
+    int64_t first_token = 0;  // As StreamOrder gives it.
   };
   // That which a run reads after `position` others. Each epoch of a stream is a permutation of its own, which depends
   // on nothing but the seed and the number of sequences.
@@ -96,6 +101,7 @@ class Dataset {
   std::vector<TokenStream> wholes_;  // The sources before data.split.
   std::vector<TokenStream> sources_;
   std::vector<TokenStream> streams_;  // One for each source of a mix, or else one of them all.
+  std::vector<RecordPacking> packings_;
   std::vector<StreamOrder> orders_;
   std::vector<int64_t> offsets_;  // For each stream, the sequences read less those that the mix has drawn.
   std::vector<StreamProgress> unused_;

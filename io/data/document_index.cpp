@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <boost/iterator/counting_iterator.hpp>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -15,6 +16,10 @@ namespace {
 constexpr int64_t kSequencesAt = 18;
 constexpr int64_t kDocumentsAt = 26;
 constexpr int64_t kHeaderBytes = 34;
+
+[[noreturn]] void refuse_order(const fs::path& index) {
+  throw InputError("{} lists its documents out of order; copy it again", index.string());
+}
 
 }  // namespace
 
@@ -80,17 +85,46 @@ int64_t DocumentIndex::start_of(int64_t document) const {
   return offset / width_;
 }
 
+std::vector<int64_t> DocumentIndex::starts_of(Range documents) const {
+  std::vector<int64_t> starts(documents.size());
+  if (starts.empty()) return starts;
+  file_->read(kHeaderBytes + 12 * sequences_ + 8 * documents.begin, std::as_writable_bytes(std::span(starts)));
+  if (!std::is_sorted(starts.begin(), starts.end()) || starts.front() < 0 || starts.back() > sequences_) {
+    refuse_order(path_);
+  }
+  const Range sequences{starts.front(), std::min(starts.back() + 1, sequences_)};
+  std::vector<int64_t> offsets(sequences.size());
+  file_->read(kHeaderBytes + 4 * sequences_ + 8 * sequences.begin, std::as_writable_bytes(std::span(offsets)));
+  for (int64_t& start : starts) start = start == sequences_ ? tokens_ : offsets[start - sequences.begin] / width_;
+  return starts;
+}
+
+std::vector<Range> DocumentIndex::documents_over(Range tokens) const {
+  if (tokens.empty()) return {};
+  using Count = boost::counting_iterator<int64_t>;
+  const auto first_after = [&](int64_t token, int64_t from) {
+    return *std::partition_point(Count(from), Count(documents_), [&](int64_t one) { return start_of(one) <= token; });
+  };
+  const int64_t second = first_after(tokens.begin, 0);
+  const int64_t next = first_after(tokens.end - 1, second);
+  std::vector<int64_t> ends = starts_of({second, next});
+  ends.push_back(start_of(next));
+  std::vector<Range> found;
+  int64_t begin = second == 0 ? 0 : start_of(second - 1);
+  for (const int64_t end : ends) {
+    if (end < begin) refuse_order(path_);
+    if (end == begin) continue;
+    if (intersect({begin, end}, tokens).empty()) refuse_order(path_);
+    found.push_back({std::exchange(begin, end), end});
+  }
+  return found;
+}
+
 void DocumentIndex::find_ends(int64_t first, std::span<uint8_t> ends) const {
   std::ranges::fill(ends, 0);
-  // The first document that starts after `first`.
-  using Count = boost::counting_iterator<int64_t>;
-  int64_t next =
-      *std::partition_point(Count(0), Count(documents_), [&](int64_t one) { return start_of(one) <= first; });
-  for (; next <= documents_; ++next) {
-    const int64_t last = start_of(next) - 1 - first;
-    if (last >= std::ssize(ends)) return;
-    if (last < 0) throw InputError("{} lists its documents out of order; copy it again", path_.string());
-    ends[last] = 1;
+  const Range tokens{first, first + std::ssize(ends)};
+  for (const Range document : documents_over(tokens)) {
+    if (document.end <= tokens.end) ends[document.end - 1 - first] = 1;
   }
 }
 

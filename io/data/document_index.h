@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
+#include "core/box.h"
 #include "io/data/token_formats.h"
 
 namespace cinch::io {
@@ -22,9 +24,13 @@ class DocumentIndex {
   int64_t start_of(int64_t document) const;
   // For each token from `first` on, sets whether it is the last of its document.
   void find_ends(int64_t first, std::span<uint8_t> ends) const;
+  // Each document that holds any of these tokens, whole. Together they hold all of them.
+  std::vector<Range> documents_over(Range tokens) const;
 
  private:
   int64_t load(int64_t offset) const;
+  // As start_of(), in two reads.
+  std::vector<int64_t> starts_of(Range documents) const;
 
   fs::path path_;
   int64_t tokens_;

@@ -41,6 +41,7 @@ int64_t find_documents(const TokenStream& stream, Range tokens, const DataSettin
 // Divides `total` in proportion to the sizes, by cumulative rounding.
 std::vector<int64_t> apportion(int64_t total, std::span<const double> sizes) {
   const double whole = std::accumulate(sizes.begin(), sizes.end(), 0.0);
+  if (whole == 0) return std::vector<int64_t>(sizes.size());
   std::vector<int64_t> shares;
   double sum = 0;
   int64_t given = 0;
@@ -60,10 +61,16 @@ std::vector<int64_t> shares_of_files(const TokenStream& stream, int64_t total, c
   return apportion(total, sizes);
 }
 
-void choose_sequences(const TokenStream& stream, int64_t length, int64_t most, std::vector<Range>& found) {
-  const int64_t all = stream.sequences(length);
+int64_t sequences_of(const TokenStream& stream, const RecordPacking& packing, int64_t length) {
+  return packing.is_used() ? packing.sequences() : stream.sequences(length);
+}
+
+void choose_sequences(const TokenStream& stream, const RecordPacking& packing, int64_t length, int64_t most,
+                      std::vector<int64_t>& found) {
+  const int64_t all = sequences_of(stream, packing, length);
   if (all == 0) return;
   const auto starting_in = [&](size_t file) {
+    if (packing.is_used()) return packing.sequences_in(stream.tokens_of(file));
     return intersect({ceil_div(stream.tokens_of(file).begin, length), ceil_div(stream.tokens_of(file).end, length)},
                      Range{0, all});
   };
@@ -71,7 +78,7 @@ void choose_sequences(const TokenStream& stream, int64_t length, int64_t most, s
       shares_of_files(stream, std::min(most, all), [&](size_t file) { return starting_in(file).size(); });
   for (size_t file = 0; file < shares.size(); ++file) {
     for (int64_t i = 0; i < std::min(shares[file], starting_in(file).size()); ++i) {
-      found.push_back(Range{0, length + 1}.shifted((starting_in(file).begin + i) * length));
+      found.push_back(starting_in(file).begin + i);
     }
   }
 }
@@ -86,14 +93,6 @@ void choose_documents(const TokenStream& stream, const DataSettings& settings, i
     owed += shares[file];
     if (owed > 0) owed -= find_documents(stream, stream.tokens_of(file), settings, owed, found);
   }
-}
-
-std::vector<TokenStream> open_sets(std::span<const SourceFiles> files, const DataSettings& settings, int64_t vocab) {
-  std::vector<TokenStream> streams = TokenStream::open(files, settings, vocab);
-  for (size_t i = 0; i < streams.size(); ++i) {
-    check_holds_a_sequence(streams[i], files[i].source.name(), settings.valid_documents ? 1 : settings.sequence);
-  }
-  return streams;
 }
 
 std::string as_utf8(std::string_view name) {
@@ -127,7 +126,9 @@ std::vector<std::string> short_names(const DataSources& sources) {
   return names;
 }
 
-void check_holds_a_sequence(const TokenStream& stream, const std::string& name, int64_t length) {
+void check_holds_a_sequence(const TokenStream& stream, const RecordPacking& packing, const std::string& name,
+                            int64_t length) {
+  if (packing.is_used()) return packing.check_any_fits(name);
   if (stream.size() > length) return;
   throw InputError("{} holds {}, but one sequence needs {}; give more data, or lower data.sequence", name,
                    counted(stream.size(), "token"), with_commas(length + 1));
@@ -142,27 +143,36 @@ std::vector<double> weights_of(const DataSources& sources) {
 }
 
 HeldOut::HeldOut(std::span<const SourceFiles> files, const DataSettings& settings, int64_t vocab, int64_t most)
-    : HeldOut(open_sets(files, settings, vocab), weights_of(settings.valid), settings, most) {}
+    : HeldOut(TokenStream::open(files, settings, vocab), weights_of(settings.valid), settings, most) {
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    check_holds_a_sequence(streams_[i], selection_.packings[i], files[i].source.name(),
+                           settings.valid_documents ? 1 : settings.sequence);
+  }
+}
 
 HeldOut::HeldOut(std::vector<TokenStream> streams, std::vector<double> weights, const DataSettings& settings,
                  int64_t most)
     : streams_(std::move(streams)), selection_{std::move(weights), settings.sequence} {
-  std::vector<Range>& chosen = selection_.chosen;
+  std::vector<RecordPacking>& packings = selection_.packings;
+  std::vector<Range>& documents = selection_.documents;
   int64_t sequences = 0;
-  for (const TokenStream& stream : streams_) sequences += stream.sequences(settings.sequence);
+  for (const TokenStream& stream : streams_) {
+    packings.push_back(settings.valid_documents ? RecordPacking() : RecordPacking(stream, settings));
+    sequences += sequences_of(stream, packings.back(), settings.sequence);
+  }
   const bool is_capped = most > 0 && (most < sequences || settings.valid_documents);
   const std::vector<int64_t> quota = is_capped ? quotas(most) : std::vector<int64_t>();
   for (size_t i = 0; i < streams_.size(); ++i) {
     if (!is_capped && settings.valid_documents) {
-      find_documents(streams_[i], {0, streams_[i].size()}, settings, std::numeric_limits<int64_t>::max(), chosen);
+      find_documents(streams_[i], {0, streams_[i].size()}, settings, std::numeric_limits<int64_t>::max(), documents);
     } else if (settings.valid_documents) {
-      choose_documents(streams_[i], settings, quota[i], chosen);
+      choose_documents(streams_[i], settings, quota[i], documents);
     } else if (is_capped) {
-      choose_sequences(streams_[i], settings.sequence, quota[i], chosen);
+      choose_sequences(streams_[i], packings[i], settings.sequence, quota[i], selection_.chosen);
     }
     selection_.starts.push_back(is_capped || settings.valid_documents
-                                    ? std::ssize(chosen)
-                                    : count() + streams_[i].sequences(settings.sequence));
+                                    ? std::ssize(selection_.chosen) + std::ssize(documents)
+                                    : count() + sequences_of(streams_[i], packings[i], settings.sequence));
   }
 }
 
@@ -185,10 +195,12 @@ size_t HeldOut::part_of(int64_t index) const {
 
 void HeldOut::read(int64_t index, Samples& samples, int64_t row) const {
   ensure(Range{0, count()}.contains(index), "a held-out sequence exists");
-  const auto& [weights, length, starts, chosen] = selection_;
+  const auto& [weights, length, starts, packings, chosen, documents] = selection_;
   const size_t part = part_of(index);
-  const Range sequence = Range{0, length + 1}.shifted((index - starts[part]) * length);
-  samples.read(row, streams_[part], chosen.empty() ? sequence : chosen[index]);
+  if (!documents.empty()) return samples.read(row, streams_[part], documents[index]);
+  const int64_t own = chosen.empty() ? index - starts[part] : chosen[index];
+  if (packings[part].is_used()) return packings[part].read(streams_[part], own, samples, row);
+  samples.read(row, streams_[part], Range{0, length + 1}.shifted(own * length));
 }
 
 double HeldOut::mean(std::span<const double> losses, std::span<const double> targets) const {

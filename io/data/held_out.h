@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "io/data/samples.h"
+#include "io/data/record_packing.h"
 
 namespace cinch::io {
 
@@ -18,10 +18,12 @@ class HeldOut {
   struct Selection {
     std::vector<double> weights;
     int64_t length = 1;
-    std::vector<int64_t> starts{0};  // The index of each part's first sequence, and then the count.
-    std::vector<Range> chosen;       // With a cap or data.valid_documents, each sequence's tokens in its stream.
+    std::vector<int64_t> starts{0};       // The index of each part's first sequence, and then the count.
+    std::vector<RecordPacking> packings;  // Of each part.
+    std::vector<int64_t> chosen;          // With a cap, each sequence's index among those of its stream.
+    std::vector<Range> documents;         // In place of that with data.valid_documents: its tokens there.
 
-    auto fields() { return std::tie(weights, length, starts, chosen); }
+    auto fields() { return std::tie(weights, length, starts, packings, chosen, documents); }
   };
 
   HeldOut() = default;
@@ -57,7 +59,8 @@ class HeldOut {
 std::vector<std::string> short_names(const DataSources& sources);
 
 // Refuses a stream that is too short for one sequence.
-void check_holds_a_sequence(const TokenStream& stream, const std::string& name, int64_t length);
+void check_holds_a_sequence(const TokenStream& stream, const RecordPacking& packing, const std::string& name,
+                            int64_t length);
 
 // Empty unless there are several sources, and they have weights.
 std::vector<double> weights_of(const DataSources& sources);

@@ -20,18 +20,40 @@ void Samples::reset(int64_t rows) {
 }
 
 void Samples::read(int64_t row, const TokenStream& stream, Range tokens) {
-  ensure(tokens.size() <= length_ + 1 && (row + 1) * length_ <= std::ssize(tokens_), "a sequence fits its row");
   ids_.resize(tokens.size());
   stream.read(tokens.begin, ids_);
+  if (documents_) stream.find_ends(tokens.begin, ids_, boundaries_, ends_);
+  fill(row);
+}
+
+void Samples::read_records(int64_t row, const TokenStream& stream, std::span<const Range> records) {
+  ids_.clear();
+  ends_.clear();
+  std::vector<uint8_t> own_ends;
+  for (const Range record : records) {
+    ids_.resize(ids_.size() + record.size());
+    const std::span<int32_t> ids = std::span(ids_).last(record.size());
+    stream.read(record.begin, ids);
+    if (ids[0] >= 0) ids[0] = ~ids[0];
+    own_ends.assign(ids.size(), 0);
+    if (documents_ && boundaries_.cuts_at_eos) stream.find_ends(record.begin, ids, boundaries_, own_ends);
+    own_ends.back() = 1;
+    ends_.insert(ends_.end(), own_ends.begin(), own_ends.end());
+  }
+  fill(row);
+}
+
+void Samples::fill(int64_t row) {
+  const int64_t count = std::ssize(ids_);
+  ensure(count <= length_ + 1 && (row + 1) * length_ <= std::ssize(tokens_), "a sequence fits its row");
   const int64_t start = row * length_;
-  for (int64_t i = 0; i + 1 < tokens.size(); ++i) {
+  for (int64_t i = 0; i + 1 < count; ++i) {
     tokens_[start + i] = ids_[i] < 0 ? ~ids_[i] : ids_[i];
     targets_[start + i] = ids_[i + 1] < 0 || ids_[i + 1] == pad_ ? kMasked : ids_[i + 1];
   }
   if (!documents_) return;
-  stream.find_ends(tokens.begin, ids_, boundaries_, ends_);
   for (int64_t at = start + 1; at < start + length_; ++at) {
-    positions_[at] = at - start < tokens.size() && ends_[at - start - 1] != 0 ? 0 : positions_[at - 1] + 1;
+    positions_[at] = at - start < count && ends_[at - start - 1] != 0 ? 0 : positions_[at - 1] + 1;
   }
 }
 

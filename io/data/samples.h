@@ -20,6 +20,8 @@ class Samples {
   void reset(int64_t rows);
   // Fills a row from up to data.sequence + 1 tokens. What they leave of it stays padding.
   void read(int64_t row, const TokenStream& stream, Range tokens);
+  // The same from whole records, end to end. None predicts the next one.
+  void read_records(int64_t row, const TokenStream& stream, std::span<const Range> records);
 
   std::span<const int32_t> tokens() const { return tokens_; }
   std::span<const int32_t> targets() const { return targets_; }
@@ -29,6 +31,9 @@ class Samples {
   int64_t counted(Range rows) const;
 
  private:
+  // From ids_ and ends_.
+  void fill(int64_t row);
+
   int64_t length_;
   bool documents_;
   Boundaries boundaries_;

@@ -175,6 +175,11 @@ void TokenFile::find_ends(int64_t first, std::span<const int32_t> ids, const Bou
   for (size_t i = 0; i < ids.size(); ++i) ends[i] = (ids[i] < 0 ? ~ids[i] : ids[i]) == rule.eos ? 1 : 0;
 }
 
+std::vector<Range> TokenFile::records_over(Range tokens) const {
+  check();
+  return index().documents_over(tokens);
+}
+
 void TokenFile::close() const {
   index_.reset();
   file_.reset();

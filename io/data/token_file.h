@@ -50,6 +50,8 @@ class TokenFile {
   const TokenLayout& layout() const { return layout_; }
   // Empty if there is none.
   const fs::path& mask_path() const { return mask_path_; }
+  // Whether its documents are records, such as chats, which mean nothing once they are cut.
+  bool has_records() const { return layout_.is_indexed && !mask_path_.empty(); }
 
   // Reads the ids from position `first` on. One outside the vocabulary is an InputError.
   void read(int64_t first, std::span<int32_t> ids, int64_t vocab) const;
@@ -57,6 +59,8 @@ class TokenFile {
   void apply_mask(int64_t first, std::span<int32_t> ids) const;
   // Given those ids, masked or not, sets for each whether it is the last of its document.
   void find_ends(int64_t first, std::span<const int32_t> ids, const Boundaries& rule, std::span<uint8_t> ends) const;
+  // Each record that holds any of these tokens, whole.
+  std::vector<Range> records_over(Range tokens) const;
 
   // Reading takes a descriptor, and one more for a mask and for an index, and keeps them until close().
   bool is_open() const { return file_ != nullptr || index_ != nullptr; }

@@ -95,6 +95,10 @@ bool TokenStream::has_masks() const {
   return std::ranges::any_of(ranges_, [](const FileRange& range) { return !range.file->mask_path().empty(); });
 }
 
+bool TokenStream::has_records() const {
+  return std::ranges::any_of(ranges_, [](const FileRange& range) { return range.file->has_records(); });
+}
+
 TokenStream TokenStream::slice(Range tokens) const {
   TokenStream part;
   part.shared_ = shared_;
@@ -140,6 +144,16 @@ void TokenStream::find_ends(int64_t first, std::span<const int32_t> ids, const B
     file.find_ends(in_file, ids.subspan(part.begin, part.size()), rule,
                    std::span(ends).subspan(part.begin, part.size()));
   });
+}
+
+std::vector<Range> TokenStream::records_over(Range tokens) const {
+  std::vector<Range> records;
+  for_each_file(tokens, [&](const TokenFile& file, int64_t in_file, Range part) {
+    ensure(part.size() == tokens.size(), "records are sought in one file");
+    records = file.records_over(part.shifted(in_file));
+    for (Range& record : records) record = record.shifted(tokens.begin - in_file);
+  });
+  return records;
 }
 
 uint64_t TokenStream::scan(int64_t streams) const {

@@ -35,6 +35,7 @@ class TokenStream {
   // Where one of those lies in the stream.
   Range tokens_of(size_t file) const { return {starts_[file], starts_[file + 1]}; }
   bool has_masks() const;
+  bool has_records() const;
   // Sequence i is the tokens i * length to (i + 1) * length inclusive.
   int64_t sequences(int64_t length) const { return size() == 0 ? 0 : (size() - 1) / length; }
 
@@ -45,6 +46,8 @@ class TokenStream {
   void read(int64_t first, std::span<int32_t> ids) const;
   // Given those ids, sets for each whether it is the last of its document.
   void find_ends(int64_t first, std::span<const int32_t> ids, const Boundaries& rule, std::vector<uint8_t>& ends) const;
+  // As TokenFile::records_over, for tokens of one file. The first and the last may reach beyond the stream.
+  std::vector<Range> records_over(Range tokens) const;
 
   // Checks the ids and masks, and returns a checksum of them, whatever files hold them. Up to kFullScanTokens it reads
   // all; beyond, evenly spaced samples, so that start-up does not grow with the data. The `streams` of a mix share that

@@ -3,10 +3,26 @@
 
 #include "core/error.h"
 #include "io/data/document_index.h"
+#include "io/data/record_packing.h"
 #include "io/data/token_file.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace cinch::fuzz {
+
+namespace {
+
+void pack(const std::filesystem::path& path, int64_t vocab) {
+  const io::DataSettings settings{.sequence = 3, .documents = true};
+  const io::SourceFiles source{{.paths = {path}}, {{path}}};
+  const io::TokenStream stream = io::TokenStream::open({&source, 1}, settings, vocab).front();
+  const io::RecordPacking packing(stream, settings);
+  ensure(packing.sequences() <= stream.size(), "no packed sequence is empty");
+  io::Samples samples(settings);
+  samples.reset(1);
+  for (int64_t sequence = 0; sequence < packing.sequences(); ++sequence) packing.read(stream, sequence, samples, 0);
+}
+
+}  // namespace
 
 // A token file under any of its names, and perhaps an index and a mask beside it.
 void tokens(std::string_view input) {
@@ -35,6 +51,7 @@ void tokens(std::string_view input) {
          "ids lie within the vocabulary");
   file.apply_mask(0, ids);
   if (layout.is_indexed) ensure(io::DocumentIndex(file.path(), layout).count() >= 0, "a count is not negative");
+  if (file.has_records()) pack(file.path(), vocab);
 }
 
 }  // namespace cinch::fuzz

@@ -86,6 +86,7 @@ TokenSet open_tokens(const EvalRequest& request, const inference::Inference& mod
   TokenSet tokens(data, tokenizer, request.limit);
   tokens.scan();
   data.check_tokenizer(tokenizer, !request.tokenizer.empty());
+  for (const std::string& warning : tokens.warnings()) fmt::print(stderr, "warning: {}\n", warning);
   if (!data.left_out.empty()) {
     fmt::print(stderr, "leaving out {}, such as {}; name one by itself to score it\n",
                counted(std::ssize(data.left_out), "training file"), data.left_out.front().string());

@@ -18,8 +18,11 @@ TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>&
       throw InputError("{} holds {}, and a loss needs two", source.name(), counted(streams[i].size(), "token"));
     }
     parts_.emplace_back(std::vector{streams[i]}, std::vector<double>(), settings_, limit);
-    const int64_t count =
-        settings_.valid_documents ? parts_.back().count() : ceil_div(streams[i].size() - 1, settings_.sequence);
+    const io::RecordPacking& packing = parts_.back().selection().packings.front();
+    if (packing.is_used()) packing.check_any_fits(sources_.back().name);
+    const int64_t count = settings_.valid_documents || packing.is_used()
+                              ? parts_.back().count()
+                              : ceil_div(streams[i].size() - 1, settings_.sequence);
     starts_.push_back(sequences() + (limit > 0 ? std::min(limit, count) : count));
   }
   if (sequences() == 0) throw InputError("{} holds no document of two tokens or more", sources_.front().name);
@@ -54,6 +57,15 @@ int64_t TokenSet::longest() const {
   int64_t most = 0;
   for (const io::HeldOut& part : parts_) most = std::max(most, part.parts().front().size() - 1);
   return std::min(most, settings_.sequence);
+}
+
+std::vector<std::string> TokenSet::warnings() const {
+  std::vector<std::string> lines;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const std::string left_out = parts_[i].selection().packings.front().too_long();
+    if (!left_out.empty()) lines.push_back(fmt::format("scoring {} {}", sources_[i].name, left_out));
+  }
+  return lines;
 }
 
 void TokenSet::scan() const {

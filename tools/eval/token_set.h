@@ -38,6 +38,8 @@ class TokenSet {
   // The most inputs that one has.
   int64_t longest() const;
   bool has_documents() const { return settings_.documents; }
+  // Of records that are too long to be scored.
+  std::vector<std::string> warnings() const;
   // Reads the ids once, or samples of them if they are many, to refuse bad ones early.
   void scan() const;
 

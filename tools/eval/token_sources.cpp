@@ -19,6 +19,7 @@ const io::Manifest* reference_of(const inference::Inference& model) {
 std::vector<io::TokenStream> split_off(const inference::Inference& model, io::DataSettings settings) {
   settings.sequence = model.stored().sequence();
   settings.valid_documents = false;
+  settings.cuts_records = true;  // Only the tokens are wanted.
   const io::Dataset data(settings, model.settings().model.vocab, 0);
   if (const io::Manifest* manifest = reference_of(model)) train::check_same_training(data, *manifest);
   return {data.valid().parts().begin(), data.valid().parts().end()};
@@ -30,9 +31,8 @@ std::vector<io::TokenStream> open_valid(const inference::Inference& model, const
   });
 }
 
-std::vector<io::TokenStream> open_held_out(const inference::Inference& model, io::DataSettings settings) {
+std::vector<io::TokenStream> open_held_out(const inference::Inference& model, const io::DataSettings& settings) {
   const bool is_split = settings.valid.empty();
-  settings.is_unscreened = model.stored().manifest() != nullptr && train::is_unscreened(*model.stored().manifest());
   try {
     std::vector<io::TokenStream> streams = is_split ? split_off(model, settings) : open_valid(model, settings);
     if (const io::Manifest* manifest = reference_of(model)) train::check_same_held_out(streams, *manifest);
@@ -80,6 +80,7 @@ TokenSources::TokenSources(const inference::Inference& model, const io::DataSour
   const int64_t vocab = model.settings().model.vocab;
   sources = is_split ? settings.train : named.empty() ? settings.valid : named;
   if (named.empty()) {
+    if (const io::Manifest* manifest = model.stored().manifest()) train::keep_data_rules(settings, *manifest);
     streams = open_held_out(model, settings);
   } else {
     settings.valid = named;

@@ -135,7 +135,7 @@ class LayerwisePass {
 LossCheck::LossCheck(const train::RunSettings& run, const std::vector<std::string>& files, int64_t tokens,
                      const io::Manifest& manifest)
     : settings_(run.data), position_(manifest.position.sequences), sequences_(ceil_div(tokens, run.data.sequence)) {
-  settings_.is_unscreened = files.empty() && train::is_unscreened(manifest);
+  if (files.empty()) train::keep_data_rules(settings_, manifest);
   if (!files.empty()) settings_.valid.clear();
   for (const std::string& file : files) settings_.valid.push_back({.paths = {expand_home(file)}});
   if (settings_.valid.empty()) {

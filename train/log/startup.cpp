@@ -18,10 +18,8 @@ std::string epochs(double count) { return fmt::format("{:.{}f} epochs", count, c
 double own_epochs(const Job& job, size_t stream) {
   const io::Dataset& data = job.data().dataset();
   const int64_t sequences = (job.run().loop.steps - job.data().first_step()) * job.run().batch.sequences;
-  const int64_t tokens = data.is_mixed() ? data.sources()[stream].size() : data.tokens();
-  const int64_t per_epoch = (tokens - 1) / job.run().data.sequence;
   return static_cast<double>(sequences) * (data.is_mixed() ? data.share_of(stream) : 1) /
-         static_cast<double>(per_epoch);
+         static_cast<double>(data.sequences(stream));
 }
 
 std::string epochs_text(const Job& job, size_t stream) {
@@ -56,6 +54,11 @@ std::string data_lines(const Job& job) {
   for (size_t i = 0; i < sources.size() && sources.size() > 1; ++i) {
     text += fmt::format("\n         {:6.2f}%  {}  {}", 100 * data.share_of(i),
                         epochs_text(job, data.is_mixed() ? i : 0), describe(settings.train[i], sources[i]));
+  }
+  for (size_t i = 0; i < data.packings().size(); ++i) {
+    if (!data.packings()[i].is_used()) continue;
+    text += fmt::format("\n         {}{}", data.is_mixed() ? settings.train[i].name() + ": " : "",
+                        data.packings()[i].summary());
   }
   text += left_out_line("data.train", io::left_out_of(data.files().train), "held-out data");
   text += left_out_line("data.valid", io::left_out_of(data.files().valid), "training data");
@@ -110,6 +113,17 @@ void check_apart(const std::vector<FileRange>& train, const std::vector<FileRang
   warnings.push_back(fmt::format("{} is in data.valid, but also in data.train", shared->file->path().string()));
 }
 
+// There is a packing for each source, or one for all.
+void check_lengths(const char* key, const io::DataSources& sources, std::span<const io::RecordPacking> packings,
+                   std::vector<std::string>& warnings) {
+  for (size_t i = 0; i < packings.size(); ++i) {
+    const std::string left_out = packings[i].too_long();
+    if (left_out.empty()) continue;
+    warnings.push_back(
+        fmt::format("{}{} {}", key, packings.size() > 1 ? " (" + sources[i].name() + ")" : "", left_out));
+  }
+}
+
 // Of a run that is valid, but probably not what was meant.
 std::vector<std::string> check_configuration(const RunSettings& run, const io::Dataset& data) {
   std::vector<std::string> warnings;
@@ -117,6 +131,10 @@ std::vector<std::string> check_configuration(const RunSettings& run, const io::D
   check_files(run, train.file_ranges(), warnings);
   const io::TokenStream valid = run.data.valid.empty() ? io::TokenStream() : io::joined(data.valid().parts());
   check_apart(train.file_ranges(), valid.file_ranges(), warnings);
+  const bool is_split = run.data.valid.empty();
+  check_lengths("data.train", run.data.train, data.packings(), warnings);
+  check_lengths(is_split ? "data.split" : "data.valid", is_split ? run.data.train : run.data.valid,
+                data.valid().selection().packings, warnings);
   if (run.data.pad && run.data.pad == run.data.eos) {
     warnings.emplace_back("data.pad is also the id that ends a document, so the model will not learn to end one");
   }

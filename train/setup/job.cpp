@@ -43,7 +43,9 @@ JobData::JobData(RunSettings& run, const parallel::Machine& machine, const io::C
     tokenizer_ = open_tokenizer(run, resumed != nullptr);
     return end_of_document(run.data, tokenizer_.tokenizer);
   });
-  record_.is_unscreened = run.data.is_unscreened = resumed != nullptr && is_unscreened(resumed->manifest());
+  if (resumed != nullptr) keep_data_rules(run.data, resumed->manifest());
+  record_.is_unscreened = run.data.is_unscreened;
+  record_.cuts_records = run.data.cuts_records;
   // Ranks with settings of their own would hang, or train a mixture.
   require_same(world, run.resolved.yaml() + parallel::machine_json(machine),
                "the settings differ from rank 0's; all ranks need the same files, arguments and working directory");

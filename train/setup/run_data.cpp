@@ -26,7 +26,7 @@ io::DataRecord recounted(const RunSettings& saved, const RunSettings& run, const
   }
   settings.valid.clear();
   settings.valid_documents = false;
-  settings.is_unscreened = true;
+  keep_data_rules(settings, manifest);
   try {
     io::Dataset data(settings, saved.model.vocab, saved.loop.seed);
     if (data.scan() != manifest.data_checksum) return {};
@@ -52,7 +52,10 @@ void change_length(Progresses& streams, int64_t before, int64_t after) {
 
 }  // namespace
 
-bool is_unscreened(const io::Manifest& manifest) { return !manifest.data || manifest.data->is_unscreened; }
+void keep_data_rules(io::DataSettings& settings, const io::Manifest& manifest) {
+  settings.is_unscreened = !manifest.data || manifest.data->is_unscreened;
+  settings.cuts_records = settings.cuts_records || !manifest.data || manifest.data->cuts_records;
+}
 
 bool resume_order(io::Dataset& data, const io::Manifest& manifest) {
   const std::vector<bool> known = data.carry_on(manifest.data.value_or(io::DataRecord{}), manifest.position.sequences);
@@ -112,7 +115,10 @@ Trunk trunk_of(const RunSettings& run, const io::Dataset& data, const std::strin
                               (!run.data.shuffle || (run.loop.seed == saved.loop.seed && has_same_length));
   if (!has_same_order) trunk.record.streams.clear();
   change_length(trunk.record.streams, saved.data.sequence, run.data.sequence);
-  trunk.has_same_data = has_same_length && checksum == manifest.data_checksum && !trunk.record.streams.empty();
+  const bool has_same_packing = trunk.record.cuts_records == run.data.cuts_records ||
+                                std::ranges::none_of(data.sources(), &io::TokenStream::has_records);
+  trunk.has_same_data =
+      has_same_length && has_same_packing && checksum == manifest.data_checksum && !trunk.record.streams.empty();
   return trunk;
 }
 

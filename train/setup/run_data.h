@@ -10,8 +10,8 @@
 // How data that is opened today relates to what a checkpoint's run read. Each function reads tokens.
 namespace cinch::train {
 
-// Whether the run keeps files that would now be left out or refused. See DataSettings::is_unscreened.
-bool is_unscreened(const io::Manifest& manifest);
+// Has the settings read the run's own data by the rules that it began with: `is_unscreened` and `cuts_records`.
+void keep_data_rules(io::DataSettings& settings, const io::Manifest& manifest);
 
 // Sets the order to where the checkpoint's own run was. False if `data` holds other sources.
 bool resume_order(io::Dataset& data, const io::Manifest& manifest);

@@ -15,6 +15,7 @@ Batches::Batches(const train::RunSettings& run, const std::vector<std::string>& 
   settings_.sequence = shape.length;
   settings_.valid.clear();
   settings_.split = 0;
+  settings_.cuts_records = true;  // Padding would count in the statistics.
   settings_.valid_documents = false;
   settings_.documents = settings_.documents && !settings_.train.empty();
   if (settings_.train.empty()) return;
