@@ -15,6 +15,7 @@ find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 foreach(folder core device distributed io optim model parallel train inference launch tools cli)
   add_subdirectory(${folder})
 endforeach()
+include(cmake/arrow.cmake)
 include(cmake/cuda.cmake)
 include(cmake/install.cmake)
 

@@ -15,8 +15,10 @@ constexpr int64_t kLastPosition = int64_t{1} << 62;
 
 Command declare_data_prepare(CLI::App& data) {
   const auto request = std::make_shared<tools::data::PrepareRequest>();
-  CLI::App& command = *data.add_subcommand("prepare", "Tokenize text and JSON Lines into Megatron's .bin and .idx");
-  add_positional(command, "FILES", request->files, "Text or JSON Lines, plain, gzip or zstd; or patterns, in quotes")
+  CLI::App& command =
+      *data.add_subcommand("prepare", "Tokenize text, JSON Lines and Parquet into Megatron's .bin and .idx");
+  add_positional(command, "FILES", request->files,
+                 "Text or JSON Lines, plain, gzip or zstd; Parquet; folders; or patterns, in quotes")
       ->required();
   command.add_option("-o,--output", request->output, "Write PREFIX.bin and PREFIX.idx")
       ->required()
@@ -27,23 +29,32 @@ Command declare_data_prepare(CLI::App& data) {
       ->type_name("ID");
   command.add_option("--eos", request->eos, "The id that follows each document, or none (default: the tokenizer's)")
       ->type_name("ID");
-  command.add_option("--field", request->field, "The records' text (default: text, or after a prompt, completion)")
+  command
+      .add_option("--field", request->field,
+                  "The records' text, such as meta.body (default: text, or after a prompt, completion)")
       ->type_name("NAME");
   command.add_option("--prompt-field", request->prompt_field, "Put this field first, and mask it in PREFIX.mask")
       ->type_name("NAME");
   add_choice(command, "--documents", request->documents, "What is one document of plain text (default: file)",
              {{"file", Division::File}, {"line", Division::Line}, {"paragraph", Division::Paragraph}});
-  add_choice(command, "--format", request->format, "By default, files named .jsonl, .ndjson or .json are JSON Lines",
-             {{"text", Format::Text}, {"jsonl", Format::JsonLines}});
+  add_choice(command, "--format", request->format, "By default, each file's name tells",
+             {{"text", Format::Text}, {"jsonl", Format::JsonLines}, {"parquet", Format::Parquet}});
   add_choice(command, "--dtype", request->is_wide, "By default, the smaller that holds every id",
              {{"uint16", false}, {"int32", true}});
   command.add_option("--threads", request->threads, "By default, one for each CPU")->check(CLI::Range(1, 1024));
   command.add_flag_callback(
       "--replace-invalid", [request] { request->invalid = InvalidUtf8::Replace; },
       "Take what is not valid Unicode as U+FFFD");
+  command.add_flag("--special-as-text", request->special_as_text,
+                   "Tokenize the spellings of special tokens as plain text");
   command.add_flag("--overwrite", request->overwrite, "Replace the files of that prefix, once the new ones are whole");
   add_json(command, request->json);
-  return as_one_task(command, request, tools::data::prepare_command, &tools::data::PrepareRequest::output);
+  return {command, [request] {
+            run_with_help(
+                request->output, [&] { tools::data::prepare_command(*request); },
+                [&](const HasEnded& has_ended) { tools::data::help_prepare_command(*request, has_ended); });
+            return 0;
+          }};
 }
 
 Command declare_data_inspect(CLI::App& data) {

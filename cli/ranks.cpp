@@ -69,6 +69,13 @@ std::string command_line() {
   return words.substr(words.find('\0') + 1);
 }
 
+// The same in the tasks of a launch that have the same work.
+fs::path lock_of(const fs::path& output) {
+  const std::string host = !output.empty() && is_on_local_disk(output) ? device::cpu::host_name() : "";
+  return launches_folder() / digest(distributed::launch_name()) /
+         digest(host + '\0' + fs::current_path().string() + '\0' + command_line());
+}
+
 // Ranks work on one model. With commands of their own, they would compute a mixture, or wait for each other for ever.
 void check_same_command(distributed::World& world) {
   require_same(world, command_line(),
@@ -120,9 +127,8 @@ int run_on_all_ranks(const std::function<void(distributed::World&)>& work) {
 bool is_own_work(const fs::path& output) {
   const distributed::LaunchInfo launch = distributed::launch_info();
   if (!launch.launched || launch.tasks == 1 || (output.empty() && distributed::has_own_streams())) return true;
-  const std::string host = !output.empty() && is_on_local_disk(output) ? device::cpu::host_name() : "";
-  const fs::path folder = launches_folder() / digest(distributed::launch_name());
-  const fs::path lock = folder / digest(host + '\0' + fs::current_path().string() + '\0' + command_line());
+  const fs::path lock = lock_of(output);
+  const fs::path folder = lock.parent_path();
   const std::string rank = std::to_string(launch.rank);
   std::error_code failure;
   const bool is_new = fs::create_directories(folder, failure);
@@ -134,6 +140,22 @@ bool is_own_work(const fs::path& output) {
   fs::create_directory(folder / "begun", failure);
   const fs::path owner = fs::read_symlink(lock, failure);
   return failure || owner == rank;
+}
+
+void run_with_help(const fs::path& output, const std::function<void()>& work,
+                   const std::function<void(const HasEnded&)>& help) {
+  if (!distributed::launch_info().launched) return work();
+  const fs::path ended = lock_of(output) += ".ended";
+  if (!is_own_work(output)) return help([&] { return io::is_reachable(ended); });
+  std::error_code ignored;
+  fs::remove(ended, ignored);
+  try {
+    work();
+  } catch (...) {
+    fs::create_directory(ended, ignored);
+    throw;
+  }
+  fs::create_directory(ended, ignored);
 }
 
 }  // namespace cinch::cli

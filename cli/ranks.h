@@ -18,4 +18,9 @@ int run_on_all_ranks(const std::function<void(distributed::World&)>& work);
 // only one is. `output` is what it writes, or empty if it only prints. Tasks need not all call this, nor equally often.
 bool is_own_work(const std::filesystem::path& output);
 
+// The same for a command that the other tasks can help with: one runs `work`, and they `help`.
+using HasEnded = std::function<bool()>;
+void run_with_help(const std::filesystem::path& output, const std::function<void()>& work,
+                   const std::function<void(const HasEnded&)>& help);
+
 }  // namespace cinch::cli

@@ -71,3 +71,10 @@ function(cinch_library name)
   target_include_directories(cinch_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(cinch_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
 endfunction()
+
+# A module keeps its symbols to itself, has none undefined, and lies beside the program.
+function(cinch_module name)
+  add_library(cinch_${name} MODULE ${ARGN})
+  target_link_options(cinch_${name} PRIVATE LINKER:-soname,libcinch_${name}.so,--exclude-libs,ALL,-Bsymbolic,--gc-sections,--as-needed,--no-undefined)
+  set_target_properties(cinch_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} LINKER_LANGUAGE CXX)
+endfunction()

@@ -77,20 +77,12 @@ cinch_one_unit(cinch_gpu_host)
 target_link_libraries(cinch_gpu_host PUBLIC cinch_distributed)
 target_include_directories(cinch_gpu_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 
-# A module keeps its symbols to itself, has none undefined, and lies beside the program.
-function(cinch_module name)
-  add_library(cinch_${name} MODULE ${ARGN})
-  target_link_libraries(cinch_${name} PRIVATE cinch_gpu_host)
-  target_link_options(cinch_${name} PRIVATE LINKER:-soname,libcinch_${name}.so,--exclude-libs,ALL,-Bsymbolic,--gc-sections,--as-needed,--no-undefined)
-  set_target_properties(cinch_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} LINKER_LANGUAGE CXX)
-endfunction()
-
 # The sanitizers cannot follow code on a GPU, so their builds have only the emulated module.
 if(NOT CINCH_SANITIZE)
   include(${CMAKE_CURRENT_LIST_DIR}/cutlass.cmake)
   cinch_module(cuda ${CINCH_KERNEL_SOURCES})
   # Never libcuda: the runtime finds the driver by itself.
-  target_link_libraries(cinch_cuda PRIVATE cinch_sdpa cinch_grouped_gemm CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY})
+  target_link_libraries(cinch_cuda PRIVATE cinch_gpu_host cinch_sdpa cinch_grouped_gemm CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY})
   # A kernel that spills registers, or keeps an array in local memory, fails the build.
   target_compile_options(cinch_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage$<$<BOOL:${CINCH_WERROR}>:,--warning-as-error>>")

@@ -1,10 +1,15 @@
-# The binary finds its presets, templates and GPU module beside itself, so all lie in one folder, and bin/ holds a
+# The binary finds its presets, templates and modules beside itself, so all lie in one folder, and bin/ holds a
 # relative link. Nothing installed names the prefix, and so the tree can be moved.
 set(home lib/cinch)
 
 install(TARGETS cinch RUNTIME DESTINATION ${home})
 if(TARGET cinch_cuda)
   install(TARGETS cinch_cuda LIBRARY DESTINATION ${home})
+endif()
+if(TARGET cinch_parquet)
+  install(TARGETS cinch_parquet LIBRARY DESTINATION ${home})
+  file(GLOB notices ${CINCH_ARROW}/*.dist-info/licenses/*)
+  install(FILES ${CINCH_ARROW_LIBRARIES} ${notices} DESTINATION ${home}/arrow)
 endif()
 install(DIRECTORY configs launch/templates DESTINATION ${home})
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/packaging)

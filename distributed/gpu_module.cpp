@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "core/module.h"
+
 namespace cinch::distributed {
 namespace {
 
@@ -36,22 +38,8 @@ bool can_open_a_gpu() {
 }  // namespace
 
 GpuModule& load_gpu_module(const std::string& name) {
-  std::error_code unreadable;
-  const fs::path folder = fs::read_symlink("/proc/self/exe", unreadable).parent_path();
-  const std::string file = "libcinch_" + name + ".so";
-  const fs::path path = fs::exists(folder / file, unreadable) ? folder / file : folder.parent_path() / file;
-  // A program that links the library has the module on its search path instead.
-  const bool is_beside = fs::exists(path, unreadable);
-  void* module = dlopen(is_beside ? path.c_str() : file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (module == nullptr) {
-    const std::string cause = dlerror();
-    if (!is_beside && cause.starts_with(file)) {
-      throw InputError("this build has no {}; build it again with {}", file,
-                       name == "cuda" ? "the CUDA toolkit and NCCL" : "CUDA and the tests");
-    }
-    throw InputError("cannot load {}: {}; add that library's folder to LD_LIBRARY_PATH", file, cause);
-  }
-  return *find<decltype(cinch_gpu_module)>(module, "cinch_gpu_module")();
+  const char* needs = name == "cuda" ? "the CUDA toolkit and NCCL" : "CUDA and the tests";
+  return *reinterpret_cast<decltype(cinch_gpu_module)*>(find_in_module(name, "cinch_gpu_module", needs))();
 }
 
 std::optional<std::string> why_no_gpu() {

@@ -100,6 +100,13 @@ LaunchInfo launch_info() {
   return tasks > 1 ? LaunchInfo{true, number_in("SLURM_PROCID").value_or(0), tasks, "SLURM_PROCID"} : LaunchInfo{};
 }
 
+int tasks_on_machine() {
+  for (const char* variable : {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE"}) {
+    if (const auto count = number_in(variable)) return std::max(1, *count);
+  }
+  return 1;
+}
+
 std::string launch_name() {
   // Inside an allocation, the tasks of mpirun lie in different steps of Slurm's, or in none.
   if (number_in("OMPI_COMM_WORLD_RANK")) {

@@ -17,6 +17,9 @@ struct LaunchInfo {
 
 LaunchInfo launch_info();
 
+// How many tasks the launcher says it has put on this machine; 1 if it does not say.
+int tasks_on_machine();
+
 // The same in all tasks of one launch, and in no other launch.
 std::string launch_name();
 

@@ -1,4 +1,4 @@
-cinch_library(io
+cinch_library(io EXCEPT ^parquet/
   USES cinch_core
   PRIVATE Boost::headers found::pcre2-8 found::simdjson found::utf8proc found::xxhash found::z found::zstd
           HDF5::HDF5 nlohmann_json::nlohmann_json)

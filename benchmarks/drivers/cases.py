@@ -1,5 +1,6 @@
 """The cases of `benchmarks/run all`. A new command or feature gets a row in CASES."""
 
+import filecmp
 import json
 import math
 import shutil
@@ -18,7 +19,7 @@ from benchmarks.drivers.decoding import decode, write_prompts
 from benchmarks.drivers.inputs import BOWTIE_CONFIG, CORES, ON_CPU, SMALL_CONFIG, TOKENS, Inputs
 from benchmarks.harness.cpu_timing import Usage, alternate, execute, median_seconds, run_program, work_of_step
 from benchmarks.harness.modes import Contest, contenders, probe, trainers
-from benchmarks.harness.programs import CINCH, CONFIGS, EAGER, environment_of, read_steps
+from benchmarks.harness.programs import CINCH, CONFIGS, EAGER, Failure, environment_of, read_steps
 from benchmarks.harness.shapes import draw_shape
 
 START_SECONDS = 0.1  # A bound allows this much for starting the program.
@@ -26,6 +27,8 @@ OVER_TRANSFORMERS = {"bf16": 2.0, "fp32": 1.0}
 ANALYSIS_RATIO = 1.5
 QWEN3_CONFIG, OF_PLAIN_MODEL = CONFIGS / "cpu-qwen3.yaml", 0.95
 QWEN3_SMALLER = ("model.width=256", "model.heads=4", "model.kv_heads=2", "data.sequence=512", "train.batch=4")
+OVER_JSON_LINES = 0.8
+PREPARE_ROUNDS = 5
 SCORED_TOKENS, DECODED_TOKENS = 1024, 48
 # Where PyTorch emulates a precision, its throughput is taken on fewer.
 FEW_SCORED_TOKENS, FEW_DECODED_TOKENS = 128, 8
@@ -157,6 +160,21 @@ def prepare(inputs: Inputs, copies: int) -> Result:
     return beside_peer(f"{size:.0f} MB of text", usage, size / usage.seconds, "MB/s", *peer, 1.0)
 
 
+def prepare_parquet(inputs: Inputs, copies: int) -> Result:
+    tokenizer = tokenizing.install(tokenizing.TOKENIZER, dictionary=True)
+    corpus = inputs.new_path("corpus.jsonl")
+    size = tokenizing.write_corpus(None, corpus, copies) / tokenizing.MB
+    execute([sys.executable, "-m", "benchmarks.drivers.tokenizing", "--compress", str(corpus)])
+    settle_cache(corpus.parent, warm=True)
+    files = corpus.with_suffix(".parquet"), corpus.with_suffix(".jsonl.zst")
+    rounds = [[tokenizing.time_cinch(inputs.cinch, tokenizer, file) for file in files] for _ in range(PREPARE_ROUNDS)]
+    table, lines = (sorted(runs, key=lambda run: run.seconds)[len(runs) // 2] for runs in zip(*rounds, strict=True))
+    if not filecmp.cmp(corpus.with_suffix(".bin"), corpus.with_suffix(".jsonl.bin"), shallow=False):
+        raise Failure("Parquet and JSON Lines gave different ids")
+    peer = "cinch on zstd JSON Lines", size / lines.seconds
+    return beside_peer(f"{size:.0f} MB of text as Parquet", table, size / table.seconds, "MB/s", *peer, OVER_JSON_LINES)
+
+
 def megabytes(folder: Path) -> str:
     return f"{sum(path.stat().st_size for path in files_in(folder)) / 1e6:,.0f} MB"
 
@@ -222,6 +240,7 @@ CASES = [
     Case("generate", generate, ("fp32", 1), ("fp32", 16)),
     Case("generate", generate, ("bf16", 1), ("bf16", 16)),
     Case("prepare", prepare, (1,), (8,)),
+    Case("prepare", prepare_parquet, (1,), (8,)),
     file_tool("import", Inputs.small_export, Inputs.hub_model),
     file_tool("export", Inputs.small_run, Inputs.large_run),
     file_tool("reshard", Inputs.small_run, Inputs.large_run, "--ranks=2", "parallel.pipeline=2"),

@@ -72,6 +72,19 @@ def write_corpus(source: Path | None, path: Path, copies: int) -> int:
     return copies * len(text.encode())
 
 
+def write_compressed(corpus: str) -> None:
+    """Writes JSON Lines again as NAME.jsonl.zst, and as NAME.parquet in the form of FineWeb-Edu's files."""
+    import pyarrow
+    import pyarrow.json
+    import pyarrow.parquet
+
+    path = Path(corpus)
+    with pyarrow.CompressedOutputStream(f"{path}.zst", "zstd") as stream:
+        stream.write(path.read_bytes())
+    table = pyarrow.json.read_json(path)
+    pyarrow.parquet.write_table(table, path.with_suffix(".parquet"), row_group_size=1000, compression="snappy")
+
+
 def time_cinch(cinch: str, tokenizer: str, corpus: Path) -> Usage:
     prefix = corpus.with_suffix("")
     prefix.with_suffix(".bin").unlink(missing_ok=True)
@@ -136,7 +149,11 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cinch", default=DEFAULT_CINCH)
     parser.add_argument("--library", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--compress", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.compress:
+        write_compressed(args.compress)
+        return 0
     if args.library:
         time_library(*args.library)
         return 0

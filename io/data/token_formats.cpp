@@ -88,8 +88,15 @@ std::string inner_extension(const fs::path& path) {
 }
 
 [[noreturn]] void refuse_archive(const fs::path& path, std::string_view kind) {
+  if (kind == "Parquet" || kind == ".parquet") {
+    throw InputError(
+        "{} is a Parquet file; `cinch data prepare` reads one that is not compressed as a whole, by the name .parquet "
+        "or with --format parquet",
+        path.string());
+  }
   throw InputError(
-      "{} is a {} file; extract its content and name that, or give text and JSON Lines to `cinch data prepare`",
+      "{} is a {} file; extract its content and name that, or give text, JSON Lines and Parquet to `cinch data "
+      "prepare`",
       path.string(), kind);
 }
 
@@ -236,6 +243,14 @@ void refuse_wrapped(std::string_view start, const fs::path& path) {
 bool is_named_json_lines(const fs::path& path) {
   return is_among(inner_extension(path), {".jsonl", ".json", ".ndjson"});
 }
+
+bool is_named_parquet(const fs::path& path) {
+  // As pandas suggests for a file whose pages are compressed.
+  const bool names_codec = is_among(extension_of(path), {".gzip", ".snappy"});
+  return is_among(inner_extension(names_codec ? path.stem() : path), {".parquet", ".parq", ".pq"});
+}
+
+bool is_named_text(const fs::path& path) { return inner_extension(path) == ".txt"; }
 
 bool is_named_table(const fs::path& path) { return is_among(inner_extension(path), {".csv", ".tsv"}); }
 

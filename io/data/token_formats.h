@@ -42,6 +42,8 @@ void refuse_wrapped(std::string_view start, const fs::path& path);
 
 // In either case, and also if it is compressed.
 bool is_named_json_lines(const fs::path& path);
+bool is_named_parquet(const fs::path& path);
+bool is_named_text(const fs::path& path);
 bool is_named_table(const fs::path& path);
 // An object, or an array of them.
 bool starts_like_json(std::string_view text);

@@ -72,11 +72,11 @@ Descriptor mark_as_ours(const fs::path& partial, const fs::path& path) {
 
 }  // namespace
 
-AtomicFile::AtomicFile(const fs::path& path, Writers writers)
+AtomicFile::AtomicFile(const fs::path& path, Writers writers, int64_t keep_bytes)
     : path_(path),
-      partial_(path.string() + (writers == Writers::Many ? "." + random_token() : "") + ".cinch.partial"),
+      partial_(partial_of(path.string() + (writers == Writers::Many ? "." + random_token() : ""))),
       lock_(writers == Writers::First ? lock_output(partial_, path) : Descriptor()),
-      file_(partial_) {
+      file_(partial_, keep_bytes) {
   ensure(replace_entry(nullptr, partial_.c_str()), "only a few atomic files are open");
 }
 
@@ -104,8 +104,10 @@ void AtomicFile::sync() {
 void AtomicFile::commit() {
   sync();
   rename_durably(partial_, path_);
-  replace_entry(partial_.c_str(), nullptr);
+  keep();
 }
+
+void AtomicFile::keep() { replace_entry(partial_.c_str(), nullptr); }
 
 void write_atomically(const fs::path& path, std::string_view bytes, Writers writers) {
   AtomicFile file(path, writers);

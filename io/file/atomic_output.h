@@ -18,9 +18,12 @@ enum class Writers {
 // It is PATH.cinch.partial until commit(), and is removed if that never comes.
 class AtomicFile {
  public:
-  explicit AtomicFile(const fs::path& path, Writers writers = Writers::One);
+  // It starts with the first `keep_bytes` of a partial file that was kept.
+  explicit AtomicFile(const fs::path& path, Writers writers = Writers::One, int64_t keep_bytes = 0);
   AtomicFile(AtomicFile&&) = delete;
   ~AtomicFile();
+
+  static fs::path partial_of(const fs::path& path) { return path.string() + ".cinch.partial"; }
 
   void write(std::string_view bytes);
   template <typename Value>
@@ -32,6 +35,8 @@ class AtomicFile {
   // For files that belong together, so that a full disk shows before any of them is committed.
   void sync();
   void commit();
+  // From now on the partial file stays if there is no commit, for another attempt to carry on with.
+  void keep();
 
  private:
   fs::path path_;

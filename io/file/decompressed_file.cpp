@@ -5,6 +5,7 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "core/error.h"
@@ -87,29 +88,39 @@ class Zstd : public Codec {
   std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> stream_{ZSTD_createDCtx(), ZSTD_freeDCtx};
 };
 
+bool is_gzip(std::string_view start) { return start.starts_with("\x1f\x8b"); }
+
 std::unique_ptr<Codec> codec_for(std::string_view start) {
-  if (start.starts_with("\x1f\x8b")) return std::make_unique<Gzip>();
-  // pzstd begins with a frame to skip.
-  if (start.starts_with("\x28\xb5\x2f\xfd") || start.starts_with("\x50\x2a\x4d\x18")) return std::make_unique<Zstd>();
-  return std::make_unique<Codec>();
+  if (!is_compressed(start)) return std::make_unique<Codec>();
+  if (is_gzip(start)) return std::make_unique<Gzip>();
+  return std::make_unique<Zstd>();
 }
 
 }  // namespace
 
-DecompressedFile::DecompressedFile(fs::path path, OnRead on_read)
+// pzstd begins with a frame to skip.
+bool is_compressed(std::string_view start) {
+  return is_gzip(start) || start.starts_with("\x28\xb5\x2f\xfd") || start.starts_with("\x50\x2a\x4d\x18");
+}
+
+DecompressedFile::DecompressedFile(fs::path path, OnRead on_read, Range bytes)
     : path_(std::move(path)),
       on_read_(std::move(on_read)),
       file_(std::fopen(path_.c_str(), "rbe"), [](std::FILE* file) { return std::fclose(file); }),
+      left_(bytes.size()),
       stored_(kReadBytes, '\0') {
-  if (!file_) throw InputError("cannot open {}: {}", path_.string(), std::strerror(errno));
+  if (!file_ || (bytes.begin > 0 && fseeko(file_.get(), bytes.begin, SEEK_SET) != 0)) {
+    throw InputError("cannot open {}: {}", path_.string(), std::strerror(errno));
+  }
   refill();
-  codec_ = codec_for(unread_);
+  codec_ = codec_for(bytes.begin == 0 ? unread_ : "");
 }
 
 DecompressedFile::~DecompressedFile() = default;
 
 void DecompressedFile::refill() {
-  unread_ = {stored_.data(), std::fread(stored_.data(), 1, stored_.size(), file_.get())};
+  unread_ = {stored_.data(), std::fread(stored_.data(), 1, std::min(std::ssize(stored_), left_), file_.get())};
+  left_ -= std::ssize(unread_);
   if (std::ferror(file_.get()) != 0) throw InputError("cannot read {}: {}", path_.string(), std::strerror(errno));
   if (on_read_) on_read_(std::ssize(unread_));
 }

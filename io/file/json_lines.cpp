@@ -88,6 +88,15 @@ Value value_of(ondemand::value value, int depth, bool is_read, InvalidUtf8 inval
   return tree;
 }
 
+// The same as text, as it stands in the line.
+Value json_text_of(ondemand::value value, ondemand::document& document, InvalidUtf8 invalid) {
+  std::string_view text = value.raw_json_token();
+  value_of(value, 1, false, invalid);
+  if (text.starts_with('[') || text.starts_with('{')) text = {text.data(), document.current_location().value()};
+  text = trim_right(text);
+  return text == "null" ? Value() : Value(without_lone_surrogates(std::string(text), invalid));
+}
+
 // The parser may read SIMDJSON_PADDING bytes beyond the line. It and `record` are used again, which saves allocating.
 void parse_record(std::string_view line, const RecordOptions& options, Value& record) try {
   thread_local ondemand::parser parser;
@@ -104,11 +113,15 @@ void parse_record(std::string_view line, const RecordOptions& options, Value& re
   record.clear();
   for (ondemand::field field : document.get_object()) {
     const std::string_view key = field.unescaped_key();
-    const bool is_named = std::ranges::find(options.fields, key) != options.fields.end();
+    const bool is_json = options.wants_json(key);
+    const bool is_named = is_json || std::ranges::any_of(options.fields, [&](const std::string& name) {
+                            return name == key || !path_within(key, name).empty();
+                          });
     const auto [entry, is_new] = record.emplace(key, nullptr);
     if (is_named && !is_new)
       throw InputError(R"(the field "{}" is there twice; mend or remove the line)", printable(key));
-    *entry = value_of(field.value(), 1, is_named || options.fields.empty(), options.invalid);
+    *entry = is_json ? json_text_of(field.value(), document, options.invalid)
+                     : value_of(field.value(), 1, is_named || options.fields.empty(), options.invalid);
   }
   if (document.current_location().error() == simdjson::SUCCESS)
     throw simdjson::simdjson_error(simdjson::TRAILING_CONTENT);

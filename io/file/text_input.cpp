@@ -15,8 +15,10 @@ constexpr size_t kMostLineBytes = 1 << 30;
 
 }  // namespace
 
-TextInput::TextInput(TextDecoder decoder, OnRead on_read)
-    : file_(decoder.file, std::move(on_read)), decoder_(std::move(decoder)) {}
+TextInput::TextInput(TextDecoder decoder, OnRead on_read, Range bytes)
+    : file_(decoder.file, std::move(on_read), bytes), decoder_(std::move(decoder)) {
+  decoder_.has_started = bytes.begin > 0;
+}
 
 std::string TextInput::next_block() {
   std::string block = std::exchange(held_, {});
@@ -50,6 +52,17 @@ std::optional<Lines> TextInput::next_lines(size_t least_bytes) {
   line_start_ = lines.text.substr(whole);
   lines.text.resize(whole);
   return lines;
+}
+
+Range lines_starting_in(const fs::path& path, Range bytes) {
+  const MappedFile file(path);
+  // The first start of a line from `from` on, or else `limit`.
+  const auto next_start = [&](int64_t from, int64_t limit) -> int64_t {
+    const size_t found = file.bytes().substr(0, limit).find('\n', from - 1);
+    return found == std::string_view::npos ? limit : static_cast<int64_t>(found) + 1;
+  };
+  const int64_t begin = bytes.begin == 0 ? 0 : next_start(bytes.begin, bytes.end);
+  return {begin, begin >= bytes.end ? begin : next_start(bytes.end, file.size())};
 }
 
 }  // namespace cinch::io

@@ -18,8 +18,11 @@ struct Lines {
 // A text file or pipe of any size, perhaps compressed, as TextDecoder gives it. Read it by blocks or by lines.
 class TextInput {
  public:
-  explicit TextInput(TextDecoder decoder, OnRead on_read = {});
+  // Part of a file must be whole lines, and the decoder's `line` the first of them.
+  explicit TextInput(TextDecoder decoder, OnRead on_read = {}, Range bytes = kWholeFile);
 
+  // Where the next block starts.
+  int64_t line() const { return decoder_.line; }
   // About 64 KiB of whole characters; none only at the end.
   std::string next_block();
   // More than `least_bytes`, if the file has them. A line of over 1 GiB is an InputError.
@@ -31,5 +34,8 @@ class TextInput {
   std::string held_;        // The start of a character or of a CRLF, which the next block completes.
   std::string line_start_;  // Of the line that the last block did not end.
 };
+
+// The bytes of the lines that start within `bytes`, in a regular file that is not compressed.
+Range lines_starting_in(const fs::path& path, Range bytes);
 
 }  // namespace cinch::io

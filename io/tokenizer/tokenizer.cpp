@@ -70,7 +70,7 @@ bool is_plain_bytes(const bpe::Definition& definition) {
 
 struct Tokenizer::Tables {
   Tables(bpe::Definition read, HfFiles own_files, std::vector<int32_t> stop_ids, std::optional<SentencePiece> model);
-  void encode(std::string_view text, Part part, std::vector<int32_t>& ids) const;
+  void encode(std::string_view text, Part part, bool skips_special, std::vector<int32_t>& ids) const;
   // The piece lies within the text. Only one that `may_get_space` heeds `space_before`.
   void split(std::string_view piece, std::string_view text, size_t step, bool may_get_space,
              std::vector<int32_t>& ids) const;
@@ -111,16 +111,16 @@ Tokenizer::Tables::Tables(bpe::Definition read, HfFiles own_files, std::vector<i
   }
 }
 
-void Tokenizer::Tables::encode(std::string_view text, Part part, std::vector<int32_t>& ids) const {
+void Tokenizer::Tables::encode(std::string_view text, Part part, bool skips_special, std::vector<int32_t>& ids) const {
   const auto may_get_space = [&](bool is_first) {
     return is_first ? part == Part::First : !definition.spaces_only_start;
   };
-  raw_tokens.encode(text, ids, [&](std::string_view raw) {
+  raw_tokens.encode(text, skips_special, ids, [&](std::string_view raw) {
     const bool is_first = raw.data() == text.data();
     if (sentencepiece) return sentencepiece->encode(raw, may_get_space(is_first), ids);
     std::string copy;
     const std::string_view normalized = bpe::normalize(definition, raw, !is_first || part == Part::First, copy);
-    normalized_tokens.encode(normalized, ids, [&](std::string_view piece) {
+    normalized_tokens.encode(normalized, skips_special, ids, [&](std::string_view piece) {
       // ByteLevel's add_prefix_space is for every part.
       const bool spaces =
           !definition.is_over_characters() || may_get_space(is_first && piece.data() == normalized.data());
@@ -173,6 +173,12 @@ Tokenizer::Tokenizer(const fs::path& path) {
   }
 }
 
+Tokenizer Tokenizer::with_special_as_text() const {
+  Tokenizer copy = *this;
+  copy.skips_special_ = true;
+  return copy;
+}
+
 int64_t Tokenizer::size() const { return is_bytes() ? kBytes : std::ssize(tables_->bytes_by_id); }
 
 std::optional<int32_t> Tokenizer::bos() const { return is_bytes() ? std::nullopt : tables_->definition.bos; }
@@ -209,7 +215,7 @@ std::string Tokenizer::name_of(int32_t id) const {
 }
 
 void Tokenizer::encode(std::string_view text, std::vector<int32_t>& ids, Part part) const {
-  if (!is_bytes()) return tables_->encode(text, part, ids);
+  if (!is_bytes()) return tables_->encode(text, part, skips_special_, ids);
   const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
   ids.insert(ids.end(), bytes, bytes + text.size());
 }

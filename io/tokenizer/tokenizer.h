@@ -26,6 +26,9 @@ class Tokenizer {
   // InputError.
   explicit Tokenizer(const fs::path& path);
 
+  // A copy that encodes the spelling of a special token as ordinary text.
+  Tokenizer with_special_as_text() const;
+
   bool is_bytes() const { return tables_ == nullptr; }
   // One more than the largest id.
   int64_t size() const;
@@ -65,6 +68,7 @@ class Tokenizer {
  private:
   struct Tables;
   std::shared_ptr<const Tables> tables_;
+  bool skips_special_ = false;
 };
 
 }  // namespace cinch::io

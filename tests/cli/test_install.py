@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from harness import BINARY, assert_mentions, metrics
 
@@ -33,6 +35,13 @@ def test_it_finds_its_presets_and_templates(cinch, prefix):
     run(prefix / "bin/cinch", "job", "tiny.yaml", "--scheduler", "slurm", "--time", "1h", "-o", "job.sh")
     assert_mentions(Path("job.sh").read_text(), "#SBATCH", str(prefix))
     assert (prefix / "lib/cinch/libcinch_cuda.so").exists() == (BUILD / "libcinch_cuda.so").exists()
+
+
+@pytest.mark.skipif(not (BUILD / "libcinch_parquet.so").exists(), reason="built without Arrow")
+def test_it_reads_parquet_with_its_own_arrow(cinch, prefix):
+    assert f"{prefix}/lib/cinch/arrow/libarrow" in run("ldd", prefix / "lib/cinch/libcinch_parquet.so")
+    pq.write_table(pa.table({"text": ["words"]}), "a.parquet")
+    assert "5 tokens" in run(prefix / "bin/cinch", "data", "prepare", "a.parquet", "-t", "bytes", "-o", "out")
 
 
 def test_a_job_starts_the_mpirun_that_came_with_cinch(cinch, prefix):

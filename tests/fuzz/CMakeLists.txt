@@ -19,6 +19,6 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${sources})
 add_library(parsers STATIC ${sources})
 
 add_executable(fuzz fuzz.cpp settings.cpp text.cpp tokens.cpp weights.cpp)
-target_link_libraries(fuzz PRIVATE parsers fmt pcre2-8 simdjson utf8proc xxhash yaml z zstd)
+target_link_libraries(fuzz PRIVATE parsers fmt pcre2-8 simdjson utf8proc xxhash yaml z zstd ${CMAKE_DL_LIBS})
 set_source_files_properties(${root}/io/file/files.cpp PROPERTIES
   COMPILE_DEFINITIONS "mmap=fuzz_mmap;munmap=fuzz_munmap;madvise=fuzz_madvise")

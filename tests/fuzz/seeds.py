@@ -118,9 +118,10 @@ def zstd(content):
 
 
 def corpus():
-    record = {"id": [1, -2.5e3, True, False, None, {"a": {}}], "prompt": 'Q: "\\/', "text": TEXT}
+    record = {"id": [1, -2.5e3, True, False, None, {"a": {}, "a.b": "c"}], "prompt": 'Q: "\\/', "text": TEXT}
+    record["messages"] = [{"role": "user", "content": TEXT}]
     lines = f"\ufeff{json.dumps(record)}\r\n\n{as_text(record)}\n".encode()
-    for kind in range(5):
+    for kind in range(6):
         content = TEXT.encode() if kind < 3 else lines
         for wrapped in (content, gzip.compress(content, mtime=0) * 2, zstd(content)):
             yield bytes([kind, kind % 2]) + wrapped

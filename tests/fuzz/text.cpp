@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "io/file/json_lines.h"
 #include "io/tokenizer/tokenizer.h"
 #include "tests/fuzz/fuzz.h"
 #include "tools/eval/task.h"
@@ -37,9 +38,9 @@ void tokenizer(std::string_view input) {
 // Text or JSON Lines, which may be compressed.
 void corpus(std::string_view input) {
   using namespace tools::data;
-  const int kind = take_choice(input, 5);
+  const int kind = take_choice(input, 6);
   const PrepareRequest request{.format = Format::Text,
-                               .field = "text",
+                               .field = kind == 5 ? "id.5.a.b" : "text",
                                .prompt_field = kind == 4 ? "prompt" : "",
                                .documents = static_cast<Division>(kind % 3),
                                .invalid = take_choice(input, 2) == 1 ? InvalidUtf8::Replace : InvalidUtf8::Refuse};
@@ -57,7 +58,12 @@ void corpus(std::string_view input) {
   if (kind < 3) {
     add_plain_text(path, text, request, documents);
   } else {
-    while (std::optional<io::Lines> lines = text.next_lines(0)) add_records(*std::move(lines), request, documents);
+    io::RecordOptions fields = fields_to_read(request);
+    fields.as_json.emplace_back("messages");
+    while (std::optional<io::Lines> lines = text.next_lines(0)) {
+      const auto parse = [&](const io::VisitRecord& visit) { io::parse_records(*std::move(lines), fields, visit); };
+      add_records({path, "line", 0, parse}, Format::JsonLines, request, documents);
+    }
   }
   documents.flush();
 }

@@ -1,7 +1,7 @@
 # `device: emulated`: the GPU module's own sources on the stand-ins. It is never installed.
 cinch_module(emulated ${CINCH_KERNEL_SOURCES})
 cinch_emulate_kernels(cinch_emulated)
-target_link_libraries(cinch_emulated PRIVATE emulator)
+target_link_libraries(cinch_emulated PRIVATE cinch_gpu_host emulator)
 
 add_library(gpu_optimizer_tests OBJECT ../optim/optimizer_test.cpp)
 target_compile_definitions(gpu_optimizer_tests PRIVATE CINCH_ON_GPU)

@@ -78,7 +78,7 @@ void Batcher::cut() {
   }
   if (at == 0) {
     at = latest;
-    ++batch_.forced_cuts;
+    ++batch_.tally.forced_cuts;
   }
   const std::string rest(part.substr(at));
   batch_.text.resize(batch_.text.size() - rest.size());
@@ -89,7 +89,7 @@ void Batcher::cut() {
 
 void Batcher::end_document(bool is_record) {
   if (!std::exchange(in_document_, false)) {
-    batch_.empty_records += is_record ? 1 : 0;
+    batch_.tally.empty_records += is_record ? 1 : 0;
     return;
   }
   end_part(true);
@@ -97,7 +97,7 @@ void Batcher::end_document(bool is_record) {
 }
 
 void Batcher::flush() {
-  if (!batch_.parts.empty() || batch_.empty_records > 0) deliver_(std::exchange(batch_, {}));
+  if (!batch_.parts.empty() || batch_.tally != Tally{}) deliver_(std::exchange(batch_, {}));
 }
 
 }  // namespace cinch::tools::data

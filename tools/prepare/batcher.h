@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "io/tokenizer/tokenizer.h"
@@ -9,6 +10,18 @@
 namespace cinch::tools::data {
 
 inline constexpr size_t kBatchBytes = 1 << 19;
+
+// What the log reports beside the output.
+struct Tally {
+  int64_t empty_records = 0;
+  int64_t forced_cuts = 0;  // Those that had to be made at a place that may change the ids beside it.
+
+  void operator+=(const Tally& more) {
+    empty_records += more.empty_records;
+    forced_cuts += more.forced_cuts;
+  }
+  bool operator==(const Tally&) const = default;
+};
 
 // Text for one thread to tokenize, a part at a time.
 struct TextBatch {
@@ -22,8 +35,10 @@ struct TextBatch {
   std::string text;
   std::vector<Part> parts;
   std::vector<int32_t> ids;
-  int64_t empty_records = 0;
-  int64_t forced_cuts = 0;  // Those that had to be made at a place that may change the ids beside it.
+  Tally tally;
+
+  // What is stored of one that is tokenized.
+  auto fields() { return std::tie(parts, ids, tally); }
 };
 
 using Deliver = std::function<void(TextBatch)>;

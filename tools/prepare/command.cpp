@@ -1,24 +1,22 @@
 #include "tools/prepare/command.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
-#include <cerrno>
 #include <csignal>
-#include <map>
+#include <cstring>
+#include <thread>
 
 #include "core/error.h"
 #include "core/output.h"
 #include "core/parse_number.h"
-#include "core/progress_bar.h"
 #include "core/text.h"
 #include "device/cpu/machine.h"
+#include "distributed/launcher.h"
 #include "io/data/data_files.h"
 #include "io/file/atomic_output.h"
-#include "io/file/glob.h"
 #include "io/file/json.h"
 #include "launch/job_quoting.h"
+#include "tools/prepare/corpus.h"
 #include "tools/prepare/prepare.h"
 
 namespace cinch::tools::data {
@@ -50,45 +48,6 @@ int64_t least_vocab(const io::TokenSpec& tokens) {
   return std::max(tokens.tokenizer.size(), int64_t{tokens.eos.value_or(0)} + 1);
 }
 
-std::vector<std::string> corpus_files(const std::vector<std::string>& names) {
-  std::vector<std::string> files;
-  for (const fs::path name : names) {
-    if (io::is_folder(name)) {
-      throw InputError("{} is a folder; name its files with a pattern, such as '{}'", name.string(),
-                       (name / "**/*.jsonl").string());
-    }
-    const std::vector<fs::path> found = io::is_pattern(name) ? io::glob(name) : std::vector{name};
-    if (found.empty()) throw InputError("no file matches {}", name.string());
-    files.insert(files.end(), found.begin(), found.end());
-  }
-  // Now, and not after hours of work on the files before it.
-  for (const std::string& file : files) {
-    if (access(file.c_str(), R_OK) != 0) throw InputError("cannot open {}: {}", file, std::strerror(errno));
-  }
-  return files;
-}
-
-void refuse_repeats(const std::vector<std::string>& files) {
-  std::map<io::FileIdentity, std::string> seen;
-  for (const std::string& file : files) {
-    const auto [earlier, is_new] = seen.emplace(io::identity_of(file), file);
-    if (is_new) continue;
-    throw InputError("{} and {} are one file, so --split would hold out documents that are trained on; name it once",
-                     earlier->second, file);
-  }
-}
-
-// Zero if one of them is a pipe.
-int64_t size_of(const std::vector<std::string>& files) {
-  int64_t total = 0;
-  for (const std::string& file : files) {
-    std::error_code unknown;
-    total += static_cast<int64_t>(fs::file_size(file, unknown));
-    if (unknown) return 0;
-  }
-  return total;
-}
-
 fs::path prefix_of(fs::path output) {
   if (output.extension() == ".bin" || output.extension() == ".idx") output.replace_extension();
   if (output.filename().empty() || output.filename() == "." || output.filename() == "..") {
@@ -98,24 +57,29 @@ fs::path prefix_of(fs::path output) {
   return output;
 }
 
+// Tasks on one machine divide it, even if each may run anywhere.
 int usable_cpus() {
   const auto allowed = static_cast<int>(device::cpu::allowed_cpus().size());
-  return std::max(1, std::min(allowed, device::cpu::cpu_quota().value_or(allowed)));
+  const int all = std::max(allowed, static_cast<int>(std::thread::hardware_concurrency()));
+  const int share = std::min(all, device::cpu::cpu_quota().value_or(all)) / distributed::tasks_on_machine();
+  return std::clamp(share, 1, std::max(1, allowed));
 }
 
-// Checks it, expands its patterns, and fills in the defaults that need no tokenizer.
-void complete(PrepareRequest& request) {
+// Checks it, expands its folders and patterns, and fills in its defaults.
+io::TokenSpec complete(PrepareRequest& request) {
   if (!(request.split >= 0 && request.split <= 0.5)) {
     throw InputError("--split {}: give the part to hold out, from 0 to 0.5, such as 0.001", request.split);
   }
-  request.files = corpus_files(request.files);
+  request.files = corpus_files(request);
   request.output = prefix_of(request.output);
   if (request.threads == 0) request.threads = usable_cpus();
   if (request.field.empty()) request.field = request.has_prompts() ? "completion" : "text";
   if (request.field == request.prompt_field) {
     throw InputError("--field and --prompt-field are both {}; name two fields", printable(request.field));
   }
-  if (request.split > 0) refuse_repeats(request.files);
+  io::TokenSpec tokens = tokens_of(request);
+  if (!request.is_wide) request.is_wide = least_vocab(tokens) - 1 > UINT16_MAX;
+  return tokens;
 }
 
 void leave_no_partial_files(int number) {
@@ -132,28 +96,18 @@ void handle_signals() {
   }
 }
 
-Prepared prepare_with_progress(const PrepareRequest& request, const io::TokenSpec& tokens) {
-  int64_t read = 0;
-  std::optional<ProgressBar> progress(std::in_place, stderr, "tokenized", size_of(request.files));
-  const Prepared prepared = prepare(request, tokens, [&](int64_t bytes) {
-    read += bytes;
-    progress->add(bytes);
-  });
-  std::string log =
-      fmt::format("tokenized {} in {}, on {}, in {}\n", as_bytes(read), counted(std::ssize(request.files), "file"),
-                  counted(request.threads, "thread"), with_seconds(progress->seconds()));
-  progress.reset();
-  if (prepared.empty_records > 0) {
-    log += fmt::format("left out {} with no text\n", counted(prepared.empty_records, "record"));
+void report_tally(const Tally& tally) {
+  std::string log;
+  if (tally.empty_records > 0) {
+    log += fmt::format("left out {} with no text\n", counted(tally.empty_records, "record"));
   }
-  if (prepared.forced_cuts > 0) {
+  if (tally.forced_cuts > 0) {
     log += fmt::format(
         "warning: text that runs on for 1 MiB without a break was cut, in {}; the ids there may differ from "
         "those of other tools\n",
-        counted(prepared.forced_cuts, "place"));
+        counted(tally.forced_cuts, "place"));
   }
   std::fputs(log.c_str(), stderr);
-  return prepared;
 }
 
 std::string train_file(const PrepareRequest& request) { return request.output + ".bin"; }
@@ -203,8 +157,8 @@ std::string prepared_json(const PrepareRequest& request, const io::TokenSpec& to
   const io::Json json{{"train", pair(train_file(request), prepared.train)},
                       {"valid", request.split > 0 ? pair(valid_file(request), prepared.valid) : io::Json()},
                       {"type", type_of(request)},
-                      {"empty_records", prepared.empty_records},
-                      {"forced_cuts", prepared.forced_cuts},
+                      {"empty_records", prepared.tally.empty_records},
+                      {"forced_cuts", prepared.tally.forced_cuts},
                       {"settings", settings}};
   return json.dump(-1, ' ', false, io::Json::error_handler_t::replace) + "\n";
 }
@@ -221,12 +175,21 @@ std::optional<int32_t> eos_of(const std::string& word, const std::optional<io::T
 }
 
 void prepare_command(PrepareRequest request) {
-  complete(request);
-  const io::TokenSpec tokens = tokens_of(request);
-  if (!request.is_wide) request.is_wide = least_vocab(tokens) - 1 > UINT16_MAX;
+  const io::TokenSpec tokens = complete(request);
   handle_signals();
-  const Prepared prepared = prepare_with_progress(request, tokens);
+  const Prepared prepared = prepare(request, tokens);
+  report_tally(prepared.tally);
   print((request.json ? prepared_json : prepared_text)(request, tokens, prepared), "to standard output");
+}
+
+void help_prepare_command(PrepareRequest request, const std::function<bool()>& has_ended) {
+  try {
+    const io::TokenSpec tokens = complete(request);
+    let_writes_fail();
+    help_prepare(request, tokens, has_ended);
+  } catch (const InputError&) {
+    // The task that runs the command says what is wrong with it, or else does without this one.
+  }
 }
 
 }  // namespace cinch::tools::data

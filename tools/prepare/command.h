@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,10 +9,10 @@
 #include "core/text_file.h"
 #include "io/tokenizer/tokenizer.h"
 
-// `cinch data`, as one process. A request's fields are its flags, and a text that was not given is empty.
+// `cinch data`. A request's fields are its flags, and a text that was not given is empty.
 namespace cinch::tools::data {
 
-enum class Format { Text, JsonLines };
+enum class Format { Text, JsonLines, Parquet };
 // A plain file is one document, or each of its lines is, or each run of lines between blank ones.
 enum class Division { File, Line, Paragraph };
 
@@ -29,6 +30,7 @@ struct PrepareRequest {
   std::optional<bool> is_wide;  // Whether ids are int32, and not uint16.
   int threads = 0;              // Zero for one on each CPU.
   InvalidUtf8 invalid = InvalidUtf8::Refuse;
+  bool special_as_text = false;
   bool overwrite = false;
   bool json = false;
 
@@ -49,6 +51,8 @@ struct InspectRequest {
 };
 
 void prepare_command(PrepareRequest request);
+// In the other tasks of a launch that were given the same command, until the one that runs it has no more for them.
+void help_prepare_command(PrepareRequest request, const std::function<bool()>& has_ended);
 void inspect_command(const InspectRequest& request);
 
 // What --tokenizer and --eos mean to both.

@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/parse_number.h"
 #include "core/text.h"
 #include "core/utf8.h"
 #include "io/data/token_formats.h"
-#include "io/file/json_lines.h"
 
 namespace cinch::tools::data {
 namespace {
@@ -38,20 +38,50 @@ void add_lines(std::string block, io::TextInput& input, bool joins_lines, Batche
   }
 }
 
-std::string_view text_in(const nlohmann::json& record, const std::string& field, const PrepareRequest& request) {
-  const auto found = record.find(field);
-  if (found != record.end() && found->is_string()) return found->get_ref<const std::string&>();
-  if (found != record.end()) {
-    throw InputError(R"(the field "{}" holds {}, not a string; mend or remove the line)", printable(field),
-                     printable(found->dump()));
+// Where a field's name leads, as far as it does: through keys, which may hold dots themselves, and places in lists.
+struct Found {
+  const nlohmann::json& value;
+  std::string_view rest;
+};
+
+Found follow(const nlohmann::json& value, std::string_view name) {
+  if (const auto whole = value.find(name); whole != value.end()) return {*whole, ""};
+  for (size_t dot = name.find('.'); dot < name.size() - 1; dot = name.find('.', dot + 1)) {
+    if (const auto inner = value.find(name.substr(0, dot)); inner != value.end()) {
+      return follow(*inner, name.substr(dot + 1));
+    }
   }
+  const std::string_view first = name.substr(0, name.find('.'));
+  const size_t place = parse_number<size_t>(first).value_or(SIZE_MAX);
+  if (!value.is_array() || place >= value.size()) return {value, name};
+  const std::string_view rest = io::path_within(first, name);
+  return rest.empty() ? Found{value[place], ""} : follow(value[place], rest);
+}
+
+[[noreturn]] void refuse_missing(const Found& found, const std::string& field, const PrepareRequest& request) {
+  const std::string parent = field.substr(0, field.size() - found.rest.size());
   std::string others;
-  for (const auto& item : record.items())
-    others += fmt::format(R"({} "{}")", others.empty() ? ", but has" : ",", item.key());
-  const bool is_pair = request.prompt_field.empty() && record.contains("prompt");
+  for (const auto& item : found.value.items()) {
+    if (found.value.is_structured())
+      others += fmt::format(R"({} "{}{}")", others.empty() ? ", but has" : ",", parent, item.key());
+  }
+  const bool is_pair = request.prompt_field.empty() && found.value.contains("prompt");
   throw InputError(R"(the record has no field "{}"{}; name the right one with {}{})", printable(field),
                    printable(others), field == request.field ? "--field" : "--prompt-field",
                    is_pair ? ", and a prompt to mask with --prompt-field" : "");
+}
+
+// Nothing for Parquet's null, which is how a table says that a value is missing.
+std::optional<std::string_view> text_in(const nlohmann::json& record, const std::string& field, Format format,
+                                        const PrepareRequest& request) {
+  const Found found = follow(record, field);
+  if (found.value.is_null() && format == Format::Parquet) return std::nullopt;
+  if (!found.rest.empty()) refuse_missing(found, field, request);
+  if (found.value.is_string()) return found.value.get_ref<const std::string&>();
+  throw InputError(R"(the field "{}" holds {}, not a string; {})", printable(field), printable(found.value.dump()),
+                   found.value.is_structured() ? "dots lead into a field, as in meta.text or answers.0"
+                   : format == Format::Parquet ? "name another column"
+                                               : "mend or remove the line");
 }
 
 void add_field(std::string_view text, bool is_target, Batcher& documents) {
@@ -81,13 +111,20 @@ void add_plain_text(const io::fs::path& path, io::TextInput& input, const Prepar
   documents.end_document();
 }
 
-void add_records(io::Lines lines, const PrepareRequest& request, Batcher& documents) {
+io::RecordOptions fields_to_read(const PrepareRequest& request) {
   io::RecordOptions wanted{{request.field}, request.invalid};
   if (request.has_prompts()) wanted.fields.push_back(request.prompt_field);
-  io::parse_records(std::move(lines), wanted, [&](const nlohmann::json& record, int64_t /*line*/) {
-    const std::string_view text = text_in(record, request.field, request);
-    if (request.has_prompts()) add_field(text_in(record, request.prompt_field, request), false, documents);
-    add_field(text, true, documents);
+  return wanted;
+}
+
+void add_records(const io::RecordBatch& records, Format format, const PrepareRequest& request, Batcher& documents) {
+  records.visit([&](const nlohmann::json& record, int64_t /*number*/) {
+    const auto text = text_in(record, request.field, format, request);
+    const auto prompt = request.has_prompts() ? text_in(record, request.prompt_field, format, request) : "";
+    if (text && prompt) {
+      add_field(*prompt, false, documents);
+      add_field(*text, true, documents);
+    }
     documents.end_document(true);
   });
 }

@@ -21,15 +21,30 @@ void for_each_length(const io::MappedFile& lengths, Visit visit) {
   }
 }
 
+int64_t bytes_of_ids(PairWriter::Layout layout, const Counts& counts) {
+  return counts.tokens * (layout.is_wide ? 4 : 2);
+}
+int64_t bytes_of_lengths(const Counts& counts) { return counts.documents * int64_t{sizeof(int64_t)}; }
+
 }  // namespace
 
-PairWriter::PairWriter(const io::fs::path& prefix, bool is_wide, bool has_mask)
+PairWriter::PairWriter(const io::fs::path& prefix, Layout layout, const Counts& written)
     : prefix_(prefix),
-      is_wide_(is_wide),
-      data_(prefix.string() + ".bin", io::Writers::First),
+      is_wide_(layout.is_wide),
+      data_(prefix.string() + ".bin", io::Writers::First, bytes_of_ids(layout, written)),
       index_(prefix.string() + ".idx", io::Writers::First),
-      lengths_(prefix.string() + ".lengths", io::Writers::First) {
-  if (has_mask) mask_.emplace(prefix.string() + ".mask", io::Writers::First);
+      lengths_(prefix.string() + ".lengths", io::Writers::First, bytes_of_lengths(written)),
+      counts_(written),
+      document_start_(written.tokens) {
+  if (layout.has_mask) mask_.emplace(prefix.string() + ".mask", io::Writers::First, written.tokens);
+}
+
+std::vector<PartialFile> PairWriter::partial_files(const io::fs::path& prefix, Layout layout, const Counts& written) {
+  const auto partial = [&](const char* ending) { return io::AtomicFile::partial_of(prefix.string() + ending); };
+  std::vector<PartialFile> files{{partial(".bin"), bytes_of_ids(layout, written)},
+                                 {partial(".lengths"), bytes_of_lengths(written)}};
+  if (layout.has_mask) files.push_back({partial(".mask"), written.tokens});
+  return files;
 }
 
 std::vector<io::fs::path> PairWriter::files_of(const io::fs::path& prefix) {
@@ -62,8 +77,21 @@ void PairWriter::end_document() {
   if (length == 0) return;
   lengths_.put(length);
   document_start_ = counts_.tokens;
-  sequences_ += ceil_div(length, kLongestSequence);
+  counts_.sequences += ceil_div(length, kLongestSequence);
   ++counts_.documents;
+}
+
+Counts PairWriter::flush() {
+  data_.flush();
+  lengths_.flush();
+  if (mask_) mask_->flush();
+  return counts_;
+}
+
+void PairWriter::keep() {
+  data_.keep();
+  lengths_.keep();
+  if (mask_) mask_->keep();
 }
 
 // io/data/document_index.cpp describes the format.
@@ -72,7 +100,7 @@ void PairWriter::write_index() {
   index_.write({"MMIDIDX\0\0", 9});
   index_.put<int64_t>(1);
   index_.put(is_wide_ ? kInt32Code : kUint16Code);
-  index_.put(sequences_);
+  index_.put(counts_.sequences);
   index_.put(counts_.documents + 1);
   for_each_length(lengths, [&](int64_t length) {
     for (; length > 0; length -= kLongestSequence) index_.put(static_cast<int32_t>(std::min(length, kLongestSequence)));
@@ -103,6 +131,8 @@ void PairWriter::commit() {
   if (mask_) mask_->commit();
   data_.commit();
   index_.commit();
+  std::error_code ignored;
+  io::fs::remove(lengths_.flush(), ignored);
 }
 
 }  // namespace cinch::tools::data

@@ -12,14 +12,27 @@ struct Counts {
   int64_t documents = 0;
   int64_t tokens = 0;
   int64_t targets = 0;
+  int64_t sequences = 0;
+};
+
+struct PartialFile {
+  io::fs::path path;
+  int64_t bytes;
 };
 
 // Writes Megatron's PREFIX.bin and PREFIX.idx, and perhaps PREFIX.mask, in memory that does not grow with them.
 class PairWriter {
  public:
-  // The ids are int32 if `is_wide`, and otherwise uint16.
-  PairWriter(const io::fs::path& prefix, bool is_wide, bool has_mask);
+  struct Layout {
+    bool is_wide;  // The ids are int32, and not uint16.
+    bool has_mask;
+  };
 
+  // It carries on after what the partial files hold.
+  PairWriter(const io::fs::path& prefix, Layout layout, const Counts& written);
+
+  // Those that hold so much. The index is made from them at the end.
+  static std::vector<PartialFile> partial_files(const io::fs::path& prefix, Layout layout, const Counts& written);
   // All that a prefix may have, the index first.
   static std::vector<io::fs::path> files_of(const io::fs::path& prefix);
 
@@ -27,6 +40,9 @@ class PairWriter {
   void append(std::span<const int32_t> ids, bool is_target);
   void end_document();
   const Counts& counts() const { return counts_; }
+  // Between two documents. Returns what the partial files now hold.
+  Counts flush();
+  void keep();
 
   // Puts everything on the disk, still under partial names.
   void finish();
@@ -44,8 +60,7 @@ class PairWriter {
   std::optional<io::AtomicFile> mask_;
   std::string bytes_;
   Counts counts_;
-  int64_t document_start_ = 0;
-  int64_t sequences_ = 0;
+  int64_t document_start_;
 };
 
 }  // namespace cinch::tools::data

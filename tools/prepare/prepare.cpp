@@ -1,236 +1,223 @@
 #include "tools/prepare/prepare.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
-#include <deque>
-#include <future>
-#include <utility>
-// Asio of Boost 1.74 needs <utility> first.
-#include <boost/asio/post.hpp>
-#include <boost/asio/thread_pool.hpp>
+#include <cerrno>
+#include <map>
 
 #include "core/error.h"
+#include "core/progress_bar.h"
 #include "core/text.h"
 #include "io/data/data_files.h"
-#include "io/data/token_formats.h"
-#include "io/file/atomic_output.h"
-#include "tools/prepare/documents.h"
+#include "io/file/parquet.h"
+#include "tools/prepare/helpers.h"
 
 namespace cinch::tools::data {
 namespace {
 
-namespace fs = std::filesystem;
+constexpr double kSecondsBetweenSaves = 5;
+// A chunk whose draft has not grown for so long is read again. If its helper is alive after all, only time is lost.
+constexpr double kSecondsOfPatience = 40;
+// For a task that was killed before it let its helpers in.
+constexpr double kSecondsToBeLetIn = 600;
+constexpr std::chrono::milliseconds kPollingPause(10);
 
-bool is_json_lines(const PrepareRequest& request, const fs::path& path) {
-  return request.format ? request.format == Format::JsonLines : io::is_named_json_lines(path);
+void refuse_repeats(const std::vector<std::string>& files) {
+  std::map<io::FileIdentity, std::string> seen;
+  for (const std::string& file : files) {
+    const auto [earlier, is_new] = seen.emplace(io::identity_of(file), file);
+    if (is_new) continue;
+    throw InputError("{} and {} are one file, so --split would hold out documents that are trained on; name it once",
+                     earlier->second, file);
+  }
 }
 
-// Exactly the whole part of `documents * split`, though that product may round to just under a whole number.
-int64_t held_out_of(int64_t documents, double split) {
-  return static_cast<int64_t>(static_cast<double>(documents) * split * (1 + 1e-14));
-}
-
-void check_split(int64_t documents, double split) {
-  if (split == 0 || held_out_of(documents, split) > 0) return;
-  throw InputError(
-      "--split {} holds out none of {}; raise it, divide plain text with --documents, or leave it out and train with "
-      "data.split={}",
-      split, counted(documents, "document"), split);
-}
-
+// Now, and not after hours of work on the files before the bad one.
 void check_inputs(const PrepareRequest& request) {
-  const auto plain =
-      std::ranges::count_if(request.files, [&](const std::string& path) { return !is_json_lines(request, path); });
-  if (plain == std::ssize(request.files) && request.documents == Division::File) check_split(plain, request.split);
+  int64_t plain = 0;
   for (const std::string& path : request.files) {
-    if (!request.has_prompts() || is_json_lines(request, path)) continue;
+    if (access(path.c_str(), R_OK) != 0) throw InputError("cannot open {}: {}", path, std::strerror(errno));
+    const Format format = format_of(request, path);
+    if (format == Format::Parquet) {
+      io::check_parquet(path);
+      io::parquet_module();
+    }
+    if (format != Format::Text) continue;
+    ++plain;
+    if (!request.has_prompts()) continue;
     throw InputError("{} is read as plain text, which has no --prompt-field; if it is JSON Lines, pass --format jsonl",
                      path);
   }
+  if (request.split > 0) refuse_repeats(request.files);
+  if (plain == std::ssize(request.files) && request.documents == Division::File) check_split(plain, request.split);
 }
 
-void make_room(const fs::path& prefix, bool overwrites) {
-  for (const fs::path& path : PairWriter::files_of(prefix)) {
-    if (io::is_folder(path)) throw InputError("{} is a folder; choose another --output", path.string());
-    if (io::is_present(path) && !io::has_mark(prefix.string() + ".idx", "MMIDIDX")) {
-      throw InputError("{} is not part of a prepared pair; remove it, or choose another --output", path.string());
-    }
-    if (!overwrites && io::is_present(path)) {
-      throw InputError("{} exists; choose another --output, or pass --overwrite", path.string());
-    }
-  }
-  std::error_code error;
-  if (prefix.has_parent_path()) fs::create_directories(prefix.parent_path(), error);
-  if (error) throw InputError("cannot create the folder {}: {}", prefix.parent_path().string(), error.message());
+int64_t bytes_of(std::span<const Chunk> chunks) {
+  int64_t bytes = 0;
+  for (const Chunk& chunk : chunks) bytes += chunk.bytes;
+  return bytes;
 }
 
-// It is not removed, since it may as well have been prepared on its own, from other text.
-void refuse_old_held_out(const fs::path& prefix) {
-  const std::string held_out = io::held_out_prefix(prefix);
-  if (!io::is_present(held_out + ".bin")) return;
-  throw InputError(
-      "{0}.bin would pass for the held-out part of {1}.bin, which may now hold its documents too; pass --split and "
-      "--overwrite to make both anew, delete or rename {0}.*, or choose another --output",
-      held_out, prefix.string());
-}
-
-// Divides the documents between the training pair and the held-out one.
-class Output {
+// Writes the chunks to the output in their order: from a helper's piece, or else straight from the corpus.
+class Leader {
  public:
-  Output(const PrepareRequest& request, const io::TokenSpec& tokens)
-      : request_(request), tokens_(tokens), train_(request.output, *request.is_wide, request.has_prompts()) {
-    if (request.split > 0) valid_.emplace(io::held_out_prefix(request.output), *request.is_wide, request.has_prompts());
+  Leader(const PrepareRequest& request, const io::TokenSpec& tokens, Workspace& workspace, const Progress& start)
+      : request_(request),
+        workspace_(workspace),
+        chunks_(workspace.chunks()),
+        next_(start.chunks),
+        lines_(start.lines),
+        output_(request, tokens, start.written),
+        workers_(request, tokens.tokenizer),
+        reader_(workers_, [this](const TextBatch& batch) { output_.write(batch); }) {
+    if (next_ > 0) output_.keep();
+    workspace_.open(start);
   }
 
-  void write(const TextBatch& batch) {
-    empty_records_ += batch.empty_records;
-    forced_cuts_ += batch.forced_cuts;
-    size_t begin = 0;
-    for (const TextBatch::Part& part : batch.parts) {
-      const bool is_held_out = held_out_of(documents_ + 1, request_.split) > held_out_of(documents_, request_.split);
-      PairWriter& pair = is_held_out ? *valid_ : train_;
-      append(pair, std::span(batch.ids).subspan(begin, part.end - begin), part);
-      begin = part.end;
-      if (!part.ends_document) continue;
-      if (tokens_.eos) pair.append({&*tokens_.eos, 1}, true);
-      end_document(pair);
-      ++documents_;
-    }
-  }
-
-  Prepared commit() {
-    if (train_.counts().tokens == 0) {
-      throw InputError("there is no text in {}{}", request_.files.front(),
-                       request_.files.size() > 1 ? " or the other files" : "");
-    }
-    check_split(documents_, request_.split);
-    train_.finish();
-    if (valid_) valid_->finish();
-    // A new held-out pair must never stand beside an old finished one that overlaps it.
-    std::error_code left_to_commit;
-    fs::remove(PairWriter::files_of(request_.output).front(), left_to_commit);
-    if (valid_) valid_->commit();
-    train_.commit();
-    return {train_.counts(), valid_ ? valid_->counts() : Counts{}, empty_records_, forced_cuts_};
+  Prepared run() try {
+    const Clock::time_point start = Clock::now();
+    const int64_t bytes = write_chunks();
+    check_output();
+    const Prepared prepared = output_.commit();
+    workspace_.remove();
+    report(bytes, seconds_since(start));
+    return prepared;
+  } catch (const std::exception&) {
+    leave();
+    throw;
   }
 
  private:
-  // A whole file often holds many documents, with <|endoftext|> between them.
-  void append(PairWriter& pair, std::span<const int32_t> ids, const TextBatch::Part& part) {
-    const bool divides = part.is_undivided && tokens_.eos && tokens_.tokenizer.ends_text(*tokens_.eos);
-    while (!ids.empty()) {
-      if (has_ended_) end_document(pair);
-      if (!std::exchange(has_started_, true) && tokens_.lacks_start(ids))
-        pair.append({&*tokens_.bos, 1}, !request_.has_prompts());
-      const auto end = divides ? std::ranges::find(ids, *tokens_.eos) : ids.end();
-      has_ended_ = end != ids.end();
-      const size_t count = end - ids.begin() + (has_ended_ ? 1 : 0);
-      pair.append(ids.first(count), part.is_target);
-      ids = ids.subspan(count);
+  // Returns the bytes that they are stored in.
+  int64_t write_chunks() {
+    const int64_t total = bytes_of(std::span(chunks_).subspan(next_));
+    if (next_ > 0) {
+      fmt::print(stderr, "carrying on after {} of {}\n", as_bytes(bytes_of(chunks_) - total),
+                 as_bytes(bytes_of(chunks_)));
     }
+    ProgressBar bar(stderr, "tokenized", total);
+    int64_t read = 0;
+    Helper helper(workspace_, workers_, own_pieces_);
+    const std::vector<std::jthread> helpers = start_helpers(helper, request_.threads);
+    for (; next_ < std::ssize(chunks_); ++next_) {
+      const Chunk& chunk = chunks_[next_];
+      if (chunk.part.begin == 0) lines_ = 0;
+      if (chunks_.size() > 1 && await_piece(helper)) {
+        reader_.finish();
+        lines_ += read_piece(workspace_.piece_of(next_), [&](const TextBatch& batch) { output_.write(batch); });
+        bar.add(chunk.bytes);
+        ++pieces_;
+      } else {
+        lines_ += reader_.read(chunk, lines_ + 1, [&](int64_t bytes) {
+          read += bytes;
+          bar.add(bytes);
+        });
+      }
+      if (chunks_.size() > 1) reader_.then([this, done = next_ + 1, lines = lines_] { note(done, lines); });
+    }
+    reader_.finish();
+    return total > 0 ? total : read;
   }
 
-  void end_document(PairWriter& pair) {
-    pair.end_document();
-    has_started_ = has_ended_ = false;
+  void report(int64_t bytes, double seconds) const {
+    fmt::print(stderr, "tokenized {} in {}, on {}, in {}\n", as_bytes(bytes),
+               counted(std::ssize(request_.files), "file"), counted(request_.threads, "thread"), with_seconds(seconds));
+    if (pieces_ <= own_pieces_) return;
+    fmt::print(stderr, "other processes tokenized {} of the {} chunks\n", pieces_ - own_pieces_, chunks_.size());
+  }
+
+  // False if the next chunk is to be read here. While a helper has it, this works ahead as one.
+  bool await_piece(Helper& helper) {
+    if (workspace_.claim(next_)) return workspace_.has_piece(next_);
+    reader_.finish();
+    int64_t size = -1;
+    for (Clock::time_point grown_at; !workspace_.has_piece(next_);) {
+      const int64_t new_size = size_of({workspace_.draft_of(next_)});
+      if (std::exchange(size, new_size) != new_size) grown_at = Clock::now();
+      if (!workspace_.is_under_way(next_) || seconds_since(grown_at) > kSecondsOfPatience) return false;
+      if (!helper.make_piece()) std::this_thread::sleep_for(kPollingPause);
+    }
+    return true;
+  }
+
+  void note(int64_t chunks, int64_t lines) {
+    const Progress progress{chunks, lines, output_.flush()};
+    workspace_.note(progress);
+    has_news_ = true;
+    // The disk starts on it now, so that save() seldom has to wait.
+    const io::Descriptor ids(Output::partial_files(request_, progress.written).front().path, O_RDONLY);
+    sync_file_range(ids, 0, 0, SYNC_FILE_RANGE_WRITE);
+    if (seconds_since(saved_at_) >= kSecondsBetweenSaves) save();
+  }
+
+  void save() {
+    if (!std::exchange(has_news_, false)) return;
+    workspace_.save();
+    output_.keep();
+    is_kept_ = true;
+    saved_at_ = Clock::now();
+  }
+
+  // After a failure, which is the one to report.
+  void leave() {
+    try {
+      save();
+    } catch (const Error&) {
+      // The last save holds.
+    }
+    workspace_.close();
+    if (!is_kept_) return;
+    fmt::print(stderr, "the work so far stays in {}*.partial, and the same command carries on with it\n",
+               request_.output);
+  }
+
+  // A corpus with too little in it leaves nothing to carry on with.
+  void check_output() try { output_.check(); } catch (const InputError&) {
+    std::error_code ignored;
+    for (const PartialFile& file : Output::partial_files(request_, {})) io::fs::remove(file.path, ignored);
+    workspace_.remove();
+    has_news_ = is_kept_ = false;
+    throw;
   }
 
   const PrepareRequest& request_;
-  const io::TokenSpec& tokens_;
-  PairWriter train_;
-  std::optional<PairWriter> valid_;
-  int64_t documents_ = 0;
-  int64_t empty_records_ = 0;
-  int64_t forced_cuts_ = 0;
-  bool has_started_ = false;  // Whether the current document has any id, and whether its last one ends it.
-  bool has_ended_ = false;
+  Workspace& workspace_;
+  const std::vector<Chunk>& chunks_;
+  int64_t next_;
+  int64_t lines_;  // Of the next chunk's file, before that chunk.
+  Output output_;
+  Workers workers_;
+  Reader reader_;
+  int64_t pieces_ = 0;
+  std::atomic<int64_t> own_pieces_ = 0;  // Those that this process made.
+  Clock::time_point saved_at_ = Clock::now();
+  bool has_news_ = false;  // Since then.
+  bool is_kept_ = next_ > 0;
 };
-
-// Makes and tokenizes batches on many threads. They reach the output in their order, on the caller's thread, as do any
-// errors.
-class Workers {
- public:
-  Workers(const io::Tokenizer& tokenizer, int threads, Output& output)
-      : tokenizer_(tokenizer), output_(output), most_tasks_(2 * threads), pool_(threads) {}
-
-  // Waits while two tasks per thread are under way.
-  void submit(std::function<void(const Deliver&)> make_batches) {
-    std::packaged_task<std::vector<TextBatch>()> task([this, make = std::move(make_batches)] {
-      std::vector<TextBatch> batches;
-      make([&](TextBatch batch) { tokenize(batches.emplace_back(std::move(batch))); });
-      return batches;
-    });
-    results_.push_back(task.get_future());
-    boost::asio::post(pool_, [own = std::move(task)]() mutable { own(); });
-    write_until(most_tasks_);
-  }
-
-  // Until so many tasks are left.
-  void write_until(size_t left) {
-    for (; results_.size() > left; results_.pop_front()) {
-      for (const TextBatch& batch : results_.front().get()) output_.write(batch);
-    }
-  }
-
- private:
-  void tokenize(TextBatch& batch) const {
-    const std::string text = std::move(batch.text);
-    size_t begin = 0;
-    for (TextBatch::Part& part : batch.parts) {
-      tokenizer_.encode(std::string_view(text).substr(begin, part.end - begin), batch.ids, part.place);
-      begin = std::exchange(part.end, batch.ids.size());
-    }
-  }
-
-  const io::Tokenizer& tokenizer_;
-  Output& output_;
-  int most_tasks_;
-  std::deque<std::future<std::vector<TextBatch>>> results_;
-  boost::asio::thread_pool pool_;  // Last, so that its threads end first.
-};
-
-// Workers parse the records. Only a very long one is parsed here, so that all of them share in tokenizing it.
-void add_json_lines(io::TextInput& input, const PrepareRequest& request, const io::Tokenizer& tokenizer,
-                    Batcher& documents, Workers& workers) {
-  while (std::optional<io::Lines> lines = input.next_lines(kBatchBytes / 2)) {
-    if (lines->text.size() > 4 * kBatchBytes) {
-      add_records(*std::move(lines), request, documents);
-      continue;
-    }
-    documents.flush();
-    workers.submit([&request, &tokenizer, own = *std::move(lines)](const Deliver& deliver) mutable {
-      Batcher own_documents(tokenizer, deliver);
-      add_records(std::move(own), request, own_documents);
-      own_documents.flush();
-    });
-  }
-}
 
 }  // namespace
 
-Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, const io::OnRead& on_read) {
+Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens) {
   check_inputs(request);
-  if (request.split > 0) make_room(io::held_out_prefix(request.output), request.overwrite);
-  if (request.split == 0) refuse_old_held_out(request.output);
-  make_room(request.output, request.overwrite);
-  Output output(request, tokens);
-  Workers workers(tokens.tokenizer, request.threads, output);
-  Batcher documents(tokens.tokenizer, [&](TextBatch batch) {
-    workers.submit([own = std::move(batch)](const Deliver& deliver) mutable { deliver(std::move(own)); });
-  });
-  const char* other_way =
-      request.invalid == InvalidUtf8::Refuse ? "; --replace-invalid reads stray bytes as U+FFFD" : "";
-  for (const std::string& path : request.files) {
-    io::TextInput input({path, request.invalid, other_way}, on_read);
-    documents.set_undivided(!is_json_lines(request, path) && request.documents == Division::File);
-    if (is_json_lines(request, path)) {
-      add_json_lines(input, request, tokens.tokenizer, documents, workers);
-    } else {
-      add_plain_text(path, input, request, documents);
-    }
+  Output::make_room(request);
+  Workspace workspace(request, tokens);
+  return Leader(request, tokens, workspace, workspace.recall()).run();
+}
+
+void help_prepare(const PrepareRequest& request, const io::TokenSpec& tokens, const std::function<bool()>& has_ended) {
+  const Workspace workspace(request, tokens);
+  if (workspace.chunks().size() == 1) return;
+  for (const Clock::time_point start = Clock::now(); !workspace.is_open(); std::this_thread::sleep_for(kPollingPause)) {
+    if (has_ended() || seconds_since(start) > kSecondsToBeLetIn) return;
   }
-  documents.flush();
-  workers.write_until(0);
-  return output.commit();
+  Workers workers(request, tokens.tokenizer);
+  std::atomic<int64_t> pieces = 0;
+  Helper helper(workspace, workers, pieces);
+  std::vector<std::jthread> others = start_helpers(helper, request.threads);
+  while (helper.make_piece()) continue;
+  for (std::jthread& other : others) other.join();
 }
 
 }  // namespace cinch::tools::data

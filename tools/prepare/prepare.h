@@ -1,21 +1,16 @@
 #pragma once
 
-#include "io/file/decompressed_file.h"
-#include "io/tokenizer/token_spec.h"
-#include "tools/prepare/command.h"
-#include "tools/prepare/pair_writer.h"
+#include "tools/prepare/output.h"
 
+// The request's defaults must be filled in.
 namespace cinch::tools::data {
 
-struct Prepared {
-  Counts train;
-  Counts valid;
-  int64_t empty_records = 0;
-  int64_t forced_cuts = 0;
-};
+// Tokenizes the files, in their order, into a Megatron pair and perhaps a held-out one, and logs its progress. Threads,
+// helpers and interruptions change no byte of them. After an error nothing has been replaced, and only partial files
+// have been added, from which the next attempt carries on.
+Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens);
 
-// Tokenizes the files, in their order, into a Megatron pair and perhaps a held-out one. The number of threads changes
-// no byte of them. After an error, nothing has been added or replaced. The request's defaults must be filled in.
-Prepared prepare(const PrepareRequest& request, const io::TokenSpec& tokens, const io::OnRead& on_read);
+// Tokenizes some of the chunks for another process that runs prepare(), unless that has ended.
+void help_prepare(const PrepareRequest& request, const io::TokenSpec& tokens, const std::function<bool()>& has_ended);
 
 }  // namespace cinch::tools::data

@@ -50,14 +50,14 @@ const AddedToken* AddedTokens::longest_at_start(std::string_view text) const {
   return longest;
 }
 
-void AddedTokens::encode(std::string_view text, std::vector<int32_t>& ids,
+void AddedTokens::encode(std::string_view text, bool skips_special, std::vector<int32_t>& ids,
                          const std::function<void(std::string_view)>& encode_rest) const {
   size_t done = 0;
   // As in `tokenizers`, the search goes on right after a token, even within the white space that it took along.
   for (size_t at = 0; (at = next_candidate(text, at)) < text.size();) {
     const AddedToken* token = longest_at_start(text.substr(at));
-    if (token == nullptr) {
-      ++at;
+    if (token == nullptr || (skips_special && token->special)) {
+      at += token == nullptr ? 1 : token->text.size();
       continue;
     }
     std::string_view before = text.substr(done, at - std::min(at, done));

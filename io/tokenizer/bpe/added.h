@@ -15,7 +15,7 @@ class AddedTokens {
   AddedTokens(const Definition& definition, bool normalized);
 
   // Appends their ids, and in between hands each stretch of other text to `encode_rest`.
-  void encode(std::string_view text, std::vector<int32_t>& ids,
+  void encode(std::string_view text, bool skips_special, std::vector<int32_t>& ids,
               const std::function<void(std::string_view)>& encode_rest) const;
 
  private:

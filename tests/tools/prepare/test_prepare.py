@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import zstandard
 from harness import assert_mentions, column, error_in, wait_for, write_megatron
+from tokenizers import Tokenizer
 from vocabularies import LLAMA3, SAMPLES, documents, ids_of, json_lines, read_pair, trained, write_ranks
 
 TEXTS = ["first line\nsecond line", "déjà 我能 👍🏽", 'a "quoted" back\\slash/\t\b\f\r\n']
@@ -105,6 +106,19 @@ def test_long_documents_keep_their_ids_on_any_number_of_threads(cinch, family):
             "warning" not in cinch.run(f"data prepare a.jsonl -t . -o {threads} --eos none --threads {threads}").stderr
         )
         assert read_pair(threads) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen", "roberta"])
+def test_special_tokens_can_stay_text(cinch, family):
+    texts = ["a<|endoftext|>b <tool> <mask>", "<|endoftext|>"]
+    trained(family).save("tokenizer.json")
+    tokenizer = Tokenizer.from_file("tokenizer.json")
+    tokenizer.encode_special_tokens = True
+    expected = ids_of(tokenizer, texts)
+    assert 0 not in expected[0] and tokenizer.token_to_id("<tool>") in expected[0]
+    Path("a.jsonl").write_bytes(json_lines(texts))
+    cinch.run("data prepare a.jsonl -t . -o out --special-as-text")
+    assert read_pair("out") == [[*ids, 0] for ids in expected]
 
 
 def test_an_endless_word_is_cut_with_a_warning(cinch):
@@ -247,7 +261,7 @@ def test_a_bad_file_is_named(cinch, content, cause):
     [
         ("train.txt missing.txt", "cannot open missing.txt"),
         ("'*.gz'", "no file matches *.gz"),
-        (".", "is a folder"),
+        (". --format jsonl", "is a folder with no file"),
         ("train.txt --split 0.1", "holds out none of 1 document"),
         ("train.txt --split 0.1 --documents line", "data.split=0.1"),
         ("train.txt --split nan", "from 0 to 0.5"),
