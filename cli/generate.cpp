@@ -21,6 +21,13 @@ Command declare_generate(CLI::App& app) {
   command.add_option("--prompts", request->prompts, "JSON Lines, each with a prompt; prints a line of --json for each")
       ->type_name("FILE")
       ->excludes(prompt, prompt_file);
+  CLI::Option* chat =
+      command.add_flag("--chat", request->chat, "Answer the prompt as a user's message, by the model's chat template");
+  command
+      .add_option_function<std::string>(
+          "--system", [request](const std::string& text) { request->system = text; },
+          "A system message to go before it")
+      ->needs(chat);
   command.add_option("-n,--tokens", request->tokens, "The most tokens to write (default: 256)")
       ->check(CLI::Range(int64_t{1}, kMostTokens));
   inference::Sampling& sampling = request->sampling;

@@ -32,4 +32,9 @@ foreach(name path IN ZIP_LISTS names paths)
   string(APPEND page "const std::string_view ${name} = R\"page(${text})page\";\n")
 endforeach()
 file(CONFIGURE OUTPUT report_page.inc CONTENT "@page@" @ONLY)
+
+# And the program that renders chat templates.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS chat/render.py)
+file(READ chat/render.py text)
+file(CONFIGURE OUTPUT chat_renderer.inc CONTENT "R\"python(@text@)python\"\n" @ONLY)
 target_include_directories(cinch_tools PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

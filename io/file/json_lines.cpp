@@ -154,13 +154,13 @@ int64_t parse_records(Lines lines, const RecordOptions& options, const VisitReco
   return count;
 }
 
-void read_records(const fs::path& path, const VisitRecord& visit, int64_t limit) {
-  TextInput input({path});
+void read_records(const fs::path& path, const VisitRecord& visit, int64_t limit, const RecordOptions& options) {
+  TextInput input({path, options.invalid});
   int64_t count = 0;
   while (count < limit) {
     std::optional<Lines> lines = input.next_lines(0);
     if (!lines) break;
-    count += parse_records(*std::move(lines), {}, visit, limit - count);
+    count += parse_records(*std::move(lines), options, visit, limit - count);
   }
   if (count == 0) throw InputError("{} holds no records; give one on each line", path.string());
 }

@@ -11,6 +11,7 @@ namespace cinch::io {
 int64_t parse_records(Lines lines, const RecordOptions& options, const VisitRecord& visit, int64_t limit = INT64_MAX);
 
 // The same for a whole file, which must hold a record.
-void read_records(const fs::path& path, const VisitRecord& visit, int64_t limit = INT64_MAX);
+void read_records(const fs::path& path, const VisitRecord& visit, int64_t limit = INT64_MAX,
+                  const RecordOptions& options = {});
 
 }  // namespace cinch::io

@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
+#include "core/utf8.h"
 #include "io/file/json_lines.h"
+#include "io/tokenizer/spans.h"
 #include "io/tokenizer/tokenizer.h"
 #include "tests/fuzz/fuzz.h"
 #include "tools/eval/task.h"
@@ -22,6 +25,13 @@ void tokenizer(std::string_view input) {
   const auto is_known = [&](int32_t id) { return Range{0, found.size()}.contains(id); };
   ensure(std::all_of(ids.begin(), ids.end(), is_known) && is_known(found.eos().value_or(0)), "ids are below the size");
   found.decode(ids);
+  const int64_t middle = static_cast<int64_t>(character_start(std::string(text), text.size() / 2));
+  int64_t end = 0;
+  for (const Range span :
+       io::token_spans(found, text, ids, std::array{Range{0, middle}, Range{middle, std::ssize(text)}})) {
+    ensure(!span.empty() && Range{end, std::ssize(ids)}.contains(span), "spans of tokens are in order, and apart");
+    end = span.end;
+  }
 
   const std::filesystem::path copy = scratch() / "saved";
   std::filesystem::create_directory(copy);

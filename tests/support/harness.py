@@ -8,6 +8,7 @@ import shlex
 import shutil
 import struct
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -75,7 +76,7 @@ class Cinch:
 
     def __init__(self):
         # With the GPUs hidden, `device: auto` is the CPU on every machine.
-        self.environment = os.environ | MPI_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+        self.environment = os.environ | MPI_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "", "CINCH_PYTHON": sys.executable}
 
     @contextlib.contextmanager
     def start(self, *arguments, ranks=1, **options):

@@ -8,11 +8,9 @@
 #include "core/clock.h"
 #include "core/output.h"
 #include "core/text.h"
-#include "core/text_file.h"
-#include "core/transformed.h"
 #include "inference/decoder.h"
 #include "io/file/json.h"
-#include "io/file/json_lines.h"
+#include "tools/generate/prompts.h"
 #include "tools/generate/whole_text.h"
 
 namespace cinch::tools {
@@ -37,41 +35,6 @@ void check(const GenerateRequest& request) {
         "after --prompt",
         printable(word));
   }
-}
-
-// Without the end of its last line. The file "-" is standard input, here and below.
-std::string read_prompt(const std::string& file) {
-  TextDecoder decoder{file == "-" ? "standard input" : file};
-  std::string text = decoder.decode(read_small_file(file, 16 << 20, "too large for a prompt; give only its end"));
-  if (text.ends_with('\n')) text.pop_back();
-  return text;
-}
-
-// From JSON Lines. There is at least one.
-std::vector<std::string> read_prompts(const std::string& file) {
-  std::vector<std::string> prompts;
-  io::read_records(file == "-" ? "/dev/stdin" : file, [&](nlohmann::json& record, int64_t /*line*/) {
-    if (!record["prompt"].is_string()) {
-      throw InputError(R"(the record has no text "prompt"; write it as {{"prompt": "..."}})");
-    }
-    prompts.push_back(record["prompt"]);
-  });
-  return prompts;
-}
-
-std::vector<std::string> prompts_of(const GenerateRequest& request) {
-  if (request.prompts) return read_prompts(*request.prompts);
-  if (request.prompt) return {*request.prompt};
-  return {request.prompt_file || isatty(STDIN_FILENO) == 0 ? read_prompt(request.prompt_file.value_or("-")) : ""};
-}
-
-// Without a prompt, the model starts a document, or else a line.
-std::vector<int32_t> ids_of(const std::string& prompt, const io::TokenSpec& tokens) {
-  std::vector<int32_t> ids = tokens.encode(prompt);
-  if (ids.empty() && tokens.eos) return {*tokens.eos};
-  if (ids.empty()) ids = tokens.encode("\n");
-  if (ids.empty()) throw InputError("the tokenizer has no id to start from; give --prompt");
-  return ids;
 }
 
 // A vocabulary is often padded, and a tokenizer may have gaps.
@@ -102,7 +65,9 @@ std::string size_of_cache(const inference::Decoder& decoder, int64_t tokens) {
   const int64_t bytes = decoder.batch() * decoder.cache_bytes(tokens);
   const int64_t twins = decoder.batch() * decoder.cache_bytes(tokens, true);
   if (bytes == 0) return "";
-  return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n", counted(decoder.batch() * tokens, "token"), as_bytes(bytes), 100 * static_cast<double>(bytes) / static_cast<double>(twins), as_bytes(twins));
+  return fmt::format("The cache for {} takes {}, {:.3g}% of a constant-width twin's {}.\n",
+                     counted(decoder.batch() * tokens, "token"), as_bytes(bytes),
+                     100 * static_cast<double>(bytes) / static_cast<double>(twins), as_bytes(twins));
 }
 
 void note_long_prompts(const inference::Decoder& decoder, const std::vector<inference::Decoder::Prompt>& prompts) {
@@ -140,9 +105,11 @@ void generate_command(const GenerateRequest& request) {
   const std::unique_ptr<distributed::World> world = distributed::solo_world();
   inference::Inference inference(request.run, request.overrides, *world);
   const io::Tokenizer tokenizer = inference.stored().tokenizer(request.tokenizer);
-  const io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
-  const std::vector<std::string> prompts = prompts_of(request);
-  const auto ids = transformed(prompts, [&](const std::string& text) { return ids_of(text, tokens); });
+  io::TokenSpec tokens = inference.stored().tokens(tokenizer, inference.settings().data);
+  const Prompts given = request.chat ? chat_prompts(request, tokens) : plain_prompts(request, tokens);
+  const std::vector<std::string>& prompts = given.texts;
+  const std::vector<std::vector<int32_t>>& ids = given.ids;
+  if (given.end_of_turn) tokens.stops.push_back(*given.end_of_turn);
   inference::Decoding decoding{.tokens = request.tokens,
                                .context = tokens.context,
                                .sampling = request.sampling,
@@ -155,7 +122,7 @@ void generate_command(const GenerateRequest& request) {
 
   const bool json = request.json || request.prompts;
   WholeText text(isatty(STDOUT_FILENO) == 1);
-  if (!json) print(text.add(prompts.front()), "the text");
+  if (!json && !request.chat) print(text.add(prompts.front()), "the text");
   const Clock::time_point start = Clock::now();
   int64_t written = 0;
   int32_t previous = ids.front().back();

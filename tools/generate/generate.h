@@ -13,6 +13,8 @@ struct GenerateRequest {
   std::string run;
   std::vector<std::string> overrides;
   std::optional<std::string> prompt, prompt_file, prompts;
+  bool chat = false;
+  std::optional<std::string> system;
   std::string tokenizer;
   int64_t tokens = 256;
   inference::Sampling sampling;

@@ -16,6 +16,8 @@
 #include "io/file/atomic_output.h"
 #include "io/file/json.h"
 #include "launch/job_quoting.h"
+#include "tools/chat/chat_template.h"
+#include "tools/prepare/chats.h"
 #include "tools/prepare/corpus.h"
 #include "tools/prepare/prepare.h"
 
@@ -42,6 +44,20 @@ io::TokenSpec tokens_of(const PrepareRequest& request) {
     throw InputError("{} names no token that ends a document; pass --eos ID, or --eos none", request.tokenizer);
   }
   return tokens;
+}
+
+// Neither token is added to a chat. The end token is the one that a tuned model must stop at.
+io::TokenSpec open_chat_template(PrepareRequest& request) {
+  const char* flag = !request.bos.empty()      ? "--bos"
+                     : !request.eos.empty()    ? "--eos"
+                     : request.special_as_text ? "--special-as-text"
+                                               : nullptr;
+  if (flag != nullptr)
+    throw InputError("{} is not for chats, whose template writes their special tokens; leave it out", flag);
+  const io::Tokenizer tokenizer = tokenizer_named(request.tokenizer);
+  request.field = "messages";
+  request.chats = std::make_shared<chat::ChatTemplate>(tokenizer, request.tokenizer, chat::ChatTemplate::Use::Training);
+  return {tokenizer, tokenizer.bos(), request.chats->end_of_turn() ? request.chats->end_of_turn() : tokenizer.eos()};
 }
 
 int64_t least_vocab(const io::TokenSpec& tokens) {
@@ -73,11 +89,12 @@ io::TokenSpec complete(PrepareRequest& request) {
   request.files = corpus_files(request);
   request.output = prefix_of(request.output);
   if (request.threads == 0) request.threads = usable_cpus();
+  const bool are_chats = holds_chats(request);
   if (request.field.empty()) request.field = request.has_prompts() ? "completion" : "text";
   if (request.field == request.prompt_field) {
     throw InputError("--field and --prompt-field are both {}; name two fields", printable(request.field));
   }
-  io::TokenSpec tokens = tokens_of(request);
+  io::TokenSpec tokens = are_chats ? open_chat_template(request) : tokens_of(request);
   if (!request.is_wide) request.is_wide = least_vocab(tokens) - 1 > UINT16_MAX;
   return tokens;
 }
@@ -96,10 +113,11 @@ void handle_signals() {
   }
 }
 
-void report_tally(const Tally& tally) {
+void report_tally(const Tally& tally, const PrepareRequest& request) {
   std::string log;
   if (tally.empty_records > 0) {
-    log += fmt::format("left out {} with no text\n", counted(tally.empty_records, "record"));
+    log += fmt::format("left out {} with no {}\n", counted(tally.empty_records, "record"),
+                       request.chats ? "turn of the assistant" : "text");
   }
   if (tally.forced_cuts > 0) {
     log += fmt::format(
@@ -123,6 +141,7 @@ std::vector<std::string> settings_to_train(const PrepareRequest& request, const 
     settings.push_back("data.bos=" + (tokens.bos ? std::to_string(*tokens.bos) : "none"));
   }
   if (tokens.eos) settings.push_back(fmt::format("data.eos={}", *tokens.eos));
+  if (request.has_mask()) settings.emplace_back("data.documents=true");
   return settings;
 }
 
@@ -137,10 +156,14 @@ std::string prepared_text(const PrepareRequest& request, const io::TokenSpec& to
   const auto line = [&](const std::string& file, const Counts& counts) {
     return fmt::format("{}: {} of {} in {}{}\n", file, counted(counts.tokens, "token"), type_of(request),
                        counted(counts.documents, "document"),
-                       request.has_prompts() ? ", with " + counted(counts.targets, "target") : "");
+                       request.has_mask() ? ", with " + counted(counts.targets, "target") : "");
   };
   std::string text = line(train_file(request), prepared.train);
   if (request.split > 0) text += line(valid_file(request), prepared.valid);
+  if (request.has_mask()) {
+    text += fmt::format("data.sequence must be at least {}, or training leaves out the longest records\n",
+                        with_commas(std::max(prepared.train.longest, prepared.valid.longest) - 1));
+  }
   // Pasted as an override, model.vocab would break a model whose vocabulary is padded.
   text += fmt::format("model.vocab must be at least {}\nTrain with:", least_vocab(tokens));
   for (const std::string& setting : settings_to_train(request, tokens)) text += " " + as_word(setting);
@@ -149,8 +172,11 @@ std::string prepared_text(const PrepareRequest& request, const io::TokenSpec& to
 
 std::string prepared_json(const PrepareRequest& request, const io::TokenSpec& tokens, const Prepared& prepared) {
   const auto pair = [](const std::string& file, const Counts& counts) {
-    return io::Json{
-        {"path", file}, {"tokens", counts.tokens}, {"documents", counts.documents}, {"targets", counts.targets}};
+    return io::Json{{"path", file},
+                    {"tokens", counts.tokens},
+                    {"documents", counts.documents},
+                    {"targets", counts.targets},
+                    {"longest", counts.longest}};
   };
   std::vector<std::string> settings = settings_to_train(request, tokens);
   settings.insert(settings.begin(), fmt::format("model.vocab={}", least_vocab(tokens)));
@@ -178,7 +204,7 @@ void prepare_command(PrepareRequest request) {
   const io::TokenSpec tokens = complete(request);
   handle_signals();
   const Prepared prepared = prepare(request, tokens);
-  report_tally(prepared.tally);
+  report_tally(prepared.tally, request);
   print((request.json ? prepared_json : prepared_text)(request, tokens, prepared), "to standard output");
 }
 

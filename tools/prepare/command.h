@@ -2,12 +2,17 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/text_file.h"
 #include "io/tokenizer/tokenizer.h"
+
+namespace cinch::tools::chat {
+class ChatTemplate;
+}
 
 // `cinch data`. A request's fields are its flags, and a text that was not given is empty.
 namespace cinch::tools::data {
@@ -33,8 +38,10 @@ struct PrepareRequest {
   bool special_as_text = false;
   bool overwrite = false;
   bool json = false;
+  std::shared_ptr<const chat::ChatTemplate> chats;  // No flag: it is there if the records are chats.
 
   bool has_prompts() const { return !prompt_field.empty(); }
+  bool has_mask() const { return has_prompts() || chats; }
 };
 
 // The files count as one run of tokens.

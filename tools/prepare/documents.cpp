@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "core/utf8.h"
 #include "io/data/token_formats.h"
+#include "tools/chat/chat_template.h"
 
 namespace cinch::tools::data {
 namespace {
@@ -113,6 +114,7 @@ void add_plain_text(const io::fs::path& path, io::TextInput& input, const Prepar
 
 io::RecordOptions fields_to_read(const PrepareRequest& request) {
   io::RecordOptions wanted{{request.field}, request.invalid};
+  if (request.chats) wanted.as_json = chat::kFields;
   if (request.has_prompts()) wanted.fields.push_back(request.prompt_field);
   return wanted;
 }

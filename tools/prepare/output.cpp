@@ -41,7 +41,7 @@ void refuse_old_held_out(const fs::path& prefix) {
       held_out, prefix.string());
 }
 
-PairWriter::Layout layout_of(const PrepareRequest& request) { return {*request.is_wide, request.has_prompts()}; }
+PairWriter::Layout layout_of(const PrepareRequest& request) { return {*request.is_wide, request.has_mask()}; }
 
 }  // namespace
 
@@ -85,7 +85,7 @@ void Output::write(const TextBatch& batch) {
     append(pair, std::span(batch.ids).subspan(begin, part.end - begin), part);
     begin = part.end;
     if (!part.ends_document) continue;
-    if (tokens_.eos) pair.append({&*tokens_.eos, 1}, true);
+    if (tokens_.eos && !request_.chats) pair.append({&*tokens_.eos, 1}, true);
     end_document(pair);
     ++documents_;
   }
@@ -96,7 +96,7 @@ void Output::append(PairWriter& pair, std::span<const int32_t> ids, const TextBa
   const bool divides = part.is_undivided && tokens_.eos && tokens_.tokenizer.ends_text(*tokens_.eos);
   while (!ids.empty()) {
     if (has_ended_) end_document(pair);
-    if (!std::exchange(has_started_, true) && tokens_.lacks_start(ids))
+    if (!std::exchange(has_started_, true) && !request_.chats && tokens_.lacks_start(ids))
       pair.append({&*tokens_.bos, 1}, !request_.has_prompts());
     const auto end = divides ? std::ranges::find(ids, *tokens_.eos) : ids.end();
     has_ended_ = end != ids.end();
@@ -120,8 +120,8 @@ void Output::keep() {
 
 void Output::check() const {
   if (train_.counts().tokens == 0) {
-    throw InputError("there is no text in {}{}", request_.files.front(),
-                     request_.files.size() > 1 ? " or the other files" : "");
+    throw InputError("there is no {} in {}{}", request_.chats ? R"(message with the role "assistant")" : "text",
+                     request_.files.front(), request_.files.size() > 1 ? " or the other files" : "");
   }
   check_split(documents_, request_.split);
 }

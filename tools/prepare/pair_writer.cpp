@@ -78,6 +78,7 @@ void PairWriter::end_document() {
   lengths_.put(length);
   document_start_ = counts_.tokens;
   counts_.sequences += ceil_div(length, kLongestSequence);
+  counts_.longest = std::max(counts_.longest, length);
   ++counts_.documents;
 }
 

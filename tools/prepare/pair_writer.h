@@ -13,6 +13,7 @@ struct Counts {
   int64_t tokens = 0;
   int64_t targets = 0;
   int64_t sequences = 0;
+  int64_t longest = 0;  // The tokens of a document.
 };
 
 struct PartialFile {

@@ -46,9 +46,9 @@ void check_inputs(const PrepareRequest& request) {
     }
     if (format != Format::Text) continue;
     ++plain;
-    if (!request.has_prompts()) continue;
-    throw InputError("{} is read as plain text, which has no --prompt-field; if it is JSON Lines, pass --format jsonl",
-                     path);
+    if (!request.has_mask()) continue;
+    throw InputError("{} is read as plain text, which has no {}; if it is JSON Lines, pass --format jsonl", path,
+                     request.chats ? "messages" : "--prompt-field");
   }
   if (request.split > 0) refuse_repeats(request.files);
   if (plain == std::ssize(request.files) && request.documents == Division::File) check_split(plain, request.split);

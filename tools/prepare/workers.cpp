@@ -7,12 +7,14 @@
 
 #include "io/file/json_lines.h"
 #include "io/file/parquet.h"
+#include "tools/prepare/chats.h"
 #include "tools/prepare/documents.h"
 
 namespace cinch::tools::data {
 namespace {
 
 void tokenize(const io::Tokenizer& tokenizer, TextBatch& batch) {
+  if (batch.text.empty()) return;
   const std::string text = std::move(batch.text);
   size_t begin = 0;
   for (TextBatch::Part& part : batch.parts) {
@@ -97,6 +99,11 @@ int64_t Reader::read_file(const std::string& path, Range part, int64_t line, con
 
 // Workers parse the records. Only a very long one is parsed here, so that all of them share in tokenizing it.
 void Reader::add(io::RecordBatch records, Format format, Batcher& documents) {
+  if (const chat::ChatTemplate* chats = workers_.request_.chats.get()) {
+    return submit([chats, format, own = std::move(records)](const Deliver& deliver) {
+      deliver(tokenized_chats(own, format, *chats));
+    });
+  }
   if (records.bytes > int64_t{4 * kBatchBytes}) return add_records(records, format, workers_.request_, documents);
   documents.flush();
   submit([&workers = workers_, format, own = std::move(records)](const Deliver& deliver) {

@@ -180,7 +180,7 @@ def test_prompts_are_masked(cinch):
     result = json.loads(cinch.run("data prepare a.jsonl -t bytes -o out --prompt-field q --eos 0 --json").stdout)
     assert Path("out.bin").read_bytes()[::2] == b"abc\0efg\0h\0"
     assert list(Path("out.mask").read_bytes()) == [0, 0, 1, 1, 0, 1, 1, 1, 0, 1]
-    assert result["train"] == {"path": "out.bin", "tokens": 10, "documents": 3, "targets": 6}
+    assert result["train"] == {"path": "out.bin", "tokens": 10, "documents": 3, "targets": 6, "longest": 4}
     assert inspect(cinch, "out")["targets"] == 6
 
     assert_mentions(refuse(cinch, "train.txt"), "out.idx exists", "--overwrite")
