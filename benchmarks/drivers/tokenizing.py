@@ -87,7 +87,7 @@ def write_compressed(corpus: str) -> None:
 
 def time_cinch(cinch: str, tokenizer: str, corpus: Path) -> Usage:
     prefix = corpus.with_suffix("")
-    prefix.with_suffix(".bin").unlink(missing_ok=True)
+    Path(f"{prefix}.bin").unlink(missing_ok=True)
     command = [cinch, "data", "prepare", str(corpus), "-o", str(prefix), "-t", tokenizer, "--eos", "none"]
     # A child's own account of its peak would include this process's, from before the exec.
     peak = corpus.with_suffix(".peak")
