@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/output.h"
 #include "core/text.h"
+#include "tools/checkpoint/average.h"
 #include "tools/checkpoint/inspect.h"
 #include "tools/checkpoint/reshard.h"
 #include "tools/grow/grow.h"
@@ -83,6 +84,20 @@ Command declare_grow(CLI::App& app) {
     tools::grow::grow_command(parsed);
   };
   return as_one_task(command, request, run, &tools::grow::GrowRequest::new_run);
+}
+
+Command declare_average(CLI::App& app) {
+  const auto request = std::make_shared<tools::AverageRequest>();
+  CLI::App& command = *app.add_subcommand("average", "Average checkpoints, into a model for eval, generate and export");
+  add_positional(command, "MODELS", request->sources, "Runs' folders, checkpoints or imported models")->required();
+  command.add_option("-o,--output", request->output, "A new folder")->required()->type_name("FOLDER");
+  command.add_option("--last", request->last, "Take so many of each run's newest checkpoints (default: 1)")
+      ->check(CLI::Range(1, 1 << 10));
+  command.add_option("--weights", request->weights, "One for each model, oldest first, as 1,2,3 (default: equal)")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+  return as_one_task(command, request, tools::average_command, &tools::AverageRequest::output);
 }
 
 Command declare_inspect(CLI::App& app) {

@@ -46,6 +46,7 @@ Command declare_eval(CLI::App& app);
 Command declare_analyze(CLI::App& app);
 Command declare_reshard(CLI::App& app);
 Command declare_grow(CLI::App& app);
+Command declare_average(CLI::App& app);
 Command declare_inspect(CLI::App& app);
 Command declare_generate(CLI::App& app);
 Command declare_sweep(CLI::App& app);

@@ -21,8 +21,8 @@ std::vector<Command> declare_commands(CLI::App& app) {
   CLI::App& data = *app.add_subcommand("data", "Tokenize a corpus (prepare), or look into token files (inspect)");
   data.require_subcommand(1);
   for (const auto declare : {declare_data_prepare, declare_data_inspect}) commands.push_back(declare(data));
-  for (const auto declare : {declare_eval, declare_analyze, declare_reshard, declare_grow, declare_inspect,
-                             declare_generate, declare_sweep, declare_shape}) {
+  for (const auto declare : {declare_eval, declare_analyze, declare_reshard, declare_grow, declare_average,
+                             declare_inspect, declare_generate, declare_sweep, declare_shape}) {
     commands.push_back(declare(app));
   }
   return commands;

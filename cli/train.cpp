@@ -6,7 +6,8 @@
 namespace cinch::cli {
 
 void add_config(CLI::App& command, train::ConfigSource& config) {
-  add_positional(command, "CONFIG", config.file, "A YAML file, or a preset such as demo, 200m or 2b")->required();
+  add_positional(command, "CONFIG", config.file, "A YAML file, a run's folder, or a preset such as demo, 200m or 2b")
+      ->required();
   add_positional(command, "OVERRIDES", config.overrides, "key=value, such as train.steps=100; null removes a key");
 }
 

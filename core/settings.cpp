@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <map>
 
@@ -62,8 +63,9 @@ std::optional<std::string> suggestion(const Keys& known, const std::string& pref
   if (!elsewhere.empty()) return nearest(prefix + name, elsewhere);
   if (std::optional<std::string> translated = translation(name)) return translated;
   const std::string closest = nearest(name, names_under(known, prefix));
-  const bool is_slip =
-      edit_distance(name, closest) <= std::max<size_t>(2, closest.size() / 3) || name.starts_with(closest);
+  // At most a third of it is wrong, or it is spelt out, as `epsilon` is.
+  const bool is_slip = 3 * edit_distance(name, closest) <= std::max(name.size(), closest.size()) ||
+                       (name.starts_with(closest) && name.size() <= 2 * closest.size() + 1);
   return is_slip ? std::optional(prefix + closest) : std::nullopt;
 }
 
@@ -216,6 +218,11 @@ const SettingsNode* Settings::take(const std::string& key, bool required) {
 
 bool Settings::is_list(const std::string& key) const { return has(key) && tree_.find(key)->kind == Kind::List; }
 
+bool Settings::is_fraction(const std::string& key) const {
+  const double value = has(key) ? number_in<double>(*tree_.find(key)).value_or(0) : 0;
+  return value > 0 && value < 1;
+}
+
 const SettingsNode& Settings::as_list_node(const std::string& key, const SettingsNode& node) const {
   if (node.kind != Kind::List) refuse(key, "expected a list of numbers in square brackets");
   return node;
@@ -265,6 +272,24 @@ std::optional<int64_t> Settings::integer_or(const std::string& word, const std::
   return std::nullopt;
 }
 
+int64_t Settings::count(const std::string& key, IntegerLimits limits) {
+  const std::map<int, double> suffixes{{'k', 1e3}, {'m', 1e6}, {'b', 1e9}, {'g', 1e9}, {'t', 1e12}};
+  SettingsNode digits = *take(key, true);
+  if (number_in<double>(digits)) return integer(key, limits);
+  const auto suffix = suffixes.find(digits.text.empty() ? 0 : std::tolower(static_cast<uint8_t>(digits.text.back())));
+  if (suffix != suffixes.end()) digits.text.pop_back();
+  const double value = suffix != suffixes.end() ? number_in<double>(digits).value_or(NAN) * suffix->second : NAN;
+  const double whole = std::round(value);
+  const bool is_valid = std::abs(value - whole) <= 1e-12 * whole && whole >= static_cast<double>(limits.min) &&
+                        whole <= static_cast<double>(limits.max);
+  if (!is_valid) {
+    refuse(key, fmt::format("expected a whole number from {} to {}, such as 5000, 1.28k, 300M, 100B or 2T", limits.min,
+                            limits.max));
+  }
+  resolved_.set(key, std::to_string(std::llround(whole)));
+  return std::llround(whole);
+}
+
 double Settings::real(const std::string& key, RealLimits limits, std::optional<double> fallback) {
   const SettingsNode* node = take(key, !fallback);
   const double value = node != nullptr ? to_real(key, *node, limits) : *fallback;
@@ -312,6 +337,19 @@ std::vector<std::string> Settings::choices(const std::string& key, const std::ve
     values.push_back(item.text);
   }
   resolved_.set(key, "[" + join(values, ", ") + "]");
+  return values;
+}
+
+Keys Settings::words(const std::string& key, const std::function<std::string(const SettingsNode&)>& canonical) {
+  const SettingsNode* node = take(key, false);
+  if (node == nullptr) return {};
+  Keys values;
+  for (const SettingsNode& item : node->kind == Kind::List ? std::span(node->children) : std::span(node, 1)) {
+    if (item.kind != Kind::Scalar || item.text.empty() || item.text.find('\0') != std::string::npos)
+      refuse(key, "expected text, or a list of texts in square brackets");
+    values.push_back(canonical ? canonical(item) : item.text);
+  }
+  if (!values.empty()) resolved_.set(key, "[" + join(transformed(values, quote_yaml), ", ") + "]");
   return values;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <limits>
 #include <map>
 #include <optional>
@@ -55,11 +56,15 @@ class Settings {
   bool has(const std::string& key) const { return tree_.find(key) != nullptr; }
   bool is(const std::string& key, const std::string& text) const { return has(key) && tree_.find(key)->text == text; }
   bool is_list(const std::string& key) const;
+  // Whether it is a number above 0 and below 1.
+  bool is_fraction(const std::string& key) const;
 
   int64_t integer(const std::string& key, IntegerLimits limits, std::optional<int64_t> fallback = std::nullopt);
   // Nothing for `word`, which is also the default if there is no fallback.
   std::optional<int64_t> integer_or(const std::string& word, const std::string& key, IntegerLimits limits,
                                     std::optional<int64_t> fallback = std::nullopt);
+  // A whole number that may have a suffix, as in 1.28k or 100B.
+  int64_t count(const std::string& key, IntegerLimits limits);
   double real(const std::string& key, RealLimits limits, std::optional<double> fallback = std::nullopt);
   bool flag(const std::string& key, bool fallback, const std::string& other_forms = "");
   // One of `options`; the first is the default. A refusal lists them, followed by `other_forms`.
@@ -70,6 +75,8 @@ class Settings {
   std::string kind(const std::string& key, const Keys& options, const Keys& with_keys);
   // One of `options` for each item of a list.
   std::vector<std::string> choices(const std::string& key, const std::vector<std::string>& options);
+  // One word or a list of them, empty if not given. They are recorded as `canonical` makes them.
+  Keys words(const std::string& key, const std::function<std::string(const SettingsNode&)>& canonical = {});
   std::vector<int64_t> integers(const std::string& key, IntegerLimits limits);
   std::vector<double> reals(const std::string& key, RealLimits limits,
                             std::optional<std::vector<double>> fallback = std::nullopt);

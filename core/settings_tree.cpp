@@ -73,7 +73,8 @@ fs::path locate(const std::string& name, const fs::path& folder, const fs::path&
   const std::vector<std::string> names = preset_names(presets);
   if (std::ranges::find(names, lower) != names.end()) return presets / (lower + ".yaml");
   if (fs::is_directory(file, unreadable)) {
-    throw InputError("{}{} is a folder; name a settings file, such as a run's config.yaml", asker, file.string());
+    if (fs::exists(file / "config.yaml", unreadable)) return file / "config.yaml";
+    throw InputError("{}{} is a folder with no config.yaml; name a run or a settings file", asker, file.string());
   }
   throw InputError("{}there is no settings file '{}' and no preset of that name (presets: {})", asker, file.string(),
                    names.empty() ? "none found in " + presets.string() : join(names, ", "));
@@ -166,8 +167,10 @@ SettingsNode parse_settings(const std::string& yaml, const std::string& name) {
   return root;
 }
 
+fs::path find_settings(const std::string& name, const fs::path& presets) { return locate(name, "", presets, ""); }
+
 SettingsNode load_settings(const std::string& file_or_preset, const fs::path& presets) {
-  const fs::path file = locate(file_or_preset, "", presets, "");
+  const fs::path file = find_settings(file_or_preset, presets);
   try {
     return load_file(file, presets, 0);
   } catch (const InputError& error) {

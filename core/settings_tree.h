@@ -27,7 +27,9 @@ struct SettingsNode {
 // Parses one YAML document that `name` stands for in messages.
 SettingsNode parse_settings(const std::string& yaml, const std::string& name);
 
-// Reads a file, or the preset of that name in the folder `presets`, on top of whatever it extends.
+// The file of that name, or else the preset in the folder `presets`, or else the config.yaml in a folder of that name.
+std::filesystem::path find_settings(const std::string& name, const std::filesystem::path& presets);
+// Reads that, on top of whatever it extends.
 SettingsNode load_settings(const std::string& file_or_preset, const std::filesystem::path& presets);
 
 // Applies `dotted.key=value` words in order. A value replaces what was there; null removes it.

@@ -18,9 +18,6 @@ namespace {
 
 namespace fs = io::fs;
 
-// `bytes` is also the default of a run on token files. It is believed of a vocabulary of bytes and some padding.
-constexpr Range kByteVocabularies{256, 513};
-
 // A run that has yet to save has a config.yaml too, and its initial weights must not pass for trained ones.
 bool is_imported(const fs::path& path) {
   return io::is_present(path / "config.yaml") && !io::is_present(path / "plan.json") &&
@@ -73,7 +70,9 @@ void StoredModel::read(const TensorShape& tensor, const Box& box, std::span<floa
   io::with_way_out(checkpoint_->folder(), [&] { checkpoint_->read(io::kWeightsState, tensor.name, box, values); });
 }
 
-bool StoredModel::has_tokenizer() const { return !tokenizer_.empty() || kByteVocabularies.contains(model_.vocab); }
+bool StoredModel::has_tokenizer() const {
+  return !tokenizer_.empty() || train::kByteVocabularies.contains(model_.vocab);
+}
 
 io::Tokenizer StoredModel::tokenizer(const fs::path& named) const {
   if (named.empty() && !has_tokenizer()) {

@@ -254,8 +254,9 @@ CheckedJob check_job(const JobRequest& job) {
   const std::string forecast = check_plan(job, tree, run);
   warn_of_conflicts(tree, run, static_cast<int>(job.ranks()));
 
-  const std::string config = absolute(job.config.file);
-  const bool is_preset = !io::is_present(config) || io::is_folder(config);
+  const io::fs::path file = find_settings(job.config.file, train::presets_folder());
+  const bool is_preset = file != job.config.file && file.parent_path() == train::presets_folder();
+  const std::string config = absolute(file);
   const int cores = cores_of(job, run.loop.threads);
   TemplateValues values = site_values(job, run.loop.output, cores, false);
   values.placeholders.insert(

@@ -3,7 +3,9 @@
 #include <set>
 
 #include "core/transformed.h"
+#include "model/freeze.h"
 #include "model/steps.h"
+#include "model/stream_norm.h"
 
 namespace cinch::model {
 
@@ -14,9 +16,13 @@ std::vector<Unit> build_units(const ModelSettings& model, const Placement& place
     for (ProbedUnit& probed : more) units.push_back(std::move(probed.unit));
   };
   append(builder.embedding());
-  for (int64_t layer = 0; layer < model.layers(); ++layer) append(builder.layer(layer));
+  for (int64_t layer = 0; layer < model.layers(); ++layer) {
+    append(builder.layer(layer));
+    if (placement.execution.norms) add_stream_norm(units.back(), model.widths[layer]);
+  }
   append(builder.ending());
   append(builder.head());
+  freeze(units, model);
   return units;
 }
 

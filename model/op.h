@@ -25,6 +25,7 @@ struct Pass {
   std::span<const int32_t> positions;  // The host's copy, where there are documents.
   double lr = 0;                       // In the update: the schedule's,
   int64_t update = 1;                  // and its number among those that were not skipped.
+  bool takes_norms = false;            // With Execution::norms: whether this step does.
 
   // How many have tokens among those.
   int64_t documents(Range tokens) const {

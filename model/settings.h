@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -60,6 +62,7 @@ struct ModelSettings {
   bool tie_embeddings = false;
   Scaling scaling;
   std::filesystem::path init_from;
+  std::shared_ptr<const std::set<std::string>> frozen;  // From frozen_weights(), or null.
 
   static Keys keys();
   static ModelSettings read(Settings& settings);

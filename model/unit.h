@@ -34,6 +34,8 @@ struct Execution {
   // gives no losses, but logits where a pass has sequences of one token. It is for the forward part alone, on one rank.
   int64_t cached_tokens = 0;
   int64_t cached_sequences = 1;
+  bool scores_documents = false;  // Evaluation can have `documents` on request, though training has none.
+  bool norms = false;             // A step can take the norms of each layer.
 
   // One sequence after another, and last a row for the tokens that pad a pass. No pass has more tokens.
   int64_t cache_rows() const { return std::max(cached_sequences * cached_tokens + 1, device::kFewRows); }
@@ -78,6 +80,7 @@ struct Ref {
     SliceGradient,
     Table,       // Outlives the pass.
     RouterSums,  // [layers, kRouterSums + E] f32, over a step. Neither evaluation nor recomputation adds to it.
+    StreamSums,  // [1, layers] f32, likewise: the sum over tokens of the stream's mean square after each.
     Tokens,      // [T, 1] i32
     Targets,     // [T, 1] i32
     Positions,   // [T, 1] i32
@@ -167,6 +170,7 @@ struct Weight {
   int64_t row_multiple = 1;
   int64_t col_multiple = 1;
   bool is_wide = false;  // f32 among bf16 weights.
+  bool is_frozen = false;  // All of it, so no phase names its gradient.
 
   int64_t rows_of(const WeightPart& part) const { return round_up(part.box.rows.size(), row_multiple); }
   int64_t rows() const;
@@ -237,6 +241,7 @@ struct Unit {
   // Per token, in the forward pass: two per weight, and causal attention. `skipped` of them multiply known zeros.
   int64_t flops = 0;
   int64_t skipped_flops = 0;
+  int64_t frozen_flops = 0;  // What frozen weights save of backward.
 
   std::vector<Weight> weights;
   std::vector<Table> tables;

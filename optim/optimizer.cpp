@@ -11,8 +11,10 @@ using Kind = OptimizerSettings::Kind;
 
 namespace {
 
-bool decays(Decay decay, const OptimizerSettings& settings) {
-  return decay == Decay::Always || (decay == Decay::OnRequest && settings.decay_norms);
+double weight_decay_of(const Parameter& parameter, const OptimizerSettings& settings) {
+  if (parameter.role == Role::RouterBias) return 0;
+  const bool decays = parameter.decay == Decay::Always || (parameter.decay == Decay::OnRequest && settings.decay_norms);
+  return settings.tensors.weight_decay(parameter.shape.name).value_or(decays ? settings.weight_decay : 0);
 }
 
 // It goes by one whole matrix, without padding.
@@ -37,8 +39,9 @@ Rule rule_for(const OptimizerSettings& settings, const Parameter& parameter) {
   const double factor = kind == Kind::Muon  ? muon_scale(parameter, settings.muon_scale)
                         : kind == Kind::Sgd ? parameter.factors.sgd
                                             : parameter.factors.adam;
-  Rule rule{kind, parameter.lr_factor * factor};
-  if (factor > 0 && decays(parameter.decay, settings)) rule.decay = settings.weight_decay / factor;
+  const double given = settings.freezes(parameter) ? 0 : settings.tensors.lr_mult(parameter.shape.name);
+  Rule rule{kind, parameter.lr_factor * factor * given};
+  if (factor > 0) rule.decay = weight_decay_of(parameter, settings) / factor;
   if (kind == Kind::AdamW) {
     rule.lr *= settings.adamw_ratio;
     rule.eps = std::max<double>(settings.eps * parameter.factors.eps, std::numeric_limits<float>::min());

@@ -8,6 +8,7 @@
 #include "core/parameter.h"
 #include "core/settings.h"
 #include "device/stream.h"
+#include "optim/tensor_rules.h"
 
 namespace cinch::optim {
 
@@ -24,6 +25,7 @@ struct OptimizerSettings {
   double weight_decay = 0;
   bool decay_norms = false;
   double clip = 0;  // Zero for none.
+  TensorRules tensors;
 
   static Keys keys();
   // `sliding` says whether the parameters come with factors for Muon.
@@ -33,7 +35,8 @@ struct OptimizerSettings {
   Kind kind_for(const Parameter& parameter) const {
     return kind == Kind::Muon && parameter.hidden_matrices == 0 ? Kind::AdamW : kind;
   }
-  // The tensors kept beside a parameter's weights, by the names that checkpoints use.
+  bool freezes(const Parameter& parameter) const { return tensors.freezes(parameter.shape.name); }
+  // The tensors kept beside a parameter's weights, unless it is frozen, by the names that checkpoints use.
   std::vector<std::string> state_names(const Parameter& parameter) const;
   // Those of all parameters together.
   std::vector<std::string> state_names() const;

@@ -50,9 +50,10 @@ void read_muon(Settings& settings, bool sliding, OptimizerSettings& optimizer) {
 }  // namespace
 
 Keys OptimizerSettings::keys() {
-  return {"optimizer.kind",      "optimizer.betas",      "optimizer.eps",          "optimizer.momentum",
-          "optimizer.dampening", "optimizer.nesterov",   "optimizer.weight_decay", "optimizer.decay_norms",
-          "optimizer.clip",      "optimizer.muon_scale", "optimizer.adamw_lr"};
+  return {"optimizer.kind",          "optimizer.betas",      "optimizer.eps",          "optimizer.momentum",
+          "optimizer.dampening",     "optimizer.nesterov",   "optimizer.weight_decay", "optimizer.decay_norms",
+          "optimizer.clip",          "optimizer.muon_scale", "optimizer.adamw_lr",     "optimizer.lr_mults",
+          "optimizer.weight_decays", "optimizer.freeze"};
 }
 
 OptimizerSettings OptimizerSettings::read(Settings& settings, bool sliding) {
@@ -68,6 +69,7 @@ OptimizerSettings OptimizerSettings::read(Settings& settings, bool sliding) {
   optimizer.decay_norms = settings.flag("optimizer.decay_norms", false);
   // The gradient's norm changes with the shape, so a fixed limit would undo SGD's factors.
   optimizer.clip = settings.real("optimizer.clip", kNonNegative, sliding && kind == Kind::Sgd ? 0 : 1);
+  optimizer.tensors = TensorRules::read(settings);
   return optimizer;
 }
 
@@ -86,7 +88,7 @@ std::vector<std::string> OptimizerSettings::state_names() const {
 
 bool OptimizerSettings::keeps(const std::string& state, const Parameter& parameter) const {
   const std::vector<std::string> names = state_names(parameter);
-  return std::ranges::find(names, state) != names.end();
+  return !freezes(parameter) && std::ranges::find(names, state) != names.end();
 }
 
 }  // namespace cinch::optim

@@ -43,7 +43,7 @@ void verify_checkpoint(Job& job, distributed::Monitor& monitor) {
 
 bool lacks_last_validation(const Job& job, distributed::World& world) {
   if (job.start().is_branch || job.start().position.step != job.run().loop.last_step() ||
-      job.data().dataset().valid().count() == 0)
+      (job.data().dataset().valid().count() == 0 && job.tasks().empty()))
     return false;
   return on_first_rank(world, [&] {
     return io::is_validation_cut(job.folder().directory()->metrics_path(), job.start().position.step);
@@ -157,18 +157,20 @@ class Loop {
 
   // All that is left of a run whose last validation was cut short.
   int validate_again() {
-    const std::optional<double> loss = validation_loss();
+    io::StepMetrics metrics{.step = step()};
+    validate(true, metrics);
     if (is_validation_cut_) return end(cause_to_stop());
+    const std::optional<double> loss = metrics.valid_loss;
     if (!std::isfinite(loss.value_or(0))) {
       throw Divergence(kExitFailure,
                        fmt::format("step {} had a loss that is not finite: the run has diverged", step()));
     }
     on_first_rank(world_, [&] {
       job_.folder().directory()->check_lock();
-      io::complete_validation(job_.folder().directory()->metrics_path(), step(), loss, trainer_.set_losses());
+      io::complete_validation(job_.folder().directory()->metrics_path(), metrics);
       metrics_.emplace(job_.folder().directory()->metrics_path(), step());
     });
-    if (loss) log_.say(fmt::format("step {}/{}  validation loss {:.4f}", step(), settings_.steps, *loss));
+    log_.validation(metrics);
     return 0;
   }
 
@@ -196,6 +198,7 @@ class Loop {
   // Nothing if it was abandoned.
   std::optional<io::StepMetrics> take_step() {
     const Clock::time_point start = Clock::now();
+    const int64_t tokens = trainer_.next_batch().size() * job_.run().batch.sequence;
     monitor_.heartbeat().enter(step() + 1, "training");
     reading_tokens([&] { trainer_.compute_gradients(); });
     monitor_.heartbeat().enter(step() + 1, "the update");
@@ -214,7 +217,7 @@ class Loop {
     metrics.step_seconds = seconds_since(start);
     if (metrics.targets == 0) return metrics;
     step_seconds_ = metrics.step_seconds;
-    metrics.tokens_per_second = static_cast<double>(job_.run().batch.tokens()) / step_seconds_;
+    metrics.tokens_per_second = static_cast<double>(tokens) / step_seconds_;
     metrics.flops_per_second = metrics.tokens_per_second * static_cast<double>(job_.plan().flops_per_token);
     if (mfu_per_flop_) metrics.mfu = *mfu_per_flop_ * metrics.flops_per_second;
     return metrics;
@@ -260,15 +263,21 @@ class Loop {
     return std::nullopt;
   }
 
-  void validate(io::StepMetrics& metrics) {
-    try {
+  // On the held-out data and on the tasks, each if it is due or the step `is_last`.
+  void validate(bool is_last, io::StepMetrics& metrics) {
+    if (job_.data().dataset().valid().count() > 0 && (is_last || is_due(step(), settings_.valid_every))) {
       metrics.valid_loss = validation_loss();
       metrics.set_losses = trainer_.set_losses();
-      metrics.valid_cut = is_validation_cut_;
-    } catch (const SharedError&) {
-      record(metrics);
-      throw;
     }
+    const int64_t tasks_every = job_.run().tasks.every.value_or(settings_.valid_every);
+    if (!job_.tasks().empty() && !is_validation_cut_ && (is_last || is_due(step(), tasks_every))) {
+      monitor_.heartbeat().enter(step(), "scoring tasks");
+      may_stop_ = true;
+      metrics.tasks = job_.tasks().score(trainer_.executor(), world_);
+      is_validation_cut_ = trainer_.is_abandoned();
+      if (is_validation_cut_) metrics.tasks.clear();
+    }
+    metrics.valid_cut = is_validation_cut_;
   }
 
   bool saves_at(int64_t at) const {
@@ -297,9 +306,12 @@ class Loop {
     std::optional<io::StepMetrics> metrics = timed ? take_timed_step() : take_step();
     if (!metrics) return;
     if (profiles) timing_report_.write_profile();
-    if (job_.data().dataset().valid().count() > 0 &&
-        (is_due(step(), settings_.valid_every) || step() == settings_.steps))
-      validate(*metrics);
+    try {
+      validate(step() == settings_.steps, *metrics);
+    } catch (const SharedError&) {
+      record(*metrics);
+      throw;
+    }
     monitor_.heartbeat().enter(step(), "recording");
     record(*metrics);
     // A finite loss shows that the weights are sound, so a run may end on a step that was skipped for its gradient.
@@ -372,9 +384,10 @@ int run_loop(Job& job, distributed::Monitor& monitor, Clock::time_point start, s
   }
   verify_checkpoint(job, monitor);
   for (const std::string& cause : job.folder().damage()) log.say("warning: " + cause);
-  log.say(fmt::format("{} is already at step {} of {}; to train on, raise {}", settings.output.string(),
-                      job.start().position.step, settings.steps,
-                      job.start().position.step < settings.steps ? "or remove train.stop_after" : "train.steps"));
+  log.say(
+      fmt::format("{} is already at step {} of {}; to train on, raise {}", settings.output.string(),
+                  job.start().position.step, settings.steps,
+                  job.start().position.step < settings.steps ? "or remove train.stop_after" : settings.length.key()));
   return 0;
 }
 

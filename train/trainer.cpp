@@ -41,6 +41,26 @@ io::ExpertMetrics summarize_routers(std::span<const float> sums, int64_t experts
   return metrics;
 }
 
+io::NamedValues layer_norms(const parallel::Executor& executor, int64_t tokens) {
+  using parallel::Norm;
+  const int64_t layers = executor.plan().model.layers();
+  io::NamedValues norms;
+  for (const auto& [key, norm] : {std::pair("weight_norm", Norm::Weights), std::pair("grad_norm", Norm::Gradients)}) {
+    const std::span<const float> squares = executor.squares(norm);
+    const auto add = [&, prefix = key](const auto& part, int64_t at) {
+      norms.emplace_back(fmt::format("{}/{}", prefix, part), std::sqrt(double{squares[at]}));
+    };
+    add("embedding", layers);
+    for (int64_t layer = 0; layer < layers; ++layer) add(layer, layer);
+    add("head", layers + 1);
+  }
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    norms.emplace_back(fmt::format("stream_rms/{}", layer),
+                       std::sqrt(executor.squares(Norm::Stream)[layer] / static_cast<double>(tokens)));
+  }
+  return norms;
+}
+
 // For a step that the devices take no part in.
 Votes sum_on_hosts(distributed::World& world, const Votes& own) {
   auto values = std::bit_cast<std::array<float, sizeof(Votes) / sizeof(float)>>(own);
@@ -67,6 +87,7 @@ Trainer::Trainer(const RunSettings& run, const parallel::Plan& plan, const io::D
 
 std::optional<device::Tensor> Trainer::state_of(const Block& block, const std::string& state) const {
   if (state == io::kWeightsState) return executor_.master(block);
+  if (run_.optimizer.freezes(plan_.parameters[block.parameter])) return std::nullopt;
   const std::vector<std::string> names = run_.optimizer.state_names(plan_.parameters[block.parameter]);
   const auto found = std::ranges::find(names, state);
   return found == names.end() ? std::nullopt : std::optional(executor_.state(block, found - names.begin()));
@@ -129,13 +150,17 @@ void Trainer::watch(distributed::Heartbeat& heartbeat, std::function<bool()> mus
 
 bool Trainer::is_abandoned() { return distributed::on_any_rank(world_, executor_.has_abandoned()); }
 
-void Trainer::read_batch(int64_t position) {
-  if (batch_read_ == position || !executor_.rank_plan().reads_tokens) return;
+bool Trainer::takes_norms() const {
+  return run_.loop.norms_every > 0 && (position_.step == 0 || (position_.step + 1) % run_.loop.norms_every == 0);
+}
+
+void Trainer::read_batch(Range sequences) {
+  if (batch_read_ == sequences || !executor_.rank_plan().reads_tokens) return;
   batch_read_.reset();
-  const Range own = plan_.micro_batches_of(world_.rank()).scaled(plan_.layout.micro_batch);
+  const Range own = plan_.micro_batches_of(world_.rank(), sequences.size()).scaled(plan_.layout.micro_batch);
   samples_.reset(own.size());
-  for (int64_t row = 0; row < own.size(); ++row) data_.read(position + own.begin + row, samples_, row);
-  batch_read_ = position;
+  for (int64_t row = 0; row < own.size(); ++row) data_.read(sequences.begin + own.begin + row, samples_, row);
+  batch_read_ = sequences;
 }
 
 void Trainer::upload() {
@@ -144,13 +169,13 @@ void Trainer::upload() {
 
 int64_t Trainer::own_targets() const {
   if (!executor_.rank_plan().reports_loss) return 0;
-  const int64_t rows = plan_.micro_batches_of(world_.rank()).size() * plan_.layout.micro_batch;
+  const int64_t rows = plan_.micro_batches_of(world_.rank(), batch_read_->size()).size() * plan_.layout.micro_batch;
   return data_.masks_targets() ? samples_.counted({0, rows}) : rows * plan_.batch.sequence;
 }
 
 void Trainer::compute_gradients() {
   if (!next_targets_) {
-    together(world_, [&] { read_batch(position_.sequences); });
+    together(world_, [&] { read_batch(next_batch()); });
     std::array count{static_cast<double>(own_targets())};
     distributed::sum_over_ranks(world_, count);
     next_targets_ = static_cast<int64_t>(count[0]);
@@ -158,13 +183,13 @@ void Trainer::compute_gradients() {
   step_targets_ = *std::exchange(next_targets_, std::nullopt);
   if (step_targets_ == 0) return;
   upload();
-  executor_.train(static_cast<float>(1 / static_cast<double>(step_targets_)));
+  executor_.train(static_cast<float>(1 / static_cast<double>(step_targets_)), {next_batch().size(), takes_norms()});
 }
 
 // The step that needs a batch that cannot be read meets the error again, together with all ranks.
 void Trainer::read_ahead(Votes& votes) {
   try {
-    read_batch(position_.sequences + plan_.batch.sequences);
+    read_batch(Range{0, run_.loop.ramp.sequences_after(position_.step + 1)}.shifted(next_batch().end));
   } catch (const Error&) {
     votes.lacks_next_batch = 1;
     return;
@@ -180,9 +205,10 @@ bool Trainer::take_optimizer_step(Votes& votes, io::StepMetrics& result) {
   votes = all.votes;
   if (all.has_abandoned > 0) return false;
   if (plan_.model.experts > 0) {
-    result.experts = summarize_routers(executor_.router_sums(), plan_.model.experts,
-                                       plan_.batch.sequences / plan_.layout.micro_batch);
+    result.experts =
+        summarize_routers(executor_.router_sums(), plan_.model.experts, next_batch().size() / plan_.layout.micro_batch);
   }
+  if (takes_norms()) result.norms = layer_norms(executor_, next_batch().size() * plan_.batch.sequence);
   // The sign of a NaN means nothing, but would be printed.
   result.loss = std::isnan(all.loss) ? NAN : all.loss / static_cast<double>(result.targets);
   result.grad_norm = std::sqrt(std::abs(double{all.squared_norm}));
@@ -202,9 +228,10 @@ std::optional<io::StepMetrics> Trainer::update(Votes& votes) {
         std::accumulate(votes.next_targets.rbegin(), votes.next_targets.rend(), int64_t{0},
                         [](int64_t sum, float digit) { return sum * kDigit + static_cast<int64_t>(digit); });
   }
+  const int64_t sequences = next_batch().size();
   result.step = ++position_.step;
-  position_.sequences += plan_.batch.sequences;
-  result.tokens = position_.tokens += plan_.batch.tokens();
+  position_.sequences += sequences;
+  result.tokens = position_.tokens += sequences * plan_.batch.sequence;
   return result;
 }
 

@@ -58,16 +58,21 @@ class Trainer {
   double validate();
   int64_t validated_targets() const { return validated_targets_; }
   // Of the last validation. It leaves out a set whose targets are all masked.
-  const io::SetLosses& set_losses() const { return set_losses_; }
+  const io::NamedValues& set_losses() const { return set_losses_; }
 
   const io::RunPosition& position() const { return position_; }
+  // The positions in the data of the next step's sequences.
+  Range next_batch() const {
+    return Range{0, run_.loop.ramp.sequences_after(position_.step)}.shifted(position_.sequences);
+  }
   const parallel::Executor& executor() const { return executor_; }
   parallel::Executor& executor() { return executor_; }
 
  private:
   std::optional<device::Tensor> state_of(const parallel::Block& block, const std::string& state) const;
-  // Reads the replica's part of the batch that starts at a position in the data, unless `samples_` holds it already.
-  void read_batch(int64_t position);
+  bool takes_norms() const;
+  // Reads the replica's part of a batch, by its positions in the data, unless `samples_` holds it already.
+  void read_batch(Range sequences);
   // Of the batch that was read last, on the rank that reports its losses.
   int64_t own_targets() const;
   void read_ahead(parallel::Votes& votes);
@@ -86,11 +91,11 @@ class Trainer {
   distributed::Heartbeat* heartbeat_ = nullptr;
   io::RunPosition position_;
   io::Samples samples_;
-  std::optional<int64_t> batch_read_;  // The position of the batch that they hold.
+  std::optional<Range> batch_read_;  // The batch that they hold.
   int64_t step_targets_ = 0;
   std::optional<int64_t> next_targets_;  // Where all ranks are known to hold the next step's batch.
   int64_t validated_targets_ = 0;
-  io::SetLosses set_losses_;
+  io::NamedValues set_losses_;
 };
 
 }  // namespace cinch::train

@@ -139,6 +139,12 @@ Dataset::Description Dataset::describe() const {
           packings_};
 }
 
+int64_t Dataset::epoch_sequences() const {
+  int64_t sequences = 0;
+  for (const StreamOrder& order : orders_) sequences += order.sequences();
+  return sequences;
+}
+
 void Dataset::set_streams(bool is_mixed) {
   streams_ = is_mixed ? sources_ : std::vector{joined(sources_)};
   for (const TokenStream& stream : streams_) {

@@ -47,6 +47,8 @@ class Dataset {
   std::span<const RecordPacking> packings() const { return packings_; }
   // Those in one epoch of a stream.
   int64_t sequences(size_t stream) const { return orders_[stream].sequences(); }
+  // Of all streams together.
+  int64_t epoch_sequences() const;
   // Whether any target of training may be masked.
   bool masks_targets() const { return masks_targets_; }
   const HeldOut& valid() const { return valid_; }

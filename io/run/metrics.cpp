@@ -25,17 +25,21 @@ int64_t bytes_through(const fs::path& path, int64_t step) {
 void add_events(const Json& line, EventLog& events) {
   std::vector<EventLog::Scalar> scalars;
   for (const auto& item : line.items()) {
-    const bool is_shown = item.key() != "step" &&
-                          (!line.contains("empty") || item.key() == "targets" || item.key().starts_with("valid_loss"));
+    const bool is_shown =
+        item.key() != "step" && (!line.contains("empty") || item.key() == "targets" ||
+                                 item.key().starts_with("valid_loss") || item.key().starts_with("task/"));
     if (!is_shown || !item.value().is_number() || !std::isfinite(item.value().get<double>())) continue;
     scalars.emplace_back(item.key(), item.value().get<float>());
   }
   events.append(line.at("step"), scalars);
 }
 
-void add_validation(double loss, const SetLosses& sets, Json& line) {
-  line["valid_loss"] = loss;
-  for (const auto& [name, own] : sets) line["valid_loss/" + name] = own;
+void add_validation(const StepMetrics& metrics, Json& line) {
+  if (metrics.valid_loss) {
+    line["valid_loss"] = *metrics.valid_loss;
+    for (const auto& [name, loss] : metrics.set_losses) line["valid_loss/" + name] = loss;
+  }
+  for (const auto& [name, score] : metrics.tasks) line["task/" + name] = score;
 }
 
 }  // namespace
@@ -74,14 +78,15 @@ bool is_validation_cut(const fs::path& path, int64_t step) {
   return is_cut;
 }
 
-void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss, const SetLosses& sets) {
+void complete_validation(const fs::path& path, const StepMetrics& validated) {
+  const int64_t step = validated.step;
   const EventLog without_the_step(path.parent_path(), step - 1);
   const MappedFile file(path);
   const std::string_view kept = file.bytes().substr(0, bytes_through(path, step));
   const size_t last_line = kept.rfind('\n', kept.size() - 2) + 1;
   Json line = parse_json(kept.substr(last_line));
   line.erase("valid_cut");
-  if (loss) add_validation(*loss, sets, line);
+  add_validation(validated, line);
   AtomicFile whole(path);
   whole.write(kept.substr(0, last_line));
   whole.write(line.dump() + "\n");
@@ -102,7 +107,8 @@ void MetricsLog::append(const StepMetrics& metrics) {
   if (metrics.targets == 0) line["empty"] = true;
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.valid_cut) line["valid_cut"] = true;
-  if (metrics.valid_loss) add_validation(*metrics.valid_loss, metrics.set_losses, line);
+  add_validation(metrics, line);
+  for (const auto& [key, norm] : metrics.norms) line[key] = norm;
   if (const std::optional<ExpertMetrics>& experts = metrics.experts) {
     line.update({{"aux_loss", experts->aux_loss},
                  {"router_entropy", experts->router_entropy},

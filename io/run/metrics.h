@@ -22,8 +22,7 @@ struct ExpertMetrics {
   std::vector<std::vector<int64_t>> load;  // Tokens, by layer and expert.
 };
 
-// The name and loss of each validation set, if there are several.
-using SetLosses = std::vector<std::pair<std::string, double>>;
+using NamedValues = std::vector<std::pair<std::string, double>>;
 
 struct StepMetrics {
   int64_t step = 0;
@@ -41,7 +40,9 @@ struct StepMetrics {
   bool skipped = false;
   bool valid_cut = false;  // Its validation was abandoned.
   std::optional<double> valid_loss;
-  SetLosses set_losses;
+  NamedValues set_losses;  // By validation set, if there are several.
+  NamedValues tasks;       // By "NAME/FIGURE".
+  NamedValues norms;       // By key.
   std::optional<ExpertMetrics> experts;
 };
 
@@ -55,7 +56,7 @@ void copy_metrics(const fs::path& from, const fs::path& to, int64_t last_step);
 // Whether the line of `step` says that its validation was abandoned.
 bool is_validation_cut(const fs::path& path, int64_t step);
 // Gives that line, which must be the last, the result of validating again. The next MetricsLog adds its event.
-void complete_validation(const fs::path& path, int64_t step, std::optional<double> loss, const SetLosses& sets);
+void complete_validation(const fs::path& path, const StepMetrics& validated);
 
 // metrics.jsonl: one line per step, each step once. A value that is not finite is written as null. TensorBoard's files
 // beside it get the same numbers, also of any earlier lines that they lack.

@@ -7,8 +7,6 @@ namespace {
 
 using device::Tensor;
 
-constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
-
 float head_scale(const ModelSettings& model) { return static_cast<float>(1 / model.scaling.width_mult); }
 
 Range own_rows(const Unit& unit, Range rows) { return unit.placement.part_of(rows.size()).shifted(rows.begin); }
@@ -77,10 +75,10 @@ void add_lookup(Unit& unit, const ModelSettings& model, Range rows, Access acces
   if (split) unit.forward.push_back(copy_phase(stream.value, unit.stream_rows(out)));
   unit.prepend_backward(phase(
       "embed_backward",
-      [=](const Pass& pass, Tensor dy, Tensor dtable, Tensor tokens) {
+      [=](const Pass& pass, Tensor dtable, Tensor dy, Tensor tokens) {
         pass.stream.embed_backward({dy, dtable, tokens, rows.begin, scale});
       },
-      dout, weight.gradient, ids));
+      weight.gradient, dout, ids));
   unit.gather_backward(dout);
   if (unit.placement.splits_stream) unit.prepend_backward(copy_phase(unit.stream_rows(dout), stream.gradient));
 }

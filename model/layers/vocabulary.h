@@ -6,6 +6,8 @@
 // The two ends of the model. Each covers its tensor-parallel rank's rows of the vocabulary.
 namespace cinch::model {
 
+inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
+
 void add_embedding(Unit& unit, const ModelSettings& model);
 
 // The head and the loss. So that no logits are kept or computed twice, the forward part of training also computes both

@@ -74,7 +74,8 @@ int64_t allowance(const Plan& plan) {
                         static_cast<double>(ceil_div(plan.batch.sequence, layout.context) * plan.batch.sequence);
   // With documents it may run on bf16 copies of q, k, v, the output and their gradients.
   const int64_t copies = 16 * plan.batch.sequence * heads * round_up(std::ranges::max(plan.model.head_sizes), 64);
-  const int64_t for_documents = plan.execution.documents ? layout.micro_batch * (256 * kMebibyte + copies) : 0;
+  const bool has_documents = plan.execution.documents || plan.execution.scores_documents;
+  const int64_t for_documents = has_documents ? layout.micro_batch * (256 * kMebibyte + copies) : 0;
   return 512 * kMebibyte + for_documents + (keeps_scores ? static_cast<int64_t>(std::min(scores, 1e15)) : 0) +
          nccl_allowance(plan);
 }

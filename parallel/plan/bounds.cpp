@@ -25,6 +25,7 @@ Cost share_of(const Cost& whole, double share) {
   Cost cost = whole;
   for (double& seconds : cost.muon.seconds) seconds *= share;
   for (double& values : cost.muon.values) values *= share;
+  for (double& values : cost.frozen) values *= share;
   cost.parameters *= share;
   cost.expert_parameters *= share;
   cost.largest_parameters = std::min(cost.largest_parameters, cost.parameters);

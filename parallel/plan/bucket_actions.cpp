@@ -143,7 +143,7 @@ class BucketScheduler {
     std::vector<std::pair<int64_t, int>> waits;
     for (const Share* share : shares) {
       Op gather = copy_group_op(plan_, rank_, *share, Collective::Kind::AllGather, kWeights);
-      if (gather.communication()->collective.group < 0) continue;
+      if (gather.communication()->collective.group < 0 || share->bucket->kind.is_frozen) continue;
       waits.emplace_back(needed_[share->span], program_.add(std::move(gather)));
       add(has_one_holder(*share) ? lookahead.post_for(need(share), *share) : 0, Action::Kind::Post,
           waits.back().second);
@@ -164,7 +164,7 @@ class BucketScheduler {
     std::vector<int> posted;
     for (const Share* share : shares) {
       Op reduce = copy_group_op(plan_, rank_, *share, kind, kGradients);
-      if (reduce.communication()->collective.group < 0) continue;
+      if (reduce.communication()->collective.group < 0 || share->bucket->kind.is_frozen) continue;
       if (!share->contributes && !share->kept.empty())
         add(end_, Action::Kind::Run, program_.add(zero_op(share->gradients(share->kept))));
       posted.push_back(program_.add(std::move(reduce)));

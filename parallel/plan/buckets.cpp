@@ -101,7 +101,8 @@ class BucketFiller {
             {contributors.begin(), contributors.end()},
             weight.is_wide ? device::DType::F32 : dtype_,
             weight.of_experts,
-            muon_ && weight.parts.front().parameter.hidden_matrices > 0};
+            muon_ && !weight.is_frozen && weight.parts.front().parameter.hidden_matrices > 0,
+            weight.is_frozen};
   }
 
   int add_span(int rank, std::vector<int> buckets) {

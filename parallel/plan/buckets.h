@@ -30,6 +30,7 @@ struct Bucket {
     device::DType dtype = device::DType::F32;
     bool of_experts = false;
     bool for_muon = false;
+    bool is_frozen = false;  // It has no gradients and no optimizer.
 
     auto operator<=>(const Kind&) const = default;
   };

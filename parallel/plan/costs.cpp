@@ -98,9 +98,9 @@ MuonCost muon_cost_of(const Unit& unit, const Workload& work) {
     const size_t kind = weight.of_experts ? 1 : 0;
     for (const model::WeightPart& part : weight.parts) {
       const int64_t count = part.parameter.hidden_matrices;
-      if (count == 0) continue;
+      if (count == 0 || weight.is_frozen) continue;
       cost.values.at(kind) += static_cast<double>(weight.rows_of(part) * weight.cols());
-      if (!seen.insert(part.parameter.shape.name).second) continue;
+      if (!seen.insert(part.parameter.shape.name).second || work.optimizer.freezes(part.parameter)) continue;
       const Box whole = part.parameter.shape.whole();
       const Tensor matrix = Tensor::packed(nullptr, whole.rows.size() / count, whole.cols.size());
       Recorder recorder(work.machine);
@@ -154,6 +154,7 @@ Cost& Cost::operator+=(const Cost& other) {
   flops += other.flops;
   parameters += other.parameters;
   expert_parameters += other.expert_parameters;
+  for (size_t kind = 0; kind < frozen.size(); ++kind) frozen.at(kind) += other.frozen.at(kind);
   largest_parameters = std::max(largest_parameters, other.largest_parameters);
   kept += other.kept - std::min(referenced, other.referenced);
   referenced = std::max(referenced, other.referenced);
@@ -165,17 +166,20 @@ Cost& Cost::operator+=(const Cost& other) {
 
 ParameterBytes parameter_bytes_of(const Cost& cost, const Layout& layout, const Workload& work) {
   ParameterBytes own;
-  double by_muon = 0;  // Which keeps one state fewer.
+  const auto states = static_cast<double>(work.optimizer.f32_copies(device::DType::F32));
+  double spared = 0;  // Muon keeps one state fewer, and frozen weights have neither states nor gradients.
   for (const bool of_experts : {false, true}) {
-    const double values = of_experts ? cost.expert_parameters : cost.parameters - cost.expert_parameters;
+    const double values = cost.values(of_experts);
+    const double frozen = values - cost.trained(of_experts);
     const int updaters = layout.shard_optimizer ? layout.copies(of_experts) : layout.shards(of_experts);
     own.kept += values / layout.shards(of_experts);
     own.updated += values / updaters;
-    by_muon += cost.muon.values.at(of_experts ? 1 : 0) / updaters;
+    spared +=
+        (cost.muon.values.at(of_experts ? 1 : 0) + frozen * states) / updaters + frozen / layout.shards(of_experts);
   }
   const auto copies = static_cast<double>(work.optimizer.f32_copies(work.execution.dtype));
   own.bytes = own.kept * static_cast<double>(device::size_of(work.execution.dtype) + device::kF32Bytes) +
-              (own.updated * copies - by_muon) * device::kF32Bytes;
+              (own.updated * copies - spared) * device::kF32Bytes;
   return own;
 }
 
@@ -196,6 +200,7 @@ Cost cost_of(const Unit& unit, const Workload& work) {
     const auto values = static_cast<double>(weight.rows() * weight.cols());
     cost.parameters += values;
     cost.expert_parameters += weight.of_experts ? values : 0;
+    cost.frozen.at(weight.of_experts ? 1 : 0) += weight.is_frozen ? values : 0;
   }
   cost.largest_parameters = cost.parameters;
   std::map<std::pair<Space, int>, Life> lives;

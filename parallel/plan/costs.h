@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
@@ -60,12 +61,16 @@ struct Cost {
   double parameters = 0;
   double expert_parameters = 0;   // Among those.
   double largest_parameters = 0;  // Of one unit.
+  std::array<double, 2> frozen{};  // Of the parameters that are not the experts', and of those that are.
   double kept = 0;                // From forward to backward.
   double referenced = 0;          // Among those, in slices that later units keep too.
   double deferred = 0;            // From backward to weight gradients.
   double scratch = 0;             // The most that one unit takes for a moment.
   MuonCost muon;
 
+  double values(bool of_experts) const { return of_experts ? expert_parameters : parameters - expert_parameters; }
+  // A tied weight is taken off `parameters` alone.
+  double trained(bool of_experts) const { return std::max(0.0, values(of_experts) - frozen.at(of_experts ? 1 : 0)); }
   Cost& operator+=(const Cost& other);
 };
 

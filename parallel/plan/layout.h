@@ -15,6 +15,7 @@ namespace cinch::parallel {
 struct Batch {
   int64_t sequence = 1;
   int64_t sequences = 1;
+  int64_t ramp_from = 0;  // If not zero, a step may take any smaller multiple of this instead.
 
   int64_t tokens() const { return sequences * sequence; }
 };

@@ -82,6 +82,7 @@ class Team {
   void add_portions(const Bucket& bucket, const Bucket::Piece& piece,
                     std::map<std::pair<int, int64_t>, HiddenMatrix>& found) const {
     const Parameter& parameter = plan_.parameters[piece.parameter];
+    if (plan_.optimizer.freezes(parameter)) return;
     const Range cols = parameter.shape.whole().cols;
     const int64_t rows = parameter.shape.whole().rows.size() / parameter.hidden_matrices;
     for (int64_t index = piece.box.rows.begin / rows; index * rows < piece.box.rows.end; ++index) {
@@ -255,7 +256,8 @@ void add_muon_rounds(const Plan& plan, int rank, const Shares& shares, Program& 
 
 int64_t count_hidden_matrices(const Plan& plan) {
   int64_t count = 0;
-  for (const Parameter& parameter : plan.parameters) count += parameter.hidden_matrices;
+  for (const Parameter& parameter : plan.parameters)
+    count += plan.optimizer.freezes(parameter) ? 0 : parameter.hidden_matrices;
   return count;
 }
 

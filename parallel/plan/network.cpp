@@ -125,7 +125,7 @@ Network::BucketSeconds Network::bucket_seconds(const Cost& cost, const Layout& l
   BucketSeconds total;
   const auto full = static_cast<double>(bucket_values(static_cast<int64_t>(cost.parameters) * layout.chunks, layout));
   for (const bool of_experts : {false, true}) {
-    const double values = of_experts ? cost.expert_parameters : cost.parameters - cost.expert_parameters;
+    const double values = of_shards ? cost.values(of_experts) : cost.trained(of_experts);
     if (values <= 0) continue;
     const int step = of_experts ? layout.expert : 1;
     const int shards = layout.shards(of_experts);
@@ -134,8 +134,8 @@ Network::BucketSeconds Network::bucket_seconds(const Cost& cost, const Layout& l
     const double buckets = std::ceil(values / std::max(full, cost.largest_parameters));
     const double each = values / buckets / (of_shards ? 1 : shards);
     const bool all_reduces = !of_shards && !layout.shard_optimizer;
-    total.reduce +=
-        buckets * seconds(all_reduces ? Kind::AllReduce : Kind::ReduceScatter, spread, each * device::kF32Bytes);
+    total.reduce += cost.trained(of_experts) / values * buckets *
+                    seconds(all_reduces ? Kind::AllReduce : Kind::ReduceScatter, spread, each * device::kF32Bytes);
     if (!all_reduces)
       total.gather += buckets * seconds(Kind::AllGather, spread, each * static_cast<double>(device::size_of(dtype)));
   }

@@ -13,7 +13,7 @@ enum Region {
   kGradients,
   kStates,
   kTables,
-  kSums,  // Over all ranks, once a step: the Agreement, and then the routers' sums.
+  kSums,  // Over all ranks, once a step: the Agreement, the routers' sums and the layers' norms.
   kTokens,
   kTargets,
   kPositions,

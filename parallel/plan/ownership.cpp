@@ -126,8 +126,9 @@ Shares shares_of(const Plan& plan, int rank) {
       share.state_bytes =
           round_up((plan.layout.shard_optimizer ? most_owned : most_kept) * kF32Bytes, device::kAlignment);
       share.states = plan.optimizer.f32_copies(bucket.kind.dtype, plan.parameters[bucket.pieces.front().parameter]);
+      if (bucket.kind.is_frozen) share.states = share.has_master() ? 1 : 0;
       own.weight_bytes += most_kept * device::size_of(bucket.kind.dtype);
-      own.gradient_bytes += most_kept * kF32Bytes;
+      own.gradient_bytes += bucket.kind.is_frozen ? 0 : most_kept * kF32Bytes;
       own.state_bytes += share.states * share.state_bytes;
     }
     own.weight_bytes = round_up(own.weight_bytes, device::kAlignment);

@@ -104,6 +104,15 @@ int Plan::first_like(int rank) const {
   return (expert_rank_of(rank) < with_more ? 0 : with_more) * layout.ranks_per_replica() + rank_in_replica(rank);
 }
 
+Range Plan::micro_batches_of(int rank, int64_t sequences) const {
+  const int together = layout.lockstep() / layout.context;
+  const int within = replica_of(rank) % layout.lockstep();
+  const Range whole = layout.micro_batches_of(batch, replica_of(rank) - within);
+  const auto scaled = [&](int64_t rounds) { return rounds * sequences / batch.sequences; };
+  const Range rounds{scaled(whole.begin / together), scaled(whole.begin / together + whole.size())};
+  return Range{0, rounds.size()}.shifted(rounds.begin * together + within / layout.context * rounds.size());
+}
+
 int64_t Plan::parameter_count() const {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) count += parameter.shape.whole().size();
@@ -129,7 +138,7 @@ Plan make_plan(const Workload& work, const Layout& layout) {
   const std::vector<Unit> whole =
       model::build_units(work.model, {work.execution, plan.micro_tokens(), work.batch.sequence});
   plan.parameters = model::list_parameters(whole);
-  for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops);
+  for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops) - unit.frozen_flops;
   add_groups(plan);
   add_bucket_groups(plan);
   return plan;

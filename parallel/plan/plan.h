@@ -35,7 +35,7 @@ struct Plan : Workload, Arrangement {
   std::vector<int> context_groups;              // Likewise.
   std::vector<int> replica_groups;              // Per rank of a replica, where the routers need them.
   int everyone = -1;                            // The group of all ranks.
-  // Forward and backward: three times the forward matmuls, less those that are skipped.
+  // Forward and backward: three times the forward matmuls, less those that are skipped or frozen.
   int64_t flops_per_token = 0;
   bool forward_only = false;  // The ranks hold no gradients, and their `train` programs only evaluate.
   // By their place in lockstep, as far as they were asked for: a rank of a large job needs only its own.
@@ -56,6 +56,8 @@ struct Plan : Workload, Arrangement {
   // Of the replicas that have the most.
   int micro_batches() const { return layout.micro_batches(batch); }
   Range micro_batches_of(int rank) const { return layout.micro_batches_of(batch, replica_of(rank)); }
+  // In a step of only so many sequences, of which each replica takes its usual share.
+  Range micro_batches_of(int rank, int64_t sequences) const;
   int64_t micro_tokens() const { return layout.micro_batch * batch.sequence; }
   int64_t tokens_of(int rank) const { return layout.tokens_of(batch, context_rank_of(rank)); }  // Among those.
   int64_t parameter_count() const;

@@ -219,6 +219,20 @@ void add_cached_programs(const Plan& plan, RankPlan& own) {
   own.decodes.push_back({device::kFewRows, own.evaluate});
 }
 
+// Documents change no weight, slice or route, so all of the plan holds but for its units.
+Program documents_program(Plan plan, int rank, RankPlan& own) {
+  plan.execution.documents = true;
+  plan.built_replicas.clear();
+  return step_program(plan, rank, false, own);
+}
+
+// Of kSums.
+int64_t values_before_norms(const Plan& plan) {
+  const int64_t of_routers =
+      plan.model.experts > 0 ? plan.model.layers() * (device::kRouterSums + plan.model.experts) : 0;
+  return kRouterSumsOffset / device::kF32Bytes + of_routers;
+}
+
 bool uses(const Program& program, Region region) {
   return std::ranges::any_of(
       program.ops, [&](const Op& op) { return std::ranges::count(op.operands, region, &Operand::region) > 0; });
@@ -281,10 +295,14 @@ Operand own_losses(const Plan& plan, int rank) {
 }
 
 Operand sums_operand(const Plan& plan) {
-  const int64_t of_routers =
-      plan.model.experts > 0 ? plan.model.layers() * (device::kRouterSums + plan.model.experts) : 0;
-  const int64_t values = kRouterSumsOffset / device::kF32Bytes + of_routers;
+  const Operand last = norm_sums(plan, Norm::Stream);
+  const int64_t values = last.offset / device::kF32Bytes + last.cols;
   return {kSums, -1, 0, 1, values, values};
+}
+
+Operand norm_sums(const Plan& plan, Norm norm) {
+  const int64_t parts = plan.execution.norms ? plan.model.layers() + 2 : 0;
+  return {kSums, -1, (values_before_norms(plan) + static_cast<int>(norm) * parts) * device::kF32Bytes, 1, parts, parts};
 }
 
 Program train_program(const Plan& plan, int rank) {
@@ -298,6 +316,7 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   RankPlan own{shares_of(plan, rank)};
   own.train = step_program(plan, rank, !plan.forward_only, own);
   own.evaluate = step_program(plan, rank, false, own);
+  if (plan.execution.scores_documents) own.evaluate_documents = documents_program(plan, rank, own);
   if (plan.execution.cached_tokens > 0) add_cached_programs(plan, own);
   if (!plan.forward_only) own.update = update_program(plan, rank, own.shares);
   map_memory(own.update);
@@ -308,7 +327,8 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
 
   std::vector<int64_t>& sizes = own.region_sizes;
   sizes.resize(kRegions);
-  sizes[kArena] = std::max({own.train.arena_size, own.evaluate.arena_size, own.update.arena_size});
+  sizes[kArena] = std::max(
+      {own.train.arena_size, own.evaluate.arena_size, own.evaluate_documents.arena_size, own.update.arena_size});
   for (const auto* programs : {&own.prefills, &own.decodes}) {
     for (const SizedProgram& sized : *programs) sizes[kArena] = std::max(sizes[kArena], sized.program.arena_size);
   }
@@ -319,7 +339,7 @@ RankPlan make_rank_plan(const Plan& plan, int rank) {
   sizes[kSums] = sums_operand(plan).cols * device::kF32Bytes;
   const int64_t tokens = own.prefills.empty() ? plan.micro_batches() * plan.tokens_of(0) : own.prefills.front().tokens;
   for (const Region region : {kTokens, kTargets, kPositions, kCacheRows, kLosses}) {
-    sizes[region] = uses(own.train, region) ? tokens * kBytesPerToken : 0;
+    sizes[region] = uses(own.train, region) || uses(own.evaluate_documents, region) ? tokens * kBytesPerToken : 0;
   }
   sizes[kLosses] *= plan.layout.context;
   own.reads_tokens = sizes[kTokens] + sizes[kTargets] + sizes[kPositions] > 0;

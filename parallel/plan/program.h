@@ -74,6 +74,7 @@ struct RankPlan {
   Program update;  // The rest of a step.
   Program weight_all_gather;  // From the owners' weights to all who keep them. `evaluate` needs that first.
   Program evaluate;  // From tokens to losses. Leaving out the last micro-batches keeps it valid, as it does `train`.
+  Program evaluate_documents;  // With Execution::scores_documents.
   // With a cache, `evaluate` for other shapes: for ever fewer tokens of one sequence, and for ever more tokens that may
   // each belong to any.
   std::vector<SizedProgram> prefills, decodes;
@@ -98,5 +99,8 @@ Operand all_losses(const Plan& plan);
 Operand own_losses(const Plan& plan, int rank);
 // All of kSums.
 Operand sums_operand(const Plan& plan);
+// Its end, with Execution::norms: sums of squares for each layer, and then for the embedding and for the rest.
+enum class Norm { Weights, Gradients, Stream };
+Operand norm_sums(const Plan& plan, Norm norm);
 
 }  // namespace cinch::parallel

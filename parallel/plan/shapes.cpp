@@ -88,7 +88,8 @@ std::vector<int64_t> list_micro_batches(const ModelSettings& model, const Batch&
                                  given.value_or(INT64_MAX)});
   for (int64_t size = given.value_or(1); size <= most; ++size) {
     if (!sizes.empty() && size * batch.sequence / shape.context > kMostTriedTokens) break;
-    if (batch.sequences % (size * together) != 0) continue;
+    if (std::gcd(batch.sequences, batch.ramp_from) % (size * together) != 0) continue;
+    if (!sizes.empty() && batch.ramp_from > 0 && size * shape.data_replicas() > batch.ramp_from) break;
     if (ceil_div(batch.sequences, size * shape.data_replicas()) * model.layers() > kMaxLayerPasses) continue;
     const bool is_next_equal = batch.sequences % (size * shape.data_replicas()) == 0 && 2 * size >= 3 * last_equal;
     if (is_next_equal) last_equal = size;
@@ -249,6 +250,10 @@ void refuse_shape(const Settings& settings, const ModelSettings& model, const Ba
   }
   const int64_t multiple =
       micro_batch * (model.balance_over_replicas ? replicas : std::lcm(limits.expert.value_or(1), context) / context);
+  if (batch.sequences % multiple == 0 && batch.ramp_from % multiple != 0) {
+    settings.refuse("train.ramp.batch", fmt::format("must be a multiple of the {} that this layout takes together",
+                                                    counted(multiple, "sequence")));
+  }
   if (batch.sequences % multiple != 0) {
     settings.refuse(
         "train.batch",

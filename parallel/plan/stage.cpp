@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "model/freeze.h"
 #include "parallel/plan/cuts.h"
 
 namespace cinch::parallel {
@@ -192,6 +193,7 @@ model::Unit vocabulary_unit(const Stage& stage, const Layout& layout, const Work
   if (stage.kind == Stage::Kind::Embedding) model::add_embedding_part(unit, work.model, stage.part);
   if (stage.kind == Stage::Kind::Head) model::add_head_part(unit, work.model, stage.part);
   if (stage.kind == Stage::Kind::Loss) model::add_loss_of_parts(unit, stage.part.all_ranks);
+  model::freeze(unit, work.model);
   return unit;
 }
 

@@ -203,6 +203,8 @@ class StageBuilder {
         return slices_.at(ref.index)[kBackward];
       case Space::RouterSums:
         return {kSums, -1, kRouterSumsOffset, plan_.model.layers(), ref.width(), ref.width()};
+      case Space::StreamSums:
+        return norm_sums(plan_, Norm::Stream);
       case Space::Table:
         return table(unit_->tables[ref.index]);
       case Space::Losses:

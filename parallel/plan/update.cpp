@@ -26,12 +26,56 @@ struct RuleRun {
   optim::Rule rule;
 };
 
+// Those of `range` of its bucket.
+Range values_of(const Bucket::Piece& piece, Range range) {
+  return intersect(range, Range{0, piece.box.rows.size() * piece.stride}.shifted(piece.offset));
+}
+
+// A frozen tensor that shares its matmul with a trained one has got a gradient too, which must count for nothing.
+void clear_frozen_gradients(const Plan& plan, const Share& share, Program& program) {
+  for (const Bucket::Piece& piece : share.bucket->pieces) {
+    const Range values = values_of(piece, share.updated);
+    if (!values.empty() && plan.optimizer.freezes(plan.parameters[piece.parameter]))
+      program.append(zero_op(share.gradients(values)));
+  }
+}
+
+void add_layer_norms(const Plan& plan, const Share& share, Program& program) {
+  const auto kernel = [](const Pass& pass, Tensors t) {
+    if (pass.takes_norms) pass.stream.sum_squares(t[0], t[1]);
+  };
+  for (const Bucket::Piece& piece : share.bucket->pieces) {
+    const Range values = values_of(piece, share.owned);
+    if (values.empty()) continue;
+    const Parameter& parameter = plan.parameters[piece.parameter];
+    const int64_t part =
+        parameter.layer >= 0 ? parameter.layer : plan.model.layers() + (parameter.role == Role::Embedding ? 0 : 1);
+    const auto add = [&](Norm norm, const Operand& x) {
+      program.append(
+          {"layer_norms", {norm_sums(plan, norm).view({{0, 1}, {part, part + 1}}), x}, model::Compute{kernel}});
+    };
+    add(Norm::Weights, share.master(values));
+    if (!share.bucket->kind.is_frozen) add(Norm::Gradients, share.gradients(values));
+  }
+}
+
+void add_norms(const Plan& plan, const Shares& shares, Program& program) {
+  for (const Share& share : shares.shares) {
+    const bool has_gradients = !share.bucket->kind.is_frozen;
+    if (has_gradients) clear_frozen_gradients(plan, share, program);
+    if (plan.execution.norms) add_layer_norms(plan, share, program);
+    if (!has_gradients || share.owned.empty()) continue;
+    program.append(sum_op("sum_squares", &device::Stream::sum_squares, offsetof(Agreement, squared_norm),
+                          share.gradients(share.owned)));
+  }
+}
+
 std::vector<RuleRun> rule_runs(const Plan& plan, const Shares& shares) {
   std::vector<RuleRun> runs;
   for (const Share& share : shares.shares) {
+    if (share.bucket->kind.is_frozen) continue;
     for (const Bucket::Piece& piece : share.bucket->pieces) {
-      const Range values =
-          intersect(share.updated, Range{0, piece.box.rows.size() * piece.stride}.shifted(piece.offset));
+      const Range values = values_of(piece, share.updated);
       if (values.empty()) continue;
       const optim::Rule rule = optim::rule_for(plan.optimizer, plan.parameters[piece.parameter]);
       if (runs.empty() || runs.back().share != &share || runs.back().rule != rule)
@@ -61,7 +105,7 @@ void add_router_bias_steps(const Plan& plan, const Shares& shares, Program& prog
   const int64_t experts = plan.model.experts;
   for (const Block& block : blocks_of(plan, shares)) {
     const Parameter& parameter = plan.parameters[block.parameter];
-    if (parameter.role != Role::RouterBias) continue;
+    if (parameter.role != Role::RouterBias || plan.optimizer.freezes(parameter)) continue;
     const int64_t before = parameter.layer * (device::kRouterSums + experts) + device::kRouterSums;
     const Operand loads{kSums, -1, kRouterSumsOffset + before * device::kF32Bytes, 1, experts, experts};
     const auto kernel = [first = block.box.cols.begin, rate = static_cast<float>(*plan.model.bias_rate)](const Pass& pass, Tensors t) {
@@ -82,11 +126,7 @@ Program update_program(const Plan& plan, int rank, const Shares& shares) {
     program.append(
         sum_op("sum_losses", &device::Stream::sum_values, offsetof(Agreement, loss), losses.reshaped(losses.rows)));
   }
-  for (const Share& share : shares.shares) {
-    if (share.owned.empty()) continue;
-    program.append(sum_op("sum_squares", &device::Stream::sum_squares, offsetof(Agreement, squared_norm),
-                          share.gradients(share.owned)));
-  }
+  add_norms(plan, shares, program);
   program.append(collective_op({distributed::Collective::Kind::AllReduce, -1, plan.everyone}, {sums_operand(plan)}));
 
   const std::vector<RuleRun> runs = rule_runs(plan, shares);

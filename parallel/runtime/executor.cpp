@@ -41,9 +41,13 @@ Executor::Executor(const Plan& plan, device::Backend& backend, distributed::Worl
   for (const PlacedTable& placed : own_.tables) {
     upload_table(stream_, placed.table, tensor(own_.train, placed.operand(), 0));
   }
-  // Without documents, these stay. With them, they serve the warm-up, and micro-batches that run before they are set.
-  std::vector<int32_t> positions(own_.region_sizes[kPositions] > 0 ? plan.micro_batches() * plan.micro_tokens() : 0);
-  for (size_t t = 0; t < positions.size(); ++t) positions[t] = static_cast<int32_t>(t % plan.batch.sequence);
+  reset_positions();
+}
+
+// Without documents, these stay. With them, they serve the warm-up, and micro-batches that run before they are set.
+void Executor::reset_positions() {
+  std::vector<int32_t> positions(own_.region_sizes[kPositions] > 0 ? plan_.micro_batches() * plan_.micro_tokens() : 0);
+  for (size_t t = 0; t < positions.size(); ++t) positions[t] = static_cast<int32_t>(t % plan_.batch.sequence);
   upload_own(kPositions, positions, positions_);
 }
 
@@ -79,7 +83,7 @@ void Executor::load_weights(const ReadWeights& read) {
     if (heartbeat_ != nullptr) heartbeat_->beat();
   }
   stream_.finish();
-  are_weights_shared_ = false;
+  are_weights_shared_ = are_frozen_shared_ = false;
 }
 
 void Executor::for_each_chunk(int64_t count, int context_rank, const std::function<void(Range, int64_t)>& visit) const {
@@ -101,18 +105,18 @@ void Executor::upload_own(Region region, std::span<const int32_t> values, std::v
 }
 
 std::span<const int32_t> Executor::positions_in(int micro) const {
-  if (!plan_.execution.documents || positions_.empty()) return {};
+  if (!has_documents() || positions_.empty()) return {};
   return std::span(positions_).subspan(micro * tokens_, tokens_);
 }
 
 void Executor::set_tokens(std::span<const int32_t> tokens, std::span<const int32_t> targets,
                           std::span<const int32_t> positions) {
-  ensure(!plan_.execution.documents || positions.size() == tokens.size(), "with documents, tokens have positions");
+  ensure(!has_documents() || positions.size() == tokens.size(), "with documents, tokens have positions");
   for (int64_t t = 0; t < std::ssize(positions); ++t) {
     ensure(positions[t] == 0 || (t % plan_.batch.sequence > 0 && positions[t] == positions[t - 1] + 1),
            "positions count up from the start of a document, and every sequence starts one");
   }
-  if (plan_.execution.documents) upload_own(kPositions, positions, positions_);
+  if (has_documents()) upload_own(kPositions, positions, positions_);
   upload_own(kTokens, tokens, ids_);
   upload_own(kTargets, targets, ids_);
 }
@@ -185,10 +189,11 @@ void Executor::run(const Program& program, MicroBatches micro_batches, model::Pa
 
 // The update meets zero weights and gradients, which leave the optimizer's state at zero.
 void Executor::warm_up_ops() {
-  for (const Program* program : {&own_.train, &own_.update}) {
+  for (const Program* program : {&own_.evaluate_documents, &own_.train, &own_.update}) {
+    scores_documents_ = program == &own_.evaluate_documents;
     for (const Action& action : program->actions) {
       if (action.kind == Action::Kind::Run && action.micro == 0)
-        program->ops[action.op].compute()->run({.stream = stream_, .positions = positions_in(0)},
+        program->ops[action.op].compute()->run({.stream = stream_, .positions = positions_in(0), .takes_norms = true},
                                                operands_of(*program, action));
     }
     clear(kGradients);
@@ -202,17 +207,29 @@ void Executor::clear(Region region) {
   stream_.zero(Tensor::packed(regions_[region].get(), own_.region_sizes[region] / device::kAlignment, line));
 }
 
-void Executor::train(float loss_scale) {
-  ensure(!plan_.forward_only, "training has its memory");
-  const float mean_scale = static_cast<float>(plan_.layout.micro_batch) / static_cast<float>(plan_.batch.sequences);
-  run(own_.train, {static_cast<int>(plan_.micro_batches_of(rank_).size()), plan_.micro_batches()},
-      {stream_, loss_scale, mean_scale, &read_backs_});
+void Executor::train(float loss_scale, Step step) {
+  ensure(!plan_.forward_only && !scores_documents_, "training has its memory, and its own positions");
+  if (!std::exchange(are_frozen_shared_, true) && plan_.model.frozen) run(own_.weight_all_gather, {}, {stream_});
+  const int64_t sequences = step.sequences > 0 ? step.sequences : plan_.batch.sequences;
+  // The update sums the losses of a whole batch.
+  if (sequences < plan_.batch.sequences && has_losses(plan_, rank_))
+    stream_.zero(front(kLosses, own_.region_sizes[kLosses] / kBytesPerToken));
+  takes_norms_ = step.takes_norms;
+  const float mean_scale = static_cast<float>(plan_.layout.micro_batch) / static_cast<float>(sequences);
+  run(own_.train,
+      {static_cast<int>(plan_.micro_batches_of(rank_, sequences).size()),
+       static_cast<int>(ceil_div(plan_.micro_batches() * sequences, plan_.batch.sequences))},
+      {.stream = stream_,
+       .loss_scale = loss_scale,
+       .mean_scale = mean_scale,
+       .read_backs = &read_backs_,
+       .takes_norms = takes_norms_});
 }
 
 void Executor::update(double lr, int64_t update, const Votes& votes) {
   const Agreement own{has_abandoned_ ? INFINITY : 0, 0, has_abandoned_ ? 1.0F : 0, votes};
   stream_.upload(Tensor::packed(regions_[kSums].get(), 1, sizeof own / device::kF32Bytes), &own);
-  run(own_.update, {}, {.stream = stream_, .lr = lr, .update = update});
+  run(own_.update, {}, {.stream = stream_, .lr = lr, .update = update, .takes_norms = takes_norms_});
   are_weights_shared_ = false;
 }
 
@@ -223,9 +240,26 @@ Agreement Executor::agreement() {
   return all;
 }
 
+std::span<const float> Executor::router_sums() const {
+  const int64_t bytes = norm_sums(plan_, Norm::Weights).offset - kRouterSumsOffset;
+  return std::span(sums_).subspan(kRouterSumsOffset / device::kF32Bytes, bytes / device::kF32Bytes);
+}
+
+std::span<const float> Executor::squares(Norm norm) const {
+  const Operand place = norm_sums(plan_, norm);
+  return std::span(sums_).subspan(place.offset / device::kF32Bytes, place.cols);
+}
+
+void Executor::score_documents(bool wanted) {
+  if (!plan_.execution.scores_documents) return;
+  scores_documents_ = wanted;
+  if (!wanted) reset_positions();
+}
+
 void Executor::evaluate(int micro_batches) {
   if (!std::exchange(are_weights_shared_, true)) run(own_.weight_all_gather, {}, {stream_});
-  run(own_.evaluate, {micro_batches, micro_batches}, {stream_, 0, 0, &read_backs_});
+  run(scores_documents_ ? own_.evaluate_documents : own_.evaluate, {micro_batches, micro_batches},
+      {stream_, 0, 0, &read_backs_});
 }
 
 std::span<const float> Executor::losses(int64_t tokens) {

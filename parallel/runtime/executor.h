@@ -57,12 +57,21 @@ class Executor {
   // The two halves of a step. Neither waits for the device. The first leaves each block's gradient on its owner:
   // `loss_scale` times that of the losses summed over all replicas. The second changes nothing if their norm is not
   // finite, or if any rank has abandoned the step.
-  void train(float loss_scale);
+  struct Step {
+    int64_t sequences = 0;  // Zero for the plan's batch. See Plan::micro_batches_of.
+    bool takes_norms = false;
+  };
+  void train(float loss_scale, Step step);
+  void train(float loss_scale) { train(loss_scale, {}); }
   void update(double lr, int64_t update, const Votes& votes);
-  // Waits for the device. The routers' sums are then known too, with a row for each layer.
+  // Waits for the device. The routers' sums are then known too, with a row for each layer, and any norms' sums.
   Agreement agreement();
-  std::span<const float> router_sums() const { return std::span(sums_).subspan(kRouterSumsOffset / device::kF32Bytes); }
+  std::span<const float> router_sums() const;
+  std::span<const float> squares(Norm norm) const;
 
+  // With Execution::scores_documents: whether set_tokens() and evaluate() go by documents. train() must not follow.
+  void score_documents(bool wanted);
+  bool has_documents() const { return plan_.execution.documents || scores_documents_; }
   // All replicas take as many.
   void evaluate(int micro_batches);
   // The first `tokens` losses on the rank that reports them, and none on the others. Waits for the device.
@@ -91,6 +100,7 @@ class Executor {
   // Calls visit(tokens of the first `count`, their first place among those of a context-parallel rank).
   void for_each_chunk(int64_t count, int context_rank, const std::function<void(Range, int64_t)>& visit) const;
   void upload_own(Region region, std::span<const int32_t> values, std::vector<int32_t>& own);
+  void reset_positions();
   std::span<const int32_t> positions_in(int micro) const;
   struct MicroBatches {
     int own = 1;
@@ -122,6 +132,9 @@ class Executor {
   std::function<bool()> must_abandon_;
   bool has_abandoned_ = false;
   bool are_weights_shared_ = false;  // Since their owners last changed them.
+  bool are_frozen_shared_ = false;   // Since they were loaded. A step gathers only the others.
+  bool scores_documents_ = false;
+  bool takes_norms_ = false;
 };
 
 }  // namespace cinch::parallel

@@ -119,6 +119,21 @@ std::string memory_text(const Plan& plan, const std::vector<int64_t>& rank_bytes
                      use.libraries > 0 ? ", libraries " + as_bytes(use.libraries) : "");
 }
 
+std::string frozen_text(const Plan& plan) {
+  int64_t frozen = 0;
+  int64_t fused = 0;
+  for (const Parameter& parameter : plan.parameters) {
+    if (!plan.optimizer.freezes(parameter)) continue;
+    frozen += parameter.shape.whole().size();
+    fused += plan.model.frozen->contains(parameter.shape.name) ? 0 : parameter.shape.whole().size();
+  }
+  if (frozen == 0) return "";
+  return fmt::format(
+      "frozen   {}{}\n", counted(frozen, "parameter"),
+      fused > 0 ? fmt::format("; {} of them share a matmul with trained ones, and save no memory", with_commas(fused))
+                : "");
+}
+
 std::string muon_text(const Plan& plan) {
   double total = 0;
   double most = 0;
@@ -226,6 +241,7 @@ std::string plan_text(const Plan& plan, const std::vector<int64_t>& rank_bytes) 
                       plan.execution.on_gpu ? "GPUs" : "CPUs", device::precision_name(plan.execution.dtype),
                       summary(plan.layout));
   text += classes_text(plan);
+  text += frozen_text(plan);
   if (plan.muon()) text += muon_text(plan);
   text += memory_text(plan, rank_bytes);
   const std::optional<double> mfu = simulated_mfu(plan);

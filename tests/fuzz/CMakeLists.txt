@@ -13,7 +13,7 @@ include_directories(${root})
 
 # An archive, so that what no target uses is not linked, and needs no MPI or HDF5.
 set(sources core/* io/file/* io/data/* io/tokenizer/* io/checkpoint/manifest io/checkpoint/safetensors
-            tools/eval/record_template tools/eval/task tools/prepare/batcher tools/prepare/documents)
+            train/tasks/record_template train/tasks/task tools/prepare/batcher tools/prepare/documents)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/\\1.cpp")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${sources})
 add_library(parsers STATIC ${sources})

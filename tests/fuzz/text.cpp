@@ -7,8 +7,8 @@
 #include "io/tokenizer/spans.h"
 #include "io/tokenizer/tokenizer.h"
 #include "tests/fuzz/fuzz.h"
-#include "tools/eval/task.h"
 #include "tools/prepare/documents.h"
+#include "train/tasks/task.h"
 
 namespace cinch::fuzz {
 
@@ -82,9 +82,9 @@ void corpus(std::string_view input) {
 void task(std::string_view input) {
   if (input.find("\xb5\x2f\xfd") != std::string_view::npos) return;  // zstd's window is left to corpus().
   const std::filesystem::path file = write_file("task.jsonl", take_part(input));
-  std::optional<tools::TaskFormat> format;
-  if (!input.empty()) format = tools::TaskFormat::read(parse_settings(std::string(input), "format.yaml"));
-  tools::read_task(file, format, 64, [](const tools::Example& example) {
+  std::optional<train::TaskFormat> format;
+  if (!input.empty()) format = train::TaskFormat::read(parse_settings(std::string(input), "format.yaml"));
+  train::read_task(file, format, 64, [](const train::Example& example) {
     ensure(Range{0, std::ssize(example.endings)}.contains(example.answer), "the answer is one of the endings");
     ensure(example.endings.size() == (example.is_multiple_choice() ? example.characters.size() : 1),
            "an example has one target, or a length for each choice");

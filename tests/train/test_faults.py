@@ -153,6 +153,18 @@ def test_a_run_whose_last_validation_is_cut_short_is_unfinished(cinch):
     assert "already at step 6" in cinch.train("data.valid=train.txt")
 
 
+def test_tasks_that_are_cut_short_are_scored_by_the_next_job(cinch):
+    Path("long.jsonl").write_text(f'{{"prompt": "a", "target": "{"b" * 100}"}}\n' * 2000)
+    with cinch.start("train tiny.yaml train.tasks=long.jsonl log.trace=6 monitor.grace=0") as job:
+        wait_for(Path("run/trace.json").exists, job)
+        job.send_signal(signal.SIGUSR1)
+        log = finish(job)
+    assert job.returncode == 75, log
+    assert metrics()[-1]["valid_cut"] and "task/long/loss" not in metrics()[-1]
+    assert "long/loss" in cinch.run("train run train.task_examples=1").stderr
+    assert "valid_cut" not in metrics()[-1] and metrics()[-1]["task/long/loss"] > 0
+
+
 def test_a_budget_of_time_saves_and_stops(cinch):
     with watched(cinch, after=2, action=LOSE_AN_HOUR):
         log = cinch.train("train.stop_after_minutes=30 parallel.pipeline=2", status=75, ranks=2)

@@ -42,7 +42,7 @@ Absent list_states(Inspection& found) {
     Settings settings(parse_settings(manifest.settings, io::kManifestName), train::RunSettings::keys());
     const auto optimizer = optim::OptimizerSettings::read(settings, settings.is("model.scaling.kind", "sliding"));
     std::vector<Parameter> parameters;
-    if (optimizer.kind == optim::OptimizerSettings::Kind::Muon)
+    if (optimizer.kind == optim::OptimizerSettings::Kind::Muon || !optimizer.tensors.freeze.empty())
       parameters = model::list_parameters(model::build_units(model::ModelSettings::read(settings), {}));
     for (const std::string& state : optimizer.state_names()) {
       add(state);

@@ -44,6 +44,7 @@ RunSettings resharded_settings(const io::CheckpointReader& checkpoint, const io:
 
   RunSettings run = train::in_saved_precision(
       tree, saved_tree, saved, [&](const SettingsNode& given) { return RunSettings::read(given, ranks); });
+  train::settle_length(manifest.position, 0, run);
   std::vector<train::Difference> changes = train::differences(saved, run);
   if (!reshaping.empty()) std::erase_if(changes, [](const auto& change) { return change.key.starts_with("model."); });
   if (changes.empty()) return run;

@@ -134,7 +134,8 @@ Rewrite::Rewrite(const io::CheckpointReader& checkpoint, train::RunSettings run,
 int64_t Rewrite::bytes() const {
   int64_t values = 0;
   for (const Parameter& parameter : plan_.parameters) {
-    values += parameter.shape.whole().size() * (1 + std::ssize(run_.optimizer.state_names(parameter)));
+    const int64_t states = run_.optimizer.freezes(parameter) ? 0 : std::ssize(run_.optimizer.state_names(parameter));
+    values += parameter.shape.whole().size() * (1 + states);
   }
   return values * device::kF32Bytes;
 }

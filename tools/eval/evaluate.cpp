@@ -9,18 +9,18 @@
 #include "io/data/token_formats.h"
 #include "parallel/view/view.h"
 #include "tools/eval/logits.h"
-#include "tools/eval/task_set.h"
 #include "tools/eval/token_set.h"
-#include "train/setup/config_file.h"
+#include "train/tasks/task_set.h"
 
 namespace cinch::tools {
 namespace {
 
 using distributed::together;
+using train::Window;
 
 struct EvalSets {
   std::optional<TokenSet> tokens;
-  TaskSet tasks;
+  train::TaskSet tasks;
   int64_t context = 0;
   int64_t length = 0;  // Of a row.
   std::vector<std::vector<Window>> task_rows;
@@ -68,15 +68,8 @@ void add_tasks(const EvalRequest& request, const inference::Inference& model, io
   if (request.bos) tokens.bos = request.bos;
   sets.context = tokens.context;
   for (const std::string& word : request.tasks) {
-    // A path may hold '=', as in split=test/part.jsonl.
-    const size_t equals = word.find('=');
-    const bool has_format = equals != std::string::npos && !io::is_present(word);
-    const std::string name = has_format ? word.substr(0, equals) : "";
-    const std::string file = has_format ? word.substr(equals + 1) : word;
-    std::optional<TaskFormat> format;
-    if (!name.empty()) format = TaskFormat::read(load_settings(name, train::presets_folder() / "tasks"));
-    sets.tasks.begin_task(name.empty() ? file : word);
-    read_task(expand_home(file), format, request.limit, [&](const Example& one) { sets.tasks.add(one, tokens); });
+    const train::TaskSource source = train::TaskSource::parse(word);
+    sets.tasks.read(source, source.word(), request.limit, tokens);
   }
 }
 
@@ -119,21 +112,17 @@ EvalSets prepare(const EvalRequest& request, const inference::Inference& model) 
     });
   }
 
-  std::vector<Window> windows = cut_windows(sets.tasks.passages(), sets.context);
-  sets.length = sets.tokens ? sets.tokens->longest() : row_length_for(windows);
+  std::vector<Window> windows = train::cut_windows(sets.tasks.passages(), sets.context);
+  sets.length = sets.tokens ? sets.tokens->longest() : train::row_length_for(windows);
   for (const Window& window : windows) sets.length = std::max(sets.length, window.inputs.size());
-  sets.task_rows = pack(std::move(windows), sets.length);
+  sets.task_rows = train::pack(std::move(windows), sets.length);
   return sets;
 }
 
 void check_finite(const Scores& scores) {
   double sum = 0;
   for (const SourceScore& source : scores.sources) sum += source.sum.nats;
-  for (const TaskScore& task : scores.tasks) {
-    for (const ExampleScore& example : task.examples) {
-      for (const EndingScore& ending : example.endings) sum += ending.sum.nats;
-    }
-  }
+  for (const train::TaskScore& task : scores.tasks) sum += task.total().nats;
   if (std::isfinite(sum)) return;
   throw distributed::SharedError(kExitFailure,
                                  "the model's losses are not finite; if its run diverged, name an earlier checkpoint");
@@ -159,7 +148,7 @@ Scores evaluate(const EvalRequest& request, distributed::World& world) {
   ProgressBar progress(world.rank() == 0 ? stderr : nullptr, "scored", sets.rows() * sets.length,
                        [](int64_t tokens) { return counted(tokens, "token"); });
   if (sets.tokens) scores.sources = sets.tokens->score(model, progress);
-  scores.tasks = sets.tasks.score(model, sets.task_rows, progress);
+  scores.tasks = sets.tasks.score(model.executor(), world, sets.task_rows, progress);
   check_finite(scores);
   if (!request.logits.empty()) write_logits(request.logits, request.logits_sequences, *sets.tokens, model);
   return scores;

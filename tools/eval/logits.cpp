@@ -34,7 +34,7 @@ void write_logits(const std::filesystem::path& file, int64_t sequences, TokenSet
   sequences = std::min(sequences > 0 ? sequences : std::max<int64_t>(1, kUsualTokens / length), set.sequences());
   model.load({.cached_tokens = length});
   std::vector<int32_t> tokens(length), targets(length), positions(length);
-  const PackedRow row{tokens, targets, positions};
+  const train::PackedRow row{tokens, targets, positions};
   io::AtomicFile output(file);
   output.write(npy_header(sequences, length, model.settings().model.vocab));
   for (int64_t index = 0; index < sequences; ++index) {

@@ -13,19 +13,15 @@ namespace cinch::tools {
 namespace {
 
 using io::Json;
+using train::EndingScore;
+using train::ExampleScore;
+using train::TaskScore;
 using Line = std::vector<std::string>;
-
-// The first of the choices with the least loss, in all or per character.
-int64_t likeliest(const ExampleScore& example, bool per_character) {
-  const auto loss = [&](const EndingScore& one) { return one.sum.nats / (per_character ? one.characters : 1); };
-  return std::ranges::min_element(example.endings, {}, loss) - example.endings.begin();
-}
 
 // With the standard error of the mean, from the sample's standard deviation.
 void add_accuracy(const TaskScore& task, const std::string& key, bool per_character, Json& json) {
   const auto count = static_cast<double>(task.examples.size());
-  const auto is_right = [&](const ExampleScore& one) { return likeliest(one, per_character) == one.answer; };
-  const double mean = static_cast<double>(std::ranges::count_if(task.examples, is_right)) / count;
+  const double mean = task.accuracy(per_character);
   json[key] = mean;
   json[key + "_stderr"] = std::sqrt(mean * (1 - mean) / (count - 1));
 }
@@ -68,8 +64,8 @@ Json json_of(const ExampleScore& example, bool is_multiple_choice) {
     return json;
   }
   json["answer"] = example.answer;
-  json["choice"] = likeliest(example, false);
-  json["choice_norm"] = likeliest(example, true);
+  json["choice"] = example.likeliest(false);
+  json["choice_norm"] = example.likeliest(true);
   for (const EndingScore& ending : example.endings) json["log_likelihoods"].push_back(-ending.sum.nats);
   return json;
 }
@@ -83,9 +79,7 @@ Json json_of(const TaskScore& task, bool with_examples) {
     add_accuracy(task, "acc", false, json);
     add_accuracy(task, "acc_norm", true, json);
   } else {
-    LossSum sum;
-    for (const ExampleScore& example : task.examples) sum.add(example.endings.front().sum);
-    add_losses(sum, sum, json);
+    add_losses(task.total(), task.total(), json);
   }
   for (const ExampleScore& example : task.examples) {
     if (with_examples) json["per_example"].push_back(json_of(example, task.is_multiple_choice));

@@ -76,7 +76,7 @@ size_t TokenSet::source_of(int64_t index) const {
   return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
 }
 
-void TokenSet::fill(int64_t index, const PackedRow& row) {
+void TokenSet::fill(int64_t index, const train::PackedRow& row) {
   const io::HeldOut& part = parts_[source_of(index)];
   const io::TokenStream& stream = part.parts().front();
   const int64_t own = index - starts_[source_of(index)];
@@ -94,14 +94,15 @@ void TokenSet::fill(int64_t index, const PackedRow& row) {
 
 std::vector<SourceScore> TokenSet::score(inference::Inference& model, ProgressBar& progress) {
   std::vector<SourceScore> scores = sources_;
-  const auto take = [&](int64_t index, const PackedRow& row, std::span<const float> losses) {
+  const auto take = [&](int64_t index, const train::PackedRow& row, std::span<const float> losses) {
     LossSum& sum = scores[source_of(index)].sum;
     for (size_t at = 0; at < losses.size(); ++at) {
       const int32_t id = row.targets[at];
       if (id != device::kMasked) sum.add({losses[at], 1, id < std::ssize(bytes_) ? bytes_[id] : 0.0});
     }
   };
-  score_rows(model, sequences(), std::bind_front(&TokenSet::fill, this), take, progress);
+  train::score_rows(model.executor(), model.world(), sequences(), std::bind_front(&TokenSet::fill, this), take,
+                    progress);
   for (SourceScore& score : scores) {
     for (const LossSum& of_rank : all_gather(model.world(), std::exchange(score.sum, {}))) score.sum.add(of_rank);
   }

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "io/data/held_out.h"
-#include "tools/eval/rows.h"
 #include "tools/eval/scores.h"
 #include "tools/eval/token_sources.h"
+#include "train/tasks/rows.h"
 
 namespace cinch::tools {
 
@@ -44,7 +44,7 @@ class TokenSet {
   void scan() const;
 
   // Into a cleared row, of at least longest().
-  void fill(int64_t index, const PackedRow& row);
+  void fill(int64_t index, const train::PackedRow& row);
   // Collective.
   std::vector<SourceScore> score(inference::Inference& model, ProgressBar& progress);
 

@@ -119,6 +119,15 @@ io::Json side_json(const Side& side) {
   return json;
 }
 
+// A tensor that is trained may be made of one that was frozen, and so has no state.
+ReadBox with_frozen_states(io::CheckpointReader& checkpoint) {
+  return [read = reader_of(checkpoint), rules = train::saved_settings(checkpoint).optimizer.tensors](
+             const std::string& state, const std::string& tensor, const Box& box, std::span<float> values) {
+    if (state == io::kWeightsState || !rules.freezes(tensor)) return read(state, tensor, box, values);
+    std::ranges::fill(values, 0);
+  };
+}
+
 }  // namespace
 
 void grow_command(const GrowRequest& request) {
@@ -134,7 +143,7 @@ void grow_command(const GrowRequest& request) {
   const uint64_t seed = Settings(tree, train::RunSettings::keys()).integer("train.seed", {0, INT64_MAX}, 0);
 
   const Architecture first(tree);
-  std::vector<SourceModel> sources{{first, reader_of(*input)}};
+  std::vector<SourceModel> sources{{first, with_frozen_states(*input)}};
   for (const Operation& operation : request.operations) {
     const SourceModel& source = sources.back();
     sources.push_back(remapped(source, operation.kind.apply(source, operation),

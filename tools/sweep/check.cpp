@@ -20,6 +20,7 @@
 #include "train/setup/device.h"
 #include "train/setup/initial_weights.h"
 #include "train/setup/resume.h"
+#include "train/setup/run_data.h"
 #include "train/setup/run_tokenizer.h"
 #include "train/setup/settings.h"
 #include "train/setup/tokenizer_fit.h"
@@ -109,6 +110,20 @@ void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const 
   throw InputError(
       "{} was trained with other settings:{}\nRestore them, remove that folder, or choose another `output`.",
       folder.string(), lines);
+}
+
+// As the run's own job will find it.
+void settle_steps(RunSettings& run) {
+  if (!run.loop.length.is_open) return;
+  std::optional<io::CheckpointReader> trunk;
+  if (!run.loop.resume_from.empty()) trunk.emplace(io::find_checkpoint(run.loop.resume_from));
+  io::RunPosition position = trunk ? trunk->manifest().position : io::RunPosition{};
+  if (trunk) train::start_schedule_at(position.step, run);
+  if (run.loop.length.epochs == 0) return train::settle_length(position, 0, run);
+  run.data.eos = train::end_of_document(run.data, train::open_tokenizer(run, false).tokenizer);
+  const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
+  if (trunk && !train::trunk_of(run, data, data.scan(), *trunk).has_same_data) position.sequences = 0;
+  train::settle_length(position, data.epoch_sequences(), run);
 }
 
 DataChecksums open_inputs(RunSettings run) {
@@ -241,7 +256,7 @@ class Checker {
     const int64_t all_widths = std::accumulate(model.widths.begin(), model.widths.end(), int64_t{0});
     const int64_t kv_values =
         2 * std::inner_product(model.kv_heads.begin(), model.kv_heads.end(), model.head_sizes.begin(), int64_t{0});
-    const int64_t tokens = run.batch.tokens() * run.loop.last_step();
+    const int64_t tokens = run.loop.ramp.sequences_in(run.loop.last_step()) * run.batch.sequence;
     for (SweepAxis& axis : sweep_.axes) {
       const auto found = values.find(axis.name);
       if (found == values.end() || std::ranges::count(axis.values, found->second) > 0) continue;
@@ -298,9 +313,10 @@ class Checker {
     train::check_scales(tree);
     const bool lacks_data = request_.dry_run && tree.find("data.train") == nullptr;
     if (lacks_data) apply_overrides(tree, Keys{"data.train=unnamed", "data.valid_documents=null"});
-    const RunSettings run = RunSettings::read(tree, sweep_.ranks);
+    RunSettings run = RunSettings::read(tree, sweep_.ranks);
     if (!request_.is_local()) launch::check_grace(job_, tree, run.loop.grace_seconds);
     const ResolvedSettings stored = to_store(tree, run);
+    if (!lacks_data || run.loop.length.epochs == 0) settle_steps(run);
     sweep_.on_gpus = sweep_.on_gpus || run.loop.device == train::DeviceKind::Cuda;
     if (sweep_.configurations.empty()) sweep_.settings = (first_ = stored).entries();
 

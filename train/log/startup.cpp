@@ -14,11 +14,15 @@ using FileRange = io::TokenStream::FileRange;
 
 std::string epochs(double count) { return fmt::format("{:.{}f} epochs", count, count < 0.1 ? 4 : 2); }
 
-// Those of a stream in this run. A branch does not count its trunk's.
+// A branch does not count its trunk's.
+int64_t own_sequences(const Job& job) {
+  const LoopSettings& loop = job.run().loop;
+  return loop.ramp.sequences_in(loop.steps) - loop.ramp.sequences_in(job.data().first_step());
+}
+
 double own_epochs(const Job& job, size_t stream) {
   const io::Dataset& data = job.data().dataset();
-  const int64_t sequences = (job.run().loop.steps - job.data().first_step()) * job.run().batch.sequences;
-  return static_cast<double>(sequences) * (data.is_mixed() ? data.share_of(stream) : 1) /
+  return static_cast<double>(own_sequences(job)) * (data.is_mixed() ? data.share_of(stream) : 1) /
          static_cast<double>(data.sequences(stream));
 }
 
@@ -138,10 +142,14 @@ std::vector<std::string> check_configuration(const RunSettings& run, const io::D
   if (run.data.pad && run.data.pad == run.data.eos) {
     warnings.emplace_back("data.pad is also the id that ends a document, so the model will not learn to end one");
   }
+  if (run.loop.ramp.steps >= run.loop.steps) {
+    warnings.push_back(fmt::format("the run ends within the {} of train.ramp, before the batch is whole",
+                                   counted(run.loop.ramp.steps, "step")));
+  }
   if (run.data.split > 0.5) {
     warnings.push_back(fmt::format("data.split = {} is the share that is held out, not trained on", run.data.split));
   }
-  if (run.schedule.warmup > run.loop.steps) {
+  if (run.schedule.warmup > run.loop.steps - run.schedule.start) {
     warnings.push_back(
         fmt::format("the run ends within its {} warm-up steps, before the learning rate peaks", run.schedule.warmup));
   }
@@ -160,7 +168,7 @@ std::vector<std::string> startup_log(const Job& job) {
       parallel::plan_text(job.plan(), job.rank_bytes()), data_lines(job),
       fmt::format("run      {}{}, {}{}; in {}", counted(settings.steps - first_step, "step"),
                   first_step > 0 ? " after the trunk's " + with_commas(first_step) : "",
-                  counted((settings.steps - first_step) * job.run().batch.tokens(), "token"),
+                  counted(own_sequences(job) * job.run().batch.sequence, "token"),
                   data.is_mixed() ? "" : ", " + epochs_text(job, 0), settings.output.string()),
       fmt::format("device   {}{}: {}, {}{}\n", device_name(settings.device), job.device().reason, info.name,
                   device::precision_name(execution.dtype),

@@ -53,6 +53,14 @@ std::string TrainingLog::as_line(const io::StepMetrics& metrics) const {
 
 void TrainingLog::begin(int64_t done) { line_.show(fmt::format("running step {} of {}", done + 1, settings_.steps)); }
 
+void TrainingLog::validation(const io::StepMetrics& metrics) const {
+  if (metrics.valid_loss)
+    say(fmt::format("step {}/{}  validation loss {:.4f}", metrics.step, settings_.steps, *metrics.valid_loss));
+  std::string scores;
+  for (const auto& [name, score] : metrics.tasks) scores += fmt::format("  {} {:.4f}", name, score);
+  if (!scores.empty()) say(fmt::format("step {}/{}{}", metrics.step, settings_.steps, scores));
+}
+
 void TrainingLog::step(const io::StepMetrics& metrics) {
   const bool first = ++steps_seen_ == 1;
   const double seconds = first ? metrics.step_seconds : seconds_since(last_step_);
@@ -62,8 +70,7 @@ void TrainingLog::step(const io::StepMetrics& metrics) {
   const bool last = metrics.step == settings_.last_step();
   const bool due = !bar_columns_ && settings_.log_every > 0 ? metrics.step % settings_.log_every == 0 : line_.is_due();
   if (first || last || due || metrics.valid_loss) line_.show(bar_columns_ ? as_bar(metrics) : as_line(metrics));
-  if (metrics.valid_loss)
-    say(fmt::format("step {}/{}  validation loss {:.4f}", metrics.step, settings_.steps, *metrics.valid_loss));
+  validation(metrics);
   if (last) line_.keep();
 }
 

@@ -22,6 +22,8 @@ class TrainingLog {
   // Shows that the step after `done` is under way, since it may take long.
   void begin(int64_t done);
   void step(const io::StepMetrics& metrics);
+  // The part of step() that gives the validation loss and the tasks' scores.
+  void validation(const io::StepMetrics& metrics) const;
 
  private:
   std::string figures(const io::StepMetrics& metrics) const;

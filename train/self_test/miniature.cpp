@@ -151,7 +151,9 @@ parallel::TokenBatch sample_batch(int64_t vocab, const model::Placement& placeme
 }  // namespace
 
 Miniature make_miniature(const RunSettings& run, MiniatureSize size, int rank) {
-  const model::Placement placement{.execution = run.execution,
+  model::Execution execution = run.execution;
+  execution.norms = false;  // They take no kernel of their own.
+  const model::Placement placement{.execution = execution,
                                    .tokens = kMiniatureSequences * size.sequence / size.context,
                                    .sequence = size.sequence,
                                    .context_rank = rank % size.context,

@@ -41,7 +41,7 @@ fs::path presets_folder() {
 SettingsNode load_config(const std::string& config) { return without_planned(load_settings(config, presets_folder())); }
 
 std::string config_name(const std::string& config) {
-  const fs::path name = fs::path(config).filename();
+  const fs::path name = (fs::path(config) / "").parent_path().filename();
   const bool has_suffix = name.extension() == ".yaml" || name.extension() == ".yml" || name.extension() == ".json";
   return has_suffix ? name.stem() : name;
 }
@@ -49,7 +49,8 @@ std::string config_name(const std::string& config) {
 SettingsNode load_run_config(const ConfigSource& source) {
   SettingsNode tree = load_config(source.file);
   // A run that was copied or moved carries on where it is now.
-  if (const auto run = io::run_of_config(source.file)) apply_overrides(tree, std::vector{"output=" + quote_yaml(*run)});
+  if (const auto run = io::run_of_config(find_settings(source.file, presets_folder())))
+    apply_overrides(tree, std::vector{"output=" + quote_yaml(*run)});
   apply_overrides(tree, source.overrides);
   if (const SettingsNode* sweep = tree.find("sweep")) {
     throw InputError("{}: this is a sweep; run it with `cinch sweep`", sweep->origin);

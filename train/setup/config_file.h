@@ -10,7 +10,7 @@
 namespace cinch::train {
 
 struct ConfigSource {
-  std::string file;  // Or a preset's name.
+  std::string file;  // Or a preset's name, or a run's folder.
   std::vector<std::string> overrides;
 };
 

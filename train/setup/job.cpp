@@ -112,6 +112,10 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
   if (resumes) together(world, [&] { start_ = resume_from(run_, *checkpoint_); });
   if (!resumes && !run_.loop.resume_from.empty()) open_branch(world);
   data_->share(run_, world);
+  together(world, [&] {
+    settle_length(start_.position, data_->dataset().epoch_sequences(), run_);
+    if (checkpoint_) check_length(run_, start_, *checkpoint_);
+  });
   on_first_rank(world, [&] {
     settle_initial_weights(run_, checkpoint());
     hf_files_ = find_hf_files(checkpoint_ ? checkpoint_->folder() : "", run_.model.init_from);
@@ -119,6 +123,7 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
     const std::string jump = checkpoint_ ? learning_rate_jump(run_, *checkpoint_) : "";
     if (!jump.empty()) start_.notes.push_back(jump);
   });
+  tasks_.emplace(run_, data_->tokenizer().tokenizer, world);
 
   fitted_ = fit_plan(run_, device_, world);
   device_.use_threads(world.rank(), run_.loop.threads);
@@ -147,6 +152,7 @@ void Job::open_branch(distributed::World& world) {
     io::naming("train.resume_from", [&] { checkpoint_.emplace(io::pin_checkpoint(run_.loop.resume_from).folder()); });
   });
   share_checkpoint(world);
+  start_schedule_at(checkpoint_->manifest().position.step, run_);
   together(world, [&] { start_ = branch_from(run_, *checkpoint_); });
   data_->branch(run_, *checkpoint_, start_, world);
 }

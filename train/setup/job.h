@@ -8,6 +8,7 @@
 #include "io/run/run_directory.h"
 #include "train/setup/memory.h"
 #include "train/setup/resume.h"
+#include "train/setup/run_tasks.h"
 #include "train/setup/run_tokenizer.h"
 
 // All that a job knows before it allocates or writes anything. The constructors are collective: bad input is a
@@ -72,6 +73,7 @@ class Job {
   const RunSettings& run() const { return run_; }
   const Device& device() const { return device_; }
   const JobData& data() const { return *data_; }
+  const RunTasks& tasks() const { return *tasks_; }
   const StartingPoint& start() const { return start_; }
   const parallel::Plan& plan() const { return fitted_.plan; }
   const std::vector<int64_t>& rank_bytes() const { return fitted_.rank_bytes; }
@@ -98,6 +100,7 @@ class Job {
   RunSettings run_;
   std::optional<io::CheckpointReader> checkpoint_;
   std::optional<JobData> data_;
+  std::optional<RunTasks> tasks_;
   StartingPoint start_;
   FittedPlan fitted_;
   std::string plan_json_;  // On rank 0, as is the next.

@@ -15,7 +15,7 @@ constexpr const char* kAddingATokenizer =
 
 // Keys, and sections with their dot. The content of data.train is compared apart, and train.steps may only grow.
 bool is_free(const std::string& key) {
-  constexpr std::array<std::string_view, 21> kFree{"parallel.",
+  constexpr std::array<std::string_view, 26> kFree{"parallel.",
                                                    "monitor.",
                                                    "train.stop_after_minutes",
                                                    "checkpoint.",
@@ -30,6 +30,11 @@ bool is_free(const std::string& key) {
                                                    "data.valid_documents",
                                                    "data.dtype",
                                                    "train.steps",
+                                                   "train.tokens",
+                                                   "train.epochs",
+                                                   "train.tasks",
+                                                   "train.tasks_every",
+                                                   "train.task_examples",
                                                    "train.recompute",
                                                    "train.stream_precision",
                                                    "train.valid_every",
@@ -121,6 +126,19 @@ std::optional<RunSettings> in_saved_layout(const SettingsNode& given, const RunS
   }
 }
 
+Difference shortening(const RunSettings& saved, const RunSettings& now) {
+  return {"train.steps", fmt::format("was {}, now {} (it may only grow; train.stop_after ends a run early)",
+                                     saved.loop.steps, now.loop.steps)};
+}
+
+[[noreturn]] void refuse_resume(const RunSettings& saved, const RunSettings& run, int64_t step,
+                                const std::vector<Difference>& changed) {
+  const bool adds_tokenizer = saved.data.tokenizer.empty() && !run.data.tokenizer.empty();
+  throw InputError("cannot resume {} from step {}, because its settings differ:{}\n{}; to resume, restore these.{}",
+                   run.loop.output.string(), step, as_lines(changed), kWayToANewRun,
+                   adds_tokenizer ? kAddingATokenizer : "");
+}
+
 }  // namespace
 
 void read_checkpoint(distributed::World& world, const std::function<void()>& work) {
@@ -173,11 +191,7 @@ std::vector<Difference> differences(const RunSettings& saved, const RunSettings&
     if (before == after || may_change(key, saved, now)) continue;
     changes.push_back({key, fmt::format("was {}, now {}", before, after)});
   }
-  if (now.loop.steps < saved.loop.steps) {
-    changes.push_back(
-        {"train.steps", fmt::format("was {}, now {} (it may only grow; train.stop_after ends a run early)",
-                                    saved.loop.steps, now.loop.steps)});
-  }
+  if (!now.loop.length.is_open && now.loop.steps < saved.loop.steps) changes.push_back(shortening(saved, now));
   return changes;
 }
 
@@ -236,12 +250,10 @@ RunSettings resumed_settings(const SettingsNode& given, int ranks, const io::Che
     run.resolved.set("data.boundaries", "eos");
     mark_as_planned("data.boundaries", run.resolved);
   }
+  if (saved.resolved.find("optimizer.schedule.start")) start_schedule_at(saved.schedule.start, run);
   const std::vector<Difference> changed = differences(saved, run);
-  if (changed.empty()) return run;
-  const bool adds_tokenizer = saved.data.tokenizer.empty() && !run.data.tokenizer.empty();
-  throw InputError("cannot resume {} from step {}, because its settings differ:{}\n{}; to resume, restore these.{}",
-                   run.loop.output.string(), manifest.position.step, as_lines(changed), kWayToANewRun,
-                   adds_tokenizer ? kAddingATokenizer : "");
+  if (!changed.empty()) refuse_resume(saved, run, manifest.position.step, changed);
+  return run;
 }
 
 // The key stays in a branch's command when that is run again, so it is only an error where it cannot have that meaning.
@@ -272,14 +284,13 @@ StartingPoint branch_from(const RunSettings& run, const io::CheckpointReader& ch
     throw InputError("train.resume_from: {} holds another model:{}\nA branch may change the recipe, but not these.",
                      checkpoint.folder().string(), as_lines(of_model));
   }
-  if (run.loop.last_step() <= manifest.position.step) {
-    throw InputError("train.resume_from: {} is at step {}, and a branch counts on from there; raise {} above that",
-                     checkpoint.folder().string(), manifest.position.step,
-                     run.loop.steps > manifest.position.step ? "train.stop_after" : "train.steps");
-  }
+  // Adam's correction of its bias counts the updates of all tensors together, so none can start alone.
+  const bool thaws = std::ranges::any_of(manifest.tensors, [&](const TensorShape& tensor) {
+    return saved.optimizer.tensors.freezes(tensor.name) && !run.optimizer.tensors.freezes(tensor.name);
+  });
   StartingPoint branch{true,
                        manifest.position,
-                       saved.optimizer.state_names() == run.optimizer.state_names(),
+                       saved.optimizer.state_names() == run.optimizer.state_names() && !thaws,
                        {fmt::format("branching from {}{}", checkpoint.folder().string(),
                                     changes.empty() ? "" : ", with" + as_lines(changes))}};
   branch.position.skipped_in_a_row = 0;
@@ -288,6 +299,19 @@ StartingPoint branch_from(const RunSettings& run, const io::CheckpointReader& ch
     branch.notes.emplace_back("the optimizer keeps other state than before, and starts it from zero");
   }
   return branch;
+}
+
+void check_length(const RunSettings& run, const StartingPoint& start, const io::CheckpointReader& checkpoint) {
+  const int64_t step = start.position.step;
+  if (!start.is_branch) {
+    const RunSettings saved = saved_settings(checkpoint);
+    if (run.loop.steps < saved.loop.steps) refuse_resume(saved, run, step, {shortening(saved, run)});
+  } else if (run.loop.last_step() <= step) {
+    throw InputError("train.resume_from: {} is at step {}{}, and a branch counts on from there; raise {} above that",
+                     checkpoint.folder().string(), step,
+                     run.loop.length.tokens > 0 ? ", after " + counted(start.position.tokens, "token") : "",
+                     run.loop.steps > step ? "train.stop_after" : run.loop.length.key());
+  }
 }
 
 }  // namespace cinch::train

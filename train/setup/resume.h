@@ -68,5 +68,7 @@ struct StartingPoint {
 StartingPoint resume_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
 // Refuses another model.
 StartingPoint branch_from(const RunSettings& run, const io::CheckpointReader& checkpoint);
+// Once the run's length is settled: refuses a run that has become shorter, and a branch with no step to take.
+void check_length(const RunSettings& run, const StartingPoint& start, const io::CheckpointReader& checkpoint);
 
 }  // namespace cinch::train

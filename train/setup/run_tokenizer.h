@@ -7,6 +7,8 @@
 namespace cinch::train {
 
 inline constexpr const char* kTokenizerFolder = "tokenizer";
+// `bytes` is also the default of a run on token files. It is believed of a vocabulary of bytes and some padding.
+inline constexpr Range kByteVocabularies{256, 513};
 
 struct RunTokenizer {
   io::Tokenizer tokenizer;

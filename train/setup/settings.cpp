@@ -8,6 +8,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "core/yaml.h"
+#include "model/freeze.h"
+#include "model/model.h"
 #include "model/residual/design.h"
 #include "parallel/view/view.h"
 
@@ -55,11 +57,7 @@ parallel::Batch read_batch(Settings& settings, int64_t sequence, std::optional<i
                                      purpose == Purpose::Plan ? std::optional(assumed) : std::nullopt)};
 }
 
-void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpose, LoopSettings& loop) {
-  // The token count must fit 64 bits.
-  const int64_t most_steps = std::min<int64_t>(INT32_MAX, std::numeric_limits<int64_t>::max() / batch.tokens());
-  loop.steps =
-      settings.integer("train.steps", {.max = most_steps}, purpose == Purpose::Plan ? std::optional(1) : std::nullopt);
+void read_train(Settings& settings, LoopSettings& loop) {
   loop.seed = settings.integer("train.seed", {.min = 0, .max = std::numeric_limits<int64_t>::max()}, 0);
   loop.valid_every = settings.integer("train.valid_every", {.min = 0}, 500);
   if (settings.has("train.valid_sequences")) loop.valid_sequences = settings.integer("train.valid_sequences", {});
@@ -68,6 +66,14 @@ void read_train(Settings& settings, const parallel::Batch& batch, Purpose purpos
     loop.budget_seconds = 60 * settings.real("train.stop_after_minutes", kMinutes);
   loop.resume_from = settings.input_path("train.resume_from");
   loop.max_skipped = settings.integer("train.max_skipped", {.min = 0}, 4);
+}
+
+void apply_tensor_rules(const Settings& settings, RunSettings& run) {
+  const optim::TensorRules& rules = run.optimizer.tensors;
+  if (!rules.empty()) rules.check(settings, model::tensors_of(run.model));
+  if (rules.freeze.empty()) return;
+  run.model.frozen = std::make_shared<const std::set<std::string>>(
+      model::frozen_weights(run.model, [&](const Parameter& parameter) { return run.optimizer.freezes(parameter); }));
 }
 
 void read_job(Settings& settings, LoopSettings& loop) {
@@ -79,6 +85,7 @@ void read_job(Settings& settings, LoopSettings& loop) {
   loop.checkpoint_background = settings.flag("checkpoint.background", true);
   loop.grace_seconds = settings.real("monitor.grace", {.max = kMaxSeconds}, 30);
   loop.log_every = settings.integer("log.every", {.min = 0}, 0);
+  loop.norms_every = settings.integer("log.norms", {.min = 0}, 0);
   const std::string progress = settings.choice("log.progress", {"auto", "bar", "lines"});
   if (progress != "auto") loop.progress = progress == "bar" ? ProgressMode::Bar : ProgressMode::Lines;
   loop.profile = settings.flag("log.profile", false);
@@ -109,22 +116,24 @@ Keys RunSettings::keys() {
   Keys keys{"device", "threads", "output", kPlannedKey};
   for (const auto& [section, names] : std::vector<std::pair<std::string, Keys>>{
            {"train.",
-            {"steps", "batch", "micro_batch", "seed", "precision", "stream_precision", "deterministic", "recompute",
-             "valid_every", "valid_sequences", "stop_after", "stop_after_minutes", "resume_from", "max_skipped"}},
+            {"steps", "tokens", "epochs", "batch", "ramp.batch", "ramp.steps", "micro_batch", "seed", "precision",
+             "stream_precision", "deterministic", "recompute", "valid_every", "valid_sequences", "stop_after",
+             "stop_after_minutes", "resume_from", "max_skipped"}},
            {"checkpoint.", {"every", "keep", "keep_every", "minutes", "background"}},
            {"monitor.", {"timeout", "grace"}},
-           {"log.", {"every", "progress", "profile", "trace"}}}) {
+           {"log.", {"every", "norms", "progress", "profile", "trace"}}}) {
     for (const std::string& name : names) keys.push_back(section + name);
   }
-  for (const Keys& more : {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
-                           optim::Schedule::keys(), parallel::Request::keys(), MachineSettings::keys()}) {
+  for (const Keys& more :
+       {model::ModelSettings::keys(), io::DataSettings::keys(), optim::OptimizerSettings::keys(),
+        optim::Schedule::keys(), parallel::Request::keys(), MachineSettings::keys(), TaskSettings::keys()}) {
     keys.insert(keys.end(), more.begin(), more.end());
   }
   return keys;
 }
 
 RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks, Purpose purpose) {
-  const SettingsNode plain = io::DataSettings::without_lists(tree);
+  const SettingsNode plain = with_one_length(io::DataSettings::without_lists(tree));
   Settings settings(plain.find(kPlannedKey) != nullptr ? with(plain, {fmt::format("{}=null", kPlannedKey)}) : plain,
                     keys());
   RunSettings run{.model = model::ModelSettings::read(settings)};
@@ -133,14 +142,21 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
     settings.refuse("data.train", "pass data.train=FILE, with text or token files; a folder, pattern or list does too");
   }
   run.batch = read_batch(settings, run.data.sequence, ranks, purpose);
-  read_train(settings, run.batch, purpose, run.loop);
+  run.loop.ramp = BatchRamp::read(settings, run.batch.sequences);
+  if (run.loop.ramp.steps > 0) run.batch.ramp_from = run.loop.ramp.from;
+  read_length(settings, purpose == Purpose::Train, run);
+  read_train(settings, run.loop);
+  run.tasks = TaskSettings::read(settings);
   run.optimizer = optim::OptimizerSettings::read(settings, settings.is("model.scaling.kind", "sliding"));
+  apply_tensor_rules(settings, run);
   run.schedule = optim::Schedule::read(settings, run.loop.steps);
   run.request = parallel::Request::read(settings, run.model, run.batch, ranks);
   run.machine = MachineSettings::read(settings, tree);
   read_job(settings, run.loop);
   run.execution = read_execution(settings, run.model, run.loop.device);
   run.execution.documents = run.data.documents;
+  run.execution.scores_documents = !run.tasks.sources.empty() && !run.data.documents;
+  run.execution.norms = run.loop.norms_every > 0;
   settings.check_all_read();
 
   run.resolved = settings.resolved();

@@ -13,7 +13,9 @@
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "parallel/plan/choice.h"
+#include "train/setup/length.h"
 #include "train/setup/machine.h"
+#include "train/tasks/settings.h"
 
 namespace cinch::train {
 
@@ -39,6 +41,8 @@ struct EarlySettings {
 // The loop's own settings. A zero count means never, or no limit. The device is never Auto.
 struct LoopSettings : EarlySettings {
   int64_t steps = 0;
+  Length length;
+  BatchRamp ramp;
   uint64_t seed = 0;
   int64_t valid_every = 0;
   int64_t valid_sequences = 0;
@@ -53,6 +57,7 @@ struct LoopSettings : EarlySettings {
   double grace_seconds = 0;
   std::filesystem::path resume_from;
   int64_t log_every = 0;  // Zero paces the lines by time.
+  int64_t norms_every = 0;
   ProgressMode progress = ProgressMode::Auto;
   bool profile = false;
   int64_t trace_step = 0;
@@ -75,6 +80,7 @@ struct RunSettings {
   MachineSettings machine;
   model::Execution execution;
   LoopSettings loop;
+  TaskSettings tasks;
   ResolvedSettings resolved;
   bool forward_only = false;  // For inference, whose plans hold no gradients and no optimizer.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import BINARY, ROUNDING, SEQUENCE, Cinch, assert_mentions, letters, metrics, snapshot, write_tiny_job
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # Large initial weights make every token of the context count.
 RECIPE = "model.scaling.init_std=0.3 data.valid=valid.txt"
@@ -161,6 +162,19 @@ def test_multiple_choice(cinch):
             right.append(int(best == example["answer"]))
         assert task[f"acc{suffix}"] == pytest.approx(statistics.mean(right))
         assert task[f"acc{suffix}_stderr"] == pytest.approx(statistics.stdev(right) / math.sqrt(5))
+
+
+def test_a_choice_that_merges_into_the_prompt_is_scored_with_its_rivals_from_before_that_token(cinch):
+    tokenizer = Tokenizer(models.BPE({"x": 0, "a": 1, "b": 2, "c": 3, "ab": 4}, [("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save("tokenizer.json")
+    Path("joined.yaml").write_text('{prompt: "{{q}}", choices: "{{c}}", answer: "0", delimiter: ""}')
+    write_task("merging.jsonl", [{"q": "cxa", "c": ["b", "c"]}])
+    write_task("apart.jsonl", [{"prompt": "cx", "target": target} for target in ("ab", "ac")])
+    merging, apart = scores(cinch, "joined.yaml=merging.jsonl apart.jsonl --tokenizer tokenizer.json")["tasks"]
+    wanted = [example["log_likelihood"] for example in apart["per_example"]]
+    assert merging["per_example"][0]["log_likelihoods"] == pytest.approx(wanted, ROUNDING)
 
 
 def test_targets_are_scored_whole_however_long(cinch):

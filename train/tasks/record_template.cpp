@@ -1,4 +1,4 @@
-#include "tools/eval/record_template.h"
+#include "train/tasks/record_template.h"
 
 #include <algorithm>
 #include <map>
@@ -10,7 +10,7 @@
 #include "core/transformed.h"
 #include "core/utf8.h"
 
-namespace cinch::tools {
+namespace cinch::train {
 namespace {
 
 using nlohmann::json;
@@ -116,4 +116,4 @@ bool RecordTemplate::is_number(const json& record) const {
   return fields_.empty() || (value != nullptr && (value->is_number() || value->is_boolean()));
 }
 
-}  // namespace cinch::tools
+}  // namespace cinch::train

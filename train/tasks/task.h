@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "core/settings_tree.h"
-#include "tools/eval/record_template.h"
+#include "train/tasks/record_template.h"
 
 // Evaluation tasks: files of JSON Lines, and the formats that turn their records into text. docs/reference/eval.md has
 // the keys.
-namespace cinch::tools {
+namespace cinch::train {
 
 struct TaskFormat {
   RecordTemplate prompt;
@@ -41,4 +41,4 @@ struct Example {
 void read_task(const std::filesystem::path& file, std::optional<TaskFormat> format, int64_t limit,
                const std::function<void(const Example&)>& visit);
 
-}  // namespace cinch::tools
+}  // namespace cinch::train

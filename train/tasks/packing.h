@@ -2,18 +2,20 @@
 
 #include <cstdint>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "core/box.h"
 
 // Lays texts of many lengths end to end in rows of one length, as documents that do not see each other.
-namespace cinch::tools {
+namespace cinch::train {
 
 // Ids, of which the last `scored` are to be predicted. At least one comes before those.
 struct Passage {
   std::vector<int32_t> ids;
   int64_t scored = 0;
 
+  auto fields() { return std::tie(ids, scored); }
   auto operator<=>(const Passage&) const = default;
 };
 
@@ -34,4 +36,4 @@ int64_t row_length_for(std::span<const Window> windows);
 // Best-fit decreasing: longest first, each into the fullest row that has room. No window may be longer than a row.
 std::vector<std::vector<Window>> pack(std::vector<Window> windows, int64_t length);
 
-}  // namespace cinch::tools
+}  // namespace cinch::train

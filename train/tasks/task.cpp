@@ -1,4 +1,4 @@
-#include "tools/eval/task.h"
+#include "train/tasks/task.h"
 
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
@@ -12,7 +12,7 @@
 #include "core/utf8.h"
 #include "io/file/json_lines.h"
 
-namespace cinch::tools {
+namespace cinch::train {
 namespace {
 
 using nlohmann::json;
@@ -170,4 +170,4 @@ void read_task(const std::filesystem::path& file, std::optional<TaskFormat> form
   io::read_records(file, add, limit > 0 ? limit : INT64_MAX);
 }
 
-}  // namespace cinch::tools
+}  // namespace cinch::train

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace cinch::tools {
+namespace cinch::train {
 
 // Text with fields of a JSON record in it: "Question: {{question | strip}}\n{{choices.text[0]}}". What a field holds is
 // never expanded again. Every fault is an InputError, which names neither file nor line.
@@ -41,4 +41,4 @@ std::string_view strip_right(std::string_view text);
 // "a, b, c", for a message.
 std::string field_names(const nlohmann::json& record);
 
-}  // namespace cinch::tools
+}  // namespace cinch::train

@@ -1,9 +1,9 @@
-#include "tools/eval/packing.h"
+#include "train/tasks/packing.h"
 
 #include <algorithm>
 #include <map>
 
-namespace cinch::tools {
+namespace cinch::train {
 
 std::vector<Window> cut_windows(std::span<const Passage> passages, int64_t context) {
   std::vector<Window> windows;
@@ -47,4 +47,4 @@ std::vector<std::vector<Window>> pack(std::vector<Window> windows, int64_t lengt
   return rows;
 }
 
-}  // namespace cinch::tools
+}  // namespace cinch::train
