@@ -51,7 +51,9 @@ struct Wave {
         backward ? "swiglu_backward" : "swiglu",
         [backward, own = loads](const Pass& pass, Tensor y, Tensor x, Tensor known) {
           const std::vector<int64_t> rows = own.rows(pass, known);
-          const Range used{0, std::accumulate(rows.begin(), rows.end(), int64_t{0})};
+          // A warm-up must launch the kernel, also where its even counts leave these experts no row.
+          const int64_t least = pass.read_backs == nullptr ? 1 : 0;
+          const Range used{0, std::max(least, std::accumulate(rows.begin(), rows.end(), int64_t{0}))};
           backward ? pass.stream.swiglu_backward(x.row_range(used), y.row_range(used))
                    : pass.stream.swiglu(y.row_range(used), x.row_range(used));
         },
