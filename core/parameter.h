@@ -46,7 +46,7 @@ enum class Role {
   AttentionOutputBias,
   QueryNormWeight,
   KeyNormWeight,
-  RouterBias,  // It has no gradient, and follows the experts' loads instead.
+  RouterBias,   // It has no gradient, and follows the experts' loads instead.
   SourceQuery,  // AttnRes: scores the sources.
   Connection,   // How else a residual design reads and writes its streams or sources.
 };

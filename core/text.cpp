@@ -64,11 +64,13 @@ std::string with_seconds(double seconds) {
 std::string as_list(std::span<const int64_t> values) { return fmt::format("[{}]", fmt::join(values, ", ")); }
 
 std::string one_or_list(std::span<const std::string> values) {
-  return std::ranges::count(values, values.front()) == std::ssize(values) ? values.front() : "[" + join(values, ", ") + "]";
+  return std::ranges::count(values, values.front()) == std::ssize(values) ? values.front()
+                                                                          : "[" + join(values, ", ") + "]";
 }
 
 std::string one_or_list(std::span<const int64_t> values) {
-  return std::ranges::count(values, values.front()) == std::ssize(values) ? std::to_string(values.front()) : as_list(values);
+  return std::ranges::count(values, values.front()) == std::ssize(values) ? std::to_string(values.front())
+                                                                          : as_list(values);
 }
 
 std::string join(std::span<const std::string> parts, std::string_view separator) {

@@ -15,7 +15,7 @@ std::string as_bytes(int64_t bytes);                           // 1.50 GiB
 std::string as_duration(double seconds);                       // 3m 05s
 std::string with_seconds(double seconds);                      // 1.84 s, 312 us
 std::string as_list(std::span<const int64_t> values);          // [48, 32]
-std::string one_or_list(std::span<const int64_t> values);  // 48 if all are that
+std::string one_or_list(std::span<const int64_t> values);      // 48 if all are that
 std::string one_or_list(std::span<const std::string> values);
 std::string join(std::span<const std::string> parts, std::string_view separator);
 

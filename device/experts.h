@@ -16,13 +16,13 @@ inline constexpr int64_t kMaxExperts = 4096;
 // Ties between logits go to the lower expert, on every back end. NaN ranks as infinity does: a token's experts are
 // then still distinct and in range, and its weights are NaN, so the loss shows it.
 struct Routing {
-  Tensor logits;   // [T, E] f32
-  Tensor experts;  // [T, K] i32, packed: those of the K largest logits, the largest first
-  Tensor weights;  // [T, K] f32, packed: the softmax over those K logits alone
-  Tensor slots;    // [T, K] i32, packed: each assignment's row among the T K rows sorted by expert, then token
-  Tensor counts;   // [1, E] f32: assignments per expert
-  Tensor balance;  // If not empty, [B, E] f32: the same within each of B equal runs of tokens
-  Tensor bias;  // If not empty, [1, E] f32: experts rank by this plus the softmax over all E logits
+  Tensor logits;           // [T, E] f32
+  Tensor experts;          // [T, K] i32, packed: those of the K largest logits, the largest first
+  Tensor weights;          // [T, K] f32, packed: the softmax over those K logits alone
+  Tensor slots;            // [T, K] i32, packed: each assignment's row among the T K rows sorted by expert, then token
+  Tensor counts;           // [1, E] f32: assignments per expert
+  Tensor balance;          // If not empty, [B, E] f32: the same within each of B equal runs of tokens
+  Tensor bias;             // If not empty, [1, E] f32: experts rank by this plus the softmax over all E logits
   bool normalizes = true;  // Otherwise the weights are those of the softmax over all E logits.
   float share = 1;  // Multiplies the means that router_statistics() takes, where other ranks have the other tokens.
 };

@@ -51,7 +51,8 @@ Spread spread(const BiasGradient& op) { return {"bias backward", op.dx, op.dx.by
 
 // Its vectors are half a head.
 Spread spread(const QkNorm& op) {
-  return {"q/k norm", {nullptr, op.x.rows, op.size / 2, op.size / 2, op.x.dtype}, (op.only_sums ? 1 : 3) * op.x.bytes()};
+  return {
+      "q/k norm", {nullptr, op.x.rows, op.size / 2, op.size / 2, op.x.dtype}, (op.only_sums ? 1 : 3) * op.x.bytes()};
 }
 
 Spread spread(const QkNormBackward& op) {

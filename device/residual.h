@@ -97,7 +97,8 @@ struct AttendListBackward {
 
 struct ResidualOp {
   std::variant<ReadStreams, WriteStreams, WriteStreamsBackward, ReadStreamsBackward, MixSources, MixSourcesBackward,
-               AttendList, AttendListBackward, Activate, ActivateBackward, AddBias, BiasGradient, QkNorm, QkNormBackward, RingRows, BalanceExperts>
+               AttendList, AttendListBackward, Activate, ActivateBackward, AddBias, BiasGradient, QkNorm,
+               QkNormBackward, RingRows, BalanceExperts>
       op;
 };
 

@@ -11,8 +11,8 @@
 
 namespace cinch::device {
 
-// How one token ranks and weighs its experts in a Routing, on every back end. Sums are in f64: with many equal terms, the
-// roundings of f32 would all go one way.
+// How one token ranks and weighs its experts in a Routing, on every back end. Sums are in f64: with many equal terms,
+// the roundings of f32 would all go one way.
 class RouterScores {
  public:
   // `bias` may be null.

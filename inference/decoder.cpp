@@ -98,7 +98,8 @@ int64_t Decoder::cache_bytes(int64_t tokens, bool of_twin) const {
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
     const int64_t size = model.head_sizes[layer];
     const int64_t head = model.fixes_attention || !of_twin ? size : ceil_div(size * model.width, model.widths[layer]);
-    values += 2 * model.kv_heads[layer] * round_up(head, plan.execution.head_multiple()) * model::kept_tokens(tokens, model.windows[layer]);
+    values += 2 * model.kv_heads[layer] * round_up(head, plan.execution.head_multiple()) *
+              model::kept_tokens(tokens, model.windows[layer]);
   }
   return values * device::size_of(plan.execution.dtype);
 }

@@ -59,9 +59,7 @@ Inference::Inference(const std::filesystem::path& path, const std::vector<std::s
   const train::EarlySettings early = train::EarlySettings::read(tree_);
   device_ = train::open_device(early.device, early.deterministic, world);
   tree_ = train::with_device(std::move(tree_), device_.kind);
-  together(world, [&] {
-    run_ = train::RunSettings::read(tree_, world.size(), train::Purpose::Plan);
-  });
+  together(world, [&] { run_ = train::RunSettings::read(tree_, world.size(), train::Purpose::Plan); });
   device_.use_threads(world.rank(), run_.loop.threads);
 }
 

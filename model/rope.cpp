@@ -71,10 +71,10 @@ Keys Rope::keys() {
 
 std::vector<Rope> Rope::read(Settings& settings, int64_t layers) {
   const Keys names(kRopeKinds.begin(), kRopeKinds.end());
-  const Keys kinds = by_layer(settings, "model.rope", layers,
-                              settings.is_list("model.rope")
-                                  ? settings.choices("model.rope", names)
-                                  : Keys{settings.choice("model.rope", names, ", or a list of them")});
+  const Keys kinds =
+      by_layer(settings, "model.rope", layers,
+               settings.is_list("model.rope") ? settings.choices("model.rope", names)
+                                              : Keys{settings.choice("model.rope", names, ", or a list of them")});
   const char* theta = "model.rope_theta";
   const std::vector<double> thetas = by_layer(
       settings, theta, layers,
@@ -98,10 +98,10 @@ std::string Rope::description() const {
   const std::string scaled = fmt::format("{} by {}", kind_name(), factor);
   if (kind == Kind::Linear) return scaled;
   return fmt::format("{} from {} ({})", scaled, original_length,
-                     kind == Kind::Llama3 ? fmt::format("{} to {}", low_freq_factor, high_freq_factor)
-                                          : fmt::format("{} to {}{}, times {}", beta_slow, beta_fast,
-                                                        truncate ? "" : " untruncated",
-                                                        static_cast<float>(attention_factor)));
+                     kind == Kind::Llama3
+                         ? fmt::format("{} to {}", low_freq_factor, high_freq_factor)
+                         : fmt::format("{} to {}{}, times {}", beta_slow, beta_fast, truncate ? "" : " untruncated",
+                                       static_cast<float>(attention_factor)));
 }
 
 std::vector<double> Rope::frequencies(int64_t head_size) const {

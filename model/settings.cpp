@@ -49,7 +49,8 @@ void read_block_parts(Settings& settings, ModelSettings& model, int64_t layers) 
   model.bias = settings.flag("model.bias", false);
   model.norm = settings.flag("model.norm", true);
   model.norm_after = settings.choice("model.norm_position", {"before", "after"}) == "after";
-  if (model.norm_after && !model.norm) settings.refuse("model.norm_position", "model.norm is false; remove one of them");
+  if (model.norm_after && !model.norm)
+    settings.refuse("model.norm_position", "model.norm is false; remove one of them");
   model.final_norm = settings.flag("model.final_norm", true);
   if (!settings.has("model.moe")) return;
   if (!model.is_gated() || model.bias) {
@@ -78,9 +79,9 @@ void read_attention(Settings& settings, ModelSettings& model) {
   model.ropes = Rope::read(settings, model.layers());
   const char* key = "model.window";
   if (!settings.has(key)) return;
-  model.windows =
-      by_layer(settings, key, model.layers(),
-               settings.is_list(key) ? settings.integers(key, {.min = 0}) : std::vector{settings.integer(key, {.min = 0})});
+  model.windows = by_layer(
+      settings, key, model.layers(),
+      settings.is_list(key) ? settings.integers(key, {.min = 0}) : std::vector{settings.integer(key, {.min = 0})});
 }
 
 std::vector<int64_t> read_width_list(Settings& settings, const Sizing& sizing, int64_t layers) {
@@ -231,11 +232,10 @@ Keys ModelSettings::keys() {
         Keys{"widths", "widths.shape", "widths.bottleneck_layer", "widths.bottleneck_ratio", "widths.quantum"},
         Keys{"mlp_ratio", "mlp_inner", "recipe", "recipe.kind", "recipe.alpha", "recipe.attention_alpha"},
         Keys{"moe.experts", "moe.top_k", "moe.inner", "moe.aux_weight", "moe.balance"},
- Keys{"moe.shared", "moe.normalize", "moe.bias_rate"}, Keys{"qk_norm", "attention_bias", "window"},
+        Keys{"moe.shared", "moe.normalize", "moe.bias_rate"}, Keys{"qk_norm", "attention_bias", "window"},
         Keys{"residual", "residual.kind", "residual.block", "residual.sum_before_norm"},
         Keys{"activation", "bias", "norm", "norm_position", "final_norm", "skip"},
-        Keys{"norm_eps", "z_loss", "tie_embeddings", "init_from", "init_checksum",
-             "scaling.tuned_for"}}) {
+        Keys{"norm_eps", "z_loss", "tie_embeddings", "init_from", "init_checksum", "scaling.tuned_for"}}) {
     for (const std::string& name : names) keys.push_back("model." + name);
   }
   return keys;

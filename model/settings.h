@@ -34,13 +34,13 @@ struct ModelSettings {
   std::vector<int64_t> inners;  // The inner size of the MLP, or of each expert. Of a plain layer, the width before it.
   std::vector<int64_t> heads, kv_heads, head_sizes;  // Zeros without attention.
   bool fixes_attention = false;                      // Its size is given, whatever the width.
-  std::vector<int64_t> windows;  // The keys that a query sees, its own included. Zero for all.
+  std::vector<int64_t> windows;                      // The keys that a query sees, its own included. Zero for all.
   std::vector<Rope> ropes;
   QkNorm qk_norm = QkNorm::None;
   AttentionBias attention_bias = AttentionBias::None;
   std::string activation = "swiglu";
   bool bias = false;
-  bool norm = true;  // Of each branch:
+  bool norm = true;         // Of each branch:
   bool norm_after = false;  // of its output, rather than its input.
   bool final_norm = true;
   double skip = 0;

@@ -20,8 +20,8 @@ template <typename Value>
 std::vector<Value> by_layer(const Settings& settings, const std::string& key, int64_t layers,
                             const std::vector<Value>& pattern) {
   if (pattern.empty() || layers % std::ssize(pattern) != 0) {
-    settings.refuse(key, "a list repeats over the layers, so its length must divide model.layers = " +
-                             std::to_string(layers));
+    settings.refuse(
+        key, "a list repeats over the layers, so its length must divide model.layers = " + std::to_string(layers));
   }
   std::vector<Value> values;
   while (std::ssize(values) < layers) values.insert(values.end(), pattern.begin(), pattern.end());

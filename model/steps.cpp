@@ -44,9 +44,12 @@ void UnitBuilder::add_sublayer(std::vector<ProbedUnit>& units, int64_t index) co
       .index = index,
       .width = width,
       .prefix = probed.unit.name + ".",
-      .norm_weight = model_.norm_after ? post_norm_weight(probed.unit.name + ".", width) : model_.scaling.vector(
-          prefix + (is_mlp ? "post_attention_layernorm.weight" : "input_layernorm.weight"), width, Role::NormWeight,
-          model_.branch_shape(is_mlp ? BranchType::Mlp : BranchType::Attention, layer)),
+      .norm_weight =
+          model_.norm_after
+              ? post_norm_weight(probed.unit.name + ".", width)
+              : model_.scaling.vector(prefix + (is_mlp ? "post_attention_layernorm.weight" : "input_layernorm.weight"),
+                                      width, Role::NormWeight,
+                                      model_.branch_shape(is_mlp ? BranchType::Mlp : BranchType::Attention, layer)),
       .norm_after = model_.norm_after,
       .recompute = is_mlp ? recompute != Recompute::None : recompute == Recompute::Full,
       .branch = branch,

@@ -169,7 +169,7 @@ struct Weight {
   // Each part is padded with zeros to multiples of these.
   int64_t row_multiple = 1;
   int64_t col_multiple = 1;
-  bool is_wide = false;  // f32 among bf16 weights.
+  bool is_wide = false;    // f32 among bf16 weights.
   bool is_frozen = false;  // All of it, so no phase names its gradient.
 
   int64_t rows_of(const WeightPart& part) const { return round_up(part.box.rows.size(), row_multiple); }

@@ -216,10 +216,10 @@ void one_query_job(const AttentionJob& job) {
   for (const auto& [out, k] : {std::pair(scores, job.k), std::pair(scores + job.k.rows, job.later_k)}) {
     if (k.rows == 0) continue;
     few_rows_matmul({.out = Tensor::packed(reinterpret_cast<std::byte*>(out), 1, k.rows),
-                   .a = job.q,
-                   .b = k,
-                   .transpose_b = true,
-                   .scale = job.scale});
+                     .a = job.q,
+                     .b = k,
+                     .transpose_b = true,
+                     .scale = job.scale});
   }
   const float largest = *std::max_element(scores, scores + keys);
   const float sum = sum_lanes(keys, [=](auto d, int64_t key) HWY_ATTR {
@@ -229,19 +229,19 @@ void one_query_job(const AttentionJob& job) {
   with_type(job.v, [&]<typename T>(T) HWY_ATTR {
     const T* v = row<T>(job.v, 0);
     const int64_t jump = keys == job.v.rows ? 0 : row<T>(job.later_v, 0) - row<T>(job.v, job.v.rows);
-    for_lanes(job.v.cols,
-              [=, wrap = job.v.rows, stride = job.v.stride, out = row<T>(job.out, 0)](auto d, int64_t c) HWY_ATTR {
-                const auto add = [=](auto total, int64_t key) HWY_ATTR {
-                  return hn::MulAdd(load(d, v + (key * stride + (key < wrap ? 0 : jump)) + c), hn::Set(d, scores[key]), total);
-                };
-                auto even = hn::Zero(d);
-                auto odd = even;
-                for (int64_t key = 0; key + 1 < keys; key += 2) {
-                  even = add(even, key);
-                  odd = add(odd, key + 1);
-                }
-                store((odd + (keys % 2 == 1 ? add(even, keys - 1) : even)) * hn::Set(d, 1 / sum), d, out + c);
-              });
+    for_lanes(job.v.cols, [=, wrap = job.v.rows, stride = job.v.stride, out = row<T>(job.out, 0)](auto d,
+                                                                                                  int64_t c) HWY_ATTR {
+      const auto add = [=](auto total, int64_t key) HWY_ATTR {
+        return hn::MulAdd(load(d, v + (key * stride + (key < wrap ? 0 : jump)) + c), hn::Set(d, scores[key]), total);
+      };
+      auto even = hn::Zero(d);
+      auto odd = even;
+      for (int64_t key = 0; key + 1 < keys; key += 2) {
+        even = add(even, key);
+        odd = add(odd, key + 1);
+      }
+      store((odd + (keys % 2 == 1 ? add(even, keys - 1) : even)) * hn::Set(d, 1 / sum), d, out + c);
+    });
   });
 }
 
@@ -450,7 +450,8 @@ class Jobs {
   // Their rows up to the ring's end, and from its start on.
   std::pair<Range, Range> cached_rows(int64_t sequence) const {
     const Range positions = cached_positions(sequence);
-    const int64_t base = *row<int32_t>(op_.cache_rows, sequence * op_.heads.sequence) - (positions.end - op_.heads.sequence) % op_.ring;
+    const int64_t base =
+        *row<int32_t>(op_.cache_rows, sequence * op_.heads.sequence) - (positions.end - op_.heads.sequence) % op_.ring;
     const Range places = Range{0, positions.size()}.shifted(positions.begin % op_.ring);
     return {Range{places.begin, std::min(places.end, op_.ring)}.shifted(base),
             Range{0, std::max<int64_t>(0, places.end - op_.ring)}.shifted(base)};

@@ -57,8 +57,8 @@ void loss_rows(const CrossEntropy& op, const Tensor& losses, float scale) {
     const double log_sum = largest + std::log(sum);
     *row(losses, r) = static_cast<float>(log_sum - target_logit);
 
-    const auto factor =
-        static_cast<float>(scale * (1 + 2 * op.z_weight * log_sum) * std::exp(statistics[kLossStatistics * op.tensor_rank] - largest) / sum);
+    const auto factor = static_cast<float>(scale * (1 + 2 * op.z_weight * log_sum) *
+                                           std::exp(statistics[kLossStatistics * op.tensor_rank] - largest) / sum);
     T* logits = row<T>(op.logits, r);
     const int64_t target = *row<int32_t>(op.targets, r) - op.first_row;
     const bool is_here = Range{0, op.logits.cols}.contains(target);

@@ -72,10 +72,10 @@ void router_terms(const Tensor& all_logits, const Tensor& loads, float* terms, R
   }
 }
 
-// dlogits_e = scale * p_e * (loads_e - load + 2 kLogSumWeight logsumexp), and the gradient through the weights. Its mean
-// term goes to all logits that their softmax covers.
-void router_gradient(const Routing& op, const Tensor& all_loads, const Tensor& dlogits, const Tensor& dweights, float scale,
-                          Range tokens) {
+// dlogits_e = scale * p_e * (loads_e - load + 2 kLogSumWeight logsumexp), and the gradient through the weights. Its
+// mean term goes to all logits that their softmax covers.
+void router_gradient(const Routing& op, const Tensor& all_loads, const Tensor& dlogits, const Tensor& dweights,
+                     float scale, Range tokens) {
   const Tensor& logits = op.logits;
   for (int64_t t = tokens.begin; t < tokens.end; ++t) {
     float* out = row(dlogits, t);
@@ -110,7 +110,8 @@ constexpr int64_t kCostOfLogit = 8;
 
 // An insertion sort that keeps the best K. Until the end, `weights` holds their ranks.
 void choose(const Routing& op, int64_t token) {
-  const RouterScores scores(row(op.logits, token), op.bias.size() > 0 ? row(op.bias, 0) : nullptr, op.logits.cols, op.normalizes);
+  const RouterScores scores(row(op.logits, token), op.bias.size() > 0 ? row(op.bias, 0) : nullptr, op.logits.cols,
+                            op.normalizes);
   auto* experts = row<int32_t>(op.experts, token);
   float* weights = row(op.weights, token);
   const int64_t choices = op.experts.cols;

@@ -100,8 +100,8 @@ void attend_cached(cudaStream_t stream, const Attention& op) {
                     heads.scale,
                     heads.sequence};
   with_type(op.out, [&]<typename T>(T) {
-    launch(cached_kernel<T>, grid, stream, op.out, op.log_sums, op.qkv, op.cache, Cached{op.positions, op.cache_rows, static_cast<int>(heads.window), static_cast<int>(op.ring)},
-           shape);
+    launch(cached_kernel<T>, grid, stream, op.out, op.log_sums, op.qkv, op.cache,
+           Cached{op.positions, op.cache_rows, static_cast<int>(heads.window), static_cast<int>(op.ring)}, shape);
   });
 }
 

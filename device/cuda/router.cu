@@ -8,7 +8,8 @@ namespace cinch::device::cuda {
 namespace {
 
 struct Choices {
-  explicit Choices(const Routing& op) : logits(op.logits), experts(op.experts), weights(op.weights), bias(op.bias), normalizes(op.normalizes) {}
+  explicit Choices(const Routing& op)
+      : logits(op.logits), experts(op.experts), weights(op.weights), bias(op.bias), normalizes(op.normalizes) {}
 
   View<float> logits;
   View<int32_t> experts;
@@ -268,9 +269,8 @@ void KernelStream::route_backward(const Routing& op, Tensor balance, Tensor dlog
   ensure(dlogits.same_shape(op.logits) && dweights.same_shape(op.weights), "the shapes of a router's gradients agree");
   if (op.logits.rows == 0) return;
   with_type(dlogits, [&]<typename T>(T) {
-    launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows, balance.rows), handle(),
-           Choices(op), balance, dlogits, dweights,
-           router_loss_scale / static_cast<float>(dlogits.rows));
+    launch(route_backward_kernel<T>, grid_of_strips(dlogits.rows, balance.rows), handle(), Choices(op), balance,
+           dlogits, dweights, router_loss_scale / static_cast<float>(dlogits.rows));
   });
   record("routing backward", op.logits.bytes() + dlogits.bytes() + 3 * dweights.bytes());
 }

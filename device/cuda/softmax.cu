@@ -62,7 +62,10 @@ struct Seen {
 
 struct Queries {
   explicit Queries(const SoftmaxTile& tile)
-      : first(tile.queries.begin), first_key(tile.queries.end - tile.scores.cols), window(tile.window), positions(tile.positions) {}
+      : first(tile.queries.begin),
+        first_key(tile.queries.end - tile.scores.cols),
+        window(tile.window),
+        positions(tile.positions) {}
 
   __device__ Seen seen_by(int64_t query) const {
     const int64_t last = query - first_key;
@@ -150,15 +153,13 @@ void KernelStream::cross_entropy(const CrossEntropy& op, Tensor losses, float sc
 
 void softmax(cudaStream_t stream, const SoftmaxTile& tile) {
   with_type(tile.weights, [&]<typename T>(T) {
-    launch(softmax_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums,
-           Queries(tile));
+    launch(softmax_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums, Queries(tile));
   });
 }
 
 void softmax_backward(cudaStream_t stream, const SoftmaxTile& tile, const SoftmaxGradient& gradient) {
   with_type(tile.weights, [&]<typename T>(T) {
-    launch(softmax_backward_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums,
-           Queries(tile),
+    launch(softmax_backward_kernel<T>, grid_of(tile), stream, tile.weights, tile.scores, tile.log_sums, Queries(tile),
            Gradients<T>{gradient.dweights, gradient.dscores, gradient.out, gradient.dout});
   });
 }

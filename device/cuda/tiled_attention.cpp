@@ -76,9 +76,12 @@ class Tile {
   }
 
   SoftmaxTile softmax_of(const Tiles& tiles) const {
-    return {whole(tiles.scores), whole(tiles.weights),
-            Tensor::packed(own_sequence(op_.log_sums).data, heads_.queries.size(), heads_.sequence), queries_,
-            op_.positions.data != nullptr ? own_sequence(op_.positions) : Tensor{}, heads_.window};
+    return {whole(tiles.scores),
+            whole(tiles.weights),
+            Tensor::packed(own_sequence(op_.log_sums).data, heads_.queries.size(), heads_.sequence),
+            queries_,
+            op_.positions.data != nullptr ? own_sequence(op_.positions) : Tensor{},
+            heads_.window};
   }
 
   // For every query head. Heads that share a key/value head form one batch in which that operand stays put.
@@ -143,7 +146,8 @@ void AttentionPaths::tiled_backward(const Attention& op, const Tensor& dqkv, con
   const Heads& heads = op.heads;
   const Tiles tiles = carve(scratch_, op, true);
   for (int64_t sequence = 0; sequence < op.qkv.rows / heads.sequence; ++sequence) {
-    // The last tile goes first, and overwrites the sums that the others add to. Only a window keeps it from covering all.
+    // The last tile goes first, and overwrites the sums that the others add to. Only a window keeps it from covering
+    // all.
     for (const Tensor& sums : {tiles.dk, tiles.dv}) {
       if (heads.window == 0) break;
       check(cudaMemsetAsync(sums.data, 0, sums.rows * sums.stride * kF32Bytes, stream_), "clearing memory");

@@ -1,5 +1,5 @@
-// The ops of qk_norm.h. An item is a token, and takes its heads in turn. A lane has the same columns of both halves of a
-// head, which are the pairs that RoPE rotates. See row-inl.h.
+// The ops of qk_norm.h. An item is a token, and takes its heads in turn. A lane has the same columns of both halves of
+// a head, which are the pairs that RoPE rotates. See row-inl.h.
 
 struct Pair {
   Pack low, high;

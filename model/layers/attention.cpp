@@ -54,7 +54,8 @@ void add_head_ops(Unit& unit, const ModelSettings& model, const device::Heads& h
   const int64_t rotated = rotates && !fused ? keys.end : 0;
   if (model.attention_bias != AttentionBias::None) add_qkv_biases(unit, model, heads, projected);
   if (normed) add_qk_norm(unit, model, heads, qk, fused ? std::optional(angles) : std::nullopt);
-  if (tap.projected) tap.projected(projected.cols(keys.scaled(size)), projected.cols(keys.shifted(keys.size()).scaled(size)));
+  if (tap.projected)
+    tap.projected(projected.cols(keys.scaled(size)), projected.cols(keys.shifted(keys.size()).scaled(size)));
   if (heads.size != size) {
     add_rope(unit, projected, qkv, angles, keys.end + keys.size(), rotated);
   } else if (rotated > 0) {
@@ -77,7 +78,7 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
                             .queries = tap.queries.value_or(unit.placement.part_of(model.heads[layer])),
                             .group = model.heads[layer] / model.kv_heads[layer],
                             .scale = static_cast<float>(model.scaling.score_scale(size)),
- .window = model.windows[layer] < positions ? model.windows[layer] : 0};
+                            .window = model.windows[layer] < positions ? model.windows[layer] : 0};
   const auto matrix = [&](const char* name, int64_t rows, int64_t cols, Role role) {
     return model.scaling.matrix(fmt::format("{}self_attn.{}_proj.weight", layer_prefix(layer), name), rows, cols, role,
                                 model.branch_shape(BranchType::Attention, layer));
@@ -115,8 +116,10 @@ void add_attention(Unit& unit, const ModelSettings& model, int64_t layer, const 
   if (!padding.empty()) unit.forward.push_back(zero_phase(merged.value.cols(padding)));
   add_linear(unit, {o_weight, merged, out});
   if (model.attention_bias == AttentionBias::Qkvo) {
-    add_output_bias(unit, model.scaling.vector(layer_prefix(layer) + "self_attn.o_proj.bias", width, Role::AttentionOutputBias,
-                                         model.branch_shape(BranchType::Attention, layer)), out);
+    add_output_bias(unit,
+                    model.scaling.vector(layer_prefix(layer) + "self_attn.o_proj.bias", width,
+                                         Role::AttentionOutputBias, model.branch_shape(BranchType::Attention, layer)),
+                    out);
   }
 }
 

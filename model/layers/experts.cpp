@@ -183,11 +183,11 @@ class Builder {
     forward.push_back(router_.forward());
     std::vector<Ref> operands{own_counts(), logits, choices_, weights_, slots_, balance_};
     if (model_.bias_rate) operands.push_back(declare_bias());
-    forward.push_back(list_phase(
-        "route",
-        std::move(operands), [normalizes = model_.normalizes_top_k](const Pass& pass, std::span<const Tensor> t) {
-          pass.stream.route({t[1], t[2], t[3], t[4], t[0], t[5].rows > 1 ? t[5] : Tensor{}, t.size() > 6 ? t[6] : Tensor{}, normalizes});
-        }));
+    forward.push_back(list_phase("route", std::move(operands),
+                                 [normalizes = model_.normalizes_top_k](const Pass& pass, std::span<const Tensor> t) {
+                                   pass.stream.route({t[1], t[2], t[3], t[4], t[0], t[5].rows > 1 ? t[5] : Tensor{},
+                                                      t.size() > 6 ? t[6] : Tensor{}, normalizes});
+                                 }));
     std::get<Compute>(forward.back().work).sizes_collectives = true;
     if (loads_.expert_size > 1) forward.push_back(communication(Collective::ExpertAllGather, counts_));
     if (is_balanced_with_others()) {
@@ -220,8 +220,10 @@ class Builder {
     const auto weight = static_cast<float>(unit_.placement.tensor_rank == 0 ? model_.aux_weight * share() : 0);
     return phase(
         "route_backward",
-        [weight, normalizes = model_.normalizes_top_k](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e, Tensor w, Tensor balance) {
-          pass.stream.route_backward({.logits = x, .experts = e, .weights = w, .normalizes = normalizes}, balance, dx, dw, weight * pass.mean_scale);
+        [weight, normalizes = model_.normalizes_top_k](const Pass& pass, Tensor dx, Tensor dw, Tensor x, Tensor e,
+                                                       Tensor w, Tensor balance) {
+          pass.stream.route_backward({.logits = x, .experts = e, .weights = w, .normalizes = normalizes}, balance, dx,
+                                     dw, weight * pass.mean_scale);
         },
         router_.out.gradient, dweights, router_.out.value, choices_, weights_, balance_);
   }

@@ -6,7 +6,8 @@
 namespace cinch::model {
 namespace {
 
-Hidden add_dense(Unit& unit, const ModelSettings& model, int64_t layer, const char* module, int64_t all, const Activation& in, const Activation& out) {
+Hidden add_dense(Unit& unit, const ModelSettings& model, int64_t layer, const char* module, int64_t all,
+                 const Activation& in, const Activation& out) {
   const int64_t width = model.widths[layer];
   const Range mine = unit.placement.part_of(all);
   const Scaling& scaling = model.scaling;
@@ -48,7 +49,8 @@ Hidden add_mlp(Unit& unit, const ModelSettings& model, int64_t layer, const Acti
   return add_dense(unit, model, layer, "mlp.", model.inners[layer], in, out);
 }
 
-void add_shared_experts(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in, const Activation& out) {
+void add_shared_experts(Unit& unit, const ModelSettings& model, int64_t layer, const Activation& in,
+                        const Activation& out) {
   add_dense(unit, model, layer, "mlp.shared_experts.", model.shared_experts * model.inners[layer], in, out);
 }
 

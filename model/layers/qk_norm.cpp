@@ -12,8 +12,9 @@ namespace {
 using device::Tensor;
 
 Activation attention_vector(Unit& unit, const ModelSettings& model, const char* name, int64_t size, Role role) {
-  return unit.weight({{whole_of(model.scaling.vector(fmt::format("{}self_attn.{}", layer_prefix(unit.layer), name),
-                                                     size, role, model.branch_shape(BranchType::Attention, unit.layer)))}});
+  return unit.weight(
+      {{whole_of(model.scaling.vector(fmt::format("{}self_attn.{}", layer_prefix(unit.layer), name), size, role,
+                                      model.branch_shape(BranchType::Attention, unit.layer)))}});
 }
 
 // A tensor of the op, and the operand that fills it.

@@ -14,7 +14,8 @@ std::optional<Ref> positions_of(const Unit& unit) {
 
 Table rope_angles(const Rope& rope, int64_t positions, int64_t head_size) {
   return {fmt::format("rotary angles of {}, base {}, {}", head_size, rope.theta, rope.description()), positions,
-          head_size, [frequencies = rope.frequencies(head_size), factor = rope.attention_factor](int64_t position, int64_t col) {
+          head_size,
+          [frequencies = rope.frequencies(head_size), factor = rope.attention_factor](int64_t position, int64_t col) {
             const int64_t half = std::ssize(frequencies);
             const double angle = static_cast<double>(position) * frequencies[col % half];
             return static_cast<float>(factor * (col < half ? std::cos(angle) : std::sin(angle)));

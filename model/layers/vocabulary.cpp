@@ -47,7 +47,8 @@ struct Loss {
   Phase finish(const Ref& statistics, const Ref& losses, double z_loss) const {
     return phase(
         "cross_entropy",
-        [first = first_row, own = tensor_rank, z = static_cast<float>(z_loss)](const Pass& pass, Tensor x, Tensor sums, Tensor ids, Tensor out) {
+        [first = first_row, own = tensor_rank, z = static_cast<float>(z_loss)](const Pass& pass, Tensor x, Tensor sums,
+                                                                               Tensor ids, Tensor out) {
           pass.stream.cross_entropy({x, sums, ids, first, own, z}, out, pass.loss_scale);
         },
         logits, statistics, targets, losses);

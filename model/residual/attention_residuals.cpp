@@ -129,8 +129,8 @@ Activation add_input(Unit& unit, const ModelSettings& model, const Sublayer& sub
 void show_sum(const ModelSettings& model, const Sublayer& sublayer) {
   const auto count = static_cast<double>(sources_after(model, sublayer.index, sublayer.intervention).size());
   if (!model.norm_after) {
-  sublayer.probes->rule = ResidualRule{.input_norm = sublayer.index == 0 ? model.norm_eps : kEps * count * count,
-                                       .scale = model.scaling.residual_mult};
+    sublayer.probes->rule = ResidualRule{.input_norm = sublayer.index == 0 ? model.norm_eps : kEps * count * count,
+                                         .scale = model.scaling.residual_mult};
   }
   Terms& terms = sublayer.probes->terms.emplace();
   for (const Range cols : sources_after(model, sublayer.index + 1, sublayer.intervention)) {
@@ -141,7 +141,8 @@ void show_sum(const ModelSettings& model, const Sublayer& sublayer) {
 void add_mixed(Unit& unit, const ModelSettings& model, const Sublayer& sublayer) {
   show_sum(model, sublayer);
   const Activation input = add_input(unit, model, sublayer);
-  const Norm norm = norm_with(unit, sublayer.norm_weight, sublayer.index == 0 || model.norm_after ? model.norm_eps : kEps);
+  const Norm norm =
+      norm_with(unit, sublayer.norm_weight, sublayer.index == 0 || model.norm_after ? model.norm_eps : kEps);
   const Activation output = add_normed_branch(unit, sublayer, norm, input);
   const Range cols = first_of(sources_after(model, sublayer.index + 1, sublayer.intervention).back(), sublayer.width);
   if (sublayer.index % model.block != 0) {

@@ -54,7 +54,7 @@ struct Scaling {
 
   // Sliding.
   std::optional<BaseShape> base;
-  bool heads_share_norms = false;  // The weights of a q/k norm are those of one head.
+  bool heads_share_norms = false;                     // The weights of a q/k norm are those of one head.
   int64_t group = 1;                                  // The MLP channels that start correlated.
   std::map<std::string, double> std_mults, lr_mults;  // The user's constants, by the name of a group of tensors.
 

@@ -141,8 +141,9 @@ void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& 
                                 model.residual));
   }
   if (model.norm_after) {
-    settings.refuse("model.norm_position", "a norm after a branch undoes the scale that model.scaling.kind = sliding "
-                                           "gives it; remove it, or use another kind");
+    settings.refuse("model.norm_position",
+                    "a norm after a branch undoes the scale that model.scaling.kind = sliding "
+                    "gives it; remove it, or use another kind");
   }
   scaling.heads_share_norms = model.qk_norm == QkNorm::Head;
   auto& [attention, mlp] = scaling.branches;

@@ -129,7 +129,9 @@ class BucketScheduler {
       } else {
         const int64_t lag = std::clamp(life.last + 1 - life.first, kLeastLag, 4 * kLeastLag);
         const auto hiding = long_passes_.upper_bound(life.last);
-        life.far_end = hiding == long_passes_.end() ? end_ : std::min(end_, PlacedAction::before(std::max(life.last + lag, *hiding) + 1));
+        life.far_end = hiding == long_passes_.end()
+                           ? end_
+                           : std::min(end_, PlacedAction::before(std::max(life.last + lag, *hiding) + 1));
         summed_[span] = std::max(summed_[span], life.far_end);
       }
     }
@@ -227,7 +229,7 @@ class BucketScheduler {
   std::vector<int64_t> needed_;
   std::vector<int64_t> summed_;
   std::set<int64_t> long_passes_;  // Those that take time.
-  std::vector<Life> lives_;  // In the order of their first use.
+  std::vector<Life> lives_;        // In the order of their first use.
   std::map<int, BufferOps> buffer_ops_;
   std::vector<PlacedAction> actions_;
 };

@@ -59,13 +59,13 @@ struct Cost {
   std::array<Overlap, kParts> early_sums{}, early_exchanges{};  // Among those.
   double flops = 0;                                             // Forward, per token.
   double parameters = 0;
-  double expert_parameters = 0;   // Among those.
-  double largest_parameters = 0;  // Of one unit.
+  double expert_parameters = 0;    // Among those.
+  double largest_parameters = 0;   // Of one unit.
   std::array<double, 2> frozen{};  // Of the parameters that are not the experts', and of those that are.
-  double kept = 0;                // From forward to backward.
-  double referenced = 0;          // Among those, in slices that later units keep too.
-  double deferred = 0;            // From backward to weight gradients.
-  double scratch = 0;             // The most that one unit takes for a moment.
+  double kept = 0;                 // From forward to backward.
+  double referenced = 0;           // Among those, in slices that later units keep too.
+  double deferred = 0;             // From backward to weight gradients.
+  double scratch = 0;              // The most that one unit takes for a moment.
   MuonCost muon;
 
   double values(bool of_experts) const { return of_experts ? expert_parameters : parameters - expert_parameters; }

@@ -55,7 +55,9 @@ class StageBuilder {
         tensor_rank_(plan.rank_in_replica(rank) - stage_.ranks.begin),
         tensor_group_(plan.tensor_groups[plan.replica_of(rank)][stage_.pipeline_rank]),
         tokens_{0, plan.tokens_of(rank)},
-        stream_rows_(plan.placement(plan.layout, stage_.pipeline_rank, {}, static_cast<int>(tensor_rank_), plan.replica_of(rank)).stream_rows()),
+        stream_rows_(
+            plan.placement(plan.layout, stage_.pipeline_rank, {}, static_cast<int>(tensor_rank_), plan.replica_of(rank))
+                .stream_rows()),
         program_(program),
         tables_(tables),
         messages_(messages) {}

@@ -100,7 +100,8 @@ Op step_op(const char* name, const RuleRun& run, const Step& step) {
   return {name, std::move(operands), model::Compute{kernel}};
 }
 
-// A router's bias has a zero gradient, so the optimizer leaves it alone. It goes by the loads that all ranks have summed.
+// A router's bias has a zero gradient, so the optimizer leaves it alone. It goes by the loads that all ranks have
+// summed.
 void add_router_bias_steps(const Plan& plan, const Shares& shares, Program& program) {
   const int64_t experts = plan.model.experts;
   for (const Block& block : blocks_of(plan, shares)) {
@@ -108,12 +109,14 @@ void add_router_bias_steps(const Plan& plan, const Shares& shares, Program& prog
     if (parameter.role != Role::RouterBias || plan.optimizer.freezes(parameter)) continue;
     const int64_t before = parameter.layer * (device::kRouterSums + experts) + device::kRouterSums;
     const Operand loads{kSums, -1, kRouterSumsOffset + before * device::kF32Bytes, 1, experts, experts};
-    const auto kernel = [first = block.box.cols.begin, rate = static_cast<float>(*plan.model.bias_rate)](const Pass& pass, Tensors t) {
+    const auto kernel = [first = block.box.cols.begin, rate = static_cast<float>(*plan.model.bias_rate)](
+                            const Pass& pass, Tensors t) {
       pass.stream.residual({device::BalanceExperts{t[0], t[1], t[2], first, rate}});
     };
-    program.append({"balance_experts",
-                    {shares.shares[block.share].master(block.values()), loads, agreed(offsetof(Agreement, squared_norm))},
-                    model::Compute{kernel}});
+    program.append(
+        {"balance_experts",
+         {shares.shares[block.share].master(block.values()), loads, agreed(offsetof(Agreement, squared_norm))},
+         model::Compute{kernel}});
   }
 }
 

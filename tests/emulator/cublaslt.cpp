@@ -9,8 +9,8 @@
 
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
-#include "tests/emulator/faults.h"
 #include "tests/emulator/elements.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
 

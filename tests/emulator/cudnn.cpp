@@ -8,8 +8,8 @@
 #include "device/cuda/sdpa.h"
 #include "tests/emulator/contract.h"
 #include "tests/emulator/counts.h"
-#include "tests/emulator/faults.h"
 #include "tests/emulator/elements.h"
+#include "tests/emulator/faults.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/streams.h"
 
@@ -105,7 +105,9 @@ float* log_sums_of(const SdpaShape& s, const SdpaTensors& t, int64_t batch, int6
   return static_cast<float*>(t.log_sums) + (batch * s.query_heads + head) * s.sequence;
 }
 
-int64_t window_start(const SdpaShape& s, int64_t query) { return s.window > 0 ? std::max<int64_t>(0, query + 1 - s.window) : 0; }
+int64_t window_start(const SdpaShape& s, int64_t query) {
+  return s.window > 0 ? std::max<int64_t>(0, query + 1 - s.window) : 0;
+}
 
 // This and `backward` cover the query heads that share one key head.
 void forward(const SdpaShape& s, const SdpaTensors& t, const Entry& entry, int64_t key_head) {

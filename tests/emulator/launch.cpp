@@ -49,7 +49,8 @@ float* shared_memory_of(size_t bytes) {
   return static_cast<float*>(memory);
 }
 
-void run_grid(const std::function<void()>& body, size_t shared_bytes, Order order, std::mt19937& random, bool loses_block) {
+void run_grid(const std::function<void()>& body, size_t shared_bytes, Order order, std::mt19937& random,
+              bool loses_block) {
   dynamic_shared_memory = shared_memory_of(shared_bytes);
   std::vector<int> blocks(size_t{gridDim.x} * gridDim.y);
   std::vector<int> warps((blockDim.x * blockDim.y + kWarpSize - 1) / kWarpSize);
@@ -83,7 +84,8 @@ void enqueue_kernel(const void* kernel, dim3 blocks, dim3 threads, size_t shared
   require(shared_bytes <= kMaxSharedBytes, "launch with {} bytes of shared memory", shared_bytes);
   load_kernel(kernel);
   ++counts.launches;
-  const bool loses_block = has_fault("kernel") && setting("CINCH_EMULATED_FAULTY_LAUNCH", counts.launches) == counts.launches;
+  const bool loses_block =
+      has_fault("kernel") && setting("CINCH_EMULATED_FAULTY_LAUNCH", counts.launches) == counts.launches;
   static std::mt19937 random;
   enqueue(stream, [=, order = choose_order(random), body = std::move(body)] {
     gridDim = blocks;

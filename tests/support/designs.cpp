@@ -36,9 +36,8 @@ std::vector<Overrides> option_recipes() {
   const auto experts = [](const std::string& keys) {
     return "model.moe={experts: 5, top_k: 2, inner: 8, " + keys + "}";
   };
-  return {{"model.qk_norm=head", "model.kv_heads=2", "model.attention_bias=qkvo",
-           "model.window=[3, 0]", "model.z_loss=0.1", "model.rope=[yarn, none]",
-           "model.rope_scaling={factor: 4, original_length: 64}"},
+  return {{"model.qk_norm=head", "model.kv_heads=2", "model.attention_bias=qkvo", "model.window=[3, 0]",
+           "model.z_loss=0.1", "model.rope=[yarn, none]", "model.rope_scaling={factor: 4, original_length: 64}"},
           {"model.qk_norm=projection", "model.kv_heads=2", "model.attention_bias=qkv", "model.norm_position=after",
            "model.rope=[llama3, linear]", "model.rope_theta=[50, 500]",
            "model.rope_scaling={factor: 4, original_length: 16}",

@@ -16,8 +16,8 @@ Overrides operator+(Overrides a, const Overrides& b);
 // A tiny bowtie with awkward sizes, on seeded random tokens that it writes to `scratch`.
 SettingsNode tiny_run(const Scratch& scratch, const Overrides& overrides = {});
 
-// For that model. Branches of unit size would drown its embedding, and leave all tokens so alike that attention's gradients
-// are little but rounding. The multipliers keep the stream near unit size instead.
+// For that model. Branches of unit size would drown its embedding, and leave all tokens so alike that attention's
+// gradients are little but rounding. The multipliers keep the stream near unit size instead.
 Overrides norm_after();
 
 // The settings, or the plan, of a preset, or with no preset of the tiny bowtie.

@@ -32,7 +32,8 @@ struct TinyRun {
   std::vector<std::string> layout;
 };
 
-// Between them, the layouts use every kind of collective. The experts' widths suit CUTLASS. In training a token takes all of them, so that no near tie in a router can part two runs.
+// Between them, the layouts use every kind of collective. The experts' widths suit CUTLASS. In training a token takes
+// all of them, so that no near tie in a router can part two runs.
 std::vector<TinyRun> tiny_runs(int ranks) {
   const auto pair_if = [&](const char* key, int divisor) {
     return fmt::format("parallel.{}={}", key, ranks % divisor == 0 ? 2 : 1);
@@ -42,7 +43,7 @@ std::vector<TinyRun> tiny_runs(int ranks) {
            {"model.widths=[56, 16, 264]", "model.mlp_ratio=null",
             "model.moe={experts: 22, top_k: 3, inner: 20, balance: sequence}", "data.documents=true",
             fmt::format("data.eos={}", int{'.'})},
-{"model.moe.experts=3"},
+           {"model.moe.experts=3"},
            {"parallel.pipeline=1", "parallel.tensor=1", pair_if("expert", 2), pair_if("shard_weights", 2)}}};
 }
 

@@ -46,7 +46,8 @@ std::vector<std::string> option_overrides(const SettingsNode& tree, const ModelS
   std::vector<std::string> words;
   const auto follow = [&](const std::string& key, const auto& value_in) {
     const SettingsNode* node = tree.find(key);
-    if (node != nullptr && node->kind == SettingsNode::Kind::List) words.push_back(key + "=" + one_or_list(transformed(shape.layers, value_in)));
+    if (node != nullptr && node->kind == SettingsNode::Kind::List)
+      words.push_back(key + "=" + one_or_list(transformed(shape.layers, value_in)));
   };
   follow("model.window", &Layer::window);
   follow("model.rope", [](const Layer& layer) { return std::string(layer.rope.kind_name()); });
@@ -91,8 +92,10 @@ Architecture::Architecture(SettingsNode tree) : tree_(std::move(tree)) {
 ModelSizes Architecture::shape() const {
   ModelSizes found{model_.width, std::vector<Layer>(model_.layers())};
   for (int64_t i = 0; i < model_.layers(); ++i) {
-    found.layers[i] = {model_.widths[i], model_.kind == model::Kind::PlainMlp ? 0 : model_.inners[i], model_.heads[i],
-                       model_.kv_heads[i], model_.head_sizes[i], model_.windows[i], model_.ropes[i]};
+    found.layers[i] = {model_.widths[i],     model_.kind == model::Kind::PlainMlp ? 0 : model_.inners[i],
+                       model_.heads[i],      model_.kv_heads[i],
+                       model_.head_sizes[i], model_.windows[i],
+                       model_.ropes[i]};
   }
   return found;
 }

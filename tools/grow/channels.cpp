@@ -52,7 +52,9 @@ void require_branches(const SourceModel& before, const Operation& operation) {
 
 void require_separate_heads(const SourceModel& before, const Operation& operation) {
   if (before.architecture.model().qk_norm != model::QkNorm::Projection) return;
-  operation.refuse("under model.qk_norm = projection, each head depends on which others its layer has; use --clone-heads or --append-layers");
+  operation.refuse(
+      "under model.qk_norm = projection, each head depends on which others its layer has; use --clone-heads or "
+      "--append-layers");
 }
 
 Growth append_channels(const SourceModel& before, const Operation& operation) {

@@ -77,8 +77,9 @@ std::vector<Mapping> glued(const SourceModel& before, const Parameter& parameter
 // Its output starts as zero. Behind a norm that would not last a step, so there the norm weight is what starts as zero.
 Mapping fresh(const model::ModelSettings& model, const Parameter& parameter, int64_t layer) {
   const Role role = parameter.role;
-  const bool is_zero =
-      model.residual == "sandwich" || model.norm_after ? role == Role::PostNormWeight : is_branch_output(role) || is_output_bias(role);
+  const bool is_zero = model.residual == "sandwich" || model.norm_after
+                           ? role == Role::PostNormWeight
+                           : is_branch_output(role) || is_output_bias(role);
   return {.to = parameter.shape.whole(), .source = in_layer(parameter, layer), .scales = {is_zero ? 0.0 : 1.0}};
 }
 
@@ -90,7 +91,8 @@ std::vector<Mapping> mappings_of(const SourceModel& before, const Parameter& par
   Mapping mapping{whole, in_layer(parameter, layer.origin), whole};
   if (layer.way == NewLayer::SecondPart) mapping.from = at_end(whole, before.architecture.whole(mapping.source));
   const double factor = move_factor(model, layer.origin, parameter.layer);
-  if (parameter.role == Role::NormWeight || parameter.role == Role::PostNormWeight) mapping.scales = Scales::of_copies(1, factor);
+  if (parameter.role == Role::NormWeight || parameter.role == Role::PostNormWeight)
+    mapping.scales = Scales::of_copies(1, factor);
   if (!is_output_bias(parameter.role) || layer.way != NewLayer::FirstPart) return {mapping};
   mapping.scales.weights = 0;
   return {mapping, {.to = whole, .scales = {0, 0, 0}}};
@@ -120,8 +122,9 @@ void require_sums(const SourceModel& before, const Operation& operation) {
   require_design(before, operation, {"pre_ln", "lns"},
                  "what layers add to the stream is not a plain sum over channels");
   if (before.architecture.model().norm_after) {
-    operation.refuse("with model.norm_position = after, what layers add to the stream is not a plain sum over channels; "
-                     "append or clone channels instead");
+    operation.refuse(
+        "with model.norm_position = after, what layers add to the stream is not a plain sum over channels; "
+        "append or clone channels instead");
   }
   require_separate_heads(before, operation);
 }
@@ -143,10 +146,13 @@ void check_pair(const SourceModel& before, const Operation& operation, const std
   for (const auto& [name, parameter] : before.architecture.parameters()) {
     if (parameter.layer != index) continue;
     if (is_qk_norm_weight(parameter.role) && !equals_next_layers(before, name)) {
-      operation.refuse(fmt::format("layers {} and {} differ in their q/k norms, of which a layer's heads share one; with model.qk_norm, "
-                                   "only the parts of a split can be glued, before they are trained", index, index + 1));
+      operation.refuse(fmt::format(
+          "layers {} and {} differ in their q/k norms, of which a layer's heads share one; with model.qk_norm, "
+          "only the parts of a split can be glued, before they are trained",
+          index, index + 1));
     }
-    if (!is_of_router(parameter.role) || (shares_norm(before, name, index) && equals_next_layers(before, name))) continue;
+    if (!is_of_router(parameter.role) || (shares_norm(before, name, index) && equals_next_layers(before, name)))
+      continue;
     operation.refuse(
         fmt::format("layers {} and {} route tokens to their experts differently; with model.moe, only the parts of a "
                     "split can be glued, before they are trained",

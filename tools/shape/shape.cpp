@@ -140,7 +140,8 @@ class Solver {
     const int64_t mlp = (ups + shape.inner) * model_.mlps() + model_.experts;
     const int64_t norm_weights = !model_.norm ? 0 : model_.has_attention() ? 2 : 1;
     return width * (2 * (heads.queries + heads.keys) * heads.size + mlp + norm_weights) +
-           (model_.bias ? ups + width : 0) + (model_.bias_rate ? model_.experts : 0) + count_attention_vectors(heads, width);
+           (model_.bias ? ups + width : 0) + (model_.bias_rate ? model_.experts : 0) +
+           count_attention_vectors(heads, width);
   }
 
   int64_t count_attention_vectors(const model::Sizing::Heads& heads, int64_t width) const {

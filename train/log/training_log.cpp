@@ -26,8 +26,8 @@ std::string TrainingLog::figures(const io::StepMetrics& metrics) const {
   // A bar leaves room for only one of the two.
   if (metrics.mfu) throughput = fmt::format("{}{:.1f}% MFU", bar_columns_ ? "" : throughput + "  ", 100 * *metrics.mfu);
   return fmt::format("loss {:.4f}  {} tokens/s  {}  {} left", metrics.loss,
-                     with_commas(static_cast<int64_t>(metrics.tokens_per_second)),
-throughput, as_duration(seconds_per_step_ * static_cast<double>(settings_.last_step() - metrics.step)));
+                     with_commas(static_cast<int64_t>(metrics.tokens_per_second)), throughput,
+                     as_duration(seconds_per_step_ * static_cast<double>(settings_.last_step() - metrics.step)));
 }
 
 std::string TrainingLog::as_bar(const io::StepMetrics& metrics) const {
