@@ -58,7 +58,8 @@ Choice choose_plan(const Request& request, const Workload& work) {
     Choice choice{simulated(work, *candidate)};
     const Layout& layout = candidate->layout;
     const int64_t walk = work.model.layers() * (choice.plan.micro_batches() + 20) * (layout.shard_weights > 1 ? 2 : 1);
-    effort += walk + 5 * work.model.layers() * std::ranges::max(layout.tensor) + 5 * layout.ranks();
+    effort += walk + 5 * work.model.layers() * std::ranges::max(layout.tensor) + 5 * layout.ranks() +
+              3 * work.model.layers() * work.model.experts;
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     const std::vector<int64_t> rooms = room_for_tensors(choice.plan);
     const bool is_close = 4 * candidate->bytes > static_cast<double>(std::ranges::min(rooms));

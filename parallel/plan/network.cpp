@@ -101,10 +101,12 @@ double Network::seconds(Kind kind, Spread spread, const Work& messages) const {
 
 std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const {
   std::array<double, kParts> parts = cost.seconds;
-  // On a GPU, about half of an all-to-all overlaps the experts' matmuls.
   const Link& between = experts_span_nodes() ? machine_.between : machine_.inside;
-  const Work per_all_to_all{between.latency, 0,
-                            (machine_.traits().overlaps_communication ? 0.5 : 1) / between.broadcast};
+  // On a GPU, up to half of the all-to-alls overlap the experts' matmuls, which are a part of all ops.
+  const auto of_experts = [&](int part) {
+    const double all = cost.all_to_alls.at(part).dot({between.latency, 0, 1 / between.broadcast});
+    return all - (machine_.traits().overlaps_communication ? std::min(all / 2, 0.3 * cost.seconds.at(part)) : 0);
+  };
   const Spread of_tensor = spread_of_tensor(ranks);
   const Spread of_context = spread_of(context_, 1);
   const auto exposed = [&](Kind kind, Spread spread, const Work& all, const Overlap& early) {
@@ -115,7 +117,7 @@ std::array<double, kParts> Network::seconds(const Cost& cost, Range ranks) const
   for (int part = 0; part < kParts; ++part) {
     parts.at(part) += exposed(Kind::AllReduce, of_tensor, cost.sums.at(part), cost.early_sums.at(part)) +
                       exposed(Kind::AllGather, of_context, cost.exchanges.at(part), cost.early_exchanges.at(part)) +
-                      cost.all_to_alls.at(part).dot(per_all_to_all);
+                      of_experts(part);
   }
   return parts;
 }

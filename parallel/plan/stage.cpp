@@ -69,17 +69,18 @@ Accesses price_units(Stage& stage, const Layout& layout, CostCache& costs) {
 // Each end copies a message once in each direction. A receiving pipeline rank that needs all of it gathers it, and a
 // CPU does the receiving itself.
 void price_route(const Route& route, double bytes, const Workload& work, const Network& network,
-                 Arrangement& arrangement) {
+                 const std::vector<int>& kinds, Arrangement& arrangement) {
   std::vector<Stage>& stages = arrangement.stages;
-  const Work& copying = work.speed.seconds[kCopy];
+  const auto copying = [&](int stage) { return work.speed_of(kinds[stages[stage].pipeline_rank]).seconds[kCopy]; };
   const bool local = stages[route.from].pipeline_rank == stages[route.to].pipeline_rank;
   for (const auto& [sender, receiver, part] :
        {std::tuple(route.from, route.to, kForward), std::tuple(route.to, route.from, kBackward)}) {
     const double sent = bytes * arrangement.held_share(route, sender);
     const double held = bytes * arrangement.held_share(route, receiver);
     const auto calls = static_cast<double>(route.ranges.size());
-    stages[sender].seconds.at(part) += copying.dot({calls, 0, 2 * sent});
-    stages[receiver].seconds.at(part) += copying.dot({calls, 0, (route.adds(part == kForward) ? 3 : 2) * held});
+    stages[sender].seconds.at(part) += copying(sender).dot({calls, 0, 2 * sent});
+    stages[receiver].seconds.at(part) +=
+        copying(receiver).dot({calls, 0, (route.adds(part == kForward) ? 3 : 2) * held});
     if (local) continue;
     stages[receiver].seconds.at(part) +=
         (held < bytes
@@ -98,7 +99,8 @@ Arrangement assemble(const Layout& layout, const ReplicaClass& replicas, CostCac
   Arrangement arrangement{layout, list_stages(layout, work.model.layers())};
   std::vector<Accesses> accesses;
   for (Stage& stage : arrangement.stages) {
-    accesses.push_back(price_units(stage, layout, costs.on(replicas.kinds[stage.pipeline_rank])));
+    CostCache& own = costs.on(replicas.kinds[stage.pipeline_rank]);
+    accesses.push_back(price_units(stage, layout, own));
     std::map<int, double> slice_bytes;
     for (const model::SliceAccess& access : accesses.back()) {
       slice_bytes[access.slice] =
@@ -106,13 +108,13 @@ Arrangement assemble(const Layout& layout, const ReplicaClass& replicas, CostCac
     }
     for (const auto& [slice, bytes] : slice_bytes) stage.slice_bytes += bytes;
     stage.seconds = network.seconds(stage.cost, stage.ranks);
-    stage.seconds[kBackward] += work.speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
-    if (layout.shard_weights > 1) price_sharding(stage.seconds, stage.cost, layout, work, network);
+    stage.seconds[kBackward] += own.work().speed.seconds[kCopy].dot({1, 0, stage.slice_bytes});
+    if (layout.shard_weights > 1) price_sharding(stage.seconds, stage.cost, layout, own.work(), network);
   }
   arrangement.routing = derive_routes(accesses, layout.bypass);
   for (const Route& route : arrangement.routing.routes) {
     arrangement.route_bytes.push_back(bytes_of(layout.tokens_of(work.batch), route.values_per_token(), route.dtype));
-    price_route(route, arrangement.route_bytes.back(), work, network, arrangement);
+    price_route(route, arrangement.route_bytes.back(), work, network, replicas.kinds, arrangement);
   }
   return arrangement;
 }

@@ -3,9 +3,10 @@
 namespace cinch::test {
 namespace {
 
-// Each rank is of its own kind.
+// Each rank is of its own kind. Messages cost nothing, so that the shares follow the speeds alone.
 std::string machine_with(const Scratch& scratch, const std::vector<double>& speeds) {
   parallel::Machine machine = *parallel::built_in_machine(is_emulated() ? "h100" : "cpu");
+  machine.inside = {0, 1e18, 1e18, 1e18};
   for (const double speed : speeds) machine.kinds.push_back({.name = "rank", .ranks = 1, .relative_speed = speed});
   return "parallel.machine=" + scratch.write("machine.json", parallel::machine_json(machine)).string();
 }
