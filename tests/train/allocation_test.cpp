@@ -26,7 +26,8 @@ namespace {
 TEST(Allocation, NoTensorMemoryAfterTheFirstStep) {
   constexpr size_t kSequence = 512;
   const Scratch scratch;
-  const Rig rig(tiny_run(scratch, {fmt::format("data.sequence={}", kSequence), "data.split=0.3", "train.batch=2"}));
+  const Rig rig(tiny_run(
+      scratch, {fmt::format("data.sequence={}", kSequence), "data.split=0.3", "train.batch=2", "train.micro_batch=1"}));
   train::Device counted{.backend = device::cpu::make_backend()};
   device::cpu::use_threads(2);
   train::Trainer trainer(rig.run, rig.plan, rig.data, counted, rig.world);
