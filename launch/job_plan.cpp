@@ -70,6 +70,11 @@ std::string way_out(const JobRequest& job, const SettingsNode& tree, const train
 
 std::string check_plan(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run) {
   train::ranks_with_gpus(job.gpu, job.ranks());
+  if (const SettingsNode* own = tree.find("parallel.machine");
+      own != nullptr && !job.gpu.empty() && own->text != job.gpu) {
+    throw InputError("the job would run with parallel.machine = {}, not with --gpu {}; keep one of them",
+                     printable(own->text), job.gpu);
+  }
   const parallel::Choice choice = choose_on(job, tree, job.nodes);
   const bool is_assumed = job.gpu.empty() && run.machine.name.empty() && run.machine.file.empty();
   if (!choice.candidates.front().fits) {
@@ -87,8 +92,12 @@ std::string check_plan(const JobRequest& job, const SettingsNode& tree, const tr
 void add_smaller_jobs(const JobRequest& job, const SettingsNode& tree, const train::RunSettings& run,
                       TemplateValues& values) {
   const SettingsNode open = train::with(tree, open_layout(run));
+  // Any nodes may be those that are left.
+  JobRequest worst = job;
+  const std::vector<parallel::Machine> kinds = parallel::built_in_machine(job.gpu).value_or(parallel::Machine{}).kinds;
+  if (!kinds.empty()) worst.gpu = std::ranges::min(kinds, {}, &parallel::Machine::memory).name;
   try {
-    const parallel::Choice least = choose_on(job, open, job.min_nodes);
+    const parallel::Choice least = choose_on(worst, open, job.min_nodes);
     if (!least.candidates.front().fits) throw InputError("{}; raise it", shortage(job, least));
   } catch (const InputError& error) {
     throw InputError("--min-nodes {}: {}", job.min_nodes, error.what());

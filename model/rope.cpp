@@ -95,7 +95,7 @@ const char* Rope::kind_name() const { return kRopeKinds.at(static_cast<size_t>(k
 
 std::string Rope::description() const {
   if (kind == Kind::Plain || kind == Kind::None) return kind_name();
-  const std::string scaled = fmt::format("{} by {}", kind_name(), factor);
+  std::string scaled = fmt::format("{} by {}", kind_name(), factor);
   if (kind == Kind::Linear) return scaled;
   return fmt::format("{} from {} ({})", scaled, original_length,
                      kind == Kind::Llama3

@@ -29,6 +29,7 @@ double after_warmup(const Schedule& schedule, int64_t t) {
 
 void read_span(Settings& settings, const std::string& key, std::optional<int64_t> fallback, int64_t& steps,
                double& share) {
+  if (settings.is(key, "1.0")) settings.refuse(key, "this may mean one step or all; write 1, or a share such as 0.999");
   if (settings.is_fraction(key)) {
     share = settings.real(key, kBelowOne);
   } else {

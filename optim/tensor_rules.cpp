@@ -62,7 +62,11 @@ void TensorRules::check(const Settings& settings, std::span<const TensorShape> t
   check_values(settings, "optimizer.lr_mults", lr_mults, tensors);
   check_values(settings, "optimizer.weight_decays", weight_decays, tensors);
   for (const std::string& pattern : freeze) check_matches(settings, "optimizer.freeze", without_mark(pattern), tensors);
-  if (std::ranges::all_of(tensors, [&](const TensorShape& tensor) { return freezes(tensor.name); }))
+  const auto frozen = std::ranges::count_if(tensors, [&](const TensorShape& tensor) { return freezes(tensor.name); });
+  if (!freeze.empty() && frozen == 0)
+    settings.refuse("optimizer.freeze",
+                    R"(freezes nothing; put a pattern before its exceptions, as in ["*", "!*norm*"])");
+  if (frozen == std::ssize(tensors))
     settings.refuse("optimizer.freeze", "leaves nothing to train; end it with an exception, such as \"!*norm*\"");
 }
 

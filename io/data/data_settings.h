@@ -43,6 +43,10 @@ struct DataSettings {
   // No key sets this. A run that began before files were screened keeps its batches, even if they hold JSON or
   // held-out files.
   bool is_unscreened = false;
+  // Nor this: whoever opens the files sets it, if they give packed records. Those never attend to each other.
+  bool packs_records = false;
+
+  bool has_positions() const { return documents || packs_records; }
 
   static Keys keys();
   // Settings has no reader for lists of sources. So it is made from without_lists(tree), read() takes them from the

@@ -45,6 +45,10 @@ class Dataset {
   int64_t tokens() const { return tokens_; }
   // For each stream: each source of a mix, or else all of them as one.
   std::span<const RecordPacking> packings() const { return packings_; }
+  // For training or for validation.
+  bool packs_records() const {
+    return std::ranges::any_of(packings_, &RecordPacking::is_used) || valid_.packs_records();
+  }
   // Those in one epoch of a stream.
   int64_t sequences(size_t stream) const { return orders_[stream].sequences(); }
   // Of all streams together.

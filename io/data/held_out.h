@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -39,6 +40,7 @@ class HeldOut {
       : streams_(std::move(streams)), selection_(std::move(selection)) {}
 
   const Selection& selection() const { return selection_; }
+  bool packs_records() const { return std::ranges::any_of(selection_.packings, &RecordPacking::is_used); }
   int64_t count() const { return selection_.starts.back(); }
   std::span<const TokenStream> parts() const { return streams_; }
   size_t part_of(int64_t index) const;

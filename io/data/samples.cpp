@@ -9,19 +9,21 @@ namespace cinch::io {
 Samples::Samples(const DataSettings& settings)
     : length_(settings.sequence),
       documents_(settings.documents),
+      has_positions_(settings.has_positions()),
       boundaries_{settings.eos, settings.cuts_at_eos},
       pad_(settings.pad) {}
 
 void Samples::reset(int64_t rows) {
   tokens_.assign(rows * length_, 0);
   targets_.assign(tokens_.size(), kMasked);
-  positions_.resize(documents_ ? tokens_.size() : 0);
+  positions_.resize(has_positions_ ? tokens_.size() : 0);
   for (int64_t i = 0; i < std::ssize(positions_); ++i) positions_[i] = static_cast<int32_t>(i % length_);
 }
 
 void Samples::read(int64_t row, const TokenStream& stream, Range tokens) {
   ids_.resize(tokens.size());
   stream.read(tokens.begin, ids_);
+  ends_.assign(ids_.size(), 0);
   if (documents_) stream.find_ends(tokens.begin, ids_, boundaries_, ends_);
   fill(row);
 }
@@ -51,7 +53,7 @@ void Samples::fill(int64_t row) {
     tokens_[start + i] = ids_[i] < 0 ? ~ids_[i] : ids_[i];
     targets_[start + i] = ids_[i + 1] < 0 || ids_[i + 1] == pad_ ? kMasked : ids_[i + 1];
   }
-  if (!documents_) return;
+  if (!has_positions_) return;
   for (int64_t at = start + 1; at < start + length_; ++at) {
     positions_[at] = at - start < count && ends_[at - start - 1] != 0 ? 0 : positions_[at - 1] + 1;
   }

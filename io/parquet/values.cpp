@@ -42,6 +42,8 @@ struct Converter {
   Tree object(const arrow::StructArray& structs, int64_t index) const {
     Tree members = Tree::object();
     for (int field = 0; field < structs.num_fields(); ++field) {
+      // A column's structs have the members of all its rows, so JSON text would gain nulls that nobody wrote.
+      if (std::is_same_v<Tree, Json> && structs.field(field)->IsNull(index)) continue;
       members[replace_invalid(structs.type()->field(field)->name())] = value(*structs.field(field), index);
     }
     return members;

@@ -27,8 +27,8 @@ Table gathered_rows(const Placement& placement) {
     const auto holder =
         std::ranges::partition_point(chunks, [&](const auto& own) { return at >= own[0].end && at < own[1].begin; });
     const auto& [early, late] = *holder;
-    return static_cast<double>((holder - chunks.begin()) * section + token / length * (early.size() + late.size()) +
-                               (at < early.end ? at - early.begin : early.size() + at - late.begin));
+    const int64_t first = (holder - chunks.begin()) * section + token / length * (early.size() + late.size());
+    return static_cast<double>(first + (at < early.end ? at - early.begin : early.size() + at - late.begin));
   };
   return {"rows of gathered tokens", placement.sequences() * placement.sequence, 1, row_of, device::DType::I32};
 }

@@ -162,7 +162,7 @@ class BucketScheduler {
   void reduce_gradients() {
     const auto kind = plan_.layout.shard_optimizer ? Collective::Kind::ReduceScatter : Collective::Kind::AllReduce;
     std::vector<const Share*> shares = in_bucket_order(shares_);
-    std::ranges::stable_partition(shares, [](const Share* share) { return has_one_holder(*share); });
+    std::stable_partition(shares.begin(), shares.end(), [](const Share* share) { return has_one_holder(*share); });
     std::vector<int> posted;
     for (const Share* share : shares) {
       Op reduce = copy_group_op(plan_, rank_, *share, kind, kGradients);

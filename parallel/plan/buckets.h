@@ -32,7 +32,7 @@ struct Bucket {
     bool for_muon = false;
     bool is_frozen = false;  // It has no gradients and no optimizer.
 
-    auto operator<=>(const Kind&) const = default;
+    auto operator<=>(const Kind&) const = default;  // NOLINT(readability-implicit-bool-conversion)
   };
 
   Kind kind;

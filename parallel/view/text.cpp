@@ -203,12 +203,13 @@ std::string summary(const Layout& layout) {
   if (layout.context > 1) text += fmt::format(", context {}", layout.context);
   if (layout.expert > 1) text += fmt::format(", expert {}", layout.expert);
   if (layout.shard_weights > 1) text += fmt::format(", weights in {} shards", layout.shard_weights);
-  if (layout.stages() > 1) text += fmt::format(", pipeline {}", layout.pipeline());
+  if (layout.pipeline() > 1) text += fmt::format(", pipeline {}", layout.pipeline());
   if (layout.ranks_per_replica() > layout.pipeline())
     text += ", tensor " + tensor_text(layout) + (layout.sequence ? " with sequence parallelism" : "");
-  if (layout.stages() > 1) text += fmt::format(", {}", name_of(layout.schedule));
-  if (layout.schedule == Schedule::Interleaved) text += fmt::format(" in {}", counted(layout.chunks, "chunk"));
-  if (layout.stages() > 1) text += fmt::format(", {} in flight", layout.in_flight);
+  if (layout.pipeline() > 1) text += fmt::format(", {}", name_of(layout.schedule));
+  if (layout.pipeline() > 1 && layout.schedule == Schedule::Interleaved)
+    text += fmt::format(" in {}", counted(layout.chunks, "chunk"));
+  if (layout.pipeline() > 1) text += fmt::format(", {} in flight", layout.in_flight);
   if (layout.spreads_head()) text += layout.spreads_embedding() ? ", vocabulary spread" : ", head spread";
   text += fmt::format(", micro-batch {}", layout.micro_batch);
   if (recompute_text(layout) != "none") text += ", recompute " + recompute_text(layout);

@@ -43,11 +43,11 @@ void record(std::vector<T>& to, const void* values, int64_t count) {
 extern "C" {
 
 // It takes the place of libc's for cuDNN too.
-void* dlopen(const char* name, int flags) noexcept {
+void* dlopen(const char* file, int mode) noexcept {
   static const auto real = reinterpret_cast<decltype(&dlopen)>(dlsym(RTLD_NEXT, "dlopen"));
   const bool is_missing =
-      missing_library != nullptr && name != nullptr && std::strstr(name, missing_library) != nullptr;
-  return real(is_missing ? "/missing" : name, flags);
+      missing_library != nullptr && file != nullptr && std::strstr(file, missing_library) != nullptr;
+  return real(is_missing ? "/missing" : file, mode);
 }
 
 // The linker sends the adapter's calls here: the two that need a handle, and those that describe a launch or a plan.

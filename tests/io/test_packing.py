@@ -11,7 +11,7 @@ from harness import ROUNDING, SEQUENCE, assert_mentions, column, metrics
 from vocabularies import read_pair
 
 # The weights stay, and are large enough for the loss to tell tokens apart.
-STILL = "optimizer.lr=0 model.scaling.init_std=0.5 data.documents=true"
+STILL = "optimizer.lr=0 model.scaling.init_std=0.5"
 LONG = {"prompt": "q" * 30, "completion": "a" * 9}
 
 
@@ -62,6 +62,13 @@ def test_an_epoch_has_each_record_once_and_whole_and_counts_those_too_long(cinch
     assert "leaves out 2 of 302 records" in result.stderr
     assert json.loads(result.stdout)["data"]["loss"] == pytest.approx(alone["loss"], rel=ROUNDING)
     assert score(cinch, "fitting data.packing=stream")["loss"] != pytest.approx(alone["loss"], rel=10 * ROUNDING)
+
+
+def test_text_beside_records_is_scored_as_it_is_alone(cinch):
+    prepare(cinch, "records", 30)
+    cinch.train(STILL, "train.steps=1 data.eos=101 data.valid=train.txt")
+    cinch.train(STILL, "train.steps=1 data.eos=101 data.valid=[train.txt,records] output=beside")
+    assert column("loss", "beside") == pytest.approx(column("loss"), rel=ROUNDING)
 
 
 def test_packing_is_the_same_in_every_layout_and_across_a_resume(cinch):

@@ -22,6 +22,12 @@ def test_the_manuals_branch_gives_the_same_losses_on_split_sequences(cinch):
     assert column("loss", "runs/long") == pytest.approx(column("loss", "alone"), rel=ROUNDING)
 
 
+def test_the_manuals_branch_suits_the_manuals_trunk(cinch):
+    for name, page in ("web", MANUAL.with_name("pretrain.md")), ("long", MANUAL):
+        Path(f"{name}.yaml").write_text(re.search(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)[1])
+    assert cinch.plan("long.yaml --gpu h100 --ranks 64")["context"] > 1
+
+
 @pytest.mark.parametrize(
     ("words", "causes"),
     [

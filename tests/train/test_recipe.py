@@ -184,6 +184,11 @@ def test_tasks_score_as_in_eval_and_change_nothing(cinch):
     assert {key: value for key, value in metrics()[-1].items() if "task/" in key} == pytest.approx(wanted, ROUNDING)
 
 
+def test_truncated_examples_are_counted(cinch):
+    Path("long.jsonl").write_text(json.dumps({"prompt": "q" * 40, "choices": ["a", "b"], "answer": 0}) + "\n")
+    assert "truncates 1 example of train.tasks" in cinch.train("train.tasks=long.jsonl train.steps=1")
+
+
 WHOLE_RECIPE = """model.scaling.init_std=0.3 train.tokens=250 'train.ramp={batch: 2, steps: 2}' log.norms=1
     'optimizer={kind: sgd, lr: 0.02, momentum: 0.9, schedule: {kind: wsd, warmup: 0.2, decay: 0.4}}'
     'optimizer.freeze=["*embed*", "*.layers.0.*", "*k_proj*"]' optimizer.lr_mults.*.mlp.*=2
@@ -219,6 +224,8 @@ def test_the_whole_recipe_resumes_exactly_and_in_another_layout(cinch, device):
         ("train.ramp.batch=2", ["train.ramp.steps is missing"]),
         ("optimizer.schedule.start=branch", ["optimizer.schedule.start", "train.resume_from"]),
         ("optimizer.freeze=embed_tokens", ["optimizer.freeze", "matches no tensor"]),
+        ("optimizer.freeze=!*norm*", ["freezes nothing"]),
+        ("optimizer.schedule.warmup=1.0", ["optimizer.schedule.warmup", "one step or all"]),
         ("optimizer.freeze=*", ["nothing to train"]),
         ("""'optimizer.lr_mults={"*mlp*": 2, "*up_*": 3}'""", ["optimizer.lr_mults", "neither is longer"]),
         ("train.tasks=gone.jsonl", ["train.tasks", "gone.jsonl"]),

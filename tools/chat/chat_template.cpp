@@ -58,10 +58,10 @@ Chat chat_of(const Value& pieces, const io::Tokenizer& tokenizer) {
 
 }  // namespace
 
-Record record_of(const nlohmann::json& fields, std::string place) {
+Record record_of(const nlohmann::json& fields, std::string place, const std::string& messages) {
   std::string json = "{";
   for (const std::string& name : kFields) {
-    const auto field = fields.find(name);
+    const auto field = fields.find(name == kFields.front() ? messages : name);
     if (field == fields.end() || !field->is_string()) continue;
     json.append(json.size() > 1 ? ",\"" : "\"").append(name).append("\":").append(field->get_ref<const std::string&>());
   }

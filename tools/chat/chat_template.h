@@ -22,8 +22,8 @@ struct Record {
   std::string place;  // Starts a message about it.
 };
 
-// From those of kFields that a record has, each as a string of its JSON text.
-Record record_of(const nlohmann::json& fields, std::string place);
+// From those of kFields that a record has, each as a string of its JSON text. The first may have another name.
+Record record_of(const nlohmann::json& fields, std::string place, const std::string& messages = "messages");
 
 struct Chat {
   std::string text;

@@ -160,6 +160,17 @@ def variables_in(record: dict[str, Any]) -> dict[str, Any]:
     return {"tools": tools or None, "documents": None, **(more or {})}
 
 
+def check_calls_are_written(messages: list[Message], text: str) -> None:
+    """A template that knows no tools would leave the assistant an empty turn to learn."""
+    calls = [call for message in messages for call in field_in(message, "tool_calls", list) or []]
+    for function in (call.get("function", call) for call in calls if isinstance(call, dict)):
+        if isinstance(function, dict) and isinstance(name := function.get("name"), str) and name not in text:
+            raise Refusal(
+                f"the chat template does not write the call of {name!r}; take a template that knows tools, or "
+                "remove the record"
+            )
+
+
 def shared_start(text: str, other: str) -> int:
     return len(other) if text.startswith(other) else len(os.path.commonprefix([text, other]))
 
@@ -284,6 +295,7 @@ class Renderer:
         text.encode()  # Refuses half of a surrogate pair.
         if self.setup["prompts"]:
             return [text]
+        check_calls_are_written(messages, text)
         spans = self.marked_spans(text) if self.marked else self.turns[name].find(render, messages, text)
         cuts = [0, *(cut for span in spans for cut in span), len(text)]
         return [text[cuts[i] : cuts[i + 1]] for i in range(len(cuts) - 1)]

@@ -79,7 +79,7 @@ std::optional<double> yarn_gain(ForeignConfig& config, const std::string& sectio
 // Returns its kind, as model.rope names it. All layers share the constants.
 std::string read_scaling(ForeignConfig& config, const std::string& section, ResolvedSettings& out) {
   config.require(section + ".partial_rotary_factor", "1", "cinch's RoPE covers the whole head");
-  const std::string kind = config.text(section + ".rope_type", config.text(section + ".type", "default"));
+  std::string kind = config.text(section + ".rope_type", config.text(section + ".type", "default"));
   if (kind == "default") return "plain";
   if (kind != "linear" && kind != "llama3" && kind != "yarn") {
     config.refuse(section, "cinch scales RoPE only as linear, llama3 or yarn");

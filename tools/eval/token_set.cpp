@@ -25,6 +25,7 @@ TokenSet::TokenSet(const TokenSources& data, const std::optional<io::Tokenizer>&
                               : ceil_div(streams[i].size() - 1, settings_.sequence);
     starts_.push_back(sequences() + (limit > 0 ? std::min(limit, count) : count));
   }
+  make_sample();
   if (sequences() == 0) throw InputError("{} holds no document of two tokens or more", sources_.front().name);
   bytes_.resize(tokenizer ? tokenizer->size() : 0);
   for (int32_t id = 0; id < std::ssize(bytes_); ++id) bytes_[id] = static_cast<int32_t>(data.tokens.text_bytes(id));
@@ -38,9 +39,14 @@ TokenSet::TokenSet(const Description& described, const inference::Inference& mod
       bytes_(described.bytes) {
   settings_.sequence = described.sequence;
   settings_.eos = described.eos;
-  sample_ = io::Samples(settings_);
   const std::vector<io::TokenStream> streams = io::TokenStream::open(described.streams, model.world().rank());
   for (size_t i = 0; i < streams.size(); ++i) parts_.emplace_back(std::vector{streams[i]}, described.selections[i]);
+  make_sample();
+}
+
+void TokenSet::make_sample() {
+  settings_.packs_records = std::ranges::any_of(parts_, &io::HeldOut::packs_records);
+  sample_ = io::Samples(settings_);
 }
 
 TokenSet::Description TokenSet::describe() const {
@@ -89,7 +95,7 @@ void TokenSet::fill(int64_t index, const train::PackedRow& row) {
   const size_t length = std::min(row.tokens.size(), sample_.tokens().size());
   std::copy_n(sample_.tokens().begin(), length, row.tokens.begin());
   std::copy_n(sample_.targets().begin(), length, row.targets.begin());
-  if (settings_.documents) std::copy_n(sample_.positions().begin(), length, row.positions.begin());
+  if (has_documents()) std::copy_n(sample_.positions().begin(), length, row.positions.begin());
 }
 
 std::vector<SourceScore> TokenSet::score(inference::Inference& model, ProgressBar& progress) {

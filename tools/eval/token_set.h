@@ -37,7 +37,7 @@ class TokenSet {
   int64_t context() const { return settings_.sequence; }
   // The most inputs that one has.
   int64_t longest() const;
-  bool has_documents() const { return settings_.documents; }
+  bool has_documents() const { return settings_.has_positions(); }
   // Of records that are too long to be scored.
   std::vector<std::string> warnings() const;
   // Reads the ids once, or samples of them if they are many, to refuse bad ones early.
@@ -49,6 +49,7 @@ class TokenSet {
   std::vector<SourceScore> score(inference::Inference& model, ProgressBar& progress);
 
  private:
+  void make_sample();
   size_t source_of(int64_t index) const;
 
   io::DataSettings settings_;

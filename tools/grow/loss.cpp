@@ -148,6 +148,7 @@ LossCheck::LossCheck(const train::RunSettings& run, const std::vector<std::strin
     name_ = names_of(settings_.valid);
   }
   if (files.empty()) train::check_same_held_out(held_out().parts(), manifest);
+  settings_.packs_records = training_ ? training_->packs_records() : own_.packs_records();
   if (!held_out().parts().empty()) sequences_ = held_out().count();
 }
 

@@ -54,6 +54,10 @@ std::string schedule_svg(const parallel::Plan& plan) {
 SettingsNode load_for_plan(const PlanRequest& request) {
   train::ConfigSource config = request.config;
   if (!request.gpu.empty()) {
+    const SettingsNode given = train::with({}, config.overrides);
+    if (const SettingsNode* own = given.find("parallel.machine"); own != nullptr && own->text != request.gpu)
+      throw InputError("both --gpu {} and parallel.machine={} describe the machine; keep one", request.gpu,
+                       printable(own->text));
     config.overrides.insert(config.overrides.end(), {"device=cuda", "parallel.machine=" + request.gpu});
   }
   if (request.gpus_per_node > 0)
@@ -116,12 +120,13 @@ void write_machine(const PlanRequest& request, MachineSurvey& survey) {
 
 // An edited file bears the same mark, so this replaces nothing.
 void write_built_in_machine(const PlanRequest& request) {
-  const parallel::Machine machine = *parallel::built_in_machine(request.gpu.empty() ? "cpu" : request.gpu);
+  parallel::Machine machine = *parallel::built_in_machine(request.gpu.empty() ? "cpu" : request.gpu);
   if (!machine.kinds.empty())
     throw InputError("--write-machine takes one GPU, not the list {}; write one, and add `kinds` to it", request.gpu);
   if (io::is_present(request.machine_file))
     throw InputError("--write-machine: {} exists; delete it, or name another file", request.machine_file);
   io::check_replaceable("--write-machine", request.machine_file, kMachineMark);
+  if (request.gpus_per_node > 0) machine.ranks_per_node = request.gpus_per_node;
   io::write_atomically(request.machine_file, parallel::machine_json(machine));
   fmt::print(stderr, "wrote {}; edit it, and pass it as parallel.machine\n", request.machine_file);
 }

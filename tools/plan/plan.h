@@ -42,7 +42,7 @@ void write_machine(const PlanRequest& request, MachineSurvey& survey);
 
 // Collective. Times the links from the first rank to another on its node, and to one on another node, where there are
 // such ranks.
-MachineSurvey survey_links(const train::Device& device, distributed::World& world);
+MachineSurvey survey_links(const train::Device& opened, distributed::World& world);
 // What a GPU has free for tensors.
 int64_t usable_memory(const device::DeviceInfo& info);
 // Collective. All ranks train a probe model at once, which shows their relative speeds.

@@ -12,9 +12,9 @@ namespace cinch::tools::data {
 namespace {
 
 // Null if the file has none, or cannot be read twice. Any fault is left for the reading proper to report.
-nlohmann::json first_record(const std::string& path, const PrepareRequest& request) {
+nlohmann::json first_record(const std::string& path, const std::string& field, const PrepareRequest& request) {
   struct Enough : std::exception {};
-  const io::RecordOptions options{{"text"}, InvalidUtf8::Replace, {"messages"}};
+  const io::RecordOptions options{{"text"}, InvalidUtf8::Replace, {field}};
   nlohmann::json first;
   const auto take = [&](nlohmann::json& record, int64_t /*number*/) {
     first = std::move(record);
@@ -38,37 +38,40 @@ nlohmann::json first_record(const std::string& path, const PrepareRequest& reque
   return first;
 }
 
-// A table may keep them as a string of JSON.
-bool has_messages(const nlohmann::json& record) {
-  if (!record.contains("messages") || !record["messages"].is_string()) return false;
-  const auto& json = record["messages"].get_ref<const std::string&>();
-  return json.starts_with('[') || json.starts_with("\"[{");
+// A table may keep `messages` as a string of JSON. Under another name, that would be text.
+bool has_messages(const nlohmann::json& record, const std::string& field) {
+  if (!record.contains(field) || !record[field].is_string()) return false;
+  const auto& json = record[field].get_ref<const std::string&>();
+  if (field == "messages") return json.starts_with('[') || json.starts_with("\"[{");
+  return json.starts_with('[') && json.find("\"role\"") != std::string::npos;
 }
 
 }  // namespace
 
 bool holds_chats(const PrepareRequest& request) {
-  const bool is_named = request.field == "messages";
-  if (request.has_prompts() || (!is_named && !request.field.empty())) return false;
+  if (request.has_prompts()) return false;
+  const std::string field = request.field.empty() ? "messages" : request.field;
   for (const std::string& path : request.files) {
-    const nlohmann::json record = first_record(path, request);
+    const nlohmann::json record = first_record(path, field, request);
     if (record.is_null()) continue;
-    if (is_named || !has_messages(record) || !record.contains("text")) return has_messages(record);
+    const bool is_chat = has_messages(record, field);
+    if (!request.field.empty() || !is_chat || !record.contains("text")) return is_chat;
     fmt::print(stderr, "note: the records' \"text\" is read; for their \"messages\", pass --field messages\n");
     return false;
   }
-  return is_named;
+  return request.field == "messages";
 }
 
-TextBatch tokenized_chats(const io::RecordBatch& records, Format format, const chat::ChatTemplate& chat_template) {
+TextBatch tokenized_chats(const io::RecordBatch& records, Format format, const PrepareRequest& request) {
   TextBatch batch;
   std::vector<chat::Record> chats;
   records.visit([&](const nlohmann::json& record, int64_t number) {
-    const bool is_missing = format == Format::Parquet && record.contains("messages") && record["messages"].is_null();
+    const bool is_missing =
+        format == Format::Parquet && record.contains(request.field) && record[request.field].is_null();
     batch.tally.empty_records += is_missing ? 1 : 0;
-    if (!is_missing) chats.push_back(chat::record_of(record, records.place(number)));
+    if (!is_missing) chats.push_back(chat::record_of(record, records.place(number), request.field));
   });
-  for (const chat::Chat& chat : chat_template.apply(chats)) {
+  for (const chat::Chat& chat : request.chats->apply(chats)) {
     if (chat.targets.empty()) {
       ++batch.tally.empty_records;
       continue;

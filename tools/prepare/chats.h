@@ -10,7 +10,7 @@ namespace cinch::tools::data {
 // By its flags and its first record. The request's files are found, but its field has no default yet.
 bool holds_chats(const PrepareRequest& request);
 
-// With their ids, and no text. The records were read with chat::kFields as JSON.
-TextBatch tokenized_chats(const io::RecordBatch& records, Format format, const chat::ChatTemplate& chat_template);
+// With their ids, and no text. The records were read with fields_to_read().
+TextBatch tokenized_chats(const io::RecordBatch& records, Format format, const PrepareRequest& request);
 
 }  // namespace cinch::tools::data

@@ -55,7 +55,6 @@ io::TokenSpec open_chat_template(PrepareRequest& request) {
   if (flag != nullptr)
     throw InputError("{} is not for chats, whose template writes their special tokens; leave it out", flag);
   const io::Tokenizer tokenizer = tokenizer_named(request.tokenizer);
-  request.field = "messages";
   request.chats = std::make_shared<chat::ChatTemplate>(tokenizer, request.tokenizer, chat::ChatTemplate::Use::Training);
   return {tokenizer, tokenizer.bos(), request.chats->end_of_turn() ? request.chats->end_of_turn() : tokenizer.eos()};
 }
@@ -90,7 +89,7 @@ io::TokenSpec complete(PrepareRequest& request) {
   request.output = prefix_of(request.output);
   if (request.threads == 0) request.threads = usable_cpus();
   const bool are_chats = holds_chats(request);
-  if (request.field.empty()) request.field = request.has_prompts() ? "completion" : "text";
+  if (request.field.empty()) request.field = are_chats ? "messages" : request.has_prompts() ? "completion" : "text";
   if (request.field == request.prompt_field) {
     throw InputError("--field and --prompt-field are both {}; name two fields", printable(request.field));
   }

@@ -114,7 +114,10 @@ void add_plain_text(const io::fs::path& path, io::TextInput& input, const Prepar
 
 io::RecordOptions fields_to_read(const PrepareRequest& request) {
   io::RecordOptions wanted{{request.field}, request.invalid};
-  if (request.chats) wanted.as_json = chat::kFields;
+  if (request.chats) {
+    wanted.as_json = chat::kFields;
+    wanted.as_json.front() = request.field;
+  }
   if (request.has_prompts()) wanted.fields.push_back(request.prompt_field);
   return wanted;
 }

@@ -99,9 +99,9 @@ int64_t Reader::read_file(const std::string& path, Range part, int64_t line, con
 
 // Workers parse the records. Only a very long one is parsed here, so that all of them share in tokenizing it.
 void Reader::add(io::RecordBatch records, Format format, Batcher& documents) {
-  if (const chat::ChatTemplate* chats = workers_.request_.chats.get()) {
-    return submit([chats, format, own = std::move(records)](const Deliver& deliver) {
-      deliver(tokenized_chats(own, format, *chats));
+  if (workers_.request_.chats) {
+    return submit([&request = workers_.request_, format, own = std::move(records)](const Deliver& deliver) {
+      deliver(tokenized_chats(own, format, request));
     });
   }
   if (records.bytes > int64_t{4 * kBatchBytes}) return add_records(records, format, workers_.request_, documents);

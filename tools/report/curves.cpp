@@ -75,6 +75,7 @@ Json data_of(const Run& run, size_t index, int64_t longest) {
           {"color", color_of(index)},
           {"dashes", dashes_of(index)},
           {"trunk", io::or_null(run.trunk)},
+          {"validatesAsTrunk", run.validates_as_trunk},
           {"twin", io::or_null(run.twin)},
           {"fork", std::max<int64_t>(0, run.first_step - 1)},
           {"lastStep", run.last_step},

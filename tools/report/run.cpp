@@ -102,7 +102,12 @@ std::optional<size_t> trunk_of(const Run& branch, const std::vector<Run>& runs) 
 
 bool has_one_width(const Run& run) { return std::set(run.widths.begin(), run.widths.end()).size() <= 1; }
 
-// Of the runs of constant width with its model.width and depth, the first of those nearest in recipe.
+bool validate_alike(const Run& one, const Run& other) {
+  const auto agree = [&](const std::string& key) { return one.setting(key) == other.setting(key); };
+  return agree("data.valid") && (!one.setting("data.valid").empty() || (agree("data.train") && agree("data.split")));
+}
+
+// Of the runs of constant width with its model.width, depth and data, the first of those nearest in recipe.
 std::optional<size_t> twin_of(const Run& shaped, const std::vector<Run>& runs) {
   if (has_one_width(shaped)) return std::nullopt;
   std::optional<size_t> twin;
@@ -114,7 +119,9 @@ std::optional<size_t> twin_of(const Run& shaped, const std::vector<Run>& runs) {
                              (key.starts_with("train.") && key != "train.micro_batch" && key != "train.recompute");
       return is_recipe && run.setting(key) != shaped.setting(key);
     };
-    if (!has_one_width(run) || differs("model.width") || run.widths.size() != shaped.widths.size()) continue;
+    if (!has_one_width(run) || differs("model.width") || differs("data.train") || !validate_alike(run, shaped) ||
+        run.widths.size() != shaped.widths.size())
+      continue;
     const int64_t count = std::ranges::count_if(compared_keys(), differs);
     if (count < fewest) twin = index;
     fewest = std::min(fewest, count);
@@ -163,6 +170,7 @@ std::vector<Run> read_runs(const std::vector<io::fs::path>& folders) {
   }
   for (Run& run : runs) {
     run.trunk = trunk_of(run, runs);
+    run.validates_as_trunk = run.trunk && validate_alike(run, runs[*run.trunk]);
     run.twin = twin_of(run, runs);
   }
   return runs;

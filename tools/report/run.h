@@ -34,6 +34,7 @@ struct Run {
   int64_t first_step = 0, last_step = 0;  // Zero if it has logged none.
   double peak_memory_bytes = 0;
   std::optional<size_t> trunk, twin;  // Among the report's runs.
+  bool validates_as_trunk = false;
 
   // NaN without that curve.
   double latest(const std::string& key) const;

@@ -112,6 +112,8 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
   if (resumes) together(world, [&] { start_ = resume_from(run_, *checkpoint_); });
   if (!resumes && !run_.loop.resume_from.empty()) open_branch(world);
   data_->share(run_, world);
+  run_.data.packs_records = data_->dataset().packs_records();
+  run_.settle_documents();
   together(world, [&] {
     settle_length(start_.position, data_->dataset().epoch_sequences(), run_);
     if (checkpoint_) check_length(run_, start_, *checkpoint_);
@@ -124,6 +126,10 @@ Job::Job(const SettingsNode& given, RunFolder& folder, distributed::World& world
     if (!jump.empty()) start_.notes.push_back(jump);
   });
   tasks_.emplace(run_, data_->tokenizer().tokenizer, world);
+  if (const int64_t count = tasks_->truncated(); count > 0) {
+    start_.notes.push_back(fmt::format("warning: data.sequence = {} truncates {} of train.tasks", run_.data.sequence,
+                                       counted(count, "example")));
+  }
 
   fitted_ = fit_plan(run_, device_, world);
   device_.use_threads(world.rank(), run_.loop.threads);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <mutex>
 #include <set>
 
 #include "core/text.h"
@@ -69,6 +70,13 @@ parallel::Machine MachineSettings::describe(bool on_gpu, const Site& site, int r
   const std::string built_in = !on_gpu ? "cpu" : name.empty() || name == "cpu" ? found : name;
   parallel::Machine machine = file.empty() ? *parallel::built_in_machine(built_in) : read_machine(file);
   if (!machine.kinds.empty() && described_ranks(machine) != ranks) {
+    static std::once_flag once;
+    if (!file.empty() && distributed::launch_info().rank == 0) {
+      std::call_once(once, [&] {
+        fmt::print(stderr, "warning: {}: its kinds are for {}, so {} are planned as if all were {}\n", file.string(),
+                   counted(described_ranks(machine), "rank"), ranks, printable(machine.name));
+      });
+    }
     if (file.empty()) machine = *parallel::built_in_machine(site.gpus.empty() ? machine.kinds[0].name : found);
     if (described_ranks(machine) != ranks) machine.kinds.clear();
   }

@@ -221,7 +221,8 @@ std::string learning_rate_jump(const RunSettings& run, const io::CheckpointReade
   const double next = run.schedule.lr(step);
   if (step == 0 || next == saved.schedule.lr(step)) return "";
   return fmt::format("{}the learning rate goes from {:.3g} in step {} to {:.3g} in step {}",
-                     saved.loop.steps == run.loop.steps
+                     saved.loop.steps == run.loop.steps || saved.schedule.start != run.schedule.start ||
+                             saved.schedule.kind != run.schedule.kind || saved.schedule.peak != run.schedule.peak
                          ? ""
                          : fmt::format("train.steps was {} and is now {}, so ", saved.loop.steps, run.loop.steps),
                      saved.schedule.lr(step - 1), step, next, step + 1);

@@ -15,6 +15,7 @@ class RunTasks {
   RunTasks(const RunSettings& run, const io::Tokenizer& tokenizer, distributed::World& world);
 
   bool empty() const { return set_.empty(); }
+  int64_t truncated() const { return set_.truncated(); }
   // As StepMetrics::tasks. They mean nothing if a pass was abandoned.
   io::NamedValues score(parallel::Executor& executor, distributed::World& world) const;
 

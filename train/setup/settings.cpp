@@ -154,8 +154,7 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   run.machine = MachineSettings::read(settings, tree);
   read_job(settings, run.loop);
   run.execution = read_execution(settings, run.model, run.loop.device);
-  run.execution.documents = run.data.documents;
-  run.execution.scores_documents = !run.tasks.sources.empty() && !run.data.documents;
+  run.settle_documents();
   run.execution.norms = run.loop.norms_every > 0;
   settings.check_all_read();
 
@@ -184,6 +183,11 @@ parallel::Workload RunSettings::workload(const Site& site) const {
   for (const parallel::Machine& kind : work.machine.kinds)
     work.kind_speeds.push_back(*kind.speed(execution.dtype, loop.threads, request.ranks()));
   return work;
+}
+
+void RunSettings::settle_documents() {
+  execution.documents = data.has_positions();
+  execution.scores_documents = !tasks.sources.empty() && !execution.documents;
 }
 
 parallel::Choice RunSettings::choose(const Site& site) const {

@@ -91,6 +91,8 @@ struct RunSettings {
   parallel::Workload workload(const Site& site = {}) const;
   // Searches what the settings leave open. It refuses a plan that is over a limit on memory that they set.
   parallel::Choice choose(const Site& site = {}) const;
+  // Tells `execution` whether the data and the tasks need positions.
+  void settle_documents();
   // Adds the choices to `resolved`.
   void record(const parallel::Plan& plan, const Site& site = {});
 };

@@ -97,6 +97,12 @@ void TaskSet::add(const Example& example, const io::TokenSpec& tokens) {
   }
 }
 
+int64_t TaskSet::truncated() const {
+  int64_t count = 0;
+  for (const TaskScore& task : tasks_) count += std::ranges::count(task.examples, true, &ExampleScore::truncated);
+  return count;
+}
+
 std::vector<TaskScore> TaskSet::score(parallel::Executor& executor, distributed::World& world,
                                       const std::vector<std::vector<Window>>& rows, ProgressBar& progress) const {
   std::vector<double> nats(passages_.size());

@@ -19,6 +19,8 @@ class TaskSet {
 
   auto fields() { return std::tie(tasks_, passages_); }
   bool empty() const { return tasks_.empty(); }
+  // The examples that are longer than the context.
+  int64_t truncated() const;
   std::span<const Passage> passages() const { return passages_; }
   // Collective. `rows` holds every window of the passages.
   std::vector<TaskScore> score(parallel::Executor& executor, distributed::World& world,

@@ -173,6 +173,20 @@ def test_parquet_gives_what_json_lines_do(cinch):
         assert read_pair("table") == read_pair("lines")
 
 
+def test_parquet_adds_no_arguments_to_a_call_and_any_column_may_hold_the_chats(cinch):
+    write_tokenizer(TURNS + "{{ messages | tojson }}")
+    records = [chat("q", "a"), chat("r", "b")]
+    for record, arguments in zip(records, [{"city": "Rome"}, {"ticker": "X"}], strict=True):
+        record["messages"][1]["tool_calls"] = [{"function": {"name": "look_up", "arguments": arguments}}]
+    write_records(*records)
+    cinch.run("data prepare chats.jsonl -t hub -o lines")
+    pq.write_table(pa.table({"chosen": [record["messages"] for record in records]}), "chats.parquet")
+    cinch.run("data prepare chats.parquet --field chosen -t hub -o table")
+    assert read_pair("table") == read_pair("lines")
+    write_tokenizer()
+    assert_mentions(cinch.refuse("data prepare chats.jsonl -t hub -o mute"), "line 1", "the call of 'look_up'")
+
+
 def test_records_with_text_too_and_pipes_need_the_field(cinch):
     tokenizer = write_tokenizer()
     write_records(chat("q", "a") | {"text": "plain"})

@@ -153,3 +153,17 @@ def test_a_runs_settings_leave_open_what_the_planner_chose(cinch):
 
 def test_more_cuts_than_ranks_put_several_stages_on_each(cinch):
     assert cinch.plan("tiny.yaml parallel.partition=[1,2,3] --ranks 2")["chunks"] == 2
+
+
+def test_two_descriptions_of_the_machine_are_refused(cinch):
+    cinch.run("plan --gpu l40s --gpus-per-node 4 --write-machine mine.json")
+    assert json.loads(Path("mine.json").read_text())["ranks_per_node"] == 4
+    for command in "plan", "job --scheduler slurm --gpus-per-node 1":
+        error = cinch.refuse(command, "tiny.yaml --gpu h100 parallel.machine=mine.json")
+        assert_mentions(error, "--gpu h100", "mine.json")
+
+
+def test_the_fewest_nodes_must_fit_even_if_they_are_the_smallest(cinch):
+    job = "job 2b data.train=/data/x model.width=4096 --scheduler slurm --gpus-per-node 4 --nodes 2 --min-nodes 1"
+    layout = "train.batch=8 data.sequence=256"
+    assert_mentions(cinch.refuse(job, layout, "--gpu b200:4,rtx4090:4"), "--min-nodes 1", "rtx4090")

@@ -167,6 +167,15 @@ def test_a_branch_starts_on_its_trunk_and_counts_on_from_it(cinch, browser, show
     assert "from step 3 of a run that is not shown" in show(str(branch)).texts
 
 
+def test_a_branch_on_other_data_has_a_validation_curve_of_its_own(cinch, browser, show):
+    shutil.copy("train.txt", "other.txt")
+    cinch.train("output=trunk data.split=0.2 train.steps=3")
+    for name, data in ("same", "train.txt"), ("other", "other.txt"):
+        cinch.train(f"output={name} data.train={data} data.split=0.2 train.resume_from=trunk train.steps=9")
+    show("trunk same other")
+    assert read(browser, "Validation loss", 0.33)[1].keys() == {"trunk", "same"}
+
+
 def test_smoothing_and_zoom(cinch, browser, show):
     cinch.train("train.steps=1")
     write_metrics("run", 1000, lambda step: {"loss": 3 + step % 2 + (50 if step < 10 else 0), "lr": step / 1e4})

@@ -98,10 +98,10 @@ function place(run, steps) {
 const mapCurve = (curve, change) =>
   Object.fromEntries(Object.entries(curve).map(([part, values]) => [part, change(values, part)]));
 
-// A run's curve, after its trunks' up to where it branched.
+// A run's curve, after its trunks' up to where it branched, if those measured the same.
 function lineage(run, key) {
   const own = run.curves[key], earlier = run.trunk && lineage(run.trunk, key);
-  if (!earlier) return own;
+  if (!earlier || (key === "valid_loss" && !run.validatesAsTrunk)) return own;
   const count = countUpTo(earlier.step, run.fork);
   return mapCurve(earlier, (values, part) => values.slice(0, count).concat(own ? own[part] : []));
 }
