@@ -72,7 +72,7 @@ def test_the_man_page_has_commands_and_flags(prefix):
         (["data", ""], ["inspect", "prepare"]),
         (["train", "2b"], ["2b", "2b-constant"]),
         (["plan", "2b", "--gpus-"], ["--gpus-per-node"]),
-        (["train", "demo", "optimizer.weight"], ["optimizer.weight_decay="]),
+        (["train", "demo", "optimizer.weight"], ["optimizer.weight_decay=", "optimizer.weight_decays="]),
         (["train", "demo", "data.train", "=", "d"], []),
         (["train", "t"], []),
         (["job", "2b", "--scheduler", ""], ["lsf", "mpirun", "pbs", "slurm"]),

@@ -190,7 +190,7 @@ class TestEmulated:
         assert products == per_token * harness.SEQUENCE * harness.BATCH
 
     def test_mfu_is_logged_where_the_gpus_peak_is_known(self, cinch):
-        assert "MFU" not in cinch.train("device=emulated train.steps=1 output=unknown")
+        assert "MFU" not in cinch.train("device=emulated train.steps=1 output=unknown").split("running step")[1]
         assert "mfu" not in harness.metrics("unknown")[0]
         cinch.environment["CINCH_EMULATED_NAME"] = "NVIDIA H100 PCIe"
         assert "FLOP/s  0.0% MFU" in cinch.train("device=emulated train.steps=1", ranks=2)

@@ -17,8 +17,8 @@ FIGURES = r"loss (\d+\.\d+) +[\d,]+ tokens/s +[\d.]+ \w?FLOP/s +\d.* left"
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_piped_log_is_the_plan_then_plain_lines_once_per_job(cinch, ranks):
     log = cinch.train("log.every=2 data.valid=train.txt", ranks=ranks)
-    # The log leaves out the links and the runners-up.
-    plan = cinch.run(f"plan tiny.yaml --ranks {ranks}").stdout.split("\nlink ")[0]
+    # The log leaves out the links, the total and the runners-up.
+    plan = re.split(r"\n(?:link|total) ", cinch.run(f"plan tiny.yaml --ranks {ranks}").stdout)[0]
     assert log.count(plan) == 1
     assert log.index(plan) < log.index("1.20 epochs") < log.index("step 1/6")
     losses = column("loss")
