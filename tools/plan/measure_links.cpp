@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <set>
 #include <thread>
@@ -64,20 +65,22 @@ class LinkTimer {
     for (const auto ticket : tickets) communicator_->wait(ticket);
   }
 
-  double mean_seconds(const std::function<void()>& work) {
-    double total = 0;
-    for (int round = 0; round < 4; ++round) {  // The first connects, and touches the memory.
+  // One lost packet can stall a round.
+  double median_seconds(const std::function<void()>& work) {
+    std::array<double, 4> rounds{};
+    for (double& round : rounds) {
       world_.all_gather("");
       const Clock::time_point start = Clock::now();
       work();
       device_.backend->stream().finish();
-      if (round > 0) total += seconds_since(start);
+      round = seconds_since(start);
     }
-    return std::max(total, 1e-9) / 3;
+    std::sort(rounds.begin() + 1, rounds.end());  // The first connects, and touches the memory.
+    return std::max(rounds[2], 1e-9);
   }
 
   double seconds(const Collective& collective) {
-    return mean_seconds([&] { wait(post_all(collective)); });
+    return median_seconds([&] { wait(post_all(collective)); });
   }
 
   double latency() {
@@ -85,7 +88,7 @@ class LinkTimer {
     const auto calls = [&] {
       for (int call = 0; call < kCalls; ++call) wait(post({Kind::AllReduce, -1, 0}, 64, 1));
     };
-    return mean_seconds(calls) / kCalls / 2;
+    return median_seconds(calls) / kCalls / 2;
   }
 
   // The time in the library, when it is called only now and then, as between ops.
