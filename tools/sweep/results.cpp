@@ -68,17 +68,6 @@ double size_for(const PowerLaw& law, double loss) {
   return law.exponent < 0 && std::isnormal(size) ? size : NAN;
 }
 
-void match(Family& family, const Family::Point& target) {
-  const double flops = size_for(family.law, target.loss);
-  if (std::isnan(flops)) return;
-  family.match = {
-      .loss = target.loss,
-      .flops = flops,
-      .flops_ratio = flops / target.flops,
-      .mean_width_ratio = size_for(fit(family, &Family::Point::mean_width), target.loss) / target.mean_width,
-      .extrapolated = flops < family.points.front().flops || flops > family.points.back().flops};
-}
-
 std::vector<Family> fit_families(const Sweep& sweep, const std::vector<Standing>& standings) {
   std::vector<Family> families;
   const auto named = [&](const std::string& name) { return std::ranges::find(families, name, &Family::name); };
@@ -95,7 +84,7 @@ std::vector<Family> fit_families(const Sweep& sweep, const std::vector<Standing>
   const auto baseline = named(sweep.baseline);
   if (baseline == families.end() || baseline->points.empty()) return families;
   for (Family& family : families) {
-    if (family.name != sweep.baseline) match(family, baseline->points.back());
+    if (family.name != sweep.baseline) family.match = match(family, *baseline);
   }
   return families;
 }
@@ -178,6 +167,21 @@ Standing standing_of(const Sweep& sweep, const Configuration& configuration) {
     }
   }
   return standing;
+}
+
+std::optional<Family::Match> match(const Family& family, const Family& baseline) {
+  const Family::Point& largest = baseline.points.back();
+  const auto ratio = [&](double Family::Point::*size) {
+    const double theirs = baseline.points.size() > 1 ? size_for(fit(baseline, size), largest.loss) : largest.*size;
+    return size_for(fit(family, size), largest.loss) / theirs;
+  };
+  const double flops = size_for(fit(family, &Family::Point::flops), largest.loss);
+  if (std::isnan(ratio(&Family::Point::flops))) return std::nullopt;
+  return Family::Match{.loss = largest.loss,
+                       .flops = flops,
+                       .flops_ratio = ratio(&Family::Point::flops),
+                       .mean_width_ratio = ratio(&Family::Point::mean_width),
+                       .extrapolated = flops < family.points.front().flops || flops > family.points.back().flops};
 }
 
 SweepResults results_of(const Sweep& sweep) {

@@ -51,7 +51,7 @@ struct Family {
     double mean_width = 0;
     double loss = 0;
   };
-  // With the baseline's largest model.
+  // With the baseline, at the loss of its largest model.
   struct Match {
     double loss = 0;
     double flops = 0;
@@ -65,6 +65,10 @@ struct Family {
   PowerLaw law;
   std::optional<Match> match;
 };
+
+// Compares curve with curve, so that a family matches itself. A baseline of one size has only its point. Nothing if a
+// curve does not fall.
+std::optional<Family::Match> match(const Family& family, const Family& baseline);
 
 // It points into the sweep.
 struct SweepResults {
