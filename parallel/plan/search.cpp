@@ -14,8 +14,8 @@ using model::Recompute;
 
 constexpr size_t kGroupingsShown = 3;
 constexpr size_t kCandidatesShown = 5;
-// In ordered events, or as much other work. About three seconds.
-constexpr int64_t kEffort = 36'000'000;
+// In ordered events, or as much other work. Three to five seconds.
+constexpr int64_t kEffort = 60'000'000;
 // A trial is not worth its time unless it may gain this much.
 constexpr double kLeastGain = 1.005;
 // Ranks any layout that does not fit behind all that do.
@@ -24,6 +24,12 @@ constexpr double kSlowest = 1e18;  // Of those that do.
 
 Grouping grouping_of(const Layout& layout) {
   return {layout.replicas, layout.context, layout.expert, layout.shard_weights > 1, std::ranges::min(layout.tensor)};
+}
+
+// Bounds leave out how messages and collectives hold each other up, and so err alike within a style.
+std::tuple<bool, bool, bool> style_of(const Layout& layout) {
+  return {layout.pipeline() > 1, layout.ranks_per_replica() * layout.lockstep() > layout.pipeline(),
+          layout.shard_weights > 1};
 }
 
 // A speed-up must be worth what it brings along: memory, messages, or a picture that is harder to read. All of it
@@ -98,10 +104,18 @@ Search::Search(const Request& request, const Workload& work)
   queue_shapes();
 }
 
+double Search::Trial::likely() const {
+  double ratio = 1;
+  for (const Record* record : layout ? own_records : records) ratio = record->corrected(ratio);
+  return std::max(least, bound * doubt * ratio);
+}
+
 void Search::Trial::has_reached(double score) const {
   constexpr double kWorst = 3;
   const double ratio = std::min(score / (bound * doubt), kWorst);
-  for (Record* record : records) *record = {std::min(record->least_ratio, ratio), record->count + 1};
+  for (const Records& some : {records, own_records}) {
+    for (Record* record : some) *record = {std::min(record->least_ratio, ratio), record->count + 1};
+  }
 }
 
 void Search::queue_shapes() {
@@ -111,9 +125,9 @@ void Search::queue_shapes() {
       const int most = request_.may_shard_weights ? shape.replicas : shape.shard_weights;
       for (; layout.shard_weights <= most; ++layout.shard_weights) {
         if (shape.replicas % layout.shard_weights != 0) continue;
-        const Trials orders = orders_of(
-            {&shape, layout.shard_weights, {&grouping_records_[grouping_of(layout)], &shape_records_.emplace_back()}},
-            false);
+        const Records records{&style_records_[style_of(layout)], &grouping_records_[grouping_of(layout)],
+                              &shape_records_.emplace_back()};
+        const Trials orders = orders_of({&shape, layout.shard_weights, records}, false);
         if (orders.empty()) continue;
         // It stands for all its orders, until it is advanced.
         trials_.push_back(*std::ranges::min_element(orders, {}, &Trial::likely));
@@ -147,7 +161,12 @@ Search::Trials Search::orders_of(const Trial& trial, bool with_layouts) {
       one.doubt = by_memory
                       ? likely.fullness / best.fullness
                       : likely.seconds / best.seconds * std::pow(std::max(1.0, likely.fullness), 2) * doubt_of(layout);
-      if (with_layouts) one.layout = first_try(layout, request_, by_memory);
+      if (with_layouts) {
+        one.layout = first_try(layout, request_, by_memory);
+        std::ranges::transform(one.records, one.own_records.begin(), [&](const Record* record) {
+          return &schedule_records_[{record, layout.schedule, layout.spreads_head()}];
+        });
+      }
       if (layout.pipeline() == 1) break;
     }
   }
@@ -174,7 +193,9 @@ Candidate* Search::next(double to_beat) {
     if (is_spent && least > kSlowest && !std::exchange(is_after_memory_, true)) {
       effort_ = kEffort / 2;
       trials_.clear();
+      for (auto& [style, record] : style_records_) record = {};
       for (auto& [grouping, record] : grouping_records_) record = {};
+      for (auto& [key, record] : schedule_records_) record = {};
       queue_shapes();
       continue;
     }
@@ -343,8 +364,8 @@ bool Search::is_likely_over(Candidate& candidate) {
 std::vector<Candidate> Search::rivals_of(const Candidate& winner) {
   for (effort_ = 0; effort_ < kEffort / 32;) {
     std::set<const Record*> groupings;
-    for (const auto& [found, origin] : origins_) groupings.insert(origin.first.records[0]);
-    std::erase_if(trials_, [&](const Trial& trial) { return groupings.contains(trial.records[0]); });
+    for (const auto& [found, origin] : origins_) groupings.insert(origin.first.records[1]);
+    std::erase_if(trials_, [&](const Trial& trial) { return groupings.contains(trial.records[1]); });
     const auto trial = most_promising(INFINITY);
     if (groupings.size() >= kGroupingsShown || trial == trials_.end()) break;
     advance(trial, INFINITY);

@@ -51,19 +51,22 @@ class Search {
     }
   };
 
+  using Records = std::array<Record*, 3>;  // From the most general on.
+
   struct Trial {
     const Layout* shape = nullptr;
     int shard_weights = 1;
-    std::array<Record*, 2> records{};  // Of its grouping, and of its shape.
-    double bound = 0;                  // On its score, before any cuts.
-    double least = 0;                  // Likewise, by all that is known so far.
-    double doubt = 1;                  // The ratio of score to bound that is expected without any record.
+    // Of its style, its grouping and its shape; and once it has a schedule, of those under that schedule.
+    Records records{}, own_records{};
+    double bound = 0;  // On its score, before any cuts.
+    double least = 0;  // Likewise, by all that is known so far.
+    double doubt = 1;  // The ratio of score to bound that is expected without any record.
     // Once its schedule is chosen. Its cuts and rows are the shape's.
     std::optional<Layout> layout;
     std::vector<double> unseen_bytes;   // Per pipeline rank, by which the estimate has fallen short.
     double fewer_in_flight = INFINITY;  // The seconds with the previous limit.
 
-    double likely() const { return std::max(least, bound * doubt * records[1]->corrected(records[0]->corrected(1))); }
+    double likely() const;
     void has_reached(double score) const;
   };
   using Trials = std::vector<Trial>;
@@ -86,7 +89,9 @@ class Search {
   Bounds bounds_;
   std::vector<Layout> shapes_by_kind_;  // With a tensor degree for each kind of rank.
   Trials trials_;
+  std::map<std::tuple<bool, bool, bool>, Record> style_records_;
   std::map<Grouping, Record> grouping_records_;
+  std::map<std::tuple<const Record*, Schedule, bool>, Record> schedule_records_;  // And whether the head is spread.
   std::deque<Record> shape_records_;
   std::deque<Candidate> found_;
   std::multimap<double, Candidate*> unseen_;  // By score: those that next() has not given yet.
