@@ -208,10 +208,9 @@ def test_families_are_fitted_and_matched(cinch):
     assert (usual["scale"], usual["exponent"], usual["r2"]) == pytest.approx((20, -0.1, 1))
     assert better["match"]["flops_ratio"] == pytest.approx(0.778)
     for key, sizes in ("flops_ratio", flops), ("mean_width_ratio", [16, 32, 64]):
-        slope, intercept = np.polyfit(np.log(sizes), np.log(losses["worse"]), 1)
-        assert worse["match"][key] == pytest.approx(
-            np.exp((np.log(losses["usual"][-1]) - intercept) / slope) / sizes[-1]
-        )
+        laws = [np.polyfit(np.log(sizes), np.log(losses[name]), 1) for name in ("worse", "usual")]
+        own, baselines = (np.exp((np.log(losses["usual"][-1]) - intercept) / slope) for slope, intercept in laws)
+        assert worse["match"][key] == pytest.approx(own / baselines)
     assert worse["r2"] == pytest.approx(np.corrcoef(np.log(flops), np.log(losses["worse"]))[0, 1] ** 2)
     assert (better["match"]["extrapolated"], worse["match"]["extrapolated"]) == (False, True)
     assert flat["match"] is usual["match"] is None
