@@ -171,16 +171,18 @@ Standing standing_of(const Sweep& sweep, const Configuration& configuration) {
 
 std::optional<Family::Match> match(const Family& family, const Family& baseline) {
   const Family::Point& largest = baseline.points.back();
-  const auto ratio = [&](double Family::Point::*size) {
+  // At that one's loss: the family's size, and its share of the baseline's.
+  const auto reach = [&](double Family::Point::*size) {
+    const double own = size_for(fit(family, size), largest.loss);
     const double theirs = baseline.points.size() > 1 ? size_for(fit(baseline, size), largest.loss) : largest.*size;
-    return size_for(fit(family, size), largest.loss) / theirs;
+    return std::pair(own, own / theirs);
   };
-  const double flops = size_for(fit(family, &Family::Point::flops), largest.loss);
-  if (std::isnan(ratio(&Family::Point::flops))) return std::nullopt;
+  const auto [flops, flops_ratio] = reach(&Family::Point::flops);
+  if (std::isnan(flops_ratio)) return std::nullopt;
   return Family::Match{.loss = largest.loss,
                        .flops = flops,
-                       .flops_ratio = ratio(&Family::Point::flops),
-                       .mean_width_ratio = ratio(&Family::Point::mean_width),
+                       .flops_ratio = flops_ratio,
+                       .mean_width_ratio = reach(&Family::Point::mean_width).second,
                        .extrapolated = flops < family.points.front().flops || flops > family.points.back().flops};
 }
 
