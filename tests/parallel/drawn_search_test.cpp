@@ -106,7 +106,7 @@ void check_drawn_job(uint64_t seed, int rivals) {
 
 TEST(Search, NoPlanWithKeysFixedIsOverThreePercentFasterOrAloneInFitting) {
   const char* seeds = std::getenv("CINCH_SEARCH_SEEDS");
-  std::vector<uint64_t> chosen{0, 1, 37, 39};
+  std::vector<uint64_t> chosen{0, 1, 2, 3, 37, 39};
   if (seeds != nullptr) {
     std::istringstream words(seeds);
     chosen.assign(std::istream_iterator<uint64_t>(words), {});
