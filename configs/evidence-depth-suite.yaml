@@ -1,17 +1,15 @@
-# For `cinch sweep`: three residual designs from wide to deep, each with 0.52M parameters in its layers.
+# For `cinch sweep`: three residual designs from wide to deep, each with 1.18M parameters in its layers.
 extends: evidence
 sweep:
   axes:
     model.residual: [pre_ln, hc, full_attnres]
+    # init_std is 0.64 over the root of the width, as DepthBench's 0.02 is at its 1,024.
     shape:
-      model.width: [128, 64, 40]
-      model.layers: [2, 8, 20]
+      192x2: {model: {width: 192, layers: 2, heads: 6, scaling: {init_std: 0.046}}}
+      96x8: {model: {width: 96, layers: 8, heads: 3, scaling: {init_std: 0.065}}}
+      64x18: {model: {width: 64, layers: 18, heads: 2, scaling: {init_std: 0.08}}}
     optimizer.lr: [0.002, 0.004, 0.008]
     train.seed: [0, 1, 2]
   overrides:
-    - {when: {shape: 128-2}, axes: {optimizer.lr: [0.001, 0.002, 0.004]}}
-    - {when: {shape: 40-20}, axes: {optimizer.lr: [0.004, 0.008, 0.016]}}
-    - {when: {model.residual: hc, shape: 128-2}, axes: {optimizer.lr: [0.001, 0.002, 0.004, 0.008]}}
-    - {when: {model.residual: hc, shape: 64-8}, axes: {optimizer.lr: [0.002, 0.004, 0.008, 0.016]}}
-    - {when: {model.residual: full_attnres, shape: 128-2}, axes: {optimizer.lr: [0.0005, 0.001, 0.002]}}
+    - {when: {shape: 64x18}, axes: {optimizer.lr: [0.004, 0.008, 0.016]}}
   seeds: best

@@ -1,14 +1,16 @@
-# For `cinch sweep`: a bowtie against its twin, and the ways to widen the stream again.
+# For `cinch sweep`: a bowtie against its twin, and the ways to widen the stream again, under the paper's muP.
 extends: evidence
+model:
+  scaling: {kind: mup, init_std: 0.1, width_mult: 8, embedding_mult: 12, residual_mult: 0.22}
+train: {steps: 1500}
+optimizer: {eps: 1.0e-10, schedule: {warmup: 150, decay: 450}}
 sweep:
   axes:
     shape:
       constant: {}
-      carry: {model.widths: &bowtie {shape: bowtie, bottleneck_layer: 6, bottleneck_ratio: 0.3, quantum: 4}}
+      carry: {model.widths: &bowtie {shape: bowtie, bottleneck_layer: 6, bottleneck_ratio: 0.3, quantum: 8}}
       zero: {model.widths: *bowtie, model.expand: zero}
       project: {model.widths: *bowtie, model.expand: project}
-    optimizer.lr: [0.002, 0.004, 0.008]
-    train.seed: [0, 1, 2]
-  overrides:
-    - {when: {shape: project}, axes: {optimizer.lr: [0.002, 0.004, 0.008, 0.016]}}
+    optimizer.lr: [0.02, 0.04, 0.08]
+    train.seed: [0, 1, 2, 3]
   seeds: best
