@@ -8,6 +8,7 @@
 
 #include "core/box.h"
 #include "core/utf8.h"
+#include "tools/charts/labels.h"
 
 namespace cinch::tools {
 namespace {
@@ -43,9 +44,9 @@ std::string document(std::string_view title, double width, double height, std::s
       text_at(kLeft, 18, title, "start", R"(font-size="13" font-weight="bold")"), body);
 }
 
-std::string axis_labels(double middle, std::string_view x_label, std::string_view y_label) {
-  return text_at(middle, kBottom + 32, x_label) +
-         text_at(-(kTop + kBottom) / 2, 14, y_label, "middle", R"svg(transform="rotate(-90)")svg");
+std::string axis_labels(double right, double bottom, std::string_view x_label, std::string_view y_label) {
+  return text_at((kLeft + right) / 2, bottom + 32, x_label) +
+         text_at(-(kTop + bottom) / 2, 14, y_label, "middle", R"svg(transform="rotate(-90)")svg");
 }
 
 std::string tick_text(double value) {
@@ -108,6 +109,11 @@ std::string stroke_of(const Series& series, size_t color) {
                      color_of(color), series.dashed ? "4 4" : dashes_of(color));
 }
 
+Rectangle error_bar(const Point& point, const Axis& x, const Axis& y) {
+  return {x.pixel(point.x) - 0.5, std::max(y.pixel(point.y + point.error), y.to), x.pixel(point.x) + 0.5,
+          y.shows(point.y - point.error) ? std::min(y.pixel(point.y - point.error), y.from) : y.from};
+}
+
 std::string curve(const Series& series, size_t color, const Axis& x, const Axis& y) {
   constexpr size_t kMostMarks = 48;
   std::string path;
@@ -119,15 +125,54 @@ std::string curve(const Series& series, size_t color, const Axis& x, const Axis&
     joins = shown;
     if (!shown || series.dashed || (series.line && series.points.size() > kMostMarks)) continue;
     if (point.error > 0) {
-      const double top = std::max(y.pixel(point.y + point.error), y.to);
-      const double bottom = y.shows(point.y - point.error) ? std::min(y.pixel(point.y - point.error), y.from) : y.from;
-      marks += box(x.pixel(point.x) - 0.5, top, 1, bottom - top, color_of(color));
+      const Rectangle bar = error_bar(point, x, y);
+      marks += box(bar.left, bar.top, 1, bar.bottom - bar.top, color_of(color));
     }
     marks +=
         fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.6" fill="{}"><title>{} ({:.5g}, {:.5g})</title></circle>)",
-                    x.pixel(point.x), y.pixel(point.y), color_of(color), escaped(series.name), point.x, point.y);
+                    x.pixel(point.x), y.pixel(point.y), color_of(color),
+                    escaped(point.label.empty() ? series.name : point.label), point.x, point.y);
   }
   return (series.line ? fmt::format(R"(<path d="{}" {}/>)", path, stroke_of(series, color)) : "") + marks;
+}
+
+// A thin line leads to a label that lies away from its point.
+std::string point_labels(const LineChart& chart, const Axis& x, const Axis& y) {
+  constexpr double kMark = 4;
+  constexpr size_t kMostLabels = 200;
+  std::vector<std::string_view> labels;
+  std::vector<LabelWish> wishes;
+  std::vector<Rectangle> obstacles;
+  for (const Series& series : chart.series) {
+    for (const Point& point : series.points) {
+      if (point.label.empty() || !x.shows(point.x) || !y.shows(point.y) || labels.size() == kMostLabels) continue;
+      labels.emplace_back(point.label);
+      const double width = 6.2 * static_cast<double>(code_points(point.label).size()) + 2;
+      const LabelWish& wish = wishes.emplace_back(LabelWish{x.pixel(point.x), y.pixel(point.y), width, 12});
+      obstacles.push_back({wish.x - kMark, wish.y - kMark, wish.x + kMark, wish.y + kMark});
+      if (point.error > 0) obstacles.push_back(error_bar(point, x, y));
+    }
+  }
+  const std::vector<std::optional<Rectangle>> places =
+      place_labels(wishes, obstacles, {x.from, y.to - 6, chart.width, y.from});
+  std::string svg;
+  for (size_t i = 0; i < places.size(); ++i) {
+    if (!places[i]) continue;
+    const Rectangle& place = *places[i];
+    const double near_x = std::clamp(wishes[i].x, place.left, place.right);
+    const double near_y = std::clamp(wishes[i].y, place.top, place.bottom);
+    if (std::hypot(near_x - wishes[i].x, near_y - wishes[i].y) > 2 * kMark) {
+      svg += fmt::format(R"(<line x1="{:.1f}" y1="{:.1f}" x2="{:.1f}" y2="{:.1f}" stroke="#999" stroke-width="0.6"/>)",
+                         wishes[i].x, wishes[i].y, near_x, near_y);
+    }
+    // From the side of its point, as its width is only a guess.
+    const double side = wishes[i].x < place.left ? 0 : wishes[i].x > place.right ? 1 : 0.5;
+    svg += text_at(std::lerp(place.left + 1, place.right - 1, side), place.bottom - 2.5, labels[i],
+                   side == 0   ? "start"
+                   : side == 1 ? "end"
+                               : "middle");
+  }
+  return svg;
 }
 
 // Unless it has a name, a span shows only if it reaches the next half pixel, which bounds their number.
@@ -178,8 +223,10 @@ const char* dashes_of(size_t series) {
 }
 
 std::string svg_of(const LineChart& chart) {
-  Axis x{kLeft, kRight, chart.log_x};
-  Axis y{kBottom, kTop, chart.log_y};
+  const double right = chart.width - 20;
+  const double bottom = kTop + chart.plot_height;
+  Axis x{kLeft, right, chart.log_x};
+  Axis y{bottom, kTop, chart.log_y};
   for (const Series& series : chart.series) {
     for (const Point& point : series.points) {
       if (!x.shows(point.x) || !y.shows(point.y)) continue;
@@ -192,31 +239,35 @@ std::string svg_of(const LineChart& chart) {
   }
   x.pad(0.02);
   y.pad(0.05);
-  std::string body = axis_labels((kLeft + kRight) / 2, chart.x_label, chart.y_label);
+  std::string body = axis_labels(right, bottom, chart.x_label, chart.y_label);
   for (const double tick : x.ticks()) {
-    body += box(x.pixel(tick), kTop, 0.6, kPlotHeight, "#ddd") + text_at(x.pixel(tick), kBottom + 15, tick_text(tick));
+    body +=
+        box(x.pixel(tick), kTop, 0.6, chart.plot_height, "#ddd") + text_at(x.pixel(tick), bottom + 15, tick_text(tick));
   }
   for (const double tick : y.ticks()) {
-    body += box(kLeft, y.pixel(tick), kRight - kLeft, 0.6, "#ddd") +
+    body += box(kLeft, y.pixel(tick), right - kLeft, 0.6, "#ddd") +
             text_at(kLeft - 5, y.pixel(tick) + 4, tick_text(tick), "end");
   }
-  double left = kRight;
-  double line = kBottom + 36;
+  body += point_labels(chart, x, y);
+  double left = right;
+  double line = bottom + 36;
   for (size_t index = 0; index < chart.series.size(); ++index) {
     const Series& series = chart.series[index];
     const size_t color = series.color < 0 ? index : series.color;
     body += curve(series, color, x, y);
     if (series.name.empty()) continue;
     const double room = 38 + 6.2 * static_cast<double>(series.name.size());
-    if (left + room > kRight) {
+    if (left + room > right) {
       left = kLeft;
       line += 15;
     }
-    body += fmt::format(R"(<path d="M{:.0f} {}h20" {}/>)", left, line - 4, stroke_of(series, color)) +
-            text_at(left + 25, line, series.name, "start");
+    body += series.line ? fmt::format(R"(<path d="M{:.0f} {}h20" {}/>)", left, line - 4, stroke_of(series, color))
+                        : fmt::format(R"(<circle cx="{:.0f}" cy="{}" r="2.6" fill="{}"/>)", left + 17, line - 4,
+                                      color_of(color));
+    body += text_at(left + 25, line, series.name, "start");
     left += room;
   }
-  return document(chart.title, kWidth, line + 8, body);
+  return document(chart.title, chart.width, line + 8, body);
 }
 
 std::string svg_of(const HeatMap& map) {
@@ -261,7 +312,7 @@ std::string svg_of(const HeatMap& map) {
   }
   for (int step = 0; step < 46; ++step)
     body += box(kMapRight + 12, kBottom - 5 * (step + 1), 12, 5, shade(step / 45.0));
-  body += "</g>" + axis_labels((kLeft + kMapRight) / 2, map.x_label, map.y_label);
+  body += "</g>" + axis_labels(kMapRight, kBottom, map.x_label, map.y_label);
   for (const double tick : x.ticks()) body += text_at(x.pixel(tick), kBottom + 15, tick_text(tick));
   for (const double tick : y.ticks()) body += text_at(kLeft - 5, y.pixel(tick) + 4, tick_text(tick), "end");
   for (const double tick : value.ticks())

@@ -16,8 +16,9 @@ const char* dashes_of(size_t series);
 
 struct Point {
   double x = 0;
-  double y = 0;      // Not finite for a gap.
-  double error = 0;  // A bar reaches this far up and down, where the point is marked.
+  double y = 0;       // Not finite for a gap.
+  double error = 0;   // A bar reaches this far up and down, where the point is marked.
+  std::string label;  // Written beside a marked point, if there is room.
 };
 
 struct Series {
@@ -33,6 +34,7 @@ struct LineChart {
   std::vector<Series> series;
   bool log_x = false;
   bool log_y = false;
+  double width = 520, plot_height = 230;  // In pixels.
 };
 
 struct HeatMap {

@@ -15,6 +15,9 @@ extern const std::string_view kStyle, kCurvesHtml, kCurvesScript, kDygraphs;
 
 std::string runs_section(const std::vector<io::fs::path>& folders);
 std::string sweep_section(const io::Json& results);
+// Parts of that.
+std::string costs_section(const io::Json& results);
+bool is_baseline(const io::Json& configuration);
 
 using Cells = std::vector<std::string>;
 
@@ -26,6 +29,8 @@ std::string html_table(const std::vector<Cells>& rows, std::string_view kind);
 std::string folded(std::string_view caption, std::string_view html, bool is_open);
 std::string figures(const std::vector<std::string>& svgs);
 
+// Whether the key is there, and not null.
+inline bool has(const io::Json& object, const char* key) { return object.contains(key) && !object.at(key).is_null(); }
 // NaN for null, or a key that is absent.
 inline double number_of(const io::Json& value) { return value.is_null() ? NAN : value.get<double>(); }
 inline double number_in(const io::Json& object, const char* key) {

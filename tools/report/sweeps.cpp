@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 
 #include "tools/charts/charts.h"
@@ -11,19 +12,58 @@ namespace {
 
 using io::Json;
 
+Cells comparison_cells(const Json& one) {
+  if (!has(one, "comparison")) return {"", "", ""};
+  const Json& comparison = one.at("comparison");
+  const double difference = number_in(comparison, "difference");
+  const double margin = number_in(comparison, "margin");
+  return {std::isnan(difference) ? "" : fmt::format("{:+.4f}", difference),
+          std::isnan(margin) ? "" : fmt::format("{:.4f}", margin),
+          is_baseline(one)             ? "baseline"
+          : has(comparison, "verdict") ? comparison.at("verdict").get<std::string>()
+                                       : ""};
+}
+
+bool has_baseline(const Json& configurations) {
+  return std::any_of(configurations.begin(), configurations.end(), is_baseline);
+}
+
 std::string best_learning_rates(const Json& configurations) {
+  const bool compares = has_baseline(configurations);
   std::vector<Cells> rows{{"Configuration", "Parameters", "Best learning rate", "Loss", "Standard deviation", "Seeds",
-                           "Time", "Peak memory", "KV cache"}};
+                           "Time", "Planned step", "Measured step", "Peak memory", "KV cache"}};
+  if (compares) rows[0].insert(rows[0].end(), {"Difference from baseline", "Margin", "Verdict"});
   for (const Json& one : configurations) {
+    if (has(one, "stopped")) continue;
     const auto get = [&](const char* key) { return number_in(one, key); };
     const std::string edge =
         one.at("edge").is_null() ? "" : fmt::format(" (the {})", one.at("edge").get<std::string>());
     rows.push_back({one.at("name"), count_cell(get("parameters")),
                     std::isnan(get("rate")) ? "" : fmt::format("{:g}{}", get("rate"), edge), loss_cell(get("loss")),
                     std::isnan(get("loss_std")) ? "" : fmt::format("{:.2g}", get("loss_std")), count_cell(get("seeds")),
-                    duration_cell(get("seconds")), bytes_cell(get("peak_memory_bytes")), bytes_cell(get("kv_bytes"))});
+                    duration_cell(get("seconds")), duration_cell(get("planned_step_seconds")),
+                    duration_cell(get("step_seconds")), bytes_cell(get("peak_memory_bytes")),
+                    bytes_cell(get("kv_bytes"))});
+    if (compares) std::ranges::move(comparison_cells(one), std::back_inserter(rows.back()));
   }
   return table(rows);
+}
+
+std::string stopped_configurations(const Json& configurations) {
+  const bool compares = has_baseline(configurations);
+  std::vector<Cells> rows{{"Configuration", "Parameters", "Stopped at step", "Best learning rate there", "Loss there",
+                           "Planned step", "Measured step", "KV cache"}};
+  if (compares) rows[0].insert(rows[0].begin() + 5, "Baseline's loss there");
+  for (const Json& one : configurations) {
+    if (!has(one, "stopped")) continue;
+    const Json& at = one.at("stopped");
+    rows.push_back({one.at("name"), count_cell(number_in(one, "parameters")), count_cell(number_in(at, "step")),
+                    has(at, "rate") ? fmt::format("{:g}", number_in(at, "rate")) : "", loss_cell(number_in(at, "loss")),
+                    duration_cell(number_in(one, "planned_step_seconds")),
+                    duration_cell(number_in(one, "step_seconds")), bytes_cell(number_in(one, "kv_bytes"))});
+    if (compares) rows.back().insert(rows.back().begin() + 5, loss_cell(number_in(at, "baseline_loss")));
+  }
+  return rows.size() > 1 ? element("h3", "Stopped by halving") + table(rows) : "";
 }
 
 // A chart for every few configurations.
@@ -31,7 +71,7 @@ void add_learning_rate_charts(const Json& results, std::vector<std::string>& svg
   constexpr size_t kPerChart = 10;
   std::vector<LineChart> charts;
   for (const Json& one : results.at("configurations")) {
-    if (one.at("rates").size() < 2) continue;
+    if (one.at("rates").size() < 2 || has(one, "stopped")) continue;
     if (charts.empty() || charts.back().series.size() == kPerChart) {
       charts.push_back({"Loss by learning rate", "learning rate", results.at("metric"), {}, true});
     }
@@ -47,6 +87,7 @@ void add_depth_chart(const Json& results, std::vector<std::string>& svgs) {
   for (const Json& axis : results.at("axes")) {
     std::map<std::string, std::vector<const Json*>> groups;
     for (const Json& one : results.at("configurations")) {
+      if (has(one, "stopped")) continue;
       groups[one.at("values").value(axis.at("name").get<std::string>(), "")].push_back(&one);
     }
     LineChart chart{"Loss by depth, at the best learning rate", "layers", results.at("metric")};
@@ -94,12 +135,14 @@ std::string add_fits(const Json& results, std::vector<std::string>& svgs) {
 std::string sweep_section(const Json& results) {
   std::string html = element("h2", "Sweep " + results.at("name").get<std::string>()) +
                      best_learning_rates(results.at("configurations"));
+  if (has(results, "summary")) html += element("p", join(results.at("summary").get<Cells>(), " "));
   for (const Json& warning : results.at("warnings")) html += element("aside", warning.get<std::string>());
+  html += stopped_configurations(results.at("configurations"));
   std::vector<std::string> svgs;
   add_depth_chart(results, svgs);
   if (!results.at("fit").is_null()) html += add_fits(results, svgs);
   add_learning_rate_charts(results, svgs);
-  return html + figures(svgs);
+  return html + figures(svgs) + costs_section(results);
 }
 
 }  // namespace cinch::tools

@@ -15,7 +15,9 @@
 #include "io/run/run_directory.h"
 #include "launch/job.h"
 #include "tools/shape/shape.h"
+#include "tools/sweep/baseline.h"
 #include "tools/sweep/command.h"
+#include "tools/sweep/halving.h"
 #include "tools/sweep/sweep_file.h"
 #include "train/setup/device.h"
 #include "train/setup/initial_weights.h"
@@ -103,6 +105,7 @@ void check_unchanged(const fs::path& folder, const ResolvedSettings& now, const 
   std::string lines;
   for (const auto& [key, value] : changes(before, now)) {
     if (is_placement(key, run) || train::is_free_balance(key, saved, run)) continue;
+    if (key == "train.stop_after" && pauses_at_rung(file)) continue;
     lines += fmt::format("\n  {}: was {}, now {}", key, printable(before.find(key).value_or("not set")),
                          value.empty() ? "not set" : printable(value));
   }
@@ -124,6 +127,21 @@ void settle_steps(RunSettings& run) {
   const io::Dataset data(run.data, run.model.vocab, run.loop.seed, run.loop.valid_sequences);
   if (trunk && !train::trunk_of(run, data, data.scan(), *trunk).has_same_data) position.sequences = 0;
   train::settle_length(position, data.epoch_sequences(), run);
+}
+
+int64_t warm_after(RunSettings run) {
+  const fs::path& trunk = run.loop.resume_from;
+  const int64_t first = trunk.empty() ? 0 : io::read_manifest(io::find_checkpoint(trunk)).position.step;
+  if (!trunk.empty()) train::start_schedule_at(first, run);
+  return std::max(first, run.schedule.start + run.schedule.warmup);
+}
+
+void check_same_data(const Sweep& sweep, const SweepRun& run) {
+  const char* changed = run.outcome.data.difference_from(run.data);
+  if (changed == nullptr) return;
+  throw InputError(
+      "{} has changed since {} was trained; restore the data, remove that folder, or choose another `output`", changed,
+      sweep.folder_of(run).string());
 }
 
 DataChecksums open_inputs(RunSettings run) {
@@ -161,6 +179,8 @@ class Checker {
               .metric = file_.metric == "loss" ? "loss" : "valid_loss",
               .seeds = file_.seeds,
               .along = file_.along,
+              .baseline_values = file_.baseline,
+              .halving = file_.halving,
               .ranks = request.is_local() ? request.ranks : static_cast<int>(job_.ranks())};
     for (const SweepFile::Axis& axis : file_.axes) {
       if (axis.name != kLearningRateAxis && axis.name != kSeedAxis) sweep_.axes.push_back({axis.name});
@@ -181,6 +201,8 @@ class Checker {
       std::fprintf(stderr, "checked %zu of %zu runs\n", i + 1, points.size());
       shown = Clock::now();
     }
+    choose_baselines();
+    place_rungs(sweep_);
     for (Configuration& configuration : sweep_.configurations) {
       // With one learning rate there is nothing to wait for.
       std::vector<SweepRun>& runs = configuration.runs;
@@ -188,8 +210,8 @@ class Checker {
         for (SweepRun& run : runs) run.task = run.name;
       }
       read_outcomes(sweep_, configuration);
+      for (const SweepRun& run : runs) check_same_data(sweep_, run);
     }
-    if (!sweep_.along.empty()) choose_baseline();
     sweep_.left_out = runs_left_out(sweep_);
     for (const auto& [kind, text] : warnings_) std::fprintf(stderr, "warning: %s\n", text.c_str());
     return std::move(sweep_);
@@ -288,8 +310,8 @@ class Checker {
       sweep_.metric = "loss";
     }
     const fs::path folder = sweep_.folder_of(entry);
-    const Outcome outcome = read_outcome(sweep_, entry);
-    if (!io::list_checkpoints(folder).empty() || outcome.has_ended()) check_unchanged(folder, stored, run);
+    if (!io::list_checkpoints(folder).empty() || read_outcome(sweep_, entry).has_ended())
+      check_unchanged(folder, stored, run);
     const auto is_input = [](const std::string& key) {
       return key.starts_with("data.") || key == "model.vocab" || key.ends_with("_from");
     };
@@ -301,11 +323,6 @@ class Checker {
       train::check_weights_fit(io::SafetensorsReader(run.model.init_from), run.model);
     }
     entry.data = inputs_[key];
-    if (const char* changed = outcome.data.difference_from(entry.data)) {
-      throw InputError(
-          "{} has changed since {} was trained; restore the data, remove that folder, or choose another `output`",
-          changed, folder.string());
-    }
   }
 
   void add(const SweepFile::Point& point) {
@@ -335,7 +352,12 @@ class Checker {
                  .seed = static_cast<int64_t>(run.loop.seed),
                  .steps = run.loop.last_step(),
                  .planned_seconds = simulation(run, name).step_seconds * static_cast<double>(run.loop.last_step()),
-                 .changes = changes(first_, stored)});
+                 .changes = changes(first_, stored),
+                 .valid_every = run.loop.valid_every});
+    if (sweep_.halving.rungs > 0 && point.has_first_seed) {
+      entry.rungs.resize(sweep_.halving.rungs);
+      entry.warm_after = warm_after(run);
+    }
     if (!names_.insert(name).second)
       throw InputError("another run has the folder {} too; remove one of the values", name);
     const auto [twin, is_new] = recipes_.emplace(digest(stored, [](const std::string& /*key*/) { return true; }), name);
@@ -344,14 +366,18 @@ class Checker {
     if (!lacks_data) check_inputs(run, stored, entry);
   }
 
-  void choose_baseline() {
-    for (const Configuration& one : sweep_.configurations) {
-      if (!std::includes(one.values.begin(), one.values.end(), file_.baseline.begin(), file_.baseline.end())) continue;
-      sweep_.baseline = one.family;
-      return;
-    }
-    throw InputError("sweep.fit.baseline: no run has {}; name values that the axes have, or set it to null",
-                     file_.name_of(file_.baseline));
+  const Configuration& first_with(const AxisValues& values, const char* key) const {
+    const std::vector<const Configuration*> found = configurations_with(sweep_, values);
+    if (!found.empty()) return *found.front();
+    throw InputError("{}: no run has {}; name values that the axes have, or set it to null", key,
+                     file_.name_of(values));
+  }
+
+  void choose_baselines() {
+    const Configuration& first = first_with(file_.baseline, "sweep.baseline");
+    if (sweep_.along.empty()) return;
+    sweep_.baseline =
+        (file_.fit_baseline.empty() ? first : first_with(file_.fit_baseline, "sweep.fit.baseline")).family;
   }
 
   const SweepRequest& request_;

@@ -43,7 +43,7 @@ int run_here(const SweepRequest& request, const std::vector<std::string>& gpus, 
 // slurm.cpp
 
 // Writes the script, and returns how many tasks it has. With none, it writes nothing.
-size_t write_array(const SweepRequest& request, const Sweep& sweep);
+size_t write_array(const SweepRequest& request, Sweep sweep);
 // Without a status, readies the task's run and prints its folder, unless there is nothing to train. With one, records
 // how the run ended and prints its state.
 void serve_task(const SweepRequest& request, Sweep& sweep);

@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <set>
 #include <thread>
 
 #include <boost/algorithm/string.hpp>
@@ -112,7 +113,8 @@ class Runner {
   Runner(const SweepRequest& request, const Keys& gpus, Sweep& sweep)
       : request_(request), sweep_(sweep), command_(train_command_words(request)) {
     slots_ = transformed(gpus, [](const std::string& own) { return Slot{own}; });
-    for (Configuration& configuration : sweep.configurations) enqueue(configuration);
+    for (Configuration& configuration : sweep.configurations) std::ranges::for_each(configuration.runs, expect_again);
+    enqueue();
   }
 
   int run() {
@@ -139,7 +141,6 @@ class Runner {
 
  private:
   struct Attempt {
-    Configuration* configuration = nullptr;
     SweepRun* run = nullptr;
     int restarts = 0;
   };
@@ -150,10 +151,13 @@ class Runner {
     Attempt attempt;
   };
 
-  void enqueue(Configuration& configuration) {
-    for (const size_t index : standing_of(sweep_, configuration).wanted) {
-      SweepRun& run = configuration.runs[index];
-      if (!run.outcome.has_ended()) queue_.push_back({&configuration, &run});
+  void enqueue() {
+    const std::vector<Standing> standings = standings_of(sweep_);
+    for (size_t i = 0; i < standings.size(); ++i) {
+      for (const size_t index : standings[i].wanted) {
+        SweepRun& run = sweep_.configurations[i].runs[index];
+        if (standings[i].may_train(run) && queued_.emplace(&run, run.goal()).second) queue_.push_back({&run});
+      }
     }
   }
 
@@ -176,19 +180,20 @@ class Runner {
     // The signal may have come before the run could catch it.
     const int status = stopping ? kExitUnfinished : WIFEXITED(code) ? WEXITSTATUS(code) : 128 + WTERMSIG(code);
     SweepRun& run = *slot.attempt.run;
-    run.outcome = record_outcome(sweep_, run, status);
+    const int64_t goal = run.goal();
+    run.outcome = record_outcome(sweep_, run, goal, status);
+    const std::string text = outcome_text(sweep_, run, goal);
+    if (run.outcome.state == RunState::Failed) {
+      if (status != 0 && status != kExitBadInput && slot.attempt.restarts++ < request_.job.restarts) {
+        expect_again(run);
+        queue_.push_back(slot.attempt);
+      } else {
+        ++failed_;
+      }
+    }
     write_results(sweep_);
-    std::fprintf(stderr, "%s (%s left)\n", outcome_text(sweep_, run).c_str(),
-                 with_commas(results_of(sweep_).runs_left).c_str());
-    if (run.tunes() && run.outcome.has_ended() && standing_of(sweep_, *slot.attempt.configuration).tuned) {
-      enqueue(*slot.attempt.configuration);
-    }
-    if (run.outcome.state != RunState::Failed) return;
-    if (status != 0 && status != kExitBadInput && slot.attempt.restarts++ < request_.job.restarts) {
-      queue_.push_back(slot.attempt);
-    } else {
-      ++failed_;
-    }
+    std::fprintf(stderr, "%s (%s left)\n", text.c_str(), with_commas(results_of(sweep_).runs_left).c_str());
+    enqueue();
   }
 
   // As SIGUSR1, which launchers pass on. After a SIGTERM of their own they kill.
@@ -208,6 +213,7 @@ class Runner {
   Keys command_;
   std::vector<Slot> slots_;
   std::deque<Attempt> queue_;
+  std::set<std::pair<const SweepRun*, int64_t>> queued_;  // Ever, with their goals.
   int64_t failed_ = 0;
   std::optional<Clock::time_point> signalled_;
   bool has_killed_ = false;

@@ -29,7 +29,8 @@ double comoment(const Values& x, const Values& y) {
 }
 
 AtLearningRate at_learning_rate(const Sweep& sweep, const Configuration& configuration, double rate, bool tuning_only) {
-  AtLearningRate result{.rate = rate};
+  AtLearningRate result;
+  result.rate = rate;
   Values losses;
   Values seconds;
   for (const SweepRun& run : configuration.runs) {
@@ -95,7 +96,8 @@ void add_warnings(const Standing& standing, std::vector<std::string>& warnings) 
     warn(fmt::format("the best learning rate, {}, is the {} of the grid; add a {} one", standing.best.rate,
                      standing.edge, standing.edge == "lowest" ? "lower" : "higher"));
   }
-  if (standing.tuned && !standing.has_best()) warn("it diverged at every learning rate; add a lower one");
+  if (standing.survival.is_stopped ? std::isinf(standing.stopped_at().loss) : standing.tuned && !standing.has_best())
+    warn("it diverged at every learning rate; add a lower one");
   if (standing.best.diverged > 0) {
     warn(fmt::format("at the best learning rate, the loss leaves out {} that diverged",
                      counted(standing.best.diverged, "seed")));
@@ -128,19 +130,67 @@ void add_warnings_of_runs(const Sweep& sweep, std::vector<std::string>& warnings
   }
 }
 
-void add_hours(const Sweep& sweep, const SweepRun& run, const Outcome& outcome, SweepResults& results) {
-  const double hours = run.planned_seconds * sweep.ranks / 3600;
-  results.runs += 1;
-  results.rank_hours += hours;
-  if (outcome.has_ended()) return;
-  results.runs_left += 1;
-  results.rank_hours_left += hours * (1 - static_cast<double>(outcome.step) / static_cast<double>(run.steps));
+// Over all stages, as likely as each is.
+double expected_steps(const SweepRun& run, const Survival& survival) {
+  double steps = 0;
+  int64_t before = 0;
+  for (size_t rung = 0; rung < run.rungs.size(); ++rung) {
+    steps += survival.chances[rung] * static_cast<double>(run.rungs[rung] - before);
+    before = run.rungs[rung];
+  }
+  return steps + survival.chances.back() * static_cast<double>(run.steps - before);
 }
 
-}  // namespace
+void add_hours(const Sweep& sweep, SweepResults& results) {
+  double runs = 0;
+  double runs_left = 0;
+  const auto add = [&](const Standing& standing, const SweepRun& run, const Outcome& outcome) {
+    const double hours = run.planned_step_seconds() * sweep.ranks / 3600;  // Of a step.
+    const double chance = run.rungs.empty() ? standing.survival.chances.back() : 1;
+    const double steps = expected_steps(run, standing.survival);
+    runs += chance;
+    results.rank_hours += hours * steps;
+    results.rank_hours_spent += hours * static_cast<double>(outcome.step);
+    results.full_rank_hours += hours * static_cast<double>(outcome.has_ended() ? outcome.step : run.steps);
+    if (outcome.has_ended() || standing.survival.is_stopped) return;
+    runs_left += chance;
+    results.rank_hours_left += hours * std::max(0.0, steps - static_cast<double>(outcome.step));
+  };
+  for (const Standing& standing : results.standings) {
+    const std::vector<SweepRun>& own = standing.configuration.runs;
+    for (const size_t index : standing.wanted) add(standing, own[index], own[index].outcome);
+    for (const size_t index : standing.waiting) add(standing, own[index], {});
+  }
+  results.runs = std::llround(runs);
+  results.runs_left = std::llround(runs_left);
+}
 
-Standing standing_of(const Sweep& sweep, const Configuration& configuration) {
-  Standing standing{configuration};
+// Nothing is claimed before all runs are in, or of a mean that leaves out a seed that diverged.
+Comparison compare_standings(const Standing& own, const Standing& other) {
+  const auto is_sound = [](const Standing& one) { return one.is_finished() && one.best.diverged == 0; };
+  Comparison comparison = compare(own.best, other.best);
+  if (!is_sound(own) || !is_sound(other)) comparison.margin = NAN;
+  return comparison;
+}
+
+void add_comparisons(const Sweep& sweep, SweepResults& results) {
+  const std::vector<const Configuration*> baselines = baselines_of(sweep);
+  std::vector<const Standing*> finished;
+  for (size_t index = 0; index < baselines.size(); ++index) {
+    Standing& standing = results.standings[index];
+    if (standing.is_finished() && standing.has_best()) finished.push_back(&standing);
+    if (baselines[index] == nullptr) continue;
+    standing.baseline = &results.standings[baselines[index] - sweep.configurations.data()];
+    if (standing.baseline != &standing) standing.comparison = compare_standings(standing, *standing.baseline);
+  }
+  if (!sweep.baseline_values.empty() || !sweep.along.empty() || finished.size() < 2) return;
+  std::ranges::stable_sort(finished, {}, [](const Standing* one) { return one->best.loss; });
+  results.lead = {finished[0]->configuration.name, finished[1]->configuration.name,
+                  compare_standings(*finished[0], *finished[1])};
+}
+
+Standing standing_of(const Sweep& sweep, const Configuration& configuration, Survival survival) {
+  Standing standing{configuration, std::move(survival)};
   std::set<double> rates;
   for (const SweepRun& run : configuration.runs) {
     if (!run.tunes()) continue;
@@ -158,15 +208,41 @@ Standing standing_of(const Sweep& sweep, const Configuration& configuration) {
     standing.edge = best->rate == *rates.begin() ? "lowest" : best->rate == *rates.rbegin() ? "highest" : "";
   }
   std::set<std::string> open_tasks;
+  Values step_seconds;
   for (size_t index = 0; index < configuration.runs.size(); ++index) {
     const SweepRun& run = configuration.runs[index];
-    if (run.tunes() || (standing.tuned && run.rate == standing.best.rate)) {
+    const bool is_chosen = run.tunes() || (standing.tuned && run.rate == standing.best.rate);
+    if (!run.rungs.empty() || (is_chosen && standing.survival.goes_to_the_end())) {
       standing.wanted.push_back(index);
-    } else if (!standing.tuned && open_tasks.insert(run.task).second) {
+      // Arithmetic on what is not finite takes another time.
+      if (run.outcome.step_seconds > 0 && run.outcome.state != RunState::Diverged)
+        step_seconds.push_back(run.outcome.step_seconds);
+    } else if ((is_chosen || !standing.tuned) && open_tasks.insert(run.task).second) {
       standing.waiting.push_back(index);
     }
   }
+  standing.step_seconds = median_of(std::move(step_seconds));
   return standing;
+}
+
+}  // namespace
+
+bool Standing::is_finished() const {
+  return waiting.empty() &&
+         std::ranges::all_of(wanted, [&](size_t index) { return configuration.runs[index].outcome.has_ended(); });
+}
+
+double Standing::baseline_loss_at_stop() const {
+  const bool is_there = baseline != nullptr && survival.stage < baseline->survival.rungs.size();
+  return is_there ? baseline->survival.rungs[survival.stage].loss : NAN;
+}
+
+std::vector<Standing> standings_of(const Sweep& sweep) {
+  std::vector<Standing> standings;
+  for (Survival& survival : halve(sweep)) {
+    standings.push_back(standing_of(sweep, sweep.configurations[standings.size()], std::move(survival)));
+  }
+  return standings;
 }
 
 std::optional<Family::Match> match(const Family& family, const Family& baseline) {
@@ -187,14 +263,10 @@ std::optional<Family::Match> match(const Family& family, const Family& baseline)
 }
 
 SweepResults results_of(const Sweep& sweep) {
-  SweepResults results;
-  for (const Configuration& configuration : sweep.configurations) {
-    const Standing& standing = results.standings.emplace_back(standing_of(sweep, configuration));
-    const std::vector<SweepRun>& runs = configuration.runs;
-    for (const size_t index : standing.wanted) add_hours(sweep, runs[index], runs[index].outcome, results);
-    for (const size_t index : standing.waiting) add_hours(sweep, runs[index], {}, results);
-    add_warnings(standing, results.warnings);
-  }
+  SweepResults results{standings_of(sweep)};
+  add_hours(sweep, results);
+  add_comparisons(sweep, results);
+  for (const Standing& standing : results.standings) add_warnings(standing, results.warnings);
   add_warnings_of_runs(sweep, results.warnings);
   if (!sweep.along.empty()) results.families = fit_families(sweep, results.standings);
   for (const Family& family : results.families) {

@@ -6,9 +6,11 @@
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <set>
 
 #include "core/error.h"
+#include "core/transformed.h"
 #include "core/yaml.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/file/atomic_output.h"
@@ -24,15 +26,17 @@ NLOHMANN_JSON_SERIALIZE_ENUM(RunState, {{RunState::Unfinished, "unfinished"},
                                         {RunState::Diverged, "diverged"},
                                         {RunState::Failed, "failed"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataChecksums, train, valid)
-// The first release stored no `data`.
+// The first release stored no `data`, and nothing of step times, halving or `sweep.baseline`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outcome, state, step, loss, valid_loss, seconds, peak_memory_bytes,
-                                                message, data)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SweepRun, name, task, rate, seed, steps, planned_seconds, changes, data)
+                                                message, data, step_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(SweepRun, name, task, rate, seed, steps, planned_seconds, changes, data,
+                                                rungs, valid_every)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Configuration, name, values, family, layers, width, mean_width, parameters,
                                    backbone_parameters, tokens, flops, kv_values_per_token, kv_bytes, runs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweepAxis, name, values)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sweep, name, metric, seeds, along, baseline, device, machine, ranks, axes, settings,
-                                   configurations)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halving, rungs, keep)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Sweep, name, metric, seeds, along, baseline, device, machine, ranks,
+                                                axes, settings, configurations, baseline_values, halving)
 
 namespace {
 
@@ -40,19 +44,23 @@ namespace fs = std::filesystem;
 using SortedJson = nlohmann::json;  // The macros above know no other.
 
 constexpr int kFormat = 1;
+// Only of a grid with halving, whose stopped runs an older cinch would take for unfinished ones.
+constexpr int kHalvingFormat = 2;
 constexpr const char* kFormatKey = "cinch_sweep_format";
 constexpr const char* kGridName = "grid.json";
 constexpr const char* kOutcomeName = "outcome.json";
 constexpr std::string_view kLogMark = "cinch sweep: starting\n";
+constexpr std::string_view kPauseMark = "# It pauses at a rung of the halving.\n";
 constexpr std::string_view kErrorMark = "cinch: error: ";
 constexpr std::string_view kWarningMark = "\nwarning: ";
-constexpr int64_t kLastStepsOfAll = 20;  // The mean loss is over one step in so many.
+constexpr int64_t kLastStepsOfAll = 20;   // The mean loss is over one step in so many.
+constexpr int64_t kLastStepsToRung = 10;  // Likewise at a rung, of the steps up to there.
 
 template <typename Value>
-Value read_stored(const fs::path& file, const char* way_out) {
+Value read_stored(const fs::path& file, int newest_format, const char* way_out) {
   try {
     const SortedJson json = SortedJson::parse(io::MappedFile(file).bytes());
-    if (json.at(kFormatKey).get<int64_t>() > kFormat) {
+    if (json.at(kFormatKey).get<int64_t>() > newest_format) {
       throw InputError("{} was written by a newer cinch; use that one", file.string());
     }
     return json.get<Value>();
@@ -82,50 +90,93 @@ std::map<std::string, std::string> warnings_in_log(const fs::path& file) {
   return warnings;
 }
 
-Outcome from_folder(const Sweep& sweep, const SweepRun& run) {
-  Outcome outcome{.state = RunState::Unfinished, .data = data_in(sweep.folder_of(run))};
-  const int64_t last_steps = std::max<int64_t>(1, run.steps / kLastStepsOfAll);
+// The losses of one run that are measured after a step.
+struct LossesAt {
+  int64_t step = 0;
+  int64_t last_steps = 0;  // Those that the mean is over.
   double sum = 0;
   double count = 0;
+  double valid_loss = -1;
   bool is_validation_cut = false;
-  io::read_metrics(sweep.folder_of(run) / "metrics.jsonl", 0, INT64_MAX, [&](int64_t step, const io::Json& line) {
-    if (step < 1 || step > run.steps) return;
-    outcome.step = step;
-    outcome.seconds += std::fmax(0, number_at(line, "step_seconds", 0));
-    const int64_t bytes = std::llround(std::fmin(std::fmax(0, number_at(line, "peak_memory_bytes", 0)), 1e18));
-    outcome.peak_memory_bytes = std::max(outcome.peak_memory_bytes, bytes);
-    outcome.valid_loss = number_at(line, "valid_loss", -1);
-    is_validation_cut = line.contains("valid_cut") && outcome.step == run.steps;
-    if (const double loss = number_at(line, "loss", NAN); outcome.step > run.steps - last_steps && loss >= 0) {
+
+  void add(int64_t at, const io::Json& line) {
+    if (at > step || at <= step - std::max<int64_t>(1, last_steps)) return;
+    if (const double loss = number_at(line, "loss", NAN); loss >= 0) {
       sum += loss;
       ++count;
     }
+    if (at < step) return;
+    valid_loss = number_at(line, "valid_loss", -1);
+    is_validation_cut = line.contains("valid_cut");
+  }
+};
+
+void add_rung_losses(const Sweep& sweep, const std::vector<LossesAt>& rungs, Outcome& outcome) {
+  for (const LossesAt& at : rungs) {
+    if (at.step > outcome.secured_step || (at.step == outcome.secured_step && at.is_validation_cut)) return;
+    const double loss = sweep.metric == "loss" ? at.sum / at.count : at.valid_loss;
+    outcome.rung_losses.push_back(loss < 0 || at.step > outcome.step ? NAN : std::isnan(loss) ? INFINITY : loss);
+  }
+}
+
+// `ended` is the outcome that it has stored, if any, as its checkpoints may be gone.
+Outcome from_folder(const Sweep& sweep, const SweepRun& run, const Outcome& ended = {}) {
+  Outcome outcome{.state = RunState::Unfinished, .data = data_in(sweep.folder_of(run))};
+  LossesAt end{run.steps, run.steps / kLastStepsOfAll};
+  std::vector<LossesAt> rungs = transformed(run.rungs, [](int64_t step) {
+    return LossesAt{step, step / kLastStepsToRung};
   });
+  std::vector<double> times;
+  io::read_metrics(sweep.folder_of(run) / "metrics.jsonl", 0, INT64_MAX, [&](int64_t step, const io::Json& line) {
+    if (step < 1 || step > run.steps) return;
+    outcome.step = step;
+    outcome.seconds += times.emplace_back(std::fmax(0, number_at(line, "step_seconds", 0)));
+    const int64_t bytes = std::llround(std::fmin(std::fmax(0, number_at(line, "peak_memory_bytes", 0)), 1e18));
+    outcome.peak_memory_bytes = std::max(outcome.peak_memory_bytes, bytes);
+    outcome.valid_loss = number_at(line, "valid_loss", -1);
+    end.add(step, line);
+    for (LossesAt& rung : rungs) rung.add(step, line);
+  });
+  if (!times.empty()) outcome.step_seconds = median_of(std::move(times));
   const std::vector<fs::path> saved = io::list_checkpoints(sweep.folder_of(run));
-  const bool is_over =
-      !is_validation_cut && !saved.empty() && saved.back().filename().string() >= io::checkpoint_name(run.steps);
+  outcome.secured_step = saved.empty() ? 0 : io::checkpoint_step(saved.back());
+  const bool is_over = !end.is_validation_cut && outcome.secured_step >= run.steps;
   if (const std::optional<std::string> cause = io::read_divergence(sweep.folder_of(run))) {
     outcome.state = RunState::Diverged;
     outcome.message = *cause;
   } else if (is_over && outcome.step < run.steps) {
     outcome.state = RunState::Failed;
     outcome.message = "its metrics.jsonl lacks the last step; remove its folder to repeat it";
-  } else if (is_over && (count == 0 || !std::isfinite(outcome.valid_loss))) {
+  } else if (is_over && (end.count == 0 || !std::isfinite(outcome.valid_loss))) {
     outcome.state = RunState::Diverged;
     outcome.message = "it ended on a loss that is not finite";
   } else if (is_over) {
     outcome.state = RunState::Done;
-    outcome.loss = sum / count;
+    outcome.loss = end.sum / end.count;
   }
   if (!std::isfinite(outcome.valid_loss)) outcome.valid_loss = -1;
-  if (outcome.state == RunState::Unfinished) outcome.data.valid.clear();  // Its result is yet to be measured.
+  if (const Outcome& last = ended.has_ended() ? ended : outcome; last.has_ended()) {
+    outcome.secured_step = last.step - (last.state == RunState::Diverged ? 1 : 0);
+  }
+  add_rung_losses(sweep, rungs, outcome);
+  // Its result is yet to be measured.
+  if (outcome.state == RunState::Unfinished && outcome.rung_losses.empty()) outcome.data.valid.clear();
   return outcome;
+}
+
+// With what is not stored, or was not by the first release.
+Outcome completed(Outcome stored, const Outcome& seen) {
+  if (stored.step_seconds == 0) stored.step_seconds = seen.step_seconds;
+  stored.secured_step = seen.secured_step;
+  stored.rung_losses = seen.rung_losses;
+  return stored;
 }
 
 void check_data(const DataChecksums& expected, Outcome& outcome) {
   const char* changed = outcome.data.difference_from(expected);
-  if (changed == nullptr || !outcome.has_ended()) return;
+  if (changed == nullptr || !outcome.has_result()) return;
   outcome.state = RunState::Failed;
+  outcome.rung_losses.clear();
   outcome.message = fmt::format("{} changed during the sweep; restore the data, and remove this run's folder", changed);
 }
 
@@ -169,6 +220,11 @@ DataChecksums data_in(const fs::path& run) {
   return {};
 }
 
+double median_of(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values.empty() ? NAN : std::midpoint(values[(values.size() - 1) / 2], values[values.size() / 2]);
+}
+
 const char* name_of(RunState state) {
   return std::array{"pending", "unfinished", "done", "diverged", "failed"}.at(static_cast<size_t>(state));
 }
@@ -180,6 +236,11 @@ ResolvedSettings Sweep::settings_of(const SweepRun& run) const {
   ResolvedSettings kept;
   for (const auto& [key, value] : all.entries()) {
     if (!value.empty()) kept.set(key, value);
+  }
+  if (const int64_t goal = run.goal(); goal < run.steps) {
+    kept.set("train.stop_after", std::to_string(goal));
+    const bool validates_there = run.valid_every > 0 && goal % run.valid_every == 0;
+    if (metric == "valid_loss" && !validates_there) kept.set("train.valid_every", std::to_string(goal));
   }
   kept.set("output", quote_yaml(folder_of(run).string()));
   return kept;
@@ -202,7 +263,7 @@ void check_sweep_folder(const fs::path& folder) {
 
 void write_grid(const Sweep& sweep) {
   SortedJson json = sweep;
-  json[kFormatKey] = kFormat;
+  json[kFormatKey] = sweep.halving.rungs > 0 ? kHalvingFormat : kFormat;
   try {
     io::write_atomically(sweep.folder / kGridName, json.dump() + "\n");
   } catch (const SortedJson::exception&) {
@@ -212,14 +273,17 @@ void write_grid(const Sweep& sweep) {
 
 Sweep read_grid(const fs::path& folder) {
   constexpr const char* kWayOut = "remove it and any results.json to start the sweep again, or choose another output";
-  auto sweep = read_stored<Sweep>(folder / kGridName, kWayOut);
+  auto sweep = read_stored<Sweep>(folder / kGridName, kHalvingFormat, kWayOut);
   sweep.folder = fs::absolute(folder);
-  const auto is_sound = [](const SweepRun& run) {
-    return run.name.find('=') != std::string::npos && run.name.find('/') == std::string::npos && run.steps > 0;
+  const auto is_sound = [&](const SweepRun& run) {
+    return run.name.find('=') != std::string::npos && run.name.find('/') == std::string::npos && run.steps > 0 &&
+           (run.rungs.empty() || std::ssize(run.rungs) == sweep.halving.rungs);
   };
-  for (const Configuration& configuration : sweep.configurations) {
-    const std::vector<SweepRun>& runs = configuration.runs;
-    if (!runs.empty() && std::ranges::all_of(runs, is_sound)) continue;
+  const auto has_sound_runs = [&](const Configuration& one) {
+    return !one.runs.empty() && std::ranges::all_of(one.runs, is_sound);
+  };
+  if (sweep.configurations.empty() || !std::ranges::all_of(sweep.configurations, has_sound_runs) ||
+      sweep.halving.rungs < 0 || sweep.halving.rungs > Halving::kMostRungs) {
     throw InputError("{} is damaged; {}", (folder / kGridName).string(), kWayOut);
   }
   sweep.left_out = runs_left_out(sweep);
@@ -240,14 +304,15 @@ std::vector<std::string> runs_left_out(const Sweep& sweep) {
 Outcome read_outcome(const Sweep& sweep, const SweepRun& run) {
   const fs::path file = sweep.folder_of(run) / kOutcomeName;
   if (!io::is_folder(file.parent_path())) return {};
-  Outcome stored = io::is_present(file) ? read_stored<Outcome>(file, "remove it") : Outcome{};
+  Outcome stored = io::is_present(file) ? read_stored<Outcome>(file, kFormat, "remove it") : Outcome{};
   if (stored.has_ended()) {
     if (stored.data.train.empty()) stored.data = data_in(sweep.folder_of(run));
-    return checked(sweep, run, stored);
+    const bool is_whole = run.rungs.empty() && stored.step_seconds > 0;
+    return checked(sweep, run, is_whole ? stored : completed(stored, from_folder(sweep, run, stored)));
   }
   // It may have been finished by hand since it failed.
   const Outcome seen = from_folder(sweep, run);
-  return checked(sweep, run, stored.state == RunState::Failed && !seen.has_ended() ? stored : seen);
+  return checked(sweep, run, stored.state == RunState::Failed && !seen.has_ended() ? completed(stored, seen) : seen);
 }
 
 void read_outcomes(const Sweep& sweep, Configuration& configuration) {
@@ -256,7 +321,7 @@ void read_outcomes(const Sweep& sweep, Configuration& configuration) {
   for (SweepRun& run : configuration.runs) {
     run.outcome = read_outcome(sweep, run);
     check_data(first, run.outcome);
-    if (first.train.empty() && run.outcome.has_ended()) first = run.outcome.data;
+    if (first.train.empty() && run.outcome.has_result()) first = run.outcome.data;
   }
 }
 
@@ -268,13 +333,21 @@ void prepare_run(const Sweep& sweep, const SweepRun& run) {
   constexpr const char* kMark = "# Written by `cinch sweep` at each start.\n";
   io::check_replaceable("output:", folder / kRunSettingsName, kMark);
   fs::remove(folder / kOutcomeName, error);
-  io::write_atomically(folder / kRunSettingsName, kMark + sweep.settings_of(run).yaml(), io::Writers::Many);
+  const std::string text =
+      fmt::format("{}{}{}", kMark, run.goal() < run.steps ? kPauseMark : "", sweep.settings_of(run).yaml());
+  io::write_atomically(folder / kRunSettingsName, text, io::Writers::Many);
   std::ofstream(folder / kRunLogName, std::ios::app) << kLogMark;
 }
 
-Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status) {
+bool pauses_at_rung(const fs::path& settings_file) {
+  return io::MappedFile(settings_file).bytes().find(kPauseMark) != std::string_view::npos;
+}
+
+Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int64_t goal, int status) {
   Outcome outcome = from_folder(sweep, run);
   if (outcome.state == RunState::Unfinished) {
+    const size_t reached = outcome.rung_losses.size();
+    if (reached > 0 && run.rungs[reached - 1] >= goal) return checked(sweep, run, outcome);
     // A launcher may lose the status, so the log counts too.
     const std::string error = error_in_log(sweep.folder_of(run) / kRunLogName);
     if (error.empty() && status == kExitUnfinished) return outcome;

@@ -15,6 +15,9 @@ enum class RunState { Pending, Unfinished, Done, Diverged, Failed };
 
 const char* name_of(RunState state);
 
+// NaN of none.
+double median_of(std::vector<double> values);
+
 // As in a checkpoint. One that is not known is empty.
 struct DataChecksums {
   std::string train;
@@ -34,13 +37,19 @@ struct Outcome {
   double loss = 0;        // Once it is done: the mean over its last steps.
   double valid_loss = 0;  // At the last step; negative without one.
   double seconds = 0;
+  double step_seconds = 0;  // The median, which the slow first step of a start does not move.
   int64_t peak_memory_bytes = 0;
   std::string message;
   DataChecksums data;
   // By their kind, the first of each in its log, unless it diverged. They are not stored.
   std::map<std::string, std::string> warnings;
+  // Nor are these. The last step that a kill cannot undo, and the sweep's metric at each rung up to there: NaN if it
+  // was not measured, and infinite if it was not finite.
+  int64_t secured_step = 0;
+  std::vector<double> rung_losses;
 
   bool has_ended() const { return state == RunState::Done || state == RunState::Diverged; }
+  bool has_result() const { return has_ended() || !rung_losses.empty(); }
 };
 
 struct SweepRun {
@@ -54,9 +63,17 @@ struct SweepRun {
   double planned_seconds = 0;
   std::vector<ResolvedSettings::Entry> changes;  // To the sweep's settings. An empty value removes the key.
   DataChecksums data;                            // Of its files, when the sweep was last started.
+  std::vector<int64_t> rungs;  // The steps after which it pauses. Under halving, the runs of the first seed have them.
+  int64_t valid_every = 0;
+  // The rest is not stored.
+  int64_t warm_after = 0;  // The last step of its warm-up, or of its trunk. Only known if it has rungs.
   Outcome outcome;
 
   bool tunes() const { return task == name; }
+  double planned_step_seconds() const { return planned_seconds / static_cast<double>(steps); }
+  // The step after which it next pauses or ends.
+  int64_t goal() const { return outcome.rung_losses.size() < rungs.size() ? rungs[outcome.rung_losses.size()] : steps; }
+  bool has_paused_at(int64_t step) const { return outcome.state == RunState::Unfinished && step < goal(); }
 };
 
 using AxisValues = std::map<std::string, std::string>;
@@ -83,13 +100,22 @@ struct SweepAxis {
   std::vector<std::string> values;
 };
 
+struct Halving {
+  static constexpr int64_t kMostRungs = 8;
+
+  int64_t rungs = 0;  // Zero without halving.
+  double keep = 0;    // The share of the configurations that go on at each.
+};
+
 struct Sweep {
   std::filesystem::path folder;
   std::string name;
-  std::string metric;  // valid_loss or loss
-  std::string seeds;   // all or best
-  std::string along;   // Empty without a fit.
-  std::string baseline;
+  std::string metric;          // valid_loss or loss
+  std::string seeds;           // all or best
+  std::string along;           // Empty without a fit.
+  std::string baseline;        // The fit's: a family.
+  AxisValues baseline_values;  // Of `sweep.baseline`.
+  Halving halving;
   std::string device;
   std::string machine;
   int ranks = 1;
@@ -122,9 +148,11 @@ std::vector<std::string> runs_left_out(const Sweep& sweep);
 Outcome read_outcome(const Sweep& sweep, const SweepRun& run);
 void read_outcomes(const Sweep& sweep, Configuration& configuration);
 
-// Makes the run's folder ready for `cinch train` of its settings, with the output appended to its log.
+// Makes the run's folder ready for `cinch train` of its settings up to its goal, with the output appended to its log.
 void prepare_run(const Sweep& sweep, const SweepRun& run);
-// Works out what became of a run that ended with this exit status, and stores that.
-Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int status);
+// Whether the train.stop_after in a run's settings file is the sweep's own.
+bool pauses_at_rung(const std::filesystem::path& settings_file);
+// Works out what became of a run that was started for `goal` and ended with this exit status, and stores that.
+Outcome record_outcome(const Sweep& sweep, const SweepRun& run, int64_t goal, int status);
 
 }  // namespace cinch::tools

@@ -238,6 +238,20 @@ void check_keys(const SweepFile& file) {
   }
 }
 
+// The key `baseline` of the sweep or of its fit. `whole` is what that names, which has all values of the `spanned`
+// axes.
+AxisValues read_baseline(const SweepFile& file, const SettingsNode& parent, const char* whole, const Keys& spanned) {
+  AxisValues values;
+  for (const SettingsNode& value : map_at(parent, "baseline", "{model.residual: pre_ln}").children) {
+    if (contains(spanned, value.key)) {
+      refuse(value, fmt::format("a {} spans all of {}; leave it out of the baseline", whole, printable(value.key)));
+    }
+    axis_named(file, value.key, value);
+    values[value.key] = label_of(value);
+  }
+  return values;
+}
+
 void read_fit(SweepFile& file, const SettingsNode& fit) {
   check_map(fit, "sweep.fit", {"along", "baseline"});
   const SettingsNode* along = fit.find("along");
@@ -246,17 +260,26 @@ void read_fit(SweepFile& file, const SettingsNode& fit) {
            "sweep.fit needs `along`: the axis along which compute grows, which is not the learning rate or the seed");
   }
   file.along = axis_named(file, along->text, *along).name;
-  for (const SettingsNode& value : map_at(fit, "baseline", "{model.residual: pre_ln}").children) {
-    if (value.key == file.along || value.key == kLearningRateAxis || value.key == kSeedAxis) {
-      refuse(value, fmt::format("a family spans all of {}; leave it out of the baseline", printable(value.key)));
-    }
-    axis_named(file, value.key, value);
-    file.baseline[value.key] = label_of(value);
+  file.fit_baseline = read_baseline(file, fit, "family", {file.along, kLearningRateAxis, kSeedAxis});
+}
+
+Halving read_halving(const SweepFile& file, const SettingsNode& node) {
+  const bool is_map = node.kind == Kind::Map;
+  Settings settings({.children = {{.key = "sweep", .children = {node}}}},
+                    is_map ? Keys{"sweep.halving.rungs", "sweep.halving.keep"} : Keys{"sweep.halving"});
+  if (!is_map && !settings.flag("sweep.halving", false, ", or a map with rungs and keep")) return {};
+  if (!file.along.empty()) {
+    refuse(node,
+           "sweep.fit needs the final loss of every size, which sweep.halving would not give; set one of them to null");
   }
+  const Halving usual{3, 0.5};
+  if (!is_map) return usual;
+  return {settings.integer("sweep.halving.rungs", {.max = Halving::kMostRungs}, usual.rungs),
+          settings.real("sweep.halving.keep", {.min = 0.1, .max = 0.9}, usual.keep)};
 }
 
 void read_section(SweepFile& file, const SettingsNode& section, const Keys& axis_flags) {
-  check_map(section, "sweep", {"axes", "overrides", "seeds", "metric", "fit"});
+  check_map(section, "sweep", {"axes", "overrides", "seeds", "metric", "fit", "baseline", "halving"});
   for (const SettingsNode& node : map_at(section, "axes", "{optimizer.lr: [0.001, 0.003]}").children) {
     if (node.kind != Kind::Null) file.axes.push_back(read_axis(node));
   }
@@ -271,11 +294,13 @@ void read_section(SweepFile& file, const SettingsNode& section, const Keys& axis
         file.base.origin, kMaxAxes);
   }
   if (const SettingsNode* fit = section.find("fit")) read_fit(file, *fit);
+  file.baseline = read_baseline(file, section, "configuration", {kLearningRateAxis, kSeedAxis});
   SettingsNode choices = train::only_keys(section, {"seeds", "metric"});
   choices.key = "sweep";
   Settings settings({.children = {choices}}, {"sweep.seeds", "sweep.metric"});
   file.seeds = settings.choice("sweep.seeds", {"all", "best"});
   file.metric = settings.choice("sweep.metric", {"auto", "valid_loss", "loss"});
+  if (const SettingsNode* halving = section.find("halving")) file.halving = read_halving(file, *halving);
 }
 
 }  // namespace

@@ -51,6 +51,8 @@ struct SweepFile {
   std::string metric;
   std::string along;
   AxisValues baseline;
+  AxisValues fit_baseline;
+  Halving halving;
 
   // `axis_flags` are the words after --axis.
   static SweepFile read(const train::ConfigSource& config, const Keys& axis_flags);

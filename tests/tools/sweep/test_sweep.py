@@ -24,6 +24,7 @@ from harness import (
     wait_for,
     write_zeros,
 )
+from sweeps import calls, folder, make_up, run_task, starts, states, sweep, table, write
 
 # Under plain SGD the last rate overflows.
 TUNING = """
@@ -34,32 +35,6 @@ TUNING = """
 """
 SGD = "optimizer.kind=sgd optimizer.clip=0"
 AWKWARD = "a b 'c' $(touch ran) {{log}} * é"
-
-
-def write(section, more="", name="grid.yaml"):
-    Path(name).write_text(f"extends: tiny.yaml\noutput: out\n{more}\nsweep: {section}\n")
-
-
-def sweep(cinch, *arguments, **options):
-    return json.loads(cinch.run("sweep grid.yaml --json", *arguments, **options).stdout)
-
-
-def states(results):
-    return {run["name"]: run["state"] for c in results["configurations"] for run in c["runs"]}
-
-
-def folder(name):
-    return Path("out/runs", name)
-
-
-def starts(name):
-    return (folder(name) / "train.log").read_text().count("cinch sweep: starting")
-
-
-def make_up(name, loss, steps=6):
-    (folder(name) / f"checkpoints/step-{steps:08}").mkdir(parents=True)
-    line = {"step": steps, "loss": loss, "step_seconds": 1, "peak_memory_bytes": 1}
-    (folder(name) / "metrics.jsonl").write_text(json.dumps(line) + "\n")
 
 
 def test_the_table_is_of_the_runs_and_a_run_is_as_by_hand(cinch):
@@ -75,6 +50,9 @@ def test_the_table_is_of_the_runs_and_a_run_is_as_by_hand(cinch):
         assert row["loss"] == pytest.approx(np.mean(losses[1e-2]))
         assert row["loss_std"] == pytest.approx(np.std(losses[1e-2], ddof=1))
         assert row["seconds"] == pytest.approx(np.mean([sum(column("step_seconds", run)) for run in runs[1e-2]]))
+        medians = [np.median(column("step_seconds", run)) for pair in runs.values() for run in pair]
+        assert row["step_seconds"] == pytest.approx(np.median(medians))
+        assert row["planned_step_seconds"] == pytest.approx(row["planned_seconds"] / 6)
         assert row["peak_memory_bytes"] == max(max(column("peak_memory_bytes", run)) for run in runs[1e-2])
         assert row["kv_bytes"] == 2 * (24 + 16 + 8 + 24) * heads // 2 * 16 * 4
         assert row["flops"] == saved_plan(runs[1e-2][0])["flops_per_token"] * column("tokens", runs[1e-2][0])[-1]
@@ -132,7 +110,7 @@ def test_a_run_that_is_stopped_in_its_last_validation_is_unfinished(cinch):
         wait_for((run / "trace.json").exists, process)
         process.terminate()
         assert process.wait(TIMEOUT) == 75
-    assert states(json.loads(cinch.run("sweep out --json").stdout)) == {run.name: "unfinished"}
+    assert states(table(cinch)) == {run.name: "unfinished"}
     write_zeros("valid.npy", 100)
     assert sweep(cinch)["configurations"][0]["loss"] == metrics(run)[-1]["valid_loss"]
 
@@ -203,7 +181,7 @@ def test_families_are_fitted_and_matched(cinch):
     losses["usual"] = 20 * flops**-0.1
     for row, loss in zip(rows, np.concatenate(list(losses.values())), strict=True):
         make_up(row["runs"][0]["name"], loss)
-    results = json.loads(cinch.run("sweep out --json").stdout)
+    results = table(cinch)
     better, worse, flat, usual = results["fit"]["families"]
     assert (usual["scale"], usual["exponent"], usual["r2"]) == pytest.approx((20, -0.1, 1))
     assert better["match"]["flops_ratio"] == pytest.approx(0.778)
@@ -222,7 +200,7 @@ def test_a_rate_does_not_gain_by_a_seed_that_diverged(cinch):
     sweep(cinch, "--scheduler slurm -o sweep.sh")
     for name, loss in {"lr=1,seed=0": 3, "lr=1,seed=1": 4, "lr=2,seed=0": 2, "lr=2,seed=1": None}.items():
         make_up(name, loss)
-    (row,) = json.loads(cinch.run("sweep out --json").stdout)["configurations"]
+    (row,) = table(cinch)["configurations"]
     assert (row["rate"], row["loss"], row["edge"], row["rates"][1]["diverged"]) == (1, 3.5, "lowest", 1)
 
 
@@ -244,7 +222,7 @@ def test_a_signal_saves_and_the_sweep_resumes(cinch, number, ranks):
         steps = lines_so_far(first)
         assert (first / f"checkpoints/step-{steps:08}").is_dir()
     assert saved_plan(first)["ranks"] == ranks
-    assert list(states(json.loads(cinch.run("sweep out --json").stdout)).values()) == ["unfinished", "pending"]
+    assert list(states(table(cinch)).values()) == ["unfinished", "pending"]
 
 
 def test_a_second_sweep_on_a_folder_is_refused(cinch):
@@ -295,6 +273,13 @@ BIG = ", ".join(f"{key}: {list(range(1, 31))}" for key in ("train.steps", "train
         (f"{{{SEEDS}, overrides: [{{when: {{train.seed: 1}}, axes: {{train.seed: 2}}}}]}}", "", "must come after"),
         (f"{{{SEEDS}, overrides: [{{when: {{train.seed: [0, 1]}}, skip: true}}]}}", "", "skip every run"),
         (f"{{{SEEDS}, fit: {{along: size}}}}", "", "no axis size"),
+        (f"{{{SEEDS}, baseline: {{train.seed: 0}}}}", "", "leave it out of the baseline"),
+        ("{axes: {train.batch: [2]}, baseline: {train.batch: 3}}", "", "sweep.baseline: no run has batch=3"),
+        ("{axes: {train.batch: [2]}, fit: {along: train.batch}}", "sweep.halving=true", "sweep.fit needs the final"),
+        (f"{{{SEEDS}}}", "sweep.halving=3", "true or false, or a map"),
+        (f"{{{SEEDS}}}", "sweep.halving.keep=1", "sweep.halving.keep"),
+        (f"{{{SEEDS}}}", "sweep.halving.rung=1", "sweep.halving.rungs"),
+        (f"{{{SEEDS}}}", "sweep.halving=true optimizer.schedule.warmup=4", "no room for 3 rungs after step 4"),
         (f"{{{SEEDS}}}", "sweep.seeds=some", "all, best"),
         (f"{{{SEEDS}}}", "sweep.metric=valid_loss", "data.split"),
         (f"{{{SEEDS}}}", "train.seed=5", "--axis 'train.seed=5'"),
@@ -321,39 +306,10 @@ def test_files_that_are_not_a_sweeps(cinch):
     Path("out").mkdir()
     Path("out/results.json").write_text("mine")
     assert_mentions(cinch.refuse("sweep grid.yaml"), "no sweep")
-    for content, fragment in ("[" * 100_000, "damaged"), ('{"cinch_sweep_format": 2}', "newer"):
+    for content, fragment in ("[" * 100_000, "damaged"), ('{"cinch_sweep_format": 3}', "newer"):
         Path("out/grid.json").write_text(content)
         for command in "sweep grid.yaml", "sweep out":
             assert_mentions(cinch.refuse(command), fragment)
-
-
-SLURM = r"""#!/bin/bash
-name=${0##*/}
-[[ $name == srun ]] || echo "$name $*" >>"$HOME/calls"
-case $name in
-  srun)
-    while [[ $1 == --* ]]; do shift; done
-    [[ -z $FAIL ]] || exit "$FAIL"
-    exec "$@" ;;
-  squeue) echo RUNNING 0 N/A N/A None ;;
-esac
-"""
-
-
-def run_task(cinch, index, **variables):
-    if not Path("bin").exists():
-        Path("bin").mkdir()
-        for name in "srun", "squeue", "scontrol", "sbatch":
-            Path("bin", name).write_text(SLURM)
-            Path("bin", name).chmod(0o755)
-    variables |= {"PATH": f"{Path.cwd()}/bin:{os.environ['PATH']}", "HOME": os.getcwd()}
-    variables |= {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(index)}
-    script = Path("sweep.sh").resolve()
-    return subprocess.run(script, cwd="/", env=cinch.environment | variables, timeout=TIMEOUT).returncode
-
-
-def calls(name):
-    return [line for line in Path("calls").read_text().splitlines() if line.startswith(name)]
 
 
 def test_an_array_tunes_and_then_runs_the_seeds(cinch):
