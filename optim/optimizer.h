@@ -28,8 +28,12 @@ struct OptimizerSettings {
   TensorRules tensors;
 
   static Keys keys();
-  // `sliding` says whether the parameters come with factors for Muon.
-  static OptimizerSettings read(Settings& settings, bool sliding);
+  // The optimizers beside AdamW for which the parametrization has factors. They decide some defaults.
+  struct HasFactors {
+    bool sgd = false;
+    bool muon = false;
+  };
+  static OptimizerSettings read(Settings& settings, HasFactors has_factors);
 
   // Muon leaves all but the hidden matrices to AdamW.
   Kind kind_for(const Parameter& parameter) const {

@@ -56,19 +56,19 @@ Keys OptimizerSettings::keys() {
           "optimizer.weight_decays", "optimizer.freeze"};
 }
 
-OptimizerSettings OptimizerSettings::read(Settings& settings, bool sliding) {
+OptimizerSettings OptimizerSettings::read(Settings& settings, HasFactors has_factors) {
   const std::string name = settings.choice("optimizer.kind", {"adamw", "sgd", "muon"});
   const Kind kind = name == "adamw" ? Kind::AdamW : name == "sgd" ? Kind::Sgd : Kind::Muon;
   OptimizerSettings optimizer{kind};
   kind == Kind::Sgd ? read_sgd(settings, optimizer) : read_adamw(settings, optimizer);
-  if (kind == Kind::Muon) read_muon(settings, sliding, optimizer);
+  if (kind == Kind::Muon) read_muon(settings, has_factors.muon, optimizer);
   optimizer.weight_decay = settings.real("optimizer.weight_decay", kNonNegative,
                                          kind == Kind::AdamW  ? 0.01
                                          : kind == Kind::Muon ? 0.1
                                                               : 0);
   optimizer.decay_norms = settings.flag("optimizer.decay_norms", false);
   // The gradient's norm changes with the shape, so a fixed limit would undo SGD's factors.
-  optimizer.clip = settings.real("optimizer.clip", kNonNegative, sliding && kind == Kind::Sgd ? 0 : 1);
+  optimizer.clip = settings.real("optimizer.clip", kNonNegative, has_factors.sgd && kind == Kind::Sgd ? 0 : 1);
   optimizer.tensors = TensorRules::read(settings);
   return optimizer;
 }

@@ -1,8 +1,11 @@
 #include "model/scaling/scaling.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "model/scaling/critical_point.h"
+#include "model/scaling/depth_mup.h"
+#include "model/scaling/equivalence.h"
 #include "model/scaling/sliding.h"
 #include "model/settings.h"
 
@@ -13,11 +16,14 @@ Scaling::Kind read_kind(Settings& settings, const ModelSettings& model) {
   const std::string name =
       model.kind == Kind::PlainMlp
           ? settings.choice("model.scaling.kind", {"critical", "standard"}, " in a plain_mlp")
-          : settings.choice("model.scaling.kind", {"standard", "mup", "sliding"}, ", and in a plain_mlp critical");
-  return name == "standard"  ? Scaling::Kind::Standard
-         : name == "mup"     ? Scaling::Kind::Mup
-         : name == "sliding" ? Scaling::Kind::Sliding
-                             : Scaling::Kind::Critical;
+          : settings.choice("model.scaling.kind", {"standard", "mup", "depth_mup", "completep", "sliding"},
+                            ", and in a plain_mlp critical");
+  return name == "standard"    ? Scaling::Kind::Standard
+         : name == "mup"       ? Scaling::Kind::Mup
+         : name == "depth_mup" ? Scaling::Kind::DepthMup
+         : name == "completep" ? Scaling::Kind::CompleteP
+         : name == "sliding"   ? Scaling::Kind::Sliding
+                               : Scaling::Kind::Critical;
 }
 
 BranchTotals totals_of(const ModelSettings& model, BranchType type) {
@@ -34,16 +40,17 @@ void read_mup(Settings& settings, Scaling& scaling) {
 }
 
 void read_multipliers(Settings& settings, const ModelSettings& model, Scaling& scaling) {
-  if (scaling.kind != Scaling::Kind::Standard) {
-    settings.refuse("model.multipliers", "only model.scaling.kind = standard leaves these free; remove them");
+  if (scaling.kind != Scaling::Kind::Standard && !scaling.is_depth_mup()) {
+    settings.refuse("model.multipliers",
+                    "only model.scaling.kind = standard, depth_mup and completep leave these free; remove them");
   }
   const auto factor = [&](const std::string& name) {
     return settings.real("model.multipliers." + name, {.min = 1e-6, .max = 1e6}, 1);
   };
   scaling.embedding_mult = factor("embedding");
-  if (model.kind != Kind::PlainMlp) scaling.residual_mult = factor("residual");
+  if (model.kind != Kind::PlainMlp) scaling.residual_mult *= factor("residual");
   if (model.has_attention()) scaling.attention_mult = factor("attention");
-  scaling.width_mult = 1 / factor("logits");
+  scaling.width_mult /= factor("logits");
 }
 
 void read_critical(Settings& settings, const ModelSettings& model, Scaling& scaling) {
@@ -69,12 +76,19 @@ void apply_mup(const Scaling& scaling, Role role, const BranchShape& branch, Par
   parameter.lr_factor = 1 / scaling.width_mult;
 }
 
+// The rules that take matrices and vectors alike.
+void apply_to_any_tensor(const Scaling& scaling, const BranchShape& branch, Parameter& parameter) {
+  if (scaling.is_depth_mup()) apply_depth_mup(scaling, branch, parameter);
+  const auto found = scaling.equivalence.find(parameter.shape.name);
+  if (found != scaling.equivalence.end()) parameter.factors = found->second;
+}
+
 }  // namespace
 
 Keys Scaling::keys() {
   Keys keys;
   for (const char* name : {"kind", "init_std", "width_mult", "embedding_mult", "residual_mult", "truncate", "stds",
-                           "weight_variance", "bias_variance"}) {
+                           "weight_variance", "bias_variance", "learning_rates"}) {
     keys.push_back(std::string("model.scaling.") + name);
   }
   for (const char* name : {"embedding", "residual", "attention", "logits"}) {
@@ -89,20 +103,26 @@ Scaling Scaling::read(Settings& settings, const ModelSettings& model, const Sizi
   Scaling scaling{.kind = read_kind(settings, model),
                   .reference_width = model.width,
                   .layers = model.layers(),
-                  .branches = {totals_of(model, BranchType::Attention), totals_of(model, BranchType::Mlp)}};
+                  .branches = {totals_of(model, BranchType::Attention), totals_of(model, BranchType::Mlp)},
+                  .heads_share_norms = model.qk_norm == QkNorm::Head};
   if (scaling.kind == Kind::Standard) scaling.init_std = settings.real("model.scaling.init_std", kPositive, 0.02);
   if (scaling.kind == Kind::Mup) read_mup(settings, scaling);
+  if (scaling.is_depth_mup()) read_depth_mup(settings, model, sizing, scaling);
   if (scaling.kind == Kind::Sliding) read_sliding(settings, model, sizing, scaling);
   if (scaling.kind == Kind::Critical) read_critical(settings, model, scaling);
   if (settings.has("model.multipliers")) read_multipliers(settings, model, scaling);
   if (settings.has("model.scaling.truncate")) scaling.truncate = settings.real("model.scaling.truncate", {.min = 1});
   scaling.stds = settings.named_reals("model.scaling.stds", kNonNegative);
+  if (scaling.kind == Kind::Critical &&
+      settings.choice("model.scaling.learning_rates", {"uniform", "equivalence"}) == "equivalence") {
+    scaling.equivalence = equivalence_factors(settings, model, scaling);
+  }
   return scaling;
 }
 
 double Scaling::score_scale(int64_t head_size) const {
   const auto size = static_cast<double>(head_size);
-  return attention_mult / (kind == Kind::Mup ? size : std::sqrt(size));
+  return attention_mult / (kind == Kind::Mup || is_depth_mup() ? size : std::sqrt(size));
 }
 
 Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, const BranchShape& branch) const {
@@ -126,6 +146,7 @@ Parameter Scaling::matrix(std::string name, int64_t out, int64_t in, Role role, 
   } else if (kind == Kind::Critical && role != Role::Embedding) {
     parameter.init_scale = std::sqrt((role == Role::Head ? 1 : weight_variance) / fan_in);
   }
+  apply_to_any_tensor(*this, branch, parameter);
   if (const auto given = stds.find(parameter.shape.name); given != stds.end()) {
     parameter.init_scale = given->second * (parameter.init == Init::Uniform ? std::sqrt(3.0) : 1);
   }
@@ -137,6 +158,7 @@ Parameter Scaling::vector(std::string name, int64_t size, Role role, const Branc
   if (kind == Kind::Sliding) {
     apply_sliding(*this, role, branch.width > 0 ? branch : BranchShape{.width = static_cast<double>(size)}, parameter);
   }
+  apply_to_any_tensor(*this, branch, parameter);
   if (role == Role::NormWeight || role == Role::FinalNormWeight || is_qk_norm_weight(role)) return parameter;
   const auto given = stds.find(parameter.shape.name);
   parameter.init_scale = given != stds.end() ? given->second : std::sqrt(bias_variance);
@@ -147,6 +169,15 @@ Parameter Scaling::vector(std::string name, int64_t size, Role role, const Branc
 
 Parameter Scaling::norm_weight(std::string name, int64_t width, Role role) {
   return {.shape = {std::move(name), {width}}, .decay = Decay::OnRequest, .role = role};
+}
+
+double variance_of(const Parameter& parameter) {
+  const double square = parameter.init_scale * parameter.init_scale;
+  if (parameter.init != Init::Normal) return parameter.init == Init::Uniform ? square / 3 : 0;
+  const double cut = parameter.truncate;
+  if (cut == 0) return square;
+  const double density = std::exp(-cut * cut / 2) / std::sqrt(2 * std::numbers::pi);
+  return square * (1 - 2 * cut * density / std::erf(cut / std::numbers::sqrt2));
 }
 
 }  // namespace cinch::model

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "model/scaling/base_shape.h"
 #include "model/sizing.h"
 
 namespace cinch::model {
@@ -89,27 +90,6 @@ std::map<std::string, double> read_constants(Settings& settings, const std::stri
   return constants;
 }
 
-// All of it is recorded, so that the base stays where it is when a copy of the settings changes the model.
-BaseShape read_base(Settings& settings, const Sizing& sizing) {
-  const auto width = static_cast<double>(settings.integer("model.scaling.base.width", {.max = kMaxWidth}));
-  const int64_t layers = settings.integer("model.scaling.base.layers", {.max = kMaxLayers});
-  const auto channels = [&](const std::string& key, bool follows, double usual) {
-    if (!follows && !settings.has(key)) {
-      const std::string fixed = key.ends_with("mlp_inner") ? sizing.inner_key : "model.heads";
-      settings.refuse(key,
-                      fmt::format("{0} fixes that size, so give it for the base shape too, or leave out {0}", fixed));
-    }
-    return settings.real(key, {.min = 1e-6, .max = 1e12}, usual);
-  };
-  const double inner =
-      channels("model.scaling.base.mlp_inner", sizing.over_depth || sizing.inner_key == "model.mlp_ratio",
-               sizing.inner_at(width, layers));
-  const double attention = sizing.attends ? channels("model.scaling.base.attention_inner", !sizing.fixes_attention(),
-                                                     sizing.attention_at(width, layers))
-                                          : 0;
-  return {width, static_cast<double>(layers), {attention, inner}};
-}
-
 int64_t read_group(Settings& settings, const ModelSettings& model) {
   const std::string key = "model.scaling.group";
   const int64_t group = settings.integer(key, {.max = kMaxInner}, 1);
@@ -134,26 +114,15 @@ Keys sliding_keys() {
 }
 
 void read_sliding(Settings& settings, const ModelSettings& model, const Sizing& sizing, Scaling& scaling) {
-  if (model.residual != "pre_ln" && model.residual != "moda") {
-    settings.refuse("model.scaling.kind",
-                    fmt::format("its rules are for branches that add to one stream, and model.residual = {} rescales "
-                                "them; use pre_ln or moda, or another kind",
-                                model.residual));
-  }
-  if (model.norm_after) {
-    settings.refuse("model.norm_position",
-                    "a norm after a branch undoes the scale that model.scaling.kind = sliding "
-                    "gives it; remove it, or use another kind");
-  }
-  scaling.heads_share_norms = model.qk_norm == QkNorm::Head;
+  require_plain_sums(settings, model, "sliding");
   auto& [attention, mlp] = scaling.branches;
   mlp.beta = settings.real("model.scaling.beta", kBetas, 1);
   if (model.has_attention()) attention.beta = settings.real("model.scaling.attention_beta", kBetas, 1);
-  for (const char* key : {"model.scaling.attention_beta", "model.scaling.base.attention_inner"}) {
-    if (!model.has_attention() && settings.has(key)) settings.refuse(key, "a residual_mlp has no attention; remove it");
+  if (!model.has_attention() && settings.has("model.scaling.attention_beta")) {
+    settings.refuse("model.scaling.attention_beta", "a residual_mlp has no attention; remove it");
   }
   scaling.group = read_group(settings, model);
-  if (settings.has("model.scaling.base")) scaling.base = read_base(settings, sizing);
+  if (settings.has("model.scaling.base")) scaling.base = read_base(settings, model, sizing, FixedSizes::Demanded);
   scaling.std_mults = read_constants(settings, "model.scaling.std_mult.", model.tie_embeddings);
   scaling.lr_mults = read_constants(settings, "model.scaling.rate_mult.", model.tie_embeddings);
   if (model.tie_embeddings) scaling.width_mult = static_cast<double>(model.width);

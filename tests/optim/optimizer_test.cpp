@@ -75,7 +75,7 @@ class Optimizers : public testing::Test {
     Settings settings(tree, known);
     const Matrix start = ones(gradients[0].rows, gradients[0].cols);
     parameter.shape = {"w", {start.rows, start.cols}};
-    const auto optimizer = optim::OptimizerSettings::read(settings, true);
+    const auto optimizer = optim::OptimizerSettings::read(settings, {.sgd = true, .muon = true});
     const optim::Rule rule = optim::rule_for(optimizer, parameter);
     const std::array states{put(0 * start), put(0 * start)};
     const optim::Trainable part{put(start), put(start), dtype == DType::F32 ? Tensor{} : put(start, dtype),

@@ -30,10 +30,13 @@ MODELS = {
     "llama_tied": LLAMA | {"tie_embeddings": True},
 }
 SLIDING = BOWTIE | {"scaling": {"kind": "sliding", "std_mult": {"input": 4}}, "tie_embeddings": True}
+BASED = {"init_std": 0.4, "base": {"width": 16, "layers": 3}}
 MLP = BOWTIE | {"heads": None, "bias": True}
 MODELS |= {
     "llama_sliding": SLIDING | {"widths": None},
     "unequal": SLIDING | {"heads": [6, 2, 3, 1], "kv_heads": [2, 2, 1, 1], "head_size": 6, "mlp_inner": [9, 20, 5, 7]},
+    "completep": BOWTIE | {"scaling": BASED | {"kind": "completep"}, "multipliers": {"residual": 2, "logits": 0.7}},
+    "depth_mup": BOWTIE | {"scaling": BASED | {"kind": "depth_mup"}, "tie_embeddings": True},
     "ungated": BOWTIE | {"activation": "gelu", "bias": True, "heads": None, "head_size": 8},
     "residual_mlp": MLP | {"kind": "residual_mlp", "activation": "relu", "norm": False, "final_norm": False},
     "plain_mlp": MLP | {"kind": "plain_mlp", "activation": "silu", "scaling": None},

@@ -318,6 +318,8 @@ def units(model):
     energies = [(hidden**2).sum((0, 1)) for hidden, _ in model.intact.hidden]
     found = {
         "evenness": [np.exp(entropy(e)) / len(e) for e in energies],
+        "participation_ratio": [1 / np.sum((e / e.sum()) ** 2) for e in energies],
+        "participation": [1 / (1 + e.var() / e.mean() ** 2) for e in energies],
         "idle": [(e <= model.threshold * e.mean()).mean() for e in energies],
     }
     if "moe" not in model.intact.settings:

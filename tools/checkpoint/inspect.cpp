@@ -40,7 +40,8 @@ Absent list_states(Inspection& found) {
   Absent absent;
   try {
     Settings settings(parse_settings(manifest.settings, io::kManifestName), train::RunSettings::keys());
-    const auto optimizer = optim::OptimizerSettings::read(settings, settings.is("model.scaling.kind", "sliding"));
+    const auto optimizer =
+        optim::OptimizerSettings::read(settings, {.muon = settings.is("model.scaling.kind", "sliding")});
     std::vector<Parameter> parameters;
     if (optimizer.kind == optim::OptimizerSettings::Kind::Muon || !optimizer.tensors.freeze.empty())
       parameters = model::list_parameters(model::build_units(model::ModelSettings::read(settings), {}));

@@ -6,7 +6,7 @@
 namespace cinch::tools::convert {
 
 // The version of what a config.json of model_type "cinch" holds under "cinch".
-inline constexpr int kExportFormat = 3;
+inline constexpr int kExportFormat = 4;
 
 // The one that its model_type names, which may be own_family().
 const Family& family_in(ForeignConfig& config);

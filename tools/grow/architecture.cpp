@@ -55,7 +55,7 @@ std::vector<std::string> option_overrides(const SettingsNode& tree, const ModelS
   return words;
 }
 
-// What initialized the old shape would now be wrong, or refused. `sliding` finds its own new learning rates.
+// What initialized the old shape would now be wrong, or refused. Kinds with a base shape follow the new one.
 std::vector<std::string> scaling_overrides(const model::ModelSettings& model, const ModelSizes& shape) {
   const model::Scaling& scaling = model.scaling;
   std::vector<std::string> words{"model.init_from=null", "train.resume_from=null", "model.scaling.stds=null"};

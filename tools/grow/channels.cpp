@@ -118,7 +118,7 @@ Growth clone_stream(const SourceModel& before, const Operation& operation) {
   if (model.tie_embeddings && head != 1 && !(model.final_norm && model.widths.back() >= model.width)) {
     operation.refuse(
         "with model.tie_embeddings only the final norm can halve the logits, and it is absent or narrower than "
-        "model.width; clone the channels instead, or train with untied embeddings or under mup or sliding");
+        "model.width; clone the channels instead, or train with untied embeddings or under another model.scaling.kind");
   }
   for (const auto& [name, parameter] : growth.architecture.parameters()) {
     const Box old = before.architecture.whole(name);

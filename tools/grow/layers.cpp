@@ -98,6 +98,19 @@ std::vector<Mapping> mappings_of(const SourceModel& before, const Parameter& par
   return {mapping, {.to = whole, .scales = {0, 0, 0}}};
 }
 
+// Under depth_mup and completep the branches' multiplier follows the depth, and their outputs make up for its change.
+void keep_outputs(const SourceModel& before, Growth& growth) {
+  const Scales by = Scales::of_copies(
+      1, before.architecture.model().scaling.residual_mult / growth.architecture.model().scaling.residual_mult);
+  for (const auto& [name, parameter] : growth.architecture.parameters()) {
+    if (!is_branch_output(parameter.role) && !is_output_bias(parameter.role)) continue;
+    for (Mapping& mapping : growth.mappings.at(name)) {
+      const auto [weights, mean, variance] = mapping.scales;
+      mapping.scales = {weights * by.weights, mean * by.mean, variance * by.variance};
+    }
+  }
+}
+
 Growth assemble(const SourceModel& before, const Operation& operation, const std::vector<NewLayer>& layers) {
   ModelSizes shape{before.architecture.model().width};
   for (const NewLayer& layer : layers) shape.layers.push_back(layer.sizes);
@@ -107,6 +120,7 @@ Growth assemble(const SourceModel& before, const Operation& operation, const std
     growth.mappings[name] = parameter.layer < 0 ? std::vector{Mapping{whole, name, whole}}
                                                 : mappings_of(before, parameter, layers[parameter.layer]);
   }
+  keep_outputs(before, growth);
   return growth;
 }
 

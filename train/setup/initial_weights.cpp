@@ -121,8 +121,10 @@ io::Metadata weights_metadata(const model::ModelSettings& model) {
         one_or_list(transformed(model.ropes, [](const model::Rope& rope) { return number(rope.theta); }));
     metadata["model.rope"] = one_or_list(transformed(model.ropes, &model::Rope::description));
     metadata["model.multipliers.attention"] = number(scaling.attention_mult);
-    // The other kinds scale attention alike, and differ in how they draw and train weights.
-    metadata["model.scaling.kind"] = scaling.kind == model::Scaling::Kind::Mup ? "mup" : "standard or sliding";
+    // Kinds that are named together scale attention alike. Their other multipliers are recorded above.
+    metadata["model.scaling.kind"] = scaling.kind == model::Scaling::Kind::Mup ? "mup"
+                                     : scaling.is_depth_mup()                  ? "depth_mup or completep"
+                                                                               : "standard or sliding";
   }
   if (model.experts > 0) metadata["model.moe.normalize"] = model.normalizes_top_k ? "true" : "false";
   if (widens_again(model)) {

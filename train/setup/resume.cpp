@@ -80,7 +80,7 @@ bool may_change(const std::string& key, const RunSettings& saved, const RunSetti
 bool keeps_the_weights(const std::string& key, const RunSettings& saved, const RunSettings& now) {
   if (key == "model.moe.bias_rate") return saved.model.bias_rate && now.model.bias_rate;
   return !key.starts_with("model.") || key == "model.moe.aux_weight" || key == "model.moe.balance" ||
-         key == "model.z_loss" || is_of_context(key);
+         key == "model.z_loss" || key == "model.scaling.learning_rates" || is_of_context(key);
 }
 
 // The default balance follows train.micro_batch, so a new or a kept micro-batch would change the run's.

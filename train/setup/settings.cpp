@@ -98,6 +98,16 @@ void read_job(Settings& settings, LoopSettings& loop) {
   loop.threads = static_cast<int>(settings.integer_or("auto", "threads", {.max = kMaxThreads}).value_or(0));
 }
 
+optim::OptimizerSettings read_optimizer(Settings& settings, const model::Scaling& scaling) {
+  const bool is_sliding = scaling.kind == model::Scaling::Kind::Sliding;
+  const bool has_equivalence = !scaling.equivalence.empty();
+  if (has_equivalence && settings.is("optimizer.kind", "muon")) {
+    settings.refuse("model.scaling.learning_rates", "has none for Muon; use sgd or adamw, or `uniform`");
+  }
+  return optim::OptimizerSettings::read(
+      settings, {.sgd = is_sliding || scaling.is_depth_mup() || has_equivalence, .muon = is_sliding});
+}
+
 }  // namespace
 
 std::string device_name(DeviceKind kind) { return kDeviceNames.at(static_cast<size_t>(kind)); }
@@ -147,7 +157,7 @@ RunSettings RunSettings::read(const SettingsNode& tree, std::optional<int> ranks
   read_length(settings, purpose == Purpose::Train, run);
   read_train(settings, run.loop);
   run.tasks = TaskSettings::read(settings);
-  run.optimizer = optim::OptimizerSettings::read(settings, settings.is("model.scaling.kind", "sliding"));
+  run.optimizer = read_optimizer(settings, run.model.scaling);
   apply_tensor_rules(settings, run);
   run.schedule = optim::Schedule::read(settings, run.loop.steps);
   run.request = parallel::Request::read(settings, run.model, run.batch, ranks);

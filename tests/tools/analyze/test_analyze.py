@@ -147,6 +147,7 @@ def test_it_writes_json_and_pictures_and_leaves_the_run_alone(cinch):
     assert {path.stem for path in RESULTS.glob("*.svg")} == COMMON | {"mixing", "lens-top5", "experts"}
     for path in RESULTS.glob("*.svg"):
         assert ElementTree.parse(path).getroot().tag == "{http://www.w3.org/2000/svg}svg"
+    assert "participation_ratio" in result.stdout and "participation ratio" in (RESULTS / "units.svg").read_text()
     # Fifteen sequences were trained on.
     assert_agrees_with_numpy(cinch, {"pruning": found["analyses"]["pruning"]}, TOKENS[15 * 16 :])
 

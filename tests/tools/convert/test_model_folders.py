@@ -20,6 +20,7 @@ from harness import (
 
 LLAMA = "model.widths=null model.kv_heads=1"
 MUP = "model.scaling.kind=mup"
+BASE = "model.scaling.base.width=8 model.scaling.base.layers=3 model.scaling.init_std=0.3"
 EXPERTS = "'model.moe={experts: 3, top_k: 2, inner: 12}'"
 
 
@@ -62,6 +63,9 @@ def write_tokenizer(cinch, *added):
         (f"{LLAMA} {MUP}", "llama"),
         (f"{LLAMA} {MUP} model.tie_embeddings=true", "llama"),
         (f"{MUP} model.expand=project model.mlp_ratio=2.5", "cinch"),
+        (f"{LLAMA} {BASE} model.scaling.kind=completep model.multipliers.logits=3", "llama"),
+        (f"{BASE} model.scaling.kind=depth_mup model.multipliers.residual=3", "cinch"),
+        ("model.kind=plain_mlp model.heads=null model.scaling.learning_rates=equivalence", "cinch"),
         (f"{LLAMA} 'model.residual={{kind: block_attnres, block: 3}}'", "cinch"),
         (f"{EXPERTS} 'model.widths={{quantum: 4}}' model.rope_theta=50 model.norm_eps=0.01", "cinch"),
     ],

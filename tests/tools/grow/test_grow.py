@@ -31,6 +31,7 @@ EVEN = f"{BOWTIE} model.widths=null"
 # At this rate six steps move the gains, and every branch matters to the loss.
 TRAINED = "optimizer.lr=0.02 model.scaling.init_std=0.2 data.valid=valid.txt"
 SLIDING = "model.scaling.init_std=null model.scaling.kind=sliding"
+BASE = "model.scaling.base.width=8 model.scaling.base.layers=3"
 EXPERTS = "'model.moe={experts: 3, top_k: 2, inner: 8}'"
 MLP = "model.kind=residual_mlp model.heads=null"
 QWEN = "model.qk_norm=head model.attention_bias=qkvo"
@@ -79,6 +80,30 @@ def test_t7_clones_train_as_the_original_does(cinch, optimizer):
         np.testing.assert_allclose(column("loss", clone), column("loss"), rtol=0, atol=ROUNDING)
 
 
+@pytest.mark.parametrize(
+    ("kind", "optimizer"), [("depth_mup", "adamw optimizer.eps=0.01"), ("completep", "sgd optimizer.momentum=0.9")]
+)
+def test_clones_train_as_the_original_does_under_a_depth_parametrization(cinch, kind, optimizer):
+    scaling = f"model.scaling.kind={kind} {BASE} model.scaling.base.layers=2 model.scaling.init_std=0.3"
+    cinch.train(T7_MODEL, scaling, f"model.qk_norm=head optimizer.kind={optimizer}")
+    for clone in ("channels", "stream"):
+        grow(cinch, f"--clone-{clone} --noise 0 --tokens 0", str(checkpoint(5)), clone)
+        cinch.run("train", f"{clone}/config.yaml")
+        np.testing.assert_allclose(column("loss", clone), column("loss"), rtol=0, atol=ROUNDING)
+
+
+def test_outputs_and_their_moments_make_up_for_the_multiplier_of_a_new_depth(cinch):
+    cinch.train(TRAINED, BOWTIE, BASE, "model.scaling.kind=completep model.bias=true")
+    grow(cinch, "--split all")
+    before, after = state("run"), state("new")
+    for name, factor in (("weights", 2), ("adam_mean", 1 / 2), ("adam_variance", 1 / 4)):
+        old, second = layer(before[name], 0), layer(after[name], 1)
+        np.testing.assert_array_equal(second["mlp.down_proj.weight"], factor * old["mlp.down_proj.weight"][:, 48:])
+        np.testing.assert_array_equal(second["mlp.up_proj.weight"], old["mlp.up_proj.weight"][48:])
+    grow(cinch, "--glue all", "new", "back")
+    assert_same_bits(state("back")["weights"], before["weights"])
+
+
 def test_cloning_everything_under_mup_keeps_the_training_too(cinch):
     cinch.train(
         "model.scaling.kind=mup model.tie_embeddings=true optimizer.lr=0.02 optimizer.eps=1e-20 optimizer.clip=0",
@@ -106,6 +131,8 @@ def test_cloning_everything_under_mup_keeps_the_training_too(cinch):
             f"{MLP} {SLIDING} model.recipe=sde model.activation=gelu model.norm=false",
             f"--append-layers 1:1 {ALL_CHANNELS}",
         ),
+        (f"{BOWTIE} {BASE} model.scaling.kind=completep model.bias=true model.attention_bias=qkvo", ALL_GROWTH),
+        (f"{BOWTIE} {BASE} model.scaling.kind=depth_mup {EXPERTS} model.tie_embeddings=true", ALL_GROWTH),
         ("model.kind=plain_mlp model.heads=null model.scaling.weight_variance=2", "--clone-stream"),
         *[(f"{BOWTIE} model.residual={design}", ALL_GROWTH) for design in ("lns", "sandwich", "hc")],
         *[

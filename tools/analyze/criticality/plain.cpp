@@ -37,7 +37,7 @@ std::vector<Prediction> predict_plain(const Stack& stack) {
   const double kept = stack.model.skip * stack.model.skip;
   const double scale = stack.model.scaling.embedding_mult;
   const bool is_odd = stack.model.activation == "linear" || stack.model.activation == "tanh";
-  double kernel = scale * scale * variance_of(*stack.rows.front().last_matrix());
+  double kernel = scale * scale * model::variance_of(*stack.rows.front().last_matrix());
   double fluctuation = 0;
   bool is_scale_free = model::is_piecewise_linear(stack.model.activation);
   ReluCorrelations correlations;

@@ -111,7 +111,7 @@ class Recursion {
 
   Prediction embed(const Row& row) {
     const double scale = stack_.model.scaling.embedding_mult;
-    std::fill_n(variances_.begin(), row.width, scale * scale * variance_of(*row.last_matrix()));
+    std::fill_n(variances_.begin(), row.width, scale * scale * model::variance_of(*row.last_matrix()));
     return {};
   }
 
@@ -196,14 +196,14 @@ std::vector<Prediction> predict_residual(const Stack& stack, std::span<const dou
 double gain_of(const Row& row, Role role) {
   const Parameter* tensor = row.find(role);
   if (tensor == nullptr) return 0;
-  return variance_of(*tensor) * static_cast<double>(tensor->shape.dims.size() == 2 ? tensor->shape.dims[1] : 1);
+  return model::variance_of(*tensor) * static_cast<double>(tensor->shape.dims.size() == 2 ? tensor->shape.dims[1] : 1);
 }
 
 double diffusion_rate(const Stack& stack, const Row& row) {
   if (!row.probes.rule || row.probes.rule->output_norm) return NAN;
   const double grouping = row.kind == Kind::Attention ? 1 : moments_of(stack, row, 1).grouping;
-  return std::pow(row.probes.rule->scale, 2) * variance_of(*row.last_matrix()) * static_cast<double>(row.channels) *
-         grouping;
+  return std::pow(row.probes.rule->scale, 2) * model::variance_of(*row.last_matrix()) *
+         static_cast<double>(row.channels) * grouping;
 }
 
 std::vector<Prediction> predict(const Stack& stack, std::span<const double> added) {

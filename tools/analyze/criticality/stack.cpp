@@ -5,7 +5,6 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <cmath>
 #include <map>
-#include <numbers>
 
 namespace cinch::tools::criticality {
 namespace {
@@ -95,15 +94,6 @@ std::string group_of(const Parameter& parameter) {
   for (const int number : {parameter.layer, parameter.expert})
     boost::replace_first(group, fmt::format(".{}.", number), ".*.");
   return group;
-}
-
-double variance_of(const Parameter& parameter) {
-  const double square = parameter.init_scale * parameter.init_scale;
-  if (parameter.init != Init::Normal) return parameter.init == Init::Uniform ? square / 3 : 0;
-  const double cut = parameter.truncate;
-  if (cut == 0) return square;
-  const double density = std::exp(-cut * cut / 2) / std::sqrt(2 * std::numbers::pi);
-  return square * (1 - 2 * cut * density / std::erf(cut / std::numbers::sqrt2));
 }
 
 std::vector<model::Terms::Term> first_columns(const model::Terms& terms, int64_t width) {

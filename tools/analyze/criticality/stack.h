@@ -49,9 +49,6 @@ struct Stack {
 // A tensor's name with * for the numbers of layers and experts.
 std::string group_of(const Parameter& parameter);
 
-// Of each initial value about zero. A constant counts as none.
-double variance_of(const Parameter& parameter);
-
 std::vector<model::Terms::Term> first_columns(const model::Terms& terms, int64_t width);
 
 }  // namespace cinch::tools::criticality

@@ -161,7 +161,7 @@ class Tuner {
 Tuning tune(Stack stack, device::Backend& backend, const Trials& trials, double added) {
   Tuning tuning = Tuner(stack, backend, trials, added).run();
   const model::ModelSettings& model = stack.model;
-  const double logits = variance_of(*stack.rows.front().last_matrix()) * static_cast<double>(model.width) /
+  const double logits = model::variance_of(*stack.rows.front().last_matrix()) * static_cast<double>(model.width) /
                         std::pow(model.scaling.width_mult, 2);
   if (model.tie_embeddings && logits > 10) {
     tuning.warnings.push_back(

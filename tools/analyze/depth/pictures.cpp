@@ -39,7 +39,12 @@ std::vector<Drawing> drawings() {
        "state",
        "entropy",
        {{"entropy", "whole stream"}, {"written", "written part"}}},
-      {"units", "units", "Use of the MLP's units", "layer", "share", {{"evenness", "evenness"}, {"idle", "idle"}}},
+      {"units",
+       "units",
+       "Use of the MLP's units",
+       "layer",
+       "share",
+       {{"evenness", "evenness"}, {"participation", "participation ratio / units"}, {"idle", "idle"}}},
       {"experts", "units", "The experts' shares", "expert", "layer", {{"expert_shares", ""}}}};
 }
 
@@ -51,6 +56,7 @@ std::string draw(const Drawing& drawing, const Json& found) {
   }
   LineChart chart{drawing.title, drawing.x_label, drawing.y_label};
   for (const auto& [key, legend] : drawing.keys) {
+    if (!found.contains(key)) continue;  // An earlier release wrote the file.
     std::vector<Point>& points = chart.series.emplace_back(Series{legend}).points;
     for (const Json& value : found.at(key)) points.push_back({static_cast<double>(points.size()), number_of(value)});
   }

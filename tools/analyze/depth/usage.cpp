@@ -15,6 +15,11 @@ double evenness_of(std::span<const double> parts) {
 
 double sum_of(std::span<const double> values) { return std::accumulate(values.begin(), values.end(), 0.0); }
 
+// The number of equal parts that have the same sum and the same sum of squares.
+double participation_of(std::span<const double> parts) {
+  return std::pow(sum_of(parts), 2) / std::inner_product(parts.begin(), parts.end(), parts.begin(), 0.0);
+}
+
 // product = step * product, scaled to keep long products in range. Both are [size, size].
 void multiply(std::span<const float> step, int64_t size, std::vector<double>& product) {
   const std::vector<double> before = std::exchange(product, std::vector<double>(size * size));
@@ -120,17 +125,25 @@ io::Json unit_use(const Experiment& experiment) {
     }
   }
   Vector evenness(experiment.layers());
+  Vector ratios(experiment.layers());
+  Vector participation(experiment.layers());
   Vector idle(experiment.layers());
   Vector balance(experiment.layers());
   Matrix shares(experiment.layers());
   for (int64_t layer = 0; layer < experiment.layers(); ++layer) {
     const Load& load = loads[layer];
     evenness[layer] = evenness_of(load.energies);
+    ratios[layer] = participation_of(load.energies);
+    participation[layer] = ratios[layer] / static_cast<double>(load.energies.size());
     idle[layer] = load.share_below(experiment.threshold);
     balance[layer] = evenness_of(load.rows);
     shares[layer] = divided(load.rows, sum_of(load.rows));
   }
-  io::Json results{{"evenness", evenness}, {"idle", idle}, {"threshold", experiment.threshold}};
+  io::Json results{{"evenness", evenness},
+                   {"participation_ratio", ratios},
+                   {"participation", participation},
+                   {"idle", idle},
+                   {"threshold", experiment.threshold}};
   if (model.experts > 0) results.update({{"expert_evenness", balance}, {"expert_shares", shares}});
   return results;
 }

@@ -12,6 +12,10 @@ def of_layer(values: Value | list[Value], layer: int) -> Value:
     return values[layer % len(values)] if isinstance(values, list) else values
 
 
+# The kinds whose branches are divided by this power of the depth over the base's.
+DEPTH_EXPONENTS = {"depth_mup": 0.5, "completep": 1.0}
+
+
 @dataclass(frozen=True)
 class Scaling:
     kind: str = "standard"
@@ -20,6 +24,7 @@ class Scaling:
     width_mult: float = 1.0
     embedding_mult: float = 1.0
     residual_mult: float = 1.0
+    base: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,16 +110,22 @@ class Settings:
 
     @property
     def residual_mult(self) -> float:
+        if self.scaling.base and self.scaling.kind in DEPTH_EXPONENTS:
+            depth = len(self.widths) / self.scaling.base["layers"]
+            return self.multipliers.residual / math.pow(depth, DEPTH_EXPONENTS[self.scaling.kind])
         return self.scaling.residual_mult * self.multipliers.residual
 
     @property
     def logit_divisor(self) -> float:
         if self.tie_embeddings and self.scaling.kind == "sliding":
             return self.width
+        if self.scaling.base and self.scaling.kind in DEPTH_EXPONENTS:
+            return self.width / self.scaling.base["width"] / self.multipliers.logits
         return self.scaling.width_mult / self.multipliers.logits
 
     def score_scale(self, head_size: int) -> float:
-        return self.multipliers.attention / (head_size if self.scaling.kind == "mup" else math.sqrt(head_size))
+        is_mup = self.scaling.kind == "mup" or self.scaling.kind in DEPTH_EXPONENTS
+        return self.multipliers.attention / (head_size if is_mup else math.sqrt(head_size))
 
     def rope_of(self, layer: int) -> tuple[list[float], float]:
         """The angle by which each pair of a head turns per position, and the factor on the turned pair."""
