@@ -136,6 +136,15 @@ std::string curve(const Series& series, size_t color, const Axis& x, const Axis&
   return (series.line ? fmt::format(R"(<path d="{}" {}/>)", path, stroke_of(series, color)) : "") + marks;
 }
 
+// The box around each stretch of its line, which is tight for stairs.
+void add_line_obstacles(const Series& series, const Axis& x, const Axis& y, std::vector<Rectangle>& obstacles) {
+  for (size_t i = 1; i < series.points.size(); ++i) {
+    const auto [left, right] = std::minmax({x.pixel(series.points[i - 1].x), x.pixel(series.points[i].x)});
+    const auto [top, bottom] = std::minmax({y.pixel(series.points[i - 1].y), y.pixel(series.points[i].y)});
+    obstacles.push_back({left - 1, top - 1, right + 1, bottom + 1});
+  }
+}
+
 // A thin line leads to a label that lies away from its point.
 std::string point_labels(const LineChart& chart, const Axis& x, const Axis& y) {
   constexpr double kMark = 4;
@@ -144,6 +153,7 @@ std::string point_labels(const LineChart& chart, const Axis& x, const Axis& y) {
   std::vector<LabelWish> wishes;
   std::vector<Rectangle> obstacles;
   for (const Series& series : chart.series) {
+    if (series.line) add_line_obstacles(series, x, y, obstacles);
     for (const Point& point : series.points) {
       if (point.label.empty() || !x.shows(point.x) || !y.shows(point.y) || labels.size() == kMostLabels) continue;
       labels.emplace_back(point.label);
@@ -154,7 +164,7 @@ std::string point_labels(const LineChart& chart, const Axis& x, const Axis& y) {
     }
   }
   const std::vector<std::optional<Rectangle>> places =
-      place_labels(wishes, obstacles, {x.from, y.to - 6, chart.width, y.from});
+      place_labels(wishes, obstacles, {x.from, y.to - 6, chart.width, y.from + 4});
   std::string svg;
   for (size_t i = 0; i < places.size(); ++i) {
     if (!places[i]) continue;

@@ -16,8 +16,8 @@ std::string element(std::string_view tag, std::string_view text) {
   return fmt::format("<{0}>{1}</{0}>", tag, escaped(text));
 }
 
-std::string table(const std::vector<Cells>& rows) {
-  return html_table(transformed(rows, [](const Cells& row) { return transformed(row, escaped); }), "plain");
+std::string table(const std::vector<Cells>& rows, std::string_view kind) {
+  return html_table(transformed(rows, [](const Cells& row) { return transformed(row, escaped); }), kind);
 }
 
 std::string html_table(const std::vector<Cells>& rows, std::string_view kind) {

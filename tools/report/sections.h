@@ -22,9 +22,9 @@ bool is_baseline(const io::Json& configuration);
 using Cells = std::vector<std::string>;
 
 std::string element(std::string_view tag, std::string_view text);
-// The first row holds the headings.
-std::string table(const std::vector<Cells>& rows);
-// Likewise, of cells that are HTML already. `kind` is a class of the style sheet.
+// The first row holds the headings. `kind` is a class of the style sheet.
+std::string table(const std::vector<Cells>& rows, std::string_view kind = "plain");
+// Likewise, of cells that are HTML already.
 std::string html_table(const std::vector<Cells>& rows, std::string_view kind);
 std::string folded(std::string_view caption, std::string_view html, bool is_open);
 std::string figures(const std::vector<std::string>& svgs);

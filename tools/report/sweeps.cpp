@@ -29,10 +29,11 @@ bool has_baseline(const Json& configurations) {
 }
 
 std::string best_learning_rates(const Json& configurations) {
+  constexpr int kAfterSeeds = 6;
   const bool compares = has_baseline(configurations);
   std::vector<Cells> rows{{"Configuration", "Parameters", "Best learning rate", "Loss", "Standard deviation", "Seeds",
                            "Time", "Planned step", "Measured step", "Peak memory", "KV cache"}};
-  if (compares) rows[0].insert(rows[0].end(), {"Difference from baseline", "Margin", "Verdict"});
+  if (compares) rows[0].insert(rows[0].begin() + kAfterSeeds, {"Difference", "Margin", "Verdict"});
   for (const Json& one : configurations) {
     if (has(one, "stopped")) continue;
     const auto get = [&](const char* key) { return number_in(one, key); };
@@ -44,9 +45,10 @@ std::string best_learning_rates(const Json& configurations) {
                     duration_cell(get("seconds")), duration_cell(get("planned_step_seconds")),
                     duration_cell(get("step_seconds")), bytes_cell(get("peak_memory_bytes")),
                     bytes_cell(get("kv_bytes"))});
-    if (compares) std::ranges::move(comparison_cells(one), std::back_inserter(rows.back()));
+    if (compares)
+      std::ranges::move(comparison_cells(one), std::inserter(rows.back(), rows.back().begin() + kAfterSeeds));
   }
-  return table(rows);
+  return table(rows, "sweep");
 }
 
 std::string stopped_configurations(const Json& configurations) {
@@ -63,7 +65,7 @@ std::string stopped_configurations(const Json& configurations) {
                     duration_cell(number_in(one, "step_seconds")), bytes_cell(number_in(one, "kv_bytes"))});
     if (compares) rows.back().insert(rows.back().begin() + 5, loss_cell(number_in(at, "baseline_loss")));
   }
-  return rows.size() > 1 ? element("h3", "Stopped by halving") + table(rows) : "";
+  return rows.size() > 1 ? element("h3", "Stopped by halving") + table(rows, "sweep") : "";
 }
 
 // A chart for every few configurations.

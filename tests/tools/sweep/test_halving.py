@@ -166,16 +166,24 @@ def test_failed_and_diverged_runs_hold_up_nothing(cinch):
     assert list(states(sweep(cinch, options)).values()) == ["done", "done", "done", "stopped", "diverged"]
 
 
-def test_an_interrupted_sweep_on_two_ranks_resumes_to_the_same_decisions(cinch):
-    write("{axes: {optimizer.eps: [1e-8, 1, 100]}, baseline: {optimizer.eps: 100}, halving: {rungs: 1}}", SHORT)
+def test_an_interrupted_sweep_on_two_ranks_resumes_and_pauses_at_the_rung(cinch):
+    write("{axes: {optimizer.eps: [1, 1e-8]}, halving: {rungs: 1}}", SHORT)
     options = f"--ranks 2 --mpirun {shlex.quote(shlex.join(MPIRUN))}"
     run = folder("eps=1,lr=0.003,seed=0")
     with cinch.start("sweep grid.yaml", options) as process:
         wait_for(lambda: lines_so_far(run) > 0, process)
         process.send_signal(signal.SIGTERM)
         assert process.wait(TIMEOUT) == 75
-    assert stops(sweep(cinch, options)) == {"eps=1": 6}
-    assert (lines_so_far(run), saved_plan(run)["ranks"]) == (6, 2)
+    first, _ = sweep(cinch, options)["configurations"]
+    assert first["rungs"] == [{"step": 6, "rate": 0.003, "loss": metrics(run)[5]["valid_loss"]}]
+    assert (lines_so_far(run), saved_plan(run)["ranks"]) == (10, 2)
+
+
+def test_the_rungs_of_a_branch_come_after_its_trunk(cinch):
+    cinch.train("train.steps=10 train.stop_after=6")
+    write("{axes: {optimizer.eps: [1, 2]}, halving: {rungs: 1}}", "train: {steps: 10, resume_from: run}")
+    row, _ = sweep(cinch)["configurations"]
+    assert ([rung["step"] for rung in row["rungs"]], row["runs"][0]["state"]) == ([8], "done")
 
 
 def test_paused_runs_are_not_ranked_on_other_held_out_data(cinch):
