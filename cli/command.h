@@ -9,6 +9,7 @@
 #include "cli/ranks.h"
 #include "launch/job.h"
 #include "parallel/plan/layout.h"
+#include "tools/plan/plan.h"
 
 // A command is declared by one function: its flags, bound to its request; where it runs; and what it calls.
 namespace cinch::cli {
@@ -81,6 +82,8 @@ inline CLI::Option* add_json(CLI::App& command, bool& json) {
 
 void add_config(CLI::App& command, train::ConfigSource& config);
 CLI::Option* add_gpu(CLI::App& command, std::string& gpu, const char* help);
+// Returns the flag --gpu.
+CLI::Option* add_cluster(CLI::App& command, tools::PlannedJob& job);
 void add_job_flags(CLI::App& command, launch::JobRequest& job);
 
 }  // namespace cinch::cli

@@ -61,18 +61,22 @@ CLI::Option* add_gpu(CLI::App& command, std::string& gpu, const char* help) {
   return command.add_option("--gpu", gpu, help)->transform(CLI::Validator(check, "{" + join(gpus, ",") + "}"));
 }
 
+CLI::Option* add_cluster(CLI::App& command, tools::PlannedJob& job) {
+  add_ranks(command, "--ranks,--gpus", job.ranks, "Plan for this many ranks (default: one replica)");
+  CLI::Option* gpu = add_gpu(
+      command, job.gpu, "Plan for this GPU, from any machine; or for a list in rank order, such as h100:4,a100:12");
+  add_ranks(command, "--gpus-per-node", job.gpus_per_node,
+            "The ranks on each node (default: 8 GPUs, or all CPU ranks)");
+  return gpu;
+}
+
 Command declare_plan(CLI::App& app) {
   const auto request = std::make_shared<tools::PlanRequest>();
   CLI::App& command =
       *app.add_subcommand("plan", "Find the best layout, and show its time and memory; it needs no data or GPU");
   add_config(command, request->config);
   command.get_option("CONFIG")->required(false);
-  add_ranks(command, "--ranks,--gpus", request->ranks, "Plan for this many ranks (default: one replica)");
-  CLI::Option* gpu =
-      add_gpu(command, request->gpu,
-              "Plan for this GPU, from any machine; or for a list in rank order, such as h100:4,a100:12");
-  add_ranks(command, "--gpus-per-node", request->gpus_per_node,
-            "The ranks on each node (default: 8 GPUs, or all CPU ranks)");
+  CLI::Option* gpu = add_cluster(command, *request);
   CLI::Option* measure =
       command
           .add_option(

@@ -1,5 +1,4 @@
 #include "cli/command.h"
-#include "tools/shape/shape.h"
 #include "tools/sweep/command.h"
 
 namespace cinch::cli {
@@ -45,25 +44,6 @@ Command declare_sweep(CLI::App& app) {
   CLI::Option* task = command.add_option("--task", request->task)->group("");
   command.add_option("--status", request->status)->group("")->needs(task);
   return {command, [request] { return is_own_work({}) ? tools::sweep_command(*request) : 0; }};
-}
-
-Command declare_shape(CLI::App& app) {
-  const auto request = std::make_shared<tools::ShapeRequest>();
-  CLI::App& command = *app.add_subcommand("shape", "Find the depth and width for a budget of parameters");
-  add_positional(command, "CONFIG", request->config.file,
-                 "The model to reshape: a YAML file or a preset (default: depthbench)");
-  add_positional(command, "OVERRIDES", request->config.overrides, "key=value, such as model.vocab=32000");
-  const auto wish = [&](const char* flag, const char* key, const char* summary) {
-    const auto add = [request, key](const std::string& text) { request->wishes.push_back(key + ("=" + text)); };
-    return command.add_option_function<std::string>(flag, add, summary)->type_name("N");
-  };
-  CLI::Option* parameters = wish("--parameters", "shape.parameters", "The budget, as 400M, 1.6B or 4e8");
-  wish("--backbone", "shape.backbone", "Instead: a budget for the layers alone")->excludes(parameters);
-  CLI::Option* aspect = wish("--aspect", "shape.aspect", "Width over layers");
-  wish("--layers", "model.layers", "Instead: the depth (default: the model's)")->excludes(aspect);
-  wish("--quantum", "shape.quantum", "The width is a multiple of it (default: lcm(32, 2 heads))");
-  add_json(command, request->json);
-  return as_one_task(command, request, tools::shape_command);
 }
 
 }  // namespace cinch::cli

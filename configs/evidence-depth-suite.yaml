@@ -11,5 +11,6 @@ sweep:
     optimizer.lr: [0.002, 0.004, 0.008]
     train.seed: [0, 1, 2]
   overrides:
-    - {when: {shape: 64x18}, axes: {optimizer.lr: [0.004, 0.008, 0.016]}}
+    - {when: {shape: 192x2}, axes: {optimizer.lr: [0.001, 0.002, 0.004]}}
+    - {when: {model.residual: [pre_ln, full_attnres], shape: 96x8}, axes: {optimizer.lr: [0.001, 0.002, 0.004]}}
   seeds: best

@@ -1,9 +1,7 @@
 # For `cinch sweep`: a bowtie against its twin, and the ways to widen the stream again, under the paper's muP.
-extends: evidence
-model:
-  scaling: {kind: mup, init_std: 0.1, width_mult: 8, embedding_mult: 12, residual_mult: 0.22}
+extends: evidence-mup
 train: {steps: 1500}
-optimizer: {eps: 1.0e-10, schedule: {warmup: 150, decay: 450}}
+optimizer: {schedule: {warmup: 150, decay: 450}}
 sweep:
   axes:
     shape:

@@ -94,12 +94,16 @@ int64_t Decoder::capacity(const Prompt& prompt) const {
 int64_t Decoder::cache_bytes(int64_t tokens, bool of_twin) const {
   const parallel::Plan& plan = inference_.plan();
   const model::ModelSettings& model = plan.model;
+  const bool has_one_size = std::ranges::min(model.head_sizes) == std::ranges::max(model.head_sizes);
   int64_t values = 0;
   for (int64_t layer = 0; layer < model.layers(); ++layer) {
-    const int64_t size = model.head_sizes[layer];
-    const int64_t head = model.fixes_attention || !of_twin ? size : ceil_div(size * model.width, model.widths[layer]);
-    values += 2 * model.kv_heads[layer] * round_up(head, plan.execution.head_multiple()) *
-              model::kept_tokens(tokens, model.windows[layer]);
+    // The twin has other heads, or as many of another size.
+    int64_t keys = model.kv_heads[layer];
+    int64_t size = model.head_sizes[layer];
+    int64_t& follows = has_one_size ? keys : size;
+    if (of_twin && !model.fixes_attention) follows = ceil_div(follows * model.width, model.widths[layer]);
+    values +=
+        2 * keys * round_up(size, plan.execution.head_multiple()) * model::kept_tokens(tokens, model.windows[layer]);
   }
   return values * device::size_of(plan.execution.dtype);
 }

@@ -94,35 +94,46 @@ std::vector<int64_t> read_width_list(Settings& settings, const Sizing& sizing, i
   return widths;
 }
 
-std::vector<int64_t> read_bowtie(Settings& settings, const ModelSettings& model, const Sizing& sizing, int64_t layers) {
+int64_t read_turning_layer(Settings& settings, const std::string& shape, int64_t layers) {
+  if (shape == "growing") return 1;
+  if (shape == "shrinking") return layers;
+  const IntegerLimits inside{.min = 2, .max = layers - 1};
+  if (shape == "diamond") return settings.integer("model.widths.peak_layer", inside, (layers + 1) / 2);
+  return settings.integer("model.widths.bottleneck_layer", inside, waist_layer(kUsualWaist, layers));
+}
+
+std::vector<int64_t> read_profile(Settings& settings, const ModelSettings& model, const Sizing& sizing,
+                                  const std::string& shape, int64_t layers) {
+  if (model.kind == Kind::PlainMlp) settings.refuse("model.widths", "a plain_mlp takes a list of widths, or null");
   if (layers < 3) {
-    settings.refuse("model.layers", "a bowtie needs at least 3 layers; add some, or set model.widths=null");
+    settings.refuse("model.layers", "a profile of widths needs at least 3 layers; add some, or set model.widths=null");
   }
   if (const std::string key = sizing.key_out_of_proportion(); !key.empty()) {
-    settings.refuse(key,
-                    "a bowtie is solved for blocks that grow in proportion to their width; list model.widths, or set "
-                    "model.widths=null");
+    const char* whole_heads = "leave out model.heads and model.kv_heads, which model.kv_group replaces; ";
+    settings.refuse(key, fmt::format("a profile is solved for blocks that grow in proportion to their width; {}list "
+                                     "model.widths, or set model.widths=null",
+                                     sizing.listed_key.empty() ? whole_heads : ""));
   }
-  const int64_t usual_waist = std::clamp<int64_t>(std::llrint(0.75 * static_cast<double>(layers)), 2, layers - 1);
   const int64_t multiple = sizing.width_multiple(0);
-  const Bowtie bowtie{
-      .reference_width = model.width,
-      .layers = layers,
-      .waist_layer = settings.integer("model.widths.bottleneck_layer", {.min = 2, .max = layers - 1}, usual_waist),
-      .waist_ratio = settings.real("model.widths.bottleneck_ratio", {.min = 1e-6, .max = 1}, 0.3),
-      .quantum = settings.integer("model.widths.quantum", {.max = kMaxWidth}, std::lcm<int64_t>(32, multiple)),
-      .kv_ratio = sizing.kv_ratio(),
-      .mlp_ratio = sizing.inner_at(static_cast<double>(model.mlps()), layers),
-      .experts = model.experts,
-      .attention_ratio = sizing.attention_at(1, layers),
-      .mlp_matrices = model.is_gated() ? 3 : 2};
-  std::vector<int64_t> widths = solve_widths(bowtie);
+  std::vector<int64_t> widths = solve_widths(
+      {.reference_width = model.width,
+       .layers = layers,
+       .turning_layer = read_turning_layer(settings, shape, layers),
+       .turns_at_peak = shape == "diamond",
+       .narrowest_ratio = settings.real("model.widths.bottleneck_ratio", {.min = 1e-6, .max = 1}, 0.3),
+       .quantum = settings.integer("model.widths.quantum", {.max = kMaxWidth}, std::lcm<int64_t>(32, multiple)),
+       .matches_before_rounding = shape == "bowtie" && (sizing.kv_group == 1 || !sizing.heads.empty()),
+       .kv_ratio = sizing.kv_ratio(),
+       .mlp_ratio = sizing.inner_at(static_cast<double>(model.mlps()), layers),
+       .experts = model.experts,
+       .attention_ratio = sizing.attention_at(1, layers),
+       .mlp_matrices = model.is_gated() ? 3 : 2});
   for (const int64_t width : widths) {
     if (width == 0) {
       settings.refuse("model.widths.quantum",
-                      "rounds the waist to 0; lower it, or raise model.width or bottleneck_ratio");
+                      "rounds the narrowest layer to 0; lower it, or raise model.width or bottleneck_ratio");
     }
-    if (width > kMaxWidth) settings.refuse("model.width", fmt::format("gives ends over the limit of {}", kMaxWidth));
+    if (width > kMaxWidth) settings.refuse("model.width", fmt::format("gives a layer over the limit of {}", kMaxWidth));
     if (width % multiple != 0) {
       settings.refuse("model.widths.quantum",
                       fmt::format("gives a layer of width {}, but {}", width, sizing.head_rule(0)));
@@ -133,11 +144,10 @@ std::vector<int64_t> read_bowtie(Settings& settings, const ModelSettings& model,
 
 std::vector<int64_t> read_widths(Settings& settings, const ModelSettings& model, const Sizing& sizing, int64_t layers) {
   if (settings.is_list("model.widths")) return read_width_list(settings, sizing, layers);
-  // A map that leaves out the shape means a bowtie, since the other keys are a bowtie's.
-  const Keys shapes = settings.has("model.widths") ? Keys{"bowtie", "constant"} : Keys{"constant"};
-  if (settings.choice("model.widths.shape", shapes) == "bowtie") {
-    if (model.kind == Kind::PlainMlp) settings.refuse("model.widths", "a plain_mlp takes a list of widths, or null");
-    return read_bowtie(settings, model, sizing, layers);
+  // A map that leaves out the shape means a bowtie.
+  const Keys shapes = settings.has("model.widths") ? width_shapes() : Keys{"constant"};
+  if (const std::string shape = settings.choice("model.widths.shape", shapes); shape != "constant") {
+    return read_profile(settings, model, sizing, shape, layers);
   }
   for (int64_t layer = 0; layer < layers; ++layer) {
     if (model.width % sizing.width_multiple(layer) != 0) settings.refuse("model.width", sizing.head_rule(layer));
@@ -228,8 +238,9 @@ Keys ModelSettings::keys() {
   Keys keys = Scaling::keys();
   for (std::string& key : Rope::keys()) keys.push_back(std::move(key));
   for (const Keys& names :
-       {Keys{"kind", "vocab", "width", "layers", "heads", "kv_heads", "head_size", "expand"},
-        Keys{"widths", "widths.shape", "widths.bottleneck_layer", "widths.bottleneck_ratio", "widths.quantum"},
+       {Keys{"kind", "vocab", "width", "layers", "heads", "kv_heads", "kv_group", "head_size", "expand", "widths"},
+        Keys{"widths.shape", "widths.bottleneck_layer", "widths.peak_layer", "widths.bottleneck_ratio",
+             "widths.quantum"},
         Keys{"mlp_ratio", "mlp_inner", "recipe", "recipe.kind", "recipe.alpha", "recipe.attention_alpha"},
         Keys{"moe.experts", "moe.top_k", "moe.inner", "moe.aux_weight", "moe.balance"},
         Keys{"moe.shared", "moe.normalize", "moe.bias_rate"}, Keys{"qk_norm", "attention_bias", "window"},

@@ -70,7 +70,12 @@ void read_heads(Settings& settings, int64_t layers, bool by_sde, Sizing& sizing)
     sizing.attention_alpha = settings.real(key, kAlphas);
   }
   if (sizing.head_size == 0 || settings.has("model.heads")) sizing.heads = counts("model.heads", std::nullopt);
-  if (settings.has("model.kv_heads")) {
+  if (const char* key = "model.kv_group"; settings.has(key)) {
+    if (settings.has("model.kv_heads")) {
+      settings.refuse(key, "model.kv_heads is given too; keep one of them, and set the other to null");
+    }
+    sizing.kv_group = settings.integer(key, {.max = kMaxWidth / 2});
+  } else if (settings.has("model.kv_heads")) {
     sizing.kv_heads = counts("model.kv_heads", std::nullopt);
   } else if (!sizing.heads.empty() && !settings.is_list("model.heads")) {
     sizing.kv_heads = counts("model.kv_heads", sizing.heads.front());
@@ -85,10 +90,11 @@ void check_heads(const Settings& settings, const Sizing& sizing, int64_t layer, 
                     counted(heads.queries, "head"), heads.size, kMaxInner,
                     heads.queries < 1 ? "lower it, or raise model.width" : "change it, or lower model.width"));
   }
-  if (heads.queries % heads.keys == 0) return;
-  settings.refuse("model.kv_heads", sizing.listed_key.empty() && !sizing.heads.empty()
-                                        ? fmt::format("must divide model.heads = {}", heads.queries)
-                                        : fmt::format("must divide the {} heads of layer {}", heads.queries, layer));
+  if (heads.queries % sizing.kv_group == 0 && heads.queries % heads.keys == 0) return;
+  settings.refuse(sizing.kv_heads.empty() ? "model.kv_group" : "model.kv_heads",
+                  sizing.listed_key.empty() && !sizing.heads.empty()
+                      ? fmt::format("must divide model.heads = {}", heads.queries)
+                      : fmt::format("must divide the {} heads of layer {}", heads.queries, layer));
 }
 
 }  // namespace
@@ -131,11 +137,12 @@ Sizing::Heads Sizing::heads_at(int64_t layer, int64_t width, int64_t layers) con
       heads.empty() ? std::llrint(attention_at(static_cast<double>(width), layers) / static_cast<double>(head_size))
                     : heads[layer];
   const int64_t given = head_sizes.empty() ? head_size : head_sizes[layer];
-  return {queries, kv_heads.empty() ? queries : kv_heads[layer], given > 0 ? given : width / queries};
+  return {queries, kv_heads.empty() ? queries / kv_group : kv_heads[layer], given > 0 ? given : width / queries};
 }
 
 double Sizing::kv_ratio() const {
-  return heads.empty() || kv_heads.empty() ? 1 : static_cast<double>(kv_heads[0]) / static_cast<double>(heads[0]);
+  return heads.empty() || kv_heads.empty() ? 1 / static_cast<double>(kv_group)
+                                           : static_cast<double>(kv_heads[0]) / static_cast<double>(heads[0]);
 }
 
 std::string Sizing::key_out_of_proportion() const {
@@ -146,10 +153,14 @@ std::string Sizing::key_out_of_proportion() const {
 
 int64_t Sizing::width_multiple(int64_t layer) const {
   if (!attends || fixes_attention() || attention_alpha > 0) return 1;
-  return head_size > 0 ? head_size : 2 * heads[layer];
+  return head_size > 0 ? head_size * kv_group : 2 * heads[layer];
 }
 
 std::string Sizing::head_rule(int64_t layer) const {
+  if (head_size > 0 && kv_group > 1) {
+    return fmt::format("model.head_size = {} and model.kv_group = {} need a multiple of {}", head_size, kv_group,
+                       width_multiple(layer));
+  }
   return head_size > 0 ? fmt::format("model.head_size = {0} needs a multiple of {0}, or model.heads", head_size)
                        : fmt::format("model.heads = {} needs a multiple of {}, for an even head size", heads[layer],
                                      2 * heads[layer]);

@@ -36,6 +36,7 @@ struct Sizing {
 
   bool attends = false;
   std::vector<int64_t> heads, kv_heads;  // One per layer, or empty if left out.
+  int64_t kv_group = 1;                  // Query heads per key head, where kv_heads is left out.
   int64_t head_size = 0;                 // Zero for the width over the heads.
   std::vector<int64_t> head_sizes;       // Empty unless it is a list, whose first is then head_size.
   double attention_alpha = 0;            // Zero unless the recipe sets the heads.

@@ -1,17 +1,30 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace cinch::model {
 
-// Equal ends that fall geometrically to a waist, with the parameter budget of `layers` layers of the reference width.
-struct Bowtie {
+// The values of model.widths.shape, the default first.
+inline std::vector<std::string> width_shapes() { return {"bowtie", "diamond", "growing", "shrinking", "constant"}; }
+
+inline constexpr double kUsualWaist = 0.75;
+// The layer at that share of a depth of 3 or more, counted from 1, and not an end.
+int64_t waist_layer(double share, int64_t layers);
+
+// Widths that change geometrically between a narrowest and a widest, with the parameter budget of `layers` layers of
+// the reference width.
+struct WidthProfile {
   int64_t reference_width = 0;
   int64_t layers = 0;
-  int64_t waist_layer = 0;  // Counted from 1, and not an end.
-  double waist_ratio = 0;   // The waist over the reference width, at most 1.
+  // Counted from 1. It is the narrowest, and any end that it is not is the widest; or the reverse, for a peak.
+  int64_t turning_layer = 0;
+  bool turns_at_peak = false;
+  double narrowest_ratio = 0;  // Over the reference width, at most 1.
   int64_t quantum = 0;
+  // The paper's code matches the budget first, and then rounds, which a coarse quantum throws off by several percent.
+  bool matches_before_rounding = false;
   double kv_ratio = 1;   // Key/value heads per query head.
   double mlp_ratio = 4;  // The MLP's inner size over the layer's width, summed over experts.
   int64_t experts = 0;
@@ -19,7 +32,7 @@ struct Bowtie {
   int mlp_matrices = 3;
 };
 
-// The widths as the variable-width paper's code finds them, each rounded to the nearest multiple of the quantum.
-std::vector<int64_t> solve_widths(const Bowtie& bowtie);
+// Each is a multiple of the quantum.
+std::vector<int64_t> solve_widths(const WidthProfile& profile);
 
 }  // namespace cinch::model

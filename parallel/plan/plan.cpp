@@ -131,6 +131,12 @@ double Plan::imbalance() const {
   return std::ranges::max(loads) * layout.ranks_per_replica() / static_cast<double>(total);
 }
 
+int64_t training_flops(const std::vector<Unit>& units) {
+  int64_t flops = 0;
+  for (const Unit& unit : units) flops += 3 * (unit.flops - unit.skipped_flops) - unit.frozen_flops;
+  return flops;
+}
+
 Plan make_plan(const Workload& work, const Layout& layout) {
   CostCache costs(work);
   Plan plan{work, arrange(layout, costs)};
@@ -138,7 +144,7 @@ Plan make_plan(const Workload& work, const Layout& layout) {
   const std::vector<Unit> whole =
       model::build_units(work.model, {work.execution, plan.micro_tokens(), work.batch.sequence});
   plan.parameters = model::list_parameters(whole);
-  for (const Unit& unit : whole) plan.flops_per_token += 3 * (unit.flops - unit.skipped_flops) - unit.frozen_flops;
+  plan.flops_per_token = training_flops(whole);
   add_groups(plan);
   add_bucket_groups(plan);
   return plan;

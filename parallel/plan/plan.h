@@ -66,6 +66,9 @@ struct Plan : Workload, Arrangement {
   double imbalance() const;
 };
 
+// Per token, forward and backward.
+int64_t training_flops(const std::vector<model::Unit>& units);
+
 // A pure function: it measures nothing, so every rank gets the same plan. It leaves the simulation empty.
 Plan make_plan(const Workload& work, const Layout& layout);
 

@@ -210,29 +210,12 @@ std::string shade(double fraction) {
   return color;
 }
 
-}  // namespace
+struct Picture {
+  std::string svg;
+  double height = 0;
+};
 
-std::string escaped(std::string_view text) {
-  std::string safe;
-  for (const char32_t code : code_points(text)) {
-    const bool is_forbidden = code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t');
-    if (is_forbidden || std::u32string_view(U"<>&\"'").find(code) != std::u32string_view::npos) {
-      safe += is_forbidden ? "&#xfffd;" : fmt::format("&#{};", static_cast<int>(code));
-    } else {
-      append_character(code, safe);
-    }
-  }
-  return safe;
-}
-
-const char* color_of(size_t series) { return kColors.at(series % kColors.size()); }
-
-const char* dashes_of(size_t series) {
-  constexpr std::array kDashes{"none", "6 3", "2 2", "8 3 2 3"};
-  return kDashes.at(series / kColors.size() % kDashes.size());
-}
-
-std::string svg_of(const LineChart& chart) {
+Picture picture_of(const LineChart& chart) {
   const double right = chart.width - 20;
   const double bottom = kTop + chart.plot_height;
   Axis x{kLeft, right, chart.log_x};
@@ -277,7 +260,57 @@ std::string svg_of(const LineChart& chart) {
     body += text_at(left + 25, line, series.name, "start");
     left += room;
   }
-  return document(chart.title, chart.width, line + 8, body);
+  return {document(chart.title, chart.width, line + 8, body), line + 8};
+}
+
+}  // namespace
+
+std::string escaped(std::string_view text) {
+  std::string safe;
+  for (const char32_t code : code_points(text)) {
+    const bool is_forbidden = code == 0xfffe || code == 0xffff || (code < ' ' && code != '\n' && code != '\t');
+    if (is_forbidden || std::u32string_view(U"<>&\"'").find(code) != std::u32string_view::npos) {
+      safe += is_forbidden ? "&#xfffd;" : fmt::format("&#{};", static_cast<int>(code));
+    } else {
+      append_character(code, safe);
+    }
+  }
+  return safe;
+}
+
+const char* color_of(size_t series) { return kColors.at(series % kColors.size()); }
+
+const char* dashes_of(size_t series) {
+  constexpr std::array kDashes{"none", "6 3", "2 2", "8 3 2 3"};
+  return kDashes.at(series / kColors.size() % kDashes.size());
+}
+
+std::vector<Point> pareto_stairs(std::vector<Point> points, Best best) {
+  const double sign = best == Best::Lowest ? 1 : -1;
+  std::ranges::sort(points, {}, [&](const Point& point) { return std::pair(point.x, sign * point.y); });
+  std::vector<Point> stairs{{points.front().x, points.front().y}};
+  for (const Point& point : points) {
+    if (sign * point.y < sign * stairs.back().y)
+      stairs.insert(stairs.end(), {{point.x, stairs.back().y}, {point.x, point.y}});
+  }
+  stairs.push_back({points.back().x, stairs.back().y});
+  return stairs;
+}
+
+std::string svg_of(const LineChart& chart) { return picture_of(chart).svg; }
+
+std::string sheet_of(std::string_view title, const std::vector<LineChart>& charts) {
+  std::string body;
+  double top = 0;
+  double bottom = kTop;
+  for (size_t index = 0; index < charts.size(); ++index) {
+    const Picture picture = picture_of(charts[index]);
+    if (index % 2 == 0) top = bottom;
+    body += fmt::format(R"svg(<g transform="translate({} {})">{}</g>)svg", index % 2 == 0 ? 0 : charts[0].width, top,
+                        picture.svg);
+    bottom = std::max(bottom, top + picture.height);
+  }
+  return document(title, 2 * charts[0].width, bottom, body);
 }
 
 std::string svg_of(const HeatMap& map) {

@@ -57,6 +57,12 @@ struct Timeline {
   double width = 1040;  // In pixels.
 };
 
+enum class Best { Lowest, Highest };
+// The best y within each x, of one point or more.
+std::vector<Point> pareto_stairs(std::vector<Point> points, Best best);
+
+// Charts of one width, two to a row.
+std::string sheet_of(std::string_view title, const std::vector<LineChart>& charts);
 std::string svg_of(const LineChart& chart);
 std::string svg_of(const HeatMap& map);
 std::string svg_of(const Timeline& timeline);

@@ -37,6 +37,7 @@ std::vector<std::string> size_overrides(const model::ModelSettings& model, const
       shape.layers, [](const Layer& layer) { return layer.heads * layer.head_size == layer.width; });
   words.push_back("model.heads=" + one_or_list(shape.sizes(&Layer::heads)));
   words.push_back("model.kv_heads=" + one_or_list(shape.sizes(&Layer::kv_heads)));
+  words.emplace_back("model.kv_group=null");
   words.push_back("model.head_size=" + (fill ? "null" : one_or_list(shape.sizes(&Layer::head_size))));
   return words;
 }

@@ -51,7 +51,19 @@ std::string schedule_svg(const parallel::Plan& plan) {
   return svg.insert(svg.find('>') + 1, kScheduleSvgMark);
 }
 
-SettingsNode load_for_plan(const PlanRequest& request) {
+// `auto` means the device that the description of the machine is of, and without one what this machine has.
+train::DeviceKind device_for(const SettingsNode& tree) {
+  Settings settings(tree, train::RunSettings::keys());
+  const auto machine = train::MachineSettings::read(settings, tree);
+  if (!machine.file.empty())
+    return train::read_machine(machine.file).on_gpu ? train::DeviceKind::Cuda : train::DeviceKind::Cpu;
+  if (machine.name.empty()) return train::likely_device();
+  return machine.name == "cpu" ? train::DeviceKind::Cpu : train::DeviceKind::Cuda;
+}
+
+}  // namespace
+
+SettingsNode load_for_plan(const PlannedJob& request) {
   train::ConfigSource config = request.config;
   if (!request.gpu.empty()) {
     const SettingsNode given = train::with({}, config.overrides);
@@ -65,17 +77,11 @@ SettingsNode load_for_plan(const PlanRequest& request) {
   return config.file.empty() ? train::with({}, config.overrides) : train::load_run_config(config);
 }
 
-// `auto` means the device that the description of the machine is of, and without one what this machine has.
-train::DeviceKind device_for(const SettingsNode& tree) {
-  Settings settings(tree, train::RunSettings::keys());
-  const auto machine = train::MachineSettings::read(settings, tree);
-  if (!machine.file.empty())
-    return train::read_machine(machine.file).on_gpu ? train::DeviceKind::Cuda : train::DeviceKind::Cpu;
-  if (machine.name.empty()) return train::likely_device();
-  return machine.name == "cpu" ? train::DeviceKind::Cpu : train::DeviceKind::Cuda;
+train::RunSettings read_for_plan(const PlannedJob& request, const SettingsNode& tree) {
+  const bool is_open = train::EarlySettings::read(tree).device == train::DeviceKind::Auto;
+  return train::RunSettings::read(is_open ? train::with_device(tree, device_for(tree)) : tree,
+                                  train::ranks_with_gpus(request.gpu, request.ranks), train::Purpose::Plan);
 }
-
-}  // namespace
 
 MachineSurvey survey_machine(const PlanRequest& request, distributed::World& world) {
   train::DeviceKind device{};
@@ -141,10 +147,7 @@ void plan_command(const PlanRequest& request) {
   SettingsNode tree = load_for_plan(request);
   if (!request.measure.empty())
     tree = train::with(tree, {"parallel.machine=" + quote_yaml(fs::absolute(request.measure))});
-  if (train::EarlySettings::read(tree).device == train::DeviceKind::Auto)
-    tree = train::with_device(tree, device_for(tree));
-  const auto run =
-      train::RunSettings::read(tree, train::ranks_with_gpus(request.gpu, request.ranks), train::Purpose::Plan);
+  const train::RunSettings run = read_for_plan(request, tree);
   parallel::Choice choice = run.choose();
   if (request.candidates || !request.json) parallel::complete_rivals(run.request, choice);
   const parallel::Plan& plan = choice.plan;

@@ -8,15 +8,24 @@
 #include "parallel/plan/machine.h"
 #include "train/setup/config_file.h"
 #include "train/setup/device.h"
+#include "train/setup/settings.h"
 
 // `cinch plan`
 namespace cinch::tools {
 
-struct PlanRequest {
-  train::ConfigSource config;  // Its `file` may be empty with `measure` or `machine_file`.
+struct PlannedJob {
+  train::ConfigSource config;
   std::optional<int> ranks;
   std::string gpu;
   int gpus_per_node = 0;
+};
+
+// The configuration, with the cluster that the flags name.
+SettingsNode load_for_plan(const PlannedJob& request);
+train::RunSettings read_for_plan(const PlannedJob& request, const SettingsNode& tree);
+
+// With `measure` or `machine_file`, it needs no configuration.
+struct PlanRequest : PlannedJob {
   bool json = false;
   bool candidates = false;
   std::string svg, trace, measure, machine_file;  // Files to write, if not empty.

@@ -36,17 +36,6 @@ std::string short_label(const io::Json& configuration) {
   return join(values, ", ");
 }
 
-// The lowest loss within each cost, as stairs.
-std::vector<Point> pareto_frontier(std::vector<Point> points) {
-  std::ranges::sort(points, {}, [](const Point& point) { return std::pair(point.x, point.y); });
-  std::vector<Point> stairs{{points.front().x, points.front().y}};
-  for (const Point& point : points) {
-    if (point.y < stairs.back().y) stairs.insert(stairs.end(), {{point.x, stairs.back().y}, {point.x, point.y}});
-  }
-  stairs.push_back({points.back().x, stairs.back().y});
-  return stairs;
-}
-
 // Nothing if the cost does not vary.
 void add_cost_chart(LineChart chart, CostAxis cost, const std::vector<Contender>& contenders,
                     std::vector<std::string>& svgs) {
@@ -76,7 +65,8 @@ void add_cost_chart(LineChart chart, CostAxis cost, const std::vector<Contender>
   }
   if (chart.series[2].points.empty()) chart.series[1].name.clear();
   std::erase_if(chart.series, [](const Series& series) { return series.points.empty(); });
-  chart.series.push_back({.name = "Pareto frontier", .points = pareto_frontier(all), .dashed = true, .color = 2});
+  chart.series.push_back(
+      {.name = "Pareto frontier", .points = pareto_stairs(all, Best::Lowest), .dashed = true, .color = 2});
   svgs.push_back(svg_of(chart));
 }
 

@@ -5,42 +5,32 @@
 #include <string>
 
 #include "core/settings.h"
-#include "model/settings.h"
-#include "train/setup/config_file.h"
+#include "tools/shape/proportions.h"
 
 // The depth and width that spend a budget of parameters.
 namespace cinch::tools {
 
-inline constexpr const char* kUsualShapeConfig = "depthbench";
+// The section `shape` of a configuration.
+class ShapeWish {
+ public:
+  // Takes it out of the tree.
+  explicit ShapeWish(SettingsNode& tree);
 
-struct ShapeRequest {
-  train::ConfigSource config{kUsualShapeConfig};
-  std::vector<std::string> wishes;  // The flags, as overrides.
-  bool json = false;
-};
+  bool is_empty() const;
+  bool is_for_backbone() const { return settings_.has("shape.backbone"); }
+  const char* budget_key() const { return is_for_backbone() ? "shape.backbone" : "shape.parameters"; }
+  std::optional<double> parameters() const;
+  std::optional<double> aspect();
+  int64_t quantum(const Proportions& proportions);
+  [[noreturn]] void refuse_budget(const std::string& problem) const { settings_.refuse(budget_key(), problem); }
 
-void shape_command(const ShapeRequest& request);
-
-struct ParameterCount {
-  int64_t total = 0;
-  int64_t backbone = 0;  // What lies in the layers.
-};
-
-ParameterCount count_parameters(const model::ModelSettings& model);
-
-struct Shape {
-  int64_t layers = 0;
-  int64_t width = 0;
-  int64_t inner = 0;  // Of the MLP or of an expert, at that width.
-  int64_t head_size = 0;
-  Keys overrides;  // That give the model this shape.
+ private:
+  SettingsNode section_;
+  Settings settings_;
 };
 
 // Takes the section `shape` out of a tree and solves it for the tree's model. Nothing if there is no such section.
-// `start` is the tree before its overrides: a waist that it gives is meant for its depth.
+// `start` is the tree before its overrides: a waist or a peak that it gives is meant for its depth.
 std::optional<Shape> take_shape(SettingsNode& tree, const SettingsNode& start);
-
-// Reads the `model` section alone.
-model::ModelSettings read_model(const SettingsNode& tree);
 
 }  // namespace cinch::tools

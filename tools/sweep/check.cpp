@@ -14,7 +14,7 @@
 #include "io/file/checksum.h"
 #include "io/run/run_directory.h"
 #include "launch/job.h"
-#include "tools/shape/shape.h"
+#include "tools/shape/costs.h"
 #include "tools/sweep/baseline.h"
 #include "tools/sweep/command.h"
 #include "tools/sweep/halving.h"
@@ -298,7 +298,7 @@ class Checker {
          .tokens = tokens,
          .flops = static_cast<double>(tokens) * static_cast<double>(simulation(run, name).flops_per_token),
          .kv_values_per_token = kv_values,
-         .kv_bytes = kv_values * run.batch.sequence * device::size_of(run.execution.dtype)});
+         .kv_bytes = kv_cache_bytes(run)});
   }
 
   void check_inputs(const RunSettings& run, const ResolvedSettings& stored, SweepRun& entry) {

@@ -22,8 +22,8 @@ void check_scales(const SettingsNode& tree) {
   // A run that has saved draws no more weights.
   const SettingsNode* output = tree.find("output");
   if (output != nullptr && !io::list_checkpoints(expand_home(output->text)).empty()) return;
-  for (const char* name :
-       {"width", "widths", "layers", "heads", "kv_heads", "head_size", "mlp_ratio", "mlp_inner", "moe", "recipe"}) {
+  for (const char* name : {"width", "widths", "layers", "heads", "kv_heads", "kv_group", "head_size", "mlp_ratio",
+                           "mlp_inner", "moe", "recipe"}) {
     const SettingsNode* size = tree.find(std::string("model.") + name);
     if (size == nullptr || size->layer <= stds->layer) continue;
     throw InputError(
