@@ -25,16 +25,19 @@ struct Probe {
   std::string model;
   int tokens;
   int steps;
+  int sequences = 1;
 };
 
-// Layers of many widths, with more weights than a cache holds, at two sizes of micro-batch; and then experts.
+// Layers of many widths, with more weights than a cache holds, at two sizes of micro-batch; and then experts. A CPU
+// also gets a model that fits its caches, and is faster for that.
 std::vector<Probe> probes_for(train::DeviceKind device) {
   if (device == train::DeviceKind::Cpu) {
     const std::string dense =
         "vocab: 8192, width: 320, layers: 9, heads: 4, widths: [608, 480, 352, 272, 192, 144, 96, 224, 544]";
     const std::string sparse =
         "vocab: 256, width: 256, layers: 3, heads: 4, widths: [448, 256, 96], moe: {experts: 12, top_k: 2, inner: 256}";
-    return {{dense, 128, 12}, {dense, 512, 2}, {sparse, 128, 2}, {sparse, 768, 1}};
+    const std::string small = "vocab: 256, width: 64, layers: 6, heads: 2, widths: [120, 76, 48, 20, 36, 96]";
+    return {{dense, 128, 12}, {dense, 512, 2}, {sparse, 128, 2}, {sparse, 768, 1}, {small, 96, 40, 4}};
   }
   if (device == train::DeviceKind::Cuda) {
     const std::string dense = "vocab: 50304, width: 1600, layers: 5, heads: 16, widths: [3040, 1600, 960, 480, 2048]";
@@ -57,9 +60,10 @@ void fill_with_noise(const parallel::Plan& plan, parallel::Executor& executor) {
 
 parallel::Plan probe_plan(const Probe& probe, train::DeviceKind device, const char* precision) {
   const SettingsNode tree =
-      train::with({}, {"model={" + probe.model + "}", fmt::format("data.sequence={}", probe.tokens), "train.batch=1",
-                       "train.recompute=none", fmt::format("train.precision={}", precision),
-                       "device=" + train::device_name(device)});
+      train::with({}, {"model={" + probe.model + "}", fmt::format("data.sequence={}", probe.tokens),
+                       fmt::format("train.batch={}", probe.sequences),
+                       fmt::format("train.micro_batch={}", probe.sequences), "train.recompute=none",
+                       fmt::format("train.precision={}", precision), "device=" + train::device_name(device)});
   return train::RunSettings::read(tree, 1, train::Purpose::Plan).choose().plan;
 }
 
@@ -108,14 +112,18 @@ std::vector<RankSpeed> time_ranks(const train::Device& device, distributed::Worl
   return all_gather(world, own);
 }
 
-// Each op's mean time over the steps, with the work that the planner would count for it.
+// Each op's mean time over the steps, with the work that the planner would count for it. Both are scaled to a step of
+// one second, so that a small probe has as much say in the fit as a large one.
 void add_timings(const parallel::Machine& machine, const std::map<const parallel::Op*, double>& op_seconds,
                  Timings& timings) {
+  double step = 0;
+  for (const auto& [op, seconds] : op_seconds) step += seconds;
   for (const auto& [op, seconds] : op_seconds) {
     parallel::Recorder recorder(machine);
     op->compute()->run({recorder}, transformed(op->operands, &parallel::Operand::shape));
     for (int kind = 0; kind < parallel::kOpKinds; ++kind) {
-      if (recorder.work().at(kind).calls > 0) timings.at(kind).push_back({recorder.work().at(kind), seconds});
+      const auto [calls, flops, bytes] = recorder.work().at(kind);
+      if (calls > 0) timings.at(kind).push_back({{calls / step, flops / step, bytes / step}, seconds / step});
     }
   }
 }
@@ -130,7 +138,7 @@ Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const 
     for (int step = 0; step <= probe.steps; ++step) {
       parallel::Tracer tracer(backend, true);
       executor.trace(&tracer);
-      executor.train(1.0F / static_cast<float>(probe.tokens));
+      executor.train(1.0F / static_cast<float>(probe.tokens * probe.sequences));
       executor.update(1e-5, step + 1, {});
       executor.trace(nullptr);
       for (const auto& [activity, start, seconds, thread_seconds] : tracer.finish()) {

@@ -17,7 +17,7 @@ namespace cinch::tools {
 namespace {
 
 constexpr size_t kMaxProfiles = 256;
-// A profile that uses less than this of the budget is no fair rival of the others.
+// Of the budget, under which a profile gets a warning.
 constexpr double kLeastShare = 0.75;
 
 // A profile before it has a width.
@@ -44,7 +44,7 @@ void add_outlines(const ShapeRequest& request, const std::string& shape, int64_t
   }
 }
 
-// At each depth, the constant width comes first, as the others are judged by it.
+// The first is of constant width.
 std::vector<Outline> list_outlines(const ShapeRequest& request, const SettingsNode& tree) {
   Keys shapes = std::ranges::count(request.shapes, "all") > 0 ? model::width_shapes() : request.shapes;
   shapes.insert(shapes.begin(), "constant");
@@ -70,7 +70,10 @@ class Sizer {
         backbone_only_(wish.is_for_backbone()),
         aspect_(wish.aspect()),
         quantum_(wish.quantum(proportions_)),
-        guess_(std::max<int64_t>(1, proportions_.width() / quantum_)) {}
+        guess_(proportions_.width()) {}
+
+  // The constant width moves in coarse steps, and may leave a tenth of the budget unused. Its rivals get no more.
+  void match(const SizedProfile& baseline) { ceiling_ = baseline.budget_share; }
 
   // Costs grow about as the square of the width, so a few guesses find it, and each may take a search for a layout. A
   // width that is refused is too narrow, as for the quantum or the tensor degree, unless a narrower one was taken.
@@ -78,25 +81,27 @@ class Sizer {
     constexpr int kGuesses = 5;
     std::optional<SizedProfile> best;
     std::string problem;
+    // No layer of a profile need have its reference width, which so can come nearer.
+    const int64_t step = outline.shape == "constant" ? quantum_ : quantum_ / std::gcd<int64_t>(quantum_, 4);
     int64_t low = 0;
-    int64_t high = model::kMaxWidth / quantum_ + 1;
-    for (int64_t quanta = guess_, tries = 1; high - low > 1; ++tries) {
-      quanta = std::clamp(quanta, low + 1, high - 1);
+    int64_t high = model::kMaxWidth / step + 1;
+    for (int64_t steps = guess_ / step, tries = 1; high - low > 1; ++tries) {
+      steps = std::clamp(steps, low + 1, high - 1);
       double share = best ? 2 : 0.5;
       try {
-        const SizedProfile profile = sized(outline, quanta * quantum_);
-        share = profile.budget_share;
+        const SizedProfile profile = sized(outline, steps * step);
+        share = profile.budget_share / ceiling_;
         if (share <= 1) best = profile;
         if (share > 1) problem = over_budget(profile);
       } catch (const InputError& error) {
         if (problem.empty()) problem = error.what();
       }
-      (share <= 1 ? low : high) = quanta;
-      const double guess = std::min(static_cast<double>(quanta) / std::sqrt(share), static_cast<double>(high));
-      quanta = tries < kGuesses ? static_cast<int64_t>(guess) : std::midpoint(low, std::min(high, 3 * low + 2));
+      (share <= 1 ? low : high) = steps;
+      const double guess = std::min(static_cast<double>(steps) / std::sqrt(share), static_cast<double>(high));
+      steps = tries < kGuesses ? static_cast<int64_t>(guess) : std::midpoint(low, std::min(high, 3 * low + 2));
     }
     if (!best) throw InputError("{}", problem);
-    guess_ = best->width / quantum_;
+    guess_ = best->width;
     if (best->layout.empty()) plan(read(*best), *best);
     return *best;
   }
@@ -150,7 +155,7 @@ class Sizer {
     hold(backbone_only_ ? count.backbone : count.total, parameters_);
     hold(profile.flops_per_token, request_.flops);
     hold(profile.kv_bytes, request_.kv_bytes);
-    if (!request_.seconds || profile.budget_share > 1) return profile;
+    if (!request_.seconds || profile.budget_share > ceiling_) return profile;
     const double fullness = plan(run, profile);
     hold(profile.step_seconds, request_.seconds);
     if (!profile.fits) hold(fullness, 1);
@@ -164,7 +169,8 @@ class Sizer {
   bool backbone_only_;
   std::optional<double> aspect_;
   int64_t quantum_;
-  int64_t guess_;  // In quanta: the last answer.
+  int64_t guess_;       // The last answer.
+  double ceiling_ = 1;  // As a share of the budget.
 };
 
 // Defaults stay out, so that they follow each profile.
@@ -227,7 +233,10 @@ Frontier find_frontier(const ShapeRequest& request, SettingsNode tree) {
   for (size_t i = 0; i < outlines.size(); ++i) {
     try {
       frontier.profiles.push_back(sizer.widest(outlines[i]));
-      if (frontier.baseline.empty() && outlines[i].shape == "constant") frontier.baseline = outlines[i].name;
+      if (i == 0) {
+        frontier.baseline = outlines[i].name;
+        sizer.match(frontier.profiles.front());
+      }
     } catch (const InputError& error) {
       frontier.warnings.push_back(fmt::format("{} is left out: {}", outlines[i].name, error.what()));
     }

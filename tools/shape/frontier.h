@@ -27,7 +27,7 @@ struct SizedProfile {
 
 struct Frontier {
   std::vector<SizedProfile> profiles;
-  std::string baseline;  // The first of constant width, if there is one.
+  std::string baseline;  // The first, of constant width, unless that is left out.
   std::string machine;
   bool is_measured = false;
   int ranks = 1;

@@ -34,21 +34,22 @@ def costs_in_plan(cinch, config, profile, *words):
         ("--kv-bytes 48.5KiB", "kv_bytes", 48.5 * 1024),
     ],
 )
-def test_each_profile_is_the_widest_within_the_budget(cinch, flag, cost, budget):
+def test_each_profile_is_the_widest_that_costs_no_more_than_the_constant_width(cinch, flag, cost, budget):
     found = profiles(cinch, SMALL, flag)
     assert [one["name"] for one in found] == NAMES
     for one in found[::2]:
         plan = costs_in_plan(cinch, MODEL, one)
         for key in ("widths", "parameters", *COSTS):
             assert one[key] == pytest.approx(plan[key], rel=1e-6), key
-        assert one[cost] <= budget < costs_in_plan(cinch, MODEL, one, f"model.width={one['width'] + 4}")[cost]
+        ceiling, step = (budget, 4) if one["name"] == "constant" else (found[0][cost], 1)
+        assert one[cost] <= ceiling < costs_in_plan(cinch, MODEL, one, f"model.width={one['width'] + step}")[cost]
         assert one["budget_share"] == pytest.approx(one[cost] / budget)
 
 
 def test_several_budgets_all_hold(cinch):
-    alone = [profiles(cinch, SMALL, flag) for flag in ("--flops 2M", "--kv-bytes 40KiB")]
-    both = profiles(cinch, SMALL, "--flops 2M --kv-bytes 40KiB")
-    assert [one["width"] for one in both] == [min(a["width"], b["width"]) for a, b in zip(*alone, strict=True)]
+    assert all(one["kv_bytes"] > 40 * 1024 for one in profiles(cinch, SMALL, "--flops 4M"))
+    assert profiles(cinch, SMALL, "--flops 4M --kv-bytes 40KiB") == profiles(cinch, SMALL, "--kv-bytes 40KiB")
+    assert profiles(cinch, SMALL, "--flops 1M --kv-bytes 80KiB") == profiles(cinch, SMALL, "--flops 1M")
 
 
 def test_the_frontier_is_what_nothing_dominates(cinch):
