@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/median.h"
+
 namespace cinch::io {
 namespace {
 
@@ -19,19 +21,12 @@ constexpr Margin kRisen{1.1, 0.05};
 constexpr Margin kOneStepRisen{1.25, 0.25};
 constexpr Margin kRemembered{1.5, 1};
 
-double median_of(const std::deque<double>& values) {
-  std::vector<double> sorted(values.begin(), values.end());
-  const auto middle = sorted.begin() + (std::ssize(sorted) - 1) / 2;
-  std::nth_element(sorted.begin(), middle, sorted.end());
-  return *middle;
-}
-
 }  // namespace
 
 void BlowUps::add(int64_t step, double loss) {
   recent_.push_back(loss);
   if (recent_.size() > kMedianSteps) recent_.pop_front();
-  const double level = median_of(recent_);
+  const double level = median_of({recent_.begin(), recent_.end()});
   lowest_level_ = std::min(lowest_level_, level);
   const bool was_up = !steps_.empty() && steps_.back().end == kNoEnd;
   if (level > kRisen.above(lowest_level_) || loss > kOneStepRisen.above(lowest_level_)) {

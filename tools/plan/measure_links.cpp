@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/clock.h"
+#include "core/median.h"
 #include "device/cpu/machine.h"
 #include "parallel/plan/allowance.h"
 #include "tools/plan/plan.h"
@@ -75,8 +76,8 @@ class LinkTimer {
       device_.backend->stream().finish();
       round = seconds_since(start);
     }
-    std::sort(rounds.begin() + 1, rounds.end());  // The first connects, and touches the memory.
-    return std::max(rounds[2], 1e-9);
+    // The first connects, and touches the memory.
+    return std::max(median_of({rounds.begin() + 1, rounds.end()}), 1e-9);
   }
 
   double seconds(const Collective& collective) {

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/clock.h"
+#include "core/median.h"
 #include "core/random.h"
 #include "core/transformed.h"
 #include "device/cpu/backend.h"
@@ -20,6 +21,8 @@ namespace {
 
 using parallel::Timing;
 using Timings = std::array<std::vector<Timing>, parallel::kOpKinds>;
+
+using OpSeconds = std::map<const parallel::Op*, std::vector<double>>;
 
 struct Probe {
   std::string model;
@@ -112,18 +115,18 @@ std::vector<RankSpeed> time_ranks(const train::Device& device, distributed::Worl
   return all_gather(world, own);
 }
 
-// Each op's mean time over the steps, with the work that the planner would count for it. Both are scaled to a step of
+// Each op's median time over the steps, with the work that the planner would count for it. Both are scaled to a step of
 // one second, so that a small probe has as much say in the fit as a large one.
-void add_timings(const parallel::Machine& machine, const std::map<const parallel::Op*, double>& op_seconds,
-                 Timings& timings) {
+void add_timings(const parallel::Machine& machine, const OpSeconds& op_seconds, Timings& timings) {
   double step = 0;
-  for (const auto& [op, seconds] : op_seconds) step += seconds;
+  for (const auto& [op, seconds] : op_seconds) step += median_of(seconds);
   for (const auto& [op, seconds] : op_seconds) {
     parallel::Recorder recorder(machine);
     op->compute()->run({recorder}, transformed(op->operands, &parallel::Operand::shape));
     for (int kind = 0; kind < parallel::kOpKinds; ++kind) {
       const auto [calls, flops, bytes] = recorder.work().at(kind);
-      if (calls > 0) timings.at(kind).push_back({{calls / step, flops / step, bytes / step}, seconds / step});
+      if (calls > 0)
+        timings.at(kind).push_back({{calls / step, flops / step, bytes / step}, median_of(seconds) / step});
     }
   }
 }
@@ -134,7 +137,7 @@ Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const 
     ProbeRun run(probe, survey.device, backend, precision);
     parallel::Executor& executor = run.executor;
     const parallel::RankPlan& own = executor.rank_plan();
-    std::map<const parallel::Op*, double> op_seconds;
+    OpSeconds op_seconds;
     for (int step = 0; step <= probe.steps; ++step) {
       parallel::Tracer tracer(backend, true);
       executor.trace(&tracer);
@@ -143,7 +146,7 @@ Timings time_probe(const MachineSurvey& survey, device::Backend& backend, const 
       executor.trace(nullptr);
       for (const auto& [activity, start, seconds, thread_seconds] : tracer.finish()) {
         const parallel::Program& program = activity.event == parallel::Action::kUpdate ? own.update : own.train;
-        op_seconds[&program.ops[activity.op]] += step > 0 ? seconds / probe.steps : 0;
+        if (step > 0) op_seconds[&program.ops[activity.op]].push_back(seconds);
       }
     }
     add_timings(survey.machine, op_seconds, timings);

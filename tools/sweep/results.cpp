@@ -7,6 +7,7 @@
 
 #include <map>
 #include "core/error.h"
+#include "core/median.h"
 #include "core/text.h"
 #include "core/transformed.h"
 

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/median.h"
 #include "core/transformed.h"
 #include "core/yaml.h"
 #include "io/checkpoint/checkpoint.h"
@@ -218,11 +219,6 @@ DataChecksums data_in(const fs::path& run) {
     }
   }
   return {};
-}
-
-double median_of(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values.empty() ? NAN : std::midpoint(values[(values.size() - 1) / 2], values[values.size() / 2]);
 }
 
 const char* name_of(RunState state) {

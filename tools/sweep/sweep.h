@@ -15,9 +15,6 @@ enum class RunState { Pending, Unfinished, Done, Diverged, Failed };
 
 const char* name_of(RunState state);
 
-// NaN of none.
-double median_of(std::vector<double> values);
-
 // As in a checkpoint. One that is not known is empty.
 struct DataChecksums {
   std::string train;

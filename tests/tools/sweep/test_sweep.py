@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 import pytest
@@ -50,8 +51,8 @@ def test_the_table_is_of_the_runs_and_a_run_is_as_by_hand(cinch):
         assert row["loss"] == pytest.approx(np.mean(losses[1e-2]))
         assert row["loss_std"] == pytest.approx(np.std(losses[1e-2], ddof=1))
         assert row["seconds"] == pytest.approx(np.mean([sum(column("step_seconds", run)) for run in runs[1e-2]]))
-        medians = [np.median(column("step_seconds", run)) for pair in runs.values() for run in pair]
-        assert row["step_seconds"] == pytest.approx(np.median(medians))
+        medians = [median_low(column("step_seconds", run)) for pair in runs.values() for run in pair]
+        assert row["step_seconds"] == pytest.approx(median_low(medians))
         assert row["planned_step_seconds"] == pytest.approx(row["planned_seconds"] / 6)
         assert row["peak_memory_bytes"] == max(max(column("peak_memory_bytes", run)) for run in runs[1e-2])
         assert row["kv_bytes"] == 2 * (24 + 16 + 8 + 24) * heads // 2 * 16 * 4
