@@ -23,8 +23,16 @@ void add_budget(CLI::App& command, const char* flag, std::optional<double>& budg
 void add_profile_flags(CLI::App& command, tools::ShapeRequest& request) {
   const size_t others = command.get_options().size();
   add_budget(command, "--flops", request.flops, "A budget of training FLOPs per token, as 12G",
-             {{"k", 1e3}, {"m", 1e6}, {"g", 1e9}, {"t", 1e12}});
-  add_budget(command, "--seconds", request.seconds, "A budget for a step, as 3.5 or 80ms", {{"s", 1}, {"ms", 1e-3}});
+             {{"k", 1e3},
+              {"m", 1e6},
+              {"g", 1e9},
+              {"t", 1e12},
+              {"kflop", 1e3},
+              {"mflop", 1e6},
+              {"gflop", 1e9},
+              {"tflop", 1e12}});
+  add_budget(command, "--seconds", request.seconds, "A budget for a step, as 3.5 or 80ms",
+             {{"s", 1}, {"ms", 1e-3}, {"us", 1e-6}});
   add_budget(command, "--kv-bytes", request.kv_bytes, "A budget for one sequence's KV cache, as 512MiB or 1.5GB",
              {{"b", 1}, {"kb", 1e3}, {"mb", 1e6}, {"gb", 1e9}, {"kib", 1 << 10}, {"mib", 1 << 20}, {"gib", 1 << 30}});
   const auto add_list = [&](const char* flag, auto& values, const char* help) {

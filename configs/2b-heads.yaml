@@ -6,4 +6,4 @@ model:
   heads: null
   head_size: 64
   kv_group: 2
-  widths: {quantum: 128}
+  widths: {quantum: null}

@@ -11,4 +11,6 @@ sweep:
       project: {model.widths: *bowtie, model.expand: project}
     optimizer.lr: [0.02, 0.04, 0.08]
     train.seed: [0, 1, 2, 3]
+  overrides:
+    - {when: {shape: zero}, axes: {optimizer.lr: [0.02, 0.04, 0.08, 0.16]}}
   seeds: best

@@ -42,6 +42,12 @@ void print_frontier(const ShapeRequest& request, const SettingsNode& tree) {
     throw InputError("--svg and --sweep both name {}; give each a file", request.svg);
   if (!request.svg.empty()) io::check_replaceable("--svg", request.svg, kFrontierSvgMark);
   if (!request.sweep.empty()) io::check_replaceable("--sweep", request.sweep, kFrontierSweepMark);
+  for (const std::string& word : request.config.overrides) {
+    if (!word.starts_with("model.widths") || word.starts_with("model.widths.quantum=") || word.ends_with("=null"))
+      continue;
+    throw InputError("{}: each profile sets its own widths; choose them with --profiles, --ratios and --waists",
+                     printable(word));
+  }
   const Frontier frontier = find_frontier(request, tree);
   for (const std::string& warning : frontier.warnings) fmt::print(stderr, "warning: {}\n", warning);
   if (!request.svg.empty()) io::write_atomically(request.svg, frontier_svg(frontier));
@@ -60,6 +66,11 @@ void shape_command(const ShapeRequest& given) {
   if (config.file.find('=') < config.file.find('/'))
     config.overrides.insert(config.overrides.begin(), std::exchange(config.file, ""));
   if (config.file.empty()) config.file = kUsualShapeConfig;
+  // The paths in it go into the sweep, whose runs must find them unchanged if it is written again from elsewhere.
+  if (const std::filesystem::path file = config.file;
+      !request.sweep.empty() && file.has_parent_path() && io::is_present(file)) {
+    config.file = std::filesystem::canonical(file.parent_path()) / file.filename();
+  }
   const SettingsNode tree = train::with(load_for_plan(request), request.wishes);
   if (tree.find("shape.parameters") == nullptr && tree.find("shape.backbone") == nullptr && !request.flops &&
       !request.seconds && !request.kv_bytes) {

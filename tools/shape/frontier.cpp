@@ -81,6 +81,7 @@ class Sizer {
     constexpr int kGuesses = 5;
     std::optional<SizedProfile> best;
     std::string problem;
+    bool is_bound = false;  // By the budget or the memory, and not by a limit.
     // No layer of a profile need have its reference width, which so can come nearer.
     const int64_t step = outline.shape == "constant" ? quantum_ : quantum_ / std::gcd<int64_t>(quantum_, 4);
     int64_t low = 0;
@@ -93,6 +94,7 @@ class Sizer {
         share = profile.budget_share / ceiling_;
         if (share <= 1) best = profile;
         if (share > 1) problem = over_budget(profile);
+        is_bound = is_bound || share > 1;
       } catch (const InputError& error) {
         if (problem.empty()) problem = error.what();
       }
@@ -101,17 +103,23 @@ class Sizer {
       steps = tries < kGuesses ? static_cast<int64_t>(guess) : std::midpoint(low, std::min(high, 3 * low + 2));
     }
     if (!best) throw InputError("{}", problem);
+    if (!is_bound) {
+      throw InputError(
+          "at width {}, the most that the limits allow, it uses only {:.2g} of the budget; lower that. FLOPs are "
+          "per token, seconds per step, and KV bytes per sequence",
+          best->width, best->budget_share);
+    }
     guess_ = best->width;
     if (best->layout.empty()) plan(read(*best), *best);
     return *best;
   }
 
  private:
-  static std::string over_budget(const SizedProfile& profile) {
-    return profile.fits
-               ? fmt::format("at width {} it takes {:.3g} times the budget; raise that, or lower --layers or --quantum",
-                             profile.width, profile.budget_share)
-               : fmt::format("at width {} it does not fit the memory; take more --ranks", profile.width);
+  std::string over_budget(const SizedProfile& profile) const {
+    if (!profile.fits) return fmt::format("at width {} it does not fit the memory; take more --ranks", profile.width);
+    return fmt::format("at width {} it takes {:.3g} times {}; raise the budget, or lower --layers or --quantum",
+                       profile.width, profile.budget_share / ceiling_,
+                       ceiling_ < 1 ? "what the baseline does" : "the budget");
   }
 
   train::RunSettings read(const SizedProfile& profile) const {
@@ -173,12 +181,14 @@ class Sizer {
   double ceiling_ = 1;  // As a share of the budget.
 };
 
-// Defaults stay out, so that they follow each profile.
-ResolvedSettings given_settings(const SettingsNode& tree, const ResolvedSettings& resolved) {
+// Defaults stay out, so that they follow each profile. A file's `output` is a run's, and no place for a sweep.
+ResolvedSettings given_settings(const ShapeRequest& request, const SettingsNode& tree,
+                                const ResolvedSettings& resolved) {
+  const bool names_output = train::with({}, request.config.overrides).find("output") != nullptr;
   ResolvedSettings given;
   for (const auto& [key, value] : resolved.entries()) {
     const SettingsNode* node = tree.find(key.ends_with(".kind") ? key.substr(0, key.rfind('.')) : key);
-    if (node == nullptr || key == "output" || key.starts_with("model.widths")) continue;
+    if (node == nullptr || (key == "output" && !names_output) || key.starts_with("model.widths")) continue;
     given.set(key, node->text == "auto" ? "auto" : value);
   }
   return given;
@@ -225,26 +235,29 @@ Frontier find_frontier(const ShapeRequest& request, SettingsNode tree) {
   Frontier frontier{.machine = machine.name,
                     .is_measured = machine.measured,
                     .ranks = given.request.ranks(),
-                    .settings = given_settings(tree, given.resolved),
-                    .learning_rate = given.schedule.peak};
+                    .precision = device::precision_name(given.execution.dtype),
+                    .settings = given_settings(request, tree, given.resolved),
+                    .schedule = given.schedule,
+                    .seed = given.loop.seed};
   Sizer sizer(request, tree, wish);
   const std::vector<Outline> outlines = list_outlines(request, tree);
   Clock::time_point shown = Clock::now();
   for (size_t i = 0; i < outlines.size(); ++i) {
     try {
-      frontier.profiles.push_back(sizer.widest(outlines[i]));
-      if (i == 0) {
-        frontier.baseline = outlines[i].name;
-        sizer.match(frontier.profiles.front());
-      }
+      const SizedProfile profile = sizer.widest(outlines[i]);
+      if (i == 0) sizer.match(profile);
+      const auto same = std::ranges::find(frontier.profiles, profile.widths, &SizedProfile::widths);
+      if (same != frontier.profiles.end())
+        throw InputError("its layers round to those of {}; lower --quantum", same->name);
+      frontier.profiles.push_back(profile);
     } catch (const InputError& error) {
+      if (i == 0) throw InputError("no constant width meets the budget: {}", error.what());
       frontier.warnings.push_back(fmt::format("{} is left out: {}", outlines[i].name, error.what()));
     }
     if (seconds_since(shown) < 5) continue;
     fmt::print(stderr, "sized {} of {} profiles\n", i + 1, outlines.size());
     shown = Clock::now();
   }
-  if (frontier.profiles.empty()) throw InputError("no profile meets the budget; {}", frontier.warnings.front());
   mark_efficient(frontier.profiles);
   add_warnings(frontier);
   return frontier;

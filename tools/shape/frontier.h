@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/settings.h"
+#include "optim/schedule.h"
 #include "tools/shape/command.h"
 
 // The widest model of each width profile that keeps to a budget, and what each costs.
@@ -26,15 +27,16 @@ struct SizedProfile {
 };
 
 struct Frontier {
-  std::vector<SizedProfile> profiles;
-  std::string baseline;  // The first, of constant width, unless that is left out.
+  std::vector<SizedProfile> profiles;  // The first is the baseline, of constant width.
   std::string machine;
   bool is_measured = false;
   int ranks = 1;
+  std::string precision;
   std::vector<std::string> warnings;
   // For the sweep. These are the ones that were given, with absolute paths.
   ResolvedSettings settings;
-  double learning_rate = 0;
+  optim::Schedule schedule;
+  uint64_t seed = 0;
 };
 
 // `tree` has the request's wishes.

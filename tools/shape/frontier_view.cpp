@@ -71,12 +71,13 @@ std::string frontier_text(const Frontier& frontier) {
                     fmt::format("{:.0f}%", 100 * one.budget_share)});
     if (frontier.ranks > 1) rows.back().push_back(one.layout);
   }
-  return as_table(rows, {2, 10}) +
-         fmt::format(
-             "\n* on the frontier: no other has as many parameters at no more of any cost\n"
-             "Steps are simulated for {} of {} {}{}.\n",
-             counted(frontier.ranks, "rank"), frontier.is_measured ? "the measured" : "the built-in",
-             printable(frontier.machine), frontier.is_measured ? "" : "; `cinch plan --measure` times a machine");
+  return as_table(rows, {2, 10}) + fmt::format(
+                                       "\n* on the frontier: no other has as many parameters at no more of any cost\n"
+                                       "Steps are simulated in {} for {} of {} {}{}.\n",
+                                       frontier.precision, counted(frontier.ranks, "rank"),
+                                       frontier.is_measured ? "the measured" : "the built-in",
+                                       printable(frontier.machine),
+                                       frontier.is_measured ? "" : "; `cinch plan --measure` times a machine");
 }
 
 std::string frontier_json(const Frontier& frontier) {
@@ -118,10 +119,19 @@ std::string frontier_sweep(const Frontier& frontier) {
         transformed(one.overrides, [](std::string word) { return word.replace(word.find('='), 1, ": "); });
     yaml += fmt::format("      {}: {{{}}}\n", one.name, join(settings, ", "));
   }
-  const double rate = frontier.learning_rate;
-  yaml += fmt::format("    optimizer.lr: [{}, {}, {}]\n    train.seed: [0, 1, 2]\n  seeds: best\n  halving: true\n",
-                      number_yaml(rate / 2), number_yaml(rate), number_yaml(rate * 2));
-  return yaml + (frontier.baseline.empty() ? "" : fmt::format("  baseline: {{profile: {}}}\n", frontier.baseline));
+  const std::array factors{0.5, 1.0, 2.0};
+  const Keys rates = transformed(factors, [&](double factor) { return number_yaml(factor * frontier.schedule.peak); });
+  yaml += fmt::format("    optimizer.lr: [{}]\n    train.seed: [{}, {}, {}]\n", join(rates, ", "), frontier.seed,
+                      frontier.seed + 1, frontier.seed + 2);
+  if (frontier.schedule.kind == optim::Schedule::Kind::Power) {
+    yaml += "  # optimizer.lr only caps this schedule, so its factor moves along.\n  overrides:\n";
+    for (size_t i = 0; i < rates.size(); ++i) {
+      yaml += fmt::format("    - {{when: {{optimizer.lr: {}}}, set: {{optimizer.schedule.a: {}}}}}\n", rates[i],
+                          number_yaml(factors.at(i) * frontier.schedule.a));
+    }
+  }
+  return yaml + fmt::format("  seeds: best\n  halving: {{rungs: 3, keep: 0.5}}\n  baseline: {{profile: {}}}\n",
+                            frontier.profiles.front().name);
 }
 
 }  // namespace cinch::tools

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from harness import assert_mentions
+from harness import assert_mentions, column
 
 MODEL = "tiny.yaml model.widths=null model.width=32 model.layers=6 train.precision=fp32"
 SMALL = f"{MODEL} --quantum 4"
@@ -98,6 +98,28 @@ def test_the_sweep_trains_what_was_listed(cinch):
     cinch.run("shape", SMALL, words, "--sweep 'else where/found.yaml' --svg found.svg")
 
 
+def test_profiles_that_round_alike_are_listed_once(cinch):
+    result = cinch.run("shape", SMALL, "--flops 2M --profiles bowtie --ratios 0.5 --waists 0.5,0.55")
+    assert "at-0.5 " in result.stdout and "at-0.55" not in result.stdout
+    assert_mentions(result.stderr, "round to those of bowtie-0.5-at-0.5")
+
+
+def test_the_sweep_keeps_the_seed_and_output_and_scales_a_power_schedule(cinch):
+    power = "'optimizer.schedule={kind: power, a: 0.01, b: -0.5, c: 16}' train.seed=7 output=mine"
+    cinch.run("shape", SMALL, power, "--flops 200k --profiles constant --sweep s.yaml")
+    cinch.run("sweep s.yaml sweep.halving=false")
+    last = [column("lr", run)[-1] for run in sorted(Path("mine/runs").glob("*seed=7"))]
+    assert last == pytest.approx([factor * 0.01 * (5 * 16) ** -0.5 for factor in (0.5, 1, 2)])
+
+
+def test_the_sweep_is_the_same_from_any_directory(cinch):
+    words = SMALL.removeprefix("tiny.yaml") + " --flops 1M --sweep"
+    Path("inner").mkdir()
+    cinch.run("shape tiny.yaml", words, "a.yaml")
+    cinch.run("shape ../tiny.yaml", words, "b.yaml", cwd="inner")
+    assert Path("a.yaml").read_text() == Path("inner/b.yaml").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "fragment"),
     [
@@ -106,6 +128,8 @@ def test_the_sweep_trains_what_was_listed(cinch):
         ("--flops nan", "--flops"),
         ("--kv-bytes 3parsecs", "--kv-bytes"),
         ("--flops 10", "times the budget"),
+        ("--flops 1e21", "per token"),
+        ("--flops 1M model.widths.bottleneck_ratio=0.8", "--ratios"),
         ("--flops 1M --ratios 1.5", "below 1"),
         ("--flops 1M --profiles hourglass", "diamond"),
         ("--flops 1M --layers 4,0", "model.layers"),
