@@ -32,14 +32,16 @@ void ExpertLoads::list_parts(const Pass& pass, const Tensor& counts, const Tenso
   const auto count = counter(*this, pass, counts);
   Range rows;
   for (int holder = 0; holder < expert_size; ++holder) {
-    for (int64_t expert = held_by(holder).begin; expert < held_by(holder).end; ++expert) {
+    const Range held = held_by(holder);
+    const Range in_wave = wave_of(holder);
+    for (int64_t expert = held.begin; expert < held.end; ++expert) {
       rows = {rows.end, rows.end + count(expert_rank, expert)};
-      if (!rows.empty() && wave_of(holder).contains(expert))
-        parts.push_back({holder, local.row_range(rows), !is_combine});
+      if (!rows.empty() && in_wave.contains(expert)) parts.push_back({holder, local.row_range(rows), !is_combine});
     }
   }
   rows = {};
-  for (int64_t expert = wave_of(expert_rank).begin; expert < wave_of(expert_rank).end; ++expert) {
+  const Range own = wave_of(expert_rank);
+  for (int64_t expert = own.begin; expert < own.end; ++expert) {
     for (int sender = 0; sender < expert_size; ++sender) {
       rows = {rows.end, rows.end + count(sender, expert)};
       if (!rows.empty()) parts.push_back({sender, remote.row_range(rows), is_combine});

@@ -144,16 +144,22 @@ class Builder {
     const int64_t multiple = unit_.placement.execution.extent_multiple();
     Weight gate_up{.of_experts = true, .row_multiple = multiple};
     Weight down{.of_experts = true, .col_multiple = multiple};
-    for (int64_t expert = loads_.held_by(loads_.expert_rank).begin; expert < loads_.held_by(loads_.expert_rank).end;
-         ++expert) {
+    // The planner does this for thousands of experts in each of hundreds of placements.
+    const Range held = loads_.held_by(loads_.expert_rank);
+    const BranchShape branch = model_.branch_shape(BranchType::Mlp, layer_);
+    const std::string prefix = layer_prefix(layer_) + "mlp.experts.";
+    gate_up.parts.reserve(2 * held.size());
+    down.parts.reserve(held.size());
+    for (int64_t expert = held.begin; expert < held.end; ++expert) {
       const auto own = [&](const char* name, int64_t out, int64_t in, Role role) {
-        Parameter parameter = matrix(fmt::format("experts.{}.{}_proj", expert, name), out, in, role);
+        Parameter parameter =
+            model_.scaling.matrix(fmt::format("{}{}.{}_proj.weight", prefix, expert, name), out, in, role, branch);
         parameter.expert = static_cast<int>(expert);
         return parameter;
       };
-      gate_up.parts.push_back(rows_of(own("gate", inner, width_, Role::MlpGate), mine));
-      gate_up.parts.push_back(rows_of(own("up", inner, width_, Role::MlpUp), mine));
-      down.parts.push_back(cols_of(own("down", width_, inner, Role::MlpDown), mine));
+      gate_up.parts.push_back({own("gate", inner, width_, Role::MlpGate), {mine, {0, width_}}});
+      gate_up.parts.push_back({own("up", inner, width_, Role::MlpUp), {mine, {0, width_}}});
+      down.parts.push_back({own("down", width_, inner, Role::MlpDown), {{0, width_}, mine}});
     }
     gate_up_weight_ = unit_.weight(std::move(gate_up));
     down_weight_ = unit_.weight(std::move(down));

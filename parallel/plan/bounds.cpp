@@ -32,12 +32,24 @@ Cost share_of(const Cost& whole, double share) {
   return cost;
 }
 
-// Summed over the pipeline ranks. Whole sublayers make those unequal, and the fullest decides.
-double bytes_in(const Balance& balance, int depth, double in_flight, bool defers, bool at_best) {
-  const double least = balance.fixed + std::max(balance.kept, in_flight * balance.in_flight);
-  if (at_best) return least;
+// Summed over the pipeline ranks.
+double least_bytes(const Balance& balance, double in_flight) {
+  return balance.fixed + std::max(balance.kept, in_flight * balance.in_flight);
+}
+
+// Whole sublayers make the pipeline ranks unequal, and the fullest decides.
+double likely_bytes(const Balance& balance, int depth, double in_flight, bool defers) {
+  const double least = least_bytes(balance, in_flight);
   if (depth == 1) return 1.05 * least + balance.ends / 2;
-  return least + depth * balance.largest / 2 + in_flight * (balance.in_flight / 2 + (defers ? balance.deferred : 0));
+  // Weight gradients pile up where there are enough micro-batches in flight to keep the ranks busy.
+  const double deferred = defers ? 0.2 * in_flight + std::max(0.0, in_flight - depth) : 0;
+  return least + depth * balance.largest / 2 + in_flight * balance.in_flight / 2 + deferred * balance.deferred;
+}
+
+// Some units cannot be cut.
+double fullness(const Bounds::Outlook& outlook, const Balance& balance, const Layout& layout, double bytes) {
+  return std::max(bytes / outlook.memory,
+                  std::max(balance.largest, layout.spreads_head() ? 0 : balance.ends) / outlook.most_memory);
 }
 
 }  // namespace
@@ -117,7 +129,7 @@ Balance Bounds::balance(const Layout& shape, const std::vector<int>& kinds, mode
   return all;
 }
 
-Bounds::Outlook Bounds::outlook(const Layout& shape) {
+Bounds::Outlook Bounds::outlook(const Layout& shape, int in_flight_per_rank) {
   using model::Recompute;
   const Workload& work = costs_.work();
   Cluster cluster = cluster_of(shape, work);
@@ -129,46 +141,72 @@ Bounds::Outlook Bounds::outlook(const Layout& shape) {
     other.slowness = balance(shape, other.kinds, level).period / levels.front().period;
   share_batch(shape, work, cluster);
   const double memory = std::accumulate(cluster.memory.begin(), cluster.memory.end(), 0.0);
-  const double in_flight = request_.in_flight.value_or(shape.pipeline());
-  while (bytes_in(levels.back(), shape.pipeline(), in_flight, true, false) > memory &&
+  const double in_flight = request_.in_flight.value_or(in_flight_per_rank * shape.pipeline());
+  while (likely_bytes(levels.back(), shape.pipeline(), in_flight, true) > memory &&
          level != (given.empty() ? Recompute::Full : std::ranges::max(given))) {
     level = more_than(level);
     levels.push_back(balance(shape, kinds, level));
   }
-  return {std::move(levels), cluster.paced_micro_batches(), memory, std::ranges::max(cluster.memory)};
+  const Link& link = Network(work.machine, shape).link({0, shape.ranks_per_replica()});
+  const int64_t bytes = shape.tokens_of(work.batch) * work.model.width * device::size_of(work.execution.stream_dtype);
+  return {
+      std::move(levels), cluster.paced_micro_batches(), memory, std::ranges::max(cluster.memory),
+      link.latency + static_cast<double>(bytes) / static_cast<double>(std::ranges::min(shape.tensor)) / link.transfer};
 }
 
-Bounds::Prospect Bounds::prospect(const Outlook& outlook, const Layout& layout, bool at_best) const {
-  const double in_flight = std::min<double>(outlook.micro_batches, request_.in_flight.value_or(layout.pipeline()));
-  const auto bytes = [&](const Balance& one, double count) {
-    return bytes_in(one, layout.pipeline(), count, layout.defers_weights(), at_best);
-  };
-  const auto fits = [&](const Balance& one) { return bytes(one, in_flight) <= outlook.memory; };
+Bounds::Prospect Bounds::bound(const Outlook& outlook, const Layout& layout, std::optional<int> limit) const {
+  // A limit above the pipeline's depth need not be reached.
+  const double in_flight =
+      std::min<double>(outlook.micro_batches, std::min(limit.value_or(INT32_MAX), layout.pipeline()));
+  const auto fits = [&](const Balance& one) { return least_bytes(one, in_flight) <= outlook.memory; };
   const auto level = std::find_if(outlook.levels.begin(), outlook.levels.end() - 1, fits);
   Balance balance = *level;
   // Some of the stages may recompute less than the others.
   if (level != outlook.levels.begin() && fits(*level)) {
-    const double before = bytes(level[-1], in_flight);
-    const double share = (before - outlook.memory) / (before - bytes(*level, in_flight));
+    const double before = least_bytes(level[-1], in_flight);
+    const double share = (before - outlook.memory) / (before - least_bytes(*level, in_flight));
     balance = {};
     add_times(balance, level[-1], 1 - share);
     add_times(balance, *level, share);
   }
-  double most_in_flight = request_.in_flight.value_or(INT32_MAX);
-  if (!fits(*level) && !request_.in_flight) {
-    const double fixed = bytes(*level, 1);
-    most_in_flight =
-        std::max(1.0, 1 + (in_flight - 1) * (outlook.memory - fixed) / std::max(1.0, bytes(*level, in_flight) - fixed));
-  }
+  double most_in_flight = limit.value_or(INT32_MAX);
+  if (!fits(*level) && !limit) most_in_flight = std::max(1.0, (outlook.memory - level->fixed) / level->in_flight);
   const Balance& lean = outlook.levels.back();
-  // Cuts fall between sublayers, and only a spread head fills what they leave.
-  if (!at_best && layout.pipeline() > 1) balance.period += balance.heaviest * (layout.spreads_head() ? 0.15 : 0.3);
-  return {seconds(balance, layout, outlook.micro_batches, std::min(most_in_flight, outlook.micro_batches)),
-          std::max(bytes(lean, request_.in_flight ? in_flight : 1) / outlook.memory,
-                   std::max(lean.largest, layout.spreads_head() ? 0 : lean.ends) / outlook.most_memory)};
+  return {seconds(balance, layout, outlook.micro_batches, std::min(most_in_flight, outlook.micro_batches), {}),
+          fullness(outlook, lean, layout, least_bytes(lean, limit ? in_flight : 1))};
 }
 
-double Bounds::seconds(const Balance& balance, const Layout& layout, double micro_batches, double in_flight) const {
+std::array<Bounds::Prospect, 2> Bounds::guess(const Outlook& outlook, const Layout& layout,
+                                              std::optional<int> limit) const {
+  const auto with = [&](const Balance& balance, int fewest_in_flight) {
+    const auto in_flight = [&](int otherwise) {
+      return std::min<double>(outlook.micro_batches, limit.value_or(otherwise));
+    };
+    const double bytes = likely_bytes(balance, layout.pipeline(), in_flight(fewest_in_flight), layout.defers_weights());
+    return Prospect{
+        seconds(balance, layout, outlook.micro_batches, in_flight(INT32_MAX), likely_delays(outlook, balance, layout)),
+        fullness(outlook, balance, layout, bytes)};
+  };
+  return {with(outlook.levels.front(), layout.pipeline()), with(outlook.levels.back(), 1)};
+}
+
+// The figures are rough fits to the timetables of drawn jobs. They only order the search.
+Bounds::Delays Bounds::likely_delays(const Outlook& outlook, const Balance& balance, const Layout& layout) const {
+  if (layout.pipeline() == 1) return {};
+  const bool spreads = layout.spreads_head();
+  // Cuts fall between sublayers, and only a spread head fills what they leave.
+  Delays delays{balance.heaviest * (spreads ? 0.25 : 0.45) + outlook.transfer * (layout.chunks + (spreads ? 3 : 0)),
+                2 * (layout.stages() - 1) * outlook.transfer, 8};
+  if (!costs_.work().machine.on_gpu || !layout.has_collectives()) return delays;
+  // Messages and collectives wait for one another.
+  delays.period += balance.period * (0.06 * std::log2(layout.chunks) + (spreads ? 0.1 : 0));
+  delays.latency += balance.period * 0.15 * (layout.pipeline() - 1);
+  delays.sharpness = 3;
+  return delays;
+}
+
+double Bounds::seconds(const Balance& balance, const Layout& layout, double micro_batches, double in_flight,
+                       const Delays& delays) const {
   const Workload& work = costs_.work();
   const int depth = layout.pipeline();
   const int stages = layout.stages();
@@ -178,16 +216,20 @@ double Bounds::seconds(const Balance& balance, const Layout& layout, double micr
   const auto message =
       static_cast<double>(tokens * std::ranges::min(work.model.widths) * device::size_of(work.execution.stream_dtype));
   const double copies = work.speed.seconds[kCopy].dot({5, 0, 9 * message});
-  const double period = std::max({balance.period + copies * ((stages - 1.0) / depth + (spreads ? 1 : 0)),
-                                  balance.heaviest, spreads ? 0 : balance.head});
+  const double period =
+      std::max({balance.period + delays.period + copies * ((stages - 1.0) / depth + (spreads ? 1 : 0)),
+                balance.heaviest, spreads ? 0 : balance.head});
   // The last pipeline rank waits for the first micro-batch, and the first for the last one's gradients, unless it has
   // weight gradients to do.
   const bool defers = layout.defers_weights();
   const double filling = balance.forward + (defers ? 0 : balance.backward + balance.weight_gradient);
   const double latency = balance.forward + balance.backward + (defers ? 0 : balance.weight_gradient) +
-                         balance.head / (spreads ? depth : 1) + copies * (stages - 1);
-  return balance.around + std::max(micro_batches * period + filling * (depth - 1) / stages,
-                                   micro_batches / in_flight * latency + (in_flight - 1) * period / layout.chunks / 2);
+                         balance.head / (spreads ? depth : 1) + copies * (stages - 1) + delays.latency;
+  const double busy = micro_batches * period + filling * (depth - 1) / stages + delays.latency;
+  const double waiting = micro_batches / in_flight * latency + (in_flight - 1) * period / layout.chunks / 2;
+  const double p = delays.sharpness;
+  return balance.around +
+         (p == 0 ? std::max(busy, waiting) : std::pow(std::pow(busy, p) + std::pow(waiting, p), 1 / p));
 }
 
 }  // namespace cinch::parallel

@@ -41,17 +41,22 @@ class Bounds {
     double micro_batches = 0;     // As Cluster::paced_micro_batches().
     double memory = 0;            // Summed over the pipeline ranks.
     double most_memory = 0;       // Of any one.
+    double transfer = 0;          // The seconds of the whole stream between two pipeline ranks.
   };
   struct Prospect {
     double seconds = 0;
-    double fullness = 0;  // The least share of the memory that it can do with.
+    double fullness = 0;  // A share of the memory.
   };
 
   Bounds(const Request& request, CostCache& costs) : request_(request), costs_(costs) {}
 
-  Outlook outlook(const Layout& shape);
-  // Of a layout with its schedule and vocabulary chosen: at best, or else as it is likely to turn out.
-  Prospect prospect(const Outlook& outlook, const Layout& layout, bool at_best) const;
+  // For up to so many micro-batches in flight per pipeline rank, unless the request has a limit.
+  Outlook outlook(const Layout& shape, int in_flight_per_rank);
+  // Both are of a layout with its schedule and vocabulary chosen, and perhaps its limit in flight. The bound has the
+  // least time in which it fits, and the least memory.
+  Prospect bound(const Outlook& outlook, const Layout& layout, std::optional<int> limit) const;
+  // As it is likely to turn out with the least recomputation, and with the most.
+  std::array<Prospect, 2> guess(const Outlook& outlook, const Layout& layout, std::optional<int> limit) const;
 
  private:
   // The whole model on one tensor group.
@@ -61,9 +66,18 @@ class Bounds {
     Balance balance;
   };
 
+  // What a pipeline loses beyond its bound.
+  struct Delays {
+    double period = 0;
+    double latency = 0;    // Of a micro-batch, there and back.
+    double sharpness = 0;  // Of the corner where the period's limit meets the latency's, as of a p-norm. Zero is exact.
+  };
+
   const Whole& whole(const Layout& shape, int pipeline_rank, int kind, model::Recompute recompute);
   Balance balance(const Layout& shape, const std::vector<int>& kinds, model::Recompute recompute);
-  double seconds(const Balance& balance, const Layout& layout, double micro_batches, double in_flight) const;
+  double seconds(const Balance& balance, const Layout& layout, double micro_batches, double in_flight,
+                 const Delays& delays) const;
+  Delays likely_delays(const Outlook& outlook, const Balance& balance, const Layout& layout) const;
 
   const Request& request_;
   CostCache& costs_;

@@ -22,6 +22,18 @@ Plan simulated(const Workload& work, Candidate& candidate) {
   return plan;
 }
 
+// In nanoseconds, as fitted to timings: of making and simulating a plan, and of counting its memory.
+std::pair<int64_t, int64_t> efforts_of(const Plan& plan) {
+  const Layout& layout = plan.layout;
+  const int64_t layers = plan.model.layers();
+  const int64_t degree = std::ranges::max(layout.tensor);
+  const int64_t pass = 1400 + (layout.shard_weights > 1 ? 1400 : 0) + (degree > 1 ? 1700 : 0);
+  const int64_t walk = pass * layers * plan.micro_batches() + 1400 * std::ssize(plan.timetable.events);
+  const int64_t units = layers * degree * (25'000 + 4000 * plan.model.experts / layout.expert);
+  return {walk + units + layers * (40'000 + 4000 * plan.model.experts) + 400 * int64_t{layout.ranks()},
+          3 * (walk + units) / 2};
+}
+
 // The exact bytes take the estimate's place. Returns the most on each pipeline rank, with what the libraries take of
 // the room that the search had assumed.
 std::vector<double> count_memory(const Choice& choice, const std::vector<int64_t>& rooms, Candidate& candidate) {
@@ -43,38 +55,26 @@ std::vector<double> count_memory(const Choice& choice, const std::vector<int64_t
 }  // namespace
 
 Choice choose_plan(const Request& request, const Workload& work) {
-  // In layers' passes on a walked rank, or as much other work. About three seconds.
-  constexpr int64_t kMostSimulated = 1'000'000;
-  constexpr double kHopeless = 1.05;
-  constexpr double kMargin = 1.015;  // By which an estimate of time may be too high.
   Search search(request, work);
   std::optional<Choice> best;
-  int close_calls = 4;
-  for (int64_t effort = 0; effort < (best && best->candidates.front().fits ? 1 : 3) * kMostSimulated;) {
+  while (Candidate* candidate = search.next()) {
     const double to_beat = best ? score(best->candidates.front()) : INFINITY;
-    Candidate* candidate = search.next(to_beat);
-    if (candidate == nullptr && close_calls-- > 0) candidate = search.next(kMargin * to_beat);
-    if (candidate == nullptr || (best && candidate->fullness > kHopeless)) break;
     Choice choice{simulated(work, *candidate)};
-    const Layout& layout = candidate->layout;
-    const int64_t walk = work.model.layers() * (choice.plan.micro_batches() + 20) * (layout.shard_weights > 1 ? 2 : 1);
-    effort += walk + 5 * work.model.layers() * std::ranges::max(layout.tensor) + 5 * layout.ranks() +
-              3 * work.model.layers() * work.model.experts;
+    const auto [to_simulate, to_count] = efforts_of(choice.plan);
     // The estimate leaves out padding, gaps and tables, which only a close call needs to count.
     const std::vector<int64_t> rooms = room_for_tensors(choice.plan);
     const bool is_close = 4 * candidate->bytes > static_cast<double>(std::ranges::min(rooms));
+    std::vector<double> bytes;
     if (is_close && (!candidate->fits || score(*candidate) < to_beat)) {
       choice.rank_bytes = rank_bytes(choice.plan);
-      effort += 2 * walk + 30 * work.model.layers() * std::ranges::max(layout.tensor);
-      const bool seemed_to_fit = candidate->fits;
-      const std::vector<double> bytes = count_memory(choice, rooms, *candidate);
-      if (seemed_to_fit && !candidate->fits) search.retry(*candidate, bytes);
+      bytes = count_memory(choice, rooms, *candidate);
     }
+    search.corrected(bytes, to_simulate + (bytes.empty() ? 0 : to_count));
     choice.candidates = {*candidate};
     if (score(*candidate) < to_beat) best = std::move(choice);
   }
   ensure(best.has_value(), "a request has a layout");
-  std::ranges::move(search.rivals_of(best->candidates.front()), std::back_inserter(best->candidates));
+  std::ranges::move(search.rivals(), std::back_inserter(best->candidates));
   return std::move(*best);
 }
 
@@ -82,7 +82,7 @@ void complete_rivals(const Request& request, Choice& choice) {
   std::vector<Candidate>& candidates = choice.candidates;
   if (std::ranges::none_of(candidates, &Candidate::is_data_parallel)) {
     const Request plain = request.data_parallel(choice.plan.model, choice.plan.batch);
-    if (!plain.shapes.empty()) candidates.push_back(*Search(plain, choice.plan).next(INFINITY));
+    if (!plain.shapes.empty()) candidates.push_back(*Search(plain, choice.plan).next());
   }
   for (Candidate& rival : std::span(candidates).subspan(1)) {
     if (!rival.is_simulated) simulated(choice.plan, rival);

@@ -250,12 +250,20 @@ CostCache& CostCache::on(int kind) {
   return known->costs;
 }
 
+int64_t CostCache::priced() const {
+  int64_t count = priced_;
+  for (const auto& [kind, own] : kinds_) count += own->costs.priced();
+  return count;
+}
+
 const std::vector<CostCache::Entry>& CostCache::entries(const model::Placement& placement) {
   std::vector<Entry>& entries =
       entries_[{placement.tokens, placement.tensor_size, placement.splits_stream, placement.expert_size,
                 placement.context_size, placement.execution.recompute, placement.spread}];
   if (!entries.empty()) return entries;
   for (const Unit& unit : model::build_units(work_.model, placement)) {
+    priced_ += std::ssize(unit.forward) + std::ssize(unit.backward) + std::ssize(unit.weight_gradient);
+    for (const model::Weight& weight : unit.weights) priced_ += std::ssize(weight.parts);
     entries.resize(unit.position + 2);
     entries.back().cost += cost_of(unit, work_);
     entries.back().slices.insert(entries.back().slices.end(), unit.slices.begin(), unit.slices.end());

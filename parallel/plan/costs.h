@@ -103,11 +103,14 @@ class CostCache {
   const std::vector<Entry>& entries(const model::Placement& placement);
   // The same on one kind of rank of a mixed cluster.
   CostCache& on(int kind);
+  // The ops and the parts of weights that it has gone through, as a measure of its effort.
+  int64_t priced() const;
 
  private:
   struct OfKind;
 
   const Workload& work_;
+  int64_t priced_ = 0;
   std::map<int, std::shared_ptr<OfKind>> kinds_;
   std::map<std::tuple<int64_t, int, bool, int, int, model::Recompute, model::Spread>, std::vector<Entry>> entries_;
 };

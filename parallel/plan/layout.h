@@ -68,6 +68,8 @@ struct Layout {
   int data_replicas() const { return replicas / context; }
   // Neighbouring replicas that wait for one another in every pass.
   int lockstep() const { return std::lcm(expert, context); }
+  // Within its passes.
+  bool has_collectives() const { return std::ranges::max(tensor) * lockstep() > 1; }
   // Of a micro-batch. The first context-parallel rank has the most.
   int64_t tokens_of(const Batch& batch, int context_rank = 0) const {
     return micro_batch * shard(batch.sequence, context, context_rank).size();

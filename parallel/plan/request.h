@@ -15,6 +15,8 @@ struct Request {
   struct Order {
     Schedule schedule = Schedule::OneFOneB;
     int chunks = 1;
+
+    bool operator==(const Order&) const = default;
   };
 
   // The ways to group the ranks, each with a micro-batch and with all else that is not listed below. Never empty.

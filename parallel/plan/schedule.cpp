@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
+#include <queue>
 #include <tuple>
 
 #include "core/error.h"
@@ -27,15 +27,18 @@ class ListScheduler {
       states_[edges[edge].from].departures[kForward].push_back(edge);
       states_[edges[edge].to].departures[kBackward].push_back(edge);
     }
+    earliest_.assign(2 * pipeline_ranks_.size(), {INFINITY, 0});
+    events_.reserve((kParts * tasks.size() + 2 * edges.size()) * micro_batches);
   }
 
   std::vector<Event> run() {
     for (PipelineRank& pipeline_rank : pipeline_ranks_) choose_next(pipeline_rank);
     for (;;) {
-      PipelineRank& first = *std::ranges::min_element(
-          pipeline_ranks_, [](const PipelineRank& a, const PipelineRank& b) { return a.next.start < b.next.start; });
-      if (!running_.empty() && running_.begin()->first <= first.next.start) {
-        send_results(running_.extract(running_.begin()).mapped());
+      PipelineRank& first = pipeline_ranks_[earliest_[1].second];
+      if (!running_.empty() && running_.top().first <= first.next.start) {
+        const Event pass = events_[running_.top().second];
+        running_.pop();
+        send_results(pass);
       } else if (first.next.start < INFINITY) {
         start_next(first);
       } else {
@@ -47,6 +50,8 @@ class ListScheduler {
   }
 
  private:
+  using Timed = std::pair<double, size_t>;
+
   struct Inbox {
     size_t count = 0;
     double latest = 0;
@@ -93,10 +98,18 @@ class ListScheduler {
     pipeline_rank.next = {.start = INFINITY};
     for (const int task : pipeline_rank.tasks) {
       for (const Part part : {kBackward, kForward, kWeightGradient}) {
+        const double ready = ready_at(task, part);
+        if (ready == INFINITY) continue;
         const Event pass{Event::Kind::Pass, task, part, states_[task].done.at(part),
-                         std::max({now_, pipeline_rank.free_at, ready_at(task, part)})};
-        if (pass.start < INFINITY && rank(pass) < rank(pipeline_rank.next)) pipeline_rank.next = pass;
+                         std::max({now_, pipeline_rank.free_at, ready})};
+        if (rank(pass) < rank(pipeline_rank.next)) pipeline_rank.next = pass;
       }
+    }
+    const size_t index = &pipeline_rank - pipeline_ranks_.data();
+    size_t node = pipeline_ranks_.size() + index;
+    for (Timed first{pipeline_rank.next.start, index}; node > 0 && earliest_[node] != first; node /= 2) {
+      earliest_[node] = first;
+      if (node > 1) first = std::min(first, earliest_[node ^ 1]);
     }
   }
 
@@ -107,8 +120,8 @@ class ListScheduler {
     pass.end = pass.start + task.seconds.at(pass.part) + (with_weights ? task.seconds[kWeightGradient] : 0);
     pipeline_rank.free_at = pass.end;
     ++states_[pass.index].done.at(pass.part);
+    if (pass.part != kWeightGradient) running_.emplace(pass.end, events_.size());
     events_.push_back(pass);
-    if (pass.part != kWeightGradient) running_.emplace(pass.end, pass);
     now_ = pass.start;
     choose_next(pipeline_rank);
     for (const int paced : states_[pass.index].paced) choose_next(pipeline_ranks_[tasks_[paced].pipeline_rank]);
@@ -139,11 +152,13 @@ class ListScheduler {
       const int receiver = pass.part == kForward ? edge.to : edge.from;
       PipelineRank& other = pipeline_ranks_[tasks_[receiver].pipeline_rank];
       Event transfer{Event::Kind::Transfer, index, pass.part, pass.micro, pass.end, pass.end};
+      const double free_at = other.free_at;
       if (&other != &own) time_transfer(edge, pass.index, receiver, transfer);
       events_.push_back(transfer);
       Inbox& inbox = states_[receiver].inboxes.at(pass.part)[pass.micro];
       inbox = {inbox.count + 1, std::max(inbox.latest, transfer.end)};
-      choose_next(other);
+      if (other.free_at != free_at || inbox.count == states_[receiver].departures.at(1 - pass.part).size())
+        choose_next(other);
     }
     if (tasks_[pass.index].has_collectives) choose_next(own);
   }
@@ -153,7 +168,9 @@ class ListScheduler {
   int micro_batches_;
   std::vector<State> states_;
   std::vector<PipelineRank> pipeline_ranks_;
-  std::multimap<double, Event> running_;  // By their ends: the passes whose results have not left yet.
+  std::vector<Timed> earliest_;  // A tournament tree of the pipeline ranks' next starts, with its root at 1.
+  // The ends of the passes whose results have not left yet, and their events.
+  std::priority_queue<Timed, std::vector<Timed>, std::greater<>> running_;
   std::vector<Event> events_;
   double now_ = 0;
 };

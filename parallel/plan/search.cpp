@@ -5,31 +5,33 @@
 #include <set>
 
 #include "core/transformed.h"
+#include "parallel/plan/recomputation.h"
 #include "parallel/plan/shapes.h"
 
 namespace cinch::parallel {
 namespace {
 
 using model::Recompute;
+using Grouping = std::tuple<int, int, int, bool, int64_t>;
 
 constexpr size_t kGroupingsShown = 3;
 constexpr size_t kCandidatesShown = 5;
-// In ordered events, or as much other work. Three to five seconds.
-constexpr int64_t kEffort = 60'000'000;
-// A trial is not worth its time unless it may gain this much.
-constexpr double kLeastGain = 1.005;
+// In nanoseconds of a nominal core. The prices of the steps are fitted to timings.
+constexpr double kEffort = 6e9;
+constexpr int64_t kPricing = 400;  // For each of CostCache::priced().
+constexpr double kSmall = 0.2;     // The share of that up to which a search leaves nothing out.
+// A layout is not worth its time unless it may gain this share.
+constexpr double kLeastGain = 0.005;
+// Per mood: by so many standard deviations a start is hoped to be faster than expected.
+constexpr std::array kOptimism{0.5, 1.5};
 // Ranks any layout that does not fit behind all that do.
 constexpr double kOverflow = 1e30;
 constexpr double kSlowest = 1e18;  // Of those that do.
+// Where even full recomputation does not seem to fit, time is guessed to grow with this power of the fullness.
+constexpr double kOverfullPower = 3;
 
 Grouping grouping_of(const Layout& layout) {
   return {layout.replicas, layout.context, layout.expert, layout.shard_weights > 1, std::ranges::min(layout.tensor)};
-}
-
-// Bounds leave out how messages and collectives hold each other up, and so err alike within a style.
-std::tuple<bool, bool, bool> style_of(const Layout& layout) {
-  return {layout.pipeline() > 1, layout.ranks_per_replica() * layout.lockstep() > layout.pipeline(),
-          layout.shard_weights > 1};
 }
 
 // A speed-up must be worth what it brings along: memory, messages, or a picture that is harder to read. All of it
@@ -45,20 +47,20 @@ double complexity_penalty(const Layout& layout) {
   return 1 + kMost * sum / (kMost + sum) + (layout.shard_weights > 1 ? 0.004 : 0);
 }
 
-// Bounds flatter a layout of many stages, and such a one also takes long to work out.
-double doubt_of(const Layout& layout) {
-  const auto [least, most] = std::ranges::minmax(layout.tensor);
-  return 1 + 0.015 * std::log2(layout.stages()) + (least < most ? 0.03 : 0);
+// A machine's description may make a step take no time.
+double log_of(double value) { return std::log(std::max(value, 1e-30)); }
+
+double log_score(const Layout& layout, double seconds) { return log_of(seconds * complexity_penalty(layout)); }
+
+bool is_overflow(double logarithm) { return logarithm > std::log(kSlowest); }
+
+// Of the simulated time, over the bounds' guess.
+Belief time_belief(std::span<Regression::Trait* const> traits) {
+  return Regression::sum(traits, Regression::kTimetable) + Regression::sum(traits, Regression::kSimulation);
 }
 
-// The leanest, or else the fastest, that the request allows.
-Layout first_try(Layout layout, const Request& request, bool leanest) {
-  if (leanest && !request.in_flight && layout.schedule != Schedule::GPipe) layout.in_flight = 1;
-  layout.recompute = request.recompute;
-  if (layout.recompute.empty()) layout.recompute = {leanest ? Recompute::Full : Recompute::None};
-  layout.recompute.resize(layout.stages(), layout.recompute.front());
-  return layout;
-}
+// Of the estimate of memory. Activations that are freed out of order leave gaps.
+double usual_shortfall(const Layout& layout) { return layout.pipeline() > 1 ? 0.03 : 0; }
 
 // On one pipeline rank, chunks that all recompute alike are no better than a single stage.
 bool has_idle_chunks(const Layout& layout, const Request& request, const Workload& work) {
@@ -83,16 +85,50 @@ std::vector<double> excess_bytes(const Arrangement& arrangement, const Timetable
   return excess;
 }
 
-// The least that its timetable can take.
-double least_score(const Arrangement& arrangement) {
-  return std::ranges::max(arrangement.loads()) * arrangement.cluster.paced_micro_batches() *
-         complexity_penalty(arrangement.layout);
-}
-
 }  // namespace
 
 double score(const Candidate& candidate) {
   return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.fullness;
+}
+
+// What it adds to the score if the guess of its memory is short by `error`.
+double Search::Start::price_of_fitting(double error) const {
+  if (is_overflow(expected)) return fullness + error;
+  if (fullness + error <= 0) return 0;
+  return leanest + error < 0 ? slowdown * (fullness + error) / (fullness - leanest)
+                             : slowdown + kOverfullPower * (leanest + error);
+}
+
+Layout Search::Shape::layout() const {
+  Layout layout = *base;
+  layout.shard_weights = shard_weights;
+  return layout;
+}
+
+Belief Search::Trial::belief(Regression::Ratio ratio) const {
+  return Regression::sum(shape->traits, ratio) + Regression::sum(start.traits, ratio);
+}
+
+void Search::Trial::observe(Regression::Ratio ratio, double logarithm) const {
+  Regression::observe(shape->traits, start.traits, ratio, logarithm);
+}
+
+// The share by which its estimate of memory is expected to fall short. A pipeline's new cuts leave new gaps.
+double Search::Trial::shortfall() const {
+  const bool is_known = !unseen_bytes.empty() && (rounds == 0 || layout.pipeline() == 1);
+  return is_known ? 0 : std::max(0.0, usual_shortfall(layout) + belief(Regression::kMemory).mean);
+}
+
+// New cuts bring some new noise. A candidate that is likely to be over its limit risks the effort of its simulation.
+double Search::Trial::hope(double deviations) const {
+  if (is_overflow(start.expected)) return start.expected;
+  Belief time = belief(Regression::kSimulation);
+  if (candidate == nullptr) {
+    time.variance += start.traits.back()->at(Regression::kTimetable).variance / 4;
+  } else {
+    time.mean += 2 * std::max(0.0, candidate->fullness + shortfall() - 1);
+  }
+  return std::max(start.least, start.expected + time.low(deviations));
 }
 
 Search::Search(const Request& request, const Workload& work)
@@ -100,279 +136,369 @@ Search::Search(const Request& request, const Workload& work)
       work_(work),
       costs_(work),
       bounds_(request, costs_),
+      regression_(work),
       shapes_by_kind_(request.shapes_for(work.machine, work.model, work.batch)) {
-  queue_shapes();
+  queue_shapes(false);
+  priced_ = costs_.priced();
+  allowed_ = std::max(kEffort - static_cast<double>(std::exchange(effort_, 0) + kPricing * priced_), kEffort / 2);
 }
 
-double Search::Trial::likely() const {
-  double ratio = 1;
-  for (const Record* record : layout ? own_records : records) ratio = record->corrected(ratio);
-  return std::max(least, bound * doubt * ratio);
+// The share of its effort.
+double Search::spent() const {
+  return static_cast<double>(effort_ + kPricing * (costs_.priced() - priced_)) / allowed_;
 }
 
-void Search::Trial::has_reached(double score) const {
-  constexpr double kWorst = 3;
-  const double ratio = std::min(score / (bound * doubt), kWorst);
-  for (const Records& some : {records, own_records}) {
-    for (Record* record : some) *record = {std::min(record->least_ratio, ratio), record->count + 1};
-  }
-}
-
-void Search::queue_shapes() {
-  for (const std::vector<Layout>* shapes : {&request_.shapes, &std::as_const(shapes_by_kind_)}) {
-    for (Layout layout; const Layout& shape : *shapes) {
-      layout = shape;
-      const int most = request_.may_shard_weights ? shape.replicas : shape.shard_weights;
-      for (; layout.shard_weights <= most; ++layout.shard_weights) {
-        if (shape.replicas % layout.shard_weights != 0) continue;
-        const Records records{&style_records_[style_of(layout)], &grouping_records_[grouping_of(layout)],
-                              &shape_records_.emplace_back()};
-        const Trials orders = orders_of({&shape, layout.shard_weights, records}, false);
-        if (orders.empty()) continue;
-        // It stands for all its orders, until it is advanced.
-        trials_.push_back(*std::ranges::min_element(orders, {}, &Trial::likely));
-        trials_.back().least = std::ranges::min_element(orders, {}, &Trial::least)->least;
+void Search::queue_shapes(bool for_memory) {
+  constexpr double kUnseen = 0.13;  // The deviation of what the traits of its starts make of its time, or memory.
+  const auto first = std::ssize(shapes_);
+  for (const std::vector<Layout>* bases : {&request_.shapes, &std::as_const(shapes_by_kind_)}) {
+    for (const Layout& base : *bases) {
+      const int most = request_.may_shard_weights ? base.replicas : base.shard_weights;
+      for (int shards = base.shard_weights; shards <= most; ++shards) {
+        if (base.replicas % shards != 0) continue;
+        Shape shape{&base, shards, for_memory, std::ssize(shapes_)};
+        for (const Start& start : starts_of(shape, false)) {
+          shape.least = std::min(shape.least, start.least);
+          for (const Mood mood : {kSober, kHopeful}) {
+            const double luck = -kUnseen * kOptimism.at(mood);
+            shape.hopes.at(mood) = std::min(shape.hopes.at(mood), start.expected + luck + start.price_of_fitting(luck));
+          }
+        }
+        if (shape.least == INFINITY) continue;
+        shape.traits = regression_.shape_traits(shape.layout(), for_memory);
+        shapes_.push_back(shape);
       }
     }
   }
+  std::ranges::stable_sort(shapes_.begin() + first, shapes_.end(), {}, &Shape::least);
 }
 
-// A shape with each schedule and each way to spread the vocabulary.
-Search::Trials Search::orders_of(const Trial& trial, bool with_layouts) {
-  Layout layout = *trial.shape;
-  layout.shard_weights = trial.shard_weights;
-  const Bounds::Outlook outlook = bounds_.outlook(layout);
+// With each schedule and each way to spread the vocabulary; `in_detail`, also with each limit in flight, and with
+// traits.
+std::vector<Search::Start> Search::starts_of(const Shape& shape, bool in_detail) {
+  Layout layout = shape.layout();
+  const Bounds::Outlook outlook = bounds_.outlook(layout, in_detail && layout.pipeline() > 1 ? 3 : 1);
   std::vector<Request::Order> orders = request_.orders_for(layout, work_.model.layers());
-  const bool is_roomy = outlook.levels.size() == 1;
-  if (!orders.empty() && (is_after_memory_ || (layout.pipeline() == 1 && is_roomy))) orders.resize(1);
-  Trials trials;
+  const bool is_roomy = outlook.levels.size() == 1 && !shape.for_memory;
+  if (!orders.empty() && (shape.for_memory || (layout.pipeline() == 1 && is_roomy))) orders.resize(1);
+  std::vector<Start> starts;
   for (const Request::Order& order : orders) {
     layout.schedule = order.schedule;
     layout.chunks = order.chunks;
-    layout.in_flight = order.schedule == Schedule::GPipe ? layout.micro_batches(work_.batch)
-                                                         : request_.in_flight.value_or(layout.pipeline());
     for (const model::Spread spread : request_.spreads) {
       layout.vocab = spread;
-      const Bounds::Prospect best = bounds_.prospect(outlook, layout, true);
-      const Bounds::Prospect likely = bounds_.prospect(outlook, layout, false);
-      const bool by_memory = best.fullness > 1 || is_after_memory_;
-      Trial& one = trials.emplace_back(trial);
-      one.least = one.bound = by_memory ? kOverflow * best.fullness : best.seconds * complexity_penalty(layout);
-      one.doubt = by_memory
-                      ? likely.fullness / best.fullness
-                      : likely.seconds / best.seconds * std::pow(std::max(1.0, likely.fullness), 2) * doubt_of(layout);
-      if (with_layouts) {
-        one.layout = first_try(layout, request_, by_memory);
-        std::ranges::transform(one.records, one.own_records.begin(), [&](const Record* record) {
-          return &schedule_records_[{record, layout.schedule, layout.spreads_head()}];
-        });
+      std::vector<int> limits = limits_in_flight(layout, is_roomy);
+      if (shape.for_memory || !in_detail) limits = {shape.for_memory ? std::ranges::min(limits) : limits.front()};
+      for (const int limit : limits) {
+        layout.in_flight = limit;
+        const std::optional<int> given = in_detail ? limit : request_.in_flight;
+        const Bounds::Prospect bound = bounds_.bound(outlook, layout, given);
+        if (bound.fullness > 1 && !shape.for_memory) continue;
+        const auto [fast, lean] = bounds_.guess(outlook, layout, given);
+        starts.push_back(shape.for_memory ? Start{order, spread, limit, log_of(kOverflow * bound.fullness),
+                                                  log_of(kOverflow), log_of(lean.fullness)}
+                                          : Start{order, spread, limit, log_score(layout, bound.seconds),
+                                                  log_score(layout, fast.seconds), log_of(fast.fullness),
+                                                  log_of(lean.seconds) - log_of(fast.seconds), log_of(lean.fullness)});
+        if (in_detail) starts.back().traits = regression_.order_traits(layout, shape.for_memory, shape.number);
       }
       if (layout.pipeline() == 1) break;
     }
   }
-  return trials;
+  effort_ += 2000 + std::ssize(starts) * (in_detail ? 800 : 400);
+  return starts;
 }
 
-// Among those that may win.
-Search::Trials::iterator Search::most_promising(double to_beat) {
-  effort_ += std::ssize(trials_) / 16;
-  auto best = trials_.end();
-  double least = INFINITY;
-  for (auto trial = trials_.begin(); trial != trials_.end(); ++trial) {
-    if (kLeastGain * trial->least >= to_beat || trial->least >= least || trial->likely() >= least) continue;
-    least = trial->likely();
-    best = trial;
+// The usual one first. More micro-batches in flight cover longer waits, and fewer are the last way to fit.
+std::vector<int> Search::limits_in_flight(const Layout& layout, bool is_roomy) const {
+  const int depth = layout.pipeline();
+  const int micro_batches = layout.micro_batches(work_.batch);
+  if (layout.schedule == Schedule::GPipe) return {micro_batches};
+  std::vector limits{request_.in_flight.value_or(depth)};
+  if (request_.in_flight || depth == 1) return limits;
+  // Whoever asks for 1F1B, or sets the rule for the cuts, expects the textbook's.
+  const bool is_classic = layout.schedule == Schedule::OneFOneB && !layout.spreads_head() &&
+                          (request_.orders.size() == 1 || layout.partition != Layout::Partition::Time);
+  // Each later pipeline rank may have one fewer, so this much frees them all.
+  const int most = micro_batches + depth - 1;
+  for (int now = depth; now < std::min(most, 6 * depth) && !is_classic; limits.push_back(now))
+    now = std::min(most, now + (now < 2 * depth ? (depth + 1) / 2 : depth));
+  for (int now = std::min(depth, micro_batches) * 3 / 4; now > 0 && !is_roomy; now = now * 3 / 4) limits.push_back(now);
+  return limits;
+}
+
+// Its best start among those that may win.
+Search::Pick Search::look_at(Shape& shape, Mood mood, double to_beat) {
+  if (!std::exchange(shape.is_listed, true)) shape.starts = starts_of(shape, true);
+  const Belief own = time_belief(shape.traits);
+  const Belief own_fullness = Regression::sum(shape.traits, Regression::kFullness);
+  shape.hopes.fill(INFINITY);
+  shape.looked_at = spent();
+  Pick best;
+  for (size_t index = 0; index < shape.starts.size(); ++index) {
+    const Start& start = shape.starts[index];
+    if (start.least >= to_beat - kLeastGain) continue;
+    effort_ += 40;
+    const Belief time = time_belief(start.traits);
+    const Belief fullness = own_fullness + Regression::sum(start.traits, Regression::kFullness);
+    for (const Mood each : {kSober, kHopeful}) {
+      const double deviations = kOptimism.at(each);
+      const double hope = std::max(start.least, start.expected + own.low(deviations) + time.low(deviations) +
+                                                    start.price_of_fitting(fullness.low(deviations / 1.5)));
+      shape.hopes.at(each) = std::min(shape.hopes.at(each), hope - own.low(deviations));
+      if (each == mood && hope < best.hope) best = {hope, &shape, index};
+    }
   }
   return best;
 }
 
-Candidate* Search::next(double to_beat) {
-  for (;;) {
-    const double least = unseen_.empty() ? to_beat : std::min(to_beat, unseen_.begin()->first);
-    const bool is_spent = effort_ > kEffort && !found_.empty();
-    if (is_spent && least > kSlowest && !std::exchange(is_after_memory_, true)) {
-      effort_ = kEffort / 2;
-      trials_.clear();
-      for (auto& [style, record] : style_records_) record = {};
-      for (auto& [grouping, record] : grouping_records_) record = {};
-      for (auto& [key, record] : schedule_records_) record = {};
-      queue_shapes();
-      continue;
-    }
-    const auto trial = is_spent ? trials_.end() : most_promising(least);
-    const bool has_trial = trial != trials_.end();
-    if (least < to_beat && (!has_trial || least < trial->likely())) {
-      Candidate* candidate = unseen_.extract(unseen_.begin()).mapped();
-      if (!is_likely_over(*candidate)) return candidate;
-      continue;
-    }
-    if (!has_trial) return nullptr;
-    advance(trial, least);
+// A shape is looked at only if it was hopeful enough the last time, or that was long ago.
+Search::Pick Search::best_start(Mood mood, double to_beat, double most_hope,
+                                const std::function<bool(const Shape&)>& is_open) {
+  const double long_ago = spent() - 0.03;
+  Pick best{most_hope};
+  for (Shape& shape : shapes_) {
+    if (shape.least >= std::min(to_beat - kLeastGain, best.hope)) break;
+    effort_ += 20;
+    const bool is_hopeful = time_belief(shape.traits).low(kOptimism.at(mood)) + shape.hopes.at(mood) < best.hope;
+    if (!(is_hopeful || (shape.is_listed && shape.looked_at < long_ago)) || !is_open(shape)) continue;
+    if (const Pick own = look_at(shape, mood, to_beat); own.hope < best.hope) best = own;
   }
+  return best;
 }
 
-void Search::advance(Trials::iterator place, double to_beat) {
-  Trial trial = std::move(*place);
-  trials_.erase(place);
-  if (trial.layout) return attempt(std::move(trial), to_beat);
-  std::ranges::move(orders_of(trial, true), std::back_inserter(trials_));
+// Among those that may win. What is far over its limit is simulated only to have a plan to show.
+Search::Pick Search::best_trial(Mood mood, double to_beat, double most_hope,
+                                const std::function<bool(const Trial&)>& is_open) {
+  constexpr double kHopeless = 1.05;
+  Pick best{most_hope};
+  for (size_t index = 0; index < trials_.size(); ++index) {
+    const Trial& trial = trials_[index];
+    if (trial.start.least >= std::min(to_beat - (trial.bytes.empty() ? kLeastGain : 0), best.hope)) continue;
+    if (best_ != nullptr && trial.candidate != nullptr && trial.candidate->fullness > kHopeless) continue;
+    const double hope = trial.hope(kOptimism.at(mood) / 1.5);
+    if (hope < best.hope && is_open(trial)) best = {hope, trial.shape, index};
+  }
+  effort_ += 30 * std::ssize(trials_);
+  return best;
 }
 
-// Follows a trial through more recomputation and other limits in flight, for as long as it may win.
-void Search::attempt(Trial trial, double to_beat) {
-  Layout& layout = *trial.layout;
-  std::optional<Arrangement> arrangement;
-  double reached = INFINITY;
-  int rounds = 0;
-  for (bool goes_on = true; goes_on;) {
-    if (!arrangement) {
-      const int64_t layers = work_.model.layers();
-      effort_ += 10 * layout.stages() * (layers + layout.stages()) + 3 * layers * layers +
-                 (layout.spreads_head() ? 1000 * layout.pipeline() : 0);
-      arrangement = arrange(layout, costs_);
-    }
-    arrangement->layout.in_flight = layout.in_flight;
-    trial.least = std::max(trial.least, least_score(*arrangement));
-    if (trial.least < kSlowest && kLeastGain * trial.least >= to_beat) {
-      reached = std::min(reached, std::max(trial.least, trial.bound * trial.doubt));
-      trials_.push_back(trial);
+// First it looks everywhere, for as long as there is some hope, and a small search leaves nothing out. Then it looks at
+// the best shape alone. Every fourth start is sober, so that uncertain layouts cannot crowd out a sure one.
+Search::Pick Search::next_start(double to_beat) {
+  const auto is_open = [&](const Shape& shape) { return has_fit() || shape.for_memory == is_after_memory_; };
+  const double end = has_fit() ? 0.7 : !is_after_memory_ ? 0.5 : found_.empty() ? INFINITY : 1;
+  Pick start;
+  if (spent() < end && start_mood() == kSober) start = best_start(kSober, to_beat, to_beat, is_open);
+  if (spent() < end && start.shape == nullptr)
+    start = best_start(kHopeful, to_beat, has_fit() && spent() > kSmall ? to_beat + 0.1 : INFINITY, is_open);
+  if (start.shape != nullptr || !has_fit() || spent() > 0.85) return start;
+  return best_start(kHopeful, to_beat, to_beat + 0.3, [&](const Shape& shape) {
+    return shape.base == best_shape_->base && shape.shard_weights == best_shape_->shard_weights;
+  });
+}
+
+// If one is to come before that start. Starts are the more hopeful for long, but only the later steps teach how they
+// end, so each of those is due half as much effort.
+Search::Pick Search::next_trial(double to_beat, const Pick& start) {
+  const Mood mood = simulations_ % 2 == 0 ? kSober : kHopeful;
+  for (const Step step : {kCheck, kRecomputation}) {
+    if (start.shape == nullptr || static_cast<double>(efforts_[kStart] - 2 * efforts_.at(step)) < kEffort / 100)
+      continue;
+    const Pick due = best_trial(mood, to_beat, std::min(to_beat, std::log(kSlowest)),
+                                [&](const Trial& one) { return one.step() == step; });
+    if (due.shape != nullptr) return due;
+  }
+  const Pick trial = best_trial(start.shape != nullptr ? start_mood() : mood, to_beat,
+                                start.shape != nullptr ? std::min(to_beat, start.hope + 1e-9) : to_beat,
+                                [](const Trial&) { return true; });
+  if (trial.shape != nullptr || start.shape != nullptr) return trial;
+  // With nothing else to do, it takes long shots: those that win by their timetables, or if they turn out very well.
+  if (spent() > 0.85) return {};
+  return best_trial(mood, to_beat, INFINITY,
+                    [&](const Trial& one) { return std::min(one.start.expected, one.hope(2.5)) < to_beat; });
+}
+
+Candidate* Search::next() {
+  // Even a bound may be this much too high. The first few simulations settle such close calls.
+  const double margin = simulations_ < 6 && has_fit() ? 0.015 : 0;
+  const double to_beat = best_ != nullptr ? log_of(score(*best_)) + margin : INFINITY;
+  while (best_ == nullptr || spent() < (has_fit() ? 1 : 1.2)) {
+    const Pick start = next_start(to_beat);
+    const Pick trial = next_trial(to_beat, start);
+    const bool is_stuck =
+        start.shape == nullptr && (trial.shape == nullptr || is_overflow(trial.hope) || spent() > 0.6);
+    if (is_stuck && !has_fit() && !std::exchange(is_after_memory_, true)) {
+      std::erase_if(trials_, [](const Trial& one) { return one.candidate == nullptr; });
+      queue_shapes(true);
+    } else if (trial.shape != nullptr) {
+      given_ = take(trial);
+      if (!given_.bytes.empty()) {
+        if (is_repeat(given_)) continue;
+        estimate_ = *given_.candidate;
+        return given_.candidate;
+      }
+      const int64_t before = effort_;
+      attempt(given_, to_beat);
+      efforts_.at(given_.step()) += effort_ - before;
+    } else if (start.shape != nullptr) {
+      begin(start, to_beat);
+    } else {
       break;
     }
-    const Timetable timetable = make_timetable(*arrangement, work_, std::max(32, 4 * layout.in_flight));
-    effort_ += std::ssize(timetable.events) * (16 + layout.pipeline()) / 16;
-    Candidate found{arrangement->layout, timetable.seconds};
-    std::vector<double> excess = excess_bytes(*arrangement, timetable, trial.unseen_bytes, found);
-    // New cuts move layers to the ranks that had room. A growing margin keeps that from going on for long.
-    for (size_t rank = 0; rank < excess.size() && !found.fits; ++rank)
-      excess[rank] += 0.03 * std::max(0, rounds - 1) * arrangement->cluster.memory[rank];
-    const bool was_uniform = std::ranges::min(layout.recompute) == std::ranges::max(layout.recompute);
-    if (recompute_more(*arrangement, timetable, excess, layout)) {
-      if (was_uniform) queue_uniform_recomputation(trial);
-      arrangement.reset();
-      ++rounds;
-      continue;
-    }
-    reached = std::min(reached, score(found));
-    if (has_idle_chunks(layout, request_, work_)) break;
-    Candidate& kept = found_.emplace_back(found);
-    unseen_.emplace(score(kept), &kept);
-    origins_[&kept] = {trial, timetable.bytes};
-    to_beat = std::min(to_beat, reached);
-    const std::optional<int> in_flight = next_in_flight(layout, found.fits);
-    if (!in_flight || (found.fits && found.seconds * kLeastGain > trial.fewer_in_flight)) break;
-    layout.in_flight = *in_flight;
-    if (found.fits) trial.fewer_in_flight = found.seconds;
-    // Fewer micro-batches in flight are slower in proportion.
-    trial.least = std::max(trial.least, least_score(*arrangement) * layout.pipeline() / layout.in_flight);
-    goes_on = found.fits && rounds == 0;
-    if (!goes_on) trials_.push_back(trial);
   }
-  trial.has_reached(reached);
+  return nullptr;
 }
 
-// In each pipeline rank that is over its limit, as far as that should take: first where it frees most for its time.
-bool Search::recompute_more(const Arrangement& arrangement, const Timetable& timetable,
-                            const std::vector<double>& excess, Layout& layout) {
-  if (!request_.recompute.empty()) return false;
-  const auto cost_at = [&](const Stage& stage, Recompute level) {
-    const std::vector<CostCache::Entry>& entries = costs_.on(arrangement.cluster.kind_of(stage.pipeline_rank))
-                                                       .entries(work_.placement(layout, stage.pipeline_rank, level));
-    Cost cost;
-    for (int64_t item = stage.positions.begin + 1; item <= stage.positions.end; ++item) cost += entries[item].cost;
-    return cost;
-  };
-  const std::vector<Recompute> before = layout.recompute;
-  for (int pipeline_rank = 0; pipeline_rank < layout.pipeline(); ++pipeline_rank) {
-    for (double left = excess[pipeline_rank]; left > 0;) {
-      std::optional<std::tuple<double, double, int>> best;  // Bytes per second, bytes, and the stage.
-      for (size_t index = 0; index < arrangement.stages.size(); ++index) {
-        const Stage& stage = arrangement.stages[index];
-        const Recompute level = layout.recompute[stage.number];
-        if (stage.kind != Stage::Kind::Layers || stage.pipeline_rank != pipeline_rank || level == Recompute::Full)
-          continue;
-        const Cost now = cost_at(stage, level);
-        const Cost then = cost_at(stage, more_than(level));
-        const double freed = (now.kept - then.kept) * timetable.most_in_flight[index];
-        const double seconds = std::max(then.seconds[kBackward] - now.seconds[kBackward], 1e-12);
-        best = std::max(best, std::optional(std::tuple(std::min(freed, left) / seconds, freed, stage.number)));
-      }
-      if (!best) break;
-      const auto [rate, freed, number] = *best;
-      layout.recompute[number] = more_than(layout.recompute[number]);
-      left -= freed;
-    }
+// Many limits in flight give the same timetable. Only a small search takes the time to find the simplest of those.
+bool Search::is_repeat(const Trial& trial) {
+  const Candidate& candidate = *trial.candidate;
+  const auto [known, is_new] =
+      given_scores_.try_emplace({trial.shape->number, candidate.seconds, candidate.fullness}, INFINITY);
+  if (!is_new && (known->second <= score(candidate) || spent() > kSmall)) return true;
+  known->second = score(candidate);
+  return false;
+}
+
+Search::Trial Search::take(const Pick& trial) {
+  std::swap(trials_[trial.index], trials_.back());
+  Trial taken = std::move(trials_.back());
+  trials_.pop_back();
+  return taken;
+}
+
+// With the least recomputation that the request allows, or for memory with the most.
+void Search::begin(const Pick& start, double to_beat) {
+  std::vector<Start>& starts = start.shape->starts;
+  Trial trial{start.shape, starts[start.index], start.shape->layout()};
+  starts.erase(starts.begin() + static_cast<ptrdiff_t>(start.index));
+  Layout& layout = trial.layout;
+  layout.schedule = trial.start.order.schedule;
+  layout.chunks = trial.start.order.chunks;
+  layout.vocab = trial.start.vocab;
+  layout.in_flight = trial.start.in_flight;
+  layout.recompute = request_.recompute;
+  if (layout.recompute.empty()) layout.recompute = {start.shape->for_memory ? Recompute::Full : Recompute::None};
+  layout.recompute.resize(layout.stages(), layout.recompute.front());
+  ++starts_;
+  const int64_t before = effort_;
+  const std::optional<Candidate> found = attempt(trial, to_beat);
+  efforts_[kStart] += effort_ - before;
+  if (found) {
+    trial.observe(Regression::kTimetable, log_score(layout, found->seconds) - trial.start.expected);
+    trial.observe(Regression::kFullness, log_of(found->fullness) - trial.start.fullness);
+    return;
   }
-  return layout.recompute != before;
-}
-
-// Cuts for stages that recompute unequally may balance worse than if all did as much.
-void Search::queue_uniform_recomputation(const Trial& trial) {
-  const auto [least, most] = std::ranges::minmax(trial.layout->recompute);
-  if (least == most) return;
-  Trial uniform = trial;
-  std::ranges::fill(uniform.layout->recompute, more_than(least));
-  trials_.push_back(std::move(uniform));
-}
-
-// More micro-batches in flight cover longer waits. Fewer than the pipeline's ranks are the last way to fit.
-std::optional<int> Search::next_in_flight(const Layout& layout, bool fits) const {
-  const int depth = layout.pipeline();
-  const int now = layout.in_flight;
-  if (request_.in_flight || layout.schedule == Schedule::GPipe || depth == 1) return std::nullopt;
-  const int micro_batches = layout.micro_batches(work_.batch);
-  if (!fits) {
-    const int fewer = std::min(now, micro_batches) * 3 / 4;
-    return now <= depth && fewer > 0 && !is_after_memory_ ? std::optional(fewer) : std::nullopt;
+  // Its cuts are too uneven, and would be with more micro-batches in flight.
+  const double least = trials_.back().start.least;
+  for (Start& other : starts) {
+    if (other.order == trial.start.order && other.vocab == layout.vocab && other.in_flight > layout.in_flight)
+      other.least = std::max(other.least, least);
   }
-  const bool is_classic = layout.schedule == Schedule::OneFOneB && !layout.spreads_head();
-  if (now < depth) return is_after_memory_ ? std::optional(std::min(depth, 2 * now)) : std::nullopt;
-  if (now >= std::min(micro_batches, 6 * depth) || is_classic) return std::nullopt;
-  return std::min(micro_batches, now + (now < 2 * depth ? (depth + 1) / 2 : depth));
+  if (least - trial.start.expected > trial.belief(Regression::kTimetable).mean)
+    trial.observe(Regression::kTimetable, least - trial.start.expected);
 }
 
-void Search::retry(const Candidate& candidate, const std::vector<double>& bytes) {
-  const std::vector<double>& estimate = origins_.at(&candidate).second;
-  std::vector<double> unseen = bytes;
-  for (size_t rank = 0; rank < bytes.size(); ++rank) unseen[rank] += 1 - estimate[rank];
-  shortfalls_[candidate.layout.shard_weights > 1].insert(std::ranges::max(bytes) / std::ranges::max(estimate));
-  attempt_again(candidate, std::move(unseen));
+// Makes its timetable, and queues what follows from that. If its cuts rule it out, it goes back to the end of the line.
+std::optional<Candidate> Search::attempt(Trial trial, double to_beat) {
+  const Layout& layout = trial.layout;
+  const int64_t layers = work_.model.layers();
+  effort_ +=
+      300 * layers * layout.stages() + 50 * layers * layers + (layout.spreads_head() ? 20'000 * layout.pipeline() : 0);
+  const Arrangement arrangement = arrange(layout, costs_);
+  const double least =
+      log_score(layout, std::ranges::max(arrangement.loads()) * arrangement.cluster.paced_micro_batches());
+  trial.start.least = trial.shape->for_memory ? least : std::max(trial.start.least, least);
+  if (trial.start.least >= to_beat - kLeastGain) {
+    trials_.push_back(std::move(trial));
+    return std::nullopt;
+  }
+  const Timetable timetable =
+      make_timetable(arrangement, work_, trial.is_whole ? INT32_MAX : std::max(32, 4 * layout.in_flight));
+  effort_ += 80 * std::ssize(timetable.events);
+  Candidate found{arrangement.layout, timetable.seconds};
+  const std::vector<double> excess = excess_bytes(arrangement, timetable, trial.unseen_bytes, found);
+  if (trial.candidate != nullptr) *trial.candidate = found;
+  const bool may_recompute = found.fullness + trial.shortfall() > 1 && request_.recompute.empty() &&
+                             queue_recomputation(trial, arrangement, timetable, excess);
+  if ((may_recompute && !found.fits) || has_idle_chunks(layout, request_, work_)) return found;
+  if (trial.candidate == nullptr) trial.candidate = &found_.emplace_back(found);
+  trial.start.expected = log_of(score(found));
+  trial.is_whole = true;
+  if (timetable.is_whole) trial.bytes = timetable.bytes;
+  trials_.push_back(std::move(trial));
+  return found;
 }
 
-void Search::attempt_again(const Candidate& candidate, std::vector<double> unseen_bytes) {
-  Trial trial = origins_.at(&candidate).first;
-  trial.unseen_bytes = std::move(unseen_bytes);
-  trial.fewer_in_flight = 0;
-  attempt(std::move(trial), INFINITY);
+// Returns whether there is any more to be had.
+bool Search::queue_recomputation(const Trial& trial, const Arrangement& arrangement, const Timetable& timetable,
+                                 std::vector<double> excess) {
+  const Layout& layout = trial.layout;
+  // New cuts move layers to the ranks that had room. A growing margin keeps that from going on for long.
+  const double margin = trial.shortfall() + 0.03 * std::max(0, trial.rounds - 1);
+  for (size_t rank = 0; rank < excess.size(); ++rank) excess[rank] += margin * arrangement.cluster.memory[rank];
+  const std::vector<Recomputation> options = more_recomputation(arrangement, timetable, excess, costs_);
+  for (const auto& [levels, slowdown, fullness] : options) {
+    if (!queued_.emplace(trial.shape->number, layout.schedule, layout.vocab, layout.in_flight, levels).second) continue;
+    Trial& more = trials_.emplace_back(
+        Trial{trial.shape, trial.start, layout, trial.rounds + 1, trial.is_whole, trial.unseen_bytes});
+    more.layout.recompute = levels;
+    more.start.expected =
+        log_score(layout, timetable.seconds * slowdown) + kOverfullPower * std::log(std::max(1.0, fullness - margin));
+  }
+  return !options.empty();
 }
 
-// Where the estimates of memory keep falling short, it expects as much of the next, and tries that again at once.
-bool Search::is_likely_over(Candidate& candidate) {
-  constexpr size_t kPatience = 3;
-  const auto& [trial, estimate] = origins_.at(&candidate);
-  const bool is_sharded = candidate.layout.shard_weights > 1;
-  const std::multiset<double>& shortfalls = shortfalls_[is_sharded];
-  if (shortfalls.size() < kPatience || !trial.unseen_bytes.empty() || !candidate.fits) return false;
-  const double shortfall = *std::next(shortfalls.begin(), std::ssize(shortfalls) / 2);
-  if (candidate.fullness * shortfall <= 1 || (candidate.layout.pipeline() == 1 && !is_sharded)) return false;
-  candidate.fits = false;
-  candidate.fullness *= shortfall;
-  attempt_again(candidate, transformed(estimate, [&](double bytes) { return bytes * (shortfall - 1); }));
-  return true;
+void Search::corrected(const std::vector<double>& bytes, int64_t effort) {
+  const int64_t before = std::exchange(effort_, effort_ + effort);
+  const Candidate& candidate = *given_.candidate;
+  ++simulations_;
+  if (best_ == nullptr || score(candidate) < score(*best_)) {
+    best_ = &candidate;
+    best_shape_ = given_.shape;
+  }
+  given_.observe(Regression::kSimulation, log_of(candidate.seconds) - log_of(estimate_.seconds));
+  if (!bytes.empty() && given_.unseen_bytes.empty())
+    given_.observe(Regression::kMemory,
+                   log_of(candidate.fullness / estimate_.fullness) - usual_shortfall(candidate.layout));
+  if (estimate_.fits && !candidate.fits) {
+    Trial again{given_.shape, given_.start, given_.layout, 0, true, bytes};
+    for (size_t rank = 0; rank < bytes.size(); ++rank) again.unseen_bytes[rank] += 1 - given_.bytes[rank];
+    attempt(std::move(again), INFINITY);
+  }
+  efforts_[kCheck] += effort_ - before;
 }
 
 // The best of each of the best groupings, and then other schedules.
-std::vector<Candidate> Search::rivals_of(const Candidate& winner) {
-  for (effort_ = 0; effort_ < kEffort / 32;) {
-    std::set<const Record*> groupings;
-    for (const auto& [found, origin] : origins_) groupings.insert(origin.first.records[1]);
-    std::erase_if(trials_, [&](const Trial& trial) { return groupings.contains(trial.records[1]); });
-    const auto trial = most_promising(INFINITY);
-    if (groupings.size() >= kGroupingsShown || trial == trials_.end()) break;
-    advance(trial, INFINITY);
+std::vector<Candidate> Search::rivals() {
+  for (Shape& shape : shapes_) shape.looked_at = -INFINITY;
+  for (const double most = spent() + 0.015; spent() < most;) {
+    std::map<Grouping, double> scores;
+    for (const Candidate& found : found_) {
+      double& least = scores.try_emplace(grouping_of(found.layout), INFINITY).first->second;
+      least = std::min(least, log_of(score(found)));
+    }
+    std::vector<double> ranked = transformed(scores, [](const auto& entry) { return entry.second; });
+    ranked.resize(std::max(ranked.size(), kGroupingsShown), INFINITY);
+    std::ranges::sort(ranked);
+    const double to_beat = ranked[kGroupingsShown - 1];
+    const auto is_new = [&](const Shape& shape) { return !scores.contains(grouping_of(shape.layout())); };
+    const Pick start = best_start(kSober, to_beat, to_beat, is_new);
+    const Pick trial = best_trial(kSober, to_beat, std::min(to_beat, start.hope + 0.1),
+                                  [&](const Trial& one) { return is_new(*one.shape); });
+    if (trial.shape == nullptr && start.shape == nullptr) break;
+    if (trial.shape != nullptr) {
+      attempt(take(trial), INFINITY);
+    } else {
+      begin(start, INFINITY);
+    }
+  }
+  for (const Trial& trial : trials_) {
+    if (trial.candidate != nullptr) trial.candidate->seconds *= std::exp(trial.belief(Regression::kSimulation).mean);
   }
   std::vector<const Candidate*> ranked = transformed(found_, [](const Candidate& found) { return &found; });
   std::ranges::stable_sort(ranked, {}, [](const Candidate* found) { return score(*found); });
-  std::vector chosen{winner};
+  std::vector chosen{*best_};
   for (const size_t count : {kGroupingsShown, kCandidatesShown}) {
     for (const Candidate* found : ranked) {
       const Layout& layout = found->layout;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -11,95 +12,137 @@
 
 #include "parallel/plan/bounds.h"
 #include "parallel/plan/choice.h"
+#include "parallel/plan/regression.h"
 
 namespace cinch::parallel {
 
 // Lower is better. It ranks all that fit ahead of the rest, and of two that are about as fast, the simpler.
 double score(const Candidate& candidate);
 
-// Layouts that have these in common count as variants of one another.
-using Grouping = std::tuple<int, int, int, bool, int64_t>;
-
-// Branch and bound over the layouts that a request allows. A layout is worked out only as far as it may still win: its
-// bounds, then its cuts, then its timetable and recomputation. Some bounds are far too low, so the order goes by what
-// is likely, and by how similar layouts have turned out.
+// Branch and bound over the layouts that a request allows. A layout is worked out in steps, each dearer than the last:
+// its bounds, a short timetable, more recomputation where that does not fit, the whole timetable, and the simulation.
+// It waits in line after each. The bounds are often far too low, so the order goes by hope: the score that a layout
+// gets if it turns out well, by what Regression has learned from similar ones.
 //
 // A further key that groups the ranks needs only to be listed with the shapes (shapes.h) and priced: in the units that
-// CostCache builds, and in Network. Give it a place in Grouping, and in complexity_penalty() to decide ties.
+// CostCache builds, and in Network. Give it a place in Regression's traits, and in complexity_penalty() to decide ties.
 class Search {
  public:
   // Both must outlive it.
   Search(const Request& request, const Workload& work);
 
-  // The candidates, in the order of their estimates, while those are under `to_beat`. The caller corrects their
-  // figures. The effort is bounded by a count, never by a clock, so the same input gives the same result.
-  Candidate* next(double to_beat);
-  // Tries it again with more recomputation, as its pipeline ranks turn out to take so many bytes.
-  void retry(const Candidate& candidate, const std::vector<double>& bytes);
-  // A few that differ most from the winner.
-  std::vector<Candidate> rivals_of(const Candidate& winner);
+  // The next candidate that is worth simulating, if any; the first call gives one. The effort is bounded by a count,
+  // never by a clock, so the same input gives the same result.
+  Candidate* next();
+  // The caller has corrected that candidate's figures, with so much effort, in nanoseconds of a nominal core. `bytes`
+  // is empty, or what its pipeline ranks really take.
+  void corrected(const std::vector<double>& bytes, int64_t effort);
+  // A few that differ most from the best.
+  std::vector<Candidate> rivals();
 
  private:
-  // How the scores of some trials compare with what was expected.
-  struct Record {
-    double least_ratio = INFINITY;
-    int count = 0;
+  // From here on, scores and ratios are logarithms.
 
-    // What it makes of a ratio that was expected without it.
-    double corrected(double ratio) const {
-      return count == 0 ? ratio : (2 * ratio + count * least_ratio) / (2 + count);
-    }
+  enum Step { kStart, kRecomputation, kCheck, kSteps };
+  enum Mood { kSober, kHopeful, kMoods };  // Hope is close to what is expected, or well below it.
+
+  // A way to run a shape that has not been tried.
+  struct Start {
+    Request::Order order;
+    model::Spread vocab = model::Spread::None;
+    int in_flight = 1;
+    double least = 0;  // The bound on its score.
+    // The bounds' guesses: with the least recomputation, and what the most would make of those.
+    double expected = 0;
+    double fullness = 0;
+    double slowdown = 0;
+    double leanest = 0;
+    Regression::OrderTraits traits{};
+
+    double price_of_fitting(double error) const;
   };
 
-  using Records = std::array<Record*, 3>;  // From the most general on.
-
-  struct Trial {
-    const Layout* shape = nullptr;
+  struct Shape {
+    const Layout* base = nullptr;
     int shard_weights = 1;
-    // Of its style, its grouping and its shape; and once it has a schedule, of those under that schedule.
-    Records records{}, own_records{};
-    double bound = 0;  // On its score, before any cuts.
-    double least = 0;  // Likewise, by all that is known so far.
-    double doubt = 1;  // The ratio of score to bound that is expected without any record.
-    // Once its schedule is chosen. Its cuts and rows are the shape's.
-    std::optional<Layout> layout;
-    std::vector<double> unseen_bytes;   // Per pipeline rank, by which the estimate has fallen short.
-    double fewer_in_flight = INFINITY;  // The seconds with the previous limit.
+    bool for_memory = false;  // It is tried only at its leanest, and ranks as if it did not fit.
+    int64_t number = 0;
+    Regression::ShapeTraits traits{};
+    double least = INFINITY;
+    bool is_listed = false;  // Whether its starts are.
+    std::vector<Start> starts;
+    // Per mood: of its best start, before the shape's traits. They date from when so much was spent.
+    std::array<double, kMoods> hopes{INFINITY, INFINITY};
+    double looked_at = 0;
 
-    double likely() const;
-    void has_reached(double score) const;
+    Layout layout() const;
   };
-  using Trials = std::vector<Trial>;
 
-  void queue_shapes();
-  std::vector<Trial> orders_of(const Trial& trial, bool with_layouts);
-  Trials::iterator most_promising(double to_beat);
-  void advance(Trials::iterator place, double to_beat);
-  void attempt(Trial trial, double to_beat);
-  void attempt_again(const Candidate& candidate, std::vector<double> unseen_bytes);
-  bool is_likely_over(Candidate& candidate);
-  bool recompute_more(const Arrangement& arrangement, const Timetable& timetable, const std::vector<double>& excess,
-                      Layout& layout);
-  void queue_uniform_recomputation(const Trial& trial);
-  std::optional<int> next_in_flight(const Layout& layout, bool fits) const;
+  // A layout that waits for its next step.
+  struct Trial {
+    Shape* shape = nullptr;
+    Start start;                       // With the least and the expected score by all that is known so far.
+    Layout layout;                     // Its cuts and rows are the shape's.
+    int rounds = 0;                    // Of more recomputation.
+    bool is_whole = false;             // Whether its next timetable is.
+    std::vector<double> unseen_bytes;  // Per pipeline rank, by which an estimate has fallen short.
+    Candidate* candidate = nullptr;    // Once it may fit, or can recompute no more.
+    std::vector<double> bytes;         // By its whole timetable, after which it is ready to be simulated.
+
+    Step step() const { return candidate != nullptr ? kCheck : kRecomputation; }
+    Belief belief(Regression::Ratio ratio) const;
+    void observe(Regression::Ratio ratio, double logarithm) const;
+    double shortfall() const;
+    double hope(double deviations) const;
+  };
+
+  // The most hopeful start or trial.
+  struct Pick {
+    double hope = INFINITY;
+    Shape* shape = nullptr;  // Null if there is none.
+    size_t index = 0;        // Among its starts, or among the trials.
+  };
+
+  double spent() const;
+  Mood start_mood() const { return best_ == nullptr || starts_ % 4 == 0 ? kSober : kHopeful; }
+  bool has_fit() const { return best_ != nullptr && best_->fits; }
+  void queue_shapes(bool for_memory);
+  std::vector<Start> starts_of(const Shape& shape, bool in_detail);
+  std::vector<int> limits_in_flight(const Layout& layout, bool is_roomy) const;
+  Pick look_at(Shape& shape, Mood mood, double to_beat);
+  Pick best_start(Mood mood, double to_beat, double most_hope, const std::function<bool(const Shape&)>& is_open);
+  Pick best_trial(Mood mood, double to_beat, double most_hope, const std::function<bool(const Trial&)>& is_open);
+  Pick next_start(double to_beat);
+  Pick next_trial(double to_beat, const Pick& start);
+  bool is_repeat(const Trial& trial);
+  Trial take(const Pick& trial);
+  void begin(const Pick& start, double to_beat);
+  std::optional<Candidate> attempt(Trial trial, double to_beat);
+  bool queue_recomputation(const Trial& trial, const Arrangement& arrangement, const Timetable& timetable,
+                           std::vector<double> excess);
 
   const Request& request_;
   const Workload& work_;
   CostCache costs_;
   Bounds bounds_;
+  Regression regression_;
   std::vector<Layout> shapes_by_kind_;  // With a tensor degree for each kind of rank.
-  Trials trials_;
-  std::map<std::tuple<bool, bool, bool>, Record> style_records_;
-  std::map<Grouping, Record> grouping_records_;
-  std::map<std::tuple<const Record*, Schedule, bool>, Record> schedule_records_;  // And whether the head is spread.
-  std::deque<Record> shape_records_;
+  std::deque<Shape> shapes_;            // Those for speed and then any for memory, each by their least score.
+  std::vector<Trial> trials_;
+  std::set<std::tuple<int64_t, Schedule, model::Spread, int, std::vector<model::Recompute>>> queued_;
+  std::map<std::tuple<int64_t, double, double>, double> given_scores_;  // By shape, time and fullness.
   std::deque<Candidate> found_;
-  std::multimap<double, Candidate*> unseen_;  // By score: those that next() has not given yet.
-  std::map<const Candidate*, std::pair<Trial, std::vector<double>>> origins_;  // With the estimated bytes.
-  // Without and with sharded weights: exact memory over its estimate, of those that did not fit.
-  std::map<bool, std::multiset<double>> shortfalls_;
+  Trial given_;         // By next(),
+  Candidate estimate_;  // with these figures.
+  const Candidate* best_ = nullptr;
+  const Shape* best_shape_ = nullptr;
+  double allowed_ = 0;  // The effort, of which listing the shapes has taken some.
+  int64_t priced_ = 0;  // By then.
   int64_t effort_ = 0;
-  bool is_after_memory_ = false;  // Nothing that promised speed fits, so it tries the leanest first.
+  std::array<int64_t, kSteps> efforts_{};  // Among that.
+  int starts_ = 0;
+  int simulations_ = 0;
+  bool is_after_memory_ = false;  // Nothing that promised speed fits, so it tries the leanest.
 };
 
 }  // namespace cinch::parallel

@@ -129,7 +129,8 @@ double seconds_around_passes(const Cost& cost, const Layout& layout, const Workl
       added(cost.seconds[kForward], each_pass.gather, gather) +
       added(cost.seconds[kBackward] + cost.seconds[kWeightGradient], each_pass.gather + each_pass.reduce, reduce);
   // A pipeline hides some of them while it fills and drains.
-  return messages / (layout.pipeline() > 1 ? 2 : 1) +
+  const double passes = cost.seconds[kForward] + cost.seconds[kBackward] + cost.seconds[kWeightGradient];
+  return messages - std::min(messages / 2, passes * (layout.pipeline() - 1) / layout.chunks) +
          work.speed.seconds[kUpdate].dot({1, 0, 2 * parameter_bytes_of(cost, layout, work).bytes}) +
          std::max(muon, cost.muon.longest_seconds);
 }
@@ -142,7 +143,7 @@ Timetable make_timetable(const Arrangement& arrangement, const Workload& work, i
   const int micro_batches = layout.micro_batches(work.batch);
   const bool shortens = layout.schedule != Schedule::GPipe && layout.in_flight < most_micro_batches / 2;
   const int ordered = shortens ? std::min(micro_batches, most_micro_batches) : micro_batches;
-  Timetable result{.bytes = std::vector<double>(layout.pipeline())};
+  Timetable result{.bytes = std::vector<double>(layout.pipeline()), .is_whole = ordered == micro_batches};
   const auto first_of_layers = static_cast<int>(std::ranges::count_if(
       arrangement.stages, [](const Stage& stage) { return stage.kind == Stage::Kind::Embedding; }));
   for (const Stage& stage : arrangement.stages)

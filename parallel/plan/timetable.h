@@ -14,6 +14,7 @@ struct Timetable {
   std::vector<Event> events;
   std::vector<double> bytes;  // Per pipeline rank, for each of its ranks.
   double seconds = 0;
+  bool is_whole = true;  // It orders all micro-batches.
 
   double peak_bytes() const;
 };

@@ -1,7 +1,6 @@
 // The free search against plans with keys fixed, on drawn jobs. CINCH_SEARCH_SEEDS lists other seeds.
 #include <cmath>
 #include <cstdlib>
-#include <iterator>
 #include <sstream>
 
 #include "core/text.h"
@@ -92,11 +91,11 @@ void check_drawn_job(uint64_t seed, int rivals) {
   const train::RunSettings run = settings_of("2b", job, draws.ranks);
   const parallel::Workload work = run.workload();
   const parallel::Candidate free = parallel::choose_plan(run.request, work).candidates.front();
-  while (rivals > 0) {
-    const Overrides keys = draws.fixed(free.layout, rivals % 3 == 0);
+  for (int rival = 0; rival < rivals;) {
+    const Overrides keys = draws.fixed(free.layout, rival % 3 == 0);
     const std::optional<parallel::Request> request = request_of(job + keys, draws.ranks);
     if (!request || keys.empty()) continue;
-    --rivals;
+    ++rival;
     const parallel::Candidate fixed = parallel::choose_plan(*request, work).candidates.front();
     EXPECT_TRUE(!fixed.fits || (free.fits && free.seconds <= 1.03 * fixed.seconds)) << fmt::format(
         "seed {}: cinch plan 2b --ranks {} '{}' takes {:.4g} s as {}, but with {} {:.4g} s as {}", seed, draws.ranks,
@@ -105,13 +104,14 @@ void check_drawn_job(uint64_t seed, int rivals) {
 }
 
 TEST(Search, NoPlanWithKeysFixedIsOverThreePercentFasterOrAloneInFitting) {
-  const char* seeds = std::getenv("CINCH_SEARCH_SEEDS");
-  std::vector<uint64_t> chosen{0, 1, 2, 3, 37, 39};
-  if (seeds != nullptr) {
+  if (const char* seeds = std::getenv("CINCH_SEARCH_SEEDS")) {
     std::istringstream words(seeds);
-    chosen.assign(std::istream_iterator<uint64_t>(words), {});
+    for (uint64_t seed = 0; words >> seed;) check_drawn_job(seed, 9);
+    return;
   }
-  for (const uint64_t seed : chosen) check_drawn_job(seed, seeds != nullptr ? 9 : 3);
+  for (const uint64_t seed : {0, 1, 2, 3, 37, 39}) check_drawn_job(seed, 3);
+  // In these, the last rival is hard to match.
+  for (const auto& [seed, rivals] : {std::pair(30, 1), {34, 3}, {53, 4}, {56, 1}}) check_drawn_job(seed, rivals);
 }
 
 }  // namespace

@@ -48,6 +48,15 @@ TEST(Search, FindsTheSimpleLayoutsOfALargeModel) {
   check(64, {"parallel.machine=a100", "parallel.memory=37"}, "parallel.tensor=2");
 }
 
+TEST(Search, AShortStepMayHaveALimitInFlightAboveItsMicroBatches) {
+  const Overrides job{"device=cuda", "parallel.pipeline=8", "parallel.schedule=v", "train.batch=8",
+                      "train.micro_batch=1"};
+  const Plan plan = plan_of("1b", job, 8);
+  EXPECT_GT(plan.layout.in_flight, plan.micro_batches());
+  EXPECT_LT(plan.simulation.seconds,
+            0.97 * plan_of("1b", job + Overrides{"parallel.in_flight=8"}, 8).simulation.seconds);
+}
+
 TEST(Search, TokensAreSplitWhereTheSequencesAreFewOrLong) {
   EXPECT_EQ(on_h100s("2b", 8).plan.layout.context, 1);
   const Overrides one{"data.sequence=32768", "train.batch=1"};
