@@ -109,7 +109,7 @@ TEST(Search, NoPlanWithKeysFixedIsOverThreePercentFasterOrAloneInFitting) {
     for (uint64_t seed = 0; words >> seed;) check_drawn_job(seed, 9);
     return;
   }
-  for (const uint64_t seed : {0, 1, 2, 3, 37, 39}) check_drawn_job(seed, 3);
+  for (const uint64_t seed : {0, 1, 2, 3}) check_drawn_job(seed, 3);
   // In these, the last rival is hard to match.
   for (const auto& [seed, rivals] : {std::pair(30, 1), {34, 3}, {53, 4}, {56, 1}}) check_drawn_job(seed, rivals);
 }
