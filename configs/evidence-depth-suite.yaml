@@ -14,3 +14,4 @@ sweep:
     - {when: {shape: 192x2}, axes: {optimizer.lr: [0.001, 0.002, 0.004]}}
     - {when: {model.residual: [pre_ln, full_attnres], shape: 96x8}, axes: {optimizer.lr: [0.001, 0.002, 0.004]}}
   seeds: best
+  baseline: {model.residual: pre_ln}

@@ -14,3 +14,4 @@ sweep:
   overrides:
     - {when: {shape: zero}, axes: {optimizer.lr: [0.02, 0.04, 0.08, 0.16]}}
   seeds: best
+  baseline: {shape: constant}

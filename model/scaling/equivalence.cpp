@@ -1,5 +1,6 @@
 #include "model/scaling/equivalence.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
@@ -52,10 +53,11 @@ std::map<std::string, Sensitivity> sensitivities_of(const ModelSettings& model) 
   const auto last_width = static_cast<double>(model.head_width());
   found[head.shape.name].add(model.head_width(), last_width * kernel);
   double gain = last_width * variance_of(head);
-  for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
-    found[layer->weight->shape.name].add(layer->weight->shape.whole().size(), gain * layer->input);
-    if (layer->bias != nullptr) found[layer->bias->shape.name].add(layer->bias->shape.whole().size(), gain);
-    gain *= layer->perpendicular;
+  std::reverse(layers.begin(), layers.end());
+  for (const PlainLayer& layer : layers) {
+    found[layer.weight->shape.name].add(layer.weight->shape.whole().size(), gain * layer.input);
+    if (layer.bias != nullptr) found[layer.bias->shape.name].add(layer.bias->shape.whole().size(), gain);
+    gain *= layer.perpendicular;
   }
   // A token's row is the first layer's bias.
   found[embedding.shape.name].add(model.width, gain);

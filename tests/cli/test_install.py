@@ -70,7 +70,7 @@ def test_the_man_page_has_commands_and_flags(prefix):
     [
         (["re"], ["report", "reshard"]),
         (["data", ""], ["inspect", "prepare"]),
-        (["train", "2b"], ["2b", "2b-constant"]),
+        (["train", "2b"], ["2b", "2b-constant", "2b-heads"]),
         (["plan", "2b", "--gpus-"], ["--gpus-per-node"]),
         (["train", "demo", "optimizer.weight"], ["optimizer.weight_decay=", "optimizer.weight_decays="]),
         (["train", "demo", "data.train", "=", "d"], []),

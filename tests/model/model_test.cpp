@@ -173,7 +173,7 @@ TEST(Model, RefusesShapesThatCannotBeBuilt) {
   EXPECT_TRUE(refused({"model.widths=[64, 64]"}, {"2 widths", "model.layers is 16"}));
   EXPECT_TRUE(refused({"model.layers=2", "model.widths=[64, 48]"}, {"48", "multiple of 32"}));
   EXPECT_TRUE(refused({"model.widths.quantum=16"}, {"model.widths.quantum", "multiple of 32"}));
-  EXPECT_TRUE(refused({"model.widths.bottleneck_ratio=0.01"}, {"waist to 0"}));
+  EXPECT_TRUE(refused({"model.widths.bottleneck_ratio=0.01"}, {"narrowest layer to 0"}));
   EXPECT_TRUE(refused({"model.layers=12"}, {"bottleneck_layer", "2 to 11"}));
 }
 

@@ -61,6 +61,8 @@ def test_a_profile_is_geometric_and_spends_the_budget(cinch, seed):
 )
 def test_a_profile_trains_in_a_mixed_layout_as_on_one_rank(cinch, shape, heads):
     model = f"model.width=32 'model.widths={{shape: {shape}, bottleneck_ratio: 0.5, quantum: 8}}' {heads}"
+    # Adam would blow up the rounding of a gradient that is near zero.
+    model += " optimizer.kind=sgd optimizer.lr=0.3"
     cinch.train(model)
     cinch.train(model, "output=mixed parallel.pipeline=2 'parallel.tensor=[2, 1]'", ranks=3)
     np.testing.assert_allclose(column("loss", "mixed"), column("loss"), rtol=ROUNDING)

@@ -150,6 +150,11 @@ FittedPlan fit_plan(RunSettings& run, const Device& device, distributed::World& 
       fitted.plan = run.choose(site).plan;
       if (run.forward_only) own = parallel::make_rank_plan(fitted.plan, world.rank()).bytes();
     });
+    // The search takes logarithms, whose last bit is the C library's.
+    ResolvedSettings chosen;
+    parallel::record_layout(fitted.plan.layout, chosen);
+    require_same(world, chosen.yaml(),
+                 "the layout differs from rank 0's; all ranks need the same settings, build and C library");
     fitted.rank_bytes = run.forward_only ? all_gather(world, own)
                                          : on_first_rank(world, [&] { return parallel::rank_bytes(fitted.plan); });
     if (!fits(fitted.plan, fitted.rank_bytes, pools) || std::ranges::max(fitted.rank_bytes) > limit.value_or(INT64_MAX))
