@@ -47,7 +47,8 @@ def test_a_run_resumes_bit_for_bit_and_stays_bf16(cinch):
     "recipe",
     [
         "sliding-ode model.layers=768 model.width=4 optimizer.schedule.warmup=0 optimizer.schedule.decay=4",
-        "evidence model.layers=70 model.width=8 model.residual=keel optimizer.schedule=null model.scaling.init_std=0.1",
+        "evidence model.heads=2 model.layers=70 model.width=8 model.residual=keel optimizer.schedule=null"
+        " model.scaling.init_std=0.1",
     ],
 )
 def test_a_deep_model_keeps_its_updates(cinch, recipe):
