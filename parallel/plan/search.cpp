@@ -4,7 +4,6 @@
 #include <cmath>
 #include <set>
 
-#include "core/transformed.h"
 #include "parallel/plan/recomputation.h"
 #include "parallel/plan/shapes.h"
 
@@ -12,52 +11,8 @@ namespace cinch::parallel {
 namespace {
 
 using model::Recompute;
-using Grouping = std::tuple<int, int, int, bool, int64_t>;
 
-constexpr size_t kGroupingsShown = 3;
-constexpr size_t kCandidatesShown = 5;
-// In nanoseconds of a nominal core. The prices of the steps are fitted to timings.
-constexpr double kEffort = 6e9;
 constexpr int64_t kPricing = 400;  // For each of CostCache::priced().
-constexpr double kSmall = 0.2;     // The share of that up to which a search leaves nothing out.
-// A layout is not worth its time unless it may gain this share.
-constexpr double kLeastGain = 0.005;
-// Per mood: by so many standard deviations a start is hoped to be faster than expected.
-constexpr std::array kOptimism{0.5, 1.5};
-// Ranks any layout that does not fit behind all that do.
-constexpr double kOverflow = 1e30;
-constexpr double kSlowest = 1e18;  // Of those that do.
-// Where even full recomputation does not seem to fit, time is guessed to grow with this power of the fullness.
-constexpr double kOverfullPower = 3;
-
-Grouping grouping_of(const Layout& layout) {
-  return {layout.replicas, layout.context, layout.expert, layout.shard_weights > 1, std::ranges::min(layout.tensor)};
-}
-
-// A speed-up must be worth what it brings along: memory, messages, or a picture that is harder to read. All of it
-// together costs less than 1.5%.
-double complexity_penalty(const Layout& layout) {
-  constexpr double kMost = 0.011;
-  const double sum = 0.008 * std::log2(static_cast<double>(layout.micro_batch)) +
-                     0.003 * std::abs(std::log2(static_cast<double>(layout.in_flight) / layout.pipeline())) +
-                     0.002 * (layout.chunks - 1) + 0.002 * static_cast<int>(layout.spread()) +
-                     (layout.defers_weights() ? 0.001 : 0) +
-                     (layout.ranks_per_replica() * layout.lockstep() > 1 ? 0.004 : 0) +
-                     (layout.context > 1 ? 0.002 : 0) + (layout.sequence ? 0.001 : 0);
-  return 1 + kMost * sum / (kMost + sum) + (layout.shard_weights > 1 ? 0.004 : 0);
-}
-
-// A machine's description may make a step take no time.
-double log_of(double value) { return std::log(std::max(value, 1e-30)); }
-
-double log_score(const Layout& layout, double seconds) { return log_of(seconds * complexity_penalty(layout)); }
-
-bool is_overflow(double logarithm) { return logarithm > std::log(kSlowest); }
-
-// Of the simulated time, over the bounds' guess.
-Belief time_belief(std::span<Regression::Trait* const> traits) {
-  return Regression::sum(traits, Regression::kTimetable) + Regression::sum(traits, Regression::kSimulation);
-}
 
 // Of the estimate of memory. Activations that are freed out of order leave gaps.
 double usual_shortfall(const Layout& layout) { return layout.pipeline() > 1 ? 0.03 : 0; }
@@ -87,18 +42,6 @@ std::vector<double> excess_bytes(const Arrangement& arrangement, const Timetable
 
 }  // namespace
 
-double score(const Candidate& candidate) {
-  return candidate.fits ? candidate.seconds * complexity_penalty(candidate.layout) : kOverflow * candidate.fullness;
-}
-
-// What it adds to the score if the guess of its memory is short by `error`.
-double Search::Start::price_of_fitting(double error) const {
-  if (is_overflow(expected)) return fullness + error;
-  if (fullness + error <= 0) return 0;
-  return leanest + error < 0 ? slowdown * (fullness + error) / (fullness - leanest)
-                             : slowdown + kOverfullPower * (leanest + error);
-}
-
 Layout Search::Shape::layout() const {
   Layout layout = *base;
   layout.shard_weights = shard_weights;
@@ -117,18 +60,6 @@ void Search::Trial::observe(Regression::Ratio ratio, double logarithm) const {
 double Search::Trial::shortfall() const {
   const bool is_known = !unseen_bytes.empty() && (rounds == 0 || layout.pipeline() == 1);
   return is_known ? 0 : std::max(0.0, usual_shortfall(layout) + belief(Regression::kMemory).mean);
-}
-
-// New cuts bring some new noise. A candidate that is likely to be over its limit risks the effort of its simulation.
-double Search::Trial::hope(double deviations) const {
-  if (is_overflow(start.expected)) return start.expected;
-  Belief time = belief(Regression::kSimulation);
-  if (candidate == nullptr) {
-    time.variance += start.traits.back()->at(Regression::kTimetable).variance / 4;
-  } else {
-    time.mean += 2 * std::max(0.0, candidate->fullness + shortfall() - 1);
-  }
-  return std::max(start.least, start.expected + time.low(deviations));
 }
 
 Search::Search(const Request& request, const Workload& work)
@@ -225,98 +156,6 @@ std::vector<int> Search::limits_in_flight(const Layout& layout, bool is_roomy) c
     now = std::min(most, now + (now < 2 * depth ? (depth + 1) / 2 : depth));
   for (int now = std::min(depth, micro_batches) * 3 / 4; now > 0 && !is_roomy; now = now * 3 / 4) limits.push_back(now);
   return limits;
-}
-
-// Its best start among those that may win.
-Search::Pick Search::look_at(Shape& shape, Mood mood, double to_beat) {
-  if (!std::exchange(shape.is_listed, true)) shape.starts = starts_of(shape, true);
-  const Belief own = time_belief(shape.traits);
-  const Belief own_fullness = Regression::sum(shape.traits, Regression::kFullness);
-  shape.hopes.fill(INFINITY);
-  shape.looked_at = spent();
-  Pick best;
-  for (size_t index = 0; index < shape.starts.size(); ++index) {
-    const Start& start = shape.starts[index];
-    if (start.least >= to_beat - kLeastGain) continue;
-    effort_ += 40;
-    const Belief time = time_belief(start.traits);
-    const Belief fullness = own_fullness + Regression::sum(start.traits, Regression::kFullness);
-    for (const Mood each : {kSober, kHopeful}) {
-      const double deviations = kOptimism.at(each);
-      const double hope = std::max(start.least, start.expected + own.low(deviations) + time.low(deviations) +
-                                                    start.price_of_fitting(fullness.low(deviations / 1.5)));
-      shape.hopes.at(each) = std::min(shape.hopes.at(each), hope - own.low(deviations));
-      if (each == mood && hope < best.hope) best = {hope, &shape, index};
-    }
-  }
-  return best;
-}
-
-// A shape is looked at only if it was hopeful enough the last time, or that was long ago.
-Search::Pick Search::best_start(Mood mood, double to_beat, double most_hope,
-                                const std::function<bool(const Shape&)>& is_open) {
-  const double long_ago = spent() - 0.03;
-  Pick best{most_hope};
-  for (Shape& shape : shapes_) {
-    if (shape.least >= std::min(to_beat - kLeastGain, best.hope)) break;
-    effort_ += 20;
-    const bool is_hopeful = time_belief(shape.traits).low(kOptimism.at(mood)) + shape.hopes.at(mood) < best.hope;
-    if (!(is_hopeful || (shape.is_listed && shape.looked_at < long_ago)) || !is_open(shape)) continue;
-    if (const Pick own = look_at(shape, mood, to_beat); own.hope < best.hope) best = own;
-  }
-  return best;
-}
-
-// Among those that may win. What is far over its limit is simulated only to have a plan to show.
-Search::Pick Search::best_trial(Mood mood, double to_beat, double most_hope,
-                                const std::function<bool(const Trial&)>& is_open) {
-  constexpr double kHopeless = 1.05;
-  Pick best{most_hope};
-  for (size_t index = 0; index < trials_.size(); ++index) {
-    const Trial& trial = trials_[index];
-    if (trial.start.least >= std::min(to_beat - (trial.bytes.empty() ? kLeastGain : 0), best.hope)) continue;
-    if (best_ != nullptr && trial.candidate != nullptr && trial.candidate->fullness > kHopeless) continue;
-    const double hope = trial.hope(kOptimism.at(mood) / 1.5);
-    if (hope < best.hope && is_open(trial)) best = {hope, trial.shape, index};
-  }
-  effort_ += 30 * std::ssize(trials_);
-  return best;
-}
-
-// First it looks everywhere, for as long as there is some hope, and a small search leaves nothing out. Then it looks at
-// the best shape alone. Every fourth start is sober, so that uncertain layouts cannot crowd out a sure one.
-Search::Pick Search::next_start(double to_beat) {
-  const auto is_open = [&](const Shape& shape) { return has_fit() || shape.for_memory == is_after_memory_; };
-  const double end = has_fit() ? 0.7 : !is_after_memory_ ? 0.5 : found_.empty() ? INFINITY : 1;
-  Pick start;
-  if (spent() < end && start_mood() == kSober) start = best_start(kSober, to_beat, to_beat, is_open);
-  if (spent() < end && start.shape == nullptr)
-    start = best_start(kHopeful, to_beat, has_fit() && spent() > kSmall ? to_beat + 0.1 : INFINITY, is_open);
-  if (start.shape != nullptr || !has_fit() || spent() > 0.85) return start;
-  return best_start(kHopeful, to_beat, to_beat + 0.3, [&](const Shape& shape) {
-    return shape.base == best_shape_->base && shape.shard_weights == best_shape_->shard_weights;
-  });
-}
-
-// If one is to come before that start. Starts are the more hopeful for long, but only the later steps teach how they
-// end, so each of those is due half as much effort.
-Search::Pick Search::next_trial(double to_beat, const Pick& start) {
-  const Mood mood = simulations_ % 2 == 0 ? kSober : kHopeful;
-  for (const Step step : {kCheck, kRecomputation}) {
-    if (start.shape == nullptr || static_cast<double>(efforts_[kStart] - 2 * efforts_.at(step)) < kEffort / 100)
-      continue;
-    const Pick due = best_trial(mood, to_beat, std::min(to_beat, std::log(kSlowest)),
-                                [&](const Trial& one) { return one.step() == step; });
-    if (due.shape != nullptr) return due;
-  }
-  const Pick trial = best_trial(start.shape != nullptr ? start_mood() : mood, to_beat,
-                                start.shape != nullptr ? std::min(to_beat, start.hope + 1e-9) : to_beat,
-                                [](const Trial&) { return true; });
-  if (trial.shape != nullptr || start.shape != nullptr) return trial;
-  // With nothing else to do, it takes long shots: those that win by their timetables, or if they turn out very well.
-  if (spent() > 0.85) return {};
-  return best_trial(mood, to_beat, INFINITY,
-                    [&](const Trial& one) { return std::min(one.start.expected, one.hope(2.5)) < to_beat; });
 }
 
 Candidate* Search::next() {
@@ -467,50 +306,6 @@ void Search::corrected(const std::vector<double>& bytes, int64_t effort) {
     attempt(std::move(again), INFINITY);
   }
   efforts_[kCheck] += effort_ - before;
-}
-
-// The best of each of the best groupings, and then other schedules.
-std::vector<Candidate> Search::rivals() {
-  for (Shape& shape : shapes_) shape.looked_at = -INFINITY;
-  for (const double most = spent() + 0.015; spent() < most;) {
-    std::map<Grouping, double> scores;
-    for (const Candidate& found : found_) {
-      double& least = scores.try_emplace(grouping_of(found.layout), INFINITY).first->second;
-      least = std::min(least, log_of(score(found)));
-    }
-    std::vector<double> ranked = transformed(scores, [](const auto& entry) { return entry.second; });
-    ranked.resize(std::max(ranked.size(), kGroupingsShown), INFINITY);
-    std::ranges::sort(ranked);
-    const double to_beat = ranked[kGroupingsShown - 1];
-    const auto is_new = [&](const Shape& shape) { return !scores.contains(grouping_of(shape.layout())); };
-    const Pick start = best_start(kSober, to_beat, to_beat, is_new);
-    const Pick trial = best_trial(kSober, to_beat, std::min(to_beat, start.hope + 0.1),
-                                  [&](const Trial& one) { return is_new(*one.shape); });
-    if (trial.shape == nullptr && start.shape == nullptr) break;
-    if (trial.shape != nullptr) {
-      attempt(take(trial), INFINITY);
-    } else {
-      begin(start, INFINITY);
-    }
-  }
-  for (const Trial& trial : trials_) {
-    if (trial.candidate != nullptr) trial.candidate->seconds *= std::exp(trial.belief(Regression::kSimulation).mean);
-  }
-  std::vector<const Candidate*> ranked = transformed(found_, [](const Candidate& found) { return &found; });
-  std::ranges::stable_sort(ranked, {}, [](const Candidate* found) { return score(*found); });
-  std::vector chosen{*best_};
-  for (const size_t count : {kGroupingsShown, kCandidatesShown}) {
-    for (const Candidate* found : ranked) {
-      const Layout& layout = found->layout;
-      const auto is_like = [&](const Candidate& other) {
-        return grouping_of(other.layout) == grouping_of(layout) &&
-               (count == kGroupingsShown ||
-                (other.layout.schedule == layout.schedule && other.layout.vocab == layout.vocab));
-      };
-      if (chosen.size() < count && std::ranges::none_of(chosen, is_like)) chosen.push_back(*found);
-    }
-  }
-  return {chosen.begin() + 1, chosen.end()};
 }
 
 }  // namespace cinch::parallel

@@ -13,11 +13,9 @@
 #include "parallel/plan/bounds.h"
 #include "parallel/plan/choice.h"
 #include "parallel/plan/regression.h"
+#include "parallel/plan/score.h"
 
 namespace cinch::parallel {
-
-// Lower is better. It ranks all that fit ahead of the rest, and of two that are about as fast, the simpler.
-double score(const Candidate& candidate);
 
 // Branch and bound over the layouts that a request allows. A layout is worked out in steps, each dearer than the last:
 // its bounds, a short timetable, more recomputation where that does not fit, the whole timetable, and the simulation.
@@ -41,6 +39,16 @@ class Search {
   std::vector<Candidate> rivals();
 
  private:
+  // In nanoseconds of a nominal core. The prices of the steps are fitted to timings.
+  static constexpr double kEffort = 6e9;
+  static constexpr double kSmall = 0.2;  // The share of that up to which a search leaves nothing out.
+  // A layout is not worth its time unless it may gain this share.
+  static constexpr double kLeastGain = 0.005;
+  // Per mood: by so many standard deviations a start is hoped to be faster than expected.
+  static constexpr std::array kOptimism{0.5, 1.5};
+  // Where even full recomputation does not seem to fit, time is guessed to grow with this power of the fullness.
+  static constexpr double kOverfullPower = 3;
+
   // From here on, scores and ratios are logarithms.
 
   enum Step { kStart, kRecomputation, kCheck, kSteps };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/settings.h"
+#include "model/widths.h"
 #include "tools/plan/plan.h"
 
 // `cinch shape`
@@ -22,7 +23,7 @@ struct ShapeRequest : PlannedJob {
   std::optional<double> flops, seconds, kv_bytes;
   Keys shapes{"all"};
   std::vector<double> ratios{0.3, 0.6};
-  std::vector<double> waists{0.75};
+  std::vector<double> waists{model::kUsualWaist};
   std::string svg, sweep;  // Files to write, if not empty.
 };
 
